@@ -1,0 +1,1 @@
+"""What the agent and the server agree on. Internal: programs use `probe_agent` instead."""

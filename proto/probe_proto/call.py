@@ -1,0 +1,122 @@
+"""The call: the one record that every capture makes and every check reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, TypeAlias
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor's elements, with the layout that they had on the device.
+
+    `data` has no gaps. Its dimensions run in `memory_order`, and have the sizes `stored_shape`.
+    """
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    data: Buffer = field(repr=False)
+    storage: int = 0
+    offset: int = 0
+    device: str = "cpu"
+    requires_grad: bool = False
+
+    @property
+    def elements_stored(self) -> int:
+        return math.prod(stored_shape(self.shape, self.strides))
+
+
+def stored_shape(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Return `shape` with each broadcast dimension counted once."""
+    return [size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True)]
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """Return the dimensions from the outermost in memory to the innermost."""
+    return sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A constant of the framework, such as `Symbol("dtype", "float16")`."""
+
+    kind: str
+    name: str
+
+
+Value: TypeAlias = (
+    "bool | int | float | complex | str | Symbol | Tensor | list[Value] | tuple[Value, ...] | None"
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where in the job a call happened."""
+
+    step: int = 0
+    api: str = ""
+    backward: bool = False
+    module: str = ""
+    source: str = ""
+
+    @property
+    def direction(self) -> str:
+        return "backward" if self.backward else "forward"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One run of an operator. probe.proto describes the fields."""
+
+    operator: str
+    site: Site = Site()
+    schema: str = ""
+    args: tuple[Value, ...] = ()
+    kwargs: Mapping[str, Value] = field(default_factory=dict)
+    result: Value = None
+    writes: Mapping[int, Tensor] = field(default_factory=dict)
+    precision: Mapping[str, str] = field(default_factory=dict)
+    unreadable: str = ""
+    stray_bytes: int = 0
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensor arguments, in the order that the keys of `writes` refer to."""
+        values = leaves([self.args, list(self.kwargs.values())])
+        return [value for value in values if isinstance(value, Tensor)]
+
+
+class Fate(str, Enum):
+    """What the agent did with a call that it saw. These are the keys of a tally."""
+
+    TAKEN = "taken"
+    NOT_COMPUTING = "not_computing"
+    REPEAT = "repeat"
+    OUT_OF_SCOPE = "out_of_scope"
+    ON_HOST = "on_host"
+    RING_FULL = "ring_full"
+    SPOOL_FULL = "spool_full"  # Taken first, then dropped.
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield everything in nested lists and tuples, depth first."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return nested lists and tuples with `function` applied to everything in them."""
+    if isinstance(value, list):
+        return [map_leaves(function, item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map_leaves(function, item) for item in value)
+    return function(value)

@@ -1,0 +1,39 @@
+"""What every command shares: its exit statuses, and refusals without a traceback."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from enum import IntEnum
+from importlib import metadata
+from typing import NoReturn
+
+from probe_proto.errors import UsageError
+
+
+class Exit(IntEnum):
+    NO_FAULT = 0
+    FAULT = 1
+    COULD_NOT_RUN = 2
+    INCOMPLETE = 3
+
+
+class Parser(argparse.ArgumentParser):
+    """Refuses in one line. It takes no abbreviations, which a new flag would break."""
+
+    def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
+        super().__init__(prog=prog, description=description, usage=usage, allow_abbrev=False)
+        self.add_argument("--version", action="version", version=metadata.version("npu-probe"))
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def run(program: str, command: Callable[[], int]) -> int:
+    """Return the exit status of `command`."""
+    try:
+        return command()
+    except UsageError as error:
+        print(f"{program}: {error}", file=sys.stderr)
+        return Exit.COULD_NOT_RUN
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,127 @@
+"""msprobe's config.json."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+from probe_proto.text_files import read_text
+
+TASKS = (
+    "statistics", "tensor", "overflow_check", "free_benchmark", "run_ut", "acc_check",
+    "grad_probe", "structure", "diff_check", "nan_check",
+)  # fmt: skip
+_LINK = ("host", "port", "tls_path", "nfs_path", "insecure")
+_CHECKER = (*_LINK, "is_online", "rank_list", "white_list", "black_list", "error_data_path")
+# Every key of every msprobe release, so that only a real slip is remarked on.
+_KNOWN_KEYS = {
+    "": (
+        *TASKS, "task", "dump_path", "rank", "step", "level", "enable_dataloader", "async_dump",
+        "seed", "is_deterministic", "acl_config", "risk_level", "precision", "extra_info",
+        "insecure",
+    ),
+    "tensor": (
+        *_LINK, "online_run_ut", "online_run_ut_recompute", "scope", "list", "data_mode",
+        "summary_mode", "file_format", "backward_input",
+    ),
+    "run_ut": _CHECKER,
+    "acc_check": _CHECKER,
+}  # fmt: skip
+
+
+class Section:
+    """One JSON object of the file. Each getter checks its value, and takes null as absent."""
+
+    def __init__(self, path: Path, name: str, values: dict[str, Any]) -> None:
+        self.path = path
+        self._name = name
+        self._values = values
+
+    def where(self, key: str) -> str:
+        return f"{self.path}: {self._name}.{key}" if self._name else f"{self.path}: {key}"
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(key)
+        return default if value is None else value
+
+    def section(self, key: str) -> Section:
+        return Section(self.path, key, self._typed(key, {}, dict, "an object, { ... }"))
+
+    def text(self, key: str, default: str = "") -> str:
+        value: str = self._typed(key, default, str, "text in double quotes")
+        return value
+
+    def flag(self, key: str) -> bool:
+        return self.choice(key, ("true", "false"), "false") == "true"
+
+    def choice(self, key: str, choices: Collection[str], default: str) -> str:
+        return parse_choice(self.get(key, default), choices, self.where(key))
+
+    def indices(self, key: str) -> Indices:
+        return Indices.parse(self.get(key), self.where(key))
+
+    def names(self, key: str) -> tuple[str, ...]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(isinstance(v, str) and v.strip() for v in value):
+            raise UsageError(f'{self.where(key)} is {value!r}; give a list of names, like ["relu"]')
+        return tuple(name.strip() for name in value)
+
+    def remarks(self) -> Iterator[str]:
+        """Yield a line for each key that nothing reads, since it is probably misspelt."""
+        known = _KNOWN_KEYS[self._name]
+        for key in self._values:
+            if key not in known:
+                yield f"{self.where(key)} is not a setting and is ignored{suggestion(key, known)}"
+
+    def _typed(self, key: str, default: Any, kind: type, wanted: str) -> Any:
+        value = self.get(key, default)
+        if not isinstance(value, kind):
+            raise UsageError(f"{self.where(key)} is {value!r}; give {wanted}")
+        return value
+
+
+def load(path: str | os.PathLike[str]) -> Section:
+    """Read the file. Keys match in any letter case."""
+    path = Path(path)
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if values.setdefault(key.strip().lower(), value) != value:
+                raise UsageError(f"{path}: {key} is set twice, to different values; remove one")
+        return values
+
+    try:
+        values = json.loads(read_text(path), object_pairs_hook=build)
+    except UsageError:
+        raise
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path}, line {error.lineno}, column {error.colno}: {error.msg}; correct the JSON "
+            "(it has no comments, single quotes or trailing commas)"
+        ) from None
+    except (RecursionError, ValueError):
+        raise UsageError(f"{path} is nested too deeply or has a huge number; check it") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} must hold one JSON object, {{ ... }}")
+    return Section(path, "", values)
+
+
+def parse_choice(value: object, choices: Collection[str], name: str) -> str:
+    """Return the choice that `value` spells, in any letter case."""
+    for choice in choices:
+        if str(value).strip().lower() == choice.lower():
+            return choice
+    raise UsageError(f"{name} is {value!r}; choose from {', '.join(choices)}")
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """Return `; did you mean ...?` if one of `known` is close to `word`."""
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"; did you mean {close[0]}?" if close else ""

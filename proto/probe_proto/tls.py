@@ -1,0 +1,143 @@
+"""The TLS folder, checked before gRPC sees it.
+
+gRPC reports an expired certificate much like a dead server, and a wrong key like a port in use.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from probe_proto.errors import CertificateError, UsageError
+from probe_proto.text_files import read_text
+
+Side = Literal["client", "server"]
+_REMEDY = "make a new set with `probe certs DIR` and give both sides their files from it"
+_PURPOSES = {"client": ExtendedKeyUsageOID.CLIENT_AUTH, "server": ExtendedKeyUsageOID.SERVER_AUTH}
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """One side's files, as clean PEM."""
+
+    authorities: bytes
+    chain: bytes
+    key: bytes
+
+
+def require_files(folder: Path, side: Side) -> None:
+    """Raise UsageError unless `folder` has the three files that `side` needs."""
+    if not folder.is_dir():
+        raise UsageError(f"the TLS folder {folder} does not exist; make it with `probe certs`")
+    for name in ("ca.crt", f"{side}.crt", f"{side}.key"):
+        if not (folder / name).is_file():
+            raise UsageError(
+                f"{folder / name} is missing: the {side} needs ca.crt, {side}.crt and {side}.key, "
+                f"since both sides verify each other; {_REMEDY}"
+            )
+
+
+def load(folder: Path, side: Side) -> Credentials:
+    """Read `side`'s files and check dates, chain, purpose and key. Errors name the file."""
+    require_files(folder, side)
+    authority_path, chain_path = folder / "ca.crt", folder / f"{side}.crt"
+    with warnings.catch_warnings():  # The library's remarks on old certificates are not the job's.
+        warnings.simplefilter("ignore")
+        authorities, chain = _certificates(authority_path), _certificates(chain_path)
+        for certificate in chain:
+            _check_dates(certificate, chain_path)
+        _check_dates(_find_authority(chain, authorities, chain_path), authority_path)
+        _check_purpose(chain[0], side, chain_path)
+        key = _private_key(folder / f"{side}.key", chain[0], chain_path)
+    return Credentials(_pem(authorities), _pem(chain), key)
+
+
+def _read_pem(path: Path) -> bytes:
+    lines = read_text(path).splitlines()
+    return "".join(f"{line.strip()}\n" for line in lines if line.strip()).encode()
+
+
+def _pem(certificates: Sequence[x509.Certificate]) -> bytes:
+    return b"".join(item.public_bytes(serialization.Encoding.PEM) for item in certificates)
+
+
+def _certificates(path: Path) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(_read_pem(path))
+    except (ValueError, x509.InvalidVersion):
+        raise CertificateError(f"{path} is not a readable PEM certificate; {_REMEDY}") from None
+
+
+def _validity(certificate: x509.Certificate) -> tuple[datetime, datetime]:
+    if hasattr(certificate, "not_valid_after_utc"):
+        return certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    first, last = certificate.not_valid_before, certificate.not_valid_after  # before release 42
+    return first.replace(tzinfo=timezone.utc), last.replace(tzinfo=timezone.utc)
+
+
+def _check_dates(certificate: x509.Certificate, path: Path) -> None:
+    first, last = _validity(certificate)
+    now = datetime.now(timezone.utc)
+    if now > last:
+        raise CertificateError(f"{path} expired on {last:%Y-%m-%d %H:%M} UTC; {_REMEDY}")
+    if now < first:
+        raise CertificateError(
+            f"{path} is not valid until {first:%Y-%m-%d %H:%M} UTC; check this machine's clock"
+        )
+
+
+def _find_authority(
+    chain: Sequence[x509.Certificate], authorities: Sequence[x509.Certificate], path: Path
+) -> x509.Certificate:
+    """Follow `chain` up to the certificate in ca.crt that vouches for it."""
+    for link, parent in zip(chain, [*chain[1:], None], strict=True):
+        signers = [item for item in authorities if item == link or _signed(link, item)]
+        if signers:  # A renewed authority may stand beside its expired self.
+            return max(signers, key=lambda item: _validity(item)[1])
+        if parent is None or not _signed(link, parent):
+            break
+    raise CertificateError(f"{path} was not issued by {path.with_name('ca.crt')}; {_REMEDY}")
+
+
+def _signed(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (InvalidSignature, TypeError, UnsupportedAlgorithm, ValueError):
+        return False
+    return True
+
+
+def _check_purpose(certificate: x509.Certificate, side: Side, path: Path) -> None:
+    try:
+        purposes = certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+    except x509.ExtensionNotFound:
+        return
+    if _PURPOSES[side] not in purposes:
+        raise CertificateError(f"{path} was not issued for use by a {side}; {_REMEDY}")
+
+
+def _private_key(path: Path, certificate: x509.Certificate, certificate_path: Path) -> bytes:
+    try:
+        pem = _read_pem(path)
+        if b"ENCRYPTED" in pem:
+            raise CertificateError(
+                f"{path} is encrypted; decrypt it with `openssl pkey -in {path.name} -out NEW`"
+            )
+        key = serialization.load_pem_private_key(pem, password=None)
+    except CertificateError:
+        raise
+    except (TypeError, UnsupportedAlgorithm, ValueError):
+        raise CertificateError(f"{path} is not a readable PEM private key; {_REMEDY}") from None
+    public = (serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
+    if key.public_key().public_bytes(*public) != certificate.public_key().public_bytes(*public):
+        raise CertificateError(f"{path} is not the key of {certificate_path}; {_REMEDY}")
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
