@@ -50,6 +50,10 @@ class Section:
         value = self._values.get(key)
         return default if value is None else value
 
+    def overridden(self, **values: Any) -> Section:
+        given = {key: value for key, value in values.items() if value is not None}
+        return Section(self.path, self._name, {**self._values, **given})
+
     def section(self, key: str) -> Section:
         return Section(self.path, key, self._typed(key, {}, dict, "an object, { ... }"))
 

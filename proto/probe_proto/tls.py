@@ -1,4 +1,4 @@
-"""The TLS folder, checked before gRPC sees it.
+"""Certificates and keys, checked before gRPC sees it.
 
 gRPC reports an expired certificate much like a dead server, and a wrong key like a port in use.
 """
@@ -8,18 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Literal
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from probe_proto.errors import CertificateError, UsageError
+from probe_proto.errors import CertificateError
 from probe_proto.text_files import read_text
+from probe_proto.tls_folder import REMEDY, Side, require_files
 
-Side = Literal["client", "server"]
-_REMEDY = "make a new set with `probe certs DIR` and give both sides their files from it"
 _PURPOSES = {"client": ExtendedKeyUsageOID.CLIENT_AUTH, "server": ExtendedKeyUsageOID.SERVER_AUTH}
 
 
@@ -30,18 +28,6 @@ class Credentials:
     authorities: bytes
     chain: bytes
     key: bytes
-
-
-def require_files(folder: Path, side: Side) -> None:
-    """Raise UsageError unless `folder` has the three files that `side` needs."""
-    if not folder.is_dir():
-        raise UsageError(f"the TLS folder {folder} does not exist; make it with `probe certs`")
-    for name in ("ca.crt", f"{side}.crt", f"{side}.key"):
-        if not (folder / name).is_file():
-            raise UsageError(
-                f"{folder / name} is missing: the {side} needs ca.crt, {side}.crt and {side}.key, "
-                f"since both sides verify each other; {_REMEDY}"
-            )
 
 
 def load(folder: Path, side: Side) -> Credentials:
@@ -72,7 +58,7 @@ def _certificates(path: Path) -> list[x509.Certificate]:
     try:
         return x509.load_pem_x509_certificates(_read_pem(path))
     except (ValueError, x509.InvalidVersion):
-        raise CertificateError(f"{path} is not a readable PEM certificate; {_REMEDY}") from None
+        raise CertificateError(f"{path} is not a readable PEM certificate; {REMEDY}") from None
 
 
 def _validity(certificate: x509.Certificate) -> tuple[datetime, datetime]:
@@ -86,7 +72,7 @@ def _check_dates(certificate: x509.Certificate, path: Path) -> None:
     first, last = _validity(certificate)
     now = datetime.now(timezone.utc)
     if now > last:
-        raise CertificateError(f"{path} expired on {last:%Y-%m-%d %H:%M} UTC; {_REMEDY}")
+        raise CertificateError(f"{path} expired on {last:%Y-%m-%d %H:%M} UTC; {REMEDY}")
     if now < first:
         raise CertificateError(
             f"{path} is not valid until {first:%Y-%m-%d %H:%M} UTC; check this machine's clock"
@@ -103,7 +89,7 @@ def _find_authority(
             return max(signers, key=lambda item: _validity(item)[1])
         if parent is None or not _signed(link, parent):
             break
-    raise CertificateError(f"{path} was not issued by {path.with_name('ca.crt')}; {_REMEDY}")
+    raise CertificateError(f"{path} was not issued by {path.with_name('ca.crt')}; {REMEDY}")
 
 
 def _signed(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
@@ -120,7 +106,7 @@ def _check_purpose(certificate: x509.Certificate, side: Side, path: Path) -> Non
     except x509.ExtensionNotFound:
         return
     if _PURPOSES[side] not in purposes:
-        raise CertificateError(f"{path} was not issued for use by a {side}; {_REMEDY}")
+        raise CertificateError(f"{path} was not issued for use by a {side}; {REMEDY}")
 
 
 def _private_key(path: Path, certificate: x509.Certificate, certificate_path: Path) -> bytes:
@@ -134,10 +120,10 @@ def _private_key(path: Path, certificate: x509.Certificate, certificate_path: Pa
     except CertificateError:
         raise
     except (TypeError, UnsupportedAlgorithm, ValueError):
-        raise CertificateError(f"{path} is not a readable PEM private key; {_REMEDY}") from None
+        raise CertificateError(f"{path} is not a readable PEM private key; {REMEDY}") from None
     public = (serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     if key.public_key().public_bytes(*public) != certificate.public_key().public_bytes(*public):
-        raise CertificateError(f"{path} is not the key of {certificate_path}; {_REMEDY}")
+        raise CertificateError(f"{path} is not the key of {certificate_path}; {REMEDY}")
     return key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )

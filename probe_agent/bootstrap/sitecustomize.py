@@ -1,0 +1,67 @@
+"""Python runs this at start-up in every process under `probe-agent`.
+
+It is the one module whose import acts. It waits for the process to import torch, which most never
+do, and then runs the `sitecustomize` that it hides. The interpreter may be any Python 3, with or
+without npu-probe installed.
+"""
+
+import os
+import sys
+from importlib import machinery, util
+from types import ModuleType
+from typing import Any
+
+
+class _AfterTorch:
+    """An import hook that starts the agent as soon as `import torch` has finished."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or not hasattr(spec.loader, "exec_module"):
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_start(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            execute(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _start()
+
+        spec.loader.exec_module = execute_and_start
+        return spec
+
+
+def _start() -> None:
+    try:
+        from probe_agent import autostart
+
+        autostart.start()
+    except Exception as error:
+        sys.stderr.write(
+            f"probe-agent: this process runs unchecked: {error!r}; "
+            f"install npu-probe for {sys.executable}\n"
+        )
+
+
+def _run_hidden_sitecustomize() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    others = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    spec = machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        module = sys.modules["sitecustomize"] = util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterTorch())
+    _run_hidden_sitecustomize()

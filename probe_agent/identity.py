@@ -1,0 +1,48 @@
+"""Which rank of which job a process is, as far as its environment tells."""
+
+import os
+import time
+import uuid
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+_SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "OMPI_MCA_ess_base_jobid")
+
+
+class Rank(NamedTuple):
+    number: int
+    # False while a process group may still say otherwise, as in a child of `mp.spawn`.
+    certain: bool
+
+
+class Job(NamedTuple):
+    name: str
+    shared: bool  # Whether the other machines of the run arrive at the same name.
+
+
+def rank_from_environment(environment: Mapping[str, str] = os.environ) -> Rank:
+    for variable in _RANK_VARIABLES:
+        value = environment.get(variable, "").strip()
+        if value.isdecimal() and len(value) < 10:
+            return Rank(int(value), certain=variable in ("RANK", "RANK_ID"))
+    return Rank(0, certain=False)
+
+
+def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.environ) -> Job:
+    """Prefer the user's id, then the scheduler's, then the rendezvous's."""
+    if given:
+        return Job(given, shared=True)
+    for variable in _SCHEDULER_VARIABLES:
+        if environment.get(variable):
+            return Job(environment[variable], shared=True)
+    if (run := environment.get("TORCHELASTIC_RUN_ID", "none")) not in ("", "none"):
+        return Job(run, shared=True)
+    if environment.get("MASTER_ADDR") and environment.get("MASTER_PORT"):
+        return Job(f"{environment['MASTER_ADDR']}-{environment['MASTER_PORT']}", shared=True)
+    return Job(made_up, shared=False)
+
+
+def new_id() -> str:
+    """Return a unique name that sorts by time. It leaves the job's random generators alone."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"

@@ -1,0 +1,119 @@
+"""`probe-agent`: runs a command with the agent inside each of its training processes.
+
+The launcher replaces itself by the command, so signals, the terminal and the exit status are the
+job's own. The agent gets in through a `sitecustomize` module on PYTHONPATH.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from probe_agent import notices, settings
+from probe_proto import command_line, tls
+from probe_proto.errors import CertificateError, UsageError
+from probe_proto.messages import DEFAULT_PORT
+
+
+def main() -> int:
+    return command_line.run("probe-agent", lambda: _launch(sys.argv[1:]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command_line.Parser(
+        "probe-agent",
+        "Run COMMAND, and have probe-server check the kernels that it runs.",
+        usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...",
+    )
+    add = parser.add_argument
+    add("--server", metavar="HOST[:PORT]", help=f"where probe-server listens (port {DEFAULT_PORT})")
+    add("--tls-path", metavar="DIR", help="folder with ca.crt, client.crt and client.key")
+    add("--ranks", metavar="0,2-3", help="the ranks to check (default: all)")
+    add("--steps", metavar="1-2", help="the steps to check, counted from 0 (default: all)")
+    add(
+        "--coverage",
+        metavar="sample|all",
+        help="sample (the default) checks the first call of each operator with each set of "
+        "shapes, strides and dtypes; all checks every call",
+    )
+    add("--job-id", metavar="ID", help="names the job to the server (default: the scheduler's id)")
+    add("--spool", metavar="DIR", help="where calls wait for a slow server (default: in TMPDIR)")
+    add("--config", metavar="FILE", help="msprobe's config.json; flags override it")
+    add("--insecure", action="store_true", help="send the job's tensors in plaintext")
+    add("command", nargs=argparse.REMAINDER, help="the job, such as: python train.py")
+    return parser
+
+
+def _launch(arguments: Sequence[str]) -> int:
+    options = vars(_parser().parse_args(arguments))
+    command = options.pop("command")
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command:
+        raise UsageError("there is no command to run; put it last, like: -- python train.py")
+    chosen = settings.resolve(options, as_flags=True)
+    if not shutil.which(command[0]):
+        raise UsageError(f"{command[0]!r} is not a program that can be run; check its name")
+    environment = dict(os.environ)
+    try:
+        if chosen.tls_path:
+            tls.load(Path(chosen.tls_path), "client")
+    except CertificateError as error:
+        notices.say(f"the job runs unchecked: {error}")
+    else:
+        environment.update(_injection(chosen))
+
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        if folder := environment.get(notices.LAUNCH_FOLDER):
+            Path(folder, notices.JOINED).touch()  # The refusal says enough.
+        raise UsageError(
+            f"cannot run {command[0]!r}: {error.strerror}; check its first line (#!...)"
+        ) from None
+
+
+def _injection(chosen: settings.Settings) -> dict[str, str]:
+    """Return the variables that put the agent into the job."""
+    paths = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH", "")]
+    variables = {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        settings.SETTINGS_VARIABLE: chosen.to_json(),
+    }
+    try:
+        folder = tempfile.mkdtemp(prefix="probe-agent-")
+        _leave_watcher(folder)
+    except OSError:  # Then each rank speaks for itself.
+        return variables
+    return {**variables, notices.LAUNCH_FOLDER: folder}
+
+
+def _leave_watcher(folder: str) -> None:
+    """Leave a process that tidies up after the job, and speaks up if nothing in it was a rank."""
+    job_ended, job_runs = os.pipe()
+    if child := os.fork():
+        os.waitpid(child, 0)
+        os.close(job_ended)
+        os.set_inheritable(job_runs, True)
+        return
+    try:
+        os.setsid()
+        if os.fork() == 0:  # A grandchild, so that the job finds no child that it did not start.
+            for descriptor in (0, 1, job_runs):
+                os.close(descriptor)
+            os.read(job_ended, 1)
+            if not os.path.exists(os.path.join(folder, notices.JOINED)):
+                notices.say(
+                    "nothing was checked: no process of this command computed with PyTorch under "
+                    "the agent. If one should have, see that it keeps PYTHONPATH (no `python -I`, "
+                    "`-E` or `export PYTHONPATH=` that drops the old value)"
+                )
+            shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        os._exit(0)

@@ -1,0 +1,71 @@
+"""msprobe's name for a PyTorch function: `Functional.linear`, `Tensor.__add__`, `Torch.cat`."""
+
+import dis
+from functools import cache
+from types import BuiltinFunctionType, FrameType, FunctionType
+from typing import Any
+
+import torch
+
+_BINARY = {
+    "add": "add", "sub": "sub", "mul": "mul", "div": "truediv", "matmul": "matmul", "pow": "pow",
+    "remainder": "mod",
+}  # fmt: skip
+# PyTorch reports `a + b` as `Tensor.add`. Only the caller's instruction tells them apart.
+_OPERATORS = {
+    **{f"Tensor.{name}": f"Tensor.__{dunder}__" for name, dunder in _BINARY.items()},
+    **{f"Tensor.{name}_": f"Tensor.__i{dunder}__" for name, dunder in _BINARY.items()},
+    **{f"Tensor.{name}": f"Tensor.__{name}__" for name in ("lt", "le", "gt", "ge", "ne", "neg")},
+}
+_OPERATOR_CODES = frozenset(
+    code
+    for name, code in dis.opmap.items()
+    if name.startswith(("BINARY_", "INPLACE_", "UNARY_", "COMPARE_"))
+)
+_FUNCTIONS = (BuiltinFunctionType, FunctionType)
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+
+
+def api_name(function: Any, caller: FrameType | None) -> str:
+    """Return the name, without a counter. `caller` is the frame that called the mode."""
+    name = _public_functions().get(function) or _describe(function)
+    if name in _OPERATORS:
+        while caller and caller.f_code.co_name in ("handle_torch_function", "wrapped"):
+            caller = caller.f_back
+        if caller and caller.f_code.co_code[caller.f_lasti] in _OPERATOR_CODES:
+            return _OPERATORS[name]
+    return name
+
+
+@cache
+def _public_functions() -> dict[object, str]:
+    namespaces = {
+        "Torch": torch,
+        "Torch.linalg": torch.linalg,
+        "Torch.special": torch.special,
+        "Torch.fft": torch.fft,
+        "Functional": torch.nn.functional,  # So `conv2d`, which is in both, is Functional.
+    }
+    names: dict[object, str] = {}
+    for prefix, namespace in namespaces.items():
+        for name, function in list(vars(namespace).items()):
+            # Under `torch`, `spmm` and `dsmm` are other names for `mm`.
+            if isinstance(function, _FUNCTIONS) and (namespace is not torch or function.__name__ == name):
+                recurrent = name.removesuffix("_cell") in _RECURRENT
+                names[function] = f"{'VF' if recurrent else prefix}.{name}"
+    return names
+
+
+def _describe(function: Any) -> str:
+    if isinstance(function, torch._ops.OpOverload):
+        function = function.overloadpacket
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        namespace, _, name = function._qualified_op_name.partition("::")
+        return f"{'NPU' if namespace == 'npu' else 'Aten'}.{name}"
+    name = getattr(function, "__name__", type(function).__name__)
+    owner = getattr(function, "__qualname__", "").partition(".")[0]
+    if name in ("__get__", "__set__"):  # A property, such as `mT`.
+        return f"Tensor.{getattr(function.__self__, '__name__', name)}"
+    if owner in ("Tensor", "TensorBase", "_TensorBase"):
+        return "Tensor.__rtruediv__" if name == "__rdiv__" else f"Tensor.{name}"
+    return f"Torch.{name}"

@@ -1,0 +1,114 @@
+"""Decides what becomes of each kernel call, and sends those that are taken."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from probe_agent.checker import Checker
+from probe_agent.pytorch import devices
+from probe_agent.pytorch.guard_band import storage_key
+from probe_agent.pytorch.labels import Labels
+from probe_agent.pytorch.operators import Operator
+from probe_agent.pytorch.snapshot import Snapshot, Unreadable
+from probe_proto.call import Call, Fate, Site, leaves
+
+_MAX_BUSY_STORAGES = 100_000
+
+
+class Kernels:
+    def __init__(self, checker: Checker, labels: Labels, join: Callable[[], bool]) -> None:
+        """`join` is called when the process computes, and returns whether to go on."""
+        self._checker = checker
+        self._labels = labels
+        self._join = join
+        self._has_accelerator: bool | None = None
+        self._used_accelerator = self._trains_on_host = False
+        self._busy_storages: set[Hashable] = set()
+
+    def before(
+        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Callable[[object], None] | None:
+        """Return what to call with the kernel's result, if anything."""
+        values = list(leaves([args, list(kwargs.values())])) if operator.computes else []
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        device_type = _device_type(tensors, kwargs)
+        if not operator.computes or device_type == "meta":
+            self._checker.count(Fate.NOT_COMPUTING)
+            return None
+        if not self._join():
+            return None
+        api, backward, place = self._labels.kernel(operator.api)
+        if not self._checks(device_type, tensors, backward or bool(place.module)):
+            self._checker.count(Fate.ON_HOST)
+            return None
+        if operator.collective or (operator.name == "aten.copy_.default" and any(args[2:])):
+            self._note_busy(tensors)
+        site = Site(self._checker.step, api, backward, place.module, place.source)
+        if not self._checker.decide(site, place.modules, partial(_signature, operator, values)):
+            return None
+        try:
+            if operator.collective:
+                raise Unreadable("a collective cannot be replayed from one rank's data")
+            if devices.is_recording_graph(device_type):
+                raise Unreadable("the call was only recorded into a device graph")
+            snapshot = Snapshot(operator, args, kwargs, device_type, self._busy_storages)
+        except (Unreadable, MemoryError, RuntimeError) as error:
+            unread = _unreadable(operator, site, error)
+            return lambda result: self._checker.send(unread)
+        return partial(self._send, operator, site, snapshot)
+
+    def _send(self, operator: Operator, site: Site, snapshot: Snapshot, result: object) -> None:
+        try:
+            call = snapshot.finish(site, result)
+        except (Unreadable, MemoryError, RuntimeError) as error:
+            call = _unreadable(operator, site, error)
+        self._checker.send(call)
+
+    def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
+        """The CPU's kernels count only in a job that has no accelerator, or does not use it."""
+        if device_type != "cpu":
+            self._used_accelerator = True
+            return True
+        if self._has_accelerator is None:
+            self._has_accelerator = devices.has_accelerator()
+        if in_model and any(tensor.requires_grad for tensor in tensors):
+            self._trains_on_host = True
+        return not self._used_accelerator and (self._trains_on_host or not self._has_accelerator)
+
+    def _note_busy(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Collectives and non-blocking copies go on writing after they return."""
+        if len(self._busy_storages) > _MAX_BUSY_STORAGES:
+            self._busy_storages.clear()
+        self._busy_storages.update(storage_key(t) for t in tensors if t.layout == torch.strided)
+
+
+def _device_type(tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> str:
+    """Return where a call runs: "meta" for one on tensors that have no values."""
+    if torch._C._len_torch_dispatch_stack() or any(_is_fake(tensor) for tensor in tensors):
+        return "meta"  # Only PyTorch's own tracing modes lie below ours.
+    places = [tensor.device for tensor in tensors] + [kwargs.get("device")]
+    types = {place.type for place in places if place is not None} - {"cpu"}
+    return "meta" if "meta" in types else min(types, default="cpu")
+
+
+def _is_fake(tensor: torch.Tensor) -> bool:
+    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
+    """Numbers are left out: a learning rate changes every step, but the kernel does not."""
+    parts: list[Hashable] = [operator.name]
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            plain = value.layout == torch.strided and not value.is_nested
+            parts.append((value.dtype, value.device, plain and (value.shape, value.stride())))
+        elif isinstance(value, bool | str | torch.dtype):
+            parts.append(value)
+    return tuple(parts)
+
+
+def _unreadable(operator: Operator, site: Site, error: Exception) -> Call:
+    reason = str(error) if isinstance(error, Unreadable) else f"reading it failed: {error!r}"
+    return Call(operator.name, site, operator.schema, unreadable=reason[:500])

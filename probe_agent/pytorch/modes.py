@@ -1,0 +1,169 @@
+"""The two hooks: one sees API calls, to name them, and the other sees the kernels.
+
+Whatever happens in an observer, the job's call runs exactly once, and its result or its exception
+passes through unchanged.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_agent.pytorch import operators
+from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, FUNCTION_MODES
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+def _never() -> bool:
+    return False
+
+
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", _never)
+
+
+class Observer(Protocol):
+    active: bool
+
+    def enter_api(self, function: Any, args: Any, caller: FrameType | None) -> bool: ...
+    def exit_api(self) -> None: ...
+    def backward(self) -> AbstractContextManager[None]: ...
+    def before_kernel(
+        self, operator: operators.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Callable[[object], None] | None: ...
+    def fail(self, error: BaseException) -> None: ...
+
+
+class _Thread(threading.local):
+    in_api = False
+    in_kernel = False
+
+
+class Modes:
+    """Installs and removes the pair, on the calling thread."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.installed = False
+        self._thread = _Thread()
+        self._function_mode = _ApiMode(observer, self._thread)
+        self._dispatch_mode = _KernelMode(observer, self._thread)
+
+    def set(self, installed: bool) -> None:
+        """Do nothing inside a hook, where PyTorch has set the modes aside to put them back later."""
+        if installed == self.installed or self._thread.in_api or self._thread.in_kernel:
+            return
+        self.installed = installed
+        pairs = (FUNCTION_MODES, self._function_mode), (DISPATCH_MODES, self._dispatch_mode)
+        for stack, mode in pairs:
+            (stack.insert if installed else stack.remove)(mode)
+
+
+class _ApiMode(TorchFunctionMode):
+    def __init__(self, observer: Observer, thread: _Thread) -> None:
+        super().__init__()
+        self._observer = observer
+        self._thread = thread
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_compiling():
+            return func(*args, **(kwargs or {}))
+        return self._observe(func, types, args, kwargs or {})
+
+    def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        observer, thread = self._observer, self._thread
+        if thread.in_kernel:
+            return func(*args, **kwargs)
+        entered, outer = False, thread.in_api
+        thread.in_api = True
+        try:
+            if not observer.active:
+                return func(*args, **kwargs)
+            if func in _BACKWARDS:
+                with observer.backward():
+                    return self._backward(func, types, args, kwargs)
+            try:
+                entered = observer.enter_api(func, args, sys._getframe(1).f_back)
+            except Exception as error:
+                observer.fail(error)
+            return func(*args, **kwargs)
+        finally:
+            thread.in_api = outer
+            if entered:
+                try:
+                    observer.exit_api()
+                except Exception as error:
+                    observer.fail(error)
+
+    def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Run backward with this mode on, so that a checkpoint's recomputation has API names."""
+        redispatch = getattr(torch.overrides, "redispatch_function", None)
+        if redispatch is None or any(cls not in _PLAIN_TYPES for cls in types):
+            return func(*args, **kwargs)
+        others = FUNCTION_MODES.length()
+        FUNCTION_MODES.insert(self, below_everything=True)
+        try:
+            if others:  # They have their turn first, and the call then comes back here.
+                return func(*args, **kwargs)
+            return redispatch(func, types, args, kwargs)
+        finally:
+            FUNCTION_MODES.remove(self)
+
+
+class _KernelMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer, thread: _Thread) -> None:
+        super().__init__()
+        self._observer = observer
+        self._thread = thread
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` silently runs the job eagerly."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(_unwraps(cls) for cls in types):
+            return NotImplemented  # The subclass runs first, and we then see its local kernels.
+        outer, self._thread.in_kernel = self._thread.in_kernel, True
+        try:
+            return self._observe(func, args, kwargs or {})
+        finally:
+            self._thread.in_kernel = outer
+
+    def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
+        observer, after, composite = self._observer, None, False
+        if observer.active and isinstance(func, torch._ops.OpOverload):
+            try:
+                operator = operators.describe(func)
+                composite = operator.composite and operator.computes
+                if not composite:
+                    with torch._C.DisableTorchFunction():
+                        after = observer.before_kernel(operator, args, kwargs)
+            except Exception as error:
+                observer.fail(error)
+        if composite:
+            DISPATCH_MODES.push(self)
+            try:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                DISPATCH_MODES.pop()
+        result = func(*args, **kwargs)
+        if after is not None:
+            try:
+                with torch._C.DisableTorchFunction():
+                    after(result)
+            except Exception as error:
+                observer.fail(error)
+        return result
+
+
+def _unwraps(cls: type) -> bool:
+    return cls not in _PLAIN_TYPES and cls.__name__ not in ("FakeTensor", "FunctionalTensor")

@@ -1,0 +1,105 @@
+"""The module and the source line of the running code, read from the Python stack."""
+
+import os
+import sys
+import weakref
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+# Names under which wrappers keep the real module.
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_PARALLEL = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
+# Stock layers say nothing of where in the model they stand, so their caller is the source.
+_STOCK_LAYERS = ("transformers/activations.py", "transformers/pytorch_utils.py")
+
+
+class Place(NamedTuple):
+    module: str = ""
+    source: str = ""
+    modules: tuple[str, ...] = ()  # All that enclose it, as `Module.<path>.<Class>`.
+    recomputing: bool = False  # Whether a module was called since backward was last entered.
+
+
+class _Entry(NamedTuple):
+    module: "weakref.ref[torch.nn.Module]"
+    path: str
+    full_name: str
+
+
+class Places:
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+        self._strangers: set[type] = set()
+        self._call = torch.nn.Module._call_impl.__code__
+        self._backward = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
+        ours = os.path.dirname(os.path.dirname(__file__))
+        self._libraries = (os.path.dirname(torch.__file__) + os.sep, ours + os.sep)
+        self._file_names: dict[str, str] = {}
+
+    def begin_step(self) -> None:
+        """Look again for modules that were added to the model."""
+        self._strangers.clear()
+
+    def here(self) -> Place:
+        source, modules = "", []
+        recomputing = entered_backward = False
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if code is self._call:
+                modules.append(frame.f_locals["self"])
+                recomputing = recomputing or not entered_backward
+            elif code is self._backward[0] or code is self._backward[1]:
+                entered_backward = True
+            elif not source and (name := self._file_name(code.co_filename)):
+                source = f"{name}:{frame.f_lineno}"
+            frame = frame.f_back
+        entries = self._look_up(modules)
+        path = entries[0].path if entries else ""
+        return Place(path, source, tuple(entry.full_name for entry in entries), recomputing)
+
+    def _file_name(self, path: str) -> str:
+        """Return the name to report, or nothing for a library's file."""
+        if (name := self._file_names.get(path)) is None:
+            stock = path.startswith((*self._libraries, "<frozen")) or path.endswith(_STOCK_LAYERS)
+            name = self._file_names[path] = "" if stock else os.path.basename(path)
+        return name
+
+    def _look_up(self, modules: list[torch.nn.Module]) -> list[_Entry]:
+        """`modules` run from the innermost out. One that is no part of the model is left out."""
+        unknown = [module for module in modules if id(module) not in self._entries]
+        if unknown and unknown[-1] is modules[-1]:
+            self._learn(_owner_on_stack(modules[-1]))
+        elif not self._strangers.issuperset(map(type, unknown)):
+            if self._entries[id(modules[-1])].full_name == "":
+                self._learn(modules[-1])
+            self._strangers.update(map(type, unknown))
+        return [entry for module in modules if (entry := self._entries.get(id(module)))]
+
+    def _learn(self, root: torch.nn.Module) -> None:
+        entries = self._entries
+        inner = root
+        while type(inner).__name__ in _PARALLEL or "_orig_mod" in inner._modules:
+            inner = next(inner.children())
+        for tree in (root, inner) if inner is not root else (root,):
+            for name, module in tree.named_modules():
+                path = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+                key = id(module)
+                # By id, because a module may define equality and then cannot be hashed.
+                forget = weakref.ref(module, lambda _, key=key: entries.pop(key, None))  # type: ignore[misc]
+                full_name = f"Module.{path}.{type(module).__name__}" if path else ""
+                entries[key] = _Entry(forget, path or type(inner).__name__, full_name)
+
+
+def _owner_on_stack(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the model that `module` is part of, if a method such as `forward` was called on it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, torch.nn.Module) and any(m is module for m in owner.modules()):
+                module = owner
+        frame = frame.f_back
+    return module

@@ -1,0 +1,113 @@
+"""Counts the steps of a job that does not say where they end.
+
+A step ends with its optimizer updates, and the next begins at the next forward pass. No hook runs
+in between, other than one after each update and one before the first module call that follows.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from probe_agent.pytorch.modes import is_compiling
+from probe_proto.call import leaves
+
+_INSPECTIONS = frozenset({
+    "__get__", "__set__", "__repr__", "__format__", "__len__", "detach", "dim", "item", "numel",
+    "size", "tolist", "is_complex", "is_floating_point", "data_ptr",
+})  # fmt: skip
+
+
+class StepWatcher:
+    """Calls `on_event(True)` when a step begins, and `on_event(False)` at other signs of training.
+
+    `usable` tells whether the calling code is the training loop itself.
+    """
+
+    def __init__(self, on_event: Callable[[bool], None], usable: Callable[[], bool]) -> None:
+        self._on_event = on_event
+        self._usable = usable
+        self._updated = self._has_modules = self._removed = False
+        self._nodes_at_update = 0
+        self._scalers: dict[type, Any] = {}
+        self._forward_hook: RemovableHandle | None = None
+        self._update_hook = register_optimizer_step_post_hook(self._after_update)
+        self._watch_for_forward()
+        self._watch_scalers()
+
+    @property
+    def awaits_graph(self) -> bool:
+        """Whether, for lack of modules, only a growing autograd graph can show the next step."""
+        return self._updated and not self._has_modules
+
+    def before_api(self, function: Any, args: Any) -> None:
+        """Begin the next step of a job without modules, if this call computes on a weight."""
+        if not (self.awaits_graph and torch.is_grad_enabled() and self._usable()):
+            return
+        with torch._C.DisableTorchFunction():
+            tensors = [value for value in leaves(args) if isinstance(value, torch.Tensor)]
+            on_weight = any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
+        if on_weight and getattr(function, "__name__", "") not in _INSPECTIONS:
+            self._begin()
+
+    def _begin(self) -> None:
+        began, self._updated = self._updated, False
+        self._on_event(began)
+
+    def remove(self) -> None:
+        self._removed = True
+        self._update_hook.remove()
+        if self._forward_hook is not None:
+            self._forward_hook.remove()
+        for scaler, step in self._scalers.items():
+            scaler.step = step  # type: ignore[attr-defined]
+
+    def _watch_for_forward(self) -> None:
+        if self._forward_hook is None and not self._removed:
+            self._forward_hook = register_module_forward_pre_hook(self._before_forward)
+
+    def _before_forward(self, module: object, args: object) -> None:
+        if is_compiling() or not self._usable() or self._forward_hook is None:
+            return
+        self._forward_hook.remove()
+        self._forward_hook, self._has_modules = None, True
+        self._watch_scalers()
+        self._begin()
+
+    def _after_update(self, *ignored: object) -> None:
+        if is_compiling() or self._removed:
+            return
+        graph_grew = torch.autograd._get_sequence_nr() != self._nodes_at_update
+        if self.awaits_graph and graph_grew and self._usable():
+            self._begin()  # Late, because that step ran with no hook.
+        self._updated, self._nodes_at_update = True, torch.autograd._get_sequence_nr()
+        self._watch_for_forward()
+        if self._usable():
+            self._on_event(False)
+
+    def _watch_scalers(self) -> None:
+        """A gradient scaler that skips an update never reaches the optimizer, and has no hook."""
+        base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+        for scaler in _family(base):
+            if "step" in vars(scaler) and scaler not in self._scalers:
+                self._scalers[scaler] = vars(scaler)["step"]
+                scaler.step = self._reporting(self._scalers[scaler])  # type: ignore[attr-defined]
+
+    def _reporting(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def step_and_report(*args: Any, **kwargs: Any) -> Any:
+            result = step(*args, **kwargs)
+            self._after_update()
+            return result
+
+        return step_and_report
+
+
+def _family(cls: type) -> Iterator[type]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _family(subclass)

@@ -1,0 +1,171 @@
+"""Shared memory from the job to its sidecar.
+
+The job copies a record in, piece by piece, and announces each piece on a socket. The socket orders
+the two processes' views of memory on every architecture, and tells each when the other has gone.
+The tally lives here too, so that the sidecar can report it for a job that was killed.
+"""
+
+import enum
+import mmap
+import os
+import select
+import socket
+import struct
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+
+from probe_proto.call import Buffer, Fate
+
+CAPACITY = 64 << 20
+# How long the job waits for a sidecar that shows no sign of life.
+STALL_SECONDS = 20.0
+
+_PIECE = 4 << 20
+_HEADER = mmap.PAGESIZE
+_TAIL, _BEAT, _GAVE_UP = range(3)
+_SLOTS = {fate: 8 + index for index, fate in enumerate(Fate)}
+_NOTICE = struct.Struct("<BQI")  # flags, position, length
+
+
+class Flag(enum.IntFlag):
+    FIRST = 1
+    LAST = 2
+    CALL = 4  # The record may be dropped if there is no room for it.
+    CONTROL = 8  # No piece: a message follows the notice.
+
+
+class SidecarGone(Exception):
+    pass
+
+
+def new_memory() -> int:
+    """Return the descriptor of a ring's memory, which has no name and so cannot be left behind."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("probe-ring")
+    else:  # Some conda builds of Python lack it.
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, _HEADER + CAPACITY)
+    return descriptor
+
+
+class _End:
+    def __init__(self, memory: int, channel: socket.socket) -> None:
+        shared = memoryview(mmap.mmap(memory, _HEADER + CAPACITY))
+        self._words = shared[:_HEADER].cast("Q")
+        self._bytes = shared[_HEADER:]
+        self._channel = channel
+        self._poll = select.poll()
+
+    def count(self, fate: Fate) -> None:
+        self._words[_SLOTS[fate]] += 1
+
+    def tally(self) -> dict[str, int]:
+        return {fate.value: self._words[slot] for fate, slot in _SLOTS.items()}
+
+
+class Writer(_End):
+    """The job's end."""
+
+    def __init__(self, memory: int, channel: socket.socket) -> None:
+        super().__init__(memory, channel)
+        self._head = 0
+        self._poll.register(channel, select.POLLIN)  # Readable only once the sidecar has gone.
+
+    @property
+    def has_room(self) -> bool:
+        """Whether half of the ring is free, or the sidecar is only just starting."""
+        return self._head - self._words[_TAIL] <= CAPACITY // 2 or not self._words[_TAIL]
+
+    @property
+    def beat(self) -> int:
+        return self._words[_BEAT]
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether the sidecar has stopped on purpose, and said why."""
+        return bool(self._words[_GAVE_UP])
+
+    def put(self, record: Sequence[Buffer], flags: Flag) -> None:
+        """Copy one record in. If this is interrupted, the sidecar discards the part that came."""
+        flags |= Flag.FIRST
+        start = self._head
+        for buffer in record:
+            rest = memoryview(buffer)
+            while rest:
+                if self._head - start == _PIECE:
+                    self._announce(flags, start)
+                    flags, start = flags & ~Flag.FIRST, self._head
+                at = self._head % CAPACITY
+                size = min(len(rest), CAPACITY - at, start + _PIECE - self._head)
+                self._wait_for_room(size)
+                self._bytes[at : at + size] = rest[:size]
+                self._head += size
+                rest = rest[size:]
+        self._announce(flags | Flag.LAST, start)
+
+    def control(self, text: str) -> None:
+        self._send(_NOTICE.pack(Flag.CONTROL, 0, 0) + text.encode())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _announce(self, flags: Flag, start: int) -> None:
+        self._send(_NOTICE.pack(flags, start, self._head - start))
+
+    def _send(self, notice: bytes) -> None:
+        for _ in self._patience():
+            try:
+                self._channel.send(notice, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                return
+            except BlockingIOError:
+                continue
+            except OSError:
+                raise SidecarGone("the sidecar process has died") from None
+
+    def _wait_for_room(self, size: int) -> None:
+        for _ in self._patience():
+            if self._head + size - self._words[_TAIL] <= CAPACITY:
+                return
+
+    def _patience(self) -> Iterator[None]:
+        yield
+        deadline = time.monotonic() + STALL_SECONDS
+        while time.monotonic() < deadline:
+            if self._poll.poll(1):
+                raise SidecarGone("the sidecar process has died")
+            yield
+        raise SidecarGone(f"the sidecar process has not moved for {STALL_SECONDS:.0f} s")
+
+
+class Reader(_End):
+    """The sidecar's end."""
+
+    def __init__(self, memory: int, channel: socket.socket) -> None:
+        super().__init__(memory, channel)
+        self._poll.register(channel, select.POLLIN)
+
+    def pieces(self, job: int) -> Iterator[tuple[Flag, list[Buffer]]]:
+        """Yield pieces until process `job` lets go. Each is valid until the next is asked for."""
+        while True:
+            if not self._poll.poll(500):
+                if os.getppid() != job:  # A child of the job may still hold the socket open.
+                    return
+                continue
+            if not (notice := self._channel.recv(1 << 16)):
+                return
+            bits, start, size = _NOTICE.unpack_from(notice)
+            flags = Flag(bits)
+            if Flag.CONTROL in flags:
+                yield flags, [notice[_NOTICE.size :]]
+                continue
+            at = start % CAPACITY
+            yield flags, [self._bytes[at : at + size], self._bytes[: max(at + size - CAPACITY, 0)]]
+            self._words[_TAIL] = start + size
+
+    def beat(self) -> None:
+        self._words[_BEAT] += 1
+
+    def give_up(self) -> None:
+        self._words[_GAVE_UP] = 1

@@ -1,0 +1,148 @@
+"""What the user asked for, whether by flags, by keywords or in config.json."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from probe_agent import identity, notices
+from probe_proto import config
+from probe_proto.address import Address, parse_address, parse_host, parse_port
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+from probe_proto.messages import DEFAULT_PORT
+from probe_proto.tls_folder import require_files
+
+COVERAGES = ("sample", "all")
+# How the launcher hands the settings to the processes of its job.
+SETTINGS_VARIABLE = "PROBE_AGENT_SETTINGS"
+
+
+@dataclass(frozen=True)
+class Settings:
+    server: Address
+    tls_path: str  # Empty for plaintext.
+    spool: str
+    ranks: Indices = field(default_factory=Indices)
+    steps: Indices = field(default_factory=Indices)
+    coverage: str = "sample"
+    scope: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    job_id: str = ""
+    launch_id: str = ""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Settings:
+        values = json.loads(text)
+        values["server"] = Address(**values["server"])
+        for key in ("ranks", "steps"):
+            values[key] = Indices(tuple(map(tuple, values[key]["ranges"])))
+        for key in ("scope", "names"):
+            values[key] = tuple(values[key])
+        return cls(**values)
+
+
+def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
+    """Check `options`, which are `Agent`'s keywords, and fill the gaps from their `config`."""
+
+    def spell(key: str) -> str:
+        return f"--{key.replace('_', '-')}" if as_flags else key
+
+    given = {key: value for key, value in options.items() if value is not None}
+    values = _from_config(given["config"]) if "config" in given else {}
+    if "server" in given:
+        values["server"] = parse_address(given["server"], spell("server"))
+    if "server" not in values:
+        raise UsageError(
+            f"no server is named; give {spell('server')} as HOST[:PORT], or host in config.json"
+        )
+    for key in ("ranks", "steps"):
+        if key in given:
+            values[key] = Indices.parse(given[key], spell(key))
+    if "coverage" in given:
+        values["coverage"] = config.parse_choice(given["coverage"], COVERAGES, spell("coverage"))
+    values["job_id"] = str(given.get("job_id", ""))
+    if len(values["job_id"]) > 200 or not values["job_id"].isprintable():
+        raise UsageError(f"{spell('job_id')} must be printable text of at most 200 characters")
+
+    insecure_in_file = values.pop("insecure", False)
+    if given.get("tls_path") and given.get("insecure"):
+        raise UsageError(f"{spell('tls_path')} and {spell('insecure')} conflict; give one")
+    if given.get("insecure") or (insecure_in_file and not given.get("tls_path")):
+        values["tls_path"] = ""
+    elif folder := given.get("tls_path") or values.get("tls_path"):
+        values["tls_path"] = _absolute(folder, spell("tls_path"))
+        require_files(Path(values["tls_path"]), "client")
+    else:
+        insecure = '"insecure": true' if "config" in given else spell("insecure")
+        raise UsageError(
+            f"the job's tensors would travel unencrypted; give {spell('tls_path')} a folder made "
+            f"by `probe certs`, or accept plaintext with {insecure}"
+        )
+
+    launch_id = identity.new_id()
+    if "spool" in given:
+        spool = _writable_folder(_absolute(given["spool"], spell("spool")), spell("spool"))
+    else:
+        spool = os.path.join(tempfile.gettempdir(), f"probe-spool-{launch_id}")
+    return Settings(spool=spool, launch_id=launch_id, **values)
+
+
+def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any]:
+    root = file if isinstance(file, config.Section) else config.load(file)
+    online = root.section("tensor")
+    for remark in (*root.remarks(), *online.remarks()):
+        notices.say(remark)
+    if root.choice("task", config.TASKS, "tensor") != "tensor" or not online.flag("online_run_ut"):
+        raise UsageError(
+            f'{root.path} does not ask for the online check; set "task": "tensor", and '
+            '"online_run_ut": true in the "tensor" section'
+        )
+    if root.choice("level", ("L0", "L1", "L2", "mix", "debug"), "L1") in ("L2", "debug"):
+        raise UsageError(f"{root.where('level')} has no online check; choose L0, L1 or mix")
+    if online.text("nfs_path"):
+        raise UsageError(f"{online.where('nfs_path')} is not supported; set host and port instead")
+    values = {
+        "ranks": root.indices("rank"),
+        "steps": root.indices("step"),
+        "coverage": "all",
+        "scope": online.names("scope"),
+        "names": online.names("list"),
+        "tls_path": online.text("tls_path", "./"),
+        "insecure": online.flag("insecure") or root.flag("insecure"),
+    }
+    if len(online.names("scope")) not in (0, 2):
+        raise UsageError(
+            f"{online.where('scope')} takes two names, the first and the last call to check, "
+            'like ["Functional.linear.0.forward", "Functional.silu.1.forward"]'
+        )
+    if host := online.text("host"):
+        port = parse_port(online.get("port", DEFAULT_PORT), online.where("port"))
+        values["server"] = Address(parse_host(host, online.where("host")), port)
+    return values
+
+
+def _absolute(path: object, name: str) -> str:
+    """The job may change its working folder later."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise UsageError(f"{name} is {path!r}; give the path of a folder")
+    return os.path.abspath(os.path.expanduser(os.fspath(path)))
+
+
+def _writable_folder(path: str, name: str) -> str:
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise UsageError(
+            f"{name}: cannot write in {path}: {error.strerror}; choose another folder"
+        ) from None
+    return path

@@ -1,0 +1,1 @@
+"""The process beside each rank that carries its calls to the server."""

@@ -1,0 +1,21 @@
+"""Which files a TLS folder holds. Kept apart from their checks, so the job loads no cryptography."""
+
+from pathlib import Path
+from typing import Literal
+
+from probe_proto.errors import UsageError
+
+Side = Literal["client", "server"]
+REMEDY = "make a new set with `probe certs DIR` and give both sides their files from it"
+
+
+def require_files(folder: Path, side: Side) -> None:
+    """Raise UsageError unless `folder` has the three files that `side` needs."""
+    if not folder.is_dir():
+        raise UsageError(f"the TLS folder {folder} does not exist; make it with `probe certs`")
+    for name in ("ca.crt", f"{side}.crt", f"{side}.key"):
+        if not (folder / name).is_file():
+            raise UsageError(
+                f"{folder / name} is missing: the {side} needs ca.crt, {side}.crt and {side}.key, "
+                f"since both sides verify each other; {REMEDY}"
+            )
