@@ -1,0 +1,1 @@
+"""Runs a call again in float64, and estimates how far an honest kernel may be from that."""

@@ -1,0 +1,98 @@
+"""For each element of each output: how far from the reference an honest kernel may typically be."""
+
+from typing import Any
+
+import torch
+
+from probe_server.replay import formats, summation
+from probe_server.replay.noise import Noise
+from probe_server.replay.replay import Replay
+from probe_server.replay.summation import Arithmetic
+
+
+class Deviations:
+    """An estimate that is refined on demand, since most outputs pass on a rough one.
+
+    With `only`, a mask over an elementwise call's outputs, the other elements are left at zero.
+    """
+
+    def __init__(
+        self, replay: Replay, expected: list[Any], ordered: bool, only: torch.Tensor | None = None
+    ) -> None:
+        self._replay = replay
+        self._expected = expected
+        self._only = only
+        self._arithmetic = Arithmetic(replay.working_dtype, replay.precision, ordered)
+        self._arguments = replay.arguments
+        if only is not None:
+            self._arguments = self._arguments.mapped(self._picked)
+        self._arguments = self._arguments.mapped(formats.converted)
+        self._noise = Noise(self._arithmetic)
+        self._baseline: list[Any] = []
+        self._squares: list[Any] = [None] * len(expected)
+        self._trials = 0
+        self._derived: list[Any] | None = None
+        kind = replay.rule.sum
+        if kind and self._arguments.get("reduce") in (None, "add"):
+            self._derived = summation.of_linear(
+                replay.evaluate, self._arguments, expected, kind, self._arithmetic
+            )
+
+    @property
+    def needs_trials(self) -> bool:
+        return self._derived is None
+
+    def of(self, output: int, trials: int) -> torch.Tensor:
+        """Return the deviation of `output`, from at least `trials` disturbed runs if it needs any."""
+        expected = self._expected[output]
+        if self._derived is not None:
+            last_rounding = expected.abs().nan_to_num(0, 0, 0) * self._arithmetic.working
+            return torch.hypot(self._derived[output], last_rounding)
+        if not self._baseline:
+            self._find_baseline()
+        while self._trials < trials:
+            self._add_trial()
+        deviation = torch.zeros(expected.shape, dtype=torch.float64)
+        if (squares := self._squares[output]) is not None:
+            where = ... if self._only is None else self._only
+            deviation[where] = (squares / self._trials).sqrt()
+        return deviation
+
+    def _picked(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or self._only is None or leaf.numel() == 1:
+            return leaf
+        return leaf.expand(self._only.shape)[self._only] if leaf.numel() else leaf
+
+    def _run(self, trial: int) -> list[Any]:
+        outputs = self._noise.trial(trial, self._replay.evaluate, self._arguments)
+        return self._replay.comparable(self._arguments, outputs)
+
+    def _find_baseline(self) -> None:
+        self._baseline = self._run(0)
+        if self._only is None and not all(map(_agree, self._baseline, self._expected)):
+            # PyTorch's decomposition of this call computes something else than its kernel.
+            self._noise = Noise(self._arithmetic, take_apart=False)
+            self._baseline = self._run(0)
+
+    def _add_trial(self) -> None:
+        self._trials += 1
+        try:
+            outputs = self._run(self._trials)
+        except (RuntimeError, IndexError, ValueError):  # The disturbance left the operator's domain.
+            return
+        for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):
+            if formats.holds_fractions(baseline) and output.shape == baseline.shape:
+                moved = (output - baseline).abs().nan_to_num(0, torch.inf).square()
+                if self._only is not None:
+                    moved = moved.flatten()
+                earlier = self._squares[index]
+                self._squares[index] = moved if earlier is None else earlier + moved
+
+
+def _agree(baseline: Any, expected: Any) -> bool:
+    if not formats.holds_fractions(expected) or not expected.numel():
+        return True
+    if not formats.holds_fractions(baseline) or baseline.shape != expected.shape:
+        return False
+    gap = (baseline - expected).abs().nan_to_num(0, 0, 0).max()
+    return bool(gap <= 1e-6 * expected.abs().nan_to_num(0, 0, 0).max() + 1e-12)

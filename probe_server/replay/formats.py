@@ -1,0 +1,53 @@
+"""Number formats, and values moved between them."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from probe_proto.call import map_leaves
+
+SINGLE_UNIT = 2.0**-24
+
+
+class Format(NamedTuple):
+    unit: float  # The largest relative error of rounding to nearest.
+    smallest_normal: float
+    largest: float
+    floor: float  # The largest absolute error of an underflow.
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def holds_fractions(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
+
+
+def number_format(dtype: torch.dtype) -> Format:
+    info = torch.finfo(dtype.to_real() if dtype.is_complex else dtype)
+    # Devices flush float32's subnormals to zero. Those of the narrow formats are in everyday use.
+    flushed = info.smallest_normal < 1e-30
+    floor = info.smallest_normal if flushed else info.smallest_normal * info.eps
+    return Format(info.eps / 2, info.smallest_normal, info.max, floor)
+
+
+def converted(value: Any, real: torch.dtype = torch.float64) -> Any:
+    """Return `value` with each floating tensor and dtype in it at the precision of `real`."""
+
+    def target(dtype: torch.dtype) -> torch.dtype:
+        if dtype.is_complex:
+            return real.to_complex()
+        return real if dtype.is_floating_point else dtype
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(target(leaf.dtype))
+        return target(leaf) if isinstance(leaf, torch.dtype) else leaf
+
+    return map_leaves(convert, value)
+
+
+def rounded(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return `value` as `dtype` would hold it, without changing its own dtype."""
+    return value.to(dtype).to(value.dtype) if is_inexact(dtype) else value

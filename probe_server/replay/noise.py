@@ -1,0 +1,246 @@
+"""Runs a float64 replay as an honest kernel might: with a rounding error in every step.
+
+The operator is taken apart into arithmetic, sums and library functions, and each result is
+disturbed by a random error of the size that its precision allows. How far the outputs then move
+shows the call's conditioning, and the cancellation inside its formula.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_proto.call import leaves, map_leaves
+from probe_server.replay import formats, schemas, summation
+from probe_server.replay.rules import rule_for
+from probe_server.replay.schemas import Arguments
+from probe_server.replay.summation import Arithmetic
+
+# In units of float32 rounding. A step of our formula may be a few steps of the kernel's.
+_STEP_UNITS = 4.0
+# Vendors state 1 to 4 ULP, which is 2 to 8 units, for their elementary functions.
+_FUNCTION_UNITS = 8.0
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "rsqrt", "reciprocal"})
+_REDUCTIONS = frozenset({"sum", "mean"})
+# PyTorch's decompositions of these only call them again, at some cost.
+_LIBRARY_FUNCTIONS = frozenset({"exp", "log", "pow", "tanh", "erf", "sin", "cos", "var", "var_mean"})
+_TABLE_SIZE = (1 << 18) + 3
+_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
+
+
+@cache
+def _table() -> torch.Tensor:
+    """Errors of variance 1. Cutting them from one table is faster than drawing, and repeatable."""
+    generator = torch.Generator().manual_seed(0)
+    uniform = torch.rand(_TABLE_SIZE, generator=generator, dtype=torch.float64)
+    return ((2 * uniform - 1) * 3**0.5).repeat(2)
+
+
+class Noise(TorchDispatchMode):
+    """Enter it once for each trial. Trial 0 adds no error, and is the baseline for the others."""
+
+    def __init__(self, arithmetic: Arithmetic, take_apart: bool = True) -> None:
+        super().__init__()
+        self._arithmetic = arithmetic
+        self._take_apart = take_apart
+        self._format = formats.number_format(arithmetic.working_dtype)
+        self._fine = _STEP_UNITS * arithmetic.accumulator
+        self._step = max(self._fine, arithmetic.working)
+        self._open: set[Any] = set()
+        self._sum_deviations: dict[int, Any] = {}  # The trials differ too little to redo these.
+        self._generator = torch.Generator()
+        self._trial = self._sums_seen = 0
+
+    def trial(self, number: int, run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+        self._trial, self._sums_seen = number, 0
+        self._generator.manual_seed(number)
+        arguments = arguments.mapped(lambda leaf: self._scalar(leaf, torch.float32))
+        with self:
+            return run(arguments)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if schemas.is_view(func) or "empty" in schemas.base_name(func):
+            return func(*args, **kwargs)
+        arguments = schemas.bind(func, args, kwargs)
+        if rule_for(schemas.base_name(func)).exact(arguments):
+            return func(*args, **kwargs)
+        if (functional := schemas.functional_form(func)) is None:
+            return self._compute(func, arguments)
+        targets = [arguments[key] for key in schemas.written(func)]
+        results = leaves(self._compute(functional, arguments))
+        for target, result in zip(leaves(targets), results, strict=True):
+            if target.shape != result.shape:
+                target.resize_(result.shape)
+            target.copy_(result)
+        return (targets[0] if len(targets) == 1 else tuple(targets)) if func._schema.returns else None
+
+    def _compute(self, func: Any, arguments: Arguments) -> Any:
+        name = schemas.base_name(func)
+        if func.namespace == "aten":
+            if name in _ARITHMETIC and not arguments.get("rounding_mode"):
+                return self._arithmetic_step(func, name, arguments)
+            if name in _REDUCTIONS and formats.holds_fractions(arguments.self):
+                return self._reduction(func, name, arguments)
+            if (kind := rule_for(name).sum) and arguments.get("reduce") in (None, "add"):
+                return self._linear(func, kind, arguments)
+        if self._take_apart and name not in _LIBRARY_FUNCTIONS and func not in self._open:
+            parts = self._in_parts(func, name, arguments)
+            if parts is not NotImplemented:
+                return parts
+        return self._opaque(func, arguments)
+
+    def _in_parts(self, func: Any, name: str, arguments: Arguments) -> Any:
+        args, kwargs = schemas.spread(func, arguments)
+        self._open.add(func)
+        try:
+            with self:
+                if func in decomposition_table and func.namespace == "aten":
+                    return decomposition_table[func](*args, **kwargs)
+                if func.namespace == "prims" or name.startswith("_foreach_"):
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return func.decompose(*args, **kwargs)
+        except Exception:  # Decompositions cover fewer cases than kernels, and fail in many ways.
+            return NotImplemented
+        finally:
+            self._open.remove(func)
+
+    def _arithmetic_step(self, func: Any, name: str, arguments: Arguments) -> Any:
+        arguments = arguments.mapped(self._operand)
+        result = schemas.invoke(func, arguments)
+        if name in ("add", "sub") and formats.holds_fractions(result):
+            # A kernel may multiply out a bracket, and so round the terms apart.
+            second = abs(arguments.other * arguments.alpha)
+            deviation = (abs(arguments.self * 1.0) + second) * self._fine
+            if arguments.alpha not in (1, -1):
+                deviation = deviation + second * self._step
+            result = self._shifted(result, deviation)
+        return self._rounded(result, self._step)
+
+    def _reduction(self, func: Any, name: str, arguments: Arguments) -> Any:
+        result, terms = schemas.invoke(func, arguments), arguments.self
+        if not formats.holds_fractions(result) or not terms.numel() or not terms.dim():
+            return result
+
+        def deviation() -> torch.Tensor:
+            dims = [dim % terms.dim() for dim in arguments.get("dim") or range(terms.dim())]
+            kept = terms.dim() - len(dims)
+            rows = terms.movedim(sorted(dims), tuple(range(kept, terms.dim()))).flatten(kept)
+            total = summation.of_reduction(rows, self._arithmetic).reshape(result.shape)
+            return total / rows.shape[-1] if name == "mean" else total
+
+        return self._rounded(self._shifted(result, self._remembered(deviation)), self._step)
+
+    def _linear(self, func: Any, kind: Any, arguments: Arguments) -> Any:
+        result = schemas.invoke(func, arguments)
+        deviations = iter(
+            self._remembered(
+                lambda: summation.of_linear(
+                    lambda a: schemas.invoke(func, a),
+                    arguments,
+                    list(leaves(result)),
+                    kind,
+                    self._arithmetic,
+                )
+            )
+        )
+        return map_leaves(
+            lambda leaf: self._rounded(self._shifted(leaf, next(deviations)), self._step), result
+        )
+
+    def _opaque(self, func: Any, arguments: Arguments) -> Any:
+        """Assume only that it is stable: its result is right for inputs that are nearly right."""
+        written = schemas.written(func)
+        pointwise = torch.Tag.pointwise in func.tags
+        length = 0 if pointwise else max((t.numel() for t in arguments.tensors()), default=1)
+        if length and torch.Tag.reduction in func.tags:
+            length = _reduced_length(arguments)
+        elif length:
+            length = max(length**0.5, *(max(t.shape, default=1) for t in arguments.tensors()))
+        fine = (_FUNCTION_UNITS + length**0.5) * self._arithmetic.accumulator
+        inward = self._fine if pointwise else max(fine, self._step)
+
+        def disturb(leaf: Any) -> Any:
+            return self._rounded(leaf, inward) if formats.holds_fractions(leaf) else leaf
+
+        inputs = {k: v for k, v in arguments.items() if k not in written and k != "exponent"}
+        operands = arguments.mapped(self._operand) if pointwise else arguments
+        changed = {key: map_leaves(disturb, operands[key]) for key in inputs}
+        result = schemas.invoke(func, Arguments({**operands, **changed, **{k: arguments[k] for k in written}}))
+
+        def finish(leaf: Any) -> Any:
+            if not formats.holds_fractions(leaf) or not leaf.numel():
+                return leaf
+            if not pointwise and torch.Tag.reduction not in func.tags:
+                # Solvers and transforms are accurate as a whole, not element by element.
+                typical = leaf.abs().nan_to_num(0, 0, 0).square().mean().sqrt()
+                leaf = self._shifted(leaf, typical * fine)
+            return self._rounded(leaf, max(fine, self._step))
+
+        for key in written:
+            for target in leaves(arguments[key]):
+                if target is not None:
+                    target.copy_(finish(target))
+        return result if written and _returns_alias(func) else map_leaves(finish, result)
+
+    def _remembered(self, compute: Callable[[], Any]) -> Any:
+        self._sums_seen += 1
+        if self._sums_seen not in self._sum_deviations:
+            self._sum_deviations[self._sums_seen] = compute()
+        return self._sum_deviations[self._sums_seen]
+
+    def _operand(self, leaf: Any) -> Any:
+        """Kernels may round a scalar or an integer to the working dtype before they use it."""
+        if not isinstance(leaf, torch.Tensor):
+            return self._scalar(leaf, self._arithmetic.working_dtype)
+        return self._rounded(leaf, self._step) if not leaf.dim() else leaf
+
+    def _scalar(self, leaf: Any, dtype: torch.dtype) -> Any:
+        if not isinstance(leaf, float) or not self._trial or not math.isfinite(leaf):
+            return leaf
+        if self._arithmetic.working < formats.SINGLE_UNIT:
+            return leaf
+        if torch.tensor(leaf, dtype=torch.float64).to(dtype).item() == leaf:
+            return leaf
+        return leaf * (1 + formats.number_format(dtype).unit * self._errors((), False).item())
+
+    def _rounded(self, value: Any, unit: float) -> Any:
+        if not self._trial or not formats.holds_fractions(value):
+            return value
+        value = value * (1 + unit * self._errors(value.shape, value.is_complex()))
+        if self._trial % 2:  # Underflow is not random, so every other trial really has it.
+            small = value.abs() < self._format.smallest_normal
+            grid = self._format.floor
+            if grid == self._format.smallest_normal or value.is_complex():
+                return value.masked_fill(small, 0)
+            return torch.where(small, (value / grid).round() * grid, value)
+        return value
+
+    def _shifted(self, value: Any, deviation: Any) -> Any:
+        if not self._trial or deviation is None:
+            return value
+        shift = deviation * self._errors(value.shape, value.is_complex())
+        return value + shift.nan_to_num(0, 0, 0)
+
+    def _errors(self, shape: Any, is_complex: bool) -> torch.Tensor:
+        if is_complex:
+            return torch.complex(self._errors(shape, False), self._errors(shape, False))
+        start = int(torch.randint(_TABLE_SIZE, (), generator=self._generator))
+        size = math.prod(shape)
+        errors = _table()[start : start + _TABLE_SIZE]
+        return (errors.repeat(-(-size // _TABLE_SIZE)) if size > _TABLE_SIZE else errors)[:size].view(shape)
+
+
+def _reduced_length(arguments: Arguments) -> int:
+    terms, dims = arguments.tensors()[0], arguments.get("dim")
+    if not terms.dim() or dims is None or dims == []:
+        return terms.numel()
+    return math.prod(terms.shape[dim] for dim in leaves(dims))
+
+
+def _returns_alias(func: Any) -> bool:
+    return any(result.alias_info is not None for result in func._schema.returns)

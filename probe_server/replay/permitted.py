@@ -1,0 +1,62 @@
+"""Which ATen operators a name from the wire may run: only those that compute on tensors."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from probe_server.replay import schemas
+from probe_server.replay.rule import NotJudged
+
+_NAME = re.compile(r"aten\.(\w{1,100})\.(\w{1,100})", re.ASCII)
+# An operator is refused unless every argument is built from these.
+_PLAIN_TYPES = frozenset({
+    "Tensor", "List", "Optional", "int", "float", "bool", "number", "complex", "str", "Device",
+    "Generator",
+})  # fmt: skip
+# Text may only choose a variant. So no operator that takes a file name or a message gets through.
+_CHOICES = frozenset({
+    "approximate", "rounding_mode", "reduce", "mode", "side", "padding", "padding_mode", "UPLO",
+    "driver", "ord", "p", "interpolation", "indexing", "equation", "norm", "pad_mode", "attr",
+    "padding_side", "algorithm",
+})  # fmt: skip
+# These have plain schemas, but expose raw memory, run callbacks or change the process.
+_FORBIDDEN = re.compile(
+    r"(new_)?empty|set_|resize|_resize|_backward$|_test|_foobar|fbgemm|_wrapped|_cufft|_make_"
+    r"|_sparse|sparse_|_nested|_pin_memory|_efficientzero|_unsafe_view|_reshape_alias"
+)
+_ANSWERS_IN_PYTHON = ("equal", "allclose")
+
+
+@lru_cache(maxsize=4096)
+def resolve(name: str) -> Any:
+    """Return the overload called `name`, or raise NotJudged."""
+    match = _NAME.fullmatch(name)
+    packet = getattr(torch.ops.aten, match[1], None) if match else None
+    known = isinstance(packet, torch._ops.OpOverloadPacket)
+    if not match or not known or match[2] not in packet.overloads():  # type: ignore[union-attr]
+        raise NotJudged(f"the server's torch {torch.__version__} has no such operator")
+    operator = getattr(packet, match[2])
+    if _FORBIDDEN.match(match[1]) or not _computes(operator):
+        raise NotJudged("it is not a computing operator, so the server does not run it")
+    return operator
+
+
+def _computes(operator: Any) -> bool:
+    schema = operator._schema
+    for parameter in schema.arguments:
+        words = set(re.findall(r"\w+", str(parameter.type)))
+        if not words <= _PLAIN_TYPES or ("str" in words and parameter.name not in _CHOICES):
+            return False
+    gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
+    return (
+        torch._C._dispatch_has_kernel(operator.name())  # TorchScript's built-ins have none.
+        and not schemas.is_view(operator)
+        and torch.Tag.inplace_view not in operator.tags
+        and bool(
+            gives_tensors
+            or schemas.written(operator)
+            or schemas.base_name(operator) in _ANSWERS_IN_PYTHON
+        )
+    )

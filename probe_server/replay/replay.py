@@ -1,0 +1,101 @@
+"""A call, or one slot of a foreach call, made ready to run on the server."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from probe_proto.call import leaves
+from probe_server.replay import formats
+from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.schemas import Arguments
+
+
+@dataclass(frozen=True)
+class Output:
+    actual: torch.Tensor | None
+    before: torch.Tensor | None = None  # What a written argument held.
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What a template makes of a call. The methods return one value for each of `outputs`."""
+
+    name: str
+    rule: Rule
+    kernel: Callable[[Arguments], Any]  # The server's own implementation. It changes no argument.
+    arguments: Arguments  # Dense, at the call's own precision.
+    outputs: list[Output]
+    working_dtype: torch.dtype  # The coarsest that an honest kernel may hold intermediates in.
+    precision: Mapping[str, str] = field(default_factory=dict)
+    elementwise: bool = False
+    overwritten: list[tuple[str, Output]] = field(default_factory=list)  # Inputs that changed.
+
+    def wide_arguments(self) -> Arguments:
+        return self.arguments.mapped(formats.converted)
+
+    def evaluate(self, arguments: Arguments) -> list[Any]:
+        """Run the reference."""
+        with _default_dtype(torch.float64):
+            return self._aligned((self.rule.reference or self.kernel)(arguments))
+
+    def expected(self, device: torch.device) -> list[Any]:
+        """Run the reference in float64, on `device` if it can be."""
+        arguments = self.wide_arguments()
+        if device.type != "cpu" and not self.rule.reference:
+            try:
+                return self._on(device, self.evaluate, arguments)
+            except RuntimeError:  # It does not fit, or has no kernel there.
+                pass
+        return self.evaluate(arguments)
+
+    def witness(self, device: torch.device, real: torch.dtype | None = None) -> list[Any] | None:
+        """Run the server's kernel at the call's own precision, or at `real`. None if it cannot."""
+        arguments = self.arguments
+        if real is not None:
+            arguments = arguments.mapped(lambda leaf: formats.converted(leaf, real))
+        try:
+            with _default_dtype(real or self._job_default_dtype()):
+                return self._on(device, lambda a: self._aligned(self.kernel(a)), arguments)
+        except (NotJudged, RuntimeError, TypeError, ValueError, IndexError, AssertionError):
+            return None
+
+    def comparable(self, arguments: Arguments, outputs: list[Any]) -> list[Any]:
+        """Return `outputs` widened, in the form in which they are unique."""
+        wide: list[Any] = formats.converted(outputs)
+        return self.rule.invariant(arguments, wide) if self.rule.invariant else wide
+
+    def _on(
+        self, device: torch.device, run: Callable[[Arguments], list[Any]], arguments: Arguments
+    ) -> list[Any]:
+        def move(leaf: Any, to: torch.device) -> Any:
+            if isinstance(leaf, torch.device):
+                return to
+            return leaf.to(to) if isinstance(leaf, torch.Tensor) else leaf
+
+        outputs = run(arguments.mapped(lambda leaf: move(leaf, device)))
+        home = device if device.type == "meta" else torch.device("cpu")
+        return [move(output, home) for output in outputs]
+
+    def _aligned(self, result: Any) -> list[Any]:
+        values = [torch.tensor(v) if isinstance(v, bool | int | float) else v for v in leaves(result)]
+        if len(values) != len(self.outputs):
+            raise NotJudged(f"it gave {len(self.outputs)} outputs, and the replay {len(values)}")
+        return values
+
+    def _job_default_dtype(self) -> torch.dtype:
+        names = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
+        return names.get(self.precision.get("default_dtype", ""), torch.float32)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """This is a setting of the whole process, which is one reason why workers are processes."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)

@@ -1,0 +1,87 @@
+"""How an operator departs from the default treatment. The `rules` package holds the entries."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from probe_server.replay.schemas import Arguments
+
+
+class NotJudged(Exception):
+    """A call gets SKIP. The text is the reason, worded so that equal causes can be counted."""
+
+
+@dataclass(frozen=True)
+class Law:
+    """What a reference returns for a random output: how its elements are distributed."""
+
+    cdf: Callable[[torch.Tensor], torch.Tensor]
+    shape: tuple[int, ...]
+    whole: bool = False  # Whether it takes only whole numbers.
+    scale: Any = 0.0  # Values were shifted or stretched by this much, and rounded at that size.
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Each output element is a sum of input elements, or of products of two."""
+
+    # The number of terms. By default they are counted by running the operator on ones.
+    length: Callable[[Arguments], int] | None = None
+    # The precision flag that lets a device shorten float32 factors: "matmul" or "conv".
+    unit: str = ""
+    # How many roundings to the working precision a term may go through before it is added.
+    term_roundings: float = 0.0
+    # Whether the terms' weights come from coordinates that were themselves rounded.
+    interpolates: bool = False
+
+
+def _never(arguments: Arguments) -> bool:
+    return False
+
+
+def always(arguments: Arguments) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class Rule:
+    """By default an operator is run in float64, and each output must be within its allowance.
+
+    Outputs are numbered flat: the results that are new tensors, then the written arguments.
+    """
+
+    # Whether it only moves or selects values, so that any difference is an error.
+    exact: Callable[[Arguments], bool] = _never
+    # Whether it has jumps, on either side of which an honest kernel may land. An element is then
+    # also right if the server's kernel gives the same at the call's own precision.
+    jumps: bool = False
+    # Plain mathematics to run in place of the CPU's kernel. None stands for an output not judged.
+    reference: Callable[[Arguments], Any] | None = None
+    # Fills in what depends on the original dtypes or on the outputs observed. It may raise
+    # NotJudged.
+    prepare: Callable[[Arguments, list[Any]], Arguments] | None = None
+    # The outputs that hold nothing to judge.
+    unjudged: Callable[[Arguments], Collection[int]] | None = None
+    # Maps outputs that are not unique to values that are. It is applied to both sides.
+    invariant: Callable[[Arguments, list[Any]], list[Any]] | None = None
+    sum: Sum | None = None
+    # Whether each element of each output depends only on the same element of the inputs.
+    elementwise: bool = False
+
+
+def each(names: str, rule: Rule) -> list[tuple[str, Rule]]:
+    """Pair `rule` with each of the space-separated operator names."""
+    return [(name, rule) for name in names.split()]
+
+
+def ignoring(*outputs: int) -> Callable[[Arguments], Collection[int]]:
+    return lambda arguments: outputs
+
+
+def refusing(reason: str) -> Rule:
+    def refuse(arguments: Arguments, observed: list[Any]) -> Arguments:
+        raise NotJudged(reason)
+
+    return Rule(prepare=refuse)

@@ -1,0 +1,90 @@
+"""Fused attention, from its definition. The CPU's own kernel misreads some strides."""
+
+import math
+from typing import Any
+
+import torch
+
+from probe_server.replay.rule import NotJudged, Rule, each
+from probe_server.replay.schemas import Arguments
+
+
+def _without_dropout(a: Arguments, observed: list[Any]) -> Arguments:
+    if a.dropout_p:
+        raise NotJudged("its dropout mask is made inside the kernel and is not returned")
+    if a.query.dim() != 4:
+        raise NotJudged("attention is checked only for [batch, heads, tokens, size] inputs")
+    return a.replaced(observed=observed)
+
+
+def _per_query_head(a: Arguments, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.repeat_interleave(a.query.shape[1] // tensor.shape[1], dim=1)
+
+
+def _per_key_head(a: Arguments, tensor: torch.Tensor) -> torch.Tensor:
+    return torch.unflatten(tensor, 1, (a.key.shape[1], -1)).sum(2)
+
+
+def _scale(a: Arguments) -> float:
+    return float(a.query.shape[-1] ** -0.5 if a.scale is None else a.scale)
+
+
+def _scores(a: Arguments) -> torch.Tensor:
+    scores: torch.Tensor = a.query @ _per_query_head(a, a.key).mT * _scale(a)
+    if (bias := a.get("attn_mask", a.get("attn_bias"))) is not None:
+        scores = scores.masked_fill(~bias, -math.inf) if bias.dtype == torch.bool else scores + bias
+    if a.is_causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+    return scores
+
+
+def _forward(a: Arguments) -> list[Any]:
+    scores = _scores(a)
+    peak = scores.amax(-1, keepdim=True)
+    blind = peak == -math.inf  # A row that sees no key gives zeros.
+    weights = (scores - peak.masked_fill(blind, 0)).exp()
+    total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
+    outputs: list[Any] = [None] * len(a.observed)  # The rest are seeds and lengths.
+    outputs[0] = weights / total @ _per_query_head(a, a.value)
+    seen = a.observed[1]
+    if seen is not None and seen.shape == scores.shape[:-1]:  # Some kernels pad it, or omit it.
+        outputs[1] = torch.where(blind[..., 0], seen.to(peak), (peak + total.log())[..., 0])
+    return outputs
+
+
+def _backward(a: Arguments) -> list[Any]:
+    """It uses the saved output and logsumexp as given, so a fault in forward stays there."""
+    grad = a.get("grad_out", a.get("grad_out_"))
+    scores = _scores(a)
+    # Multiplying by one stands for their rounding: a kernel may as well compute them again.
+    saved_sums = a.logsumexp.flatten(2)[..., : scores.shape[-2], None] * 1.0
+    weights = (scores - saved_sums).exp().masked_fill(scores == -math.inf, 0)
+    grad_weights = grad @ _per_query_head(a, a.value).mT
+    grad_scores = weights * (grad_weights - (grad * (a.out * 1.0)).sum(-1, keepdim=True))
+    outputs = [
+        grad_scores @ _per_query_head(a, a.key) * _scale(a),
+        _per_key_head(a, grad_scores.mT @ a.query * _scale(a)),
+        _per_key_head(a, weights.mT @ grad),
+    ]
+    if len(a.observed) == 3:
+        return outputs
+    bias = a.get("attn_bias")
+    return [*outputs, None if bias is None else grad_scores.sum_to_size(bias.shape)]
+
+
+_KERNELS = [
+    f"_scaled_dot_product_{kernel}"
+    for kernel in (
+        "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention",
+        "fused_attention_overrideable",
+    )
+]  # fmt: skip
+
+RULES = [
+    *each(" ".join(_KERNELS), Rule(prepare=_without_dropout, reference=_forward)),
+    *each(
+        " ".join(f"{kernel}_backward" for kernel in _KERNELS),
+        Rule(prepare=_without_dropout, reference=_backward),
+    ),
+]

@@ -1,0 +1,59 @@
+"""Operators with a jump, a default that depends on the dtype, or an output that means nothing."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from probe_server.replay.rule import Rule, each, ignoring
+from probe_server.replay.schemas import Arguments
+
+
+def _saved_statistics(a: Arguments) -> Collection[int]:
+    """In evaluation the saved mean and deviation are empty or stale."""
+    return () if a.get("training") else (1, 2)
+
+
+def _own_epsilon(a: Arguments, observed: list[Any]) -> Arguments:
+    """With no `eps`, the norm uses that of the precision that it computes in."""
+    dtype = torch.promote_types(a.input.dtype, torch.float32)
+    return a if a.eps is not None else a.replaced(eps=torch.finfo(dtype).eps)
+
+
+def _scaled_matmul(a: Arguments) -> torch.Tensor:
+    product: torch.Tensor = (a.self * a.scale_a) @ (a.mat2 * a.scale_b)
+    return product if a.bias is None else product + a.bias
+
+
+RULES = [
+    *each(
+        "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training",
+        Rule(unjudged=_saved_statistics),
+    ),
+    *each(
+        "cudnn_batch_norm _batch_norm_no_update",
+        Rule(unjudged=lambda a: (*_saved_statistics(a), 3)),
+    ),
+    ("_batch_norm_with_update", Rule(unjudged=ignoring(3))),
+    *each("rms_norm _fused_rms_norm", Rule(prepare=_own_epsilon)),
+    # The CPU has no float64 kernel for it.
+    ("_scaled_mm", Rule(reference=_scaled_matmul)),
+    # The second result is a buffer for backward, which each backend fills in its own way.
+    *each("_ctc_loss log_sigmoid_forward", Rule(unjudged=ignoring(1))),
+    # Bookkeeping for backward, whose very shape depends on the dtype.
+    *each("_embedding_bag _embedding_bag_forward_only", Rule(unjudged=ignoring(1, 2, 3))),
+    # The total weight is left unset when nothing is reduced.
+    *each(
+        "nll_loss_forward nll_loss2d_forward",
+        Rule(unjudged=lambda a: () if a.reduction else (1,)),
+    ),
+    *each(
+        """
+        floor_divide remainder fmod histc histogram _histogramdd_from_bin_cts
+        _histogramdd_from_bin_tensors fractional_max_pool2d fractional_max_pool3d
+        fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+        _fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+        """,
+        Rule(jumps=True),
+    ),
+]

@@ -1,0 +1,70 @@
+"""Operators that are plain sums. Their allowance follows from the terms, with no trial runs."""
+
+from probe_server.replay.rule import Rule, Sum, each
+from probe_server.replay.schemas import Arguments
+
+
+def _inner(a: Arguments) -> int:
+    first = next(a[name] for name in ("mat1", "batch1", "mat", "self") if name in a)
+    return int(first.shape[-1]) + 1 if first.dim() else 1
+
+
+def _window(a: Arguments) -> int:
+    """An upper bound for pooling and resampling, whose weights hide the count."""
+    first = a.tensors()[0]
+    if kernel := a.get("kernel_size"):
+        return int(max(kernel)) ** (first.dim() - 2 if first.dim() > 3 else 2)
+    return int(first[(0,) * min(first.dim(), 1)].numel()) if first.numel() else 1
+
+
+# A matrix unit never rounds a product, but a kernel may round the product before it adds a bias.
+_MATMUL = Rule(sum=Sum(_inner, "matmul", term_roundings=0.25))
+# Convolutions by im2col round each tap's partial result.
+_CONVOLUTION = Rule(sum=Sum(unit="conv", term_roundings=1.0))
+
+RULES = [
+    *each("mm bmm addmm baddbmm matmul", _MATMUL),
+    # Vector products may be a multiplication followed by a sum.
+    *each("dot vdot mv addmv", Rule(sum=Sum(_inner, "matmul", term_roundings=1.0))),
+    *each("addbmm _trilinear _grouped_mm", Rule(sum=Sum(unit="matmul", term_roundings=1.0))),
+    *each(
+        """
+        convolution _convolution convolution_backward convolution_overrideable
+        convolution_backward_overrideable conv_tbc mkldnn_convolution _slow_conv2d_forward
+        _slow_conv2d_backward slow_conv3d_forward _conv_depthwise2d
+        """,
+        _CONVOLUTION,
+    ),
+    *each(
+        """
+        cumsum trace scatter_add embedding_dense_backward col2im unfold_backward
+        max_pool2d_with_indices_backward max_pool3d_with_indices_backward
+        adaptive_max_pool2d_backward adaptive_max_pool3d_backward reflection_pad1d_backward
+        reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
+        replication_pad2d_backward replication_pad3d_backward upsample_nearest1d_backward
+        upsample_nearest2d_backward upsample_nearest3d_backward _upsample_nearest_exact1d_backward
+        _upsample_nearest_exact2d_backward _upsample_nearest_exact3d_backward
+        _unsafe_masked_index_put_accumulate
+        """,
+        Rule(sum=Sum()),
+    ),
+    # Its terms are scaled by `alpha` first.
+    ("index_add", Rule(sum=Sum(term_roundings=1.0))),
+    *each(
+        """
+        avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
+        avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+        """,
+        Rule(sum=Sum(_window, term_roundings=1.0)),
+    ),
+    *each(
+        """
+        upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+        _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa
+        upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
+        upsample_bicubic2d_backward _upsample_bilinear2d_aa_backward
+        _upsample_bicubic2d_aa_backward _upsample_lanczos2d_aa_backward
+        """,
+        Rule(sum=Sum(_window, term_roundings=3.0, interpolates=True), jumps=True),
+    ),
+]

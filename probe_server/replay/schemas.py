@@ -1,0 +1,97 @@
+"""What an ATen operator's schema says: its arguments by name, and what it writes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from probe_proto.call import leaves, map_leaves
+
+
+class Arguments(dict[str, Any]):
+    """A call's arguments by name, with the defaults filled in. They read as attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"the operator has no argument {name!r}") from None
+
+    def mapped(self, function: Callable[[Any], Any]) -> "Arguments":
+        return Arguments({name: map_leaves(function, value) for name, value in self.items()})
+
+    def replaced(self, **values: Any) -> "Arguments":
+        return Arguments({**self, **values})
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [leaf for leaf in leaves(list(self.values())) if isinstance(leaf, torch.Tensor)]
+
+
+@cache
+def _parameters(operator: Any) -> list[Any]:
+    return list(operator._schema.arguments)
+
+
+def bind(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+    arguments = Arguments()
+    for position, parameter in enumerate(_parameters(operator)):
+        if position < len(args):
+            arguments[parameter.name] = args[position]
+        else:
+            arguments[parameter.name] = kwargs.get(parameter.name, parameter.default_value)
+    return arguments
+
+
+def spread(operator: Any, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
+    """Undo `bind`. Arguments that `operator` does not take are left out."""
+    parameters = _parameters(operator)
+    args = [arguments[p.name] for p in parameters if not p.kwarg_only]
+    return args, {p.name: arguments[p.name] for p in parameters if p.kwarg_only}
+
+
+def invoke(operator: Any, arguments: Arguments) -> Any:
+    args, kwargs = spread(operator, arguments)
+    return operator(*args, **kwargs)
+
+
+@cache
+def base_name(operator: Any) -> str:
+    """Return `add` for `aten.add_.Tensor`."""
+    name: str = operator._schema.name.partition("::")[2]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@cache
+def written(operator: Any) -> tuple[str, ...]:
+    return tuple(p.name for p in _parameters(operator) if p.alias_info and p.alias_info.is_write)
+
+
+@cache
+def destinations(operator: Any) -> tuple[str, ...]:
+    """Return the names of the `out=` arguments."""
+    return tuple(p.name for p in _parameters(operator) if p.is_out)
+
+
+@cache
+def is_view(operator: Any) -> bool:
+    return any(r.alias_info and not r.alias_info.is_write for r in operator._schema.returns)
+
+
+@cache
+def functional_form(operator: Any) -> Any:
+    """Return the overload that returns what `operator` writes, or None if there is none."""
+    if not written(operator) or operator.namespace != "aten":
+        return None
+    wanted = [(p.name, str(p.type)) for p in _parameters(operator) if not p.is_out]
+    packet = getattr(torch.ops.aten, base_name(operator), None)
+    for overload in packet.overloads() if packet else ():
+        other = getattr(packet, overload)
+        if (
+            [(p.name, str(p.type)) for p in _parameters(other)] == wanted
+            and not written(other)
+            and len(other._schema.returns) == len(written(operator))
+            and torch._C._dispatch_has_kernel(other.name())
+        ):
+            return other
+    return None

@@ -1,0 +1,135 @@
+"""How far an honest sum may be from the true one, whatever order it is taken in.
+
+Each figure is a deviation: the size that the error would have if every rounding erred by a whole
+unit. Real roundings err by about 0.4 of one. docs/verdict.md gives the reasoning.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from probe_proto.call import leaves
+from probe_server.replay import formats
+from probe_server.replay.rule import Sum
+from probe_server.replay.schemas import Arguments
+
+# What float32 factors may be cut to. Twice the unit of rounding, since some hardware truncates.
+_SHORTENED = {"tf32": 2.0**-10, "hf32": 2.0**-10, "bf16": 2.0**-7}
+# Below this length the worst case is small enough to allow outright.
+_SHORT_SUM = 64
+# Matrix units add in blocks, so the drift of equal terms stops growing.
+_LONGEST_DRIFT = 2**14
+# Partial sums of ordered data can be sqrt(n)/2 times those of shuffled data.
+_MOST_ORDERED = 16.0
+_COEFFICIENTS = ("alpha", "beta")
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The precisions that an honest kernel may use for one call."""
+
+    working_dtype: torch.dtype
+    flags: Mapping[str, str]
+    ordered: bool = False  # Whether to assume the least favourable order of terms.
+
+    @property
+    def working(self) -> float:
+        return formats.number_format(self.working_dtype).unit
+
+    @property
+    def accumulator(self) -> float:
+        """Sums must be kept in float32 or better. A float64 replay errs as much as the device."""
+        return formats.SINGLE_UNIT if self.working >= formats.SINGLE_UNIT else 2 * self.working
+
+
+def of_reduction(terms: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
+    """Return the deviation of `terms.sum(-1)`."""
+    if terms.is_complex():
+        return of_reduction(terms.real, arithmetic) + of_reduction(terms.imag, arithmetic)
+    terms = terms.nan_to_num(0, 0, 0)
+    length, unit = terms.shape[-1], arithmetic.accumulator
+    if length <= _SHORT_SUM or unit < formats.SINGLE_UNIT:
+        return terms.abs().sum(-1) * (unit * max(length**0.5, min(length / 4, 16)))
+    shuffled = (terms.square().sum(-1) + terms.sum(-1).square()).sqrt() * (unit * length**0.5)
+    return shuffled + torch.maximum(_drift(terms), _drift(terms.flip(-1)))
+
+
+def _drift(terms: torch.Tensor) -> torch.Tensor:
+    """Take the sum term by term in float32, and return the worst error on the way.
+
+    That catches what statistics do not: equal terms, sorted terms, and small ones lost behind a
+    large one.
+    """
+    exact = terms.detach().numpy()
+    with np.errstate(all="ignore"):
+        error = np.abs(np.cumsum(exact, axis=-1, dtype=np.float32) - np.cumsum(exact, axis=-1))
+    return torch.as_tensor(np.nan_to_num(error, posinf=0.0).max(axis=-1))
+
+
+def of_linear(
+    run: Any, arguments: Arguments, results: list[Any], kind: Sum, arithmetic: Arithmetic
+) -> list[torch.Tensor | None]:
+    """Return the deviation of each of `results`, which `run(arguments)` gave.
+
+    The operator is linear in each floating input, so running it on their squares gives the sum of
+    the squared terms.
+    """
+
+    def on(change: Any, coefficient: Any) -> list[Any]:
+        changed = arguments.mapped(lambda v: change(v) if formats.holds_fractions(v) else v)
+        scalars = {key: coefficient(arguments[key]) for key in _COEFFICIENTS if key in arguments}
+        return list(leaves(run(changed.replaced(**scalars))))
+
+    squares = on(lambda t: t.abs().square().nan_to_num(0, 0, 0).to(t.dtype), lambda c: abs(c) ** 2)
+    lengths: list[Any]
+    if kind.length:
+        lengths = [torch.tensor(float(kind.length(arguments)))] * len(results)
+    else:
+        lengths = on(lambda t: (t != 0).to(t.dtype), lambda c: 1)
+    deviations: list[torch.Tensor | None] = []
+    for result, square, length in zip(results, squares, lengths, strict=True):
+        if not formats.holds_fractions(result):
+            deviations.append(None)
+            continue
+        size, norm = result.abs().nan_to_num(0, 0, 0), square.abs().sqrt()
+        deviation = _accumulated(size, norm, length.abs().clamp(min=1), kind, arithmetic)
+        if kind.interpolates and result.numel():
+            deviation = deviation + _from_coordinates(arguments.tensors()[0], result, arithmetic)
+        deviations.append(deviation)
+    return deviations
+
+
+def _accumulated(
+    size: torch.Tensor, norm: torch.Tensor, length: torch.Tensor, kind: Sum, arithmetic: Arithmetic
+) -> torch.Tensor:
+    """`size` is the magnitude of the sum, and `norm` the root of the sum of the squared terms."""
+    unit, roundings = arithmetic.accumulator, kind.term_roundings
+    dtype = str(arithmetic.working_dtype).removeprefix("torch.")
+    if kind.unit == "matmul" and arithmetic.flags.get(f"{dtype}_accumulation") == "true":
+        unit = arithmetic.working
+    if kind.unit == "matmul" and arithmetic.flags.get(f"{dtype}_partial_sums") == "true":
+        roundings += 4
+    root = length.sqrt()
+    wandering = norm * (root / 2).clamp(1, _MOST_ORDERED) if arithmetic.ordered else norm
+    deviation = torch.hypot(wandering, size) * (2 * unit * root)
+    # Equal terms all round the same way. `alike` is 1 for those, and near 0 for mixed signs.
+    alike = (size / (norm * root)).nan_to_num(0, 0, 0).clamp(max=1) ** 4
+    deviation += size * alike * (length.clamp(max=_LONGEST_DRIFT) * unit / 8)
+    deviation += norm * (arithmetic.working * roundings**0.5)
+    shortened = _SHORTENED.get(arithmetic.flags.get(f"{kind.unit}_fp32", ""), 0.0)
+    if shortened and arithmetic.working == formats.SINGLE_UNIT:
+        deviation += (norm + size) * shortened
+    return deviation
+
+
+def _from_coordinates(source: torch.Tensor, result: torch.Tensor, arithmetic: Arithmetic) -> Any:
+    """A coordinate that is off by its rounding shifts weight between neighbouring samples."""
+    extent = max(*source.shape[2:], *result.shape[2:])
+    gathered = max(source.numel() / result.numel(), 1.0)
+    peak = source.abs().nan_to_num(0, 0, 0).flatten(2).amax(-1)
+    return peak.reshape(*peak.shape, *[1] * (result.dim() - 2)) * (
+        2 * arithmetic.accumulator * extent * gathered
+    )

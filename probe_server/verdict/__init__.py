@@ -1,0 +1,1 @@
+"""Measures an output against its reference, and decides."""

@@ -1,0 +1,34 @@
+"""From a call to its rows."""
+
+from collections.abc import Callable
+
+from probe_proto.call import Call
+from probe_proto.errors import WireError
+from probe_server.replay import templates
+from probe_server.replay.rule import NotJudged
+from probe_server.verdict.examination import Examination
+from probe_server.verdict.outcome import Method, Row, Status, skipped
+
+
+def judge(call: Call, method: Method, on_progress: Callable[[], None] = lambda: None) -> list[Row]:
+    """Return at least one row. A call that cannot be checked gets SKIP, with the reason."""
+    rows: list[Row] = []
+    try:
+        for replay in templates.replays(call):
+            rows += Examination(replay, method, on_progress).rows()
+    except NotJudged as reason:
+        rows += skipped(str(reason))
+    except WireError as error:
+        rows += skipped(f"the call cannot be read: {error}")
+    except MemoryError:
+        rows += skipped("the server ran out of memory in the replay")
+    except Exception as error:  # Our own failure must not read as the device's.
+        first_line = str(error).strip().partition("\n")[0][:200]
+        rows += skipped(f"the replay failed on the server: {type(error).__name__}: {first_line}")
+    rows = rows or skipped("it has no output that can be judged")
+    if call.stray_bytes:
+        first = rows[0]
+        cause = f"wrote outside its output: {call.stray_bytes:,} bytes beside the view changed"
+        first.status, first.error_to_allowed = Status.ERROR, float("inf")
+        first.message = f"{cause}; {first.message}" if first.message else cause
+    return rows

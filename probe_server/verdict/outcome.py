@@ -1,0 +1,95 @@
+"""What a check says of a call. It needs no torch, so the process that reports does not load it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+
+class Status(str, Enum):
+    """From best to worst, in msprobe's words."""
+
+    PASS = "pass"
+    SKIP = "SKIP"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=list(Status).index)
+
+
+class Metrics(NamedTuple):
+    """msprobe's figures for one output, in the order of its columns."""
+
+    cosine: float = 1.0
+    max_error: float = 0.0
+    within_hundredth: float = 1.0
+    within_thousandth: float = 1.0
+    within_ten_thousandth: float = 1.0
+    unequal: float = 0.0
+    balance: float = 0.0
+    rmse: float = 0.0
+    small_values_off: float = 0.0
+    max_relative: float = 0.0
+    mean_relative: float = 0.0
+    non_finite_failing: float = 0.0
+    relative_failing: float = 0.0
+    absolute_failing: float = 0.0
+    max_ulp: float = 0.0
+    mean_ulp: float = 0.0
+    ulp_failing: float = 0.0
+
+
+@dataclass
+class ThreeWay:
+    """An output judged by msprobe's comparison with a second device."""
+
+    status: Status
+    standard: str = ""
+    cells: dict[str, float | str] = field(default_factory=dict)  # By column header.
+    message: str = ""
+
+
+@dataclass
+class Row:
+    """The verdict on one output."""
+
+    status: Status
+    message: str = ""
+    bench_dtype: str = ""
+    device_dtype: str = ""
+    shape: str = ""
+    metrics: Metrics | None = None
+    error_to_allowed: float | None = None
+    three_way: ThreeWay | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    """How the server was told to judge."""
+
+    standard: str = "probe"
+    three_way: bool = False
+    device: str = "cpu"
+
+
+def skipped(reason: str) -> list[Row]:
+    return [Row(Status.SKIP, reason)]
+
+
+def dumps(rows: list[Row]) -> bytes:
+    return json.dumps([asdict(row) for row in rows]).encode()
+
+
+def loads(data: bytes) -> list[Row]:
+    rows = [Row(**values) for values in json.loads(data)]
+    for row in rows:
+        row.status = Status(row.status)
+        row.metrics = row.metrics and Metrics(*row.metrics)
+        if isinstance(values := row.three_way, dict):
+            row.three_way = ThreeWay(**{**values, "status": Status(values["status"])})
+    return rows

@@ -1,0 +1,62 @@
+"""Faults that stay within any allowance, but leave a pattern that rounding does not."""
+
+import torch
+
+from probe_server.replay import formats
+from probe_server.verdict.comparison import Comparison, Decision
+from probe_server.verdict.outcome import Status
+
+_SAMPLE = 4096
+# Rounding to nearest agrees with truncation on none of the telling elements. With 32 of them, even
+# a kernel whose errors were coin flips would do so by chance once in 10^8.
+_TELLING_ELEMENTS = 32
+_NEARLY_ALL = 0.98
+
+
+def varied(values: torch.Tensor, count: int) -> bool:
+    """Tell whether `values`, which are flat, hold at least `count` different magnitudes."""
+    sample = values[:: max(values.numel() // _SAMPLE, 1)]
+    return bool(sample.abs().unique().numel() >= count)
+
+
+def lost_write(comparison: Comparison) -> Decision | None:
+    """A small update is lost within the allowance of the value that it was to change."""
+    before, actual = comparison.before, comparison.actual
+    if before is None or before.shape != actual.shape:
+        return None
+    unchanged = actual == before
+    if not (unchanged & ~comparison.right).any():
+        return None
+    number = formats.number_format(comparison.dtype)
+    # An honest kernel can miss a change of up to two roundings: a factor's, and the result's.
+    visible = comparison.expected.abs() * (3 * number.unit) + number.floor
+    change = ((comparison.expected - before).abs() / visible).nan_to_num(0, 0)
+    due = change > 1
+    if not due.any() or (unchanged & due).sum() < _NEARLY_ALL * due.sum():
+        return None
+    if due.sum() < 8 and not unchanged.all():
+        return None
+    missed = change * unchanged
+    message = comparison.describe("the write was lost, and the old values remain", missed, visible)
+    return Decision(Status.ERROR, float(missed.max()), message)
+
+
+def truncation(comparison: Comparison) -> Decision | None:
+    """Cutting off the low bits errs by less than two roundings, but always towards zero."""
+    unit = formats.number_format(comparison.dtype).unit
+    if unit <= formats.SINGLE_UNIT or comparison.actual.is_complex() or comparison.right.all():
+        return None
+    expected = comparison.expected
+    spacing = torch.exp2(expected.abs().log2().floor()) * (2 * unit)
+    cut = (expected / spacing).trunc() * spacing
+    # Only where the two ways of rounding differ, and not by a hair.
+    lost = (expected - cut).abs() / spacing
+    normal = expected.abs() > formats.number_format(comparison.dtype).smallest_normal
+    telling = normal & (lost > 0.55) & (lost < 0.98)
+    if not varied(expected[telling], _TELLING_ELEMENTS):
+        return None
+    if (comparison.actual == cut)[normal].double().mean() < _NEARLY_ALL:
+        return None
+    excess = (2 * lost * (comparison.actual == cut)).nan_to_num(0)
+    message = comparison.describe("truncated instead of rounded", excess, spacing / 2)
+    return Decision(Status.ERROR, float(excess.max()), message)
