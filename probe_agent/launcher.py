@@ -117,3 +117,7 @@ def _leave_watcher(folder: str) -> None:
             shutil.rmtree(folder, ignore_errors=True)
     finally:
         os._exit(0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -45,6 +45,7 @@ class Capture:
         self.active = False
         self._launched = launched
         self._paused = manual
+        self._trains = False
         self._explicit_steps = 0
         self._thread = threading.get_ident()
         self._checker = Checker(settings, f"torch {torch.__version__}", process.find_rank)
@@ -137,7 +138,7 @@ class Capture:
             watcher.remove()
 
     def _join(self) -> bool:
-        if process.is_being_spawned():
+        if self._launched and process.is_undecided(self._trains):
             return False
         if process.is_data_worker():
             self._checker.disown()
@@ -149,6 +150,7 @@ class Capture:
 
     def _on_training(self, step_begins: bool) -> None:
         with self._guard():
+            self._trains = True
             self._join()
             if step_begins:
                 self._begin_step(self._checker.step + 1)

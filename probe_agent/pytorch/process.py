@@ -14,9 +14,14 @@ def find_rank() -> identity.Rank:
     return identity.rank_from_environment()
 
 
-def is_being_spawned() -> bool:
-    """Whether multiprocessing is still importing the parent's script, before any real work."""
-    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+def is_undecided(trains: bool) -> bool:
+    """Whether this is a child of multiprocessing that may yet turn out to be a helper, or any rank.
+
+    Such a child first imports the parent's script again, and learns its rank only later.
+    """
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return True
+    return multiprocessing.parent_process() is not None and not trains and not find_rank().certain
 
 
 def is_data_worker() -> bool:

@@ -55,6 +55,11 @@ class Noise(TorchDispatchMode):
         self._generator = torch.Generator()
         self._trial = self._sums_seen = 0
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """The server compiles nothing, and shielding this mode would import the compiler."""
+        return False
+
     def trial(self, number: int, run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
         self._trial, self._sums_seen = number, 0
         self._generator.manual_seed(number)

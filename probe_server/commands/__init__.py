@@ -1,0 +1,1 @@
+"""The `probe` and `probe-server` commands."""

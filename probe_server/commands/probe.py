@@ -1,0 +1,44 @@
+"""`probe`: the commands around the online check."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from probe_proto import command_line
+from probe_server.commands import certs, demo
+
+
+def main() -> int:
+    return command_line.run("probe", lambda: _dispatch(sys.argv[1:]))
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    parser = command_line.Parser("probe", "Find the kernel that is silently wrong in a training job.")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    command = add("demo", "train a small model with a planted fault, and find it")
+    command.add_argument(
+        "-o", "--out-path", metavar="DIR", default="probe-demo", help="default: %(default)s"
+    )
+    command.set_defaults(run=lambda flags: demo.run(flags.out_path))
+
+    command = add("certs", "make the certificates with which agents and a server verify each other")
+    command.add_argument("folder", metavar="DIR")
+    command.add_argument(
+        "--host",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="a name or address by which agents reach the server; may be repeated",
+    )
+    command.set_defaults(run=lambda flags: certs.run(flags.folder, flags.host))
+
+    flags = parser.parse_args(arguments)
+    return int(flags.run(flags))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

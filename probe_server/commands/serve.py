@@ -1,0 +1,143 @@
+"""`probe-server`."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from probe_proto import command_line, config, tls
+from probe_proto.address import Address, parse_host, parse_port
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+from probe_proto.messages import DEFAULT_PORT
+from probe_server.commands.requirements import require_server_extra, writable_folder
+from probe_server.intake import api_filter
+from probe_server.intake.pool import usable_cores
+from probe_server.verdict.outcome import Method
+
+if TYPE_CHECKING:
+    from probe_server.intake.server import ServerSettings
+
+_MOST_WORKERS = 1024
+_HIGHEST_RANK = 1_000_000
+
+
+def main() -> int:
+    return command_line.run("probe-server", lambda: _serve(sys.argv[1:]))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command_line.Parser(
+        "probe-server", "Replay the calls that agents send, and report the kernels that are wrong."
+    )
+    add = parser.add_argument
+    add("--tls-path", metavar="DIR", help="folder with ca.crt, server.crt and server.key")
+    add("--host", help="default: every interface, or 127.0.0.1 with --insecure")
+    add("--port", help=f"default: {DEFAULT_PORT}; 0 takes any free port")
+    add("-o", "--out-path", metavar="DIR", default="probe-results", help="default: %(default)s")
+    add(
+        "--rank-list",
+        metavar="0,1",
+        help="serve these ranks of one job, and exit when they have finished (default: serve many "
+        "jobs, a subfolder each, until stopped)",
+    )
+    add("--device", metavar="cpu|cuda[:N]", default="cpu", help="where to replay (default: cpu)")
+    add("--workers", metavar="N", help="replay processes (default: one a core, at most 8)")
+    add("--standard", metavar="msprobe", default="probe", help="give msprobe's two-way verdict")
+    add("--three-way", action="store_true", help="also write msprobe's api_precision_compare CSVs")
+    add("--config", metavar="FILE", help="msprobe's config.json; flags override its run_ut section")
+    add("--insecure", action="store_true", help="accept plaintext from anyone who can connect")
+    return parser
+
+
+def _serve(arguments: Sequence[str]) -> int:
+    flags = _parser().parse_args(arguments)
+    require_server_extra()
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log every refused handshake.
+    from probe_server.intake.server import serve
+
+    return asyncio.run(serve(_settings(flags)))
+
+
+def _settings(flags: argparse.Namespace) -> ServerSettings:
+    from probe_server.intake.server import ServerSettings
+    from probe_server.intake.service import check_address
+
+    section = _read_config(flags.config)
+
+    def choose(key: str, default: object) -> tuple[object, str]:
+        """Return a setting's value, and its name where it was given."""
+        if (value := getattr(flags, key)) is not None:
+            return value, f"--{key.replace('_', '-')}"
+        value = section.get(key)
+        return default if value in (None, "", -1) else value, section.where(key)
+
+    credentials = _credentials(flags, section)
+    host = parse_host(*choose("host", "0.0.0.0" if credentials else "127.0.0.1"))
+    address = Address(host, parse_port(*choose("port", DEFAULT_PORT), lowest=0))
+    rank_list = Indices.parse(*choose("rank_list", None))
+    if any(last > _HIGHEST_RANK for _, last in rank_list.ranges):
+        raise UsageError(f"the rank list goes above {_HIGHEST_RANK:,}; name the ranks that run")
+    standard = config.parse_choice(flags.standard, ("probe", "msprobe"), "--standard")
+    method = Method(standard, flags.three_way, _device(flags.device))
+    workers, names = _workers(flags.workers), api_filter.from_config(section)
+    check_address(address)
+    output = writable_folder(flags.out_path, "-o")
+    return ServerSettings(address, credentials, output, rank_list, workers, method, names)
+
+
+def _read_config(path: str | None) -> config.Section:
+    if path is None:
+        return config.Section(Path(), "run_ut", {"tls_path": ""})
+    root = config.load(path)
+    section = root.section("acc_check" if root.get("run_ut") is None else "run_ut")
+    for remark in (*root.remarks(), *section.remarks()):
+        print(f"probe-server: {remark}", file=sys.stderr)
+    if not section.flag("is_online"):
+        raise UsageError(f'{path} does not ask for a server; set "is_online": true in "run_ut"')
+    if section.text("nfs_path"):
+        raise UsageError(f"{section.where('nfs_path')} is not supported; set port instead")
+    return section.overridden(insecure=root.flag("insecure") or None)
+
+
+def _credentials(flags: argparse.Namespace, section: config.Section) -> tls.Credentials | None:
+    if flags.tls_path and flags.insecure:
+        raise UsageError("--tls-path and --insecure conflict; give one")
+    if flags.insecure or (section.flag("insecure") and not flags.tls_path):
+        return None
+    if folder := flags.tls_path or section.text("tls_path", "./"):
+        return tls.load(Path(folder).expanduser(), "server")
+    raise UsageError(
+        "anyone could connect, and tensors would travel unencrypted; give --tls-path a folder made "
+        "by `probe certs`, or accept plaintext with --insecure"
+    )
+
+
+def _workers(text: str | None) -> int:
+    if text is None:
+        return min(usable_cores(), 8)
+    if not re.fullmatch(r"\d{1,9}", text.strip()) or not 1 <= int(text) <= _MOST_WORKERS:
+        raise UsageError(f"--workers is {text!r}; give a number from 1 to {_MOST_WORKERS}")
+    return int(text)
+
+
+def _device(text: str) -> str:
+    match = re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", text.strip().lower())
+    if not match:
+        raise UsageError(f"--device is {text!r}; give cpu, cuda or cuda:N")
+    if match[0] != "cpu":
+        import torch
+
+        if int(match[1] or 0) >= (found := torch.cuda.device_count()):
+            raise UsageError(f"--device is {text}, but torch finds {found} GPUs; use --device cpu")
+    return match[0]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

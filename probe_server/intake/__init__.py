@@ -1,0 +1,1 @@
+"""Takes calls in from agents, and has worker processes judge them."""

@@ -1,0 +1,1 @@
+"""Writes verdicts down: the CSVs, summary.json and what the terminal shows."""

@@ -1,0 +1,180 @@
+"""The account of one job: what became of every call, and which operators are suspect."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from probe_proto.call import Fate, Site
+from probe_proto.command_line import Exit
+from probe_server.report.tables import printable
+from probe_server.verdict.outcome import Row, Status, worst
+
+SUMMARY_FORMAT = 1
+
+_NOT_SAMPLED = {
+    Fate.REPEAT: "the same signature was checked before",
+    Fate.OUT_OF_SCOPE: "outside the agent's scope or list",
+    Fate.ON_HOST: "ran on the CPU of a job that has an accelerator",
+    Fate.RING_FULL: "the agent's ring was full",
+}
+# Names come from the wire, so what is kept by name needs a bound.
+_MAX_REASONS = 1000
+
+
+@dataclass
+class Finding:
+    """All the warnings and errors of one operator. The example is the first of the worst kind."""
+
+    operator: str
+    status: Status
+    site: Site
+    message: str
+    first_step: int
+    count: int = 0
+    ranks: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Start:
+    """One start of one rank."""
+
+    rank: int
+    framework: str
+    received: int = 0
+    tally: dict[str, int] = field(default_factory=dict)
+    steps: list[list[int]] = field(default_factory=list)  # Inclusive ranges.
+    finished: bool = False
+    problem: str = ""
+
+    def note_step(self, step: int) -> None:
+        if self.steps and self.steps[-1][0] <= step <= self.steps[-1][1] + 1:
+            self.steps[-1][1] = max(step, self.steps[-1][1])
+        else:
+            self.steps.append([step, step])
+
+    def note_tally(self, tally: Mapping[str, int]) -> None:
+        self.tally = {fate.value: tally.get(fate.value, 0) for fate in Fate}
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.bytes_received = 0
+        self.starts: dict[str, Start] = {}
+        self.absent_ranks: list[int] = []
+        self.verdicts: Counter[Status] = Counter()
+        self._filtered = 0
+        self._skips: Counter[str] = Counter()
+        self._findings: dict[str, Finding] = {}
+
+    def add_filtered(self, start: Start) -> None:
+        start.received += 1
+        self._filtered += 1
+
+    def add(self, start: Start, operator: str, site: Site, rows: list[Row]) -> Finding | None:
+        """Count a call. Return its operator's finding if this is the operator's first error."""
+        start.received += 1
+        start.note_step(site.step)
+        status = worst(row.status for row in rows)
+        self.verdicts[status] += 1
+        message = next(row.message for row in rows if row.status is status)
+        if status is Status.SKIP:
+            reason = printable(f"{operator}: {message}")
+            known = reason in self._skips or len(self._skips) < _MAX_REASONS
+            self._skips[reason if known else "other reasons; see the details file"] += 1
+        if status not in (Status.WARNING, Status.ERROR):
+            return None
+        fresh = Finding(printable(operator), status, site, message, site.step)
+        finding = self._findings.setdefault(operator, fresh)
+        first_error = status is Status.ERROR and (finding is fresh or finding.status is not status)
+        if first_error or (status is finding.status and site.step < finding.site.step):
+            finding.status, finding.site, finding.message = status, site, message
+        finding.count += 1
+        finding.ranks.add(start.rank)
+        finding.first_step = min(finding.first_step, site.step)
+        return finding if first_error else None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Errors first, and then the earliest, since a fault spreads from its first appearance."""
+        return sorted(self._findings.values(), key=lambda f: (f.status != "error", f.first_step))
+
+    @property
+    def reasons(self) -> dict[str, dict[str, int]]:
+        not_sampled = {text: self._total(fate) for fate, text in _NOT_SAMPLED.items()}
+        not_sampled["left out by the server's white_list or black_list"] = self._filtered
+        dropped = self._total(Fate.SPOOL_FULL)
+        missing = sum(max(s.tally.get(Fate.TAKEN, 0) - s.received, 0) for s in self.starts.values())
+        lost = {
+            "the agent's spool was full": dropped,
+            "captured, but never reached this server": max(missing - dropped, 0),
+        }
+        groups = {"skip": dict(self._skips.most_common()), "not_sampled": not_sampled, "lost": lost}
+        return {key: {k: n for k, n in group.items() if n} for key, group in groups.items()}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        reasons = self.reasons
+        return {
+            "pass": self.verdicts[Status.PASS],
+            "warning": self.verdicts[Status.WARNING],
+            "error": self.verdicts[Status.ERROR],
+            "skip": self.verdicts[Status.SKIP],
+            "not_sampled": sum(reasons["not_sampled"].values()),
+            "not_computing": self._total(Fate.NOT_COMPUTING),
+            "lost": sum(reasons["lost"].values()),
+        }
+
+    @property
+    def checked(self) -> int:
+        return self.verdicts.total() - self.verdicts[Status.SKIP]
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why the check does not cover all that it was meant to."""
+        gaps = [f"rank {rank} never connected" for rank in self.absent_ranks]
+        for start in self.starts.values():
+            if start.problem or not start.finished:
+                gaps.append(f"rank {start.rank}: {start.problem or 'it has not finished'}")
+        if lost := self.counts["lost"]:
+            gaps.append(f"{lost:,} calls were lost")
+        return gaps if self.checked else [*gaps, "no call was checked"]
+
+    @property
+    def exit_status(self) -> Exit:
+        if self.verdicts[Status.ERROR]:
+            return Exit.FAULT
+        return Exit.INCOMPLETE if self.gaps else Exit.NO_FAULT
+
+    def summary(self, job: str) -> dict[str, Any]:
+        return {
+            "format": SUMMARY_FORMAT,
+            "job": job,
+            "counts": self.counts,
+            "bytes_received": self.bytes_received,
+            "findings": [_entry(finding) for finding in self.findings],
+            "reasons": self.reasons,
+            "ranks": [
+                {"rank": s.rank, "framework": s.framework, "steps_sampled": s.steps}
+                for s in sorted(self.starts.values(), key=lambda start: start.rank)
+            ],
+            "gaps": self.gaps,
+        }
+
+    def _total(self, fate: Fate) -> int:
+        return sum(start.tally.get(fate, 0) for start in self.starts.values())
+
+
+def _entry(finding: Finding) -> dict[str, Any]:
+    return {
+        "operator": finding.operator,
+        "status": finding.status.value,
+        "count": finding.count,
+        "ranks": sorted(finding.ranks),
+        "first_step": finding.first_step,
+        "module": finding.site.module,
+        "source": finding.site.source,
+        "api": f"{finding.site.api}.{finding.site.direction}",
+        "message": finding.message,
+        "reproducer": None,
+    }

@@ -1,0 +1,70 @@
+"""CSV files as msprobe writes them: UTF-8 with a BOM, CRLF, and one space for an empty cell."""
+
+import csv
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TextIO
+
+_PLACE = ("Step", "Module", "Source")
+_VERDICTS = ("Forward Test Success", "Backward Test Success", "Message", *_PLACE)
+
+RESULT = ("API name", *_VERDICTS)
+DETAILS = (
+    "API Name", "Bench Dtype", "DEVICE Dtype", "Shape", "余弦相似度", "最大绝对误差", "双百指标",
+    "双千指标", "双万指标", "二进制一致错误率", "误差均衡性", "均方根误差", "小值域错误占比",
+    "相对误差最大值", "相对误差平均值", "inf/nan错误率", "相对误差错误率", "绝对误差错误率",
+    "ULP误差最大值", "ULP误差平均值", "ULP误差大于阈值占比", "Status", "Message", *_PLACE,
+    "Error/Allowed", "Operator",
+)  # fmt: skip
+THREE_WAY_RESULT = ("API Name", *_VERDICTS)
+THREE_WAY_FIGURES = (
+    "小值域错误比值", "小值域判定结果", "均方根误差比值", "均方根误差判定结果", "相对误差最大值比值",
+    "相对误差最大值判定结果", "相对误差平均值比值", "相对误差平均值判定结果", "误差均衡性比值",
+    "误差均衡性判定结果", "inf/nan错误率", "inf/nan判定结果", "相对误差错误率", "相对误差判定结果",
+    "绝对误差错误率", "绝对误差判定结果", "二进制一致错误率", "二进制一致错误率判定结果",
+    "ULP误差平均值", "ULP误差大于阈值占比", "ULP误差大于阈值占比比值", "ULP误差判定结果",
+    "双千指标", "双千指标判定结果",
+)  # fmt: skip
+THREE_WAY_DETAILS = (
+    "API Name", *THREE_WAY_FIGURES, "比对结果", "比对算法", "Message", *_PLACE, "Operator",
+)  # fmt: skip
+
+# Excel holds 32,767 characters in a cell, and Python's reader 131,072.
+_LONGEST_CELL = 4000
+
+
+class Table:
+    """The file is made at once with its header. It is kept open only while rows keep coming."""
+
+    def __init__(self, path: Path, header: Sequence[str]) -> None:
+        self.path = path
+        self._file: TextIO | None = path.open("x", encoding="utf-8-sig", newline="")
+        self.write([header])
+
+    def write(self, rows: Iterable[Sequence[object]]) -> None:
+        if self._file is None:
+            self._file = self.path.open("a", encoding="utf-8", newline="")
+        csv.writer(self._file).writerows([cell(value) for value in row] for row in rows)
+        self._file.flush()
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    text = "" if value is None else printable(str(value))
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{text}"  # Or a spreadsheet would take it for a formula.
+    return text or " "
+
+
+def printable(text: str) -> str:
+    """Return text from the wire with its control characters spelled out, and cut to length."""
+    text = text[:_LONGEST_CELL]
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
