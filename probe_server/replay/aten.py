@@ -136,9 +136,14 @@ def _is_elementwise(operator: Any, rule: Rule) -> bool:
 
 
 def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -> torch.dtype:
-    """A kernel computes at least as finely as its results. An `out=` may be wider than that."""
+    """Where type promotion applies, a kernel computes as finely as its results."""
     tensors = [output.actual for output in outputs if output.actual is not None]
-    if schemas.destinations(operator) or not any(map(formats.holds_fractions, tensors)):
+    promotes = (
+        torch.Tag.pointwise in operator.tags
+        or torch.Tag.reduction in operator.tags
+        or "half_to_float" in arguments
+    )
+    if not promotes or schemas.destinations(operator):
         tensors += arguments.tensors()
     dtypes = [tensor.dtype for tensor in tensors if formats.holds_fractions(tensor)]
     return max(dtypes, key=lambda dtype: formats.number_format(dtype).unit, default=torch.float32)

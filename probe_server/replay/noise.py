@@ -217,13 +217,12 @@ class Noise(TorchDispatchMode):
         if not self._trial or not formats.holds_fractions(value):
             return value
         value = value * (1 + unit * self._errors(value.shape, value.is_complex()))
-        if self._trial % 2:  # Underflow is not random, so every other trial really has it.
-            small = value.abs() < self._format.smallest_normal
-            grid = self._format.floor
-            if grid == self._format.smallest_normal or value.is_complex():
-                return value.masked_fill(small, 0)
-            return torch.where(small, (value / grid).round() * grid, value)
-        return value
+        floor, small = self._format.floor, value.abs() < self._format.smallest_normal
+        if not small.any():
+            return value
+        if self._trial % 2:  # Flushing to zero is not random, so every other trial really does it.
+            return value.masked_fill(value.abs() < floor, 0)
+        return self._shifted(value, value.abs().clamp(max=floor) * small)
 
     def _shifted(self, value: Any, deviation: Any) -> Any:
         if not self._trial or deviation is None:

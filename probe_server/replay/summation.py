@@ -24,6 +24,8 @@ _SHORT_SUM = 64
 _LONGEST_DRIFT = 2**14
 # Partial sums of ordered data can be sqrt(n)/2 times those of shuffled data.
 _MOST_ORDERED = 16.0
+# So few terms may be added in the working precision, as a chain of `add` calls would.
+_FEW_TERMS = 8
 _COEFFICIENTS = ("alpha", "beta")
 
 
@@ -51,6 +53,8 @@ def of_reduction(terms: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
         return of_reduction(terms.real, arithmetic) + of_reduction(terms.imag, arithmetic)
     terms = terms.nan_to_num(0, 0, 0)
     length, unit = terms.shape[-1], arithmetic.accumulator
+    if length <= _FEW_TERMS:
+        return terms.abs().sum(-1) * (max(2 * unit, arithmetic.working) * (length - 1) ** 0.5)
     if length <= _SHORT_SUM or unit < formats.SINGLE_UNIT:
         return terms.abs().sum(-1) * (unit * max(length**0.5, min(length / 4, 16)))
     shuffled = (terms.square().sum(-1) + terms.sum(-1).square()).sqrt() * (unit * length**0.5)
@@ -118,7 +122,11 @@ def _accumulated(
     # Equal terms all round the same way. `alike` is 1 for those, and near 0 for mixed signs.
     alike = (size / (norm * root)).nan_to_num(0, 0, 0).clamp(max=1) ** 4
     deviation += size * alike * (length.clamp(max=_LONGEST_DRIFT) * unit / 8)
-    deviation += norm * (arithmetic.working * roundings**0.5)
+    floor = formats.number_format(arithmetic.working_dtype).floor
+    deviation += (norm * arithmetic.working + floor * root.clamp(max=4) / 2) * roundings**0.5
+    if kind.unit != "matmul":
+        partial_sums = (length - 2).clamp(min=0).sqrt() * (length <= _FEW_TERMS)
+        deviation += (torch.maximum(norm, size) * arithmetic.working + floor) * partial_sums
     shortened = _SHORTENED.get(arithmetic.flags.get(f"{kind.unit}_fp32", ""), 0.0)
     if shortened and arithmetic.working == formats.SINGLE_UNIT:
         deviation += (norm + size) * shortened

@@ -49,7 +49,7 @@ def decide(comparison: Comparison, excused: torch.Tensor, evidence: Evidence) ->
         return Decision(Status.ERROR, torch.inf, comparison.describe(cause, unbounded * 2.0))
 
     for deviation in evidence.deviations(_TRIALS, excess > 1):
-        allowed = torch.maximum(deviation * DEVIATIONS_ALLOWED, least)
+        allowed = torch.maximum(deviation * DEVIATIONS_ALLOWED + number.floor, least)
         excess = error / allowed
         bulk, cause = _bulk(comparison, error, allowed / DEVIATIONS_ALLOWED, deviation)
         if max(bulk, excess.max()) <= 1:

@@ -62,7 +62,26 @@ def _adagrad(a: Arguments) -> list[Any]:
     return [a.self[0] - grad / (total.sqrt() + a.eps) * rate, stored, total, steps]
 
 
+def _unscale(a: Arguments) -> list[Any]:
+    overflowed = not all(grad.isfinite().all() for grad in a.self)
+    found = torch.ones_like(a.found_inf) if overflowed else a.found_inf
+    return [[grad * a.inv_scale.item() for grad in a.self], found]
+
+
+def _update_scale(a: Arguments) -> list[Any]:
+    scale, streak = a.self, a.growth_tracker
+    if a.found_inf.item():
+        return [scale * a.scale_backoff_factor, streak * 0]
+    if streak.item() + 1 != a.growth_interval:
+        return [scale, streak + 1]
+    grown = scale * a.scale_growth_factor
+    return [grown if grown.float().isfinite().all() else scale, streak * 0]
+
+
 RULES = [
+    # The gradient scaler's kernels take only float32.
+    ("_amp_foreach_non_finite_check_and_unscale", Rule(reference=_unscale)),
+    ("_amp_update_scale", Rule(reference=_update_scale)),
     ("_fused_adam", Rule(reference=lambda a: _adam(a, decoupled=False), elementwise=True)),
     ("_fused_adamw", Rule(reference=lambda a: _adam(a, decoupled=True), elementwise=True)),
     ("_fused_sgd", Rule(reference=_sgd, elementwise=True)),

@@ -1,0 +1,54 @@
+"""The agent's snapshot and the server's verdict in one process, with no transport between them."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_agent.pytorch import operators
+from probe_agent.pytorch.snapshot import Snapshot, Unreadable
+from probe_proto import codec
+from probe_proto.call import Call, Site
+from probe_server.verdict.judge import judge
+from probe_server.verdict.outcome import Method, worst
+
+
+def cpu(operator, args, kwargs):
+    return operator(*args, **kwargs)
+
+
+class Recorder(TorchDispatchMode):
+    """Collects the calls made under it. `device(operator, args, kwargs)` runs each kernel."""
+
+    def __init__(self, device=cpu):
+        super().__init__()
+        self.device = device
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        operator = operators.describe(func)
+        if not operator.computes:
+            return func(*args, **kwargs)
+        ran = False
+        try:
+            snapshot = Snapshot(operator, args, kwargs, "cpu", set())
+            result, ran = self.device(func, args, kwargs), True
+            self.calls.append(snapshot.finish(Site(), result))
+        except Unreadable as reason:
+            self.calls.append(Call(operator.name, unreadable=str(reason)))
+        return result if ran else func(*args, **kwargs)
+
+
+def record(function, device=cpu):
+    with Recorder(device) as recorder:
+        function()
+    return recorder.calls
+
+
+def rows_of(call, **method):
+    header, buffers = codec.encode(call)
+    with torch.random.fork_rng():
+        return judge(codec.decode(header, b"".join(buffers)), Method(**method))
+
+
+def status_of(call, **method):
+    return worst(row.status for row in rows_of(call, **method)).value
