@@ -14,9 +14,19 @@ def _each(function, items, jobs):
 
 
 def _table(header, groups, columns):
-    print(f"| {header} | all | " + " | ".join(columns) + " |\n|---" + "|--:" * (len(columns) + 1) + "|")
+    print(
+        f"| {header} | all | "
+        + " | ".join(columns)
+        + " |\n|---"
+        + "|--:" * (len(columns) + 1)
+        + "|"
+    )
     for name, counts in {**groups, "**total**": sum(groups.values(), Counter())}.items():
-        print(f"| {name} | {counts.total():,} | " + " | ".join(f"{counts[c]:,}" for c in columns) + " |")
+        print(
+            f"| {name} | {counts.total():,} | "
+            + " | ".join(f"{counts[c]:,}" for c in columns)
+            + " |"
+        )
 
 
 def _list_alarms(rows):
@@ -31,7 +41,9 @@ def _list_alarms(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["clean", "faults", "opinfo"])
-    parser.add_argument("--models", nargs="+", default=["report"], help="calibration, report, names")
+    parser.add_argument(
+        "--models", nargs="+", default=["report"], help="calibration, report, names"
+    )
     parser.add_argument("--precisions", nargs="+", default=models.PRECISIONS)
     parser.add_argument("--device", choices=tasks.DEVICES, default="cpu")
     parser.add_argument("--samples", type=int, default=6, help="for each OpInfo entry and dtype")
@@ -52,11 +64,15 @@ def main():
         for _, found in _each(tasks.faulty, workloads, flags.jobs):
             for kind, status, operator, where in found:
                 groups[kind][status] += 1
-                rows.append((f"{kind} in {operator}", "pass" if status == "error" else "missed", where))
+                rows.append(
+                    (f"{kind} in {operator}", "pass" if status == "error" else "missed", where)
+                )
         _table("Fault", groups, ["error", "warning", "pass", "SKIP"])
     else:
         entries = enumerate(opinfo.entries())
-        chosen = [(i, flags.samples) for i, e in entries if any(p in e.full_name for p in flags.only)]
+        chosen = [
+            (i, flags.samples) for i, e in entries if any(p in e.full_name for p in flags.only)
+        ]
         rows = [row for _, found in _each(tasks.opinfo_entry, chosen, flags.jobs) for row in found]
         _table("OpInfo", {"outputs": Counter(row[1] for row in rows)}, ["error", "warning", "SKIP"])
         judged = {operator for operator, status, _ in rows if status != "SKIP"}

@@ -46,7 +46,9 @@ def _with_output(call, tensor):
     if (slot := _slot(call)) is not None:
         return replace(call, writes={**call.writes, slot: _packed(tensor)})
     first = next(value for value in leaves(call.result) if isinstance(value, Tensor))
-    return replace(call, result=map_leaves(lambda v: _packed(tensor) if v is first else v, call.result))
+    return replace(
+        call, result=map_leaves(lambda v: _packed(tensor) if v is first else v, call.result)
+    )
 
 
 def _unit(tensor):
@@ -59,7 +61,9 @@ def _if_visible(call, honest, faulty, share=0.0):
         return None
     size = honest.double().abs().nan_to_num(0, 0, 0)
     units = 64 if honest.dtype == torch.float32 else 16
-    bound = (size + size.median()) * units * _unit(honest) + torch.finfo(honest.dtype).smallest_normal
+    bound = (size + size.median()) * units * _unit(honest) + torch.finfo(
+        honest.dtype
+    ).smallest_normal
     moved = (faulty.double() - honest.double()).abs() > bound
     return _with_output(call, faulty.to(honest.dtype)) if moved.double().mean() > share else None
 
@@ -92,7 +96,11 @@ def scale(call, honest):
     factor = {torch.float16: 1.005, torch.bfloat16: 1.03}.get(honest.dtype, 1.0005)
     if honest.dtype != torch.float32 and honest[_normal(honest)].unique().numel() < 64:
         return None  # A few values cannot show an error of a few roundings.
-    return _with_output(call, (honest.double() * factor).to(honest.dtype)) if _normal(honest).any() else None
+    return (
+        _with_output(call, (honest.double() * factor).to(honest.dtype))
+        if _normal(honest).any()
+        else None
+    )
 
 
 @fault
@@ -157,13 +165,20 @@ def lower_precision(call, honest):
 
 @fault
 def accumulation_in_16_bits(call, honest):
-    if honest.dtype == torch.float32 or call.operator not in ("aten.mm.default", "aten.bmm.default"):
+    if honest.dtype == torch.float32 or call.operator not in (
+        "aten.mm.default",
+        "aten.bmm.default",
+    ):
         return None
     left, right = map(to_torch, call.args)
     total = torch.zeros_like(honest)
     for k in range(left.shape[-1]):
-        total = (total + left[..., k, None].float() * right[..., k, None, :].float()).to(total.dtype)
-    return _with_output(call, total) if left.shape[-1] >= 48 and _normal(honest).sum() > 64 else None
+        total = (total + left[..., k, None].float() * right[..., k, None, :].float()).to(
+            total.dtype
+        )
+    return (
+        _with_output(call, total) if left.shape[-1] >= 48 and _normal(honest).sum() > 64 else None
+    )
 
 
 @fault
@@ -195,7 +210,9 @@ def input_overwritten(call, honest):
     written = {call.inputs[position].storage for position in call.writes}
     for position, record in enumerate(call.inputs):
         if record.storage not in written and (tensor := to_torch(record)).count_nonzero():
-            return replace(call, writes={**call.writes, position: _packed(torch.zeros_like(tensor))})
+            return replace(
+                call, writes={**call.writes, position: _packed(torch.zeros_like(tensor))}
+            )
     return None
 
 

@@ -64,7 +64,9 @@ _KERNELS = {
     aten.exp.default: _in_single(lambda x: torch.exp2(x * math.log2(math.e))),
     aten.sigmoid.default: _in_single(lambda x: 1 / (1 + torch.exp2(x * -math.log2(math.e)))),
     aten.rsqrt.default: _in_single(lambda x: 1 / x.sqrt()),
-    aten.tanh.default: _in_single(lambda x: -torch.expm1(-2 * x.abs()) / (1 + torch.exp(-2 * x.abs())) * x.sign()),
+    aten.tanh.default: _in_single(
+        lambda x: -torch.expm1(-2 * x.abs()) / (1 + torch.exp(-2 * x.abs())) * x.sign()
+    ),
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
 }
 

@@ -54,7 +54,9 @@ def faulty(task):
             continue
         seen.add(signature)
         operator = permitted.resolve(call.operator)
-        random = torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in call.operator
+        random = (
+            torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in call.operator
+        )
         if random or (honest := faults.main_output(call)) is None or status_of(call) != "pass":
             continue
         for kind, plant in faults.FAULTS.items():

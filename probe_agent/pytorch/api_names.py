@@ -50,7 +50,9 @@ def _public_functions() -> dict[object, str]:
     for prefix, namespace in namespaces.items():
         for name, function in list(vars(namespace).items()):
             # Under `torch`, `spmm` and `dsmm` are other names for `mm`.
-            if isinstance(function, _FUNCTIONS) and (namespace is not torch or function.__name__ == name):
+            if isinstance(function, _FUNCTIONS) and (
+                namespace is not torch or function.__name__ == name
+            ):
                 recurrent = name.removesuffix("_cell") in _RECURRENT
                 names[function] = f"{'VF' if recurrent else prefix}.{name}"
     return names

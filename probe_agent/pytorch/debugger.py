@@ -73,5 +73,7 @@ class PrecisionDebugger:
     @classmethod
     def _running(cls) -> Capture:
         if PrecisionDebugger._instance is None:
-            raise UsageError('there is no debugger yet; call PrecisionDebugger("config.json") first')
+            raise UsageError(
+                'there is no debugger yet; call PrecisionDebugger("config.json") first'
+            )
         return PrecisionDebugger._instance._capture

@@ -101,7 +101,9 @@ class Labels:
     def _origin_of(self, number: int) -> Origin | None:
         # A device's autograd thread runs the nodes of the job's thread. But when it recomputes a
         # checkpoint, it makes nodes of its own, whose numbers start again from 0.
-        if self._thread.in_own_backward and (own := self._origins.get((threading.get_ident(), number))):
+        if self._thread.in_own_backward and (
+            own := self._origins.get((threading.get_ident(), number))
+        ):
             return own
         return self._origins.get((self._home, number))
 

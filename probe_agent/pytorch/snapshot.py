@@ -40,7 +40,9 @@ class Snapshot:
         self._read = {}
         writes = {}
         # Inputs first: reading one waits for the device, and so for a copy into host memory.
-        order = sorted(range(len(self._inputs)), key=lambda i: self._inputs[i][0].device.type == "cpu")
+        order = sorted(
+            range(len(self._inputs)), key=lambda i: self._inputs[i][0].device.type == "cpu"
+        )
         for position in order:
             live, before, declared = self._inputs[position]
             after = self._tensor(live)

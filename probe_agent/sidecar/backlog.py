@@ -21,9 +21,7 @@ DISK_RESERVE_BYTES = 4 << 30
 class Backlog:
     """A window on the stream, kept as blocks of one chunk each. One thread writes, one reads."""
 
-    def __init__(
-        self, folder: Path, memory: int = MEMORY_BYTES, spool: int = SPOOL_BYTES
-    ) -> None:
+    def __init__(self, folder: Path, memory: int = MEMORY_BYTES, spool: int = SPOOL_BYTES) -> None:
         self.folder = folder
         self.acknowledged = 0
         self.committed = 0  # The end of the last whole record.

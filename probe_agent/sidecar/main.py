@@ -151,7 +151,9 @@ class Sidecar:
 
     def _give_up(self, cause: str) -> NoReturn:
         with self._leaving:
-            notices.say_once("gave-up", f"checking is off, and the job goes on: {cause}", self._rank)
+            notices.say_once(
+                "gave-up", f"checking is off, and the job goes on: {cause}", self._rank
+            )
             self._ring.give_up()
             self._backlog.discard()
             os._exit(1)

@@ -13,7 +13,9 @@ def main() -> int:
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    parser = command_line.Parser("probe", "Find the kernel that is silently wrong in a training job.")
+    parser = command_line.Parser(
+        "probe", "Find the kernel that is silently wrong in a training job."
+    )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:

@@ -130,7 +130,9 @@ class Desk:
             return job
         name = re.sub(r"[^\w.-]", "_", hello.job).strip(".-")[:60] or "job"
         folders = (self._output / (f"{name}.{n}" if n > 1 else name) for n in count(1))
-        return self._new_job(hello.job, hello.job_is_shared, next(f for f in folders if not f.exists()))
+        return self._new_job(
+            hello.job, hello.job_is_shared, next(f for f in folders if not f.exists())
+        )
 
     def _only_job(self, hello: Any) -> Job:
         if not self._jobs:

@@ -95,7 +95,9 @@ class Inflow:
         self.ended = self.abandoned = False
         self.job.reopen(self.start)
 
-    def _verdict(self, message: Any, record: Record) -> "asyncio.Future[list[Row]] | list[Row] | None":
+    def _verdict(
+        self, message: Any, record: Record
+    ) -> "asyncio.Future[list[Row]] | list[Row] | None":
         call = message.call
         if not message.HasField("call") or not self._filter.admits(call.site.api, call.operator):
             return None

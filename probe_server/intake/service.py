@@ -125,7 +125,9 @@ class Service:
             if inflow.connection is connection:
                 inflow.connection, inflow.disconnected_at = None, time.monotonic()
 
-    async def _receive(self, inflow: Inflow, reader: Reader, context: Any, connection: object) -> None:
+    async def _receive(
+        self, inflow: Inflow, reader: Reader, context: Any, connection: object
+    ) -> None:
         while (upload := await context.read()) is not grpc.aio.EOF:
             for record in reader.feed(upload.chunk):
                 if inflow.connection is not connection or not self._accepting:

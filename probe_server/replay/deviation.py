@@ -78,7 +78,11 @@ class Deviations:
         self._trials += 1
         try:
             outputs = self._run(self._trials)
-        except (RuntimeError, IndexError, ValueError):  # The disturbance left the operator's domain.
+        except (
+            RuntimeError,
+            IndexError,
+            ValueError,
+        ):  # The disturbance left the operator's domain.
             return
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):
             if formats.holds_fractions(baseline) and output.shape == baseline.shape:

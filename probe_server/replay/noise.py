@@ -27,7 +27,9 @@ _FUNCTION_UNITS = 8.0
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "rsqrt", "reciprocal"})
 _REDUCTIONS = frozenset({"sum", "mean"})
 # PyTorch's decompositions of these only call them again, at some cost.
-_LIBRARY_FUNCTIONS = frozenset({"exp", "log", "pow", "tanh", "erf", "sin", "cos", "var", "var_mean"})
+_LIBRARY_FUNCTIONS = frozenset(
+    {"exp", "log", "pow", "tanh", "erf", "sin", "cos", "var", "var_mean"}
+)
 _TABLE_SIZE = (1 << 18) + 3
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -82,7 +84,9 @@ class Noise(TorchDispatchMode):
             if target.shape != result.shape:
                 target.resize_(result.shape)
             target.copy_(result)
-        return (targets[0] if len(targets) == 1 else tuple(targets)) if func._schema.returns else None
+        return (
+            (targets[0] if len(targets) == 1 else tuple(targets)) if func._schema.returns else None
+        )
 
     def _compute(self, func: Any, arguments: Arguments) -> Any:
         name = schemas.base_name(func)
@@ -175,7 +179,9 @@ class Noise(TorchDispatchMode):
         inputs = {k: v for k, v in arguments.items() if k not in written and k != "exponent"}
         operands = arguments.mapped(self._operand) if pointwise else arguments
         changed = {key: map_leaves(disturb, operands[key]) for key in inputs}
-        result = schemas.invoke(func, Arguments({**operands, **changed, **{k: arguments[k] for k in written}}))
+        result = schemas.invoke(
+            func, Arguments({**operands, **changed, **{k: arguments[k] for k in written}})
+        )
 
         def finish(leaf: Any) -> Any:
             if not formats.holds_fractions(leaf) or not leaf.numel():
@@ -236,7 +242,9 @@ class Noise(TorchDispatchMode):
         start = int(torch.randint(_TABLE_SIZE, (), generator=self._generator))
         size = math.prod(shape)
         errors = _table()[start : start + _TABLE_SIZE]
-        return (errors.repeat(-(-size // _TABLE_SIZE)) if size > _TABLE_SIZE else errors)[:size].view(shape)
+        return (errors.repeat(-(-size // _TABLE_SIZE)) if size > _TABLE_SIZE else errors)[
+            :size
+        ].view(shape)
 
 
 def _reduced_length(arguments: Arguments) -> int:

@@ -80,7 +80,9 @@ class Replay:
         return [move(output, home) for output in outputs]
 
     def _aligned(self, result: Any) -> list[Any]:
-        values = [torch.tensor(v) if isinstance(v, bool | int | float) else v for v in leaves(result)]
+        values = [
+            torch.tensor(v) if isinstance(v, bool | int | float) else v for v in leaves(result)
+        ]
         if len(values) != len(self.outputs):
             raise NotJudged(f"it gave {len(self.outputs)} outputs, and the replay {len(values)}")
         return values

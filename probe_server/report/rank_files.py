@@ -49,7 +49,9 @@ class _TablePair:
         for api in map(self._apis.pop, keys):
             verdicts = [api.statuses.get(direction) for direction in ("forward", "backward")]
             words = [verdict and verdict.value for verdict in verdicts]
-            rows.append([api.site.api, *words, " | ".join(api.messages.values()), *_place(api.site)])
+            rows.append(
+                [api.site.api, *words, " | ".join(api.messages.values()), *_place(api.site)]
+            )
         self.result.write(rows)
 
 

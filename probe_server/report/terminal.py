@@ -60,8 +60,13 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
             f"  {printable(finding.message)}",
         ]
     lines += _more(len(findings), "")
-    steps = Indices(tuple(sorted({(a, b) for start in ledger.starts.values() for a, b in start.steps})))
-    lines += ["", f"{_several(sum(counts.values()), 'call')} seen; steps sampled: {str(steps) or 'none'}"]
+    steps = Indices(
+        tuple(sorted({(a, b) for start in ledger.starts.values() for a, b in start.steps}))
+    )
+    lines += [
+        "",
+        f"{_several(sum(counts.values()), 'call')} seen; steps sampled: {str(steps) or 'none'}",
+    ]
     for name, count in counts.items():
         lines.append(f"{count:>10,} {name.replace('_', ' ')}")
         causes = list(reasons.get(name, {}).items())

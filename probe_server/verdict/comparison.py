@@ -34,7 +34,9 @@ class Comparison:
     def right(self) -> torch.Tensor:
         return same(self.actual, self.nearest)
 
-    def describe(self, cause: str, excess: torch.Tensor, allowed: torch.Tensor | None = None) -> str:
+    def describe(
+        self, cause: str, excess: torch.Tensor, allowed: torch.Tensor | None = None
+    ) -> str:
         """`excess` is each element's error over its allowance, so that above 1 it is off."""
         flat = int(excess.argmax())
         index = [int(i) for i in torch.unravel_index(torch.tensor(flat), excess.shape)]

@@ -18,7 +18,9 @@ def decide(actual: torch.Tensor, law: Law) -> tuple[Comparison, Decision]:
     values = actual.double()
     unit = formats.number_format(actual.dtype).unit if actual.is_floating_point() else 0.0
     if law.whole:
-        slack = values.abs() * (2 * unit) * (values.abs() * unit >= 1)  # Too large to count exactly.
+        slack = (
+            values.abs() * (2 * unit) * (values.abs() * unit >= 1)
+        )  # Too large to count exactly.
         low, high = law.cdf(values - slack - 1), law.cdf(values + slack)
         possible = (high > low) & (values == values.round())
         possible |= (values.abs() > 2**52) & (high > 0) & (low < 1)
@@ -27,7 +29,9 @@ def decide(actual: torch.Tensor, law: Law) -> tuple[Comparison, Decision]:
         low, high = law.cdf(values - slack), law.cdf(values + slack)
         # Zero is in range wherever a law starts there, though no mass lies that close.
         possible = ((high > _IMPOSSIBLE) | ((values == 0) & (high > 0))) & (low < 1 - _IMPOSSIBLE)
-        possible |= values.isinf() & (law.cdf(values.clamp(*_range(actual.dtype))) % 1 > _IMPOSSIBLE)
+        possible |= values.isinf() & (
+            law.cdf(values.clamp(*_range(actual.dtype))) % 1 > _IMPOSSIBLE
+        )
 
     count = values.numel()
     expected = (torch.arange(count, dtype=torch.float64) + 0.5) / count

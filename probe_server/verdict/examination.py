@@ -94,7 +94,9 @@ class Examination:
             narrow_index = index > 0 and actual.dtype == torch.int32  # As NPUs return them.
             return None if actual.dtype == expected.dtype or narrow_index else expected.dtype
         asked = replay.arguments.get("dtype")
-        given = {tensor.dtype for tensor in replay.arguments.tensors() if tensor.is_floating_point()}
+        given = {
+            tensor.dtype for tensor in replay.arguments.tensors() if tensor.is_floating_point()
+        }
         if actual.dtype == asked or (asked is None and given == {actual.dtype}):
             return None
         if index > 0 and actual.dtype in (torch.float32, *given):  # Saved statistics vary.
@@ -131,7 +133,9 @@ class Examination:
         row = _describe(output.actual, expected, decision, comparison)
         if self._method.three_way:
             second = self._second_device and self._second_device[index]
-            row.three_way = msprobe.three_way(self.replay.name, self._exact, comparison, row, second)
+            row.three_way = msprobe.three_way(
+                self.replay.name, self._exact, comparison, row, second
+            )
         if self._method.standard == "msprobe":
             row.status, row.message = msprobe.two_way(comparison, row)
         return row
@@ -149,9 +153,13 @@ class Examination:
             right = right | self._agrees_with(self._witness, index, comparison)
         if right.all():
             return Decision(Status.PASS)
-        gap = (comparison.actual.to(torch.complex128) - comparison.expected.to(torch.complex128)).abs()
+        gap = (
+            comparison.actual.to(torch.complex128) - comparison.expected.to(torch.complex128)
+        ).abs()
         excess = (gap.nan_to_num(torch.inf) + 2).masked_fill(right, 0)
-        return Decision(Status.ERROR, torch.inf, comparison.describe("not the exact result", excess))
+        return Decision(
+            Status.ERROR, torch.inf, comparison.describe("not the exact result", excess)
+        )
 
     def _decide_computed(self, index: int, comparison: Comparison) -> Decision:
         excused = torch.zeros((), dtype=torch.bool)
@@ -172,7 +180,9 @@ class Examination:
         decision = tolerance.decide(comparison, excused, _Evidence(self, index))
         if decision.status is Status.PASS and beyond_single is not None and beyond_single.any():
             cause = "float32 overflows or underflows on the way to this result, on the server too"
-            return Decision(Status.WARNING, torch.inf, comparison.describe(cause, beyond_single * 2.0))
+            return Decision(
+                Status.WARNING, torch.inf, comparison.describe(cause, beyond_single * 2.0)
+            )
         return decision
 
 
@@ -208,7 +218,8 @@ def _describe(
         bench_dtype=str(getattr(expected, "dtype", torch.float64)),
         device_dtype=str(actual.dtype),
         shape=str(tuple(actual.shape)),
-        metrics=comparison and metrics.measure(comparison.actual, comparison.expected, comparison.dtype),
+        metrics=comparison
+        and metrics.measure(comparison.actual, comparison.expected, comparison.dtype),
         error_to_allowed=decision.error_to_allowed,
     )
 

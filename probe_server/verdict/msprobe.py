@@ -14,7 +14,9 @@ _ABSOLUTE = frozenset({
     "add", "sub", "mul", "div", "rsub", "leaky_relu", "_prelu_kernel", "reciprocal", "rsqrt",
     "square",
 })  # fmt: skip
-_ULP = frozenset({"addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "mv", "_trilinear"})
+_ULP = frozenset(
+    {"addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "mv", "_trilinear"}
+)
 _THOUSANDTH = frozenset({"convolution", "_convolution"})
 # The least divisor of a ratio between the two devices' figures.
 _FLOORS = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8, torch.float32: 2.0**-14}
@@ -59,7 +61,9 @@ def three_way(name: str, exact: bool, comparison: Comparison, row: Row, second: 
     assert ours is not None
     if exact or not formats.is_inexact(dtype):
         rate = ours.unequal if row.status is Status.ERROR else 0.0
-        return _by("二进制一致法", [("二进制一致错误率", "二进制一致错误率判定结果", rate, rate == 0)])
+        return _by(
+            "二进制一致法", [("二进制一致错误率", "二进制一致错误率判定结果", rate, rate == 0)]
+        )
     if dtype not in _FLOORS:
         return ThreeWay(Status.SKIP, message=f"msprobe has no standard for {dtype}")
     name = name.removeprefix("_foreach_")
@@ -69,7 +73,9 @@ def three_way(name: str, exact: bool, comparison: Comparison, row: Row, second: 
             "相对误差": ours.relative_failing,
             "绝对误差": ours.absolute_failing,
         }
-        return _by("绝对阈值法", [(f"{k}错误率", f"{k}判定结果", v, v == 0) for k, v in rates.items()])
+        return _by(
+            "绝对阈值法", [(f"{k}错误率", f"{k}判定结果", v, v == 0) for k, v in rates.items()]
+        )
     if name in _THOUSANDTH:
         share = _share(comparison, 1e-3)
         return _by("双千指标法", [("双千指标", "双千指标判定结果", share, share >= 0.999)], ours)

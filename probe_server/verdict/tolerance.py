@@ -71,7 +71,9 @@ def _error(comparison: Comparison, excused: torch.Tensor, largest: float) -> tor
     error = (actual - expected).abs()
     if not error.isfinite().all():
         if not actual.is_complex():  # Rounding may tip a value near the limit over it.
-            overflowed = actual.isinf() & expected.isfinite() & (expected * actual.sign() > largest / 2)
+            overflowed = (
+                actual.isinf() & expected.isfinite() & (expected * actual.sign() > largest / 2)
+            )
             error = torch.where(overflowed, (largest - expected.abs()).clamp(min=0), error)
         error = error.nan_to_num(torch.inf, torch.inf).masked_fill(comparison.right, 0)
     return error.masked_fill(excused, 0)
@@ -92,7 +94,9 @@ def _bulk(
     spread = float(scaled[telling].square().mean().sqrt()) / _BULK_LIMIT
     if spread <= 1 or comparison.actual.is_complex():
         return spread, "less precise throughout than its dtype allows"
-    gain = float(((comparison.actual - comparison.expected) / comparison.expected)[telling].median())
+    gain = float(
+        ((comparison.actual - comparison.expected) / comparison.expected)[telling].median()
+    )
     typical = float((error / comparison.expected.abs())[telling].median())
     if abs(gain) > 0.8 * typical:
         return spread, f"about {abs(gain):.3%} too {'large' if gain > 0 else 'small'} throughout"

@@ -42,7 +42,10 @@ def _ranking(a: Arguments, outputs: list[Any]) -> list[Any]:
         return outputs
     values, picked = _by_value(a, outputs)
     ordered, places = outputs[1].sort(a.dim)
-    repeats = ordered.diff(dim=a.dim, prepend=ordered.narrow(a.dim, 0, min(ordered.shape[a.dim], 1)) - 1) == 0
+    repeats = (
+        ordered.diff(dim=a.dim, prepend=ordered.narrow(a.dim, 0, min(ordered.shape[a.dim], 1)) - 1)
+        == 0
+    )
     picked = picked.masked_fill(torch.zeros_like(repeats).scatter(a.dim, places, repeats), math.nan)
     if a.get("sorted", True):
         return [values, picked]

@@ -45,7 +45,9 @@ def _sgd(a: Arguments) -> list[Any]:
         grad = grad + a.self[0] * a.weight_decay
     velocity = a.momentum_buffer_list
     if velocity:
-        velocity = [grad if a.is_first_step else velocity[0] * a.momentum + grad * (1 - a.dampening)]
+        velocity = [
+            grad if a.is_first_step else velocity[0] * a.momentum + grad * (1 - a.dampening)
+        ]
         grad = grad + velocity[0] * a.momentum if a.nesterov else velocity[0]
     return [a.self[0] - grad * float(a.lr), stored, velocity]
 

@@ -137,11 +137,17 @@ RULES = [
     ("random", Rule(prepare=_with_limit, reference=_random)),
     ("bernoulli", _drawn(lambda a: _coin(a.get("p", a.self), _shape(a)))),
     ("exponential", _continuous(lambda a, x: -(-a.lambd * x.clamp(min=0)).expm1())),
-    ("cauchy", _continuous(lambda a, x: ((x - a.median) / a.sigma).atan() / math.pi + 0.5, "median")),
+    (
+        "cauchy",
+        _continuous(lambda a, x: ((x - a.median) / a.sigma).atan() / math.pi + 0.5, "median"),
+    ),
     ("log_normal", _continuous(lambda a, x: _normal_cdf(a.mean, a.std)(x.clamp(min=0).log()))),
     ("_standard_gamma", _continuous(lambda a, x: torch.special.gammainc(a.self, x.clamp(min=0)))),
     ("geometric", _counting(lambda a, x: 1 - (1 - a.p) ** x.clamp(min=0))),
-    ("poisson", _counting(lambda a, x: torch.special.gammaincc(x.clamp(min=0) + 1, a.self) * (x >= 0))),
+    (
+        "poisson",
+        _counting(lambda a, x: torch.special.gammaincc(x.clamp(min=0) + 1, a.self) * (x >= 0)),
+    ),
     ("binomial", _drawn(_binomial)),
     ("multinomial", Rule(prepare=_observing, reference=_multinomial)),
     # Any order will do, if each number is there once.

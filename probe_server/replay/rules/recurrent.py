@@ -45,7 +45,9 @@ def _backward(a: Arguments) -> list[Any]:
     inputs = [tensor.detach().requires_grad_() for tensor in given]
     with torch.enable_grad():
         pairs = zip(_lstm(a, *inputs), (a.grad_output, a.grad_hy, a.grad_cy), strict=True)
-        outputs, grads = zip(*((o, g.reshape(o.shape)) for o, g in pairs if g is not None), strict=True)
+        outputs, grads = zip(
+            *((o, g.reshape(o.shape)) for o, g in pairs if g is not None), strict=True
+        )
         return list(torch.autograd.grad(outputs, inputs, grads, allow_unused=True))
 
 

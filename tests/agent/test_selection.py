@@ -1,0 +1,78 @@
+import pytest
+
+from probe_agent import identity
+from probe_agent.selection import Selection
+from probe_agent.settings import Settings
+from probe_proto.address import Address
+from probe_proto.call import Fate, Site
+
+CALLS = [
+    ("Functional.linear.0", False, ["Module.mlp.up.Linear", "Module.mlp.Mlp"]),
+    ("Functional.relu.0", False, ["Module.mlp.Mlp"]),
+    ("Functional.linear.1", False, ["Module.head.Linear"]),
+    ("Functional.linear.1", True, ["Module.head.Linear"]),
+    ("Functional.linear.1", True, ["Module.head.Linear"]),
+    ("Functional.relu.0", True, ["Module.mlp.Mlp"]),
+]
+
+
+def selection(**options):
+    return Selection(Settings(Address("", 0), "", "", **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "taken"),
+    [
+        ({}, [0, 1, 2, 3, 4, 5]),
+        ({"names": ("relu",)}, [1, 5]),
+        ({"names": ("mlp",)}, []),
+        ({"names": ("Module.mlp.Mlp.forward.0",)}, [0, 1]),
+        ({"scope": ("Functional.relu.0.forward", "Functional.linear.1.backward")}, [1, 2, 3, 4]),
+        (
+            {"scope": ("Functional.relu.0", "Functional.relu.0.backward"), "names": ("lin",)},
+            [2, 3, 4],
+        ),
+    ],
+)
+def test_scope_and_list(options, taken):
+    chooser = selection(coverage="all", **options)
+    for _ in range(2):
+        chooser.begin_step()
+        fates = [chooser.decide(Site(0, api, back), ms, tuple, True) for api, back, ms in CALLS]
+        assert [index for index, fate in enumerate(fates) if fate is Fate.TAKEN] == taken
+
+
+def test_a_signature_that_met_a_full_ring_is_taken_next_time():
+    chooser = selection()
+    fates = [chooser.decide(Site(), [], tuple, room) for room in (False, True, True)]
+    assert fates == [Fate.RING_FULL, Fate.TAKEN, Fate.REPEAT]
+
+
+@pytest.mark.parametrize(
+    ("environment", "rank"),
+    [
+        ({}, 0),
+        ({"SLURM_PROCID": "3", "RANK": "1"}, 1),
+        ({"RANK": "-1", "RANK_ID": "2"}, 2),
+        ({"OMPI_COMM_WORLD_RANK": "4", "SLURM_PROCID": "0"}, 4),
+    ],
+)
+def test_rank(environment, rank):
+    assert identity.rank_from_environment(environment).number == rank
+
+
+@pytest.mark.parametrize(
+    ("given", "environment", "job"),
+    [
+        ("mine", {"SLURM_JOB_ID": "7"}, ("mine", True)),
+        ("", {"SLURM_JOB_ID": "7", "TORCHELASTIC_RUN_ID": "x"}, ("7", True)),
+        (
+            "",
+            {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "a", "MASTER_PORT": "1"},
+            ("a-1", True),
+        ),
+        ("", {}, ("made", False)),
+    ],
+)
+def test_job(given, environment, job):
+    assert identity.find_job(given, "made", environment) == job

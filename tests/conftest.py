@@ -1,0 +1,47 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from probe_server.commands import certs
+from tests.processes import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tls")
+    certs.write(folder)
+    return folder
+
+
+@pytest.fixture
+def serve(tls, tmp_path):
+    """Return a function that starts a server, which is stopped after the test."""
+    servers = []
+
+    def start(*flags, **options):
+        servers.append(Server(tmp_path / f"results{len(servers)}", tls, *flags, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def shared_server(tls, tmp_path_factory):
+    """One server for many jobs, which spares each test the start of its workers."""
+    server = Server(tmp_path_factory.mktemp("shared") / "results", tls)
+    yield server
+    server.kill()
+
+
+@pytest.fixture(scope="session")
+def cases():
+    folder = Path(__file__).parents[2] / "shared" / "cases"
+    if not folder.is_dir():
+        pytest.skip("the training jobs in ../shared/cases are not here")
+    return folder

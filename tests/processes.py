@@ -1,0 +1,127 @@
+"""Real servers and jobs, and readers for what they write."""
+
+import csv
+import json
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+ENVIRONMENT = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1"}
+
+
+def run(program, *arguments, env=(), **options):
+    return subprocess.run(
+        [BIN / program, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env={**ENVIRONMENT, **dict(env)},
+        **options,
+    )
+
+
+def script(folder, text, name="job.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def free_port():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
+
+
+def children(pid):
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def notices(result):
+    return [line for line in result.stderr.splitlines() if line.startswith("probe-agent")]
+
+
+class Results:
+    def __init__(self, folder):
+        self.folder = folder
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def blamed(self):
+        return [f["operator"] for f in self.summary["findings"] if f["status"] == "error"]
+
+    def table(self, name, rank=0):
+        (path,) = self.folder.glob(f"{name}_*_rank{rank}.csv")
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+    def details(self, rank=0):
+        return self.table("accuracy_checking_details", rank)
+
+    def results(self, rank=0):
+        return self.table("accuracy_checking_result", rank)
+
+    def steps_of(self, operator):
+        return [int(row["Step"]) for row in self.details() if row["Operator"] == operator]
+
+
+class Server(Results):
+    def __init__(self, folder, tls, *flags, port=0, own_flags=False):
+        super().__init__(folder)
+        self.tls = tls
+        self._log = folder.with_suffix(".log")
+        usual = [] if own_flags else ["--tls-path", tls, "--host", "127.0.0.1", "--port", port]
+        command = [BIN / "probe-server", *usual, "-o", folder, "--workers", 1, *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT
+            )
+        wait_for(lambda: "listening on" in self.output or self.process.poll() is not None)
+        assert "listening on" in self.output, self.output
+        self.address = self.output.partition("listening on ")[2].split()[0]
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def agent_flags(self):
+        return ["--server", self.address, "--tls-path", self.tls]
+
+    def launch(self, *arguments, **options):
+        return run("probe-agent", *self.agent_flags(), *arguments, **options)
+
+    def job(self, name):
+        """Return the results of a job on a server of many, once it is over."""
+        wait_for(lambda: f"Results are in {self.folder / name}\n" in self.output)
+        return Results(self.folder / name)
+
+    def check(self, path, *flags, arguments=(), **options):
+        """Run a script under the agent. Return the process and its results."""
+        name = uuid.uuid4().hex
+        command = [sys.executable, path, *arguments]
+        process = self.launch("--job-id", name, *flags, "--", *command, **options)
+        assert process.returncode == 0, process.stderr
+        return process, self.job(name)
+
+    def wait(self):
+        return self.process.wait(120)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
