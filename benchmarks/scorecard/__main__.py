@@ -47,6 +47,7 @@ def main():
     parser.add_argument("--precisions", nargs="+", default=models.PRECISIONS)
     parser.add_argument("--device", choices=tasks.DEVICES, default="cpu")
     parser.add_argument("--samples", type=int, default=6, help="for each OpInfo entry and dtype")
+    parser.add_argument("--dtypes", nargs="+", default=opinfo.DTYPES, help="for OpInfo")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of OpInfo entries' names")
     parser.add_argument("--jobs", type=int, default=2)
     flags = parser.parse_args()
@@ -71,7 +72,7 @@ def main():
     else:
         entries = enumerate(opinfo.entries())
         chosen = [
-            (i, flags.samples) for i, e in entries if any(p in e.full_name for p in flags.only)
+            (i, flags.samples, flags.dtypes, flags.device) for i, e in entries if any(p in e.full_name for p in flags.only)
         ]
         rows = [row for _, found in _each(tasks.opinfo_entry, chosen, flags.jobs) for row in found]
         _table("OpInfo", {"outputs": Counter(row[1] for row in rows)}, ["error", "warning", "SKIP"])

@@ -71,6 +71,8 @@ def _if_visible(call, honest, faulty, share=0.0):
 def _rerun(call, change=lambda tensor, record: tensor, **replaced):
     """Run the call again on changed inputs, and return its first output."""
     operator = permitted.resolve(call.operator)
+    if "workspace" in call.schema:  # It fits only the inputs that it was made for.
+        return main_output(call)
 
     def value(leaf):
         if isinstance(leaf, Tensor):

@@ -1,4 +1,4 @@
-"""PyTorch's OpInfo samples, forward and backward.
+"""PyTorch's OpInfo samples: forward, backward, with `out=` and in place.
 
 Run as a program, it is an ordinary job for `probe-agent`: python -m benchmarks.scorecard.opinfo
 """
@@ -10,9 +10,9 @@ import warnings
 
 import torch
 
-from probe_proto.call import leaves
+from probe_proto.call import leaves, map_leaves
 
-DTYPES = (torch.float32, torch.bfloat16)
+DTYPES = ("float32", "bfloat16")
 
 
 def entries():
@@ -23,6 +23,7 @@ def entries():
 
 def runs(entry, dtype, most):
     """Yield a function for each of up to `most` samples, spread evenly over those it has."""
+    dtype = getattr(torch, dtype)
     if dtype not in entry.supported_dtypes("cpu"):
         return
     differentiable = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
@@ -41,6 +42,12 @@ def _run(entry, sample):
         result = entry(sample.input, *sample.args, **sample.kwargs)
         outputs = [t for t in leaves(result) if isinstance(t, torch.Tensor) and t.requires_grad]
         torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
+        with torch.no_grad():
+            if entry.supports_out:
+                out = map_leaves(torch.zeros_like, result if torch.is_tensor(result) else tuple(result))
+                entry(sample.input, *sample.args, **sample.kwargs, out=out)
+            if entry.inplace_variant and not sample.broadcasts_input:
+                entry.inplace_variant(sample.input.clone(), *sample.args, **sample.kwargs)
 
 
 if __name__ == "__main__":

@@ -37,11 +37,11 @@ def clean(task):
 
 
 def opinfo_entry(task):
-    index, most = task
+    index, most, dtypes, device = task
     entry, rows = opinfo.entries()[index], []
-    for dtype in opinfo.DTYPES:
+    for dtype in dtypes:
         for run in opinfo.runs(entry, dtype, most):
-            rows += _judged(record(run), entry.full_name)
+            rows += _judged(record(run, DEVICES[device]), entry.full_name)
     return rows
 
 

@@ -42,6 +42,11 @@ class Deviations:
     def needs_trials(self) -> bool:
         return self._derived is None
 
+    @property
+    def depends_on_order(self) -> bool:
+        """Whether assuming the least favourable order of sums would change the estimate."""
+        return self._derived is not None or self._noise.met_linear_operator
+
     def of(self, output: int, trials: int) -> torch.Tensor:
         """Return the deviation of `output`, from at least `trials` disturbed runs if it needs any."""
         expected = self._expected[output]

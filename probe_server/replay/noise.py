@@ -56,6 +56,7 @@ class Noise(TorchDispatchMode):
         self._sum_deviations: dict[int, Any] = {}  # The trials differ too little to redo these.
         self._generator = torch.Generator()
         self._trial = self._sums_seen = 0
+        self.met_linear_operator = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -145,7 +146,7 @@ class Noise(TorchDispatchMode):
         return self._rounded(self._shifted(result, self._remembered(deviation)), self._step)
 
     def _linear(self, func: Any, kind: Any, arguments: Arguments) -> Any:
-        result = schemas.invoke(func, arguments)
+        result, self.met_linear_operator = schemas.invoke(func, arguments), True
         deviations = iter(
             self._remembered(
                 lambda: summation.of_linear(
@@ -163,40 +164,35 @@ class Noise(TorchDispatchMode):
 
     def _opaque(self, func: Any, arguments: Arguments) -> Any:
         """Assume only that it is stable: its result is right for inputs that are nearly right."""
-        written = schemas.written(func)
-        pointwise = torch.Tag.pointwise in func.tags
-        length = 0 if pointwise else max((t.numel() for t in arguments.tensors()), default=1)
-        if length and torch.Tag.reduction in func.tags:
-            length = _reduced_length(arguments)
-        elif length:
-            length = max(length**0.5, *(max(t.shape, default=1) for t in arguments.tensors()))
-        fine = (_FUNCTION_UNITS + length**0.5) * self._arithmetic.accumulator
-        inward = self._fine if pointwise else max(fine, self._step)
+        accumulator, written = self._arithmetic.accumulator, schemas.written(func)
+        if torch.Tag.pointwise in func.tags:
+            inward, outward, overall = self._fine, _FUNCTION_UNITS * accumulator, 0.0
+        elif torch.Tag.reduction in func.tags:
+            outward = (_FUNCTION_UNITS + _reduced_length(arguments) ** 0.5) * accumulator
+            inward, overall = max(outward, self._step), 0.0
+        else:  # Solvers and transforms take many steps, and are accurate only as a whole.
+            fine = (_FUNCTION_UNITS + _longest_extent(arguments) ** 0.5) * accumulator
+            inward = outward = overall = max(fine, 2 * self._step)
 
         def disturb(leaf: Any) -> Any:
-            return self._rounded(leaf, inward) if formats.holds_fractions(leaf) else leaf
-
-        inputs = {k: v for k, v in arguments.items() if k not in written and k != "exponent"}
-        operands = arguments.mapped(self._operand) if pointwise else arguments
-        changed = {key: map_leaves(disturb, operands[key]) for key in inputs}
-        result = schemas.invoke(
-            func, Arguments({**operands, **changed, **{k: arguments[k] for k in written}})
-        )
+            is_tensor = isinstance(leaf, torch.Tensor)
+            return self._rounded(leaf, inward) if is_tensor else self._operand(leaf)
 
         def finish(leaf: Any) -> Any:
-            if not formats.holds_fractions(leaf) or not leaf.numel():
-                return leaf
-            if not pointwise and torch.Tag.reduction not in func.tags:
-                # Solvers and transforms are accurate as a whole, not element by element.
+            if overall and formats.holds_fractions(leaf) and leaf.numel():
                 typical = leaf.abs().nan_to_num(0, 0, 0).square().mean().sqrt()
-                leaf = self._shifted(leaf, typical * fine)
-            return self._rounded(leaf, max(fine, self._step))
+                leaf = self._shifted(leaf, typical * overall)
+            return self._rounded(leaf, max(outward, self._step))
 
-        for key in written:
-            for target in leaves(arguments[key]):
-                if target is not None:
-                    target.copy_(finish(target))
-        return result if written and _returns_alias(func) else map_leaves(finish, result)
+        # A negative base has a power only for an exponent that is exactly whole.
+        kept = {key: arguments[key] for key in (*written, "exponent") if key in arguments}
+        targets = [t for t in leaves([arguments[key] for key in written]) if t is not None]
+        for target in targets:
+            target.copy_(disturb(target))
+        result = schemas.invoke(func, arguments.mapped(disturb).replaced(**kept))
+        for target in targets:
+            target.copy_(finish(target))
+        return result if _returns_alias(func) else map_leaves(finish, result)
 
     def _remembered(self, compute: Callable[[], Any]) -> Any:
         self._sums_seen += 1
@@ -252,6 +248,11 @@ def _reduced_length(arguments: Arguments) -> int:
     if not terms.dim() or dims is None or dims == []:
         return terms.numel()
     return math.prod(terms.shape[dim] for dim in leaves(dims))
+
+
+def _longest_extent(arguments: Arguments) -> float:
+    """A guess at the length of an unknown operator's sums."""
+    return float(max((max([t.numel() ** 0.5, *t.shape]) for t in arguments.tensors()), default=1))
 
 
 def _returns_alias(func: Any) -> bool:

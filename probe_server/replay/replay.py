@@ -1,7 +1,7 @@
 """A call, or one slot of a foreach call, made ready to run on the server."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ from probe_proto.call import leaves
 from probe_server.replay import formats
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
+
+_CANNOT_RUN = (NotJudged, RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ class Replay:
     def wide_arguments(self) -> Arguments:
         return self.arguments.mapped(formats.converted)
 
-    def evaluate(self, arguments: Arguments) -> list[Any]:
+    def evaluate(self, arguments: Arguments, real: torch.dtype = torch.float64) -> list[Any]:
         """Run the reference."""
-        with _default_dtype(torch.float64):
+        with _default_dtype(real):
             return self._aligned((self.rule.reference or self.kernel)(arguments))
 
     def expected(self, device: torch.device) -> list[Any]:
@@ -51,16 +53,18 @@ class Replay:
                 pass
         return self.evaluate(arguments)
 
-    def witness(self, device: torch.device, real: torch.dtype | None = None) -> list[Any] | None:
-        """Run the server's kernel at the call's own precision, or at `real`. None if it cannot."""
-        arguments = self.arguments
-        if real is not None:
-            arguments = arguments.mapped(lambda leaf: formats.converted(leaf, real))
-        try:
-            with _default_dtype(real or self._job_default_dtype()):
-                return self._on(device, lambda a: self._aligned(self.kernel(a)), arguments)
-        except (NotJudged, RuntimeError, TypeError, ValueError, IndexError, AssertionError):
-            return None
+    def witness(self, device: torch.device) -> list[Any] | None:
+        """Run the server's kernel at the call's own precision. None if it cannot."""
+        with suppress(*_CANNOT_RUN), _default_dtype(self._job_default_dtype()):
+            return self._on(device, lambda a: self._aligned(self.kernel(a)), self.arguments)
+        return None
+
+    def in_single(self) -> list[Any] | None:
+        """Run the reference in float32. None if it cannot."""
+        arguments = self.arguments.mapped(lambda leaf: formats.converted(leaf, torch.float32))
+        with suppress(*_CANNOT_RUN):
+            return self.evaluate(arguments, torch.float32)
+        return None
 
     def comparable(self, arguments: Arguments, outputs: list[Any]) -> list[Any]:
         """Return `outputs` widened, in the form in which they are unique."""

@@ -21,7 +21,7 @@ class Arguments(dict[str, Any]):
     def mapped(self, function: Callable[[Any], Any]) -> "Arguments":
         return Arguments({name: map_leaves(function, value) for name, value in self.items()})
 
-    def replaced(self, **values: Any) -> "Arguments":
+    def replaced(self, /, **values: Any) -> "Arguments":
         return Arguments({**self, **values})
 
     def tensors(self) -> list[torch.Tensor]:
@@ -83,12 +83,12 @@ def functional_form(operator: Any) -> Any:
     """Return the overload that returns what `operator` writes, or None if there is none."""
     if not written(operator) or operator.namespace != "aten":
         return None
-    wanted = [(p.name, str(p.type)) for p in _parameters(operator) if not p.is_out]
+    wanted = {(p.name, str(p.type)) for p in _parameters(operator) if not p.is_out}
     packet = getattr(torch.ops.aten, base_name(operator), None)
     for overload in packet.overloads() if packet else ():
         other = getattr(packet, overload)
         if (
-            [(p.name, str(p.type)) for p in _parameters(other)] == wanted
+            {(p.name, str(p.type)) for p in _parameters(other)} == wanted
             and not written(other)
             and len(other._schema.returns) == len(written(operator))
             and torch._C._dispatch_has_kernel(other.name())

@@ -26,6 +26,8 @@ _LONGEST_DRIFT = 2**14
 _MOST_ORDERED = 16.0
 # So few terms may be added in the working precision, as a chain of `add` calls would.
 _FEW_TERMS = 8
+# And so few, where they are scattered into the output one at a time.
+_FEW_SCATTERED = 32
 _COEFFICIENTS = ("alpha", "beta")
 
 
@@ -53,12 +55,13 @@ def of_reduction(terms: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
         return of_reduction(terms.real, arithmetic) + of_reduction(terms.imag, arithmetic)
     terms = terms.nan_to_num(0, 0, 0)
     length, unit = terms.shape[-1], arithmetic.accumulator
-    if length <= _FEW_TERMS:
-        return terms.abs().sum(-1) * (max(2 * unit, arithmetic.working) * (length - 1) ** 0.5)
+    partial_sum = torch.hypot(terms.square().sum(-1).sqrt(), terms.sum(-1))
     if length <= _SHORT_SUM or unit < formats.SINGLE_UNIT:
-        return terms.abs().sum(-1) * (unit * max(length**0.5, min(length / 4, 16)))
-    shuffled = (terms.square().sum(-1) + terms.sum(-1).square()).sqrt() * (unit * length**0.5)
-    return shuffled + torch.maximum(_drift(terms), _drift(terms.flip(-1)))
+        deviation = terms.abs().sum(-1) * (unit * max(length**0.5, min(length / 4, 16)))
+        chained = max(length - 2, 0) if length <= _FEW_TERMS else 0
+        return deviation + partial_sum * (arithmetic.working * (chained / 2) ** 0.5)
+    drift = torch.maximum(_drift(terms), _drift(terms.flip(-1)))
+    return partial_sum * (unit * length**0.5) + drift
 
 
 def _drift(terms: torch.Tensor) -> torch.Tensor:
@@ -125,7 +128,8 @@ def _accumulated(
     floor = formats.number_format(arithmetic.working_dtype).floor
     deviation += (norm * arithmetic.working + floor * root.clamp(max=4) / 2) * roundings**0.5
     if kind.unit != "matmul":
-        partial_sums = (length - 2).clamp(min=0).sqrt() * (length <= _FEW_TERMS)
+        few = _FEW_TERMS if kind.unit else _FEW_SCATTERED
+        partial_sums = (length - 2).clamp(min=0).sqrt() * (length <= few)
         deviation += (torch.maximum(norm, size) * arithmetic.working + floor) * partial_sums
     shortened = _SHORTENED.get(arithmetic.flags.get(f"{kind.unit}_fp32", ""), 0.0)
     if shortened and arithmetic.working == formats.SINGLE_UNIT:

@@ -15,6 +15,8 @@ _IMPOSSIBLE = 1e-16
 
 def decide(actual: torch.Tensor, law: Law) -> tuple[Comparison, Decision]:
     """Return the sorted quantiles of the values beside those expected, and the decision."""
+    if actual.is_complex():
+        actual = torch.view_as_real(actual)
     values = actual.double()
     unit = formats.number_format(actual.dtype).unit if actual.is_floating_point() else 0.0
     if law.whole:

@@ -1,5 +1,6 @@
 """Judges each output of one replay, by the test that fits it."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -111,7 +112,7 @@ class Examination:
         self.on_progress()
         output, expected = self.replay.outputs[index], self.expected[index]
         assert output.actual is not None
-        if not output.actual.numel():
+        if not output.actual.numel() or not math.prod(expected.shape):
             nothing = Comparison(output.actual, output.actual, output.actual.dtype)
             return _describe(output.actual, expected, Decision(Status.PASS), nothing)
         if isinstance(expected, Law):
@@ -170,7 +171,7 @@ class Examination:
         if not (finite | comparison.right).all():
             # What comes of an overflow on the way, or of a NaN or infinity that was put in, depends
             # on the formula. It is no fault if float32 arithmetic on the server gives the same.
-            single = self._agrees_with(self.replay.witness(_CPU, torch.float32), index, comparison)
+            single = self._agrees_with(self.replay.in_single(), index, comparison)
             inputs = formats.converted(self.replay.arguments.tensors())
             if all(tensor.isfinite().all() for tensor in inputs):
                 beyond_single = single & ~finite & ~comparison.right
@@ -204,9 +205,10 @@ class _Evidence:
             yield self._latest
 
     def deviation_in_worst_order(self, trials: int) -> torch.Tensor:
-        if self._examination.replay.elementwise:
+        exam = self._examination
+        if exam.replay.elementwise or not exam.deviations(ordered=False).depends_on_order:
             return self._latest
-        return self._examination.deviations(ordered=True).of(self._index, trials)
+        return exam.deviations(ordered=True).of(self._index, trials)
 
 
 def _describe(

@@ -49,13 +49,12 @@ def truncation(comparison: Comparison) -> Decision | None:
     expected = comparison.expected
     spacing = torch.exp2(expected.abs().log2().floor()) * (2 * unit)
     cut = (expected / spacing).trunc() * spacing
-    # Only where the two ways of rounding differ, and not by a hair.
     lost = (expected - cut).abs() / spacing
-    normal = expected.abs() > formats.number_format(comparison.dtype).smallest_normal
-    telling = normal & (lost > 0.55) & (lost < 0.98)
-    if not varied(expected[telling], _TELLING_ELEMENTS):
+    # A value just short of a representable one may reach it in the kernel's own float32.
+    clear = (expected.abs() > formats.number_format(comparison.dtype).smallest_normal) & (lost < 0.9999)
+    if not varied(expected[clear & (lost > 0.55)], _TELLING_ELEMENTS):
         return None
-    if (comparison.actual == cut)[normal].double().mean() < _NEARLY_ALL:
+    if (comparison.actual == cut)[clear].double().mean() < _NEARLY_ALL:
         return None
     excess = (2 * lost * (comparison.actual == cut)).nan_to_num(0)
     message = comparison.describe("truncated instead of rounded", excess, spacing / 2)

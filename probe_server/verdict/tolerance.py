@@ -16,6 +16,8 @@ DEVIATIONS_ALLOWED = 3.0
 ERROR_FACTOR = 2.0
 # The whole output is an error if its root mean square error is this many deviations.
 _BULK_LIMIT = 1.25
+# From four trials on, no better estimate can undo this much of that limit.
+_BULK_BEYOND_DOUBT = 1.75
 # Equal elements all round the same way, so statistics need this many different ones.
 _BULK_ELEMENTS = 32
 # Formulas such as tanh from exp err by a few units of the output's usual size, also near zero.
@@ -48,12 +50,14 @@ def decide(comparison: Comparison, excused: torch.Tensor, evidence: Evidence) ->
         cause = "NaN or infinity differs from the reference"
         return Decision(Status.ERROR, torch.inf, comparison.describe(cause, unbounded * 2.0))
 
-    for deviation in evidence.deviations(_TRIALS, excess > 1):
+    for round_, deviation in enumerate(evidence.deviations(_TRIALS, excess > 1)):
         allowed = torch.maximum(deviation * DEVIATIONS_ALLOWED + number.floor, least)
         excess = error / allowed
         bulk, cause = _bulk(comparison, error, allowed / DEVIATIONS_ALLOWED, deviation)
         if max(bulk, excess.max()) <= 1:
             return Decision(Status.PASS, float(excess.max()))
+        if round_ and bulk > _BULK_BEYOND_DOUBT:
+            break
 
     status = Status.ERROR
     if bulk <= 1:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from probe_server.replay.rule import Rule, each, ignoring
-from probe_server.replay.schemas import Arguments
+from probe_server.replay.schemas import Arguments, invoke
 
 
 def _saved_statistics(a: Arguments) -> Collection[int]:
@@ -25,7 +25,21 @@ def _scaled_matmul(a: Arguments) -> torch.Tensor:
     return product if a.bias is None else product + a.bias
 
 
+def _sampling(operator: Any) -> Rule:
+    """The kernel turns the grid into pixel positions, and may round them on the way."""
+
+    def reference(a: Arguments) -> Any:
+        position = ((a.grid + 1) * 2 - 1) / 2  # Exact in float64, but disturbed in each trial.
+        return invoke(operator, a.replaced(grid=position - 0.5))
+
+    return Rule(reference=reference)
+
+
 RULES = [
+    *(
+        (name, _sampling(getattr(torch.ops.aten, name).default))
+        for name in (f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))
+    ),
     *each(
         "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training",
         Rule(unjudged=_saved_statistics),
@@ -56,4 +70,6 @@ RULES = [
         """,
         Rule(jumps=True),
     ),
+    # For the maximum norm these look for the difference that equals the saved, rounded distance.
+    *each("_pdist_backward _cdist_backward", Rule(jumps=True)),
 ]

@@ -41,6 +41,8 @@ def _normal_cdf(mean: Any, deviation: Any) -> Cdf:
 
 def _normal(a: Arguments) -> Law:
     mean, deviation = a.get("mean", 0.0), a.get("std", 1.0)
+    if a.observed[0].is_complex():  # The variance is shared between the two parts.
+        deviation = deviation / 2**0.5
     return Law(_normal_cdf(mean, deviation), _shape(a), scale=abs(mean) + abs(deviation))
 
 
@@ -129,7 +131,7 @@ def _counting(cdf: Callable[[Arguments, torch.Tensor], torch.Tensor]) -> Rule:
 RULES = [
     *each("rand rand_like", _drawn(lambda a: _uniform(0, 1, _shape(a)))),
     ("uniform", _drawn(lambda a: _uniform(a["from"], a.to, _shape(a)))),
-    *each("randn randn_like normal normal_functional", _drawn(_normal)),
+    *each("randn randn_like normal normal_functional", Rule(prepare=_observing, reference=_normal)),
     *each(
         "randint randint_like",
         _drawn(lambda a: _integers(a.get("low", 0), int(a.high), _shape(a))),

@@ -26,7 +26,9 @@ RULES = [
     *each("mm bmm addmm baddbmm matmul", _MATMUL),
     # Vector products may be a multiplication followed by a sum.
     *each("dot vdot mv addmv", Rule(sum=Sum(_inner, "matmul", term_roundings=1.0))),
-    *each("addbmm _trilinear _grouped_mm", Rule(sum=Sum(unit="matmul", term_roundings=1.0))),
+    # These may be two products in a row, or one for each batch.
+    *each("addbmm _trilinear", Rule(sum=Sum(unit="matmul", term_roundings=4.0))),
+    ("_grouped_mm", Rule(sum=Sum(unit="matmul", term_roundings=0.25))),
     *each(
         """
         convolution _convolution convolution_backward convolution_overrideable
@@ -65,6 +67,6 @@ RULES = [
         upsample_bicubic2d_backward _upsample_bilinear2d_aa_backward
         _upsample_bicubic2d_aa_backward _upsample_lanczos2d_aa_backward
         """,
-        Rule(sum=Sum(_window, term_roundings=3.0, interpolates=True), jumps=True),
+        Rule(sum=Sum(_window, term_roundings=3.0, interpolates=True)),
     ),
 ]
