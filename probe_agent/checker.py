@@ -27,6 +27,8 @@ class Checker:
         self._draining: list[Outbox] = []
         self._joined = self._finished = False
         self._not_computing_before_joining = 0
+        if self.over:  # Left out on purpose, so the launcher need not remark on it.
+            notices.mark(notices.JOINED)
 
     @property
     def wanted(self) -> bool:

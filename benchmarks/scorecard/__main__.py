@@ -72,7 +72,9 @@ def main():
     else:
         entries = enumerate(opinfo.entries())
         chosen = [
-            (i, flags.samples, flags.dtypes, flags.device) for i, e in entries if any(p in e.full_name for p in flags.only)
+            (i, flags.samples, flags.dtypes, flags.device)
+            for i, e in entries
+            if any(p in e.full_name for p in flags.only)
         ]
         rows = [row for _, found in _each(tasks.opinfo_entry, chosen, flags.jobs) for row in found]
         _table("OpInfo", {"outputs": Counter(row[1] for row in rows)}, ["error", "warning", "SKIP"])

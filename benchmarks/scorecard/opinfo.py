@@ -44,7 +44,9 @@ def _run(entry, sample):
         torch.autograd.backward(outputs, [torch.randn_like(output) for output in outputs])
         with torch.no_grad():
             if entry.supports_out:
-                out = map_leaves(torch.zeros_like, result if torch.is_tensor(result) else tuple(result))
+                out = map_leaves(
+                    torch.zeros_like, result if torch.is_tensor(result) else tuple(result)
+                )
                 entry(sample.input, *sample.args, **sample.kwargs, out=out)
             if entry.inplace_variant and not sample.broadcasts_input:
                 entry.inplace_variant(sample.input.clone(), *sample.args, **sample.kwargs)

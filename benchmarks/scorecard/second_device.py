@@ -1,4 +1,4 @@
-"""An honest device whose kernels are not the CPU's: other formulas, and other orders of summation."""
+"""An honest device whose kernels are not the CPU's: other formulas, and other orders of sums."""
 
 import math
 

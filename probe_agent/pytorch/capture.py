@@ -86,9 +86,11 @@ class Capture:
 
     # What the modes report.
 
-    def enter_api(self, function: Any, args: Any, caller: FrameType | None) -> bool:
+    def before_api(self, function: Any, args: Any) -> None:
         if self._watcher is not None:
             self._watcher.before_api(function, args)
+
+    def enter_api(self, function: Any, caller: FrameType | None) -> bool:
         return self._checker.wanted and self._labels.enter_api(api_name(function, caller))
 
     def exit_api(self) -> None:

@@ -50,7 +50,7 @@ class Labels:
 
     def skip_unseen(self) -> None:
         """Call this when the hooks go in."""
-        self._thread.claimed = torch.autograd._get_sequence_nr()
+        self._thread.claimed = torch._C._autograd._get_sequence_nr()
 
     def enter_api(self, name: str) -> bool:
         """Return False for a call that is only part of a backward formula or hook."""
@@ -117,7 +117,7 @@ class Labels:
         return origin.place
 
     def _claim(self, origin: Origin, most: int) -> None:
-        first, end = self._thread.claimed, torch.autograd._get_sequence_nr()
+        first, end = self._thread.claimed, torch._C._autograd._get_sequence_nr()
         if first == end:
             return
         self._thread.claimed = end

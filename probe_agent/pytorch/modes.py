@@ -32,7 +32,8 @@ is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling"
 class Observer(Protocol):
     active: bool
 
-    def enter_api(self, function: Any, args: Any, caller: FrameType | None) -> bool: ...
+    def before_api(self, function: Any, args: Any) -> None: ...
+    def enter_api(self, function: Any, caller: FrameType | None) -> bool: ...
     def exit_api(self) -> None: ...
     def backward(self) -> AbstractContextManager[None]: ...
     def before_kernel(
@@ -56,7 +57,7 @@ class Modes:
         self._dispatch_mode = _KernelMode(observer, self._thread)
 
     def set(self, installed: bool) -> None:
-        """Do nothing inside a hook, where PyTorch has set the modes aside to put them back later."""
+        """Do nothing inside a hook, where PyTorch has set the modes aside to restore them."""
         if installed == self.installed or self._thread.in_api or self._thread.in_kernel:
             return
         self.installed = installed
@@ -85,13 +86,15 @@ class _ApiMode(TorchFunctionMode):
         try:
             if not observer.active:
                 return func(*args, **kwargs)
+            try:
+                observer.before_api(func, args)
+                if func not in _BACKWARDS:
+                    entered = observer.enter_api(func, sys._getframe(1).f_back)
+            except Exception as error:
+                observer.fail(error)
             if func in _BACKWARDS:
                 with observer.backward():
                     return self._backward(func, types, args, kwargs)
-            try:
-                entered = observer.enter_api(func, args, sys._getframe(1).f_back)
-            except Exception as error:
-                observer.fail(error)
             return func(*args, **kwargs)
         finally:
             thread.in_api = outer
@@ -120,7 +123,7 @@ class _KernelMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, observer: Observer, thread: _Thread) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._observer = observer
         self._thread = thread
 

@@ -64,6 +64,6 @@ def _is_composite(name: str) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return (
         torch._C._dispatch_has_kernel(name)
-        and has_kernel(name, "CompositeImplicitAutograd")  # type: ignore[arg-type]
-        and not any(has_kernel(name, backend) for backend in _BACKENDS)  # type: ignore[arg-type]
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not any(has_kernel(name, backend) for backend in _BACKENDS)
     )

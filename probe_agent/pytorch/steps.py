@@ -5,6 +5,7 @@ in between, other than one after each update and one before the first module cal
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ class StepWatcher:
         self._usable = usable
         self._updated = self._has_modules = self._removed = False
         self._nodes_at_update = 0
-        self._scalers: dict[type, Any] = {}
+        self._scalers: dict[Any, Any] = {}
         self._forward_hook: RemovableHandle | None = None
         self._update_hook = register_optimizer_step_post_hook(self._after_update)
         self._watch_for_forward()
@@ -41,18 +42,20 @@ class StepWatcher:
 
     @property
     def awaits_graph(self) -> bool:
-        """Whether, for lack of modules, only a growing autograd graph can show the next step."""
+        """Whether, for lack of a module hook, only a growing autograd graph can show the next step."""
         return self._updated and not self._has_modules
 
     def before_api(self, function: Any, args: Any) -> None:
-        """Begin the next step of a job without modules, if this call computes on a weight."""
-        if not (self.awaits_graph and torch.is_grad_enabled() and self._usable()):
-            return
-        with torch._C.DisableTorchFunction():
-            tensors = [value for value in leaves(args) if isinstance(value, torch.Tensor)]
-            on_weight = any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
-        if on_weight and getattr(function, "__name__", "") not in _INSPECTIONS:
+        """With no module hook to tell, begin the next step at the first sign of a forward pass."""
+        if (
+            self.awaits_graph
+            and self._usable()
+            and (self._graph_grew() or _on_weight(function, args))
+        ):
             self._begin()
+
+    def _graph_grew(self) -> bool:
+        return bool(torch._C._autograd._get_sequence_nr() != self._nodes_at_update)
 
     def _begin(self) -> None:
         began, self._updated = self._updated, False
@@ -61,30 +64,38 @@ class StepWatcher:
     def remove(self) -> None:
         self._removed = True
         self._update_hook.remove()
-        if self._forward_hook is not None:
-            self._forward_hook.remove()
+        self._remove_forward_hook()
         for scaler, step in self._scalers.items():
-            scaler.step = step  # type: ignore[attr-defined]
+            scaler.step = step
 
     def _watch_for_forward(self) -> None:
-        if self._forward_hook is None and not self._removed:
+        if _has_compiled():  # Each new global hook would make it compile again.
+            self._has_modules = False
+            self._remove_forward_hook()
+        elif self._forward_hook is None:
             self._forward_hook = register_module_forward_pre_hook(self._before_forward)
+
+    def _remove_forward_hook(self) -> None:
+        hook, self._forward_hook = self._forward_hook, None
+        if hook is not None:
+            hook.remove()
 
     def _before_forward(self, module: object, args: object) -> None:
         if is_compiling() or not self._usable() or self._forward_hook is None:
             return
-        self._forward_hook.remove()
-        self._forward_hook, self._has_modules = None, True
+        self._remove_forward_hook()
+        self._has_modules = True
         self._watch_scalers()
         self._begin()
 
     def _after_update(self, *ignored: object) -> None:
         if is_compiling() or self._removed:
             return
-        graph_grew = torch.autograd._get_sequence_nr() != self._nodes_at_update
-        if self.awaits_graph and graph_grew and self._usable():
+        if self.awaits_graph and self._graph_grew() and self._usable():
             self._begin()  # Late, because that step ran with no hook.
-        self._updated, self._nodes_at_update = True, torch.autograd._get_sequence_nr()
+        if self._removed:  # That was the end of the last chosen step.
+            return
+        self._updated, self._nodes_at_update = True, torch._C._autograd._get_sequence_nr()
         self._watch_for_forward()
         if self._usable():
             self._on_event(False)
@@ -95,7 +106,7 @@ class StepWatcher:
         for scaler in _family(base):
             if "step" in vars(scaler) and scaler not in self._scalers:
                 self._scalers[scaler] = vars(scaler)["step"]
-                scaler.step = self._reporting(self._scalers[scaler])  # type: ignore[attr-defined]
+                scaler.step = self._reporting(self._scalers[scaler])
 
     def _reporting(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(step)
@@ -107,7 +118,20 @@ class StepWatcher:
         return step_and_report
 
 
-def _family(cls: type) -> Iterator[type]:
+def _on_weight(function: Any, args: Any) -> bool:
+    if not torch.is_grad_enabled() or getattr(function, "__name__", "") in _INSPECTIONS:
+        return False
+    with torch._C.DisableTorchFunction():
+        tensors = [value for value in leaves(args) if isinstance(value, torch.Tensor)]
+        return any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
+
+
+def _has_compiled() -> bool:
+    frames = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    return bool(getattr(frames, "seen", None))
+
+
+def _family(cls: Any) -> Iterator[Any]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _family(subclass)

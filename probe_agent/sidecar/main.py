@@ -64,7 +64,7 @@ class Sidecar:
                 self._tell(trouble.text)
             elif not self._job_left.is_set():
                 shown = now
-            elif now - shown > _PROGRESS_SECONDS and link.advanced > shown:
+            elif not trouble and now - shown > _PROGRESS_SECONDS and link.advanced > shown:
                 shown = now
                 waiting = f"{self._backlog.pending / 1e6:,.0f} MB"
                 notices.say(f"waiting for the server to check the last {waiting}", self._rank)

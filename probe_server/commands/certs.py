@@ -65,10 +65,11 @@ def write(folder: Path, hosts: Sequence[str] = (), since: datetime | None = None
     is_authority = x509.BasicConstraints(ca=True, path_length=0)
     files = {"ca.crt": issue(authority_name, authority_key, is_authority, signs_certificates)}
     names = x509.SubjectAlternativeName(map(_general_name, dict.fromkeys([*_LOCAL, *hosts])))
-    for side, extensions in {
+    sides: dict[str, list[x509.ExtensionType]] = {
         "server": [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), names],
         "client": [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])],
-    }.items():
+    }
+    for side, extensions in sides.items():
         key = ec.generate_private_key(ec.SECP256R1())
         no_authority = x509.BasicConstraints(ca=False, path_length=None)
         files[f"{side}.crt"] = issue(_name(f"npu-probe {side}"), key, no_authority, *extensions)

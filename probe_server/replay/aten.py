@@ -72,7 +72,7 @@ def _bind(operator: Any, call: Call) -> Arguments:
 
 
 def _new_results(operator: Any, result: Any) -> list[Any]:
-    """Leave out the results that are written arguments: those are judged where they were to land."""
+    """Leave out results that are written arguments: those are judged where they were to land."""
     returns = operator._schema.returns
     results = [result] if len(returns) == 1 else list(result or ())
     pairs = zip(returns, results, strict=False)

@@ -48,7 +48,7 @@ class Deviations:
         return self._derived is not None or self._noise.met_linear_operator
 
     def of(self, output: int, trials: int) -> torch.Tensor:
-        """Return the deviation of `output`, from at least `trials` disturbed runs if it needs any."""
+        """Return the deviation of `output`, from `trials` or more disturbed runs if need be."""
         expected = self._expected[output]
         if self._derived is not None:
             last_rounding = expected.abs().nan_to_num(0, 0, 0) * self._arithmetic.working

@@ -46,7 +46,7 @@ class Noise(TorchDispatchMode):
     """Enter it once for each trial. Trial 0 adds no error, and is the baseline for the others."""
 
     def __init__(self, arithmetic: Arithmetic, take_apart: bool = True) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._arithmetic = arithmetic
         self._take_apart = take_apart
         self._format = formats.number_format(arithmetic.working_dtype)

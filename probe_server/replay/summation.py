@@ -4,6 +4,7 @@ Each figure is a deviation: the size that the error would have if every rounding
 unit. Real roundings err by about 0.4 of one. docs/verdict.md gives the reasoning.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -57,11 +58,11 @@ def of_reduction(terms: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
     length, unit = terms.shape[-1], arithmetic.accumulator
     partial_sum = torch.hypot(terms.square().sum(-1).sqrt(), terms.sum(-1))
     if length <= _SHORT_SUM or unit < formats.SINGLE_UNIT:
-        deviation = terms.abs().sum(-1) * (unit * max(length**0.5, min(length / 4, 16)))
+        deviation = terms.abs().sum(-1) * (unit * max(math.sqrt(length), min(length / 4, 16)))
         chained = max(length - 2, 0) if length <= _FEW_TERMS else 0
-        return deviation + partial_sum * (arithmetic.working * (chained / 2) ** 0.5)
+        return deviation + partial_sum * (arithmetic.working * math.sqrt(chained / 2))
     drift = torch.maximum(_drift(terms), _drift(terms.flip(-1)))
-    return partial_sum * (unit * length**0.5) + drift
+    return partial_sum * (unit * math.sqrt(length)) + drift
 
 
 def _drift(terms: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -18,7 +19,7 @@ _MOST_LINES = 10
 class Terminal:
     def __init__(self) -> None:
         self._verdicts: Counter[str] = Counter()
-        self._bar: tqdm[None] | None = None  # type: ignore[type-arg]
+        self._bar: Any = None
 
     def count(self, status: Status) -> None:
         if self._bar is None:  # `disable=None` shows it only on a terminal.

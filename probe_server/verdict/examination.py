@@ -66,7 +66,7 @@ class Examination:
 
     def _is_judged(self, index: int) -> bool:
         arguments, rule = self.replay.arguments, self.replay.rule
-        wanted = next((arguments[key] for key in _MASKS if key in arguments), [])
+        wanted: list[bool] = next((arguments[key] for key in _MASKS if key in arguments), [])
         if index < len(wanted) and not wanted[index]:
             return False
         expected, actual = self._raw_expected[index], self.replay.outputs[index].actual
@@ -214,14 +214,16 @@ class _Evidence:
 def _describe(
     actual: torch.Tensor, expected: Any, decision: Decision, comparison: Comparison | None = None
 ) -> Row:
+    figures = None
+    if comparison is not None:
+        figures = metrics.measure(comparison.actual, comparison.expected, comparison.dtype)
     return Row(
         status=decision.status,
         message=decision.message,
         bench_dtype=str(getattr(expected, "dtype", torch.float64)),
         device_dtype=str(actual.dtype),
         shape=str(tuple(actual.shape)),
-        metrics=comparison
-        and metrics.measure(comparison.actual, comparison.expected, comparison.dtype),
+        metrics=figures,
         error_to_allowed=decision.error_to_allowed,
     )
 

@@ -54,7 +54,8 @@ def _measure_block(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     count, limits = np.count_nonzero, _LIMITS.get(dtype, _SINGLE)
     finite = np.isfinite(a) & np.isfinite(nearest)
-    alike = wrong = 0
+    alike: Any = 0
+    wrong: Any = 0
     if not finite.all():  # These are right if they match, and take no part in the other figures.
         alike = count(((a == nearest) | (np.isnan(a) & np.isnan(nearest))) & ~finite)
         wrong = a.size - count(finite) - alike

@@ -51,7 +51,9 @@ def truncation(comparison: Comparison) -> Decision | None:
     cut = (expected / spacing).trunc() * spacing
     lost = (expected - cut).abs() / spacing
     # A value just short of a representable one may reach it in the kernel's own float32.
-    clear = (expected.abs() > formats.number_format(comparison.dtype).smallest_normal) & (lost < 0.9999)
+    clear = (expected.abs() > formats.number_format(comparison.dtype).smallest_normal) & (
+        lost < 0.9999
+    )
     if not varied(expected[clear & (lost > 0.55)], _TELLING_ELEMENTS):
         return None
     if (comparison.actual == cut)[clear].double().mean() < _NEARLY_ALL:

@@ -54,7 +54,7 @@ def decide(comparison: Comparison, excused: torch.Tensor, evidence: Evidence) ->
         allowed = torch.maximum(deviation * DEVIATIONS_ALLOWED + number.floor, least)
         excess = error / allowed
         bulk, cause = _bulk(comparison, error, allowed / DEVIATIONS_ALLOWED, deviation)
-        if max(bulk, excess.max()) <= 1:
+        if max(bulk, float(excess.max())) <= 1:
             return Decision(Status.PASS, float(excess.max()))
         if round_ and bulk > _BULK_BEYOND_DOUBT:
             break

@@ -1,4 +1,4 @@
-"""Which files a TLS folder holds. Kept apart from their checks, so the job loads no cryptography."""
+"""Which files a TLS folder holds. Apart from their checks, so the job loads no cryptography."""
 
 from pathlib import Path
 from typing import Literal

@@ -16,7 +16,7 @@ TRAINING = """
             optimizer.zero_grad()
 
     def report():
-        print(hashlib.sha256(model[0].weight.detach().numpy().tobytes()).hexdigest())
+        print(hashlib.sha256(next(model.parameters()).detach().numpy().tobytes()).hexdigest())
 """
 
 

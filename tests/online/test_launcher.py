@@ -71,7 +71,8 @@ def test_spawned_ranks_learn_their_number_late(serve, tmp_path):
 
         def main(rank):
             model = torch.nn.Linear(2, 2)
-            torch.distributed.init_process_group("gloo", "file://{tmp_path}/meet", rank=rank, world_size=2)
+            meeting = "file://{tmp_path}/meet"
+            torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
             model(torch.ones(rank + 1, 2))
             torch.distributed.destroy_process_group()
 
@@ -122,15 +123,18 @@ def test_a_job_that_never_computes_is_remarked_on(shared_server, tmp_path):
 def test_a_compiled_job_stays_compiled(shared_server, job):
     path = job(
         "graphs = []",
-        "model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)",
-        "train(4)",
+        "backend = lambda graph, inputs: graphs.append(graph) or graph",
+        "eager = model",
+        "model = torch.compile(lambda x: eager(x), backend=backend, fullgraph=True)",
+        "train(12)",
+        "model = eager",
         "report()",
         "print(len(graphs))",
     )
     process, results = shared_server.check(path, "--coverage", "all")
     weights, graphs = process.stdout.split()
     assert weights == run("python", path).stdout.split()[0] and 1 <= int(graphs) <= 2
-    assert sorted(set(results.steps_of("aten.addcdiv_.default"))) == [0, 1, 2, 3]
+    assert sorted(set(results.steps_of("aten.addcdiv_.default"))) == list(range(12))
     assert notices(process) == results.blamed == []
 
 

@@ -55,7 +55,7 @@ def _forward(a: Arguments) -> list[Any]:
 
 def _backward(a: Arguments) -> list[Any]:
     """It uses the saved output and logsumexp as given, so a fault in forward stays there."""
-    grad = a.get("grad_out", a.get("grad_out_"))
+    grad = a.grad_out if "grad_out" in a else a.grad_out_
     scores = _scores(a)
     # Multiplying by one stands for their rounding: a kernel may as well compute them again.
     saved_sums = a.logsumexp.flatten(2)[..., : scores.shape[-2], None] * 1.0

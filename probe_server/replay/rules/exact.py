@@ -1,4 +1,4 @@
-"""Operators that move, select or compare values. They round at most once, so they have one answer."""
+"""Operators that move, select or compare values. They round at most once, and have one answer."""
 
 from typing import Any
 

@@ -88,7 +88,8 @@ def _multinomial(a: Arguments) -> Law:
         if not a.replacement:
             gone = (drawn[:, None, :] <= bound[:, :, None]) * taken[:, None, :]
             below = below - gone.tril(-1).sum(-1)
-        return (below / (totals[:, -1:] - taken.cumsum(-1) + taken)).reshape(x.shape)
+        left = totals[:, -1:] - taken.cumsum(-1) + taken
+        return torch.reshape(below / left, x.shape)
 
     return Law(cdf, shape, whole=True)
 

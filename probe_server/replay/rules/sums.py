@@ -1,5 +1,7 @@
 """Operators that are plain sums. Their allowance follows from the terms, with no trial runs."""
 
+import math
+
 from probe_server.replay.rule import Rule, Sum, each
 from probe_server.replay.schemas import Arguments
 
@@ -13,8 +15,8 @@ def _window(a: Arguments) -> int:
     """An upper bound for pooling and resampling, whose weights hide the count."""
     first = a.tensors()[0]
     if kernel := a.get("kernel_size"):
-        return int(max(kernel)) ** (first.dim() - 2 if first.dim() > 3 else 2)
-    return int(first[(0,) * min(first.dim(), 1)].numel()) if first.numel() else 1
+        return int(max(kernel) ** max(first.dim() - 2, 2))
+    return math.prod(first.shape[2:] if first.dim() > 3 else first.shape[1:])
 
 
 # A matrix unit never rounds a product, but a kernel may round the product before it adds a bias.

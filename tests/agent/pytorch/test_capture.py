@@ -18,7 +18,8 @@ def test_every_call_is_accounted_for(checked):
         torch.ones(3, device="meta")
         sparse.sin()
     assert agent.results.summary["counts"] == {
-        "pass": 2, "warning": 0, "error": 0, "skip": 1, "not_sampled": 2, "not_computing": 3, "lost": 0
+        "pass": 2, "warning": 0, "error": 0, "skip": 1, "not_sampled": 2,
+        "not_computing": 3, "lost": 0
     }  # fmt: skip
     (reason,) = agent.results.summary["reasons"]["skip"]
     assert reason.startswith("aten.sin.default: sparse")
