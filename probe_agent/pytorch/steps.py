@@ -42,11 +42,11 @@ class StepWatcher:
 
     @property
     def awaits_graph(self) -> bool:
-        """Whether, for lack of a module hook, only a growing autograd graph can show the next step."""
+        """Whether, with no module hook, only a growing autograd graph can show the next step."""
         return self._updated and not self._has_modules
 
     def before_api(self, function: Any, args: Any) -> None:
-        """With no module hook to tell, begin the next step at the first sign of a forward pass."""
+        """With no module hook, begin the next step at the first sign of a forward pass."""
         if (
             self.awaits_graph
             and self._usable()

@@ -36,6 +36,8 @@ class _Worker:
                 [sys.executable, "-c", start.format(f"{__package__}.worker"), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
+                # Without huge pages, a replay spends half its time touching fresh memory.
+                env={"THP_MEM_ALLOC_ENABLE": "1", **os.environ},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C asks the server to finish, which needs them.
             )

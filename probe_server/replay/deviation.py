@@ -13,20 +13,21 @@ from probe_server.replay.summation import Arithmetic
 class Deviations:
     """An estimate that is refined on demand, since most outputs pass on a rough one.
 
-    With `only`, a mask over an elementwise call's outputs, the other elements are left at zero.
+    For an elementwise call, `only` may give its shape and the flat indices that will be asked for.
     """
 
     def __init__(
-        self, replay: Replay, expected: list[Any], ordered: bool, only: torch.Tensor | None = None
+        self,
+        replay: Replay,
+        expected: list[Any],
+        ordered: bool,
+        only: tuple[torch.Size, torch.Tensor] | None = None,
     ) -> None:
         self._replay = replay
         self._expected = expected
         self._only = only
         self._arithmetic = Arithmetic(replay.working_dtype, replay.precision, ordered)
-        self._arguments = replay.arguments
-        if only is not None:
-            self._arguments = self._arguments.mapped(self._picked)
-        self._arguments = self._arguments.mapped(formats.converted)
+        self._arguments = replay.arguments.mapped(lambda v: formats.converted(self._picked(v)))
         self._noise = Noise(self._arithmetic)
         self._baseline: list[Any] = []
         self._squares: list[Any] = [None] * len(expected)
@@ -47,26 +48,24 @@ class Deviations:
         """Whether assuming the least favourable order of sums would change the estimate."""
         return self._derived is not None or self._noise.met_linear_operator
 
-    def of(self, output: int, trials: int) -> torch.Tensor:
-        """Return the deviation of `output`, from `trials` or more disturbed runs if need be."""
-        expected = self._expected[output]
+    def of(self, output: int, indices: torch.Tensor, trials: int) -> torch.Tensor:
+        """Return the deviations at flat `indices`, from `trials` or more runs if need be."""
         if self._derived is not None:
-            last_rounding = expected.abs().nan_to_num(0, 0, 0) * self._arithmetic.working
-            return torch.hypot(self._derived[output], last_rounding)
+            size = self._expected[output].take(indices).abs().nan_to_num(0, 0, 0)
+            return torch.hypot(self._derived[output].take(indices), size * self._arithmetic.working)
         if not self._baseline:
             self._find_baseline()
         while self._trials < trials:
             self._add_trial()
-        deviation = torch.zeros(expected.shape, dtype=torch.float64)
-        if (squares := self._squares[output]) is not None:
-            where = ... if self._only is None else self._only
-            deviation[where] = (squares / self._trials).sqrt()
-        return deviation
+        if (squares := self._squares[output]) is None:
+            return torch.zeros(len(indices), dtype=torch.float64)
+        return torch.sqrt((squares if self._only else squares.take(indices)) / self._trials)
 
     def _picked(self, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor) or self._only is None or leaf.numel() == 1:
+        if not isinstance(leaf, torch.Tensor) or self._only is None or leaf.numel() <= 1:
             return leaf
-        return leaf.expand(self._only.shape)[self._only] if leaf.numel() else leaf
+        shape, indices = self._only
+        return leaf.expand(shape)[torch.unravel_index(indices, shape)]
 
     def _run(self, trial: int) -> list[Any]:
         outputs = self._noise.trial(trial, self._replay.evaluate, self._arguments)

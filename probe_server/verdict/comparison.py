@@ -1,5 +1,7 @@
 """One output beside its reference, and the words for how they differ."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +26,8 @@ class Comparison:
     expected: torch.Tensor
     dtype: torch.dtype
     before: torch.Tensor | None = None
+    # For a part of an output: the output's shape, and the flat indices of the part's elements.
+    origin: tuple[torch.Size, torch.Tensor] | None = None
 
     @cached_property
     def nearest(self) -> torch.Tensor:
@@ -34,17 +38,31 @@ class Comparison:
     def right(self) -> torch.Tensor:
         return same(self.actual, self.nearest)
 
+    def part(self, indices: torch.Tensor) -> Comparison:
+        actual, expected = self.actual.take(indices), self.expected.take(indices)
+        return Comparison(actual, expected, self.dtype, origin=(self.actual.shape, indices))
+
+    def matching(self, other: object) -> torch.Tensor | None:
+        """Return the elements of another version of the whole output that match these."""
+        shape, indices = self.origin or (self.actual.shape, None)
+        if not isinstance(other, torch.Tensor) or other.shape != shape:
+            return None
+        return (other if indices is None else other.take(indices)).to(self.actual.dtype)
+
     def describe(
         self, cause: str, excess: torch.Tensor, allowed: torch.Tensor | None = None
     ) -> str:
         """`excess` is each element's error over its allowance, so that above 1 it is off."""
-        flat = int(excess.argmax())
-        index = [int(i) for i in torch.unravel_index(torch.tensor(flat), excess.shape)]
-        actual, expected = self.actual.flatten()[flat].item(), self.expected.flatten()[flat].item()
-        allowance = 0.0 if allowed is None else allowed.flatten()[flat].item()
+        worst = excess.argmax()
+        shape, indices = self.origin or (excess.shape, None)
+        index = torch.unravel_index(worst if indices is None else indices[worst], shape)
+        actual, expected = (
+            _number(side.take(worst).item()) for side in (self.actual, self.expected)
+        )
+        allowance = 0.0 if allowed is None else allowed.take(worst).item()
         return (
-            f"{cause}: {int((excess > 1).sum()):,} of {excess.numel():,} elements are off; "
-            f"worst at {index}: actual {_number(actual)}, expected {_number(expected)}, "
+            f"{cause}: {int((excess > 1).sum()):,} of {shape.numel():,} elements are off; "
+            f"worst at {[int(i) for i in index]}: actual {actual}, expected {expected}, "
             f"allowed error {allowance:.3g}"
         )
 

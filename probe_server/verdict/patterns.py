@@ -6,7 +6,6 @@ from probe_server.replay import formats
 from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.outcome import Status
 
-_SAMPLE = 4096
 # Rounding to nearest agrees with truncation on none of the telling elements. With 32 of them, even
 # a kernel whose errors were coin flips would do so by chance once in 10^8.
 _TELLING_ELEMENTS = 32
@@ -14,9 +13,8 @@ _NEARLY_ALL = 0.98
 
 
 def varied(values: torch.Tensor, count: int) -> bool:
-    """Tell whether `values`, which are flat, hold at least `count` different magnitudes."""
-    sample = values[:: max(values.numel() // _SAMPLE, 1)]
-    return bool(sample.abs().unique().numel() >= count)
+    """Tell whether `values` hold at least `count` different magnitudes."""
+    return bool(values.abs().unique().numel() >= count)
 
 
 def lost_write(comparison: Comparison) -> Decision | None:
@@ -25,8 +23,6 @@ def lost_write(comparison: Comparison) -> Decision | None:
     if before is None or before.shape != actual.shape:
         return None
     unchanged = actual == before
-    if not (unchanged & ~comparison.right).any():
-        return None
     number = formats.number_format(comparison.dtype)
     # An honest kernel can miss a change of up to two roundings: a factor's, and the result's.
     visible = comparison.expected.abs() * (3 * number.unit) + number.floor
@@ -41,23 +37,28 @@ def lost_write(comparison: Comparison) -> Decision | None:
     return Decision(Status.ERROR, float(missed.max()), message)
 
 
-def truncation(comparison: Comparison) -> Decision | None:
+def truncation(comparison: Comparison, sample: torch.Tensor) -> Decision | None:
     """Cutting off the low bits errs by less than two roundings, but always towards zero."""
-    unit = formats.number_format(comparison.dtype).unit
-    if unit <= formats.SINGLE_UNIT or comparison.actual.is_complex() or comparison.right.all():
+    number = formats.number_format(comparison.dtype)
+    if number.unit <= formats.SINGLE_UNIT or comparison.actual.is_complex():
         return None
-    expected = comparison.expected
-    spacing = torch.exp2(expected.abs().log2().floor()) * (2 * unit)
-    cut = (expected / spacing).trunc() * spacing
-    lost = (expected - cut).abs() / spacing
+    part = comparison.part(sample)
+    cut, lost, _ = _truncated(part)
     # A value just short of a representable one may reach it in the kernel's own float32.
-    clear = (expected.abs() > formats.number_format(comparison.dtype).smallest_normal) & (
-        lost < 0.9999
-    )
-    if not varied(expected[clear & (lost > 0.55)], _TELLING_ELEMENTS):
+    clear = (part.expected.abs() > number.smallest_normal) & (lost < 0.9999)
+    if (part.actual == cut)[clear].double().mean() < _NEARLY_ALL:
         return None
-    if (comparison.actual == cut)[clear].double().mean() < _NEARLY_ALL:
+    if not varied(part.expected[clear & (lost > 0.55)], _TELLING_ELEMENTS):
         return None
+    cut, lost, spacing = _truncated(comparison)
     excess = (2 * lost * (comparison.actual == cut)).nan_to_num(0)
     message = comparison.describe("truncated instead of rounded", excess, spacing / 2)
     return Decision(Status.ERROR, float(excess.max()), message)
+
+
+def _truncated(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the truncated reference, the share of the spacing that it loses, and the spacing."""
+    expected, unit = comparison.expected, formats.number_format(comparison.dtype).unit
+    spacing = torch.exp2(expected.abs().log2().floor()) * (2 * unit)
+    cut = (expected / spacing).trunc() * spacing
+    return cut, (expected - cut).abs() / spacing, spacing

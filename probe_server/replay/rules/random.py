@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from probe_server.replay.formats import converted
 from probe_server.replay.rule import Law, NotJudged, Rule, always, each
 from probe_server.replay.schemas import Arguments
 
@@ -158,7 +159,8 @@ RULES = [
         "randperm",
         Rule(
             exact=always,
-            reference=lambda a: torch.arange(a.n, dtype=a.get("dtype") or torch.int64),
+            prepare=_observing,
+            reference=lambda a: torch.arange(a.n).to(converted(a.observed[0].dtype)),
             invariant=lambda a, outputs: [outputs[0].sort().values],
         ),
     ),

@@ -1,0 +1,103 @@
+"""What can be found out about one replay. Everything here has a cost, so it is done on demand."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from probe_server.replay import formats
+from probe_server.replay.deviation import Deviations
+from probe_server.replay.replay import Replay
+from probe_server.verdict.comparison import Comparison, same
+
+# Where an operator has jumps, two results this close have landed on the same side.
+_SAME_SIDE_UNITS = 4
+
+
+class Evidence:
+    def __init__(
+        self, replay: Replay, device: torch.device, on_progress: Callable[[], None]
+    ) -> None:
+        self.reference = replay.expected(device)
+        self._replay = replay
+        self._on_progress = on_progress
+        self._deviations: dict[bool, Deviations] = {}
+
+    def comparable(self, outputs: list[Any]) -> list[Any]:
+        replay = self._replay
+        arguments = replay.wide_arguments() if replay.rule.invariant else replay.arguments
+        return replay.comparable(arguments, outputs)
+
+    @cached_property
+    def expected(self) -> list[Any]:
+        return self.comparable(self.reference)
+
+    @cached_property
+    def witness(self) -> list[Any] | None:
+        """What the server's CPU gives at the call's own precision."""
+        return self._replay.witness(torch.device("cpu"))
+
+    def seconded(self, index: int, comparison: Comparison, units: float = 0) -> torch.Tensor:
+        """Mark the elements that the witness also gives, to within `units` of rounding."""
+        return self._agreement(self.witness, index, comparison, units)
+
+    def excuses(self, index: int, part: Comparison) -> tuple[torch.Tensor, torch.Tensor]:
+        """Mark the elements that differ for an honest reason, and those that overflowed."""
+        excused = overflowed = torch.zeros(part.actual.shape, dtype=torch.bool)
+        if self._replay.rule.jumps:
+            excused = self.seconded(index, part, _SAME_SIDE_UNITS)
+        odd = ~(part.actual.isfinite() & part.nearest.isfinite()) & ~part.right
+        if odd.any():
+            # What comes of an overflow on the way, or of a NaN or infinity that was put in,
+            # depends on the formula. It is no fault if float32 on the server gives the same.
+            alike = odd & self._agreement(self._in_single, index, part, 0)
+            if all(formats.converted(t).isfinite().all() for t in self._replay.arguments.tensors()):
+                overflowed = alike
+            else:
+                alike |= odd & ~part.actual.isfinite() & ~part.nearest.isfinite()
+            excused = excused | alike
+        return excused, overflowed
+
+    def deviations(
+        self, index: int, part: Comparison, trials: tuple[int, ...]
+    ) -> Iterator[torch.Tensor]:
+        """Yield ever better estimates of the deviation of each element of `part`."""
+        assert part.origin is not None
+        if self._replay.elementwise:  # The trials need only these elements.
+            source = Deviations(self._replay, self.expected, ordered=False, only=part.origin)
+        else:
+            source = self._whole(ordered=False)
+        for count in trials if source.needs_trials else trials[:1]:
+            self._on_progress()
+            yield source.of(index, part.origin[1], count)
+
+    def deviation_in_worst_order(
+        self, index: int, part: Comparison, trials: int
+    ) -> torch.Tensor | None:
+        """Return None if the order of sums makes no further difference."""
+        assert part.origin is not None
+        if self._replay.elementwise or not self._whole(ordered=False).depends_on_order:
+            return None
+        return self._whole(ordered=True).of(index, part.origin[1], trials)
+
+    @cached_property
+    def _in_single(self) -> list[Any] | None:
+        return self._replay.in_single()
+
+    def _whole(self, ordered: bool) -> Deviations:
+        if ordered not in self._deviations:
+            self._deviations[ordered] = Deviations(self._replay, self.expected, ordered)
+        return self._deviations[ordered]
+
+    def _agreement(
+        self, outputs: list[Any] | None, index: int, comparison: Comparison, units: float
+    ) -> torch.Tensor:
+        other = comparison.matching(outputs and self.comparable(outputs)[index])
+        if other is None:
+            return torch.zeros(comparison.actual.shape, dtype=torch.bool)
+        agrees = same(comparison.actual, formats.rounded(other, comparison.dtype))
+        if units:
+            bound = other.abs() * (units * formats.number_format(comparison.dtype).unit)
+            agrees |= (comparison.actual - other).abs() < bound
+        return agrees

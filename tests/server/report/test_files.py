@@ -1,0 +1,83 @@
+import pytest
+
+from probe_proto.call import Site
+from probe_server.report.ledger import Ledger, Start
+from probe_server.report.rank_files import RankFiles
+from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
+from tests.processes import Results
+
+PASS, SKIP, WARNING, ERROR = (
+    Row(status, status.value.lower(), metrics=Metrics()) for status in Status
+)
+
+
+@pytest.fixture
+def files(tmp_path):
+    files = RankFiles(tmp_path, "20260101000000", 0, three_way=True)
+    yield files
+    files.close()
+
+
+def test_an_api_gets_the_worst_verdict_when_its_step_ends(files, tmp_path):
+    files.add("s", "aten.a.default", Site(3, "Torch.f.0"), [PASS, SKIP])
+    files.add("s", "aten.b.default", Site(3, "Torch.f.0", backward=True), [ERROR])
+    files.add("s", "aten.c.default", Site(3, "Torch.f.0", backward=True), [WARNING])
+    results = Results(tmp_path)
+    assert [row["API Name"].removeprefix("Torch.f.0.") for row in results.details()] == [
+        "forward.output.0", "forward.output.1", "backward.output.0", "backward.output.1"
+    ]  # fmt: skip
+    assert results.results() == []
+    files.end_step("s")
+    (row,) = results.results()
+    assert list(row.values())[:5] == [
+        "Torch.f.0", "SKIP", "error",
+        "forward, aten.a.default: skip | backward, aten.b.default: error", "3",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("ours", "sample"),
+    [
+        ("accuracy_checking_result", "acc_check/*result*"),
+        ("accuracy_checking_details", "acc_check/*details*"),
+        ("api_precision_compare_result", "api_precision_compare/*_result_*"),
+        ("api_precision_compare_details", "api_precision_compare/*_details_*"),
+    ],
+)
+def test_msprobes_columns_come_first(files, tmp_path, cases, ours, sample):
+    (theirs,) = (cases.parent / "samples" / "msprobe-26.2.0").glob(sample)
+    header = theirs.read_bytes().partition(b"\r\n")[0]
+    assert next(tmp_path.glob(f"{ours}_*")).read_bytes().startswith(header + b",Step,Module,Source")
+
+
+def test_three_way_rows(files, tmp_path):
+    verdict = ThreeWay(Status.ERROR, "双千指标法", {"双千指标": 0.5})
+    files.add("s", "aten.a.default", Site(api="Torch.f.0"), [Row(Status.PASS, three_way=verdict)])
+    files.end_step("s")
+    (detail,) = Results(tmp_path).table("api_precision_compare_details")
+    assert (detail["双千指标"], detail["比对结果"], detail["比对算法"]) == (
+        "0.5",
+        "error",
+        "双千指标法",
+    )
+    assert (
+        Results(tmp_path).table("api_precision_compare_result")[0]["Forward Test Success"]
+        == "error"
+    )
+
+
+def test_a_finding_shows_its_first_error_and_counts_its_warnings():
+    ledger = Ledger()
+    for rank, step, row in (0, 1, WARNING), (2, 5, ERROR), (1, 4, ERROR), (0, 6, PASS):
+        start = ledger.starts.setdefault(str(rank), Start(rank, "", finished=True))
+        ledger.add(start, "aten.a.default", Site(step, module=f"m{step}"), [row])
+    (finding,) = ledger.summary("job")["findings"]
+    keys = ("status", "count", "ranks", "first_step", "module")
+    assert [finding[key] for key in keys] == ["error", 3, [0, 1, 2], 1, "m4"]
+    assert ledger.exit_status == 1
+
+
+def test_only_skips_are_no_success():
+    ledger = Ledger()
+    ledger.add(Start(0, ""), "npu.a.default", Site(), [SKIP])
+    assert ledger.exit_status == 3

@@ -1,0 +1,164 @@
+"""Kernels that differ from the CPU's, or inputs that are hard, must raise no alarm."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from benchmarks.scorecard.recorder import record, rows_of
+from benchmarks.scorecard.second_device import second_device
+
+aten = torch.ops.aten
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+N = 1 << 20
+TERMS = {
+    "mixed": lambda n: torch.randn(n),
+    "positive": lambda n: torch.rand(n),
+    "equal": lambda n: torch.full((n,), 0.1),
+    "sorted": lambda n: torch.randn(n).sort().values,
+    "one large": lambda n: torch.cat([torch.ones(1), torch.full((n - 1,), 4e-8)]),
+}
+
+
+def one_by_one(terms):
+    return torch.tensor(np.cumsum(terms.numpy(), dtype=np.float32)[-1])
+
+
+@pytest.mark.parametrize("length", [50, 4096, N])
+@pytest.mark.parametrize("terms", TERMS)
+def test_a_sum_in_any_order(verdict, terms, length):
+    x = TERMS[terms](length)
+    lanes = lambda x: sum(map(one_by_one, x[: length // 2 * 2].view(-1, 2).t()))  # noqa: E731
+    for kernel in (one_by_one, lambda x: one_by_one(x.flip(0)), lanes):
+        assert verdict(aten.sum.default, x, kernel=kernel).status == "pass"
+    assert verdict(torch.linalg.vector_norm, x).status == "pass"
+
+
+@pytest.mark.parametrize("terms", TERMS)
+def test_a_long_product_term_by_term(terms):
+    left, right = torch.stack([TERMS[terms](4096) for _ in range(8)]), torch.ones(4096, 8)
+    (call,) = record(lambda: left @ right, second_device)
+    assert rows_of(call)[0].status != "error"
+
+
+FUNCTIONS = [
+    lambda x: x.softmax(-1),
+    lambda x: x.log_softmax(-1),
+    lambda x: functional.layer_norm(x, x.shape[-1:]),
+    lambda x: functional.gelu(x),
+    lambda x: functional.silu(x),
+    lambda x: functional.softplus(x),
+    lambda x: x.tanh() * x.sigmoid(),
+    lambda x: x.lerp(x.flip(0), 0.9),
+    lambda x: x.add(x.flip(0), alpha=-0.3),
+    lambda x: x.var(-1),
+    lambda x: x @ x.t(),
+    lambda x: x.cumsum(-1),
+]
+
+
+@given(
+    function=st.sampled_from(FUNCTIONS),
+    dtype=st.sampled_from(DTYPES),
+    scale=st.sampled_from([1e-6, 1e-2, 1, 30]),
+    shift=st.sampled_from([0, 5]),
+    seed=st.integers(0, 1000),
+)
+def test_another_formula_on_any_input(function, dtype, scale, shift, seed):
+    torch.manual_seed(seed)
+    x = ((torch.randn(24, 40) + shift) * scale).to(dtype).requires_grad_()
+
+    def forward_and_backward():
+        result = function(x)
+        result.backward(torch.randn_like(result))
+
+    rows = [row for call in record(forward_and_backward, second_device) for row in rows_of(call)]
+    assert [row.message for row in rows if row.status in ("error", "SKIP")] == []
+
+
+def test_ties_may_break_either_way(verdict):
+    x = torch.randint(3, (6, 20)).float()
+
+    def from_the_end(x, k):
+        values, indices = x.flip(-1).topk(k)
+        return values, 19 - indices
+
+    assert verdict(aten.topk.default, x, 9, kernel=from_the_end).status == "pass"
+    last = lambda x, dim: 19 - x.flip(dim).argmax(dim)  # noqa: E731
+    assert verdict(aten.argmax.default, x, 1, kernel=last).status == "pass"
+
+
+def test_a_repeated_index_may_keep_either_value(verdict):
+    arguments = torch.zeros(3), [torch.tensor([1, 1, 2])], torch.tensor([4.0, 5.0, 6.0])
+    assert (
+        verdict(aten.index_put, *arguments, kernel=lambda *a: torch.tensor([0.0, 4, 6])).status
+        == "pass"
+    )
+    assert (
+        verdict(aten.index_put, *arguments, kernel=lambda *a: torch.tensor([0.0, 4, 5])).status
+        == "error"
+    )
+
+
+def test_singular_vectors_may_change_sign(verdict):
+    def flipped(x, *flags):
+        left, values, right = torch.linalg.svd(x)
+        return -left, values, -right
+
+    assert verdict(aten._linalg_svd.default, torch.randn(5, 5), kernel=flipped).status == "pass"
+
+
+def test_a_scalar_may_be_rounded_before_a_comparison(verdict):
+    assert verdict(torch.eq, torch.tensor([0.1]), 0.1).status == "pass"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_masks_and_overflow(verdict, dtype):
+    x = torch.randn(2, 2, 8, 8).to(dtype)
+    for hidden in (-torch.inf, torch.finfo(dtype).min):
+        mask = torch.full((8, 8), hidden, dtype=dtype).triu()
+        assert verdict(functional.scaled_dot_product_attention, x, x, x, mask).status == "pass"
+        assert verdict(lambda m=mask: (x + m).softmax(-1)).status == "pass"
+    assert verdict(lambda: (x * 60).exp() - (x * 50).exp()).status == "pass"
+
+
+def test_an_overflow_on_the_way_is_a_warning(verdict):
+    assert verdict(torch.linalg.vector_norm, torch.full((4,), 1e30)).status == "warning"
+
+
+def test_shortened_float32_is_allowed_only_where_it_is_switched_on(verdict):
+    def tf32(a, b):
+        a, b = ((t.view(torch.int32) & -8192).view(torch.float32) for t in (a, b))
+        return a @ b
+
+    a, b = torch.randn(64, 512), torch.randn(512, 64)
+    assert (
+        verdict(aten.mm.default, a, b, kernel=tf32, flags={"matmul_fp32": "tf32"}).status == "pass"
+    )
+    assert (
+        verdict(aten.mm.default, a, b, kernel=tf32, flags={"conv_fp32": "hf32"}).status == "error"
+    )
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+@pytest.mark.parametrize(
+    ("optimizer", "options"),
+    [
+        ("Adam", {"amsgrad": True, "weight_decay": 0.1, "maximize": True}),
+        ("AdamW", {"lr": torch.tensor(1e-3)}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("SGD", {}),
+        ("Adagrad", {"lr_decay": 0.1, "weight_decay": 0.1}),
+    ],
+)
+def test_optimizers(verdict, kind, optimizer, options):
+    if kind == "foreach":
+        options = {key: value for key, value in options.items() if key != "lr"}
+    weights = [torch.nn.Parameter(torch.randn(size) / 100) for size in (300, 7, 1)]
+    stepper = getattr(torch.optim, optimizer)(weights, **options, **{kind: True})
+    for _ in range(3):
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        assert verdict(stepper.step).status == "pass"
