@@ -46,9 +46,11 @@ def truncation(comparison: Comparison, sample: torch.Tensor) -> Decision | None:
     cut, lost, _ = _truncated(part)
     # A value just short of a representable one may reach it in the kernel's own float32.
     clear = (part.expected.abs() > number.smallest_normal) & (lost < 0.9999)
-    if (part.actual == cut)[clear].double().mean() < _NEARLY_ALL:
+    telling = clear & (lost > 0.55)  # Rounding to nearest goes the other way.
+    matches = (part.actual == cut).double()
+    if any(matches[among].mean() < _NEARLY_ALL for among in (clear, telling)):
         return None
-    if not varied(part.expected[clear & (lost > 0.55)], _TELLING_ELEMENTS):
+    if not varied(part.expected[telling], _TELLING_ELEMENTS):
         return None
     cut, lost, spacing = _truncated(comparison)
     excess = (2 * lost * (comparison.actual == cut)).nan_to_num(0)

@@ -1,8 +1,12 @@
 """Operators that are plain sums. Their allowance follows from the terms, with no trial runs."""
 
 import math
+from itertools import pairwise
+from typing import Any
 
-from probe_server.replay.rule import Rule, Sum, each
+import torch
+
+from probe_server.replay.rule import NotJudged, Rule, Sum, each
 from probe_server.replay.schemas import Arguments
 
 
@@ -19,6 +23,34 @@ def _window(a: Arguments) -> int:
     return math.prod(first.shape[2:] if first.dim() > 3 else first.shape[1:])
 
 
+def _grouped(a: Arguments) -> torch.Tensor:
+    """The offsets cut whichever operands have no dimension for the groups."""
+    left, right = a.self, a.mat2
+    if a.bias is not None:
+        raise NotJudged("a grouped product with a bias is not checked")
+    if a.offs is None:
+        return torch.bmm(left, right)
+    groups = [slice(start, end) for start, end in pairwise([0, *a.offs.tolist()])]
+    if left.dim() == right.dim():
+        return torch.stack([left[:, group] @ right[group] for group in groups])
+    result: torch.Tensor = left.new_zeros(left.shape[-2], right.shape[-1])
+    for number, group in enumerate(groups):
+        if left.dim() == 2:
+            result[group] = left[group] @ right[number]
+        else:
+            result[:, group] = left[number] @ right[:, group]
+    return result
+
+
+def _within_groups(a: Arguments, outputs: list[Any]) -> list[Any]:
+    """What lies beyond the last group is left uninitialised."""
+    if a.self.dim() == a.mat2.dim():
+        return outputs
+    dim = a.self.dim() - 2
+    beyond = torch.arange(int(a.offs[-1]), outputs[0].shape[dim])
+    return [outputs[0].index_fill(dim, beyond, 0)]
+
+
 # A matrix unit never rounds a product, but a kernel may round the product before it adds a bias.
 _MATMUL = Rule(sum=Sum(_inner, "matmul", term_roundings=0.25))
 # Convolutions by im2col round each tap's partial result.
@@ -30,7 +62,15 @@ RULES = [
     *each("dot vdot mv addmv", Rule(sum=Sum(_inner, "matmul", term_roundings=1.0))),
     # These may be two products in a row, or one for each batch.
     *each("addbmm _trilinear", Rule(sum=Sum(unit="matmul", term_roundings=4.0))),
-    ("_grouped_mm", Rule(sum=Sum(unit="matmul", term_roundings=0.25))),
+    # The CPU has no float64 kernel for it.
+    (
+        "_grouped_mm",
+        Rule(
+            reference=_grouped,
+            invariant=_within_groups,
+            sum=Sum(unit="matmul", term_roundings=0.25),
+        ),
+    ),
     *each(
         """
         convolution _convolution convolution_backward convolution_overrideable

@@ -162,3 +162,16 @@ def test_optimizers(verdict, kind, optimizer, options):
         for weight in weights:
             weight.grad = torch.randn_like(weight)
         assert verdict(stepper.step).status == "pass"
+
+
+def test_results_that_are_nearly_all_exact_do_not_look_truncated(verdict):
+    x, y = torch.randn(16_000).half(), torch.zeros(16_000).half()
+    y[:200] = torch.randn(200)
+    assert verdict(torch.add, x, y).status == "pass"
+
+
+def test_a_grouped_product_with_rows_to_spare(verdict):
+    x, weights = torch.randn(24, 16, requires_grad=True), torch.randn(3, 16, 8, requires_grad=True)
+    ends, grad = torch.tensor([4, 4, 20], dtype=torch.int32), torch.randn(24, 8)
+    found = verdict(lambda: torch._grouped_mm(x, weights, ends).backward(grad))
+    assert (found.status, found.message.strip()) == ("pass", "")
