@@ -7,6 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.scorecard import models, opinfo, tasks
 
+_ALARMS = ["true error", "error", "warning", "SKIP"]
+
 
 def _each(function, items, jobs):
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), tasks.prepare) as pool:
@@ -60,7 +62,7 @@ def main():
         for task, found in _each(tasks.clean, [(*w, flags.device) for w in workloads], flags.jobs):
             groups[task[0]].update(status for _, status, _ in found)
             rows += found
-        _table("Model", groups, ["error", "warning", "SKIP"])
+        _table("Model", groups, _ALARMS)
     elif flags.part == "faults":
         for _, found in _each(tasks.faulty, workloads, flags.jobs):
             for kind, status, operator, where in found:
@@ -77,7 +79,7 @@ def main():
             if any(p in e.full_name for p in flags.only)
         ]
         rows = [row for _, found in _each(tasks.opinfo_entry, chosen, flags.jobs) for row in found]
-        _table("OpInfo", {"outputs": Counter(row[1] for row in rows)}, ["error", "warning", "SKIP"])
+        _table("OpInfo", {"outputs": Counter(row[1] for row in rows)}, _ALARMS)
         judged = {operator for operator, status, _ in rows if status != "SKIP"}
         print(f"{len(judged)} of {len({row[0] for row in rows})} operators judged")
     _list_alarms(rows)

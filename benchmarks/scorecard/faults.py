@@ -68,11 +68,15 @@ def _if_visible(call, honest, faulty, share=0.0):
     return _with_output(call, faulty.to(honest.dtype)) if moved.double().mean() > share else None
 
 
-def _rerun(call, change=lambda tensor, record: tensor, **replaced):
-    """Run the call again on changed inputs, and return its first output."""
+def rerun(call, *args, **kwargs):
+    return rerun_all(call, *args, **kwargs)[0]
+
+
+def rerun_all(call, change=lambda tensor, record: tensor, **replaced):
+    """Run the call again on changed inputs, and return its outputs."""
     operator = permitted.resolve(call.operator)
     if "workspace" in call.schema:  # It fits only the inputs that it was made for.
-        return main_output(call)
+        return [main_output(call)]
 
     def value(leaf):
         if isinstance(leaf, Tensor):
@@ -85,7 +89,7 @@ def _rerun(call, change=lambda tensor, record: tensor, **replaced):
     result = schemas.invoke(operator, arguments)
     if schemas.written(operator):
         result = arguments[schemas.written(operator)[0]]
-    return next(leaf for leaf in leaves(result) if leaf is not None)
+    return [leaf for leaf in leaves(result) if leaf is not None]
 
 
 def _normal(honest):
@@ -132,7 +136,7 @@ def strides_misread(call, honest):
             return tensor
         return torch.frombuffer(bytearray(record.data), dtype=tensor.dtype).reshape(tensor.shape)
 
-    return _if_visible(call, honest, _rerun(call, as_stored))
+    return _if_visible(call, honest, rerun(call, as_stored))
 
 
 @fault
@@ -144,7 +148,7 @@ def argument_ignored(call, honest):
         if name == "value" and "addc" not in call.operator:
             continue
         try:
-            faulty = _rerun(call, **{name: neutral[name]})
+            faulty = rerun(call, **{name: neutral[name]})
         except RuntimeError:
             continue
         if found := _if_visible(call, honest, faulty, share=0.1):
@@ -162,7 +166,7 @@ def lower_precision(call, honest):
 
     if honest.dtype != torch.float32:
         return None
-    return _if_visible(call, honest, shortened(_rerun(call, shortened)), share=0.1)
+    return _if_visible(call, honest, shortened(rerun(call, shortened)), share=0.1)
 
 
 @fault
@@ -188,7 +192,7 @@ def truncation(call, honest):
     if honest.dtype != torch.bfloat16 or "dtype" in call.kwargs:
         return None
     try:
-        wide = _rerun(call, lambda tensor, record: tensor.float()).float().contiguous()
+        wide = rerun(call, lambda tensor, record: tensor.float()).float().contiguous()
     except RuntimeError:
         return None
     faulty = (wide.view(torch.int32) & -65536).view(torch.float32).bfloat16()
@@ -236,7 +240,7 @@ def nan_swallowed(call, honest):
     poisoned.view(-1)[0] = torch.nan
     record = _packed(poisoned)
     call = replace(call, args=map_leaves(lambda v: record if v is first else v, call.args))
-    output = _rerun(call)
+    output = rerun(call)
     if len(list(leaves(call.result))) > 1 or not output.isnan().any():
         return None
     return _with_output(call, output.nan_to_num(0, torch.inf, -torch.inf))

@@ -76,7 +76,7 @@ def second_device(operator, args, kwargs):
     tensors = arguments.tensors()
     if not tensors or not tensors[0].is_floating_point() or not tensors[0].numel():
         return operator(*args, **kwargs)
-    if operator in _KERNELS and tensors[0].dim():
+    if operator in _KERNELS and tensors[0].dim() and tensors[0].dtype != torch.float64:
         return _KERNELS[operator](arguments)
     if "convolution" in schemas.base_name(operator):
         with torch.backends.mkldnn.flags(enabled=False):  # By im2col, and in float32.

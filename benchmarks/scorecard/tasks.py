@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from benchmarks.scorecard import faults, models, opinfo
+from benchmarks.scorecard import confirmation, faults, models, opinfo
 from benchmarks.scorecard.recorder import cpu, record, rows_of, status_of
 from benchmarks.scorecard.second_device import second_device
 from probe_server.replay import permitted
@@ -24,11 +24,16 @@ def _third_step(name, precision, device=cpu):
 
 
 def _judged(calls, where):
-    return [
-        (call.operator, row.status.value, f"{where} {row.device_dtype}{row.shape} {row.message}")
-        for call in calls
-        for row in rows_of(call)
-    ]
+    found = []
+    for call in calls:
+        for row in rows_of(call):
+            status, text = row.status.value, f"{where} {row.device_dtype}{row.shape} {row.message}"
+            if status == "error":
+                status = (
+                    "true error" if confirmation.excess(call) >= confirmation.FACTOR else status
+                )
+            found.append((call.operator, status, text))
+    return found
 
 
 def clean(task):
