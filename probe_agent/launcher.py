@@ -40,6 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         help="sample (the default) checks the first call of each operator with each set of "
         "shapes, strides and dtypes; all checks every call",
     )
+    add(
+        "--unit",
+        metavar="kernel|api",
+        help="kernel (the default) checks each kernel; api checks each call of a PyTorch function "
+        "as a whole, forward and backward, which also finds faults in wrappers and derivatives",
+    )
     add("--job-id", metavar="ID", help="names the job to the server (default: the scheduler's id)")
     add("--spool", metavar="DIR", help="where calls wait for a slow server (default: in TMPDIR)")
     add("--config", metavar="FILE", help="msprobe's config.json; flags override it")

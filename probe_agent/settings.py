@@ -19,6 +19,7 @@ from probe_proto.messages import DEFAULT_PORT
 from probe_proto.tls_folder import require_files
 
 COVERAGES = ("sample", "all")
+UNITS = ("kernel", "api")
 # How the launcher hands the settings to the processes of its job.
 SETTINGS_VARIABLE = "PROBE_AGENT_SETTINGS"
 
@@ -31,6 +32,7 @@ class Settings:
     ranks: Indices = field(default_factory=Indices)
     steps: Indices = field(default_factory=Indices)
     coverage: str = "sample"
+    unit: str = "kernel"
     scope: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     job_id: str = ""
@@ -67,8 +69,9 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
     for key in ("ranks", "steps"):
         if key in given:
             values[key] = Indices.parse(given[key], spell(key))
-    if "coverage" in given:
-        values["coverage"] = config.parse_choice(given["coverage"], COVERAGES, spell("coverage"))
+    for key, choices in (("coverage", COVERAGES), ("unit", UNITS)):
+        if key in given:
+            values[key] = config.parse_choice(given[key], choices, spell(key))
     values["job_id"] = str(given.get("job_id", ""))
     if len(values["job_id"]) > 200 or not values["job_id"].isprintable():
         raise UsageError(f"{spell('job_id')} must be printable text of at most 200 characters")

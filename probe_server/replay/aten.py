@@ -1,19 +1,17 @@
 """The template for ATen kernels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 
-from probe_proto.call import Call, Symbol, Tensor, leaves, map_leaves
-from probe_proto.torch_values import from_symbol, to_torch
-from probe_server.replay import formats, permitted, schemas
+from probe_proto.call import Call, leaves, map_leaves
+from probe_proto.torch_values import to_torch
+from probe_server.replay import formats, operands, permitted, schemas
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.rule import NotJudged, refusing
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 
@@ -24,48 +22,34 @@ _SCRATCH = ("workspace", "reserve", "reserveSpace")
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
 
 
-@dataclass(frozen=True)
-class _Operand:
-    before: Tensor
-    after: Tensor | None  # None if it was not written.
-
-
 def replays(call: Call) -> Iterator[Replay]:
     operator = permitted.resolve(call.operator)
     name = schemas.base_name(operator)
-    operands = _bind(operator, call)
+    given = _bind(operator, call)
     results = _new_results(operator, call.result)
     written = [*schemas.written(operator)]
     if "batch_norm" in name and "backward" not in name:
-        written += [key for key in _RUNNING_STATISTICS if operands.get(key) and key not in written]
+        written += [key for key in _RUNNING_STATISTICS if given.get(key) and key not in written]
     # An input that shares memory with a written argument may rightly change with it.
-    free = {o.before.storage for key in written for o in leaves(operands[key]) if o is not None}
+    free = operands.storages(given, [*written, *(key for key in _SCRATCH if key in given)])
     if name.startswith("_foreach_") or name in _FUSED_OPTIMIZERS:
         # One slot at a time, so that an optimizer's call needs no float64 copy of the whole model.
-        slots = max(len(value) for value in operands.values() if isinstance(value, list))
+        slots = max(len(value) for value in given.values() if isinstance(value, list))
         for slot in range(slots):
-            part = Arguments({key: _slot(key, value, slot) for key, value in operands.items()})
+            part = Arguments({key: _slot(key, value, slot) for key, value in given.items()})
             yield _replay(operator, call, part, results[slot : slot + 1], written, free)
     else:
-        yield _replay(operator, call, operands, results, written, free)
+        yield _replay(operator, call, given, results, written, free)
 
 
 def _bind(operator: Any, call: Call) -> Arguments:
     """Bind by the job's own schema, since the two sides may run different releases of torch."""
-    positions = count()
-
-    def operand(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return _Operand(leaf, call.writes.get(next(positions)))
-        return from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
-
     ours = theirs = operator._schema
     if call.schema and call.schema != str(ours):
         theirs = torch._C.parse_schema(call.schema)
     if len(call.args) > len(theirs.arguments):
         raise NotJudged("the call has more arguments than its schema")
-    given = dict(zip((p.name for p in theirs.arguments), call.args, strict=False))
-    given = {key: map_leaves(operand, value) for key, value in {**given, **call.kwargs}.items()}
+    given = operands.named(call, [parameter.name for parameter in theirs.arguments])
     if unknown := given.keys() - {parameter.name for parameter in ours.arguments}:
         raise NotJudged(f"the server's torch does not know its argument {min(unknown)}")
     return schemas.bind(operator, (), given)
@@ -80,7 +64,7 @@ def _new_results(operator: Any, result: Any) -> list[Any]:
 
 
 def _slot(key: str, value: Any, slot: int) -> Any:
-    if key == "scalars" and isinstance(value, _Operand):
+    if key == "scalars" and isinstance(value, operands.Operand):
         return to_torch(value.before)[slot : slot + 1]
     return value[slot : slot + 1] if isinstance(value, list) else value
 
@@ -88,7 +72,7 @@ def _slot(key: str, value: Any, slot: int) -> Any:
 def _replay(
     operator: Any,
     call: Call,
-    operands: Arguments,
+    given: Arguments,
     results: list[Any],
     written: list[str],
     free: set[int],
@@ -96,22 +80,11 @@ def _replay(
     name = schemas.base_name(operator)
     rule = rule_for(name)
     if torch.Tag.nondeterministic_seeded in operator.tags and not rule.reference:
-        raise NotJudged("it is random, and its distribution is not known to the server")
-    arguments = operands.mapped(lambda o: to_torch(o.before) if isinstance(o, _Operand) else o)
+        rule = refusing("it is random, and its distribution is not known to the server")
+    arguments = operands.values(given)
     if "pin_memory" in arguments:
         arguments["pin_memory"] = None
-    outputs = [Output(_tensor(result)) for result in results]
-    overwritten = []
-    for key in [*written, *(key for key in operands if key not in (*written, *_SCRATCH))]:
-        for operand, before in zip(leaves(operands[key]), leaves(arguments[key]), strict=True):
-            if not isinstance(operand, _Operand):
-                continue
-            if key in written:
-                outputs.append(Output(to_torch(operand.after) if operand.after else before, before))
-            elif operand.after and operand.before.storage not in free:
-                overwritten.append((key, Output(to_torch(operand.after), before)))
-    if rule.prepare:
-        arguments = rule.prepare(arguments, [output.actual for output in outputs])
+    outputs = operands.results(results) + operands.written(given, arguments, written)
     return Replay(
         name=name,
         rule=rule,
@@ -120,19 +93,9 @@ def _replay(
         outputs=outputs,
         working_dtype=_working_dtype(operator, arguments, outputs),
         precision=call.precision,
-        elementwise=_is_elementwise(operator, rule),
-        overwritten=overwritten,
+        elementwise=rule.elementwise or torch.Tag.pointwise in operator.tags,
+        overwritten=operands.overwritten(given, arguments, free),
     )
-
-
-def _tensor(result: Any) -> torch.Tensor | None:
-    if isinstance(result, Tensor):
-        return to_torch(result)
-    return torch.tensor(result) if isinstance(result, bool | int | float) else None
-
-
-def _is_elementwise(operator: Any, rule: Rule) -> bool:
-    return rule.elementwise or torch.Tag.pointwise in operator.tags
 
 
 def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -> torch.dtype:
@@ -141,12 +104,13 @@ def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -
     promotes = (
         torch.Tag.pointwise in operator.tags
         or torch.Tag.reduction in operator.tags
+        or schemas.base_name(operator).startswith("_foreach_")
         or "half_to_float" in arguments
+        or arguments.get("dtype") is not None
     )
     if not promotes or schemas.destinations(operator):
         tensors += arguments.tensors()
-    dtypes = [tensor.dtype for tensor in tensors if formats.holds_fractions(tensor)]
-    return max(dtypes, key=lambda dtype: formats.number_format(dtype).unit, default=torch.float32)
+    return formats.coarsest(tensors)
 
 
 def _run(operator: Any, written: list[str], arguments: Arguments) -> list[Any]:

@@ -1,5 +1,6 @@
 """Number formats, and values moved between them."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,12 @@ def number_format(dtype: torch.dtype) -> Format:
     flushed = info.smallest_normal < 1e-30
     floor = info.smallest_normal if flushed else info.smallest_normal * info.eps
     return Format(info.eps / 2, info.smallest_normal, info.max, floor)
+
+
+def coarsest(tensors: Iterable[object]) -> torch.dtype:
+    """Return the least precise floating dtype among `tensors`, or float32 if they have none."""
+    dtypes = [t.dtype for t in tensors if isinstance(t, torch.Tensor) and is_inexact(t.dtype)]
+    return max(dtypes, key=lambda dtype: number_format(dtype).unit, default=torch.float32)
 
 
 def converted(value: Any, real: torch.dtype = torch.float64) -> Any:

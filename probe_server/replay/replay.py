@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,13 @@ class Replay:
     precision: Mapping[str, str] = field(default_factory=dict)
     elementwise: bool = False
     overwritten: list[tuple[str, Output]] = field(default_factory=list)  # Inputs that changed.
+
+    def prepared(self) -> "Replay":
+        """Return it with what its rule adds to the arguments. Raises NotJudged."""
+        if self.rule.prepare is None:
+            return self
+        observed = [output.actual for output in self.outputs]
+        return replace(self, arguments=self.rule.prepare(self.arguments, observed))
 
     def wide_arguments(self) -> Arguments:
         return self.arguments.mapped(formats.converted)

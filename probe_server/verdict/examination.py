@@ -29,9 +29,7 @@ class Examination:
     def rows(self) -> list[Row]:
         judged = [index for index in range(len(self._replay.outputs)) if self._is_judged(index)]
         rows = [row for index in judged if (row := self._misshapen(index))]
-        if not rows:
-            rows = [self._row(i) for i in judged if self._evidence.expected[i] is not None]
-        return rows + [_overwritten(name, output) for name, output in self._replay.overwritten]
+        return rows or [self._row(i) for i in judged if self._evidence.expected[i] is not None]
 
     @cached_property
     def _actual(self) -> list[Any]:
@@ -151,6 +149,11 @@ def _describe(
         metrics=figures,
         error_to_allowed=decision.error_to_allowed,
     )
+
+
+def overwritten_inputs(replay: Replay) -> list[Row]:
+    """These need no reference, so they are found in a call that is skipped too."""
+    return [_overwritten(name, output) for name, output in replay.overwritten]
 
 
 def _overwritten(name: str, output: Output) -> Row:

@@ -6,7 +6,7 @@ from probe_proto.call import Call
 from probe_proto.errors import WireError
 from probe_server.replay import templates
 from probe_server.replay.rule import NotJudged
-from probe_server.verdict.examination import Examination
+from probe_server.verdict.examination import Examination, overwritten_inputs
 from probe_server.verdict.outcome import Method, Row, Status, skipped
 
 
@@ -15,16 +15,13 @@ def judge(call: Call, method: Method, on_progress: Callable[[], None] = lambda: 
     rows: list[Row] = []
     try:
         for replay in templates.replays(call):
-            rows += Examination(replay, method, on_progress).rows()
-    except NotJudged as reason:
-        rows += skipped(str(reason))
-    except WireError as error:
-        rows += skipped(f"the call cannot be read: {error}")
-    except MemoryError:
-        rows += skipped("the server ran out of memory in the replay")
-    except Exception as error:  # Our own failure must not read as the device's.
-        first_line = str(error).strip().partition("\n")[0][:200]
-        rows += skipped(f"the replay failed on the server: {type(error).__name__}: {first_line}")
+            try:
+                rows += Examination(replay.prepared(), method, on_progress).rows()
+            except Exception as error:
+                rows += skipped(_reason(error))
+            rows += overwritten_inputs(replay)
+    except Exception as error:
+        rows += skipped(_reason(error))
     rows = rows or skipped("it has no output that can be judged")
     if call.stray_bytes:
         first = rows[0]
@@ -32,3 +29,15 @@ def judge(call: Call, method: Method, on_progress: Callable[[], None] = lambda: 
         first.status, first.error_to_allowed = Status.ERROR, float("inf")
         first.message = f"{cause}; {first.message}" if first.message else cause
     return rows
+
+
+def _reason(error: Exception) -> str:
+    """Our own failure must not read as the device's."""
+    if isinstance(error, NotJudged):
+        return str(error)
+    if isinstance(error, WireError):
+        return f"the call cannot be read: {error}"
+    if isinstance(error, MemoryError):
+        return "the server ran out of memory in the replay"
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"the replay failed on the server: {type(error).__name__}: {first_line}"

@@ -60,7 +60,9 @@ def decide(comparison: Comparison, evidence: Evidence, index: int) -> Decision:
 def _sample(count: int) -> torch.Tensor:
     if count <= _SAMPLE:
         return torch.arange(count)
-    return torch.randint(count, (_SAMPLE,), generator=torch.Generator().manual_seed(0)).unique()
+    drawn = torch.randint(count, (_SAMPLE,), generator=torch.Generator().manual_seed(0))
+    distinct: torch.Tensor = drawn.unique()
+    return distinct
 
 
 def _least_allowance(comparison: Comparison) -> torch.Tensor:

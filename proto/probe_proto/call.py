@@ -84,6 +84,8 @@ class Call:
     precision: Mapping[str, str] = field(default_factory=dict)
     unreadable: str = ""
     stray_bytes: int = 0
+    outputs: Value = None
+    incoming: Value = None
 
     @property
     def inputs(self) -> list[Tensor]:

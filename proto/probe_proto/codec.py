@@ -29,6 +29,8 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
     for name, argument in call.kwargs.items():
         encoder.value(out.kwargs.add(name=_text(name)).value, argument)
     encoder.value(out.result, call.result)
+    encoder.value(out.outputs, call.outputs)
+    encoder.value(out.incoming, call.incoming)
     for position, tensor in call.writes.items():
         encoder.tensor(out.writes.add(position=position).after, tensor)
     out.buffers.extend(len(buffer) for buffer in encoder.buffers)
@@ -72,6 +74,8 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         precision=dict(source.precision),
         unreadable=source.unreadable,
         stray_bytes=source.stray_bytes,
+        outputs=_value(source.outputs, buffers),
+        incoming=_value(source.incoming, buffers),
     )
     if call.writes and max(call.writes) >= len(call.inputs):
         raise WireError("the call writes an argument that it does not have")

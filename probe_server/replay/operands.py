@@ -1,0 +1,75 @@
+"""A call's arguments with what each tensor held before and after, for any template to bind."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+
+from probe_proto.call import Call, Symbol, Tensor, leaves, map_leaves
+from probe_proto.torch_values import from_symbol, to_torch
+from probe_server.replay.replay import Output
+from probe_server.replay.schemas import Arguments
+
+
+@dataclass(frozen=True)
+class Operand:
+    before: Tensor
+    after: Tensor | None  # None if it was not written.
+
+
+def named(call: Call, names: Sequence[str]) -> Arguments:
+    """Return the arguments that `call` gave. `names` are those of the positional ones."""
+    positions = count()
+
+    def operand(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return Operand(leaf, call.writes.get(next(positions)))
+        return from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
+
+    return Arguments({**dict(zip(names, call.args, strict=False)), **call.kwargs}).mapped(operand)
+
+
+def values(operands: Arguments) -> Arguments:
+    """Return the arguments as they were before the call."""
+    return operands.mapped(lambda o: to_torch(o.before) if isinstance(o, Operand) else o)
+
+
+def storages(operands: Arguments, keys: Sequence[str]) -> set[int]:
+    return {o.before.storage for key in keys for o in leaves(operands[key]) if o is not None}
+
+
+def written(operands: Arguments, arguments: Arguments, keys: Sequence[str]) -> list[Output]:
+    """Return the tensors in the arguments `keys`, as outputs."""
+    return [
+        Output(to_torch(operand.after) if operand.after else before, before)
+        for key in keys
+        for operand, before in _tensors(operands[key], arguments[key])
+    ]
+
+
+def overwritten(
+    operands: Arguments, arguments: Arguments, free: Collection[int]
+) -> list[tuple[str, Output]]:
+    """Return the inputs that changed, other than those in the `free` storages."""
+    return [
+        (key, Output(to_torch(operand.after), before))
+        for key in operands
+        for operand, before in _tensors(operands[key], arguments[key])
+        if operand.after and operand.before.storage not in free
+    ]
+
+
+def results(result: Any) -> list[Output]:
+    def convert(leaf: Any) -> torch.Tensor | None:
+        if isinstance(leaf, Tensor):
+            return to_torch(leaf)
+        return torch.tensor(leaf) if isinstance(leaf, bool | int | float) else None
+
+    return [Output(tensor) for tensor in leaves(map_leaves(convert, result))]
+
+
+def _tensors(operand: Any, argument: Any) -> list[tuple[Operand, torch.Tensor]]:
+    pairs = zip(leaves(operand), leaves(argument), strict=True)
+    return [pair for pair in pairs if isinstance(pair[0], Operand)]
