@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from probe_proto.call import Call
-from probe_server.replay import aten
+from probe_server.replay import api, aten
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import NotJudged
 
 Template = Callable[[Call], Iterator[Replay]]
 
 # By the first word of the operator's name.
-TEMPLATES: dict[str, Template] = {"aten": aten.replays}
+TEMPLATES: dict[str, Template] = {"aten": aten.replays, **dict.fromkeys(api.FAMILIES, api.replays)}
 
 
 def replays(call: Call) -> Iterator[Replay]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from probe_proto.call import Buffer, Symbol, Tensor, memory_order, stored_shape
 from probe_proto.errors import WireError
 
 _CONSTANTS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
+_SLICE = re.compile(":".join([r"(-?\d{1,20})?"] * 3), re.ASCII)
 
 
 def read_elements(tensor: torch.Tensor) -> bytes:
@@ -62,6 +64,12 @@ def to_symbol(value: object) -> Symbol | None:
         return Symbol("device", str(value))
     if isinstance(value, torch._C.Generator):
         return Symbol("generator", "")
+    if value is Ellipsis:
+        return Symbol("ellipsis", "")
+    if isinstance(value, slice):
+        bounds = (value.start, value.stop, value.step)
+        if all(bound is None or isinstance(bound, int) for bound in bounds):
+            return Symbol("slice", ":".join("" if b is None else str(int(b)) for b in bounds))
     return None
 
 
@@ -71,6 +79,10 @@ def from_symbol(symbol: Symbol) -> Any:
         return torch.device("cpu")
     if symbol.kind == "generator":
         return None
+    if symbol.kind == "ellipsis":
+        return Ellipsis
+    if symbol.kind == "slice" and (bounds := _SLICE.fullmatch(symbol.name)):
+        return slice(*(int(bound) if bound else None for bound in bounds.groups()))
     # Not getattr, which would import any submodule that the name happens to match.
     constant = vars(torch).get(symbol.name)
     if not isinstance(constant, _CONSTANTS.get(symbol.kind, ())):
