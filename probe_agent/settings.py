@@ -22,6 +22,8 @@ COVERAGES = ("sample", "all")
 UNITS = ("kernel", "api")
 # How the launcher hands the settings to the processes of its job.
 SETTINGS_VARIABLE = "PROBE_AGENT_SETTINGS"
+# Names a file, by its absolute path, where the sidecar leaves the counts of its verdicts.
+OUTCOME_VARIABLE = "PROBE_AGENT_OUTCOME"
 
 
 @dataclass(frozen=True)

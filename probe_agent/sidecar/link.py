@@ -42,6 +42,8 @@ class Link:
     ) -> None:
         self.advanced = time.monotonic()  # When the server last got on, or had nothing to do.
         self.trouble: Diagnosis | None = None
+        self.counts: dict[str, int] = {}
+        self.errors: dict[str, str] = {}
         self._settings = settings
         self._credentials = credentials
         self._hello = hello
@@ -78,6 +80,7 @@ class Link:
         )
         try:
             for ack in check(self._uploads(welcomed, ended)):
+                self.counts, self.errors = dict(ack.counts), {**self.errors, **ack.errors}
                 self._backlog.release(ack.offset)
                 self.trouble = None
                 if (ack.offset, ack.progress) != self._last_ack:

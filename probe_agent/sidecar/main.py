@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from probe_agent import notices, ring
-from probe_agent.settings import Settings
+from probe_agent.settings import OUTCOME_VARIABLE, Settings
 from probe_agent.sidecar.backlog import Backlog
 from probe_proto import stream
 from probe_proto.call import Fate
@@ -124,7 +125,7 @@ class Sidecar:
             if self._told:
                 notices.say_once("recovered", "the server has answered, and has checked the calls")
             self._backlog.discard()
-            os._exit(0)
+            self._exit(delivered=True)
 
     def _tell(self, cause: str) -> None:
         if not self._told:
@@ -142,7 +143,7 @@ class Sidecar:
             stalled = f"the server at {self._settings.server} has stalled; look at its output"
             self._tell(trouble.text if trouble else stalled)
             self._backlog.leave(self._hello)
-            os._exit(0)  # Closing a channel to a frozen server can hang.
+            self._exit(delivered=False)
 
     def _keep_beating(self) -> None:
         while True:
@@ -156,4 +157,16 @@ class Sidecar:
             )
             self._ring.give_up()
             self._backlog.discard()
-            os._exit(1)
+            self._exit(delivered=False)
+
+    def _exit(self, delivered: bool) -> NoReturn:
+        if path := os.environ.get(OUTCOME_VARIABLE):
+            counts = dict.fromkeys(("pass", "warning", "error", "skip"), 0)
+            counts.update(self._link.counts if self._link else {})
+            errors = self._link.errors if self._link else {}
+            complete = delivered and not self._ring.tally()[Fate.SPOOL_FULL]
+            with contextlib.suppress(OSError):
+                Path(path).write_text(
+                    json.dumps({"counts": counts, "errors": errors, "complete": complete})
+                )
+        os._exit(0)  # Closing a channel to a frozen server can hang.

@@ -14,8 +14,16 @@ class ApiFilter:
     black: frozenset[str] = frozenset()
 
     def admits(self, api: str, operator: str) -> bool:
-        """`api` is like `Torch.linalg.norm.0`, and `operator` like `aten.mm.default`."""
-        names = {name.partition(".")[2].rpartition(".")[0] for name in (api, operator)}
+        """`api` is like `Torch.linalg.norm.0`, and `operator` like `aten.mm.default`.
+
+        A whole API's operator is like `Torch.linalg.norm`: its family has a capital, and it has
+        no overload to drop.
+        """
+        family, _, name = operator.partition(".")
+        names = {
+            api.partition(".")[2].rpartition(".")[0],
+            name if family[:1].isupper() else name.rpartition(".")[0],
+        }
         return not names & self.black and (not self.white or bool(names & self.white))
 
 

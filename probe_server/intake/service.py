@@ -105,13 +105,22 @@ class Service:
         inflow.connection = connection = object()
         reader, told = inflow.reader(), (inflow.acknowledged, self._pool.progress)
         receiving = asyncio.ensure_future(self._receive(inflow, reader, context, connection))
+        account, errors_told = inflow.job.ledger.starts[inflow.start], 0
+
+        def ack() -> Any:
+            nonlocal errors_told
+            errors, errors_told = list(account.errors.items())[errors_told:], len(account.errors)
+            return message("Ack")(
+                offset=told[0], progress=told[1], counts=account.counts, errors=dict(errors)
+            )
+
         try:
-            await context.write(message("Ack")(offset=told[0], progress=told[1]))
+            await context.write(ack())
             while inflow.connection is connection:
                 now = (inflow.acknowledged, told[1] if inflow.idle else self._pool.progress)
                 if now != told:
                     told = now
-                    await context.write(message("Ack")(offset=now[0], progress=now[1]))
+                    await context.write(ack())
                     await asyncio.sleep(_ACK_SECONDS)
                 elif receiving.done() and (error := receiving.exception()):
                     raise error

@@ -16,10 +16,12 @@ _NOT_SAMPLED = {
     Fate.REPEAT: "the same signature was checked before",
     Fate.OUT_OF_SCOPE: "outside the agent's scope or list",
     Fate.ON_HOST: "ran on the CPU of a job that has an accelerator",
+    Fate.COMPILED: "runs of compiled graphs, whose generated kernels are not seen",
     Fate.RING_FULL: "the agent's ring was full",
 }
 # Names come from the wire, so what is kept by name needs a bound.
 _MAX_REASONS = 1000
+_MAX_ERRORS_TOLD = 100
 
 
 @dataclass
@@ -46,6 +48,13 @@ class Start:
     steps: list[list[int]] = field(default_factory=list)  # Inclusive ranges.
     finished: bool = False
     problem: str = ""
+    counts: dict[str, int] = field(default_factory=lambda: {s.value.lower(): 0 for s in Status})
+    errors: dict[str, str] = field(default_factory=dict)  # Each operator's first, for the agent.
+
+    def note_verdict(self, operator: str, status: Status, message: str) -> None:
+        self.counts[status.value.lower()] += 1
+        if status is Status.ERROR and len(self.errors) < _MAX_ERRORS_TOLD:
+            self.errors.setdefault(printable(operator)[:200], printable(message)[:1000])
 
     def note_step(self, step: int) -> None:
         if self.steps and self.steps[-1][0] <= step <= self.steps[-1][1] + 1:
@@ -78,6 +87,7 @@ class Ledger:
         status = worst(row.status for row in rows)
         self.verdicts[status] += 1
         message = next(row.message for row in rows if row.status is status)
+        start.note_verdict(operator, status, message)
         if status is Status.SKIP:
             reason = printable(f"{operator}: {message}")
             known = reason in self._skips or len(self._skips) < _MAX_REASONS

@@ -102,6 +102,7 @@ class Fate(str, Enum):
     REPEAT = "repeat"
     OUT_OF_SCOPE = "out_of_scope"
     ON_HOST = "on_host"
+    COMPILED = "compiled"  # A run of a compiled graph, whatever its number of kernels.
     RING_FULL = "ring_full"
     SPOOL_FULL = "spool_full"  # Taken first, then dropped.
 
