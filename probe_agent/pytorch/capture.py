@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import torch
 
 from probe_agent.checker import Checker
+from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import process
 from probe_agent.pytorch.api_names import api_name
 from probe_agent.pytorch.kernels import Kernels
@@ -26,7 +27,7 @@ from probe_proto.errors import UsageError
 
 
 class Capture:
-    """A process has at most one. After `begin`, no method raises."""
+    """A process has at most one. After `begin`, no method raises an error of ours."""
 
     _current: ClassVar[Capture | None] = None
 
@@ -55,7 +56,7 @@ class Capture:
         self._watcher: StepWatcher | None = None
         with self._guard():
             if not manual and not self._checker.over:
-                self._watcher = StepWatcher(self._on_training, self._in_training_loop)
+                self._watcher = StepWatcher(self._on_training, self._in_training_loop, self.fail)
 
     def pause(self) -> None:
         with self._guard():
@@ -105,6 +106,7 @@ class Capture:
         return self._kernels.before(operator, args, kwargs) if self._checker.wanted else None
 
     def fail(self, error: BaseException) -> None:
+        pass_on_if_the_jobs(error)
         self.active = False
         self._checker.fail(error)
 

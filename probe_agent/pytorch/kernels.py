@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from probe_agent.checker import Checker
+from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import devices
 from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.labels import Labels
@@ -15,6 +16,7 @@ from probe_agent.pytorch.snapshot import Snapshot, Unreadable
 from probe_proto.call import Call, Fate, Site, leaves
 
 _MAX_BUSY_STORAGES = 100_000
+_SMALL_INTEGER = 16
 
 
 class Kernels:
@@ -98,17 +100,22 @@ def _is_fake(tensor: torch.Tensor) -> bool:
 
 
 def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
-    """Numbers are left out: a learning rate changes every step, but the kernel does not."""
+    """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel."""
     parts: list[Hashable] = [operator.name]
     for value in values:
         if isinstance(value, torch.Tensor):
             plain = value.layout == torch.strided and not value.is_nested
             parts.append((value.dtype, value.device, plain and (value.shape, value.stride())))
-        elif isinstance(value, bool | str | torch.dtype):
+        elif isinstance(value, bool | str | torch.dtype | None):
             parts.append(value)
+        elif isinstance(value, int):
+            parts.append(
+                str(value) if abs(value) <= _SMALL_INTEGER else "large"
+            )  # -1 hashes as -2.
     return tuple(parts)
 
 
 def _unreadable(operator: Operator, site: Site, error: Exception) -> Call:
+    pass_on_if_the_jobs(error)
     reason = str(error) if isinstance(error, Unreadable) else f"reading it failed: {error!r}"
     return Call(operator.name, site, operator.schema, unreadable=reason[:500])

@@ -29,7 +29,13 @@ class StepWatcher:
     `usable` tells whether the calling code is the training loop itself.
     """
 
-    def __init__(self, on_event: Callable[[bool], None], usable: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        on_event: Callable[[bool], None],
+        usable: Callable[[], bool],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._on_error = on_error
         self._on_event = on_event
         self._usable = usable
         self._updated = self._has_modules = self._removed = False
@@ -81,16 +87,28 @@ class StepWatcher:
             hook.remove()
 
     def _before_forward(self, module: object, args: object) -> None:
-        if is_compiling() or not self._usable() or self._forward_hook is None:
+        if not is_compiling():
+            self._contained(self._note_forward)
+
+    def _after_update(self, *ignored: object) -> None:
+        if not is_compiling() and not self._removed:
+            self._contained(self._note_update)
+
+    def _contained(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._on_error(error)
+
+    def _note_forward(self) -> None:
+        if not self._usable() or self._forward_hook is None:
             return
         self._remove_forward_hook()
         self._has_modules = True
         self._watch_scalers()
         self._begin()
 
-    def _after_update(self, *ignored: object) -> None:
-        if is_compiling() or self._removed:
-            return
+    def _note_update(self) -> None:
         if self.awaits_graph and self._graph_grew() and self._usable():
             self._begin()  # Late, because that step ran with no hook.
         if self._removed:  # That was the end of the last chosen step.

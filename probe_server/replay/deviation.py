@@ -31,6 +31,7 @@ class Deviations:
         self._noise = Noise(self._arithmetic)
         self._baseline: list[Any] = []
         self._squares: list[Any] = [None] * len(expected)
+        self._counts: list[Any] = [0] * len(expected)  # Of the trials that stayed finite.
         self._trials = 0
         self._derived: list[Any] | None = None
         kind = replay.rule.sum
@@ -49,7 +50,10 @@ class Deviations:
         return self._derived is not None or self._noise.met_linear_operator
 
     def of(self, output: int, indices: torch.Tensor, trials: int) -> torch.Tensor:
-        """Return the deviations at flat `indices`, from `trials` or more runs if need be."""
+        """Return the deviations at flat `indices`, from `trials` or more runs if need be.
+
+        One is infinite if no trial gave the element a finite value.
+        """
         if self._derived is not None:
             size = self._expected[output].take(indices).abs().nan_to_num(0, 0, 0)
             return torch.hypot(self._derived[output].take(indices), size * self._arithmetic.working)
@@ -59,7 +63,10 @@ class Deviations:
             self._add_trial()
         if (squares := self._squares[output]) is None:
             return torch.zeros(len(indices), dtype=torch.float64)
-        return torch.sqrt((squares if self._only else squares.take(indices)) / self._trials)
+        counts = self._counts[output]
+        if self._only is None:
+            squares, counts = squares.take(indices), counts.take(indices)
+        return torch.sqrt(squares / counts).nan_to_num(torch.inf, torch.inf)
 
     def _picked(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or self._only is None or leaf.numel() <= 1:
@@ -82,18 +89,15 @@ class Deviations:
         self._trials += 1
         try:
             outputs = self._run(self._trials)
-        except (
-            RuntimeError,
-            IndexError,
-            ValueError,
-        ):  # The disturbance left the operator's domain.
-            return
+        except (RuntimeError, IndexError, ValueError):
+            return  # The disturbance left the operator's domain.
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):
             if formats.holds_fractions(baseline) and output.shape == baseline.shape:
-                moved = (output - baseline).abs().nan_to_num(0, torch.inf).square()
+                moved = (output - baseline).abs().square().masked_fill(~baseline.isfinite(), 0)
                 if self._only is not None:
                     moved = moved.flatten()
-                earlier = self._squares[index]
+                self._counts[index] = self._counts[index] + moved.isfinite().to(torch.uint8)
+                earlier, moved = self._squares[index], moved.nan_to_num(0, 0)
                 self._squares[index] = moved if earlier is None else earlier + moved
 
 

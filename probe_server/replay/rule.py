@@ -28,7 +28,7 @@ class Sum:
     """Each output element is a sum of input elements, or of products of two."""
 
     # The number of terms. By default they are counted by running the operator on ones.
-    length: Callable[[Arguments], int] | None = None
+    length: Callable[[Arguments], int | torch.Tensor] | None = None
     # The precision flag that lets a device shorten float32 factors: "matmul" or "conv".
     unit: str = ""
     # How many roundings to the working precision a term may go through before it is added.
@@ -57,6 +57,9 @@ class Rule:
     # Whether it has jumps, on either side of which an honest kernel may land. An element is then
     # also right if the server's kernel gives the same at the call's own precision.
     jumps: bool = False
+    # Whether an infinity that is put in can come out in only one way. Elsewhere one formula makes
+    # a NaN of it and another does not.
+    strict_with_infinities: bool = False
     # Plain mathematics to run in place of the CPU's kernel. None stands for an output not judged.
     reference: Callable[[Arguments], Any] | None = None
     # Fills in what depends on the original dtypes or on the outputs observed. It may raise

@@ -18,9 +18,11 @@ from probe_server.replay.rule import Sum
 from probe_server.replay.schemas import Arguments
 
 # What float32 factors may be cut to. Twice the unit of rounding, since some hardware truncates.
-_SHORTENED = {"tf32": 2.0**-10, "hf32": 2.0**-10, "bf16": 2.0**-7}
+_SHORTENED = {"tf32": 2.0**-10, "hf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 # Below this length the worst case is small enough to allow outright.
 _SHORT_SUM = 64
+# No kernel adds more terms than this in one chain. One that did would lose whole per cents.
+_LONGEST_CHAIN = 2**20
 # Matrix units add in blocks, so the drift of equal terms stops growing.
 _LONGEST_DRIFT = 2**14
 # Partial sums of ordered data can be sqrt(n)/2 times those of shuffled data.
@@ -61,7 +63,8 @@ def of_reduction(terms: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
         deviation = terms.abs().sum(-1) * (unit * max(math.sqrt(length), min(length / 4, 16)))
         chained = max(length - 2, 0) if length <= _FEW_TERMS else 0
         return deviation + partial_sum * (arithmetic.working * math.sqrt(chained / 2))
-    drift = torch.maximum(_drift(terms), _drift(terms.flip(-1)))
+    chains = terms.split(_LONGEST_CHAIN, dim=-1)
+    drift = sum(torch.maximum(_drift(chain), _drift(chain.flip(-1))) for chain in chains)
     return partial_sum * (unit * math.sqrt(length)) + drift
 
 
@@ -94,7 +97,7 @@ def of_linear(
     squares = on(lambda t: t.abs().square().nan_to_num(0, 0, 0).to(t.dtype), lambda c: abs(c) ** 2)
     lengths: list[Any]
     if kind.length:
-        lengths = [torch.tensor(float(kind.length(arguments)))] * len(results)
+        lengths = [torch.as_tensor(kind.length(arguments), dtype=torch.float64)] * len(results)
     else:
         lengths = on(lambda t: (t != 0).to(t.dtype), lambda c: 1)
     deviations: list[torch.Tensor | None] = []

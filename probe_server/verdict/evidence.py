@@ -42,6 +42,18 @@ class Evidence:
         """Mark the elements that the witness also gives, to within `units` of rounding."""
         return self._agreement(self.witness, index, comparison, units)
 
+    def from_rounded_scalars(self, index: int, comparison: Comparison) -> torch.Tensor:
+        """Mark the elements that are right if the scalars were first rounded like the output."""
+
+        def narrowed(leaf: Any) -> Any:
+            if isinstance(leaf, float):
+                return torch.tensor(leaf, dtype=torch.float64).to(comparison.dtype).item()
+            is_scalar = formats.holds_fractions(leaf) and leaf.numel() == 1
+            return formats.rounded(leaf, comparison.dtype) if is_scalar else leaf
+
+        outputs = self._replay.evaluate(self._replay.wide_arguments().mapped(narrowed))
+        return self._agreement(outputs, index, comparison, 0)
+
     def excuses(self, index: int, part: Comparison) -> tuple[torch.Tensor, torch.Tensor]:
         """Mark the elements that differ for an honest reason, and those that overflowed."""
         excused = overflowed = torch.zeros(part.actual.shape, dtype=torch.bool)
@@ -54,8 +66,9 @@ class Evidence:
             alike = odd & self._agreement(self._in_single, index, part, 0)
             if all(formats.converted(t).isfinite().all() for t in self._replay.arguments.tensors()):
                 overflowed = alike
-            else:
-                alike |= odd & ~part.actual.isfinite() & ~part.nearest.isfinite()
+            elif not self._replay.rule.strict_with_infinities:
+                neither = ~part.actual.isfinite() & ~part.nearest.isfinite()
+                alike |= odd & neither & (part.actual != -part.nearest)
             excused = excused | alike
         return excused, overflowed
 

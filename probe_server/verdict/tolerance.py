@@ -38,7 +38,10 @@ def decide(comparison: Comparison, evidence: Evidence, index: int) -> Decision:
     """Judge output `index` of the call that `evidence` is about."""
     screening, sample = _screen(comparison), _sample(comparison.actual.numel())
     found = patterns.lost_write(comparison) if screening.stale else None
-    if found := found or patterns.truncation(comparison, sample):
+    if found is None and (found := patterns.truncation(comparison, sample)):
+        # A factor of 1.003 is 1 in bfloat16, and that alone looks like truncation.
+        found = None if evidence.from_rounded_scalars(index, comparison).all() else found
+    if found:
         return found
     if not len(screening.suspects):
         return Decision(Status.PASS, screening.ratio)
@@ -114,13 +117,17 @@ def _weigh(
         return Decision(Status.PASS, ratio)
     for round_, deviation in enumerate(evidence.deviations(index, part, _TRIALS)):
         allowed = torch.maximum(deviation * _DEVIATIONS_ALLOWED + number.floor, least)
+        unknown = deviation.isinf()
         excess = error / allowed
-        telling = sampled & (part.expected != 0) & part.expected.isfinite() & (deviation > 0)
+        telling = sampled & (part.expected != 0) & part.expected.isfinite()
+        telling &= (deviation > 0) & ~unknown
         bulk = _bulk(part.expected[telling], excess[telling])
-        if (ratio := max(bulk, float(excess.max()))) <= 1:
+        if (ratio := max(bulk, float(excess.max()))) <= 1 and not (error > least)[unknown].any():
             return Decision(Status.PASS, ratio)
         if round_ and bulk > _BULK_BEYOND_DOUBT:
             break
+    if ratio <= 1:
+        return Decision(Status.SKIP, ratio, "it is so ill-conditioned that no allowance follows")
     if bulk > 1:
         return Decision(Status.ERROR, ratio, part.describe(_cause(part, telling), excess, allowed))
 
@@ -128,7 +135,7 @@ def _weigh(
     widest = allowed if worst_order is None else allowed.maximum(worst_order * _DEVIATIONS_ALLOWED)
     usual_size = part.expected[sampled].abs().nan_to_num(0, 0, 0).median()
     usual = usual_size * (_USUAL_SIZE_UNITS * min(number.unit, formats.SINGLE_UNIT))
-    status, cause = Status.WARNING, "beyond usual rounding, but within its worst case"
+    status, cause = Status.WARNING, "beyond usual rounding, though an honest kernel could be so"
     if (error > _ERROR_FACTOR * widest + usual).any():
         status, cause = Status.ERROR, "beyond what rounding explains"
     return Decision(status, ratio, part.describe(cause, excess, allowed))

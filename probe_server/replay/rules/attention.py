@@ -8,6 +8,9 @@ import torch
 from probe_server.replay.rule import NotJudged, Rule, each
 from probe_server.replay.schemas import Arguments
 
+# A mask of -1e9 or the dtype's minimum leaves nothing of a float32 score that it is added to.
+_SWAMPING = -1e6
+
 
 def _without_dropout(a: Arguments, observed: list[Any]) -> Arguments:
     if a.dropout_p:
@@ -29,34 +32,50 @@ def _scale(a: Arguments) -> float:
     return float(a.query.shape[-1] ** -0.5 if a.scale is None else a.scale)
 
 
-def _scores(a: Arguments) -> torch.Tensor:
+def _scores(a: Arguments) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also mark the rows, such as those of left padding, in which the mask swamps every score."""
     scores: torch.Tensor = a.query @ _per_query_head(a, a.key).mT * _scale(a)
-    if (bias := a.get("attn_mask", a.get("attn_bias"))) is not None:
-        scores = scores.masked_fill(~bias, -math.inf) if bias.dtype == torch.bool else scores + bias
+    hidden = swamped = torch.zeros(scores.shape[-2:], dtype=torch.bool, device=scores.device)
     if a.is_causal:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-        scores = scores.masked_fill(future, -math.inf)
-    return scores
+        hidden = (~hidden).triu(1)
+    if (bias := a.get("attn_mask", a.get("attn_bias"))) is not None:
+        if bias.dtype == torch.bool:
+            hidden = hidden | ~bias
+        else:
+            scores, swamped = scores + bias, (bias < _SWAMPING) & bias.isfinite() & ~hidden
+            hidden = hidden | (bias == -math.inf)
+    rows = (hidden | swamped).all(-1, keepdim=True) & swamped.any(-1, keepdim=True)
+    return scores.masked_fill(hidden | rows, -math.inf), rows
 
 
 def _forward(a: Arguments) -> list[Any]:
-    scores = _scores(a)
+    scores, swamped = _scores(a)
     peak = scores.amax(-1, keepdim=True)
     blind = peak == -math.inf  # A row that sees no key gives zeros.
     weights = (scores - peak.masked_fill(blind, 0)).exp()
     total = weights.sum(-1, keepdim=True).masked_fill(blind, 1)
     outputs: list[Any] = [None] * len(a.observed)  # The rest are seeds and lengths.
-    outputs[0] = weights / total @ _per_query_head(a, a.value)
-    seen = a.observed[1]
-    if seen is not None and seen.shape == scores.shape[:-1]:  # Some kernels pad it, or omit it.
-        outputs[1] = torch.where(blind[..., 0], seen.to(peak), (peak + total.log())[..., 0])
+    values = _per_query_head(a, a.value)
+    outputs[0] = weights / total @ values
+    if swamped.any() and a.observed[0].shape == outputs[0].shape:
+        # Such a row may weigh the values in any way.
+        low, high = values.aminmax(dim=-2, keepdim=True)
+        seen = a.observed[0].to(low).nan_to_num(0).clamp(low.clamp(max=0), high.clamp(min=0))
+        outputs[0] = torch.where(swamped, seen, outputs[0])
+    if (seen := a.observed[1]) is not None and seen.numel():
+        # Kernels give it a last dimension of 1, or pad its rows.
+        sums, tokens = seen.to(peak).flatten(2), scores.shape[-2]
+        rows = torch.where(blind[..., 0], sums[..., :tokens], (peak + total.log())[..., 0])
+        outputs[1] = torch.cat([rows, sums[..., tokens:]], -1).reshape(seen.shape)
     return outputs
 
 
 def _backward(a: Arguments) -> list[Any]:
     """It uses the saved output and logsumexp as given, so a fault in forward stays there."""
     grad = a.grad_out if "grad_out" in a else a.grad_out_
-    scores = _scores(a)
+    scores, swamped = _scores(a)
+    if (swamped & (grad != 0) & grad.isfinite()).any():
+        raise NotJudged("a row whose every key is masked has a gradient, which is not defined")
     # Multiplying by one stands for their rounding: a kernel may as well compute them again.
     saved_sums = a.logsumexp.flatten(2)[..., : scores.shape[-2], None] * 1.0
     weights = (scores - saved_sums).exp().masked_fill(scores == -math.inf, 0)

@@ -62,37 +62,67 @@ def _pooled(dimensions: int) -> Rule:
     return Rule(exact=always, invariant=invariant)
 
 
-def _last_writer_unknown(operator: Callable[[Arguments], Any], source: str) -> Any:
-    """Where indices repeat, any of the values may land. Those elements are left out."""
+def _any_writer(
+    result: torch.Tensor,
+    written: torch.Tensor,
+    landed: torch.Tensor,
+    tally: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """Where indices repeat, any of the values may land. An element that holds one becomes 0.
 
-    def invariant(a: Arguments, outputs: list[Any]) -> list[Any]:
-        if _accumulates(a) or source not in a or a[source].numel() < 2:
-            return outputs
-        blank = {name: torch.zeros_like(a[name], dtype=torch.float32) for name in ("self", source)}
-        blank[source] += 1
-        writers = operator(a.replaced(**blank))
-        return [torch.where(writers > 1, outputs[0].new_zeros(()), outputs[0])]
+    `landed` is what stands where each of `written` was to go, and `tally(zeros, counts)` adds
+    numbers up in those places.
+    """
+    equal = (landed == written) | ((landed != landed) & (written != written))
+    writers, matches = (
+        tally(torch.zeros(result.shape), counts.float()) for counts in (equal | True, equal)
+    )
+    foreign = result.masked_fill(result == 0, math.nan if result.is_floating_point() else 1)
+    return torch.where(writers > 1, foreign.masked_fill(matches > 0, 0), result)
 
-    return invariant
+
+def _put_at_indices(a: Arguments, result: torch.Tensor) -> torch.Tensor:
+    landed = aten.index(result, a.indices)
+    written = a["values"].reshape(a["values"].shape[-landed.dim() :])
+    return _any_writer(result, written, landed, lambda z, n: aten.index_put(z, a.indices, n, True))
+
+
+def _put(a: Arguments, result: torch.Tensor) -> torch.Tensor:
+    index = a.index.flatten()
+    return _any_writer(
+        result, a.source.flatten(), result.take(index), lambda z, n: z.put(index, n, True)
+    )
+
+
+def _scattered(result: torch.Tensor, dim: int, index: torch.Tensor, source: Any) -> torch.Tensor:
+    written = source[tuple(map(slice, index.shape))]
+    return _any_writer(
+        result, written, result.gather(dim, index), lambda z, n: z.scatter_add(dim, index, n)
+    )
+
+
+def _copied(a: Arguments, result: torch.Tensor) -> torch.Tensor:
+    landed = result.index_select(a.dim, a.index)
+    return _any_writer(result, a.source, landed, lambda z, n: z.index_add(a.dim, a.index, n))
 
 
 def _accumulates(a: Arguments) -> bool:
     return bool(a.get("accumulate") or a.get("reduce"))
 
 
-def _scattering(count: Callable[[Arguments], Any], source: str) -> Rule:
-    return Rule(
-        exact=lambda a: not _accumulates(a),
-        invariant=_last_writer_unknown(count, source),
-        sum=Sum(),
-    )
+def _scattering(unique: Callable[[Arguments, torch.Tensor], torch.Tensor], source: str) -> Rule:
+    def invariant(a: Arguments, outputs: list[Any]) -> list[Any]:
+        no_index = "index" in a and a.index.numel() < 2
+        if _accumulates(a) or source not in a or a[source].numel() < 2 or no_index:
+            return outputs
+        return [unique(a, outputs[0])]
+
+    return Rule(exact=lambda a: not _accumulates(a), invariant=invariant, sum=Sum())
 
 
 def _unpooled(a: Arguments, outputs: list[Any]) -> list[Any]:
-    index = a.indices.flatten(-len(a.output_size))
-    flat = outputs[0].flatten(-len(a.output_size))
-    writers = torch.zeros(flat.shape).scatter_add(-1, index, torch.ones(index.shape))
-    return [flat.masked_fill(writers > 1, 0).reshape(outputs[0].shape)]
+    result, index, source = (t.flatten(-len(a.output_size)) for t in (*outputs, a.indices, a.self))
+    return [_scattered(result, -1, index, source).reshape(outputs[0].shape)]
 
 
 RULES = [
@@ -105,11 +135,8 @@ RULES = [
     *each("max_pool2d_with_indices adaptive_max_pool2d", _pooled(2)),
     *each("max_pool3d_with_indices adaptive_max_pool3d", _pooled(3)),
     *each("max_unpool2d max_unpool3d", Rule(exact=always, invariant=_unpooled)),
-    *each(
-        "index_put _index_put_impl _unsafe_index_put",
-        _scattering(lambda a: aten.index_put(a.self, a.indices, a["values"], True), "values"),
-    ),
-    ("put", _scattering(lambda a: a.self.put(a.index, a.source, True), "source")),
-    ("scatter", _scattering(lambda a: a.self.scatter_add(a.dim, a.index, a.src), "src")),
-    ("index_copy", _scattering(lambda a: a.self.index_add(a.dim, a.index, a.source), "source")),
+    *each("index_put _index_put_impl _unsafe_index_put", _scattering(_put_at_indices, "values")),
+    ("put", _scattering(_put, "source")),
+    ("scatter", _scattering(lambda a, result: _scattered(result, a.dim, a.index, a.src), "src")),
+    ("index_copy", _scattering(_copied, "source")),
 ]

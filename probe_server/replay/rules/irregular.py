@@ -36,6 +36,11 @@ def _sampling(operator: Any) -> Rule:
 
 
 RULES = [
+    # Masks of minus infinity pass through these.
+    *each(
+        "add sub mul div exp log sum mean _softmax _log_softmax logsumexp",
+        Rule(strict_with_infinities=True),
+    ),
     *(
         (name, _sampling(getattr(torch.ops.aten, name).default))
         for name in (f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))

@@ -23,6 +23,10 @@ def _window(a: Arguments) -> int:
     return math.prod(first.shape[2:] if first.dim() > 3 else first.shape[1:])
 
 
+def _occurrences(a: Arguments) -> torch.Tensor:
+    return torch.bincount(a.indices.flatten(), minlength=a.num_weights)[:, None]
+
+
 def _grouped(a: Arguments) -> torch.Tensor:
     """The offsets cut whichever operands have no dimension for the groups."""
     left, right = a.self, a.mat2
@@ -81,7 +85,7 @@ RULES = [
     ),
     *each(
         """
-        cumsum trace scatter_add embedding_dense_backward col2im unfold_backward
+        cumsum trace scatter_add col2im unfold_backward
         max_pool2d_with_indices_backward max_pool3d_with_indices_backward
         adaptive_max_pool2d_backward adaptive_max_pool3d_backward reflection_pad1d_backward
         reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
@@ -92,6 +96,8 @@ RULES = [
         """,
         Rule(sum=Sum()),
     ),
+    # Its terms may be divided by their number first.
+    ("embedding_dense_backward", Rule(sum=Sum(_occurrences, term_roundings=1.0))),
     # Its terms are scaled by `alpha` first.
     ("index_add", Rule(sum=Sum(term_roundings=1.0))),
     *each(

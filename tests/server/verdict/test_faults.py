@@ -141,3 +141,45 @@ def test_a_fault_in_attentions_forward_is_not_blamed_on_its_backward(verdict):
 def test_the_scorecards_faults_in_a_convolutional_net():
     outcomes = [status for _, status, *_ in tasks.faulty(("unet", "float32"))]
     assert len(outcomes) > 300 and outcomes.count("error") >= 0.99 * len(outcomes)
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, torch.inf])
+def test_a_mask_that_does_not_stay_minus_infinity(verdict, wrong):
+    kernel = lambda x, mask: (x + mask).nan_to_num(neginf=wrong)  # noqa: E731
+    mask = torch.full((4, 4), -torch.inf).triu(1)
+    assert verdict(aten.add.Tensor, torch.randn(4, 4), mask, kernel=kernel).status == "error"
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, 0, 4.5])
+def test_a_repeated_index_that_keeps_none_of_its_values(verdict, wrong):
+    x, index, source = torch.zeros(3), torch.tensor([1, 1, 2]), torch.tensor([4.0, 5.0, 6.0])
+    for operator, args in [
+        (aten.index_put.default, (x, [index], source)),
+        (aten.put.default, (x, index, source)),
+        (aten.scatter.src, (x, 0, index, source)),
+        (aten.index_copy.default, (x, 0, index, source)),
+    ]:
+        for middle, status in ((4, "pass"), (5, "pass"), (wrong, "error")):
+            kernel = lambda *_, middle=middle: torch.tensor([0.0, middle, 6])  # noqa: E731
+            assert verdict(operator, *args, kernel=kernel).status == status
+
+
+def test_float32_weights_updated_in_16_bits_by_foreach(verdict):
+    def kernel(weights, grads):
+        weights[0].copy_((weights[0] + grads[0]).bfloat16())
+
+    arguments = [torch.randn(500)], [torch.randn(500).bfloat16()]
+    assert verdict(aten._foreach_add_.List, *arguments).status == "pass"
+    assert verdict(aten._foreach_add_.List, *arguments, kernel=kernel).status == "error"
+
+
+def test_a_very_long_mean_that_drops_terms(verdict):
+    x = torch.rand(1 << 24)
+    kernel = lambda x: x[len(x) // 100 :].sum() / len(x)  # noqa: E731
+    assert verdict(aten.mean.default, x, kernel=kernel).status == "error"
+
+
+def test_an_overwritten_input_is_found_in_a_call_that_is_skipped(verdict):
+    kernel = lambda x, *layout: x.zero_().clone()  # noqa: E731
+    found = verdict(aten.as_strided_copy.default, torch.ones(4), [4], [1], kernel=kernel)
+    assert [row.status for row in found.rows] == ["SKIP", "error"]

@@ -175,3 +175,38 @@ def test_a_grouped_product_with_rows_to_spare(verdict):
     ends, grad = torch.tensor([4, 4, 20], dtype=torch.int32), torch.randn(24, 8)
     found = verdict(lambda: torch._grouped_mm(x, weights, ends).backward(grad))
     assert (found.status, found.message.strip()) == ("pass", "")
+
+
+def left_padded_attention(hidden, dtype):
+    mask = torch.zeros(16, 16).masked_fill(torch.ones(16, 16).triu(1) > 0, hidden)
+    mask[:, :4] = hidden
+    q, k, v, grad = torch.randn(4, 2, 2, 16, 8).to(dtype)
+    out, sums = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask.to(dtype))
+    return (grad, q, k, v, out, sums, 0.0, False), {"attn_mask": mask.to(dtype)}
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.bfloat16).min])
+def test_left_padding_neither_alarms_nor_blinds(verdict, hidden, dtype):
+    forward = aten._scaled_dot_product_flash_attention_for_cpu.default
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    args, mask = left_padded_attention(hidden, dtype)
+    assert verdict(backward, *args, **mask).status == "SKIP"
+    args[0][:, :, :4] = 0
+    for operator, given in ((forward, args[1:4]), (backward, args)):
+        assert verdict(operator, *given, **mask).status == "pass"
+        kernel = lambda *a, op=operator, **k: [t * 1.2 for t in op(*a, **k)]  # noqa: E731
+        assert {row.status for row in verdict(operator, *given, kernel=kernel, **mask).rows} == {
+            "error"
+        }
+
+
+def test_an_embedding_gradient_that_is_scaled_by_frequency(verdict):
+    grad, indices = torch.randn(200, 16).bfloat16(), torch.arange(200) % 20
+    found = verdict(aten.embedding_dense_backward.default, grad, indices, 20, -1, True)
+    assert found.status == "pass"
+
+
+def test_a_factor_that_rounds_to_one_is_no_truncation(verdict):
+    x = torch.randn(4096).bfloat16()
+    assert verdict(aten.mul.Tensor, x, 1.003, kernel=lambda x, _: x.clone()).status == "pass"
