@@ -108,10 +108,8 @@ def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
             parts.append((value.dtype, value.device, plain and (value.shape, value.stride())))
         elif isinstance(value, bool | str | torch.dtype | None):
             parts.append(value)
-        elif isinstance(value, int):
-            parts.append(
-                str(value) if abs(value) <= _SMALL_INTEGER else "large"
-            )  # -1 hashes as -2.
+        elif isinstance(value, int):  # As text, because -1 and -2 have the same hash.
+            parts.append(str(value) if abs(value) <= _SMALL_INTEGER else "large")
     return tuple(parts)
 
 

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -62,6 +64,29 @@ def test_a_bug_in_the_agent_switches_it_off_with_one_message(checked, monkeypatc
     assert capfd.readouterr().err.count("checking is off") == 1
     assert agent.results.summary["counts"]["pass"] == 1
     assert "the agent failed" in agent.results.summary["gaps"][0]
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, RuntimeError])
+def test_an_exception_from_the_jobs_signal_handler_reaches_the_job(checked, monkeypatch, kind):
+    def handler(*arguments):
+        raise kind("time is up")
+
+    x, previous = torch.ones(2), signal.signal(signal.SIGUSR1, handler)
+    with checked() as agent:
+        with monkeypatch.context() as patch, pytest.raises(kind, match="time is up"):
+            patch.setattr(torch, "get_default_dtype", lambda: signal.raise_signal(signal.SIGUSR1))
+            x.sin()
+        x.exp()
+    signal.signal(signal.SIGUSR1, previous)
+    assert agent.results.steps_of("aten.exp.default") == [0]
+
+
+def test_sampling_tells_dimensions_apart(checked):
+    x = torch.ones(3, 3)
+    with checked(coverage="sample") as agent:
+        for dim in (-1, -2, -1):
+            x.sum(dim)
+    assert agent.results.summary["counts"]["pass"] == 2
 
 
 def test_the_random_state_is_left_alone(checked):

@@ -193,10 +193,10 @@ def test_left_padding_neither_alarms_nor_blinds(verdict, hidden, dtype):
     args, mask = left_padded_attention(hidden, dtype)
     assert verdict(backward, *args, **mask).status == "SKIP"
     args[0][:, :, :4] = 0
-    for operator, given in ((forward, args[1:4]), (backward, args)):
-        assert verdict(operator, *given, **mask).status == "pass"
+    for operator, inputs in ((forward, args[1:4]), (backward, args)):
+        assert verdict(operator, *inputs, **mask).status == "pass"
         kernel = lambda *a, op=operator, **k: [t * 1.2 for t in op(*a, **k)]  # noqa: E731
-        assert {row.status for row in verdict(operator, *given, kernel=kernel, **mask).rows} == {
+        assert {row.status for row in verdict(operator, *inputs, kernel=kernel, **mask).rows} == {
             "error"
         }
 
