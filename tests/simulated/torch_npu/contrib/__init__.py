@@ -1,0 +1,1 @@
+"""Modules that patch PyTorch when they are imported."""
