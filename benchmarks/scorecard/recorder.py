@@ -1,10 +1,13 @@
 """The agent's snapshot and the server's verdict in one process, with no transport between them."""
 
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_agent.pytorch import operators
+from probe_agent.pytorch import capture, operators
 from probe_agent.pytorch.snapshot import Snapshot, Unreadable
+from probe_agent.settings import Settings
 from probe_proto import codec
 from probe_proto.call import Call, Site
 from probe_server.verdict.judge import judge
@@ -42,6 +45,38 @@ def record(function, device=cpu):
     with Recorder(device) as recorder:
         function()
     return recorder.calls
+
+
+class _Collector:
+    """Stands where the agent's `Checker` does, and keeps every call."""
+
+    step, wanted, over = 0, True, False
+
+    def __init__(self):
+        self.calls = []
+        self.send = self.calls.append
+
+    def decide(self, *call):
+        return True
+
+    def fail(self, error):
+        raise error
+
+    def __getattr__(self, other_event):
+        return lambda *arguments: None
+
+
+def record_apis(function):
+    """Collect what `--unit api` sends."""
+    collector = _Collector()
+    with mock.patch.object(capture, "Checker", lambda *arguments: collector):
+        running = capture.Capture(Settings(None, "", "", unit="api"), launched=False, manual=True)
+    running.resume()
+    try:
+        function()
+    finally:
+        running.pause()
+    return collector.calls
 
 
 def rows_of(call, **method):

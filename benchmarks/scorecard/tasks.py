@@ -1,18 +1,20 @@
 """The scorecard's units of work, each of which runs in a process of the pool."""
 
 import warnings
+from functools import partial
 
 import torch
 
 from benchmarks.scorecard import confirmation, faults, models, opinfo
-from benchmarks.scorecard.recorder import cpu, record, rows_of, status_of
+from benchmarks.scorecard.recorder import record, record_apis, rows_of, status_of
 from benchmarks.scorecard.second_device import second_device
 from probe_server.replay import permitted
 
-DEVICES = {"cpu": cpu, "second": second_device}
+# How a piece of work is run and recorded.
+DEVICES = {"cpu": record, "second": partial(record, device=second_device), "api": record_apis}
 
 
-def _third_step(name, precision, device=cpu):
+def _third_step(name, precision, recorder=record):
     step = models.trainer(name, precision)
     try:
         step()
@@ -20,7 +22,7 @@ def _third_step(name, precision, device=cpu):
     except (RuntimeError, NotImplementedError) as error:
         print(f"(the CPU cannot train {name} in {precision}: {str(error)[:60]})")
         return []
-    return record(step, device)
+    return recorder(step)
 
 
 def _judged(calls, where):
@@ -28,11 +30,11 @@ def _judged(calls, where):
     for call in calls:
         for row in rows_of(call):
             status, text = row.status.value, f"{where} {row.device_dtype}{row.shape} {row.message}"
-            if status == "error":
+            if status == "error" and call.operator.startswith("aten."):
                 status = (
                     "true error" if confirmation.excess(call) >= confirmation.FACTOR else status
                 )
-            found.append((call.operator, status, text))
+            found.append((call.operator + " backward" * call.site.backward, status, text))
     return found
 
 
@@ -46,7 +48,7 @@ def opinfo_entry(task):
     entry, rows = opinfo.entries()[index], []
     for dtype in dtypes:
         for run in opinfo.runs(entry, dtype, most):
-            rows += _judged(record(run, DEVICES[device]), entry.full_name)
+            rows += _judged(DEVICES[device](run), entry.full_name)
     return rows
 
 

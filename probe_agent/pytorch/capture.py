@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import FrameType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -19,11 +19,14 @@ from probe_agent.pytorch import process
 from probe_agent.pytorch.api_names import api_name
 from probe_agent.pytorch.kernels import Kernels
 from probe_agent.pytorch.labels import Labels
-from probe_agent.pytorch.modes import Modes
+from probe_agent.pytorch.modes import Modes, unseen
 from probe_agent.pytorch.operators import Operator
 from probe_agent.pytorch.steps import StepWatcher
+from probe_agent.pytorch.whole_calls import WholeCalls
 from probe_agent.settings import Settings
 from probe_proto.errors import UsageError
+
+Result = TypeVar("Result")
 
 
 class Capture:
@@ -42,6 +45,12 @@ class Capture:
         capture = cls._current = cls(settings, launched, manual)
         return capture
 
+    @classmethod
+    def running(cls) -> Capture | None:
+        """Return the capture, if it sees the kernels of the calling code."""
+        capture = cls._current
+        return capture if capture and capture.active and capture._modes.watching else None
+
     def __init__(self, settings: Settings, launched: bool, manual: bool) -> None:
         self.active = False
         self._launched = launched
@@ -51,7 +60,8 @@ class Capture:
         self._thread = threading.get_ident()
         self._checker = Checker(settings, f"torch {torch.__version__}", process.find_rank)
         self._labels = Labels()
-        self._kernels = Kernels(self._checker, self._labels, self._join)
+        self._whole = WholeCalls(self._checker, self._contain) if settings.unit == "api" else None
+        self._kernels = Kernels(self._checker, self._labels, self._join, self._whole)
         self._modes = Modes(self)
         self._watcher: StepWatcher | None = None
         with self._guard():
@@ -85,17 +95,38 @@ class Capture:
             Capture._current = None
         self._checker.drain()
 
+    def run_kernel(
+        self, operator: Operator, arguments: Mapping[str, Any], run: Callable[[], object]
+    ) -> object:
+        """Run and check a kernel that the dispatcher does not see."""
+        after = self._contain(lambda: self.before_kernel(operator, (), arguments))
+        with self._modes.looking_away():
+            result = run()
+        if after is not None:
+            self._contain(lambda: after(result))
+        return result
+
     # What the modes report.
 
     def before_api(self, function: Any, args: Any) -> None:
         if self._watcher is not None:
             self._watcher.before_api(function, args)
 
-    def enter_api(self, function: Any, caller: FrameType | None) -> bool:
-        return self._checker.wanted and self._labels.enter_api(api_name(function, caller))
+    def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
+        if not self._checker.wanted:
+            return False
+        name = api_name(function, caller)
+        entered = self._labels.enter_api(name)
+        if entered and self._whole is not None:
+            self._whole.enter(name, args, kwargs)
+        return entered
 
-    def exit_api(self) -> None:
-        self._labels.exit_api()
+    def exit_api(self, returned: Sequence[object]) -> None:
+        try:
+            if self._whole is not None and (send := self._whole.leave()) and returned:
+                self._contain(lambda: send(returned[0]))
+        finally:
+            self._labels.exit_api()
 
     def backward(self) -> AbstractContextManager[None]:
         return self._labels.backward()
@@ -111,6 +142,16 @@ class Capture:
         self._checker.fail(error)
 
     # Inside.
+
+    def _contain(self, action: Callable[[], Result]) -> Result | None:
+        """Work on the job's tensors from outside the kernel hook, if calls are wanted."""
+        try:
+            if self.active and self._checker.wanted:
+                with unseen():
+                    return action()
+        except Exception as error:
+            self.fail(error)
+        return None
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

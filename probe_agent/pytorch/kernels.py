@@ -1,6 +1,7 @@
 """Decides what becomes of each kernel call, and sends those that are taken."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.labels import Labels
 from probe_agent.pytorch.operators import Operator
 from probe_agent.pytorch.snapshot import Snapshot, Unreadable
+from probe_agent.pytorch.whole_calls import Finish, WholeCalls
 from probe_proto.call import Call, Fate, Site, leaves
 
 _MAX_BUSY_STORAGES = 100_000
@@ -20,11 +22,14 @@ _SMALL_INTEGER = 16
 
 
 class Kernels:
-    def __init__(self, checker: Checker, labels: Labels, join: Callable[[], bool]) -> None:
+    def __init__(
+        self, checker: Checker, labels: Labels, join: Callable[[], bool], whole: WholeCalls | None
+    ) -> None:
         """`join` is called when the process computes, and returns whether to go on."""
         self._checker = checker
         self._labels = labels
         self._join = join
+        self._whole = whole
         self._has_accelerator: bool | None = None
         self._used_accelerator = self._trains_on_host = False
         self._busy_storages: set[Hashable] = set()
@@ -48,25 +53,45 @@ class Kernels:
         if operator.collective or (operator.name == "aten.copy_.default" and any(args[2:])):
             self._note_busy(tensors)
         site = Site(self._checker.step, api, backward, place.module, place.source)
-        if not self._checker.decide(site, place.modules, partial(_signature, operator, values)):
-            return None
+        take = partial(self._take, site, place.modules, device_type)
+        if self._whole is not None and not operator.name.startswith("custom."):
+            with suppress(Unreadable):
+                if self._whole.absorbs(operator, args, kwargs, take):
+                    return None
         try:
-            if operator.collective:
-                raise Unreadable("a collective cannot be replayed from one rank's data")
-            if devices.is_recording_graph(device_type):
-                raise Unreadable("the call was only recorded into a device graph")
-            snapshot = Snapshot(operator, args, kwargs, device_type, self._busy_storages)
-        except (Unreadable, MemoryError, RuntimeError) as error:
+            finish = take(operator, args, kwargs)
+        except Unreadable as error:
             unread = _unreadable(operator, site, error)
             return lambda result: self._checker.send(unread)
-        return partial(self._send, operator, site, snapshot)
+        return finish and (lambda result: self._checker.send(finish(result)))
 
-    def _send(self, operator: Operator, site: Site, snapshot: Snapshot, result: object) -> None:
-        try:
-            call = snapshot.finish(site, result)
-        except (Unreadable, MemoryError, RuntimeError) as error:
-            call = _unreadable(operator, site, error)
-        self._checker.send(call)
+    def _take(
+        self,
+        site: Site,
+        modules: Sequence[str],
+        device_type: str,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Finish | None:
+        """Return None for a call that is not chosen. Raises Unreadable."""
+        if not self._checker.decide(site, modules, partial(_signature, operator, args, kwargs)):
+            return None
+        if operator.collective:
+            raise Unreadable("a collective cannot be replayed from one rank's data")
+        if devices.is_recording_graph(device_type):
+            raise Unreadable("the call was only recorded into a device graph")
+        with _reading():
+            snapshot = Snapshot(operator, args, kwargs, device_type, self._busy_storages)
+
+        def finish(result: object) -> Call:
+            try:
+                with _reading():
+                    return snapshot.finish(site, result)
+            except Unreadable as error:
+                return _unreadable(operator, site, error)
+
+        return finish
 
     def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
         """The CPU's kernels count only in a job that has no accelerator, or does not use it."""
@@ -99,11 +124,12 @@ def _is_fake(tensor: torch.Tensor) -> bool:
     return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
-def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
+def _signature(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel."""
     parts: list[Hashable] = [operator.name]
-    for value in values:
+    for value in leaves([args, list(kwargs.values())]):
         if isinstance(value, torch.Tensor):
+            parts.append(not operator.schema and value.requires_grad and torch.is_grad_enabled())
             plain = value.layout == torch.strided and not value.is_nested
             parts.append((value.dtype, value.device, plain and (value.shape, value.stride())))
         elif isinstance(value, bool | str | torch.dtype | None):
@@ -113,7 +139,14 @@ def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
     return tuple(parts)
 
 
-def _unreadable(operator: Operator, site: Site, error: Exception) -> Call:
-    pass_on_if_the_jobs(error)
-    reason = str(error) if isinstance(error, Unreadable) else f"reading it failed: {error!r}"
-    return Call(operator.name, site, operator.schema, unreadable=reason[:500])
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        pass_on_if_the_jobs(error)
+        raise Unreadable(f"reading it failed: {error!r}") from None
+
+
+def _unreadable(operator: Operator, site: Site, error: Unreadable) -> Call:
+    return Call(operator.name, site, operator.schema, unreadable=str(error)[:500])

@@ -6,14 +6,14 @@ passes through unchanged.
 
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from probe_agent.pytorch import operators
 from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, FUNCTION_MODES
@@ -33,8 +33,12 @@ class Observer(Protocol):
     active: bool
 
     def before_api(self, function: Any, args: Any) -> None: ...
-    def enter_api(self, function: Any, caller: FrameType | None) -> bool: ...
-    def exit_api(self) -> None: ...
+    def enter_api(
+        self, function: Any, args: Any, kwargs: Any, caller: FrameType | None
+    ) -> bool: ...
+    def exit_api(self, returned: Sequence[object]) -> None:
+        """`returned` holds the result, or nothing if the call raised."""
+
     def backward(self) -> AbstractContextManager[None]: ...
     def before_kernel(
         self, operator: operators.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -45,6 +49,7 @@ class Observer(Protocol):
 class _Thread(threading.local):
     in_api = False
     in_kernel = False
+    in_own_kernel = False
 
 
 class Modes:
@@ -65,6 +70,28 @@ class Modes:
         for stack, mode in pairs:
             (stack.insert if installed else stack.remove)(mode)
 
+    @property
+    def watching(self) -> bool:
+        """Whether a kernel that the calling code ran now would be seen."""
+        modes = (DISPATCH_MODES.at(index) for index in range(DISPATCH_MODES.length()))
+        return not self._thread.in_own_kernel and any(m is self._dispatch_mode for m in modes)
+
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """The job's own modes still see what runs in this block."""
+        self._thread.in_own_kernel = True
+        try:
+            yield
+        finally:
+            self._thread.in_own_kernel = False
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For our own work on tensors outside the kernel hook, which no mode is to see."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
 
 class _ApiMode(TorchFunctionMode):
     def __init__(self, observer: Observer, thread: _Thread) -> None:
@@ -79,9 +106,9 @@ class _ApiMode(TorchFunctionMode):
 
     def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         observer, thread = self._observer, self._thread
-        if thread.in_kernel:
+        if thread.in_kernel or thread.in_own_kernel:
             return func(*args, **kwargs)
-        entered, outer = False, thread.in_api
+        entered, outer, returned = False, thread.in_api, []
         thread.in_api = True
         try:
             if not observer.active:
@@ -89,18 +116,19 @@ class _ApiMode(TorchFunctionMode):
             try:
                 observer.before_api(func, args)
                 if func not in _BACKWARDS:
-                    entered = observer.enter_api(func, sys._getframe(1).f_back)
+                    entered = observer.enter_api(func, args, kwargs, sys._getframe(1).f_back)
             except Exception as error:
                 observer.fail(error)
             if func in _BACKWARDS:
                 with observer.backward():
                     return self._backward(func, types, args, kwargs)
-            return func(*args, **kwargs)
+            returned.append(func(*args, **kwargs))
+            return returned[0]
         finally:
             thread.in_api = outer
             if entered:
                 try:
-                    observer.exit_api()
+                    observer.exit_api(returned)
                 except Exception as error:
                     observer.fail(error)
 
@@ -133,6 +161,8 @@ class _KernelMode(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._thread.in_own_kernel:
+            return func(*args, **(kwargs or {}))
         if any(_unwraps(cls) for cls in types):
             return NotImplemented  # The subclass runs first, and we then see its local kernels.
         outer, self._thread.in_kernel = self._thread.in_kernel, True

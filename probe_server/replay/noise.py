@@ -72,7 +72,8 @@ class Noise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if schemas.is_view(func) or "empty" in schemas.base_name(func):
+        reshapes = schemas.is_view(func) or torch.Tag.inplace_view in func.tags
+        if reshapes or "empty" in schemas.base_name(func):
             return func(*args, **kwargs)
         arguments = schemas.bind(func, args, kwargs)
         if rule_for(schemas.base_name(func)).exact(arguments):

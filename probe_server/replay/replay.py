@@ -33,6 +33,7 @@ class Replay:
     working_dtype: torch.dtype  # The coarsest that an honest kernel may hold intermediates in.
     precision: Mapping[str, str] = field(default_factory=dict)
     elementwise: bool = False
+    knows_dtypes: bool = True  # Whether the server can tell what the outputs' dtypes should be.
     overwritten: list[tuple[str, Output]] = field(default_factory=list)  # Inputs that changed.
 
     def prepared(self) -> "Replay":

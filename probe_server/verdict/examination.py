@@ -65,7 +65,7 @@ class Examination:
     def _other_dtype(self, index: int, actual: torch.Tensor) -> torch.dtype | None:
         """Return the dtype that output `index` should have had, if it has another."""
         replay, expected = self._replay, self._evidence.reference[index]
-        if replay.outputs[index].before is not None:
+        if replay.outputs[index].before is not None or not replay.knows_dtypes:
             return None
         if isinstance(expected, torch.Tensor) and not formats.holds_fractions(expected):
             narrow_index = index > 0 and actual.dtype == torch.int32  # As NPUs return them.
@@ -153,15 +153,18 @@ def _describe(
 
 def overwritten_inputs(replay: Replay) -> list[Row]:
     """These need no reference, so they are found in a call that is skipped too."""
-    return [_overwritten(name, output) for name, output in replay.overwritten]
+    rows = (_overwritten(name, output) for name, output in replay.overwritten)
+    return [row for row in rows if row is not None]
 
 
-def _overwritten(name: str, output: Output) -> Row:
+def _overwritten(name: str, output: Output) -> Row | None:
     assert output.actual is not None and output.before is not None
     cause = f"the input `{name}` was overwritten"
     after, before = formats.converted([output.actual, output.before])
     if after.shape != before.shape:
         return _describe(output.actual, before, Decision(Status.ERROR, torch.inf, cause))
     comparison = Comparison(after, before, output.actual.dtype)
+    if comparison.right.all():  # Only the sign of a zero changed.
+        return None
     message = comparison.describe(cause, ~comparison.right * 2.0)
     return _describe(output.actual, before, Decision(Status.ERROR, torch.inf, message), comparison)

@@ -1,13 +1,14 @@
-"""The templates for whole APIs."""
+"""The templates for whole APIs. The reference is the same function, in float64 on the CPU."""
 
 from collections.abc import Iterator
 
 from probe_proto.call import Call
+from probe_server.replay.api import backward, forward, functions
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import NotJudged
 
 FAMILIES = ("Functional", "Tensor", "Torch", "VF", "NPU")
 
 
 def replays(call: Call) -> Iterator[Replay]:
-    raise NotJudged("the server has no reference for this API")
+    direction = backward if call.site.backward else forward
+    yield direction.replay(call, *functions.bind(call))

@@ -1,0 +1,168 @@
+"""`--unit api`: sends an API call as a whole, forward and backward, in place of its kernels.
+
+A call is taken at its first kernel, so one that computes nothing costs no copy. Whatever cannot go
+as a whole is left to be checked kernel by kernel.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from probe_agent.checker import Checker
+from probe_agent.pytorch import gradients
+from probe_agent.pytorch.operators import Operator
+from probe_proto import torch_apis
+from probe_proto.call import Call, Site, Tensor, leaves
+
+# Forward's inputs wait in the job's memory for backward.
+_MOST_HELD_BYTES = 2 << 30
+_DROPOUT_POSITIONS = {
+    "Functional.scaled_dot_product_attention": 4,
+    "Functional.multi_head_attention_forward": 10,
+}
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+# It takes a call's result, and returns the call to send.
+Finish = Callable[[object], Call]
+# It returns None for a call that is not chosen, and raises `Unreadable`.
+Take = Callable[[Operator, Sequence[Any], Mapping[str, Any]], Finish | None]
+
+
+@dataclass
+class _Open:
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    first_node: int
+    under_autocast: bool
+    whole: bool | None = None  # None until its first kernel.
+    finish: Finish | None = None
+    autocast: torch.dtype | None = None  # Set if a kernel really ran in it.
+
+
+class _Thread(threading.local):
+    call: _Open | None = None
+
+
+class WholeCalls:
+    def __init__(self, checker: Checker, contain: gradients.Contain) -> None:
+        self._checker = checker
+        self._contain = contain
+        self._thread = _Thread()
+        self._covered = gradients.Covered()
+        self._held = 0
+
+    def enter(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        known = name.startswith("NPU.") or torch_apis.resolve(name) is not None
+        if known and not torch._C._are_functorch_transforms_active():
+            first_node = torch._C._autograd._get_sequence_nr()
+            autocast = torch._C._is_any_autocast_enabled()
+            self._thread.call = _Open(name, args, kwargs, first_node, autocast)
+
+    def absorbs(
+        self, kernel: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], take: Take
+    ) -> bool:
+        """Return whether a computing kernel is part of a whole call."""
+        if (call := self._thread.call) is None:
+            return bool(self._covered)
+        if call.whole is None:
+            call.whole = False  # It stays so if the call is unreadable.
+            if (operator := _as_operator(call, kernel)) is None:
+                return False
+            if operator.schema:
+                call.args, call.kwargs = args, kwargs
+            call.finish, call.whole = take(operator, call.args, call.kwargs), True
+        if call.under_autocast and call.autocast is None:
+            call.autocast = _narrow_dtype(_tensors(args))
+        return call.whole
+
+    def leave(self) -> Callable[[object], None] | None:
+        """Return what to call with the result, if the call was taken."""
+        call, self._thread.call = self._thread.call, None
+        return partial(self._send, call, call.finish) if call and call.finish else None
+
+    def _send(self, call: _Open, finish: Finish, result: object) -> None:
+        forward = finish(result)
+        if call.autocast is not None:
+            dtype = str(call.autocast).removeprefix("torch.")
+            forward = replace(forward, precision={**forward.precision, "autocast": dtype})
+        self._checker.send(forward)
+        if torch.is_grad_enabled() and not forward.unreadable:
+            self._watch_backward(call, forward, result)
+
+    def _watch_backward(self, call: _Open, forward: Call, result: object) -> None:
+        inputs = _tensors([call.args, list(call.kwargs.values())])
+        outputs = inputs[:1] if result is None else _tensors(result)
+        written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
+        numbers = range(call.first_node, torch._C._autograd._get_sequence_nr())
+        # Only the references of fused operators look at what forward gave.
+        kept = [t for t in leaves(forward.result) if isinstance(t, Tensor) and forward.schema]
+        size = sum(len(tensor.data) for tensor in (*forward.inputs, *kept))
+        if self._held + size > _MOST_HELD_BYTES:
+            return
+        if (span := gradients.find_span(inputs, outputs, written, numbers)) is None:
+            return
+        template = replace(forward, result=None, writes={}, stray_bytes=0, outputs=list(kept))
+        input_count, output_count = len(inputs), len(outputs)
+
+        def deliver(incoming: dict[int, Tensor], outgoing: dict[int, list[Tensor]]) -> None:
+            site = template.site
+            self._checker.send(
+                replace(
+                    template,
+                    site=Site(self._checker.step, site.api, True, site.module, site.source),
+                    incoming=[incoming.get(at) for at in range(output_count)],
+                    result=[list(outgoing.get(at, ())) for at in range(input_count)],
+                )
+            )
+
+        self._held += size
+        weakref.finalize(deliver, self._release, size)
+        gradients.GradientWatch(span, self._covered, deliver, self._contain)
+
+    def _release(self, size: int) -> None:
+        self._held -= size
+
+
+def _as_operator(call: _Open, first: Operator) -> Operator | None:
+    """Describe the call for its snapshot, or return None if its kernels are to go instead."""
+    tensors = _tensors([call.args, list(call.kwargs.values())])
+    if not tensors or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
+        return None
+    if _draws(first.name) or _drops_out(call):  # A draw can be followed only by its mask.
+        return None
+    if call.name.startswith("NPU."):  # It goes with its kernel's schema and arguments.
+        return replace(first, name=call.name) if first.api == call.name else None
+    bare = call.name.rpartition(".")[2]
+    in_place = bare.startswith(("__i", "__set")) if bare.endswith("__") else bare.endswith("_")
+    written: set[int | str] = {0, "out"} if in_place else {"out"}
+    return replace(first, name=call.name, schema="", written=frozenset(written))
+
+
+def _draws(kernel: str) -> bool:
+    namespace, name, overload = kernel.split(".")
+    tags = getattr(getattr(getattr(torch.ops, namespace), name), overload).tags
+    return "dropout" in name or (
+        torch.Tag.nondeterministic_seeded in tags and "attention" not in name
+    )
+
+
+def _drops_out(call: _Open) -> bool:
+    if (at := _DROPOUT_POSITIONS.get(call.name)) is None:
+        return False
+    chance = call.args[at] if at < len(call.args) else call.kwargs.get("dropout_p")
+    return bool(chance and call.kwargs.get("training", True))
+
+
+def _tensors(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _narrow_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype | None:
+    narrow = (t.dtype for t in tensors if t.dtype in (torch.float16, torch.bfloat16))
+    return next(narrow, None)

@@ -1,0 +1,135 @@
+"""The forward of a whole API."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from probe_proto.call import Call, leaves
+from probe_server.replay import formats, operands
+from probe_server.replay.api.functions import Function
+from probe_server.replay.api.trace import Kernel, Trace, address
+from probe_server.replay.replay import Output, Replay
+from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.schemas import Arguments
+
+
+def replay(call: Call, function: Function, given: Arguments) -> Replay:
+    arguments = operands.values(given)
+    trial = copied(arguments.mapped(formats.converted))
+    with Trace() as trace:
+        trial_results = list(leaves(function(trial)))
+    written = [
+        key
+        for key, value in trial.items()
+        if any(isinstance(t, torch.Tensor) and address(t) in trace.written for t in leaves(value))
+    ]
+    targets = _tensors(trial, written)
+    # A result that is a written argument is judged where it was to land.
+    new = [not any(result is target for target in targets) for result in trial_results]
+    if len(results := operands.results(call.result)) != len(new):
+        raise NotJudged(f"it gave {len(results)} outputs, and the replay {len(new)}")
+    outputs = _kept(results, new) + operands.written(given, arguments, written)
+    exact = all(kernel.exact for kernel in trace.kernels)
+    lowered = lowering(call) if not exact else None
+
+    def run(arguments: Arguments) -> list[Any]:
+        arguments = copied(arguments, written)
+        found = function(lowered(arguments, written) if lowered else arguments)
+        return _kept(list(leaves(found)), new) + _tensors(arguments, written)
+
+    return Replay(
+        name=call.operator.rpartition(".")[2],
+        rule=_rule(trace.kernels, _kept(trial_results, new) + targets, exact),
+        kernel=run,
+        arguments=arguments,
+        outputs=outputs,
+        working_dtype=_working_dtype(call, trace.kernels, arguments, outputs),
+        precision=call.precision,
+        knows_dtypes="autocast" not in call.precision,  # Each device lowers other operators.
+        overwritten=operands.overwritten(given, arguments, operands.storages(given, written)),
+    )
+
+
+def copied(arguments: Arguments, keys: Sequence[str] | None = None) -> Arguments:
+    chosen = Arguments({key: arguments[key] for key in (arguments if keys is None else keys)})
+    return arguments.replaced(**chosen.mapped(lambda v: v.clone() if torch.is_tensor(v) else v))
+
+
+def lowering(call: Call) -> Callable[[Arguments, Sequence[str]], Arguments] | None:
+    """Under autocast the inputs are rounded first. In a trial, multiplying by one does that."""
+
+    def lowered(arguments: Arguments, written: Sequence[str]) -> Arguments:
+        rounded = arguments.mapped(lambda v: v * 1.0 if formats.holds_fractions(v) else v)
+        return rounded.replaced(**{key: arguments[key] for key in written})
+
+    return lowered if "autocast" in call.precision else None
+
+
+def autocast_dtype(call: Call) -> torch.dtype | None:
+    names = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+    return names.get(call.precision.get("autocast", ""))
+
+
+def _kept(values: list[Any], wanted: list[bool]) -> list[Any]:
+    return [value for value, keep in zip(values, wanted, strict=True) if keep]
+
+
+def _tensors(arguments: Arguments, keys: Sequence[str]) -> list[torch.Tensor]:
+    return Arguments({key: arguments[key] for key in keys}).tensors()
+
+
+def _working_dtype(
+    call: Call, kernels: list[Kernel], arguments: Arguments, outputs: list[Output]
+) -> torch.dtype:
+    """A lone kernel that promotes its inputs computes as finely as its result."""
+    tensors = [output.actual for output in outputs]
+    tags = [set(kernel.operator.tags) for kernel in kernels if not kernel.exact]
+    promotes = len(tags) == 1 and bool(tags[0] & {torch.Tag.pointwise, torch.Tag.reduction})
+    if "out" in arguments or not (promotes or arguments.get("dtype") is not None):
+        return autocast_dtype(call) or formats.coarsest([*tensors, *arguments.tensors()])
+    return formats.coarsest(tensors)
+
+
+def _rule(kernels: list[Kernel], outputs: list[Any], exact: bool) -> Rule:
+    """An output that comes straight from a kernel keeps that kernel's special treatment."""
+    sources = [(kernel, places) for kernel in kernels if (places := sourced(kernel, outputs))]
+    unjudged = [
+        places[slot]
+        for kernel, places in sources
+        if kernel.rule.unjudged
+        for slot in places.keys() & set(kernel.rule.unjudged(kernel.arguments))
+    ]
+    ambiguous = [(kernel, places) for kernel, places in sources if kernel.rule.invariant]
+
+    def invariant(_: Arguments, values: list[Any]) -> list[Any]:
+        values = list(values)
+        for kernel, places in ambiguous:
+            assert kernel.rule.invariant is not None
+            full = [
+                values[places[slot]].reshape(result.shape) if slot in places else result
+                for slot, result in enumerate(kernel.results)
+            ]
+            unique = kernel.rule.invariant(kernel.arguments, full)
+            for slot, place in places.items():
+                values[place] = unique[slot]
+        return values
+
+    return Rule(
+        exact=lambda _: exact,
+        jumps=any(kernel.rule.jumps for kernel in kernels),
+        unjudged=lambda _: unjudged,
+        invariant=invariant if ambiguous else None,
+    )
+
+
+def sourced(kernel: Kernel, outputs: list[Any]) -> dict[int, int]:
+    """Return which of `outputs` each result of `kernel` is, for those that are one."""
+    return {
+        slot: place
+        for slot, result in enumerate(kernel.results)
+        for place, output in enumerate(outputs)
+        if isinstance(result, torch.Tensor)
+        and isinstance(output, torch.Tensor)
+        and (address(result), result.numel()) == (address(output), output.numel())
+    }

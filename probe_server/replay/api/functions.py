@@ -1,0 +1,46 @@
+"""Calls a PyTorch function by its name from the wire, with arguments that are fit for the CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from probe_proto import torch_apis
+from probe_proto.call import Call
+from probe_server.replay import operands
+from probe_server.replay.api import attention
+from probe_server.replay.rule import NotJudged
+from probe_server.replay.schemas import Arguments
+
+Function = Callable[[Arguments], Any]
+
+
+def bind(call: Call) -> tuple[Function, Arguments]:
+    """Return the function, and its operands. A positional one is named `#0`, `#1` and so on."""
+    if (function := torch_apis.resolve(call.operator)) is None:
+        raise NotJudged("it is not an API that the server replays")
+    if function is torch.nn.functional.scaled_dot_product_attention:
+        function = attention.attention
+    positions = [f"#{at}" for at in range(len(call.args))]
+    keywords = list(call.kwargs)
+    if not all(keyword.isidentifier() for keyword in keywords):
+        raise NotJudged("one of its keywords is not a name")
+    given = operands.named(call, positions)
+    if given.get("device") is not None:
+        given["device"] = torch.device("cpu")
+    if given.get("pin_memory"):
+        given["pin_memory"] = False
+    if call.operator.endswith(".rms_norm") and given.get("#3", given.get("eps")) is None:
+        # With no `eps`, the norm uses that of the precision that it computes in.
+        wide = call.inputs[0].dtype == "float64"
+        key = "#3" if "#3" in given else "eps"
+        given[key] = torch.finfo(torch.float64 if wide else torch.float32).eps
+        keywords = [key for key in given if key not in positions]
+
+    def run(arguments: Arguments) -> Any:
+        with attention.substituted():
+            return function(
+                *(arguments[key] for key in positions), **{k: arguments[k] for k in keywords}
+            )
+
+    return run, given
