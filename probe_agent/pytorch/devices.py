@@ -1,10 +1,16 @@
-"""What the job's devices are, and the precision that they are set to."""
+"""What the job's devices are, how to wait for them, and the precision that they are set to."""
 
 import contextlib
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
+
+_FIRST_CHIP_WITH_HF32 = 220  # Ascend 910B1, among torch_npu's SoC versions.
+_KEEP_DTYPE, _ALLOW_FP32_DOWN_PRECISION, _USE_FP16, _USE_HF32 = range(4)  # aclCubeMathType
+_SYNC_IS_AN_ERROR = 2
 
 
 def has_accelerator() -> bool:
@@ -20,6 +26,30 @@ def is_recording_graph(device_type: str) -> bool:
     """While a stream records a graph no kernel runs, and a copy to the host is an error."""
     capturing = getattr(getattr(torch, device_type, None), "is_current_stream_capturing", None)
     return capturing is not None and bool(capturing())
+
+
+def forbids_waiting(device_type: str) -> bool:
+    """Whether the job has asked for an exception whenever the host waits for the device."""
+    mode = getattr(getattr(torch, device_type, None), "get_sync_debug_mode", None)
+    return mode is not None and bool(mode() == _SYNC_IS_AN_ERROR)
+
+
+def wait_for(places: Iterable[torch.device]) -> None:
+    """Let the work on this thread's streams finish. Call it before reading a tensor.
+
+    A kernel's failure surfaces at a later wait, and perhaps at only one. What is raised here
+    therefore belongs to the job, unlike a failure of the copies that follow. Other streams are
+    left alone: a collective on one of them may be waiting for what the job does next.
+    """
+    for place in places:
+        current_stream = getattr(getattr(torch, place.type, None), "current_stream", None)
+        if place.type != "cpu" and current_stream is not None:
+            _for_the_job(current_stream(place).synchronize, sys._getframe())
+
+
+def _for_the_job(action: Callable[[], object], interrupted: FrameType) -> None:
+    """Holding the caller's frame, as a signal handler does, satisfies `pass_on_if_the_jobs`."""
+    action()
 
 
 def _backend(path: str) -> Any:
@@ -44,6 +74,28 @@ def _setting(path: str) -> Callable[[], str]:
     return lambda: str(_backend(path)).lower()
 
 
+def _cube_format(unit: str) -> Callable[[], str]:
+    """What an NPU's matrix unit may cut float32 to, worked out as torch_npu does for each call."""
+
+    def read() -> str:
+        has_hf32, mode = True, None
+        with contextlib.suppress(AttributeError, KeyError):  # Neither has a public getter.
+            extension = sys.modules["torch_npu"]._C
+            mode = extension._npu_getOption("ACL_PRECISION_MODE")
+            has_hf32 = extension._npu_get_soc_version() >= _FIRST_CHIP_WITH_HF32
+        fp16 = mode == b"allow_fp32_to_fp16" or (not has_hf32 and mode != b"must_keep_origin_dtype")
+        math_type = getattr(_backend(f"npu.{unit}"), "cube_math_type", None)  # Only matmul has it.
+        if math_type is None and _backend(f"npu.{unit}.allow_hf32"):
+            math_type = _ALLOW_FP32_DOWN_PRECISION if fp16 else _USE_HF32
+        elif math_type is None:
+            math_type = _USE_FP16 if fp16 else _KEEP_DTYPE
+        if math_type == _ALLOW_FP32_DOWN_PRECISION:
+            return "hf32" if has_hf32 else "fp16"
+        return {_USE_FP16: "fp16", _USE_HF32: "hf32"}.get(math_type, "ieee")
+
+    return read
+
+
 _FLAGS: dict[str, dict[str, Callable[[], str]]] = {
     "cpu": {
         "matmul_fp32": _fp32_format("mkldnn.matmul"),
@@ -63,9 +115,8 @@ _FLAGS: dict[str, dict[str, Callable[[], str]]] = {
         "float16_accumulation": _setting("backends.cuda.matmul.allow_fp16_accumulation"),
     },
     "npu": {
-        "matmul_fp32": lambda: "hf32" if _backend("npu.matmul.allow_hf32") else "ieee",
-        "conv_fp32": lambda: "hf32" if _backend("npu.conv.allow_hf32") else "ieee",
-        "cube_math_type": _setting("npu.matmul.cube_math_type"),
+        "matmul_fp32": _cube_format("matmul"),
+        "conv_fp32": _cube_format("conv"),
         "saturation": lambda: str(not _backend("npu.utils.is_support_inf_nan")()).lower(),
         "jit_compile": lambda: str(not _backend("npu.is_jit_compile_false")()).lower(),
     },

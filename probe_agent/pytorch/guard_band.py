@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from probe_proto.torch_values import read_elements
+from probe_proto.torch_values import has_plain_memory, read_elements
 
 # Watched on each side of a written view, within its storage.
 BAND_BYTES = 4096
 # The gaps inside a strided view are watched too, if they come to no more than this.
 GAP_BYTES = 16 << 20
-_PLAIN_NPU_FORMATS = (0, 1, 2, 30)
 
 
 def storage_key(tensor: torch.Tensor) -> Hashable:
@@ -23,9 +22,10 @@ def storage_key(tensor: torch.Tensor) -> Hashable:
 
 
 class _Window(NamedTuple):
-    memory: torch.Tensor
-    before: bytes
+    owner: torch.Tensor
     start: int
+    end: int
+    before: bytes
     views: Sequence[torch.Tensor]  # Those that may be written, and lie wholly inside.
 
 
@@ -37,7 +37,7 @@ class GuardBand:
         self._windows: list[_Window] = []
         groups = defaultdict(list)
         for tensor in written:
-            if tensor.numel() and _has_plain_memory(tensor):
+            if tensor.numel() and has_plain_memory(tensor):
                 groups[storage_key(tensor)].append(tensor)
         for views in groups.values():
             first = min(_span(view)[0] for view in views)
@@ -48,11 +48,11 @@ class GuardBand:
                 self._watch(views[0], first, end, views)
 
     def changed_bytes(self) -> int:
-        if any(_layout(tensor) != layout for tensor, layout in self._layouts):
-            return 0  # An `out=` argument was resized, so its bounds are no longer those.
+        if not self._windows or any(_layout(tensor) != layout for tensor, layout in self._layouts):
+            return 0  # An argument was resized or changed format, so its bounds are others now.
         total = 0
         for window in self._windows:
-            if (after := read_elements(window.memory)) == window.before:
+            if (after := _read(window.owner, window.start, window.end)) == window.before:
                 continue
             changed = _as_tensor(after) != _as_tensor(window.before)
             for view in window.views:
@@ -67,13 +67,11 @@ class GuardBand:
         self, owner: torch.Tensor, start: int, end: int, views: Sequence[torch.Tensor] = ()
     ) -> None:
         if start < end:
-            memory = torch.empty(0, dtype=torch.uint8, device=owner.device)
-            memory.set_(owner.untyped_storage(), start, (end - start,), (1,))
-            self._windows.append(_Window(memory, read_elements(memory), start, views))
+            self._windows.append(_Window(owner, start, end, _read(owner, start, end), views))
 
 
 def _layout(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.storage_offset()
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), has_plain_memory(tensor)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -83,10 +81,12 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return first * tensor.element_size(), (first + reach + 1) * tensor.element_size()
 
 
-def _has_plain_memory(tensor: torch.Tensor) -> bool:
-    if tensor.device.type != "npu" or not hasattr(torch.ops.npu, "get_npu_format"):
-        return True
-    return torch.ops.npu.get_npu_format(tensor) in _PLAIN_NPU_FORMATS
+def _read(owner: torch.Tensor, start: int, end: int) -> bytes:
+    """Return bytes of its storage. An NPU's storage knows its dtype, so they are read in that."""
+    size = owner.element_size()
+    first, last = start // size, min(-(-end // size), owner.untyped_storage().nbytes() // size)
+    elements = read_elements(owner.detach().as_strided([last - first], [1], first))
+    return elements[start - first * size : end - first * size]
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:

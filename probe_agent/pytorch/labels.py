@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -28,10 +29,14 @@ class Origin:
     place: Place | None = None
 
 
+class _Claim(NamedTuple):
+    origin: Origin
+    derived_in: int | None = None  # The backward pass that made the node, for a second derivative.
+
+
 class _Thread(threading.local):
     api: Origin | None = None
     claimed = 0
-    in_own_backward = False
 
 
 class Labels:
@@ -40,7 +45,7 @@ class Labels:
         self._thread = _Thread()
         self._home = threading.get_ident()
         self._counters: Counter[str] = Counter()
-        self._origins: OrderedDict[tuple[int, int], Origin] = OrderedDict()
+        self._origins: OrderedDict[tuple[int, int], _Claim] = OrderedDict()
 
     def begin_step(self) -> None:
         self._counters.clear()
@@ -70,13 +75,11 @@ class Labels:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        thread = self._thread
-        outer = thread.api, thread.in_own_backward
-        thread.api, thread.in_own_backward = None, True
+        outer, self._thread.api = self._thread.api, None
         try:
             yield
         finally:
-            thread.api, thread.in_own_backward = outer
+            self._thread.api = outer
 
     def kernel(self, name: str) -> tuple[str, bool, Place]:
         """Return a kernel's API name, whether it runs backward, and its place.
@@ -91,21 +94,26 @@ class Labels:
             origin = Origin(self._numbered(name), place)
             self._claim(origin, _MAX_UNSEEN_NODES)
             return origin.api, False, place
-        origin = self._origin_of(node._sequence_nr()) or Origin("", place)
-        self._claim(origin, _MAX_UNSEEN_NODES)  # For a second derivative.
+        origin = self._origin_of(node._sequence_nr(), place.in_backward) or Origin("", place)
+        self._claim(origin, _MAX_UNSEEN_NODES, derived_in=torch._C._current_graph_task_id())
         return origin.api or self._numbered(name), True, self._place(origin)
 
     def _recomputing(self) -> bool:
         return torch.is_grad_enabled() or self._places.here().recomputing
 
-    def _origin_of(self, number: int) -> Origin | None:
-        # A device's autograd thread runs the nodes of the job's thread. But when it recomputes a
-        # checkpoint, it makes nodes of its own, whose numbers start again from 0.
-        if self._thread.in_own_backward and (
-            own := self._origins.get((threading.get_ident(), number))
-        ):
-            return own
-        return self._origins.get((self._home, number))
+    def _origin_of(self, number: int, in_own_backward: bool) -> Origin | None:
+        """A device's autograd thread runs the nodes of the job's thread, and some of its own.
+
+        It makes those for a reentrant checkpoint or a second derivative, and numbers them from 0.
+        """
+        own = self._origins.get((threading.get_ident(), number))
+        home = self._origins.get((self._home, number))
+        if own is not None and in_own_backward:
+            return own.origin
+        if own is not None and own.derived_in not in (None, torch._C._current_graph_task_id()):
+            # Where both threads used the number, no label is better than a wrong one.
+            return own.origin if home is None or home is own else None
+        return home.origin if home is not None else None
 
     def _numbered(self, name: str) -> str:
         self._counters[name] += 1
@@ -116,13 +124,13 @@ class Labels:
             origin.place = self._places.here()
         return origin.place
 
-    def _claim(self, origin: Origin, most: int) -> None:
+    def _claim(self, origin: Origin, most: int, derived_in: int | None = None) -> None:
         first, end = self._thread.claimed, torch._C._autograd._get_sequence_nr()
         if first == end:
             return
         self._thread.claimed = end
         self._place(origin)
         for number in range(max(first, end - most), end):
-            self._origins[threading.get_ident(), number] = origin
+            self._origins[threading.get_ident(), number] = _Claim(origin, derived_in)
         while len(self._origins) > _MAX_NODES:
             self._origins.popitem(last=False)

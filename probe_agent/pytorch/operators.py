@@ -12,9 +12,16 @@ _BOOKKEEPING = frozenset({
     "empty_with_format", "resize_", "resize_as_", "_resize_output_", "set_", "set_data",
     "record_stream", "_unsafe_view", "_reshape_alias", "unsafe_split", "unsafe_split_with_sizes",
     "unsafe_chunk", "_efficientzerotensor", "_pin_memory", "resize_storage_bytes_",
+    "unsafe_empty_with_format", "empty_with_swapped_memory",
+    # These read or reset an NPU's overflow flag.
+    "npu_alloc_float_status", "npu_get_float_status", "npu_clear_float_status",
 })  # fmt: skip
 _SILENT_NAMESPACES = ("profiler", "prim", "streams", "debug_mode_ops")
-_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
+_COLLECTIVE_NAMESPACES = (
+    "c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "npu_custom_dist",
+)  # fmt: skip
+# An NPU's operators that fuse a collective with a computation name their group in such a string.
+_COMMUNICATORS = ("hcom", "group", "group_ep")
 _ANSWERS_IN_PYTHON = ("equal", "allclose")
 _BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 
@@ -41,7 +48,10 @@ def describe(overload: Any) -> Operator:
     aliases = [result.alias_info for result in schema.returns]
     is_view = any(alias is not None and not alias.is_write for alias in aliases)
     gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-    collective = namespace in _COLLECTIVE_NAMESPACES
+    collective = namespace in _COLLECTIVE_NAMESPACES or (
+        namespace == "npu"
+        and any(a.name in _COMMUNICATORS and str(a.type) == "str" for a in schema.arguments)
+    )
     computes = (
         (gives_tensors or bool(written) or collective or name in _ANSWERS_IN_PYTHON)
         and not is_view

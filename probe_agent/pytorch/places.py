@@ -20,6 +20,7 @@ class Place(NamedTuple):
     source: str = ""
     modules: tuple[str, ...] = ()  # All that enclose it, as `Module.<path>.<Class>`.
     recomputing: bool = False  # Whether a module was called since backward was last entered.
+    in_backward: bool = False  # Whether this thread called backward, and is still inside it.
 
 
 class _Entry(NamedTuple):
@@ -58,12 +59,16 @@ class Places:
             frame = frame.f_back
         entries = self._look_up(modules)
         path = entries[0].path if entries else ""
-        return Place(path, source, tuple(entry.full_name for entry in entries), recomputing)
+        names = tuple(entry.full_name for entry in entries)
+        return Place(path, source, names, recomputing, entered_backward)
 
     def _file_name(self, path: str) -> str:
         """Return the name to report, or nothing for a library's file."""
         if (name := self._file_names.get(path)) is None:
-            stock = path.startswith((*self._libraries, "<frozen")) or path.endswith(_STOCK_LAYERS)
+            # torch_npu wraps many of PyTorch's functions, and may be imported after the agent.
+            plugin = [f + os.sep for f in getattr(sys.modules.get("torch_npu"), "__path__", ())]
+            libraries = (*self._libraries, *plugin, "<frozen")
+            stock = path.startswith(libraries) or path.endswith(_STOCK_LAYERS)
             name = self._file_names[path] = "" if stock else os.path.basename(path)
         return name
 

@@ -26,7 +26,13 @@ class Snapshot:
         busy_storages: set[Hashable],
     ) -> None:
         """`busy_storages` may be written by something else while the kernel runs."""
+        if devices.forbids_waiting(device_type):
+            raise Unreadable(
+                f'reading it waits, and torch.{device_type}\'s sync debug mode is "error"'
+            )
         self._operator = operator
+        self._places = _places([args, list(kwargs.values())])
+        devices.wait_for(self._places)  # A non-blocking copy may still be filling a host tensor.
         self._storages: dict[Hashable, int] = {}
         self._read: dict[Hashable, Tensor] = {}
         self._inputs: list[tuple[torch.Tensor, Tensor, bool]] = []  # live, copy, declared written
@@ -37,14 +43,10 @@ class Snapshot:
         self._guard = GuardBand([t for t in written if storage_key(t) not in busy_storages])
 
     def finish(self, site: Site, result: object) -> Call:
+        devices.wait_for(self._places | _places(result))
         self._read = {}
         writes = {}
-        # Inputs first: reading one waits for the device, and so for a copy into host memory.
-        order = sorted(
-            range(len(self._inputs)), key=lambda i: self._inputs[i][0].device.type == "cpu"
-        )
-        for position in order:
-            live, before, declared = self._inputs[position]
+        for position, (live, before, declared) in enumerate(self._inputs):
             after = self._tensor(live)
             if declared or after.data != before.data:
                 writes[position] = after
@@ -53,12 +55,23 @@ class Snapshot:
             site=site,
             schema=self._operator.schema,
             args=self._args,
-            kwargs=self._kwargs,
+            kwargs=self._kwargs_as_run(result),
             result=map_leaves(self._value, result),
             writes=writes,
             precision=self._precision,
             stray_bytes=self._guard.changed_bytes(),
         )
+
+    def _kwargs_as_run(self, result: object) -> Mapping[str, Value]:
+        """An NPU has no float64, so torch_npu asks its cast kernel for float32 instead."""
+        if (
+            self._operator.name == "aten._to_copy.default"
+            and self._kwargs.get("dtype") == to_symbol(torch.float64)
+            and isinstance(result, torch.Tensor)
+            and (result.device.type, result.dtype) == ("npu", torch.float32)
+        ):
+            return {**self._kwargs, "dtype": to_symbol(torch.float32)}
+        return self._kwargs
 
     def _argument(self, key: int | str, value: object) -> Value:
         declared = key in self._operator.written
@@ -95,3 +108,8 @@ class Snapshot:
                 requires_grad=live.requires_grad,
             )
         return self._read[view]
+
+
+def _places(value: object) -> set[torch.device]:
+    found = (leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(value))
+    return {place for place in found if isinstance(place, torch._C.device)}

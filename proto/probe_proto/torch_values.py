@@ -1,8 +1,12 @@
 """PyTorch's tensors and constants to and from the values of a call."""
 
 import ctypes
+import io
 import math
 import re
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,26 +16,110 @@ from probe_proto.errors import WireError
 
 _CONSTANTS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _SLICE = re.compile(":".join([r"(-?\d{1,20})?"] * 3), re.ASCII)
+_PLAIN_NPU_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.
+STAGING_BYTES = 16 << 20
+# A view's gaps are copied with it, unless they are most of a stretch that takes longer to copy
+# than a second copy takes to start.
+_MOST_SPAN_PER_ELEMENT = 8
+_CHEAP_BYTES = 1 << 20
+
+
+class _Staging(threading.local):
+    """A thread's host memory for copies from a device, which writes to pinned pages directly."""
+
+    _memory: torch.Tensor | None = None
+
+    def memory(self) -> torch.Tensor:
+        if self._memory is None:
+            allocate = partial(torch.empty, STAGING_BYTES, dtype=torch.uint8, device="cpu")
+            with torch.inference_mode(False):  # Or it could be written only in that mode.
+                try:
+                    self._memory = allocate(pin_memory=True)
+                except RuntimeError:  # There is a limit on pinned pages.
+                    self._memory = allocate()
+        return self._memory
+
+
+_staging = _Staging()
 
 
 def read_elements(tensor: torch.Tensor) -> bytes:
-    """Copy a strided tensor on any device to the host, as `Tensor.data` stores it."""
+    """Copy a strided tensor on any device to the host, as `Tensor.data` stores it.
+
+    Plain memory is only copied, and is put in order on the host. So no kernel runs on the device
+    that could be wrong itself, run out of memory, or set the overflow flag.
+    """
     if tensor.numel() == 0:
         return b""
     if tensor._is_zerotensor():  # It has no memory behind it.
         return bytes(math.prod(stored_shape(tensor.shape, tensor.stride())) * tensor.element_size())
-    view = tensor
-    if not tensor.is_contiguous():
-        # Never as_strided: on an NPU, strides do not describe the memory of a private format.
-        view = tensor.detach()
-        for dimension, stride in enumerate(tensor.stride()):
-            if stride == 0:
-                view = view.narrow(dimension, 0, 1)
-        view = view.permute(memory_order(tensor.stride()))
-    if view.device.type != "cpu" or not view.is_contiguous() or view.is_conj() or view.is_neg():
-        view = torch.empty(view.shape, dtype=view.dtype, device="cpu").copy_(view.detach())
-    size = view.numel() * view.element_size()
-    return bytes((ctypes.c_char * size).from_address(view.data_ptr()))
+    if tensor.device.type == "cpu":
+        pieces: Iterable[torch.Tensor] = [_as_stored(tensor, tensor.stride())]
+    else:
+        pieces = (_toggled(piece, tensor) for piece in _download(_toggled(tensor.detach(), tensor)))
+    data = io.BytesIO()
+    for piece in pieces:
+        if not piece.is_contiguous() or piece.is_conj() or piece.is_neg():
+            piece = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece.detach())
+        size = piece.numel() * piece.element_size()
+        data.write((ctypes.c_char * size).from_address(piece.data_ptr()))
+    return data.getvalue()
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its strides say where its elements lie. In an NPU's private formats they do not."""
+    if tensor.device.type != "npu":
+        return tensor.device.type in ("cpu", "cuda", "xpu")
+    find_format = getattr(torch.ops.npu, "get_npu_format", None)
+    return find_format is not None and find_format(tensor) in _PLAIN_NPU_FORMATS
+
+
+def _as_stored(host: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """Return a view with the dimensions that `Tensor.data` has for a tensor of these strides."""
+    order = memory_order(strides)
+    if 0 not in strides and order == sorted(order):
+        return host
+    view = host.detach()
+    for dimension, stride in enumerate(strides):
+        if stride == 0:
+            view = view.narrow(dimension, 0, 1)
+    return view.permute(order)
+
+
+def _toggled(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Flip the lazy conjugation and negation that `like` has. No value is computed."""
+    tensor = tensor.conj() if like.is_conj() else tensor
+    return torch._neg_view(tensor) if like.is_neg() else tensor
+
+
+def _download(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield a device's tensor in consecutive pieces, each of which lasts until the next."""
+    strides = tensor.stride()
+    if not has_plain_memory(tensor):  # Only the device knows how to undo its format.
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        yield _as_stored(host.copy_(tensor), strides)
+        return
+    order, sizes = memory_order(strides), stored_shape(tensor.shape, strides)
+    shape, steps = [sizes[d] for d in order], [strides[d] for d in order]
+    yield from _download_block(tensor, int(tensor.storage_offset()), shape, steps)
+
+
+def _download_block(
+    owner: torch.Tensor, offset: int, shape: list[int], steps: list[int]
+) -> Iterator[torch.Tensor]:
+    """Copy the stretch of memory that a block lies in, or halve one that is too long for that."""
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    length = span * owner.element_size()
+    mostly_gaps = span > _MOST_SPAN_PER_ELEMENT * math.prod(shape) and length > _CHEAP_BYTES
+    if length <= STAGING_BYTES and not mostly_gaps:
+        host = _staging.memory()[:length].view(owner.dtype)
+        yield host.copy_(owner.as_strided([span], [1], offset)).as_strided(shape, steps)
+        return
+    outer = next(dimension for dimension, size in enumerate(shape) if size > 1)
+    half = shape[outer] // 2
+    for start, size in (0, half), (half, shape[outer] - half):
+        part = [*shape[:outer], size, *shape[outer + 1 :]]
+        yield from _download_block(owner, offset + start * steps[outer], part, steps)
 
 
 def to_torch(tensor: Tensor) -> torch.Tensor:

@@ -6,3 +6,7 @@ from torch_npu import chip
 def _npu_getOption(name):
     value = chip.options.get(name)
     return None if value is None else value.encode()
+
+
+def _npu_get_soc_version():
+    return chip.soc_version

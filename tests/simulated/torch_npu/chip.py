@@ -9,6 +9,7 @@ KEEP_DTYPE, ALLOW_FP32_DOWN_PRECISION, USE_FP16, USE_HF32 = range(4)
 _HF32_DROPPED_BITS = 12
 
 options = {"ALLOW_CONV_HF32": "enable", "ALLOW_MATMUL_HF32": "disable"}
+soc_version = 220  # Ascend 910B1
 generator = torch.Generator()
 saturates = os.environ.get("SIMULATED_NPU_SATURATES") == "1"
 overflowed = False
@@ -21,7 +22,7 @@ def cube_input(tensor, unit):
     hf32 = options[f"ALLOW_{unit}_HF32"] == "enable"
     fp16 = options.get("ACL_PRECISION_MODE") == "allow_fp32_to_fp16"
     implied = (KEEP_DTYPE, USE_FP16, USE_HF32, ALLOW_FP32_DOWN_PRECISION)[2 * hf32 + fp16]
-    math_type = int(options.get("CUBE_MATH_TYPE", implied))
+    math_type = int(options.get("CUBE_MATH_TYPE", implied)) if unit == "MATMUL" else implied
     if math_type == USE_FP16:
         return tensor.half().float()
     if math_type not in (USE_HF32, ALLOW_FP32_DOWN_PRECISION):
@@ -34,7 +35,7 @@ def saturate(output):
     global overflowed
     if saturates and output.is_floating_point() and not output.isfinite().all():
         overflowed = True
-        output.nan_to_num_(nan=torch.finfo(output.dtype).max)
+        output.nan_to_num_()  # NaN becomes 0, and infinity the largest number.
 
 
 @contextmanager

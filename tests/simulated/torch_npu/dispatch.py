@@ -73,7 +73,7 @@ def _execute(overload, kernel, args, kwargs):
 
     def lower(value):
         if not memory.is_on_device(value):
-            return torch.device("cpu") if isinstance(value, torch.device) else value
+            return torch.device("cpu") if isinstance(value, torch._C.device) else value
         host = memory.to_host(value)
         owners[id(host)] = value, host
         return host

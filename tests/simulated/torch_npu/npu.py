@@ -66,6 +66,14 @@ def is_jit_compile_false():
     return chip.options.get("jitCompile") != "enable"
 
 
+def set_sync_debug_mode(mode):
+    Stream.debug_mode = {"default": 0, "warn": 1, "error": 2}[mode]
+
+
+def get_sync_debug_mode():
+    return Stream.debug_mode
+
+
 def is_available():
     return True
 

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 
 class Stream:
+    debug_mode = 0
+
     def __init__(self, device=None, priority=0):
         self.copies = []
         self.failure = None
@@ -21,6 +23,8 @@ class Stream:
         if self.graph is not None:
             self.graph.spoiled = True
             raise RuntimeError("a stream cannot be synchronised while it captures a graph")
+        if self.debug_mode == 2:
+            raise RuntimeError("called a synchronizing NPU operation")
         self.advance()
         failure, self.failure = self.failure, None
         if failure:

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+import torch._dynamo  # It must see the names as they were.
 
 from torch_npu import npu
 
@@ -10,7 +11,7 @@ _FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "te
 
 
 def _renamed(value):
-    if isinstance(value, str | torch.device) and str(value).startswith("cuda"):
+    if isinstance(value, str | torch._C.device) and str(value).startswith("cuda"):
         return str(value).replace("cuda", "npu")
     return value
 
@@ -25,6 +26,18 @@ def _redirect(owner, name):
     setattr(owner, name, redirected)
 
 
+class _LikeDevice(type):
+    def __instancecheck__(cls, value):
+        return isinstance(value, torch._C.device)
+
+
+class _Device(metaclass=_LikeDevice):
+    """torch_npu 2.1 puts such a class in place of `torch.device`."""
+
+    def __new__(cls, *args):
+        return torch._C.device(*args)
+
+
 class _Generator(torch.Generator):
     """The device's own generators are no instances of it."""
 
@@ -37,6 +50,7 @@ for _name in vars(npu).keys() & vars(torch.cuda).keys():
     if not _name.startswith("_"):
         setattr(torch.cuda, _name, getattr(npu, _name))
 torch.cuda.CUDAGraph = npu.NPUGraph
+torch.device = _Device
 torch.Generator = _Generator
 torch.Tensor.cuda = torch.Tensor.npu
 torch.Tensor.is_cuda = torch.Tensor.is_npu

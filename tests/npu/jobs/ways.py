@@ -1,0 +1,336 @@
+"""What a device does that the CPU does not. Each scene returns what the job itself saw."""
+
+import contextlib
+import functools
+import importlib
+import threading
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from probe_agent.pytorch import devices
+from probe_agent.pytorch.modes import DISPATCH_MODES
+from probe_proto import torch_values
+from tests.npu.jobs.stage import perform
+
+npu = torch.ops.npu
+FRACTAL_NZ = 29
+SCENES = {}
+
+
+def scene(function):
+    SCENES[function.__name__] = function
+    return function
+
+
+def simulator(module):
+    return importlib.import_module(f"torch_npu.{module}")
+
+
+def randn(*shape):
+    return torch.randn(shape).npu()
+
+
+def options(**values):
+    return mock.patch.dict(simulator("chip").options, values)
+
+
+def saturating():
+    return mock.patch.multiple(simulator("chip"), saturates=True, overflowed=False)
+
+
+@contextlib.contextmanager
+def outside_the_agent():
+    mode = DISPATCH_MODES.pop()
+    try:
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        DISPATCH_MODES.push(mode)
+
+
+@scene
+def private_format():
+    host = torch.randn(20, 24)
+    tiled = npu.npu_format_cast(host.npu(), FRACTAL_NZ)
+    tiled.T.sin()
+    tiled[:1].expand(3, 24).cos()
+    tiled[3:9, 2:5].mul_(2)
+    host[3:9, 2:5] *= 2
+    return npu.get_npu_format(tiled), torch.equal(tiled.cpu(), host)
+
+
+@scene
+def stray_write():
+    def fill_too_much(tensor):
+        host = simulator("memory").to_host(tensor)
+        host.as_strided([len(host) + 1], [1]).zero_()
+        return tensor
+
+    x = torch.ones(12).npu()
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("zero_", fill_too_much, "PrivateUse1")
+        x[2:7].zero_()
+
+
+@scene
+def reading():
+    """Return whether each view was read right, the kernels that ran, and the longest copy."""
+    host = torch.randn(1200, 4000)
+    views = [
+        lambda x: x, lambda x: x.T, lambda x: x[:, 7], lambda x: x[::400, 1:9:2],
+        lambda x: x[5, 3].expand(4, 4), lambda x: x[0].unfold(0, 5, 2), lambda x: x[:9, :7] > 0,
+        lambda x: torch.view_as_complex(x[:4, :2]).conj(), lambda x: torch._neg_view(x[1:3, 4:8]),
+    ]  # fmt: skip
+    copies, pinned, dispatch = [], simulator("pinned"), simulator("dispatch")
+    copy = torch.Tensor.copy_
+
+    def note(target, source):
+        if source.is_npu:
+            copies.append((target.nbytes, pinned.is_pinned(target), target.data_ptr()))
+        return copy(target, source)
+
+    with outside_the_agent():
+        x = host.npu()
+        pairs = [(view(x), torch_values.read_elements(view(host))) for view in views]
+        with (
+            mock.patch.object(dispatch, "launch", wraps=dispatch.launch) as launch,
+            mock.patch.object(torch.Tensor, "copy_", note),
+        ):
+            right = [torch_values.read_elements(view) == expected for view, expected in pairs]
+    sizes, in_pinned_memory, addresses = zip(*copies, strict=True)
+    return {
+        "right": right,
+        "kernels": launch.call_count,
+        "longest": max(sizes),
+        "pinned": all(in_pinned_memory),
+        "buffers": len(set(addresses)),
+    }
+
+
+@scene
+def non_blocking_copies():
+    x, pinned = randn(64), torch.zeros(128, pin_memory=True)
+    pinned[:64].copy_(x, non_blocking=True)
+    x.to("cpu", non_blocking=True)
+    with outside_the_agent():  # As one that was not sampled. It is still under way.
+        pinned[64:].copy_(x, non_blocking=True)
+    back = pinned.to("npu", non_blocking=True)
+    side = torch.npu.Stream()
+    side.wait_stream(torch.npu.current_stream())
+    with torch.npu.stream(side):
+        back[:64].copy_(pinned[64:], non_blocking=True)
+        doubled = back * 2
+    side.synchronize()
+    return torch.equal(doubled.cpu(), 2 * x.cpu().repeat(2))
+
+
+def _failures_heard(action):
+    heard = []
+    for step in (action, lambda: randn(4).sin(), torch.npu.synchronize):
+        try:
+            step()
+        except RuntimeError as error:
+            heard.append(str(error))
+    return heard
+
+
+@scene
+def failure_of_a_checked_kernel():
+    x = randn(4)
+    with simulator("faults").planted("crash:aten.exp"):
+        return _failures_heard(x.exp)
+
+
+@scene
+def failure_of_an_earlier_kernel():
+    x = randn(4)
+    with simulator("faults").planted("crash:aten.exp"), outside_the_agent():
+        x.exp()
+    return _failures_heard(x.cos)
+
+
+@scene
+def failure_of_our_copy():
+    x = randn(4)
+    with mock.patch.object(torch_values, "_download", side_effect=RuntimeError("out of memory")):
+        return _failures_heard(x.cos)
+
+
+@scene
+def waiting_is_forbidden():
+    x = randn(4)
+    torch.npu.set_sync_debug_mode("error")
+    x.cos()
+    torch.npu.set_sync_debug_mode("default")
+
+
+@scene
+def float64():
+    return str(randn(40).half().double().dtype), str(torch.ones(3).double().npu().dtype)
+
+
+@scene
+def graph():
+    x, recording = torch.zeros(4).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(recording):
+        y = x.add_(1).mul(3)
+    recording.replay()
+    recording.replay()
+    return y.neg().tolist()
+
+
+def _products():
+    functional.conv2d(randn(2, 8, 9, 9), randn(4, 8, 3, 3))
+    randn(16, 64) @ randn(64, 16)
+    flags = devices.precision_flags("npu")
+    return flags["conv_fp32"], flags["matmul_fp32"]
+
+
+def _products_with(**values):
+    with options(**values):
+        return _products()
+
+
+# torch_npu's options, and then the formats of convolutions and of matrix products.
+PRECISIONS = {
+    "default": ({}, "hf32", "ieee"),
+    "swapped": ({"ALLOW_CONV_HF32": "disable", "ALLOW_MATMUL_HF32": "enable"}, "ieee", "hf32"),
+    "use_fp16": ({"CUBE_MATH_TYPE": "2"}, "hf32", "fp16"),
+    "keep_dtype": ({"CUBE_MATH_TYPE": "0", "ALLOW_MATMUL_HF32": "enable"}, "hf32", "ieee"),
+    "down": ({"CUBE_MATH_TYPE": "1"}, "hf32", "hf32"),
+    "to_fp16": ({"ACL_PRECISION_MODE": "allow_fp32_to_fp16"}, "hf32", "fp16"),
+}
+for _name, (_values, _, _) in PRECISIONS.items():
+    SCENES[f"precision {_name}"] = functools.partial(_products_with, **_values)
+
+
+@scene
+def first_chip():
+    with mock.patch.object(simulator("chip"), "soc_version", 101):
+        return _products()
+
+
+@scene
+def hf32_against_the_flag():
+    chip = simulator("chip")
+    shorten = chip.cube_input
+    with mock.patch.object(chip, "cube_input", lambda tensor, unit: shorten(tensor, "CONV")):
+        return _products()
+
+
+@scene
+def saturation():
+    with saturating():
+        large = torch.full((40,), 6e4).half().npu()
+        clamped = large * 2
+        clamped.sqrt()
+        raised = torch.npu.get_npu_overflow_flag()
+        torch.npu.clear_npu_overflow_flag()
+        infinite = torch.full((8, 8), torch.inf).npu()
+        infinite[:, ::2].gt(0)
+        return clamped[0].item(), raised, torch.npu.get_npu_overflow_flag()
+
+
+@scene
+def random_state():
+    def draw():
+        torch.manual_seed(5)
+        drawn = functional.dropout(torch.randn(300, device="npu")).cpu()
+        return drawn, torch.npu.get_rng_state(), torch.get_rng_state()
+
+    with outside_the_agent():
+        expected = draw()
+    return all(map(torch.equal, draw(), expected))
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(4, 8)
+
+    def forward(self, x):
+        return npu.npu_swiglu(self.up(x)).tanh()
+
+
+class Model(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.layers = nn.ModuleList([Mlp(), Mlp()])
+        self.call = call
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = self.call(layer, x)
+        return x.sum()
+
+
+def _train(call):
+    """Return whether backward ran on a thread of its own."""
+    threads, x = [], randn(3, 4).requires_grad_()
+    x.register_hook(lambda grad: threads.append(threading.get_ident()))
+    _level_node_numbers()
+    Model(call).npu()(x).backward()
+    return threads != [threading.get_ident()]
+
+
+def _level_node_numbers():
+    """Make the job's thread and the device's give the same numbers to their next nodes."""
+    number, found = torch._C._autograd._get_sequence_nr, []
+
+    def skip_to(target):
+        leaf = torch.ones(1, requires_grad=True)
+        with torch.enable_grad():
+            while number() < target:
+                leaf.neg()
+        found.append(number())
+
+    with outside_the_agent():
+        x = torch.ones(1).npu().requires_grad_()
+        x.register_hook(lambda grad: skip_to(ours))
+        y = x.neg()
+        ours = number()
+        y.backward()
+        skip_to(found[0])
+
+
+CALLS = {
+    "plain": lambda layer, x: layer(x),
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "non_reentrant": functools.partial(checkpoint, use_reentrant=False),
+}
+for _name, _call in CALLS.items():
+    SCENES[f"labels {_name}"] = functools.partial(_train, _call)
+
+
+@scene
+def labels_without_the_api_hook():
+    """Releases that lack `redispatch_function` run backward with only the kernel hook."""
+    with mock.patch.object(torch.overrides, "redispatch_function", None):
+        return _train(CALLS["reentrant"])
+
+
+@scene
+def second_derivative():
+    x = randn(5).requires_grad_()
+    _level_node_numbers()
+    (slope,) = torch.autograd.grad(x.exp().sin().sum(), x, create_graph=True)
+    slope.sum().backward()
+
+
+@scene
+def transfer_to_npu():
+    """It patches PyTorch for good, so it comes last."""
+    simulator("contrib.transfer_to_npu")
+    x = torch.randn(16, 64, device="cuda")
+    noise = torch.rand(16, 64, generator=torch.Generator())
+    functional.conv1d(x[None], noise.cuda()[..., None].mT.reshape(16, 16, 4))
+    (x @ noise.to(torch.device("cuda")).T).new_zeros(3)
+    return x.is_cuda, x.device.type
+
+
+if __name__ == "__main__":
+    perform(SCENES)
