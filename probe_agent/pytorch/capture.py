@@ -21,9 +21,10 @@ from probe_agent.pytorch.kernels import Kernels
 from probe_agent.pytorch.labels import Labels
 from probe_agent.pytorch.modes import Modes, unseen
 from probe_agent.pytorch.operators import Operator
-from probe_agent.pytorch.steps import StepWatcher
+from probe_agent.pytorch.steps import StepWatcher, compiled_functions
 from probe_agent.pytorch.whole_calls import WholeCalls
 from probe_agent.settings import Settings
+from probe_proto.call import Fate
 from probe_proto.errors import UsageError
 
 Result = TypeVar("Result")
@@ -90,6 +91,7 @@ class Capture:
         with self._guard():
             if not self._launched:
                 self._join()  # Or a server that waits for this rank would never hear of it.
+            self._count_compiled()
             self._checker.finish(withdrawn)
         if Capture._current is self:
             Capture._current = None
@@ -201,8 +203,14 @@ class Capture:
                 self._begin_step(self._checker.step + 1)
 
     def _begin_step(self, step: int) -> None:
+        self._count_compiled()
         self._checker.begin_step(step)
         self._labels.begin_step()
+
+    def _count_compiled(self) -> None:
+        """Generated kernels never reach the dispatcher, so only their presence can be told."""
+        for _ in range(compiled_functions() if self._checker.wanted else 0):
+            self._checker.count(Fate.COMPILED)
 
     def _leave_to_parent(self) -> None:
         with self._guard():

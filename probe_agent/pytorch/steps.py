@@ -75,7 +75,7 @@ class StepWatcher:
             scaler.step = step
 
     def _watch_for_forward(self) -> None:
-        if _has_compiled():  # Each new global hook would make it compile again.
+        if compiled_functions():  # Each new global hook would make it compile again.
             self._has_modules = False
             self._remove_forward_hook()
         elif self._forward_hook is None:
@@ -144,9 +144,10 @@ def _on_weight(function: Any, args: Any) -> bool:
         return any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
 
 
-def _has_compiled() -> bool:
+def compiled_functions() -> int:
+    """Return how many functions `torch.compile` has compiled in this process."""
     frames = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
-    return bool(getattr(frames, "seen", None))
+    return len(getattr(frames, "seen", ()))
 
 
 def _family(cls: Any) -> Iterator[Any]:
