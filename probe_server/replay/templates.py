@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from probe_proto.call import Call
-from probe_server.replay import api, aten
+from probe_server.replay import api, aten, foreign, npu, plugins
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import NotJudged
 
 Template = Callable[[Call], Iterator[Replay]]
 
-# By the first word of the operator's name.
+# By the first word of the operator's name. Any other operator needs a written reference.
 TEMPLATES: dict[str, Template] = {"aten": aten.replays, **dict.fromkeys(api.FAMILIES, api.replays)}
 
 
@@ -18,6 +18,7 @@ def replays(call: Call) -> Iterator[Replay]:
     if call.unreadable:
         raise NotJudged(call.unreadable)
     family = call.operator.partition(".")[0]
-    if family not in TEMPLATES:
-        raise NotJudged(f"the server has no reference for {family}.* operators")
-    return TEMPLATES[family](call)
+    reference = None if family in api.FAMILIES else npu.find(call)
+    if reference is None and family in TEMPLATES:
+        return TEMPLATES[family](call)
+    return foreign.replays(call, reference or plugins.find(call))

@@ -1,0 +1,204 @@
+"""The template for operators that the server's torch does not have.
+
+The schema that came with the call names the arguments and says which are written. It may be from
+any release, so it may have more or fewer arguments and results than the reference knows.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from probe_proto.call import Call, leaves
+from probe_server.replay import formats, operands
+from probe_server.replay.reference import REQUIRED, Dtype, Reference
+from probe_server.replay.replay import Output, Replay
+from probe_server.replay.rule import NotJudged, ignoring, refusing
+from probe_server.replay.schemas import Arguments
+
+
+@dataclass(frozen=True)
+class _Schema:
+    parameters: Mapping[str, Any]  # With their defaults.
+    written: tuple[str, ...]
+    results: tuple[str | None, ...]  # The written argument that each is, or None if it is new.
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A new result or a written argument, which may hold several outputs."""
+
+    outputs: list[Output]
+    result: int | None
+    argument: str | None = None
+
+
+def replays(call: Call, reference: Reference) -> Iterator[Replay]:
+    schema = _parse(call.schema) if call.schema else _assumed(call, reference)
+    given = _bind(call, schema, reference)
+    values = operands.values(given)
+    places, unknown = _places(call, schema, reference, given, values)
+    outputs = [output for place in places for output in place.outputs]
+    known = Arguments(
+        {k: v for k, v in values.items() if reference.variadic or k in reference.parameters}
+    )
+    run = partial(_run, reference, len(schema.results), places)
+    rule = replace(reference.rule, reference=run)
+    if reference.on_demand:
+        idle = [i for i, key in reference.on_demand.items() if not given[key].before.requires_grad]
+        rule = replace(rule, unjudged=ignoring(*idle))
+    free = operands.storages(given, [*schema.written, *reference.scratch])
+    replay = Replay(
+        name=call.operator.split(".")[1],
+        rule=rule,
+        kernel=partial(_at_own_precision, reference, run, places),
+        arguments=known,
+        outputs=outputs,
+        working_dtype=formats.coarsest([*known.tensors(), *(output.actual for output in outputs)]),
+        precision=call.precision,
+        elementwise=rule.elementwise,
+        overwritten=operands.overwritten(given, values, free),
+    )
+    yield replay
+    if any(o.actual is not None and o.actual.dim() and o.actual.numel() for o in unknown):
+        reason = "it has a further output, which the reference does not know"
+        yield replace(replay, rule=refusing(reason), outputs=unknown, overwritten=[])
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> _Schema:
+    try:
+        schema = torch._C.parse_schema(text)
+    except RuntimeError:
+        raise NotJudged(f"the server's torch {torch.__version__} cannot read its schema") from None
+    written = {
+        p.name: p.alias_info.before_set
+        for p in schema.arguments
+        if p.alias_info and p.alias_info.is_write
+    }
+
+    def target(result: Any) -> str | None:
+        aliases = result.alias_info.before_set if result.alias_info else set()
+        return next((name for name, own in written.items() if own & aliases), None)
+
+    return _Schema(
+        {p.name: p.default_value if p.has_default_value() else REQUIRED for p in schema.arguments},
+        tuple(written),
+        tuple(target(result) for result in schema.returns),
+    )
+
+
+def _assumed(call: Call, reference: Reference) -> _Schema:
+    """A whole API, or a call from a dump, comes without a schema."""
+    several = isinstance(call.result, tuple | list) and len(reference.results or ()) > 1
+    count = len(call.result) if several else 1  # type: ignore[arg-type]
+    return _Schema(reference.parameters, (), (None,) * count)
+
+
+def _bind(call: Call, schema: _Schema, reference: Reference) -> Arguments:
+    if len(call.args) > len(schema.parameters):
+        raise NotJudged("the call has more arguments than its schema")
+    declared = {key: value for key, value in schema.parameters.items() if value is not REQUIRED}
+    given = Arguments(
+        {**reference.parameters, **declared, **operands.named(call, list(schema.parameters))}
+    )
+    for key in (*given, *schema.written):
+        value = given.get(key, REQUIRED)
+        if value is REQUIRED:
+            raise NotJudged(f"the reference needs the argument `{key}`, which the call lacks")
+        if key in reference.unsupported and not _is_default(value, reference.parameters[key]):
+            raise NotJudged(f"the reference does not cover its argument `{key}`")
+        known = reference.variadic or key in reference.parameters or key in schema.results
+        if not known and not (key in declared and _is_default(value, declared[key])):
+            raise NotJudged(f"the reference does not know its argument `{key}`")
+    return given
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    value = list(value) if isinstance(value, tuple) else value
+    return bool(value == default or (default is None and value == []))
+
+
+def _places(
+    call: Call, schema: _Schema, reference: Reference, given: Arguments, values: Arguments
+) -> tuple[list[_Place], list[Output]]:
+    """Return where the outputs are, and those of a later release than the reference knows."""
+    result: Any = call.result
+    results = [result] if len(schema.results) == 1 else list(result or ())
+    if len(results) != len(schema.results):
+        raise NotJudged("the call has another number of results than its schema")
+    places = [
+        _Place(operands.results(value), position)
+        for position, value in enumerate(results)
+        if schema.results[position] is None
+    ]
+    for key in schema.written:
+        position = schema.results.index(key) if key in schema.results else None
+        places.append(_Place(operands.written(given, values, [key]), position, key))
+    count = len(results if reference.results is None else reference.results)
+    later = [place for place in places if (place.result or 0) >= max(count, 1)]
+    return (
+        [place for place in places if not any(place is other for other in later)],
+        [output for place in later for output in place.outputs],
+    )
+
+
+def _run(reference: Reference, count: int, places: list[_Place], arguments: Arguments) -> list[Any]:
+    """Return a value for each output, leaving `arguments` as they are."""
+    assert reference.rule.reference is not None
+    if reference.results is None:
+        arguments = arguments.mapped(lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
+    returned = reference.rule.reference(arguments)
+    results = _spread(returned, count if reference.results is None else len(reference.results))
+    values: list[Any] = []
+    for place in places:
+        value = None if place.result is None else results[place.result]
+        if value is None and place.argument:
+            held = leaves(arguments.get(place.argument))
+            value = [tensor for tensor in held if isinstance(tensor, torch.Tensor)] or None
+        found = [None] * len(place.outputs) if value is None else list(leaves(value))
+        if len(found) != len(place.outputs):
+            raise NotJudged(f"it gave {len(place.outputs)} outputs, and the reference {len(found)}")
+        returns_nothing = count == 1 and all(output.actual is None for output in place.outputs)
+        if reference.results is None and returns_nothing and found and value is not None:
+            raise NotJudged("it returned nothing, but the reference returns a value")
+        values += found
+    return values
+
+
+def _spread(returned: Any, count: int) -> list[Any]:
+    if count == 1:
+        return [returned]
+    results = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if returned is None:
+        results = [None] * count
+    if len(results) != count:
+        raise NotJudged(f"it has {count} results, and the reference {len(results)}")
+    return results
+
+
+def _at_own_precision(
+    reference: Reference, run: Any, places: list[_Place], arguments: Arguments
+) -> list[Any]:
+    """Stand in for a kernel: compute in float32, and give each output the dtype that is due."""
+    dtypes: list[torch.dtype | None] = []
+    for place in places:
+        stated = None
+        if reference.results is not None and place.argument is None and place.result is not None:
+            stated = _dtype(reference.results[place.result], arguments)
+        dtypes += [stated or getattr(output.actual, "dtype", None) for output in place.outputs]
+    if not reference.rule.exact(arguments):
+        arguments = arguments.mapped(lambda leaf: formats.converted(leaf, torch.float32))
+    return [
+        value.to(dtype) if dtype and formats.holds_fractions(value) else value
+        for value, dtype in zip(run(arguments), dtypes, strict=True)
+    ]
+
+
+def _dtype(stated: Dtype, arguments: Arguments) -> torch.dtype | None:
+    if isinstance(stated, str):
+        dtype: torch.dtype = next(leaves(arguments[stated])).dtype
+        return dtype
+    return stated(arguments) if callable(stated) else stated

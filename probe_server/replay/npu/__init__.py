@@ -1,0 +1,57 @@
+"""The one registry of references for what an Ascend NPU runs and the server's torch cannot.
+
+An entry is named without overload, and serves all of them. Each is plain mathematics in the steps
+that a kernel might take, since the allowance follows from those steps. Each forward reference can
+be differentiated by autograd. docs/operators.md says where the facts come from.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+from probe_proto.call import Call
+from probe_server.replay import foreign, plugins
+from probe_server.replay.npu import (
+    activations,
+    attention,
+    copies,
+    dropout,
+    losses,
+    norms,
+    optimizers,
+    products,
+    rotary,
+    routing,
+    softmax,
+)
+from probe_server.replay.reference import Reference
+from probe_server.replay.replay import Replay
+
+_FAMILIES = (
+    activations, attention, copies, dropout, losses, norms, optimizers, products, rotary, routing,
+    softmax,
+)  # fmt: skip
+
+
+@cache
+def registry() -> dict[str, Reference]:
+    """Return the references by names such as `npu.npu_rms_norm`."""
+    references: dict[str, Reference] = {}
+    for family in _FAMILIES:
+        for name, reference in family.REFERENCES.items():
+            if references.setdefault(name, reference) is not reference:
+                raise ValueError(f"{name} has two references")
+    return references
+
+
+def find(call: Call) -> Reference | None:
+    namespace, _, rest = call.operator.partition(".")
+    reference = registry().get(f"{namespace.lower()}.{rest.partition('.')[0]}")
+    return reference if reference and reference.applies(call) else None
+
+
+def replays(call: Call) -> Iterator[Replay]:
+    """Yield the replays of `npu.npu_rms_norm.default` or `NPU.npu_rms_norm`. Raises NotJudged.
+
+    The first holds the outputs. A second, which is a SKIP, holds any that only a later release has.
+    """
+    return foreign.replays(call, find(call) or plugins.find(call))

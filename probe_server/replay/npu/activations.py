@@ -1,0 +1,120 @@
+"""Activations, and the gated units that activate one half of a tensor and multiply by the other."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from probe_server.replay.reference import Reference, takes
+from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.schemas import Arguments
+
+aten = torch.ops.aten
+_FAST_GELU_SLOPE = 1.702
+
+
+def swish(x: Tensor, slope: float = 1.0) -> Tensor:
+    return x * (x if slope == 1 else x * slope).sigmoid()
+
+
+def swish_derivative(x: Tensor, slope: float = 1.0) -> Tensor:
+    x = x if slope == 1 else x * slope
+    gate = x.sigmoid()
+    return gate * (1 + x * (1 - gate))
+
+
+def _silu_backward(a: Arguments) -> Any:
+    """Multiplying by one stands for the saved output's rounding: a kernel may compute it again."""
+    output = a.x1 * 1.0
+    return a.grad_output * (output + a.x0.sigmoid() * (1 - output))
+
+
+def _swiglu(a: Arguments) -> Any:
+    gate, linear = a.self.chunk(2, a.dim)
+    return swish(gate) * linear
+
+
+def _swiglu_backward(a: Arguments) -> Tensor:
+    gate, linear = a.self.chunk(2, a.dim)
+    grad = a.grad_output
+    return torch.cat([grad * linear * swish_derivative(gate), grad * swish(gate)], a.dim)
+
+
+def _geglu_parts(a: Arguments) -> tuple[Tensor, Tensor, str]:
+    """Return the half that is activated, the other half, and the form of GELU."""
+    if a.approximate not in (0, 1):
+        raise NotJudged(f"the reference does not know `approximate={a.approximate}`")
+    left, right = a.self.chunk(2, a.dim)
+    form = "tanh" if a.approximate else "none"
+    return (left, right, form) if a.activate_left else (right, left, form)
+
+
+def _geglu(a: Arguments) -> tuple[Tensor, Tensor]:
+    gate, linear, form = _geglu_parts(a)
+    activated = functional.gelu(gate, approximate=form)
+    return activated * linear, activated
+
+
+def _geglu_backward(a: Arguments) -> Tensor:
+    gate, linear, form = _geglu_parts(a)
+    halves = [
+        a.grad_output * (a.gelu * 1.0),
+        aten.gelu_backward(a.grad_output * linear, gate, approximate=form),
+    ]
+    return torch.cat(halves[::-1] if a.activate_left else halves, a.dim)
+
+
+def _gelu_mul(a: Arguments) -> Any:
+    gate, linear = a.input.chunk(2, -1)
+    return functional.gelu(gate, approximate=a.approximate) * linear
+
+
+def _pointwise(
+    parameters: dict[str, Any], dtype: Any, reference: Callable[[Arguments], Any]
+) -> Reference:
+    return Reference(parameters, (dtype,), Rule(reference=reference, elementwise=True))
+
+
+_FAST_GELU = _pointwise(takes("self"), "self", lambda a: swish(a.self, _FAST_GELU_SLOPE))
+_SILU = _pointwise(takes("self"), "self", lambda a: swish(a.self))
+_GEGLU_OPTIONS = {"dim": -1, "approximate": 1, "activate_left": False}
+
+REFERENCES = {
+    "npu.fast_gelu": _FAST_GELU,
+    "npu.npu_fast_gelu": _FAST_GELU,
+    "npu.npu_fast_gelu_backward": _pointwise(
+        takes("grad self"), "self", lambda a: a.grad * swish_derivative(a.self, _FAST_GELU_SLOPE)
+    ),
+    "npu.npu_gelu": _pointwise(
+        takes("self", approximate="none"),
+        "self",
+        lambda a: functional.gelu(a.self, approximate=a.approximate),
+    ),
+    "npu.npu_gelu_backward": _pointwise(
+        takes("grad_output self", approximate="none"),
+        lambda a: torch.result_type(a.grad_output, a.self),
+        lambda a: aten.gelu_backward(a.grad_output, a.self, approximate=a.approximate),
+    ),
+    "npu.npu_silu": _SILU,
+    "npu.npu_silu_": _SILU,
+    "npu.npu_silu_backward": _pointwise(takes("grad_output x0 x1"), "grad_output", _silu_backward),
+    "npu.npu_mish": _pointwise(takes("self"), "self", lambda a: functional.mish(a.self)),
+    "npu.npu_mish_backward": _pointwise(
+        takes("grad input"), "input", lambda a: aten.mish_backward(a.grad, a.input)
+    ),
+    "npu.npu_swiglu": Reference(takes("self", dim=-1), ("self",), Rule(reference=_swiglu)),
+    "npu.npu_swiglu_backward": Reference(
+        takes("grad_output self", dim=-1), ("self",), Rule(reference=_swiglu_backward)
+    ),
+    "npu.npu_geglu": Reference(
+        takes("self", **_GEGLU_OPTIONS), ("self", "self"), Rule(reference=_geglu)
+    ),
+    "npu.npu_geglu_grad": Reference(
+        takes("grad_output self gelu", **_GEGLU_OPTIONS), ("self",), Rule(reference=_geglu_backward)
+    ),
+    "npu.npu_gelu_mul": Reference(
+        takes("input", approximate="none"), ("input",), Rule(reference=_gelu_mul)
+    ),
+}

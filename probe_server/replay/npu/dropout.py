@@ -1,0 +1,141 @@
+"""Dropout whose mask is packed: a bit for each element, lowest bit first, padded to 128 bits.
+
+op-plugin's tests show that order for the masks that the generator makes. Nothing shows how the bits
+meet the elements of a tensor in a private format. So an output that could follow the mask in some
+other order is a SKIP.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probe_proto import call as wire
+from probe_server.replay import formats
+from probe_server.replay.reference import Reference, takes
+from probe_server.replay.rule import Law, NotJudged, Rule
+from probe_server.replay.schemas import Arguments
+
+_BLOCK_BYTES = 16
+# In a wrong order this many elements would disagree before half as few can be told from chance.
+_TELLING_ELEMENTS = 128
+
+
+def _bits(packed: Tensor) -> Tensor:
+    places = torch.arange(8, dtype=torch.uint8)
+    return ((packed.flatten()[:, None] >> places) & 1).bool().flatten()
+
+
+def _unpacked(values: Tensor, packed: Tensor | None, output: Tensor | None) -> dict[str, Tensor]:
+    """Return `kept`, and the `source` that it applies to."""
+    if packed is None or packed.dtype != torch.uint8 or packed.numel() * 8 < values.numel():
+        raise NotJudged("its dropout mask is packed in a way that is not known")
+    bits = _bits(packed)
+    kept = bits[: values.numel()].reshape(values.shape)
+    if output is None or output.shape != values.shape:
+        return {"kept": kept, "source": values}
+    if _fits_only_another_order(values, bits, kept, output != 0):
+        raise NotJudged("its output may follow its dropout mask in an order that is not known")
+    # A dropped infinity becomes zero or NaN, as the kernel selects or multiplies.
+    selected = ~kept & ~values.isfinite() & (output == 0)
+    return {"kept": kept, "source": values.masked_fill(selected, 0)}
+
+
+def _fits_only_another_order(values: Tensor, bits: Tensor, kept: Tensor, seen: Tensor) -> bool:
+    smallest = formats.number_format(values.dtype).smallest_normal
+    telling = values.isfinite() & (values.abs() >= smallest)
+    count, survivors = int(telling.sum()), int((seen & telling).sum())
+    disagreeing = int(((seen != kept) & telling).sum())
+    ones = int(bits.sum())
+    if not disagreeing or survivors > ones or count - survivors > len(bits) - ones:
+        return False
+    by_chance = 2 * count * (ones / len(bits)) * (1 - ones / len(bits))
+    return by_chance < _TELLING_ELEMENTS or disagreeing > by_chance / 2
+
+
+def _law(packed: Tensor, kept: Tensor, chance: float, dtype: torch.dtype) -> Law:
+    """The law of the mask's bytes, which is the same in any order of bits. Padding is free."""
+    # The generator may be given the chance in the input's dtype.
+    share = float(kept.double().mean())
+    chance = min(chance, torch.tensor(chance).to(dtype).item(), key=lambda c: abs(c - share))
+    ones = _bits(torch.arange(256).to(torch.uint8)).reshape(256, 8).sum(1).double()
+    below = torch.nn.functional.pad((chance**ones * (1 - chance) ** (8 - ones)).cumsum(0), (1, 0))
+    drawn = (torch.arange(packed.numel()) < kept.numel() // 8).reshape(packed.shape)
+
+    def cdf(x: Tensor) -> Tensor:
+        return torch.where(drawn, below[(x + 1).clamp(0, 256).long()], (x >= packed).double())
+
+    return Law(cdf, tuple(packed.shape), whole=True)
+
+
+def _drawing(name: str) -> Callable[[Arguments, list[Any]], Arguments]:
+    def prepare(a: Arguments, observed: list[Any]) -> Arguments:
+        output, packed = observed
+        found = _unpacked(a[name], packed, output)
+        law = _law(packed, found["kept"], 1 - a.p, a[name].dtype) if a[name].numel() else None
+        return a.replaced(**{name: found["source"]}, kept=found["kept"], law=law)
+
+    return prepare
+
+
+def _applying(name: str) -> Callable[[Arguments, list[Any]], Arguments]:
+    def prepare(a: Arguments, observed: list[Any]) -> Arguments:
+        found = _unpacked(a[name], a.mask, observed[0])
+        return a.replaced(**{name: found["source"]}, kept=found["kept"], mask=None)
+
+    return prepare
+
+
+def _scaled(a: Arguments, values: Tensor) -> Any:
+    return values * a.kept * (0.0 if a.p == 1 else 1 / (1 - a.p))
+
+
+def _is_packed(mask: wire.Value, values: wire.Value) -> bool:
+    """A mask of bytes has the shape of its values, as a packed one does only for 16 of them."""
+    if not isinstance(mask, wire.Tensor) or not isinstance(values, wire.Tensor):
+        return False
+    if mask.dtype != "uint8" or len(mask.shape) != 1 or mask.shape[0] % _BLOCK_BYTES:
+        return False
+    return mask.shape != values.shape or max(bytes(mask.data), default=0) > 1
+
+
+def _returns_packed(call: wire.Call) -> bool:
+    result = call.result
+    return isinstance(result, tuple | list) and getattr(result[-1], "dtype", "") == "uint8"
+
+
+def _rule(prepare: Any, reference: Callable[[Arguments], Any]) -> Rule:
+    return Rule(prepare=prepare, reference=reference, elementwise=True)
+
+
+REFERENCES = {
+    "npu._npu_dropout": Reference(
+        takes("self p"),
+        ("self", torch.uint8),
+        _rule(_drawing("self"), lambda a: (_scaled(a, a.self), a.law)),
+    ),
+    "aten.native_dropout": Reference(
+        takes("input p train"),
+        ("input", torch.uint8),
+        _rule(_drawing("input"), lambda a: (_scaled(a, a.input), a.law)),
+        applies=_returns_packed,
+    ),
+    # Its second result is the mask that it was given.
+    "npu.npu_dropout_do_mask": Reference(
+        takes("self mask p"),
+        ("self", None),
+        _rule(_applying("self"), lambda a: (_scaled(a, a.self), None)),
+    ),
+    "npu.npu_dropout_backward": Reference(
+        takes("grad_output mask p"),
+        ("grad_output",),
+        _rule(_applying("grad_output"), lambda a: _scaled(a, a.grad_output)),
+    ),
+    "aten.native_dropout_backward": Reference(
+        takes("grad_output mask scale"),
+        ("grad_output",),
+        _rule(_applying("grad_output"), lambda a: a.grad_output * a.kept * a.scale),
+        applies=lambda call: len(call.args) > 1 and _is_packed(call.args[1], call.args[0]),
+    ),
+}

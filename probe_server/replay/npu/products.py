@@ -1,0 +1,170 @@
+"""Matrix products: linear layers, the backward of a whole `matmul`, and grouped products."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from probe_server.replay.npu.copies import dtype_of
+from probe_server.replay.reference import Reference, takes
+from probe_server.replay.rule import NotJudged, Rule, Sum
+from probe_server.replay.schemas import Arguments
+
+_ALONG_ROWS, _ALONG_TERMS = 0, 2  # Values of `group_type`.
+_ENDS, _SIZES, _NUMBERED_SIZES = 0, 1, 2  # Values of `group_list_type`.
+_QUANTIZATION = (
+    "scale", "offset", "antiquant_scale", "antiquant_offset", "per_token_scale",
+)  # fmt: skip
+_ACTIVATION = ("activation_input", "activation_quant_scale", "activation_quant_offset")
+_PACKED_DTYPES = ("x_dtype", "weight_dtype", "scale_dtype", "per_token_scale_dtype")
+
+
+def _linear(a: Arguments) -> Tensor:
+    return torch.nn.functional.linear(a.input, a.weight, a.bias)
+
+
+def _with_shapes(a: Arguments, observed: list[Any]) -> Arguments:
+    return a.replaced(shapes=[None if grad is None else tuple(grad.shape) for grad in observed])
+
+
+def _matmul_backward(a: Arguments) -> tuple[Tensor | None, Tensor | None]:
+    left, right, grad = a.self, a.other, a.grad
+    if a.other.dim() == 1:
+        right, grad = right[:, None], grad.unsqueeze(-1)
+    if a.self.dim() == 1:
+        left, grad = left[None], grad.unsqueeze(-2)
+    grad_left = grad_right = None
+    if a.mask[0]:
+        grad_left = _summed(grad @ right.mT, a.self.shape, a.shapes[0])
+    if a.mask[1]:
+        if a.shapes[1] == tuple(a.other.shape) and right.dim() == 2:  # One product, not a batch.
+            left, grad = left.flatten(0, -2), grad.flatten(0, -2)
+        product = left.mT @ grad
+        product = product.squeeze(-1) if a.other.dim() == 1 else product
+        grad_right = _summed(product, a.other.shape, a.shapes[1])
+    return grad_left, grad_right
+
+
+def _summed(grad: Tensor, own: torch.Size, returned: tuple[int, ...] | None) -> Tensor:
+    """The kernel may leave broadcast axes for autograd to sum, so any shape on the way is right."""
+    grad = grad.reshape(*[1] * (len(returned or ()) - grad.dim()), *grad.shape)
+    if returned and _broadcasts(own, returned) and _broadcasts(returned, grad.shape):
+        return grad.sum_to_size(returned)
+    return grad.sum_to_size(own)
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _with_groups(a: Arguments, observed: list[Any]) -> Arguments:
+    """Add `groups`: for each, the number of its weight, and where it starts and ends in `x`."""
+    if not all(t.is_floating_point() and t.itemsize > 1 for t in (*a.x, *a.weight)):
+        raise NotJudged("the reference does not cover quantized grouped products")
+    if a.output_dtype is not None:
+        dtype_of(a.output_dtype)
+    listed = a.group_list.tolist() if torch.is_tensor(a.group_list) else list(a.group_list or ())
+    if len(a.x) > 1 or not listed:
+        if a.group_type == _ALONG_TERMS:
+            raise NotJudged("the reference covers groups along K only for one `x` with a list")
+        return a.replaced(groups=None)
+    if a.group_type not in (None, -1, _ALONG_ROWS, _ALONG_TERMS):
+        raise NotJudged(f"the reference does not know `group_type={a.group_type}`")
+    numbers, kind = list(range(len(listed))), a.group_list_type or _ENDS
+    if kind == _NUMBERED_SIZES and a.group_type != _ALONG_TERMS:
+        numbers, listed = [pair[0] for pair in listed], [pair[1] for pair in listed]
+    elif kind not in (_ENDS, _SIZES):
+        raise NotJudged(f"the reference does not cover `group_list_type={kind}` here")
+    spans = list(pairwise([0, *(listed if kind == _ENDS else accumulate(listed))]))
+    extent = a.x[0].shape[-1 if a.group_type == _ALONG_TERMS else 0]
+    if not all(start <= end <= extent for start, end in spans):
+        raise NotJudged("its `group_list` does not fit `x`, so no value is specified")
+    return a.replaced(groups=[(n, *span) for n, span in zip(numbers, spans, strict=True)])
+
+
+def _per_group(tensors: list[Tensor] | None, dimensions: int) -> list[Any]:
+    """One tensor with a further dimension in front stands for a list."""
+    stacked = tensors and len(tensors) == 1 and tensors[0].dim() == dimensions + 1
+    return list(tensors[0] if tensors and stacked else tensors or ())
+
+
+def _grouped_matmul(a: Arguments) -> list[Tensor]:
+    x, weights, biases = a.x[0], _per_group(a.weight, 2), _per_group(a.bias, 1)
+    if a.groups is None:
+        factors = [(n, part, weights[n]) for n, part in enumerate(a.x)]
+    elif a.group_type == _ALONG_TERMS:
+        factors = [
+            (n, x[:, start:end], weights[0][start:end] if len(weights) == 1 else weights[n])
+            for n, start, end in a.groups
+        ]
+    else:
+        factors = [(n, x[start:end], weights[n]) for n, start, end in a.groups]
+    parts = [left @ right + biases[n] if biases else left @ right for n, left, right in factors]
+    if not a.split_item or a.split_item == 1:
+        return parts
+    if a.group_type == _ALONG_TERMS:
+        return [torch.stack(parts)]
+    rest = len(x) - a.groups[-1][2] if a.groups else 0
+    return [torch.cat([*parts, x.new_zeros(rest, parts[0].shape[-1])] if rest else parts)]
+
+
+def _within_groups(a: Arguments, outputs: list[Any]) -> list[Any]:
+    """Rows beyond the last group, and the product of a group with no terms, may be left unset."""
+    if a.groups is None:
+        return outputs
+    joined = a.split_item in (2, 3)
+    if a.group_type == _ALONG_TERMS:
+        parts = zip(outputs[0] if joined else outputs, a.groups, strict=True)
+        kept = [part if end > start else torch.zeros_like(part) for part, (_, start, end) in parts]
+        return [torch.stack(kept)] if joined else kept
+    if not joined:
+        return outputs
+    return [outputs[0].index_fill(0, torch.arange(a.groups[-1][2], len(outputs[0])), 0)]
+
+
+def _grouped_dtype(a: Arguments) -> Any:
+    return a.x[0].dtype if a.output_dtype is None else dtype_of(a.output_dtype)
+
+
+# A matrix unit never rounds a product, but a kernel may round the product before it adds a bias.
+_PRODUCT = Sum(unit="matmul", term_roundings=0.25)
+
+REFERENCES = {
+    "npu.npu_linear": Reference(
+        takes("input weight", bias=None), ("input",), Rule(reference=_linear, sum=_PRODUCT)
+    ),
+    "npu.npu_linear_backward": Reference(
+        takes("grad input weight"),
+        ("grad", "grad"),
+        Rule(reference=lambda a: (a.grad @ a.weight, a.grad.mT @ a.input), sum=_PRODUCT),
+    ),
+    # PyTorch declares it, but has no kernel for it. Each product of a batch may be rounded before
+    # the batch is summed.
+    "aten.matmul_backward": Reference(
+        takes("grad self other mask"),
+        ("grad", None),
+        Rule(
+            prepare=_with_shapes,
+            reference=_matmul_backward,
+            sum=Sum(unit="matmul", term_roundings=1.0),
+        ),
+    ),
+    "npu.npu_grouped_matmul": Reference(
+        takes(
+            "x weight",
+            **dict.fromkeys(("bias", *_QUANTIZATION, "group_list", *_ACTIVATION)),
+            split_item=0,
+            group_type=None,
+            group_list_type=0,
+            act_type=0,
+            **dict.fromkeys(("tuning_config", "output_dtype", *_PACKED_DTYPES)),
+        ),
+        (_grouped_dtype,),
+        Rule(
+            prepare=_with_groups, reference=_grouped_matmul, invariant=_within_groups, sum=_PRODUCT
+        ),
+        unsupported=(*_QUANTIZATION, *_ACTIVATION, "act_type", *_PACKED_DTYPES),
+    ),
+}

@@ -1,0 +1,158 @@
+"""Mixture of experts: choosing the experts, sorting tokens by expert, and joining them again.
+
+`sorted_indices` gives, for each of a token's choices in turn, the row that its copy was put in.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, int32
+
+from probe_server.replay import formats
+from probe_server.replay.reference import Dtype, Reference, takes
+from probe_server.replay.rule import Rule, always
+from probe_server.replay.schemas import Arguments
+
+# Two probabilities that each took a few roundings may change places if they are this many apart.
+_TIE_UNITS = 8
+
+
+def _with_choices(a: Arguments, observed: list[Any]) -> Arguments:
+    """Add `choices`: the device's in each row where rounding explains them, or else the best."""
+    logits, theirs = a.x.double(), observed[1]
+    best = logits.sort(dim=-1, descending=True, stable=True).indices[..., : a.k]
+    if theirs is None or theirs.shape != best.shape:
+        return a.replaced(choices=best)
+    theirs, number = theirs.long(), formats.number_format(a.x.dtype)
+    inside = theirs.clamp(0, logits.shape[-1] - 1)
+    ideal, chosen = (logits.log_softmax(-1).gather(-1, index) for index in (best, inside))
+    tied = (ideal - chosen).abs() <= (_TIE_UNITS + 2 * ideal.abs()) * number.unit
+    tied |= torch.maximum(ideal, chosen) < math.log(number.smallest_normal)
+    tied |= ideal.isnan()
+    distinct = (theirs.sort(-1).values.diff(dim=-1) != 0).all(-1, keepdim=True)
+    right = (tied & (inside == theirs)).all(-1, keepdim=True) & distinct
+    return a.replaced(choices=torch.where(right, theirs, best))
+
+
+def _gating(a: Arguments) -> tuple[Tensor, Tensor, Tensor | None]:
+    experts = a.choices
+    if a.finished is not None:
+        experts = experts.masked_fill(a.finished[..., None], a.x.shape[-1])
+    rows = None  # The manual defines them only for a matrix.
+    if a.x.dim() == 2:
+        rows = torch.arange(experts.numel(), dtype=int32).reshape(a.k, len(a.x)).T
+    return a.x.softmax(-1).gather(-1, a.choices), experts.to(int32), rows
+
+
+def _choices_per_token(indices: Tensor | None) -> int:
+    return 1 if indices is None or indices.dim() == 1 else indices.shape[1]
+
+
+def _permute(a: Arguments) -> tuple[Tensor, Tensor]:
+    """A limit below zero counts from the end, as in a slice."""
+    order = a.indices.flatten().argsort(stable=True)
+    tokens = order[: a.num_out_tokens or None] // _choices_per_token(a.indices)
+    return a.tokens[tokens], order.argsort().to(int32)
+
+
+def _copies(permuted: Tensor, sorted_indices: Tensor, choices: int) -> Tensor:
+    """Return [tokens, choices, features], with zeros for the copies that were dropped."""
+    padded = torch.cat([permuted, permuted.new_zeros(1, permuted.shape[1])])
+    return padded[sorted_indices.long().clamp(max=len(permuted)).reshape(-1, choices)]
+
+
+def _permute_backward(a: Arguments) -> Tensor:
+    choices = a.num_topK if "num_topK" in a else _choices_per_token(a.indices)
+    return _copies(a.grad_permuted_tokens, a.sorted_indices, choices).sum(1)
+
+
+def _unpermute(a: Arguments) -> Tensor:
+    copies = _copies(a.permuted_tokens, a.sorted_indices, _choices_per_token(a.probs))
+    return copies[:, 0] if a.probs is None else torch.sum(copies * a.probs[..., None], 1)
+
+
+def _unpermute_backward(a: Arguments) -> tuple[Tensor, Tensor | None]:
+    rows = a.permuted_tokens_size_0 if "permuted_tokens_size_0" in a else len(a.permuted_tokens)
+    grad = grad_copies = a.grad_unpermuted_tokens[:, None]
+    grad_probs = None
+    if a.probs is not None:
+        grad_copies = grad * a.probs[..., None]
+        grad_probs = (grad * _copies(a.permuted_tokens, a.sorted_indices, a.probs.shape[1])).sum(-1)
+    places = a.sorted_indices.long().flatten().clamp(max=rows)
+    padded = grad.new_zeros(rows + 1, grad.shape[-1])
+    return padded.index_copy(0, places, grad_copies.flatten(0, 1))[:rows], grad_probs
+
+
+def _unpadded(
+    parameters: dict[str, Any],
+    results: tuple[Dtype, ...],
+    reference: Callable[[Arguments], Any],
+    **rule: Any,
+) -> Reference:
+    """The manual says that `padded_mode` is not supported."""
+    return Reference(
+        parameters, results, Rule(reference=reference, **rule), unsupported=("padded_mode",)
+    )
+
+
+def _unweighted(a: Arguments) -> bool:
+    return a.probs is None
+
+
+_JOINING = {"probs": None, "padded_mode": False, "restore_shape": None}
+
+REFERENCES = {
+    "npu.npu_moe_gating_top_k_softmax": Reference(
+        takes("x", finished=None, k=1),
+        ("x", int32, int32),
+        Rule(prepare=_with_choices, reference=_gating),
+    ),
+    "npu.npu_moe_token_permute": _unpadded(
+        takes("tokens indices", num_out_tokens=None, padded_mode=False),
+        ("tokens", int32),
+        _permute,
+        exact=always,
+    ),
+    "npu.npu_moe_token_permute_grad": _unpadded(
+        takes("tokens grad_permuted_tokens indices sorted_indices", padded_mode=False),
+        ("tokens",),
+        _permute_backward,
+    ),
+    "npu.npu_moe_token_permute_grad_v2": _unpadded(
+        takes(
+            "grad_permuted_tokens sorted_indices tokens_size_0 tokens_dtype num_topK",
+            padded_mode=False,
+        ),
+        (lambda a: a.tokens_dtype,),
+        _permute_backward,
+    ),
+    "npu.npu_moe_token_unpermute": _unpadded(
+        takes("permuted_tokens sorted_indices", **_JOINING),
+        ("permuted_tokens",),
+        _unpermute,
+        exact=_unweighted,
+    ),
+    # Its second result is its own input, where backward will need that.
+    "npu._npu_moe_token_unpermute": _unpadded(
+        takes("permuted_tokens sorted_indices", **_JOINING),
+        ("permuted_tokens", None),
+        lambda a: (_unpermute(a), None),
+        exact=_unweighted,
+    ),
+    "npu.npu_moe_token_unpermute_grad": _unpadded(
+        takes("permuted_tokens grad_unpermuted_tokens sorted_indices", **_JOINING),
+        ("permuted_tokens", None),
+        _unpermute_backward,
+    ),
+    "npu.npu_moe_token_unpermute_grad_v2": _unpadded(
+        takes(
+            "grad_unpermuted_tokens sorted_indices permuted_tokens_size_0 permuted_tokens_dtype",
+            **_JOINING,
+            permuted_tokens=None,
+        ),
+        (lambda a: a.permuted_tokens_dtype, None),
+        _unpermute_backward,
+    ),
+}

@@ -1,0 +1,102 @@
+"""References for users' own kernels, from packages installed beside the server.
+
+A plugin is an entry point that names a mapping from operators' names to plain functions.
+docs/operators.md says how to write one. A call only ever selects among the functions installed.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from probe_proto.call import Call, leaves
+from probe_server.replay.reference import REQUIRED, Reference
+from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.schemas import Arguments
+
+GROUP = "npu_probe.references"
+
+
+@dataclass
+class Installed:
+    # By operator, and then by the plugin that gave it.
+    references: dict[str, dict[str, Reference]] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+
+
+def find(call: Call) -> Reference:
+    """Return the reference for `call`, or raise NotJudged."""
+    plugins = installed()
+    name = ".".join(call.operator.split(".")[:2])
+    found = plugins.references.get(call.operator) or plugins.references.get(name)
+    if not found:
+        reason = "the server has no reference for it, and no plugin gives one"
+        raise NotJudged("; ".join([reason, *plugins.failures]))
+    if len(found) > 1:
+        raise NotJudged(f"the plugins {' and '.join(sorted(found))} each give a reference for it")
+    return next(iter(found.values()))
+
+
+@cache
+def installed() -> Installed:
+    """Import the plugins. No call that has a built-in reference waits for this or depends on it."""
+    plugins = Installed()
+    for entry in metadata.entry_points(group=GROUP):
+        label = f"`{entry.name}` ({entry.value})"
+        try:
+            references = _references(label, entry.load())
+        except (Exception, SystemExit) as error:
+            plugins.failures.append(f"the plugin {label} cannot be loaded: {_describe(error)}")
+            logging.getLogger(__name__).warning(plugins.failures[-1])
+            continue
+        for name, reference in references.items():
+            plugins.references.setdefault(name, {})[label] = reference
+    return plugins
+
+
+def _references(label: str, functions: Any) -> dict[str, Reference]:
+    if not isinstance(functions, Mapping):
+        raise TypeError("it must be a mapping from operators' names to functions")
+    references = {}
+    for name, function in functions.items():
+        if not isinstance(name, str) or name.count(".") not in (1, 2):
+            raise ValueError(f"{name!r} is not a name such as 'custom.name' or 'mylib.my_op'")
+        if not callable(function):
+            raise TypeError(f"the reference for {name} is not a function")
+        references[name] = _reference(label, function)
+    return references
+
+
+def _reference(label: str, function: Callable[..., Any]) -> Reference:
+    declared = inspect.signature(function).parameters.values()
+    parameters = {
+        p.name: REQUIRED if p.default is p.empty else p.default
+        for p in declared
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    }
+    variadic = any(p.kind is p.VAR_KEYWORD for p in declared)
+    rule = Rule(reference=partial(_run, label, function))
+    return Reference(parameters, None, rule, variadic=variadic)
+
+
+def _run(label: str, function: Callable[..., Any], arguments: Arguments) -> Any:
+    try:
+        returned = function(**arguments)
+    except NotImplementedError as error:
+        raise NotJudged(f"the plugin {label} declines it: {_describe(error)}") from None
+    except (Exception, SystemExit) as error:
+        raise NotJudged(f"the plugin {label} failed: {_describe(error)}") from None
+    for leaf in leaves(returned):
+        if not (leaf is None or isinstance(leaf, torch.Tensor | bool | int | float)):
+            raise NotJudged(f"the plugin {label} returned a {type(leaf).__name__}, not a tensor")
+    return returned
+
+
+def _describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {first_line}"
