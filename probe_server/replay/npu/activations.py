@@ -15,20 +15,25 @@ aten = torch.ops.aten
 _FAST_GELU_SLOPE = 1.702
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """In steps that each get their own rounding. The limit keeps autograd clear of infinity."""
+    return ((-x).clamp(max=700).exp() + 1).reciprocal()
+
+
 def swish(x: Tensor, slope: float = 1.0) -> Tensor:
-    return x * (x if slope == 1 else x * slope).sigmoid()
+    return x * sigmoid(x if slope == 1 else x * slope)
 
 
 def swish_derivative(x: Tensor, slope: float = 1.0) -> Tensor:
     x = x if slope == 1 else x * slope
-    gate = x.sigmoid()
+    gate = sigmoid(x)
     return gate * (1 + x * (1 - gate))
 
 
 def _silu_backward(a: Arguments) -> Any:
     """Multiplying by one stands for the saved output's rounding: a kernel may compute it again."""
     output = a.x1 * 1.0
-    return a.grad_output * (output + a.x0.sigmoid() * (1 - output))
+    return a.grad_output * (output + sigmoid(a.x0) * (1 - output))
 
 
 def _swiglu(a: Arguments) -> Any:

@@ -44,8 +44,8 @@ def _operands(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return query, key, layout.per_query_head(a.value)
 
 
-def _scores(a: Arguments, block: Block, query: Tensor, key: Tensor) -> Tensor:
-    scores: Tensor = query[block.rows, block.queries] @ key[block.rows, block.keys].mT
+def _scores(a: Arguments, block: Block, query: Tensor, key: Tensor) -> Any:
+    scores = query[block.rows, block.queries] @ key[block.rows, block.keys].mT
     if a.pse is None:
         scores = scores * a.scale
     elif a.pse_type == 1:

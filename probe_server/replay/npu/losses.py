@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from probe_server.replay.npu.activations import sigmoid
 from probe_server.replay.reference import Dtype, Reference, takes
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
@@ -90,7 +91,7 @@ def _l1_loss_backward(a: Arguments) -> Any:
 
 def _binary_cross_entropy_backward(a: Arguments) -> Any:
     positive = a.target if a.pos_weight_opt is None else a.target * a.pos_weight_opt
-    grad = ((positive + 1 - a.target) * a.self.sigmoid() - positive) * _per_element(a)
+    grad = ((positive + 1 - a.target) * sigmoid(a.self) - positive) * _per_element(a)
     return grad if a.weight_opt is None else grad * a.weight_opt
 
 

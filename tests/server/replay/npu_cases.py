@@ -290,7 +290,8 @@ CASES = [
         Case("npu_gelu_backward", backward_of(gelu), lambda t, f=form: (t(500), t(500) * 2, f)))),
     Case("npu_gelu_mul", lambda x: geglu(x, -1, 0, True)[0], lambda t: (t(8, 64),)),
     Case("npu_silu", F.silu, lambda t: (t(500) * 3,)),
-    Case("npu_silu_backward", backward_of(F.silu, 1, 1), lambda t: (t(500), x := t(500), F.silu(x))),
+    Case("npu_silu_backward", backward_of(F.silu, 1, 1),
+         lambda t: (t(500), x := t(500), F.silu(x))),
     Case("npu_mish", mish, lambda t: (t(500) * 3,)),
     Case("npu_mish_backward", backward_of(mish), lambda t: (t(500), t(500) * 3)),
     Case("npu_swiglu", swiglu, lambda t: (t(8, 64),)),
@@ -362,10 +363,12 @@ CASES = [
          lambda t: (t(12, 16), ROWS, 20, t(1).dtype, t(12, 2), False, None, t(20, 16))),
 
     *(case for size, weighted, options in [
-        (1, False, ()), (40, True, ("none", 13)), (1, True, ("mean", 13, 0.2)), (1, False, ("sum",)),
+        (1, False, ()), (40, True, ("none", 13)), (1, True, ("mean", 13, 0.2)),
+        (1, False, ("sum",)),
     ] for case in (
         Case("npu_cross_entropy_loss", cross_entropy,
-             lambda t, w=weighted, o=options: (t(40, 50), TARGETS, fine(t(50)).abs() if w else None, *o)),  # noqa: E501
+             lambda t, w=weighted, o=options: (
+                 t(40, 50), TARGETS, fine(t(50)).abs() if w else None, *o)),
         Case("npu_cross_entropy_loss_backward", cross_entropy_backward,
              lambda t, a=(size, weighted, *options): cross_entropy_backward_arguments(t, *a)))),
     Case("npu_softmax_cross_entropy_with_logits", soft_cross_entropy,

@@ -22,7 +22,7 @@ def norm(x, gamma, *others):
     [
         ("", BOTH, (), norm, "pass", ""),
         (", float epsilon=0.5", BOTH, (), lambda x, g: rms_norm(x, g, 0.5), "pass", ""),
-        (", float epsilon=0.5", BOTH, (), norm, "error", "throughout"),
+        (", float epsilon=0.5", BOTH, (), norm, "error", "are off"),
         (", int mode=0, int[]? axes=None", BOTH, (0, None), norm, "pass", ""),
         (", int mode=0", BOTH, (1,), norm, "SKIP", "does not know its argument `mode`"),
         (", int mode", BOTH, (0,), norm, "SKIP", "does not know its argument `mode`"),

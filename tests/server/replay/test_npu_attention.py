@@ -141,11 +141,11 @@ def prefixed(b, i, j, d):
 
 UNEVEN = ((3, 5), (0, 2), (7, 8))
 CASES = {
-    **{layout: Case(layout, key_heads=2, value_size=6) for layout in ("BNSD", "BSND", "BSH", "SBH")},
+    **{name: Case(name, key_heads=2, value_size=6) for name in ("BNSD", "BSND", "BSH", "SBH")},
     "TND": Case("TND", UNEVEN, key_heads=1),
     "TND statistics": Case("TND", UNEVEN, options={"softmax_layout": "TND"}),
     "no mask, so no mode": Case(options={"sparse_mode": 2, "next_tockens": 0}),
-    "mode 0": sparse(0, lambda b, i, j, d: -2 <= j - i <= 1, "whole", pre_tockens=2, next_tockens=1),
+    "mode 0": sparse(0, lambda b, i, j, d: -3 < j - i < 2, "whole", pre_tockens=2, next_tockens=1),
     "mode 0 in TND": sparse(0, lambda b, i, j, d: j <= i, TRIANGLE[:7, :8].byte(), "TND", UNEVEN),
     "mode 1": sparse(1, scattered, "whole", next_tockens=0),
     "mode 2": sparse(2, lambda b, i, j, d: j <= i),

@@ -89,8 +89,12 @@ def in_own_scalars(kernel):
 
 @pytest.mark.parametrize(
     ("dtype", "beta2", "status"),
-    [(torch.float16, 0.999, "pass"), (torch.bfloat16, 0.99, "pass"), (torch.bfloat16, 0.999, "error")],
-)  # fmt: skip
+    [
+        (torch.float16, 0.999, "pass"),
+        (torch.bfloat16, 0.99, "pass"),
+        (torch.bfloat16, 0.999, "error"),
+    ],
+)
 def test_scalars_may_be_rounded_unless_that_stops_the_update(dtype, beta2, status):
     assert calls.judged(call_of("adam_w", dtype, in_own_scalars, (0.9, beta2)))[0] == status
 
