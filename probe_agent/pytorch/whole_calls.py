@@ -101,13 +101,13 @@ class WholeCalls:
         written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
         numbers = range(call.first_node, torch._C._autograd._get_sequence_nr())
         # Only the references of fused operators look at what forward gave.
-        kept = [t for t in leaves(forward.result) if isinstance(t, Tensor) and forward.schema]
-        size = sum(len(tensor.data) for tensor in (*forward.inputs, *kept))
+        kept = forward.result if forward.schema else None
+        size = sum(len(t.data) for t in leaves([forward.inputs, kept]) if isinstance(t, Tensor))
         if self._held + size > _MOST_HELD_BYTES:
             return
         if (span := gradients.find_span(inputs, outputs, written, numbers)) is None:
             return
-        template = replace(forward, result=None, writes={}, stray_bytes=0, outputs=list(kept))
+        template = replace(forward, result=None, writes={}, stray_bytes=0, outputs=kept)
         input_count, output_count = len(inputs), len(outputs)
 
         def deliver(incoming: dict[int, Tensor], outgoing: dict[int, list[Tensor]]) -> None:
