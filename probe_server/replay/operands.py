@@ -37,7 +37,8 @@ def values(operands: Arguments) -> Arguments:
 
 
 def storages(operands: Arguments, keys: Sequence[str]) -> set[int]:
-    return {o.before.storage for key in keys for o in leaves(operands[key]) if o is not None}
+    held = leaves([operands[key] for key in keys])
+    return {operand.before.storage for operand in held if isinstance(operand, Operand)}
 
 
 def written(operands: Arguments, arguments: Arguments, keys: Sequence[str]) -> list[Output]:

@@ -31,7 +31,20 @@ def _prepare(a: Arguments, observed: list[Any]) -> Arguments:
         blind[block.rows, block.queries] = hidden(a, block).all(-1, keepdim=True)
     if blind.all():
         raise NotJudged("its mask hides everything, so no value is specified")
+    if a.atten_mask is not None and not _is_finite(a, layout):
+        raise NotJudged("it holds NaN or infinity, and how far that spreads under a mask is open")
     return a.replaced(layout=layout, blind=blind)
+
+
+def _is_finite(a: Arguments, layout: Layout) -> bool:
+    """A hidden infinity gives NaN in the tiles that a kernel computes, but not in the others."""
+    queries, keys = layout.sequences[-1]
+    used = {"query": queries.stop, "dy": queries.stop, "key": keys.stop, "value": keys.stop}
+    return all(
+        (a[key][:end] if layout.name == "TND" else a[key]).isfinite().all()
+        for key, end in used.items()
+        if key in a
+    )
 
 
 def _operands(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """The kernel here is PyTorch's own attention, one sequence and one spelt-out mask at a time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import pytest
@@ -256,6 +256,13 @@ def garbage_in(index):
 def test_what_a_blind_row_leaves_unspecified(careful, direction, output, index, status):
     case = sparse(0, blind, "whole", inner_precise=careful)
     assert judged(direction(case, torch.float32, (output, garbage_in(index))))[0] == status
+
+
+def test_an_overflowed_gradient_under_a_mask_is_a_skip():
+    call = CASES["mode 2"].backward(torch.float16)
+    dy = replace(call.args[3], data=b"\x00\x7c" + call.args[3].data[2:])
+    status, message = judged(replace(call, args=(*call.args[:3], dy)))
+    assert status == "SKIP" and "infinity" in message
 
 
 def test_tokens_beyond_the_last_sequence_are_not_judged():

@@ -145,6 +145,13 @@ def test_a_whole_matmul(shapes, dtype):
     assert check(schema, lambda a, b: a @ b * 1.25, *args)[0] == "error"
 
 
+@pytest.mark.parametrize("name", ["kl_div", "l1_loss", "binary_cross_entropy_with_logits"])
+def test_losses_that_an_npu_runs_whole(name):
+    loss, args = getattr(torch.ops.aten, name).default, torch.rand(2, 9, 40)
+    assert check(str(loss._schema), loss, *args) == ("pass", "")
+    assert check(str(loss._schema), lambda *args: loss(*args) * 1.001, *args)[0] == "error"
+
+
 def test_rows_beyond_the_last_group_are_not_judged():
     def kernel(x, weight, **options):
         return [torch.cat([x[0][:5] @ weight[0][1], torch.full((3, 4), torch.nan)])]
