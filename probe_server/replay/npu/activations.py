@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from probe_server.replay import formats
 from probe_server.replay.reference import Reference, takes
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
@@ -31,8 +32,7 @@ def swish_derivative(x: Tensor, slope: float = 1.0) -> Tensor:
 
 
 def _silu_backward(a: Arguments) -> Any:
-    """Multiplying by one stands for the saved output's rounding: a kernel may compute it again."""
-    output = a.x1 * 1.0
+    output = swish(a.x0) if a.x1 is None else a.x1
     return a.grad_output * (output + sigmoid(a.x0) * (1 - output))
 
 
@@ -65,7 +65,7 @@ def _geglu(a: Arguments) -> tuple[Tensor, Tensor]:
 def _geglu_backward(a: Arguments) -> Tensor:
     gate, linear, form = _geglu_parts(a)
     halves = [
-        a.grad_output * (a.gelu * 1.0),
+        a.grad_output * (functional.gelu(gate, approximate=form) if a.gelu is None else a.gelu),
         aten.gelu_backward(a.grad_output * linear, gate, approximate=form),
     ]
     return torch.cat(halves[::-1] if a.activate_left else halves, a.dim)
@@ -74,6 +74,21 @@ def _geglu_backward(a: Arguments) -> Tensor:
 def _gelu_mul(a: Arguments) -> Any:
     gate, linear = a.input.chunk(2, -1)
     return functional.gelu(gate, approximate=a.approximate) * linear
+
+
+def _with_or_without(saved: str, backward: Callable[[Arguments], Any], **rule: Any) -> Rule:
+    """A kernel may read the `saved` output or compute it again. It is held to the closer one."""
+
+    def prepare(a: Arguments, observed: list[Any]) -> Arguments:
+        def misfit(candidate: Arguments) -> float:
+            ours, theirs = backward(candidate.mapped(formats.converted)), observed[0]
+            if theirs is None or theirs.shape != ours.shape:
+                return 0.0
+            return float((ours - theirs).abs().nan_to_num(0, 0).sum())
+
+        return min(a.replaced(**{saved: None}), a, key=misfit)
+
+    return Rule(prepare=prepare, reference=backward, **rule)
 
 
 def _pointwise(
@@ -104,7 +119,11 @@ REFERENCES = {
     ),
     "npu.npu_silu": _SILU,
     "npu.npu_silu_": _SILU,
-    "npu.npu_silu_backward": _pointwise(takes("grad_output x0 x1"), "grad_output", _silu_backward),
+    "npu.npu_silu_backward": Reference(
+        takes("grad_output x0 x1"),
+        ("grad_output",),
+        _with_or_without("x1", _silu_backward, elementwise=True),
+    ),
     "npu.npu_mish": _pointwise(takes("self"), "self", lambda a: functional.mish(a.self)),
     "npu.npu_mish_backward": _pointwise(
         takes("grad input"), "input", lambda a: aten.mish_backward(a.grad, a.input)
@@ -117,7 +136,9 @@ REFERENCES = {
         takes("self", **_GEGLU_OPTIONS), ("self", "self"), Rule(reference=_geglu)
     ),
     "npu.npu_geglu_grad": Reference(
-        takes("grad_output self gelu", **_GEGLU_OPTIONS), ("self",), Rule(reference=_geglu_backward)
+        takes("grad_output self gelu", **_GEGLU_OPTIONS),
+        ("self",),
+        _with_or_without("gelu", _geglu_backward),
     ),
     "npu.npu_gelu_mul": Reference(
         takes("input", approximate="none"), ("input",), Rule(reference=_gelu_mul)

@@ -93,6 +93,21 @@ def test_rotary_gradients_are_judged_only_if_they_were_asked_for(wanted, status)
     assert check("npu_rotary_mul_backward", kernel, *args)[0] == status
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        lambda grad, x, y: torch.ops.aten.silu_backward(grad, x),
+        lambda grad, x, y: grad * (y + x.sigmoid() - y * x.sigmoid()),
+    ],
+)
+@pytest.mark.parametrize("gain", [1, 1.1])
+def test_silu_backward_may_read_its_saved_output_or_not(kernel, gain, dtype):
+    grad, x = torch.randn(2, 500).to(dtype)
+    saved = torch.nn.functional.silu(x) * gain
+    assert check("npu_silu_backward", honest(kernel, dtype), grad, x, saved) == ("pass", "")
+
+
 def test_a_softmax_row_that_is_hidden_throughout_is_not_judged():
     mask = torch.rand(1, 1, 4, 32) < 0.3
     mask[..., 2, :] = True
