@@ -1,0 +1,47 @@
+"""`--unit api` finds what is wrong around kernels that are right."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.processes import run
+
+TESTS = Path(__file__).parents[1]
+TRAINING = TESTS / "npu" / "jobs" / "training.py"
+SIMULATED = {"PYTHONPATH": str(TESTS / "simulated")}
+WHOLE = ("--coverage", "all", "--unit", "api")
+
+
+def test_the_shared_job_is_clean_and_unchanged(shared_server, cases):
+    process, results = shared_server.check(cases / "train.py", *WHOLE, arguments=["--steps", 2])
+    plain = run("python", cases / "train.py", "--steps", 2)
+    assert process.stdout.partition('"seconds"')[0] == plain.stdout.partition('"seconds"')[0]
+    assert {row["Status"] for row in results.details()} == {"pass"}
+    linear = next(row for row in results.results() if row["API name"] == "Functional.linear.0")
+    assert linear["Forward Test Success"] == linear["Backward Test Success"] == "pass"
+    assert linear["Module"] == "model.layers.0.self_attn.q_proj"
+
+
+def test_the_simulated_device_is_clean_and_unchanged(shared_server):
+    runs = ["llama:float32", "llama:autocast", "convnet:float32", "--steps", 2]
+    process, results = shared_server.check(TRAINING, *WHOLE, arguments=runs, env=SIMULATED)
+    assert process.stdout == run("python", TRAINING, *runs, env=SIMULATED).stdout
+    assert {row["Status"] for row in results.details()} == {"pass"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "blamed", "direction"),
+    [
+        ("inverted_mask", "Functional.scaled_dot_product_attention", "forward"),
+        ("derivative:npu.npu_rms_norm", "NPU.npu_rms_norm", "backward"),
+        ("derivative:aten.matmul", "Functional.linear", "backward"),
+    ],
+)
+def test_a_fault_that_no_kernel_shows(shared_server, fault, blamed, direction):
+    options = {"arguments": ["llama:float32", "--steps", 1]}
+    options["env"] = {**SIMULATED, "SIMULATED_NPU_FAULT": fault}
+    assert shared_server.check(TRAINING, **options)[1].blamed == []
+    _, results = shared_server.check(TRAINING, "--unit", "api", **options)
+    assert results.blamed == [blamed]
+    first = next(row for row in results.details() if row["Status"] == "error")
+    assert f".{direction}." in first["API Name"]
