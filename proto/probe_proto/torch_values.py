@@ -5,7 +5,7 @@ import io
 import math
 import re
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -53,16 +53,13 @@ def read_elements(tensor: torch.Tensor) -> bytes:
         return b""
     if tensor._is_zerotensor():  # It has no memory behind it.
         return bytes(math.prod(stored_shape(tensor.shape, tensor.stride())) * tensor.element_size())
-    if tensor.device.type == "cpu":
-        pieces: Iterable[torch.Tensor] = [_as_stored(tensor, tensor.stride())]
-    else:
-        pieces = (_toggled(piece, tensor) for piece in _download(_toggled(tensor.detach(), tensor)))
+    if tensor.is_cpu:
+        dense = _dense(tensor if tensor.is_contiguous() else _as_stored(tensor, tensor.stride()))
+        return bytes(_memory(dense))
     data = io.BytesIO()
-    for piece in pieces:
-        if not piece.is_contiguous() or piece.is_conj() or piece.is_neg():
-            piece = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece.detach())
-        size = piece.numel() * piece.element_size()
-        data.write((ctypes.c_char * size).from_address(piece.data_ptr()))
+    for piece in _download(_toggled(tensor.detach(), tensor)):
+        dense = _dense(_toggled(piece, tensor))
+        data.write(_memory(dense))
     return data.getvalue()
 
 
@@ -76,14 +73,23 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
 
 def _as_stored(host: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """Return a view with the dimensions that `Tensor.data` has for a tensor of these strides."""
-    order = memory_order(strides)
-    if 0 not in strides and order == sorted(order):
-        return host
     view = host.detach()
     for dimension, stride in enumerate(strides):
         if stride == 0:
             view = view.narrow(dimension, 0, 1)
-    return view.permute(order)
+    return view.permute(memory_order(strides))
+
+
+def _dense(host: torch.Tensor) -> torch.Tensor:
+    if host.is_contiguous() and not host.is_conj() and not host.is_neg():
+        return host
+    return torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(host.detach())
+
+
+def _memory(dense: torch.Tensor) -> memoryview:
+    """The tensor must outlive what this returns."""
+    size = dense.numel() * dense.element_size()
+    return memoryview((ctypes.c_char * size).from_address(dense.data_ptr()))
 
 
 def _toggled(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
