@@ -23,9 +23,12 @@ def labels(scene, operator):
 @pytest.mark.parametrize(
     ("name", "returned", "checked"),
     [
+        ("private_format", {"right": True, "tiled": True, "restrided": False}, "aten.mul_.Tensor"),
+        ("faults_above_the_kernels", [True, True], "aten.matmul_backward.default"),
         ("non_blocking_copies", True, "aten.copy_.default"),
         ("float64", ["torch.float32", "torch.float64"], "aten._to_copy.default"),
         ("saturation", [65504, True, False], "aten.gt.Scalar"),
+        ("random_state", True, "npu._npu_dropout.default"),
         ("first_chip", ["fp16", "fp16"], "aten.matmul.default"),
         ("transfer_to_npu", [True, "npu"], "aten.convolution.default"),
     ],

@@ -1,6 +1,7 @@
 """What a device does that the CPU does not. Each scene returns what the job itself saw."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import threading
@@ -17,7 +18,7 @@ from probe_proto import torch_values
 from tests.npu.jobs.stage import perform
 
 npu = torch.ops.npu
-FRACTAL_NZ = 29
+ND, FRACTAL_NZ = 2, 29
 SCENES = {}
 
 
@@ -56,11 +57,22 @@ def outside_the_agent():
 def private_format():
     host = torch.randn(20, 24)
     tiled = npu.npu_format_cast(host.npu(), FRACTAL_NZ)
-    tiled.T.sin()
-    tiled[:1].expand(3, 24).cos()
-    tiled[3:9, 2:5].mul_(2)
+    as_strided, formats = torch.Tensor.as_strided, set()
+
+    def note(tensor, *args):
+        formats.add(npu.get_npu_format(tensor) if tensor.is_npu else ND)
+        return as_strided(tensor, *args)
+
+    with mock.patch.object(torch.Tensor, "as_strided", note):
+        tiled.T.sin()
+        tiled[:1].expand(3, 24).cos()
+        tiled[3:9, 2:5].mul_(2)
     host[3:9, 2:5] *= 2
-    return npu.get_npu_format(tiled), torch.equal(tiled.cpu(), host)
+    return {
+        "right": torch.equal(tiled.cpu(), host),
+        "tiled": ctypes.string_at(tiled.data_ptr(), host.nbytes) != host.numpy().tobytes(),
+        "restrided": FRACTAL_NZ in formats,
+    }
 
 
 @scene
@@ -247,6 +259,21 @@ def random_state():
     return all(map(torch.equal, draw(), expected))
 
 
+@scene
+def faults_above_the_kernels():
+    """Return whether each changes the gradient."""
+
+    def gradient(fault):
+        x = torch.linspace(-2, 2, 128).sin().view(1, 2, 8, 8).npu().requires_grad_()
+        seen = (torch.arange(64).view(8, 8) % 3 == 0).npu()
+        with simulator("faults").planted(fault):
+            (functional.scaled_dot_product_attention(x, x, x, seen) @ x).sum().backward()
+        return x.grad.cpu()
+
+    honest = gradient("none")
+    return [not honest.allclose(gradient(f)) for f in ("inverted_mask", "derivative:aten.matmul")]
+
+
 class Mlp(nn.Module):
     def __init__(self):
         super().__init__()
@@ -257,15 +284,12 @@ class Mlp(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, call):
+    def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList([Mlp(), Mlp()])
-        self.call = call
+        self.layers = nn.Sequential(Mlp(), Mlp())
 
-    def forward(self, x):
-        for layer in self.layers:
-            x = self.call(layer, x)
-        return x.sum()
+    def forward(self, x, call):
+        return call(self.layers[1], call(self.layers[0], x)).sum()
 
 
 def _train(call):
@@ -273,7 +297,7 @@ def _train(call):
     threads, x = [], randn(3, 4).requires_grad_()
     x.register_hook(lambda grad: threads.append(threading.get_ident()))
     _level_node_numbers()
-    Model(call).npu()(x).backward()
+    Model().npu()(x, call).backward()
     return threads != [threading.get_ident()]
 
 

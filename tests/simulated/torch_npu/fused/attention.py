@@ -93,6 +93,10 @@ class _Call(types.SimpleNamespace):
             return 1.0
         return (torch.rand(shape, generator=self.noise) < self.keep_prob) / self.keep_prob
 
+    def counted(self, scores):
+        """A row that is wholly hidden gives zeros if `inner_precise` is 2, and else a mean."""
+        return scores != _HIDDEN_SCORE if self.inner_precise == 2 else 1.0
+
     def _hidden(self, index, is_last, rows, columns):
         mode, everything = self.sparse_mode, torch.ones(rows, columns, dtype=torch.bool)
         if mode in (0, 1):
@@ -133,7 +137,7 @@ def attention(**arguments):
         mass = terms.sum(-1, keepdim=True)
         if call.sink is not None:
             mass += (call.sink[:, None, None] - peak).exp()
-        outs[index].copy_((terms * call.dropout(terms.shape)) @ value / mass)
+        outs[index].copy_((terms * call.counted(scores) * call.dropout(terms.shape)) @ value / mass)
         call.statistics(largest)[index].copy_(peak)
         call.statistics(total)[index].copy_(mass)
         count += scores.numel()
@@ -168,7 +172,8 @@ def attention_grad(**arguments):
             call.statistics(t)[index][..., :1] for t in (call.softmax_max, call.softmax_sum)
         )
         dy, out = (call.split(t)[index].float() for t in (call.dy, call.attention_in))
-        weights, kept = (scores - peak).exp() / mass, call.dropout(scores.shape)
+        weights = (scores - peak).exp() / mass * call.counted(scores)
+        kept = call.dropout(scores.shape)
         drift = (dy * out).sum(-1, keepdim=True)
         dscores = weights * (dy @ value.mT * kept - drift)
         call.split(dq)[index].copy_(dscores @ key * call.scale)
