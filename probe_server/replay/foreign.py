@@ -59,6 +59,7 @@ def replays(call: Call, reference: Reference) -> Iterator[Replay]:
         working_dtype=formats.coarsest([*known.tensors(), *(output.actual for output in outputs)]),
         precision=call.precision,
         elementwise=rule.elementwise,
+        dtypes="exact",
         overwritten=operands.overwritten(given, values, free),
     )
     yield replay

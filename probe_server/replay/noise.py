@@ -166,9 +166,10 @@ class Noise(TorchDispatchMode):
     def _opaque(self, func: Any, arguments: Arguments) -> Any:
         """Assume only that it is stable: its result is right for inputs that are nearly right."""
         accumulator, written = self._arithmetic.accumulator, schemas.written(func)
-        if torch.Tag.pointwise in func.tags:
+        tags = _tags(func)
+        if torch.Tag.pointwise in tags:
             inward, outward, overall = self._fine, _FUNCTION_UNITS * accumulator, 0.0
-        elif torch.Tag.reduction in func.tags:
+        elif torch.Tag.reduction in tags:
             outward = (_FUNCTION_UNITS + _reduced_length(arguments) ** 0.5) * accumulator
             inward, overall = max(outward, self._step), 0.0
         else:  # Solvers and transforms take many steps, and are accurate only as a whole.
@@ -244,8 +245,17 @@ class Noise(TorchDispatchMode):
         ].view(shape)
 
 
+@cache
+def _tags(func: Any) -> list[Any]:
+    """A primitive has no tags of its own, so it takes those of its namesake in ATen."""
+    packet = getattr(torch.ops.aten, schemas.base_name(func), None)
+    if func.namespace != "prims" or packet is None:
+        return list(func.tags)
+    return [tag for overload in packet.overloads() for tag in getattr(packet, overload).tags]
+
+
 def _reduced_length(arguments: Arguments) -> int:
-    terms, dims = arguments.tensors()[0], arguments.get("dim")
+    terms, dims = arguments.tensors()[0], arguments.get("dim", arguments.get("dims"))
     if not terms.dim() or dims is None or dims == []:
         return terms.numel()
     return math.prod(terms.shape[dim] for dim in leaves(dims))

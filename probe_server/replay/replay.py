@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -33,7 +33,9 @@ class Replay:
     working_dtype: torch.dtype  # The coarsest that an honest kernel may hold intermediates in.
     precision: Mapping[str, str] = field(default_factory=dict)
     elementwise: bool = False
-    knows_dtypes: bool = True  # Whether the server can tell what the outputs' dtypes should be.
+    # What the server knows of the outputs' dtypes: nothing, what `kernel` gives where devices do
+    # not commonly differ, or exactly what it gives.
+    dtypes: Literal["unknown", "usual", "exact"] = "usual"
     overwritten: list[tuple[str, Output]] = field(default_factory=list)  # Inputs that changed.
 
     def prepared(self) -> "Replay":

@@ -65,25 +65,26 @@ class Examination:
     def _other_dtype(self, index: int, actual: torch.Tensor) -> torch.dtype | None:
         """Return the dtype that output `index` should have had, if it has another."""
         replay, expected = self._replay, self._evidence.reference[index]
-        if replay.outputs[index].before is not None or not replay.knows_dtypes:
+        if replay.outputs[index].before is not None or replay.dtypes == "unknown":
             return None
         if isinstance(expected, torch.Tensor) and not formats.holds_fractions(expected):
             narrow_index = index > 0 and actual.dtype == torch.int32  # As NPUs return them.
             return None if actual.dtype == expected.dtype or narrow_index else expected.dtype
-        asked = replay.arguments.get("dtype")
-        given = {
-            tensor.dtype for tensor in replay.arguments.tensors() if tensor.is_floating_point()
-        }
-        if actual.dtype == asked or (asked is None and given == {actual.dtype}):
-            return None
-        if index > 0 and actual.dtype in (torch.float32, *given):  # Saved statistics vary.
-            return None
-        shapes_only = replay.witness(torch.device("meta"))
-        if shapes_only and getattr(shapes_only[index], "dtype", None) == actual.dtype:
+        if replay.dtypes == "usual" and self._is_usual_dtype(index, actual.dtype):
             return None
         witness = self._evidence.witness
         dtype = getattr(witness[index], "dtype", None) if witness else None
         return None if dtype == actual.dtype else dtype
+
+    def _is_usual_dtype(self, index: int, dtype: torch.dtype) -> bool:
+        asked, tensors = self._replay.arguments.get("dtype"), self._replay.arguments.tensors()
+        given = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+        if dtype == asked or (asked is None and given == {dtype}):
+            return True
+        if index > 0 and dtype in (torch.float32, *given):  # Saved statistics vary.
+            return True
+        shapes_only = self._replay.witness(torch.device("meta"))
+        return shapes_only is not None and getattr(shapes_only[index], "dtype", None) == dtype
 
     def _row(self, index: int) -> Row:
         self._on_progress()

@@ -79,7 +79,7 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         outputs=[Output(total) for total in totals],
         working_dtype=forward.autocast_dtype(call) or formats.coarsest(arguments.tensors()),
         precision=call.precision,
-        knows_dtypes=False,  # Autograd casts each gradient itself.
+        dtypes="unknown",  # Autograd casts each gradient itself.
     )
 
 

@@ -46,7 +46,8 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         outputs=outputs,
         working_dtype=_working_dtype(call, trace.kernels, arguments, outputs),
         precision=call.precision,
-        knows_dtypes="autocast" not in call.precision,  # Each device lowers other operators.
+        # Each device's autocast lowers other operators.
+        dtypes="unknown" if "autocast" in call.precision else "usual",
         overwritten=operands.overwritten(given, arguments, operands.storages(given, written)),
     )
 

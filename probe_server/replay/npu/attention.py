@@ -83,6 +83,7 @@ def _forward(a: Arguments) -> list[Tensor]:
         peak = scores.amax(-1, keepdim=True).masked_fill(a.blind[here], 0)
         if a.sink is not None:
             peak = torch.maximum(peak, _sinks(a)[block.rows])
+        peak = peak.detach()  # So that its derivative cancels only where the kernel's does.
         weights = (scores - peak).exp()
         total = weights.sum(-1, keepdim=True).masked_fill(a.blind[here], 1)
         if a.sink is not None:

@@ -12,6 +12,8 @@ aten = torch.ops.aten
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 OPERATORS = [
     (aten.silu.default, 1, ()),
+    (aten.sigmoid.default, 1, ()),
+    (aten.silu_backward.default, 2, ()),
     (aten.exp.default, 1, ()),
     (aten.mm.default, 2, ()),
     (aten.add.Tensor, 2, ()),
@@ -25,7 +27,8 @@ OPERATORS = [
 def test_a_small_scale_error(verdict, case, dtype, seed):
     torch.manual_seed(seed)
     operator, count, rest = case
-    args = [*(torch.randn(96, 96).to(dtype) for _ in range(count)), *rest]
+    spread = 1 + seed % 2  # A wide one must not widen the allowance of the small elements.
+    args = [*((torch.randn(96, 96) * spread).to(dtype) for _ in range(count)), *rest]
     factor = {torch.float32: 1.0001, torch.float16: 1.005, torch.bfloat16: 1.03}[dtype]
     assert verdict(operator, *args).status == "pass"
     assert verdict(operator, *args, kernel=lambda *a: operator(*a) * factor).status == "error"
