@@ -37,6 +37,9 @@ class Agent:
         unit: str | None = None,
         job_id: str | None = None,
         spool: str | os.PathLike[str] | None = None,
+        spool_mib: int | None = None,
+        memory_mib: int | None = None,
+        nfs_path: str | os.PathLike[str] | None = None,
         config: str | os.PathLike[str] | None = None,
         insecure: bool = False,
     ) -> None:
@@ -50,6 +53,9 @@ class Agent:
                 "unit": unit,
                 "job_id": job_id,
                 "spool": spool,
+                "spool_mib": spool_mib,
+                "memory_mib": memory_mib,
+                "nfs_path": nfs_path,
                 "config": config,
                 "insecure": insecure,
             }

@@ -119,6 +119,8 @@ class Checker:
 
     def drain(self) -> None:
         """Wait until everything that was sent has its verdict, or is in the spool."""
+        for outbox in self._draining:
+            outbox.hang_up()
         while self._draining:
             self._draining.pop().drain()
 

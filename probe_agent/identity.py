@@ -43,6 +43,14 @@ def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.envir
     return Job(made_up, shared=False)
 
 
+def will_be_restarted(environment: Mapping[str, str] = os.environ) -> bool:
+    """Tell whether torchrun starts this rank again if it fails."""
+    used, allowed = (
+        environment.get(f"TORCHELASTIC_{name}", "") for name in ("RESTART_COUNT", "MAX_RESTARTS")
+    )
+    return used.isdecimal() and allowed.isdecimal() and int(used) < int(allowed)
+
+
 def new_id() -> str:
     """Return a unique name that sorts by time. It leaves the job's random generators alone."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"

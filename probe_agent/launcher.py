@@ -26,8 +26,10 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = command_line.Parser(
         "probe-agent",
-        "Run COMMAND, and have probe-server check the kernels that it runs.",
-        usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...",
+        "Run COMMAND, and have probe-server check the kernels that it runs. `probe-agent doctor` "
+        "tries the installation, the way to the server and this machine's device first.",
+        usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...\n"
+        "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR]",
     )
     add = parser.add_argument
     add("--server", metavar="HOST[:PORT]", help=f"where probe-server listens (port {DEFAULT_PORT})")
@@ -48,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--job-id", metavar="ID", help="names the job to the server (default: the scheduler's id)")
     add("--spool", metavar="DIR", help="where calls wait for a slow server (default: in TMPDIR)")
+    add("--spool-mib", metavar="N", help="the most that a rank puts on a disk (default: 32768)")
+    add("--memory-mib", metavar="N", help="the most that a rank keeps in memory (default: 256)")
+    add("--nfs-path", metavar="DIR", help="deliver through this shared folder, not the network")
     add("--config", metavar="FILE", help="msprobe's config.json; flags override it")
     add("--insecure", action="store_true", help="send the job's tensors in plaintext")
     add("command", nargs=argparse.REMAINDER, help="the job, such as: python train.py")
@@ -55,6 +60,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _launch(arguments: Sequence[str]) -> int:
+    if arguments and arguments[0] == "doctor":
+        from probe_agent import doctor
+
+        return doctor.main(arguments[1:])
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     if command[:1] == ["--"]:

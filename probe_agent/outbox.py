@@ -7,14 +7,19 @@ import socket
 import subprocess
 import sys
 import threading
+import time
+from collections import deque
 from pathlib import Path
 
 import probe_proto
-from probe_agent import identity, ring
+from probe_agent import identity, notices, ring
 from probe_agent.settings import Settings
-from probe_proto import codec, stream
-from probe_proto.call import Call
+from probe_proto import codec, spool, stream
+from probe_proto.call import Buffer, Call
+from probe_proto.messages import VERSION
 
+# How long the job's exit waits while delivery makes no progress, whatever state the sidecar is in.
+DRAIN_SECONDS = 28.0
 _START = (
     "import sys; sys.path += sys.argv[2:]; "
     "from probe_agent.sidecar.main import main; main(sys.argv[1])"
@@ -25,7 +30,13 @@ class Outbox:
     """One start of one rank. Methods that write raise `ring.SidecarGone`."""
 
     def __init__(self, settings: Settings, rank: int, framework: str) -> None:
-        self._lock = threading.Lock()  # Backward may run on several threads.
+        self._rank = rank
+        self._lock = threading.RLock()  # Backward may run on several threads.
+        self._queue: deque[tuple[list[Buffer], ring.Flag]] = deque()
+        self._writing = self._killed = False
+        self._beat, self._beat_at = 0, 0.0
+        start = identity.new_id()
+        self._spool = Path(settings.spool, f"rank{rank}-{start}")
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours.settimeout(None)  # The job may have set a default, which would make sends wait.
         memory = ring.new_memory()
@@ -33,15 +44,17 @@ class Outbox:
             self.ring = ring.Writer(memory, ours)
             job = identity.find_job(settings.job_id, settings.launch_id)
             hello = {
+                "version": VERSION,
                 "job": job.name,
                 "job_is_shared": job.shared,
                 "rank": rank,
-                "start": identity.new_id(),
+                "start": start,
                 "framework": framework,
             }
             brief = {
                 "settings": settings.to_json(),
                 "hello": hello,
+                "folder": self._spool.name,
                 "memory": memory,
                 "channel": theirs.fileno(),
                 "job": os.getpid(),
@@ -60,29 +73,63 @@ class Outbox:
             theirs.close()
 
     def send(self, call: Call) -> None:
-        record = stream.frame(*codec.encode(call))
-        with self._lock:
-            self.ring.put(record, ring.Flag.CALL)
+        self._put(stream.frame(*codec.encode(call)), ring.Flag.CALL)
 
     def end_step(self, step: int) -> None:
-        with self._lock:
-            self.ring.put(stream.step_end(step, self.ring.tally()), ring.Flag(0))
+        self._put(stream.step_end(step, self.ring.tally()), ring.Flag(0))
 
     def finish(self, problem: str = "", withdrawn: bool = False) -> None:
         """End the stream. The sidecar goes on delivering while the job does."""
+        may_return = hasattr(sys, "last_value") and identity.will_be_restarted()
+        ending = {"problem": problem[:2000], "withdrawn": withdrawn, "may_return": may_return}
         with self._lock:
-            self.ring.control(json.dumps({"problem": problem[:2000], "withdrawn": withdrawn}))
+            self.ring.control(json.dumps(ending))
 
     def kill(self) -> None:
-        self._sidecar.kill()
+        """End a sidecar that has failed. The caller says so."""
+        self._killed = True
+        if not self.ring.gave_up:  # Or it may be writing the spool.
+            self._sidecar.kill()
+
+    def hang_up(self) -> None:
+        """Start the wait that `drain` completes, so that several can run side by side."""
+        if not self._beat_at:
+            self._beat, self._beat_at = self.ring.beat, time.monotonic()
+            self.ring.hang_up()
 
     def drain(self) -> None:
-        """Wait for the sidecar, which sets its own limit on the network. Ctrl-C stops waiting."""
-        self.ring.close()
-        beat = -1
-        with contextlib.suppress(KeyboardInterrupt):
-            while beat != (beat := self.ring.beat):
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._sidecar.wait(ring.STALL_SECONDS / 2)
-                    return
+        """Wait for the sidecar while delivery makes progress. Ctrl-C stops waiting."""
+        self.hang_up()
+        try:
+            ended = self._wait()
+        except KeyboardInterrupt:
+            return
+        if self.ring.gave_up:
+            return
+        if not self._killed:
+            fate = "has died" if ended else f"has not moved for {DRAIN_SECONDS:.0f} s"
+            notices.say(f"the last calls are lost: the sidecar process {fate}", self._rank)
             self.kill()
+        # Without what the sidecar held in memory, nothing can read what it had spooled.
+        spool.StreamFolder(self._spool).remove()
+
+    def _wait(self) -> bool:
+        while time.monotonic() - self._beat_at < DRAIN_SECONDS:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._sidecar.wait(0.1)
+                return True
+            if self._beat != (beat := self.ring.beat):
+                self._beat, self._beat_at = beat, time.monotonic()
+        return False
+
+    def _put(self, record: list[Buffer], flags: ring.Flag) -> None:
+        """A signal handler or a finalizer may compute in the middle of this. Its record waits."""
+        with self._lock:
+            self._queue.append((record, flags))
+            while self._queue and not self._writing:
+                try:
+                    self._writing = True
+                    if self._queue:
+                        self.ring.put(*self._queue.popleft())
+                finally:
+                    self._writing = False

@@ -5,6 +5,7 @@ the two processes' views of memory on every architecture, and tells each when th
 The tally lives here too, so that the sidecar can report it for a job that was killed.
 """
 
+import contextlib
 import enum
 import mmap
 import os
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 
+from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_proto.call import Buffer, Fate
 
 CAPACITY = 64 << 20
@@ -31,7 +33,7 @@ _NOTICE = struct.Struct("<BQI")  # flags, position, length
 class Flag(enum.IntFlag):
     FIRST = 1
     LAST = 2
-    CALL = 4  # The record may be dropped if there is no room for it.
+    CALL = 4  # The record counts as lost if there is no room for it.
     CONTROL = 8  # No piece: a message follows the notice.
 
 
@@ -39,13 +41,17 @@ class SidecarGone(Exception):
     pass
 
 
-def new_memory() -> int:
-    """Return the descriptor of a ring's memory, which has no name and so cannot be left behind."""
+def nameless_file() -> int:
+    """Return the descriptor of a file that has no name, and so cannot be left behind."""
     if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("probe-ring")
-    else:  # Some conda builds of Python lack it.
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
+        return os.memfd_create("probe")
+    with tempfile.TemporaryFile() as file:  # Some conda builds of Python lack the call.
+        return os.dup(file.fileno())
+
+
+def new_memory() -> int:
+    """Return the descriptor of a ring's memory."""
+    descriptor = nameless_file()
     os.ftruncate(descriptor, _HEADER + CAPACITY)
     return descriptor
 
@@ -80,11 +86,12 @@ class Writer(_End):
 
     @property
     def beat(self) -> int:
+        """A number that changes whenever delivery gets on."""
         return self._words[_BEAT]
 
     @property
     def gave_up(self) -> bool:
-        """Whether the sidecar has stopped on purpose, and said why."""
+        """Whether the sidecar is leaving on purpose, and says why if need be."""
         return bool(self._words[_GAVE_UP])
 
     def put(self, record: Sequence[Buffer], flags: Flag) -> None:
@@ -108,6 +115,12 @@ class Writer(_End):
     def control(self, text: str) -> None:
         self._send(_NOTICE.pack(Flag.CONTROL, 0, 0) + text.encode())
 
+    def hang_up(self) -> None:
+        """Tell the sidecar that the job is waiting for it, whoever else holds the socket."""
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+        self.close()
+
     def close(self) -> None:
         self._channel.close()
 
@@ -121,7 +134,8 @@ class Writer(_End):
                 return
             except BlockingIOError:
                 continue
-            except OSError:
+            except OSError as error:
+                pass_on_if_the_jobs(error)  # An alarm's TimeoutError is an OSError.
                 raise SidecarGone("the sidecar process has died") from None
 
     def _wait_for_room(self, size: int) -> None:
@@ -131,10 +145,12 @@ class Writer(_End):
 
     def _patience(self) -> Iterator[None]:
         yield
-        deadline = time.monotonic() + STALL_SECONDS
-        while time.monotonic() < deadline:
+        waited = 0.0
+        while waited < STALL_SECONDS:
+            began = time.monotonic()
             if self._poll.poll(1):
                 raise SidecarGone("the sidecar process has died")
+            waited += min(time.monotonic() - began, 1.0)  # Longer, and the job was suspended too.
             yield
         raise SidecarGone(f"the sidecar process has not moved for {STALL_SECONDS:.0f} s")
 

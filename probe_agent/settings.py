@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from probe_agent import identity, notices
+from probe_agent import identity, notices, ring
 from probe_proto import config
 from probe_proto.address import Address, parse_address, parse_host, parse_port
 from probe_proto.errors import UsageError
@@ -19,6 +19,7 @@ from probe_proto.messages import DEFAULT_PORT
 from probe_proto.tls_folder import require_files
 
 COVERAGES = ("sample", "all")
+_SIZES_MIB = {"memory_mib": (ring.CAPACITY >> 20) + 8, "spool_mib": 0}  # The least of each.
 UNITS = ("kernel", "api")
 # How the launcher hands the settings to the processes of its job.
 SETTINGS_VARIABLE = "PROBE_AGENT_SETTINGS"
@@ -28,7 +29,7 @@ OUTCOME_VARIABLE = "PROBE_AGENT_OUTCOME"
 
 @dataclass(frozen=True)
 class Settings:
-    server: Address
+    server: Address  # Empty if calls go through `nfs_path`.
     tls_path: str  # Empty for plaintext.
     spool: str
     ranks: Indices = field(default_factory=Indices)
@@ -39,6 +40,9 @@ class Settings:
     names: tuple[str, ...] = ()
     job_id: str = ""
     launch_id: str = ""
+    nfs_path: str = ""
+    memory_mib: int = 256  # For each rank, the ring included.
+    spool_mib: int = 32 << 10
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -62,12 +66,10 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
 
     given = {key: value for key, value in options.items() if value is not None}
     values = _from_config(given["config"]) if "config" in given else {}
-    if "server" in given:
-        values["server"] = parse_address(given["server"], spell("server"))
-    if "server" not in values:
-        raise UsageError(
-            f"no server is named; give {spell('server')} as HOST[:PORT], or host in config.json"
-        )
+    _choose_transport(values, given, spell)
+    for key, least in _SIZES_MIB.items():
+        if key in given:
+            values[key] = config.parse_count(given[key], spell(key), least, 1 << 30)
     for key in ("ranks", "steps"):
         if key in given:
             values[key] = Indices.parse(given[key], spell(key))
@@ -78,7 +80,31 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
     if len(values["job_id"]) > 200 or not values["job_id"].isprintable():
         raise UsageError(f"{spell('job_id')} must be printable text of at most 200 characters")
 
-    insecure_in_file = values.pop("insecure", False)
+    launch_id = identity.new_id()
+    if "spool" in given:
+        spool = _writable_folder(_absolute(given["spool"], spell("spool")), spell("spool"))
+    else:
+        spool = os.path.join(tempfile.gettempdir(), f"probe-spool-{launch_id}")
+    if spool == values.get("nfs_path"):
+        raise UsageError(f"{spell('spool')} is the shared folder; give it one on a local disk")
+    return Settings(spool=spool, launch_id=launch_id, **values)
+
+
+def _choose_transport(
+    values: dict[str, Any], given: Mapping[str, Any], spell: Callable[[str], str]
+) -> None:
+    """As in msprobe, a shared folder replaces the server's address and TLS."""
+    insecure_in_file, shared_in_file = values.pop("insecure", False), values.pop("nfs_path", "")
+    if "server" in given:
+        values["server"], shared_in_file = parse_address(given["server"], spell("server")), ""
+    if shared := given.get("nfs_path") or shared_in_file:
+        shared = _writable_folder(_absolute(shared, spell("nfs_path")), spell("nfs_path"))
+        values.update(server=Address("", 0), tls_path="", nfs_path=shared)
+        return
+    if "server" not in values:
+        raise UsageError(
+            f"no server is named; give {spell('server')} as HOST[:PORT], or host in config.json"
+        )
     if given.get("tls_path") and given.get("insecure"):
         raise UsageError(f"{spell('tls_path')} and {spell('insecure')} conflict; give one")
     if given.get("insecure") or (insecure_in_file and not given.get("tls_path")):
@@ -93,13 +119,6 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
             f"by `probe certs`, or accept plaintext with {insecure}"
         )
 
-    launch_id = identity.new_id()
-    if "spool" in given:
-        spool = _writable_folder(_absolute(given["spool"], spell("spool")), spell("spool"))
-    else:
-        spool = os.path.join(tempfile.gettempdir(), f"probe-spool-{launch_id}")
-    return Settings(spool=spool, launch_id=launch_id, **values)
-
 
 def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any]:
     root = file if isinstance(file, config.Section) else config.load(file)
@@ -113,8 +132,6 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
         )
     if root.choice("level", ("L0", "L1", "L2", "mix", "debug"), "L1") in ("L2", "debug"):
         raise UsageError(f"{root.where('level')} has no online check; choose L0, L1 or mix")
-    if online.text("nfs_path"):
-        raise UsageError(f"{online.where('nfs_path')} is not supported; set host and port instead")
     values = {
         "ranks": root.indices("rank"),
         "steps": root.indices("step"),
@@ -122,6 +139,7 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
         "scope": online.names("scope"),
         "names": online.names("list"),
         "tls_path": online.text("tls_path", "./"),
+        "nfs_path": online.text("nfs_path"),
         "insecure": online.flag("insecure") or root.flag("insecure"),
     }
     if len(online.names("scope")) not in (0, 2):
@@ -129,7 +147,7 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
             f"{online.where('scope')} takes two names, the first and the last call to check, "
             'like ["Functional.linear.0.forward", "Functional.silu.1.forward"]'
         )
-    if host := online.text("host"):
+    if not values["nfs_path"] and (host := online.text("host")):
         port = parse_port(online.get("port", DEFAULT_PORT), online.where("port"))
         values["server"] = Address(parse_host(host, online.where("host")), port)
     return values

@@ -22,8 +22,10 @@ def serve(tls, tmp_path):
     """Return a function that starts a server, which is stopped after the test."""
     servers = []
 
-    def start(*flags, **options):
-        servers.append(Server(tmp_path / f"results{len(servers)}", tls, *flags, **options))
+    def start(*flags, after=None, tls=tls, **options):
+        """`after` is a server that has ended, and is to be started again."""
+        folder = tmp_path / f"results{len(servers)}"
+        servers.append(after.restarted() if after else Server(folder, tls, *flags, **options))
         return servers[-1]
 
     yield start

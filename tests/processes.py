@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import urllib.request
 import uuid
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def run(program, *arguments, env=(), **options):
         env={**ENVIRONMENT, **dict(env)},
         **options,
     )
+
+
+def first_on_path(folder):
+    paths = [str(folder), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def script(folder, text, name="job.py"):
@@ -88,6 +94,7 @@ class Server(Results):
         self._log = folder.with_suffix(".log")
         usual = [] if own_flags else ["--tls-path", tls, "--host", "127.0.0.1", "--port", port]
         command = [BIN / "probe-server", *usual, "-o", folder, "--workers", 1, *flags]
+        self._again = (folder, tls, *flags), {"own_flags": own_flags}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, env=ENVIRONMENT
@@ -118,6 +125,19 @@ class Server(Results):
         process = self.launch("--job-id", name, *flags, "--", *command, **options)
         assert process.returncode == 0, process.stderr
         return process, self.job(name)
+
+    def restarted(self):
+        """Return a new server with the same flags, folder and port."""
+        arguments, options = self._again
+        port = 0 if options["own_flags"] else self.address.rpartition(":")[2]
+        return Server(*arguments, port=port, **options)
+
+    def metrics(self):
+        address = self.output.partition("metrics on ")[2].split()[0]
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{address}/metrics", timeout=60) as page:
+            lines = [line.rpartition(" ") for line in page.read().decode().splitlines()]
+        return {name: float(value) for name, _, value in lines if not name.startswith("#")}
 
     def wait(self):
         return self.process.wait(120)

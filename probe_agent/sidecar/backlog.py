@@ -1,34 +1,43 @@
 """The bytes of a rank's stream that have no acknowledgement yet: in memory, then in the spool."""
 
 import contextlib
-import json
-import os
+import errno
 import shutil
 import threading
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 from probe_proto.call import Buffer
 from probe_proto.messages import CHUNK_BYTES
+from probe_proto.spool import Manifest, StreamFolder
 
-SPOOL_FORMAT = 1
-MEMORY_BYTES = 192 << 20  # With the ring, 256 MiB a rank.
-SPOOL_BYTES = 32 << 30
-# The job's checkpoints come first: the spool leaves this much of the disk free.
+# The job's checkpoints come first: this much of a disk stays free, or a tenth of a small one.
 DISK_RESERVE_BYTES = 4 << 30
+
+
+def disk_room(path: Path) -> int:
+    """Return how much may still be written at `path`, which need not exist yet."""
+    try:
+        usage = shutil.disk_usage(next(f for f in (path, *path.parents) if f.exists()))
+    except OSError:
+        return 0
+    return usage.free - min(DISK_RESERVE_BYTES, usage.total // 10)
 
 
 class Backlog:
     """A window on the stream, kept as blocks of one chunk each. One thread writes, one reads."""
 
-    def __init__(self, folder: Path, memory: int = MEMORY_BYTES, spool: int = SPOOL_BYTES) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, memory: int, spool: int) -> None:
         self.acknowledged = 0
         self.committed = 0  # The end of the last whole record.
         self.closed = False
+        self._folder = StreamFolder(folder)
         self._memory_blocks = memory // CHUNK_BYTES
-        self._spool_bytes = spool
+        self._spool_blocks = spool // CHUNK_BYTES
         self._end = 0
+        self._left = False
         self._blocks: dict[int, bytearray] = {}
         self._on_disk: set[int] = set()
         self._made: list[Path] = []
@@ -38,14 +47,21 @@ class Backlog:
     def pending(self) -> int:
         return self.committed - self.acknowledged
 
+    @property
+    def delivered(self) -> bool:
+        return self.closed and not self.pending
+
     def has_room(self, size: int) -> bool:
-        """Tell whether a record of `size` bytes fits. One always does when nothing waits."""
+        """Tell whether a record of `size` bytes fits, in memory or else in the spool."""
         memory_left = (self._memory_blocks - len(self._blocks)) * CHUNK_BYTES
-        if size <= memory_left or not self.pending:
+        if size <= memory_left:
             return True
         if memory_left < -2 * CHUNK_BYTES:  # The disk has been refusing blocks.
             return False
-        return size <= min(self._spool_bytes - len(self._on_disk) * CHUNK_BYTES, self._disk_left())
+        # What is in memory counts too, since it goes there if the job ends first.
+        spool_left = (self._spool_blocks - len(self._on_disk) - 1) * CHUNK_BYTES
+        in_memory = len(self._blocks) * CHUNK_BYTES
+        return size + in_memory <= min(spool_left, disk_room(self._folder.path))
 
     def append(self, data: Buffer) -> None:
         rest = memoryview(data)
@@ -62,7 +78,8 @@ class Backlog:
     def commit(self, close: bool = False) -> None:
         """Make what was appended readable. `close` says that nothing will follow."""
         with self._changed:
-            self.committed, self.closed = self._end, close
+            self.committed = self._end
+            self.closed = close
             self._changed.notify_all()
 
     def roll_back(self) -> None:
@@ -77,66 +94,95 @@ class Backlog:
             self._blocks[last] = kept
             self._end = self.committed
 
-    def read(self, offset: int, timeout: float) -> bytes:
-        """Return up to a chunk from `offset` on, or nothing if none comes within `timeout`."""
+    def read(self, offset: int, timeout: float) -> tuple[int, bytes]:
+        """Return up to a chunk, and where it begins: at `offset`, or past what is acknowledged.
+
+        The chunk is empty if nothing comes within `timeout`.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: offset < self.committed, timeout)
-            if not self.acknowledged <= offset < self.committed:
-                return b""
+            self._changed.wait_for(lambda: offset < self.committed or self.delivered, timeout)
+            offset = max(offset, self.acknowledged)
+            if self._left or offset >= self.committed:
+                return offset, b""
             index, start = divmod(offset, CHUNK_BYTES)
-            return bytes(self._load(index)[start : self.committed - index * CHUNK_BYTES])
+            return offset, bytes(self._load(index)[start : self.committed - index * CHUNK_BYTES])
 
     def release(self, offset: int) -> None:
         with self._changed:
+            if self._left:
+                return
             offset = max(self.acknowledged, min(offset, self.committed))
             for index in range(self.acknowledged // CHUNK_BYTES, offset // CHUNK_BYTES):
                 self._drop(index)
             self.acknowledged = offset
+            self._changed.notify_all()
 
-    def leave(self, hello: Mapping[str, object]) -> None:
-        """Put everything that is pending into the spool, for good."""
+    def leave(self, hello: Mapping[str, Any], tally: Mapping[str, int]) -> int:
+        """Put what is pending into the spool for good. Return how many bytes did not fit."""
         with self._changed:
-            for index in sorted(self._blocks):
-                self._spill(index)
-            manifest = {"format": SPOOL_FORMAT, "first": self.acknowledged, "end": self.committed}
-            self._write("stream.json", json.dumps({**manifest, "hello": hello}).encode())
+            self._left = True
+            hello, end = {**hello, "offset": self.acknowledged}, self.committed
+            try:
+                self._make_folder()
+                self._folder.write_manifest(Manifest(hello, end, tally))
+                for index in sorted(self._blocks):
+                    if not self._spill_in_place_of_later_blocks(index):
+                        break
+                gap = next(
+                    i for i in count(self.acknowledged // CHUNK_BYTES) if i not in self._on_disk
+                )
+                end = min(end, gap * CHUNK_BYTES)
+                if self.acknowledged < end < self.committed:
+                    self._folder.write_manifest(Manifest(hello, end, tally))
+            except OSError:
+                end = self.acknowledged
+            if end <= self.acknowledged:
+                self.discard()
+            return self.committed - max(end, self.acknowledged)
 
     def discard(self) -> None:
         with self._changed:
-            for index in list(self._on_disk):
-                self._drop(index)
+            self._left = True
+            self._folder.remove()
             for folder in reversed(self._made):
                 with contextlib.suppress(OSError):  # Other ranks may still use the outer one.
                     folder.rmdir()
 
-    def _name(self, index: int) -> str:
-        return f"{index * CHUNK_BYTES:020d}.bytes"
+    def _spill_in_place_of_later_blocks(self, index: int) -> bool:
+        """A stream can be read only up to its first gap, so earlier blocks are worth more."""
+        later = None
+        while True:
+            try:
+                self._spill(index)
+                return True
+            except OSError:
+                later = later or sorted(known for known in self._on_disk if known > index)
+                if not later:
+                    return False
+                self._drop(later.pop())
 
     def _load(self, index: int) -> Buffer:
         if index in self._on_disk:
-            return (self.folder / self._name(index)).read_bytes()
+            return self._folder.segment(index * CHUNK_BYTES)
         return self._blocks[index]
 
     def _drop(self, index: int) -> None:
         self._blocks.pop(index, None)
         if index in self._on_disk:
             self._on_disk.remove(index)
-            (self.folder / self._name(index)).unlink(missing_ok=True)
+            self._folder.remove_segment(index * CHUNK_BYTES)
 
     def _spill(self, index: int) -> None:
-        self._write(self._name(index), self._blocks[index])
+        block = self._blocks[index]
+        if len(self._on_disk) >= self._spool_blocks or disk_room(self._folder.path) < len(block):
+            raise OSError(errno.ENOSPC, "the spool is full")
+        self._make_folder()
+        self._folder.write_segment(index * CHUNK_BYTES, block)
         self._on_disk.add(index)
         del self._blocks[index]
 
-    def _write(self, name: str, data: Buffer) -> None:
-        for folder in (self.folder.parent, self.folder):
+    def _make_folder(self) -> None:
+        for folder in (self._folder.path.parent, self._folder.path):
             with contextlib.suppress(FileExistsError):
                 folder.mkdir(mode=0o700)
                 self._made.append(folder)
-        descriptor = os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        with open(descriptor, "wb") as file:
-            file.write(data)
-
-    def _disk_left(self) -> int:
-        existing = next(folder for folder in self.folder.parents if folder.exists())
-        return shutil.disk_usage(existing).free - DISK_RESERVE_BYTES

@@ -1,17 +1,21 @@
-"""The gRPC connection: sends the backlog, releases what is acknowledged, and reconnects."""
+"""The gRPC transport: sends the backlog, releases what is acknowledged, and reconnects."""
 
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import grpc
 
-from probe_agent.settings import Settings
+from probe_agent.sidecar import handshake
 from probe_agent.sidecar.backlog import Backlog
-from probe_agent.sidecar.diagnosis import Diagnosis, diagnose
-from probe_proto.messages import METHOD, SERVICE, VERSION, message
-from probe_proto.tls import Credentials
+from probe_agent.sidecar.diagnosis import diagnose
+from probe_agent.sidecar.progress import Diagnosis, Progress
+from probe_proto import tls
+from probe_proto.address import Address
+from probe_proto.errors import UsageError
+from probe_proto.messages import METHOD, SERVICE, message
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # A proxy variable would capture even 127.0.0.1.
@@ -22,70 +26,89 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
 )
-_REFUSALS = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
+_FINAL = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INVALID_ARGUMENT)
 _RETRY_SECONDS = 0.5
 _SMALL_CHUNK = 64 << 10
 _GATHER_SECONDS = 0.01
 
 
-class Refused(Exception):
-    """The server will not take this stream."""
-
-
 class Link:
     def __init__(
         self,
-        settings: Settings,
-        credentials: Credentials | None,
+        server: Address,
+        tls_path: str,
         hello: Mapping[str, Any],
         backlog: Backlog,
+        progress: Progress,
     ) -> None:
-        self.advanced = time.monotonic()  # When the server last got on, or had nothing to do.
-        self.trouble: Diagnosis | None = None
-        self.counts: dict[str, int] = {}
-        self.errors: dict[str, str] = {}
-        self._settings = settings
-        self._credentials = credentials
+        self._server = server
+        self._tls_path = tls_path
+        self._credentials = tls.load(Path(tls_path), "client") if tls_path else None
         self._hello = hello
         self._backlog = backlog
-        self._last_ack = (0, 0)
+        self._progress = progress
 
     def run(self) -> None:
-        """Return once the whole stream is acknowledged."""
-        previous = None
-        while not self._backlog.closed or self._backlog.pending:
+        """Return once the whole stream is acknowledged. Raises UsageError if it never can be."""
+        failed = False
+        while not self._backlog.delivered:
             try:
-                self._connect()
-            except grpc.RpcError as error:
-                if error.code() in _REFUSALS:
-                    raise Refused(error.details()) from None
-                if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                    raise Refused("it is not probe-server; check the port") from None
-                found = diagnose(self._settings.server, self._credentials, self._settings.tls_path)
+                self._connect(look_first=failed)
+            except (grpc.RpcError, OSError, handshake.Distrusted) as error:
+                failed = True
+                if self._backlog.delivered:
+                    return
+                found, before = self._explain(error), self._progress.trouble
                 # A server that is just stopping can look like one that refuses us, but not twice.
-                self.trouble = found if found == previous else found._replace(certain=False)
-                previous = found
+                again = before is not None and before.text == found.text
+                self._progress.trouble = found if again else found._replace(certain=False)
+            if not self._backlog.delivered:
                 time.sleep(_RETRY_SECONDS)
 
-    def _connect(self) -> None:
-        target = f"dns:///{self._settings.server}"
-        if keys := self._credentials:
-            secrets = grpc.ssl_channel_credentials(keys.authorities, keys.key, keys.chain)
-            channel = grpc.secure_channel(target, secrets, _OPTIONS)
-        else:
-            channel = grpc.insecure_channel(target, _OPTIONS)
+    def _explain(self, error: Exception) -> Diagnosis:
+        if isinstance(error, grpc.RpcError):
+            code, refusal = error.code(), f"the server at {self._server} refuses this rank"
+            if code == grpc.StatusCode.UNIMPLEMENTED:
+                raise UsageError(f"{refusal}: it is not probe-server; check the port")
+            if code in _FINAL:
+                raise UsageError(f"{refusal}: {error.details()}")
+            if code in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.RESOURCE_EXHAUSTED):
+                certain = code == grpc.StatusCode.PERMISSION_DENIED
+                return Diagnosis(f"{refusal}: {error.details()}", certain)
+        return diagnose(self._server, self._credentials, self._tls_path)
+
+    def _channel(self, look_first: bool) -> grpc.Channel:
+        target, keys = f"dns:///{self._server}", self._credentials
+        if keys is None:
+            return grpc.insecure_channel(target, _OPTIONS)
+        options: list[tuple[str, int | str]] = list(_OPTIONS)
+        # gRPC neither shows the server's certificate, nor reads revocation lists.
+        if look_first or keys.revocations:
+            with handshake.connect(self._server, keys) as secure:
+                name = handshake.trusted_name(secure, self._server, keys)
+            if name:
+                options.append(("grpc.ssl_target_name_override", name))
+        secrets = grpc.ssl_channel_credentials(keys.authorities, keys.key, keys.chain)
+        return grpc.secure_channel(target, secrets, options)
+
+    def _connect(self, look_first: bool) -> None:
+        channel, progress = self._channel(look_first), self._progress
         welcomed, ended = threading.Event(), threading.Event()
         check = channel.stream_stream(
             f"/{SERVICE}/{METHOD}", message("Upload").SerializeToString, message("Ack").FromString
         )
+        work = None
         try:
             for ack in check(self._uploads(welcomed, ended)):
-                self.counts, self.errors = dict(ack.counts), {**self.errors, **ack.errors}
-                self._backlog.release(ack.offset)
-                self.trouble = None
-                if (ack.offset, ack.progress) != self._last_ack:
-                    self._last_ack = (ack.offset, ack.progress)
-                    self.advanced = time.monotonic()
+                progress.trouble = None
+                progress.counts = dict(ack.counts)
+                progress.errors = {**progress.errors, **ack.errors}
+                if ack.offset > self._backlog.acknowledged and self._backlog.pending:
+                    self._backlog.release(ack.offset)
+                    progress.advance()
+                elif work is not None and ack.progress > work:
+                    progress.work()
+                work = ack.progress
                 welcomed.set()
         finally:
             ended.set()
@@ -93,16 +116,16 @@ class Link:
             channel.close()
 
     def _uploads(self, welcomed: threading.Event, ended: threading.Event) -> Iterator[Any]:
-        upload = message("Upload")
-        hello = message("Hello")(version=VERSION, offset=self._backlog.acknowledged, **self._hello)
-        yield upload(hello=hello)
+        upload, backlog = message("Upload"), self._backlog
+        yield upload(hello=message("Hello")(offset=backlog.acknowledged, **self._hello))
         welcomed.wait()
-        offset = self._backlog.acknowledged
-        while not ended.is_set():
-            if not self._backlog.pending:
-                self.advanced = time.monotonic()
-            if chunk := self._backlog.read(offset, timeout=0.2):
+        offset = 0
+        while not ended.is_set() and not backlog.delivered:
+            offset, chunk = backlog.read(offset, timeout=0.2)
+            if chunk:
+                yield upload(chunk=chunk, offset=offset)
                 offset += len(chunk)
-                yield upload(chunk=chunk)
-            if len(chunk) < _SMALL_CHUNK and offset == self._backlog.committed:
+            if len(chunk) < _SMALL_CHUNK and (not chunk or offset == backlog.committed):
                 time.sleep(_GATHER_SECONDS)  # Each message costs 100 us, so let small calls gather.
+        if backlog.delivered:
+            yield upload(goodbye=True)

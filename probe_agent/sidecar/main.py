@@ -1,33 +1,37 @@
 """The sidecar's life: move the ring into the backlog, deliver it, and leave when the job does."""
 
-from __future__ import annotations
-
 import contextlib
 import json
+import math
 import os
+import signal
 import socket
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from probe_agent import notices, ring
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
 from probe_agent.sidecar.backlog import Backlog
+from probe_agent.sidecar.progress import Progress
+from probe_agent.sidecar.shared_folder import SharedFolder
 from probe_proto import stream
-from probe_proto.call import Fate
+from probe_proto.call import Buffer, Fate
 from probe_proto.errors import UsageError
 
-if TYPE_CHECKING:
-    from probe_agent.sidecar.link import Link
-
-# With the time to write the spool, an exit is at most 30 s late.
-PATIENCE_SECONDS = 28.0
-ORPHAN_PATIENCE_SECONDS = 5.0
+# How long it waits without progress once the job has ended. The rest of `outbox.DRAIN_SECONDS` is
+# for writing the spool.
+PATIENCE_SECONDS = 25.0
+# Once the job's process is gone, or after SIGTERM: without progress, and in all.
+_HURRIED_SECONDS = 5.0
+_LAST_SECONDS = 20.0
 # A server that was started together with the job needs this long to begin listening.
 _QUIET_SECONDS = 15.0
 _PROGRESS_SECONDS = 10.0
+# A line that is older than this is far up in the job's log.
+_FORGOTTEN_SECONDS = 60.0
 
 
 def main(brief: str) -> None:
@@ -38,135 +42,185 @@ def main(brief: str) -> None:
 
 class Sidecar:
     def __init__(self, brief: dict[str, Any]) -> None:
-        self._settings = Settings.from_json(brief["settings"])
+        settings = self._settings = Settings.from_json(brief["settings"])
         self._hello = brief["hello"]
         self._rank: int = self._hello["rank"]
         self._job: int = brief["job"]
+        self._name: str = brief["folder"]
         self._ring = ring.Reader(brief["memory"], socket.socket(fileno=brief["channel"]))
-        name = f"rank{self._rank}-{self._hello['start']}"
-        self._backlog = Backlog(Path(self._settings.spool, name))
-        self._link: Link | None = None
-        self._job_left = threading.Event()
+        memory = (settings.memory_mib << 20) - ring.CAPACITY
+        self._backlog = Backlog(Path(settings.spool, self._name), memory, settings.spool_mib << 20)
+        self._progress = Progress()
+        self._transport_done = threading.Event()
+        self._appending = threading.RLock()
         self._leaving = threading.RLock()
-        self._told = False
+        self._keeping = True
+        self._job_left = self._terminated = self._dropped = self._cut_short = False
+        self._hurried = math.inf  # Since when.
+        self._told = -math.inf  # When.
+        self._shown = self._beaten = time.monotonic()
 
     def run(self) -> NoReturn:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         for task in (self._receive, self._deliver):
             threading.Thread(target=self._guard, args=(task,), daemon=True).start()
-        shown = time.monotonic()
         while True:
-            time.sleep(0.1)
-            self._ring.beat()
-            if (link := self._link) is None:
-                continue
-            now, trouble = time.monotonic(), link.trouble
-            hopeless = trouble is not None and trouble.certain
-            if trouble and (hopeless or now - link.advanced > _QUIET_SECONDS):
-                self._tell(trouble.text)
-            elif not self._job_left.is_set():
-                shown = now
-            elif not trouble and now - shown > _PROGRESS_SECONDS and link.advanced > shown:
-                shown = now
-                waiting = f"{self._backlog.pending / 1e6:,.0f} MB"
-                notices.say(f"waiting for the server to check the last {waiting}", self._rank)
-            orphan = os.getppid() != self._job
-            patience = ORPHAN_PATIENCE_SECONDS if orphan else PATIENCE_SECONDS
-            if self._job_left.is_set() and (hopeless or now - link.advanced > patience):
-                self._guard(self._leave_spool)
+            if self._transport_done.wait(0.1) or self._backlog.delivered:
+                self._guard(self._finish)
+            self._guard(self._watch)
 
     def _guard(self, task: Callable[[], None]) -> None:
         try:
             task()
+        except UsageError as error:
+            self._give_up(str(error))
         except Exception as error:
             self._give_up(f"the sidecar failed with {error!r}")
 
-    def _receive(self) -> None:
-        backlog, keeping = self._backlog, True
-        for flags, parts in self._ring.pieces(self._job):
-            if ring.Flag.CONTROL in flags:
-                self._close(**json.loads(bytes(parts[0])))
-                continue
-            if ring.Flag.FIRST in flags:
-                backlog.roll_back()
-                start = b"".join(part[: stream.PREFIX.size] for part in parts)
-                keeping = ring.Flag.CALL not in flags or backlog.has_room(stream.record_size(start))
-                if not keeping:
-                    self._ring.count(Fate.SPOOL_FULL)
-            if keeping and not backlog.closed:
-                for part in parts:
-                    backlog.append(part)
-                if ring.Flag.LAST in flags:
-                    backlog.commit()
-        self._close(problem="the process ended abruptly")
-        self._job_left.set()
+    # From the ring into the backlog.
 
-    def _close(self, problem: str, withdrawn: bool = False) -> None:
-        if not self._backlog.closed:
+    def _receive(self) -> None:
+        for flags, parts in self._ring.pieces(self._job):
+            with self._appending:
+                if ring.Flag.CONTROL in flags:
+                    self._close(**json.loads(bytes(parts[0])))
+                elif not self._backlog.closed:
+                    self._append(flags, parts)
+        self._close("the process ended abruptly", may_return=True)
+        self._job_left = True
+
+    def _append(self, flags: ring.Flag, parts: list[Buffer]) -> None:
+        if ring.Flag.FIRST in flags:
             self._backlog.roll_back()
-            for part in stream.end(self._ring.tally(), problem, withdrawn):
+            start = b"".join(part[: stream.PREFIX.size] for part in parts)
+            # The end of a step may be dropped too: its tally is a running one.
+            self._keeping = self._backlog.has_room(stream.record_size(start))
+            if not self._keeping and ring.Flag.CALL in flags:
+                self._drop()
+        if self._keeping:
+            for part in parts:
                 self._backlog.append(part)
-            self._backlog.commit(close=True)
+            if ring.Flag.LAST in flags:
+                self._backlog.commit()
+
+    def _drop(self) -> None:
+        self._ring.count(Fate.SPOOL_FULL)
+        if not self._dropped:
+            self._dropped = True
+            notices.say_once(
+                "spool-full",
+                f"calls are being lost, and the job goes on: the spool {self._settings.spool} is "
+                "full; check fewer calls, or give it more room with --spool or --spool-mib",
+            )
+
+    def _close(self, problem: str, withdrawn: bool = False, may_return: bool = False) -> None:
+        with self._appending:
+            if not self._backlog.closed:
+                self._cut_short = bool(problem)
+                self._backlog.roll_back()
+                for part in stream.end(self._ring.tally(), problem, withdrawn, may_return):
+                    self._backlog.append(part)
+                self._backlog.commit(close=True)
+
+    # From the backlog to the server.
 
     def _deliver(self) -> None:
-        # Imported here, so that the ring is served while they load.
-        from probe_agent.sidecar.link import Link, Refused
-        from probe_proto import tls
+        settings, shared = self._settings, (self._hello, self._backlog, self._progress)
+        if settings.nfs_path:
+            folder = Path(settings.nfs_path, self._name)
+            # Any call that the backlog takes must fit, since the server frees only whole ones.
+            SharedFolder(folder, max(settings.spool_mib, settings.memory_mib) << 20, *shared).run()
+        else:
+            from probe_agent.sidecar.link import Link  # Late, so the ring is served meanwhile.
 
-        folder = self._settings.tls_path
-        try:
-            credentials = tls.load(Path(folder), "client") if folder else None
-            self._link = Link(self._settings, credentials, self._hello, self._backlog)
-            self._link.run()
-        except UsageError as error:
-            self._give_up(str(error))
-        except Refused as error:
-            self._give_up(f"the server at {self._settings.server} refuses this rank: {error}")
+            Link(settings.server, settings.tls_path, *shared).run()
+        self._transport_done.set()
+
+    def _watch(self) -> None:
+        """Speak up, or stop waiting. No limit depends on a transport, which may be stuck."""
+        progress, now = self._progress, time.monotonic()
+        if not self._backlog.pending and progress.trouble is None:
+            progress.advance()
+        if progress.advanced != self._beaten:
+            self._beaten = progress.advanced
+            self._ring.beat()
+        if self._terminated and not self._backlog.closed:
+            self._close("its sidecar was told to stop", may_return=True)
+            notices.say_once("gave-up", "checking is off: the sidecar was told to stop", self._rank)
+        if self._terminated or os.getppid() != self._job:
+            self._hurried = min(self._hurried, now)
+        trouble, quiet = progress.trouble, now - progress.advanced
+        hopeless = trouble is not None and trouble.certain
+        if trouble and (hopeless or quiet > _QUIET_SECONDS) and self._told < 0:
+            self._tell("server", trouble.text)
+        if not (self._job_left or self._terminated):
+            self._shown = now
+            return
+        patience = _HURRIED_SECONDS if self._hurried <= now else PATIENCE_SECONDS
+        if hopeless or quiet > patience or now - self._hurried > _LAST_SECONDS:
+            self._leave_spool()
+        if not trouble and now - self._shown > _PROGRESS_SECONDS and quiet < now - self._shown:
+            self._shown = now
+            waiting = f"{self._backlog.pending / 1e6:,.0f} MB"
+            notices.say(f"waiting to deliver the last {waiting}", self._rank)
+
+    def _tell(self, topic: str, cause: str) -> None:
+        self._told = time.monotonic()
+        notices.say_once(
+            topic,
+            f"{cause}. The job is not affected. Calls that cannot be delivered are kept in "
+            f"{self._settings.spool}, which `probe-server --nfs-path` can check later",
+        )
+
+    # The three ways out.
+
+    def _finish(self) -> NoReturn:
         with self._leaving:
-            if self._told:
-                notices.say_once("recovered", "the server has answered, and has checked the calls")
+            self._transport_done.wait(1.0)  # To tell the server that its last answer has come.
+            if self._told > 0:
+                notices.say_once("recovered", "the calls have been delivered after all")
             self._backlog.discard()
             self._exit(delivered=True)
 
-    def _tell(self, cause: str) -> None:
-        if not self._told:
-            self._told = True
-            notices.say_once(
-                "server",
-                f"{cause}. The job goes on, and calls that cannot be delivered stay unchecked in "
-                f"{self._settings.spool}",
-            )
-
     def _leave_spool(self) -> NoReturn:
         with self._leaving:
-            threading.Thread(target=self._keep_beating, daemon=True).start()
-            trouble = self._link.trouble if self._link else None
-            stalled = f"the server at {self._settings.server} has stalled; look at its output"
-            self._tell(trouble.text if trouble else stalled)
-            self._backlog.leave(self._hello)
+            self._ring.give_up()
+            progress, place = self._progress, self._settings.nfs_path or self._settings.server
+            if progress.trouble:
+                cause = progress.trouble.text
+            elif time.monotonic() - progress.advanced < _HURRIED_SECONDS:
+                cause = "the job was stopped before all its calls were delivered"
+            else:
+                cause = f"delivery to {place} has stalled; look at the server's output"
+            if self._told < 0:
+                self._tell("server" if progress.trouble and not progress.counts else "left", cause)
+            elif self._told < max(progress.advanced, time.monotonic() - _FORGOTTEN_SECONDS):
+                self._tell("left", cause)
+            if lost := self._backlog.leave(self._hello, self._ring.tally()):
+                notices.say(
+                    f"{lost:,} bytes of calls are lost: the spool {self._settings.spool} is full "
+                    "or cannot be written; give it more room with --spool or --spool-mib",
+                    self._rank,
+                )
             self._exit(delivered=False)
-
-    def _keep_beating(self) -> None:
-        while True:
-            self._ring.beat()
-            time.sleep(0.1)
 
     def _give_up(self, cause: str) -> NoReturn:
         with self._leaving:
             notices.say_once(
                 "gave-up", f"checking is off, and the job goes on: {cause}", self._rank
             )
-            self._ring.give_up()
             self._backlog.discard()
             self._exit(delivered=False)
 
     def _exit(self, delivered: bool) -> NoReturn:
+        self._ring.give_up()
         if path := os.environ.get(OUTCOME_VARIABLE):
-            counts = dict.fromkeys(("pass", "warning", "error", "skip"), 0)
-            counts.update(self._link.counts if self._link else {})
-            errors = self._link.errors if self._link else {}
-            complete = delivered and not self._ring.tally()[Fate.SPOOL_FULL]
+            heard = self._progress.counts
+            outcome = {
+                "counts": {key: heard.get(key, 0) for key in ("pass", "warning", "error", "skip")},
+                "errors": self._progress.errors,
+                "complete": delivered and bool(heard) and not (self._dropped or self._cut_short),
+            }
             with contextlib.suppress(OSError):
-                Path(path).write_text(
-                    json.dumps({"counts": counts, "errors": errors, "complete": complete})
-                )
+                Path(path).write_text(json.dumps(outcome))
         os._exit(0)  # Closing a channel to a frozen server can hang.

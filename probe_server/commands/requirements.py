@@ -8,7 +8,8 @@ from probe_proto.errors import UsageError
 
 
 def require_server_extra() -> None:
-    if missing := [name for name in ("torch", "numpy", "tqdm") if not util.find_spec(name)]:
+    needed = ("torch", "numpy", "tqdm", "grpc_health", "prometheus_client")
+    if missing := [name for name in needed if not util.find_spec(name)]:
         raise UsageError(
             f"this needs {' and '.join(missing)}; install npu-probe with its server extra: "
             'pip install ".[server]"'

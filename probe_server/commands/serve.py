@@ -6,6 +6,7 @@ import argparse
 import asyncio
 import os
 import re
+import stat
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
 from probe_server.commands.requirements import require_server_extra, writable_folder
 from probe_server.intake import api_filter
-from probe_server.intake.pool import usable_cores
+from probe_server.intake.limits import Limits, usable_cores
 from probe_server.verdict.outcome import Method
 
 if TYPE_CHECKING:
@@ -47,12 +48,24 @@ def _parser() -> argparse.ArgumentParser:
         help="serve these ranks of one job, and exit when they have finished (default: serve many "
         "jobs, a subfolder each, until stopped)",
     )
+    add(
+        "--nfs-path",
+        metavar="DIR",
+        help="check the calls in this shared folder or spool; without --tls-path or --insecure, "
+        "no port is opened for agents",
+    )
     add("--device", metavar="cpu|cuda[:N]", default="cpu", help="where to replay (default: cpu)")
     add("--workers", metavar="N", help="replay processes (default: one a core, at most 8)")
     add("--standard", metavar="msprobe", default="probe", help="give msprobe's two-way verdict")
     add("--three-way", action="store_true", help="also write msprobe's api_precision_compare CSVs")
     add("--config", metavar="FILE", help="msprobe's config.json; flags override its run_ut section")
     add("--insecure", action="store_true", help="accept plaintext from anyone who can connect")
+    add("--health-port", metavar="P", help="answer gRPC health checks on --host, in plaintext")
+    add("--metrics-port", metavar="P", help="serve Prometheus metrics on --host, in plaintext")
+    add("--replay-mib", metavar="N", help="the most memory for one replay (default: half of all)")
+    add("--replay-seconds", metavar="N", help="for a replay without progress (default: 600)")
+    add("--rank-seconds", metavar="N", help="the wait for a vanished or failed rank (default: 60)")
+    add("--max-streams", metavar="N", help="the most ranks at once (default: 4096)")
     return parser
 
 
@@ -78,18 +91,66 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
         value = section.get(key)
         return default if value in (None, "", -1) else value, section.where(key)
 
-    credentials = _credentials(flags, section)
+    shared, shared_name = choose("nfs_path", "")
+    listens = not shared or bool(flags.tls_path or flags.insecure)
+    credentials = _credentials(flags, section) if listens else None
     host = parse_host(*choose("host", "0.0.0.0" if credentials else "127.0.0.1"))
-    address = Address(host, parse_port(*choose("port", DEFAULT_PORT), lowest=0))
+    ports = {
+        "--port": choose("port", DEFAULT_PORT) if listens else (None, ""),
+        "--health-port": (flags.health_port, "--health-port"),
+        "--metrics-port": (flags.metrics_port, "--metrics-port"),
+    }
+    addresses = {
+        flag: Address(host, parse_port(port, name, lowest=0))
+        for flag, (port, name) in ports.items()
+        if port is not None
+    }
     rank_list = Indices.parse(*choose("rank_list", None))
     if any(last > _HIGHEST_RANK for _, last in rank_list.ranges):
         raise UsageError(f"the rank list goes above {_HIGHEST_RANK:,}; name the ranks that run")
     standard = config.parse_choice(flags.standard, ("probe", "msprobe"), "--standard")
     method = Method(standard, flags.three_way, _device(flags.device))
     workers, names = _workers(flags.workers), api_filter.from_config(section)
-    check_address(address)
-    output = writable_folder(flags.out_path, "-o")
-    return ServerSettings(address, credentials, output, rank_list, workers, method, names)
+    limits, nfs_path = _limits(flags), _shared_folder(shared, shared_name)
+    for flag, address in addresses.items():
+        check_address(address, flag)
+    return ServerSettings(
+        address=addresses.get("--port"),
+        credentials=credentials,
+        nfs_path=nfs_path,
+        output=writable_folder(flags.out_path, "-o"),
+        rank_list=rank_list,
+        workers=workers,
+        method=method,
+        api_filter=names,
+        limits=limits,
+        health=addresses.get("--health-port"),
+        metrics=addresses.get("--metrics-port"),
+    )
+
+
+def _limits(flags: argparse.Namespace) -> Limits:
+    given = {}
+    for name, flag, text, least, unit in (
+        ("replay_bytes", "--replay-mib", flags.replay_mib, 256, 1 << 20),
+        ("replay_seconds", "--replay-seconds", flags.replay_seconds, 2, 1),
+        ("rank_seconds", "--rank-seconds", flags.rank_seconds, 1, 1),
+        ("streams", "--max-streams", flags.max_streams, 1, 1),
+    ):
+        if text is not None:
+            given[name] = config.parse_count(text, flag, least, 10**8) * unit
+    return Limits(**given)
+
+
+def _shared_folder(value: object, name: str) -> Path | None:
+    """It is never made here: a misspelt spool would be waited on for ever."""
+    if not value:
+        return None
+    if not isinstance(value, str) or not os.path.isdir(folder := os.path.expanduser(value)):
+        raise UsageError(f"{name}: {value} is not a folder; make or mount it, or check the path")
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise UsageError(f"{name}: cannot read {value}; run the server as the user who owns it")
+    return Path(folder)
 
 
 def _read_config(path: str | None) -> config.Section:
@@ -101,8 +162,6 @@ def _read_config(path: str | None) -> config.Section:
         print(f"probe-server: {remark}", file=sys.stderr)
     if not section.flag("is_online"):
         raise UsageError(f'{path} does not ask for a server; set "is_online": true in "run_ut"')
-    if section.text("nfs_path"):
-        raise UsageError(f"{section.where('nfs_path')} is not supported; set port instead")
     return section.overridden(insecure=root.flag("insecure") or None)
 
 
@@ -112,7 +171,10 @@ def _credentials(flags: argparse.Namespace, section: config.Section) -> tls.Cred
     if flags.insecure or (section.flag("insecure") and not flags.tls_path):
         return None
     if folder := flags.tls_path or section.text("tls_path", "./"):
-        return tls.load(Path(folder).expanduser(), "server")
+        credentials = tls.load(Path(folder).expanduser(), "server")
+        if (key := Path(folder, "server.key").expanduser()).stat().st_mode & stat.S_IROTH:
+            print(f"probe-server: anyone here can read {key}; run chmod 600 on it", file=sys.stderr)
+        return credentials
     raise UsageError(
         "anyone could connect, and tensors would travel unencrypted; give --tls-path a folder made "
         "by `probe certs`, or accept plaintext with --insecure"
@@ -122,9 +184,7 @@ def _credentials(flags: argparse.Namespace, section: config.Section) -> tls.Cred
 def _workers(text: str | None) -> int:
     if text is None:
         return min(usable_cores(), 8)
-    if not re.fullmatch(r"\d{1,9}", text.strip()) or not 1 <= int(text) <= _MOST_WORKERS:
-        raise UsageError(f"--workers is {text!r}; give a number from 1 to {_MOST_WORKERS}")
-    return int(text)
+    return config.parse_count(text, "--workers", 1, _MOST_WORKERS)
 
 
 def _device(text: str) -> str:

@@ -1,59 +1,145 @@
 """Decides which job a stream belongs to, and when a job, or the server's work, is over."""
 
+import math
 import re
 import time
+from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from probe_proto.command_line import Exit
+from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.messages import VERSION
-from probe_server.intake.api_filter import ApiFilter
-from probe_server.intake.inflow import Inflow
-from probe_server.intake.job import Job
-from probe_server.intake.pool import Pool
+from probe_server.intake.facilities import Facilities
+from probe_server.intake.feed import Feed
+from probe_server.intake.inflow import BROKEN, Inflow
+from probe_server.intake.job import BY_NAME, BY_START, UNFINISHED, Job
+from probe_server.report.store import Shelf
 from probe_server.report.tables import printable
-from probe_server.report.terminal import Terminal
 
-# How long a rank whose connection broke has to come back.
-VANISHED_SECONDS = 60.0
-# How long a listed rank has to connect, once every other has finished.
-ABSENT_SECONDS = 300.0
+# The scope of the one job of a server with a rank list: `-o` itself.
+_ONLY = "."
+# How long a rank that may have missed its last acknowledgement has to ask for it again.
+_CONFIRM_SECONDS = 10.0
 
 
 class Refusal(Exception):
     """Why a stream is not taken. The agent prints it in the job's log."""
 
 
+class Busy(Refusal):
+    """It may be taken later."""
+
+
 class Desk:
-    def __init__(
-        self,
-        output: Path,
-        rank_list: Indices,
-        three_way: bool,
-        api_filter: ApiFilter,
-        pool: Pool,
-        screen: Terminal,
-    ) -> None:
-        self.failure: BaseException | None = None
-        self._output = output
+    """It holds only the jobs that are under way. The others are in the store."""
+
+    def __init__(self, rank_list: Indices, facilities: Facilities) -> None:
         self._rank_list = rank_list
-        self._three_way = three_way
-        self._filter = api_filter
-        self._pool = pool
-        self._screen = screen
-        self._jobs: list[Job] = []
-        self._inflows: dict[str, Inflow] = {}  # Ended ones too: their last Ack may have been lost.
-        self._open: set[Inflow] = set()
+        self._single = bool(rank_list.ranges)
+        self._facilities = facilities
+        self._screen = facilities.screen
+        self._jobs: dict[str, Job] = {}  # By scope.
+        self._inflows: dict[str, Inflow] = {}  # By start, for each start of those jobs.
+        # The status and losses of each job that this server has concluded, by scope.
+        self._outcomes: dict[str, tuple[Exit, int]] = {}
+        self._heard = False  # From any rank, since this server started.
+        self._over = False
         self._awaited: list[int] = []
 
     @property
     def idle(self) -> bool:
-        """Whether every call that was accepted has its verdict."""
-        return all(inflow.idle for inflow in self._open)
+        """Whether every call that was accepted has its verdict on disk."""
+        return all(inflow.idle for inflow in self._inflows.values())
 
-    def admit(self, hello: Any) -> Inflow:
+    @property
+    def streams(self) -> int:
+        return sum(len(job.open_starts) for job in self._jobs.values())
+
+    @property
+    def lost(self) -> int:
+        losses = {scope: lost for scope, (_, lost) in self._outcomes.items()}
+        for scope, job in self._jobs.items():
+            if not job.concluded:
+                losses[scope] = job.ledger.counts["lost"]
+        return sum(losses.values())
+
+    def resume(self) -> None:
+        """Take up the jobs that an earlier server on this folder did not see to their end."""
+        for scope in self._scopes(UNFINISHED, ""):
+            if job := self._load(scope):
+                self._screen.say(f"carrying on with job {printable(job.name)} in {job.shelf.path}")
+
+    def admit(self, hello: Any) -> Feed:
+        try:
+            inflow = self._inflow(hello)
+        except (Refusal, UsageError) as reason:
+            self._facilities.totals["refusals"] += 1
+            raise reason if isinstance(reason, Refusal) else Refusal(str(reason)) from None
+        self._heard = True
+        if inflow.account.finished and not inflow.account.ended:  # It has come back after all.
+            inflow.job.reopen(inflow.start)
+        inflow.cause, inflow.last_tally = BROKEN, {}
+        inflow.skip_to(hello.offset)
+        return Feed(inflow, self._facilities)
+
+    def tick(self) -> bool:
+        """Do what depends on time. Return whether the one job that was to be served is over."""
+        now, patience = time.monotonic(), self._facilities.limits.rank_seconds
+        busy = set()
+        for inflow in self._inflows.values():
+            away = 0 if inflow.connection else now - inflow.disconnected_at
+            if not inflow.account.finished and away > patience and inflow.idle:
+                wait = f", and nothing more came for {patience} s" * math.isfinite(away)
+                inflow.job.abandon(inflow.start, inflow.cause + wait, inflow.last_tally)
+            unsure = inflow.account.ended and not inflow.confirmed and away < _CONFIRM_SECONDS
+            if unsure or inflow.connection or not (inflow.account.finished and inflow.idle):
+                busy.add(inflow.job)
+        for job in self._jobs.values():
+            if job.open_starts or self._single:
+                job.refresh()
+            elif not job.concluded:
+                self._conclude(job, for_good=True)
+            elif job not in busy:
+                self._facilities.committer.after((job, "done"), partial(self._put_away, job))
+        if self._single and self._jobs and not busy:
+            self._over = self._all_ranks_came(self._jobs[_ONLY])
+        return self._over
+
+    def close(self) -> Exit:
+        """Stage every report, and return the exit status."""
+        if self._single:
+            job = self._jobs.get(_ONLY) or self._create("(none)", False, _ONLY)
+            seen = {start.rank for start in job.open_starts.values()} | job.finished_ranks
+            job.ledger.absent_ranks = sorted(set(self._rank_list.listed()) - seen)
+        for job in self._jobs.values():
+            if not job.concluded:
+                self._conclude(job, for_good=self._over if self._single else not job.open_starts)
+        statuses = {status for status, _ in self._outcomes.values()}
+        if not statuses:
+            self._screen.say("no job connected, so nothing was checked")
+        return Exit.FAULT if Exit.FAULT in statuses else max(statuses, default=Exit.INCOMPLETE)
+
+    def _conclude(self, job: Job, for_good: bool) -> None:
+        job.conclude(for_good)
+        self._outcomes[job.shelf.scope] = (job.ledger.exit_status, job.ledger.counts["lost"])
+
+    def _all_ranks_came(self, job: Job) -> bool:
+        limits, returning = self._facilities.limits, job.returning_ranks
+        absent = set(self._rank_list.listed()) - job.finished_ranks
+        if job.idle_seconds > limits.absent_seconds:
+            absent = set()
+        if (awaited := sorted(absent | returning)) and awaited != self._awaited:
+            self._awaited, ranks = awaited, ",".join(map(str, awaited[:20]))
+            self._screen.say(
+                f"waiting up to {limits.absent_seconds} s for rank {ranks}"
+                if absent
+                else f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
+            )
+        return not awaited
+
+    def _inflow(self, hello: Any) -> Inflow:
         if hello.version != VERSION:
             raise Refusal(
                 f"it speaks protocol {VERSION} and the agent {hello.version}; install the same "
@@ -65,92 +151,93 @@ class Desk:
             raise Refusal(
                 f"it was started for ranks {self._rank_list} only; give the agent the same ranks"
             )
-        if (inflow := self._inflows.get(hello.start)) is None:
-            job = self._job_for(hello)
-            job.begin(hello.start, hello.rank, hello.framework)
-            inflow = Inflow(hello.start, hello.offset, job, self._pool, self._filter, self.fail)
-            self._inflows[hello.start] = inflow
-            self._screen.say(f"rank {hello.rank} of job {printable(hello.job)} connected")
-        elif inflow.abandoned:
-            inflow.revive()
-        self._open.add(inflow)
+        if hello.start not in self._inflows:
+            for scope in set(self._scopes(BY_START, hello.start)) - self._jobs.keys():
+                self._load(scope)
+        if inflow := self._inflows.get(hello.start):
+            return inflow
+        if self.streams >= (most := self._facilities.limits.streams):
+            raise Busy(f"it serves {most:,} ranks already; raise --max-streams, or add a server")
+        job = self._only_job(hello) if self._single else self._one_of_many(hello)
+        job.begin(hello.start, hello.rank, hello.framework)
+        inflow = self._inflows[hello.start] = Inflow(hello.start, job, self._facilities)
+        self._screen.say(f"rank {hello.rank} of job {printable(hello.job)} connected")
         return inflow
 
-    def fail(self, error: BaseException) -> None:
-        self.failure = self.failure or error
-
-    def tick(self) -> bool:
-        """Do what depends on time. Return whether the one job that was to be served is over."""
-        now = time.monotonic()
-        for inflow in list(self._open):
-            away = inflow.connection is None and now - inflow.disconnected_at > VANISHED_SECONDS
-            if away and inflow.idle and not inflow.ended:
-                inflow.abandon(f"its connection broke, and stayed so for {VANISHED_SECONDS:.0f} s")
-            if inflow.ended:
-                self._open.remove(inflow)
-        for job in self._jobs:
-            if job.open_starts or self._rank_list.ranges:
-                job.refresh()
-            else:
-                job.conclude()
-        if not (self._rank_list.ranges and self._jobs) or self._jobs[0].open_starts:
-            return False
-        awaited = self._unfinished_ranks()
-        if awaited and awaited != self._awaited:
-            self._awaited = awaited
-            ranks = ",".join(map(str, awaited[:20]))
-            self._screen.say(f"waiting up to {ABSENT_SECONDS:.0f} s for rank {ranks}")
-        return not awaited or now - self._jobs[0].idle_since > ABSENT_SECONDS
-
-    def close(self) -> Exit:
-        """Write every report, and return the exit status."""
-        for inflow in self._open:
-            if not inflow.ended:
-                inflow.abandon("the server was stopped before it finished")
-        if self._rank_list.ranges:
-            if not self._jobs:
-                self._new_job("(none)", False, self._output)
-            self._jobs[0].ledger.absent_ranks = self._unfinished_ranks()
-        for job in self._jobs:
-            job.conclude()
-        if not self._jobs:
-            self._screen.say("no job connected, so nothing was checked")
-        statuses = {job.ledger.exit_status for job in self._jobs} or {Exit.INCOMPLETE}
-        return Exit.FAULT if Exit.FAULT in statuses else max(statuses)
-
-    def _unfinished_ranks(self) -> list[int]:
-        return sorted(set(self._rank_list.listed()) - self._jobs[0].finished_ranks)
-
-    def _job_for(self, hello: Any) -> Job:
-        if self._rank_list.ranges:
-            return self._only_job(hello)
-        job = next((job for job in reversed(self._jobs) if job.name == hello.job), None)
+    def _one_of_many(self, hello: Any) -> Job:
+        job = next((job for job in reversed(self._jobs.values()) if job.name == hello.job), None)
+        if job is None and (scopes := self._scopes(BY_NAME, hello.job)):
+            job = self._recent(scopes[-1])
         # An id such as the rendezvous address comes round again with the next run.
-        if job is not None and (job.open_starts or hello.rank not in job.finished_ranks):
-            return job
+        if job is not None:
+            late = job.idle_seconds < self._facilities.limits.absent_seconds
+            late &= hello.rank not in job.finished_ranks
+            if job.open_starts or late or job.returning_ranks:
+                return job
         name = re.sub(r"[^\w.-]", "_", hello.job).strip(".-")[:60] or "job"
-        folders = (self._output / (f"{name}.{n}" if n > 1 else name) for n in count(1))
-        return self._new_job(
-            hello.job, hello.job_is_shared, next(f for f in folders if not f.exists())
-        )
+        root = self._facilities.store.root
+        scopes_to_try = (f"{name}.{n}" if n > 1 else name for n in count(1))
+        scope = next(s for s in scopes_to_try if s not in self._jobs and not (root / s).exists())
+        return self._create(hello.job, hello.job_is_shared, scope)
 
     def _only_job(self, hello: Any) -> Job:
-        if not self._jobs:
-            return self._new_job(hello.job, hello.job_is_shared, self._output)
-        job = self._jobs[0]
+        if (job := self._jobs.get(_ONLY)) is None:
+            return self._create(hello.job, hello.job_is_shared, _ONLY)
+        if hello.job == job.name:
+            return job
         # Ranks that were launched apart make up different ids, and are still one job.
-        taken = any(
-            inflow.connection is not None and job.open_starts[inflow.start].rank == hello.rank
-            for inflow in self._open
-            if not inflow.ended
-        )
-        if hello.job != job.name and (taken or (job.shared and hello.job_is_shared)):
+        another = job.shared and hello.job_is_shared
+        same_rank = [i for i in self._inflows.values() if i.account.rank == hello.rank]
+        if not self._heard and (another or same_rank):  # A new run, where the last was cut short.
+            job.retire()
+            self._inflows.clear()
+            return self._create(hello.job, hello.job_is_shared, _ONLY)
+        if another or any(i.connection and not i.account.finished for i in same_rank):
             raise Refusal(
                 f"it serves only job {printable(job.name)}; start another server, or one without "
                 "--rank-list"
             )
         return job
 
-    def _new_job(self, name: str, shared: bool, folder: Path) -> Job:
-        self._jobs.append(Job(name, shared, folder, self._three_way, self._screen))
-        return self._jobs[-1]
+    def _scopes(self, kind: str, key: str) -> list[str]:
+        found = self._facilities.store.find(kind, key)
+        return [scope for scope in found if (scope == _ONLY) == self._single]
+
+    def _recent(self, scope: str) -> Job | None:
+        """Load a job that is over, if it is fresh enough for another start to belong to it."""
+        starts = Shelf(self._facilities.store, scope).load(BY_START).values()
+        idle = time.time() - max((start["finished_at"] for start in starts), default=0)
+        if scope in self._jobs or idle > self._facilities.limits.absent_seconds:
+            return None
+        try:
+            return self._load(scope)
+        except UsageError:  # It was judged in another way, so this is a run of its own.
+            return None
+
+    def _load(self, scope: str) -> Job | None:
+        shelf = Shelf(self._facilities.store, scope)
+        if (job := Job.resume(shelf, self._facilities)) is None:
+            self._screen.say(f"the CSVs in {shelf.path} are gone or edited, so their job is over")
+            shelf.forget()
+            return None
+        job.concluded = not (self._single or shelf.load(UNFINISHED) or job.open_starts)
+        self._jobs[scope] = job
+        for start in job.ledger.starts:
+            self._inflows[start] = Inflow(start, job, self._facilities)
+        return job
+
+    def _create(self, name: str, shared: bool, scope: str) -> Job:
+        shelf = Shelf(self._facilities.store, scope)
+        self._jobs[scope] = Job.create(name, shared, shelf, self._facilities)
+        return self._jobs[scope]
+
+    def _put_away(self, job: Job) -> None:
+        """Free the memory of a job that is over, and all on disk."""
+        inflows = [self._inflows.get(start) for start in job.ledger.starts]
+        if self._jobs.get(job.shelf.scope) is not job or not job.concluded:
+            return
+        if any(inflow and (inflow.connection or not inflow.idle) for inflow in inflows):
+            return
+        del self._jobs[job.shelf.scope]
+        for start in job.ledger.starts:
+            self._inflows.pop(start, None)

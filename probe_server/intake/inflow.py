@@ -1,138 +1,142 @@
 """The stream of one start of one rank. Its calls are judged side by side, and written in order."""
 
 import asyncio
-import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from probe_proto import codec
 from probe_proto.errors import WireError
-from probe_proto.stream import Reader, Record
-from probe_server.intake.api_filter import ApiFilter
+from probe_proto.stream import Record
+from probe_server.intake.facilities import Facilities
 from probe_server.intake.job import Job
-from probe_server.intake.pool import Pool
 from probe_server.verdict.outcome import Row, skipped
 
+BROKEN = "its connection broke"
 # Beyond either, the server stops reading from this rank. So no rank can crowd out the others.
 _WINDOW_BYTES = 32 << 20
 _WINDOW_CALLS = 64
 
 
-def largest_call() -> int:
-    """A replay needs several times a call's size, so one above this could only exhaust memory."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-
-
 class _Pending(NamedTuple):
-    message: Any
+    kind: str | None
+    content: Any
     end: int
-    rows: "asyncio.Future[list[Row]] | list[Row] | None"
+    size: int
+    rows: "asyncio.Future[list[Row]] | list[Row] | None" = None
 
 
 class Inflow:
-    def __init__(
-        self,
-        start: str,
-        offset: int,
-        job: Job,
-        pool: Pool,
-        api_filter: ApiFilter,
-        on_failure: Callable[[BaseException], None],
-    ) -> None:
+    def __init__(self, start: str, job: Job, facilities: Facilities) -> None:
         self.start = start
         self.job = job
-        self.acknowledged = offset
-        self.ended = False
-        self.abandoned = False
+        self.account = job.ledger.starts[start]
+        self.accepted = self.acknowledged = self.account.offset
+        self.progress = 0
         self.connection: object | None = None
+        self.confirmed = False  # Whether the sender knows that its End is acknowledged.
         self.disconnected_at = time.monotonic()
-        self._accepted = offset
-        self._accepted_end = False
-        self._pool = pool
-        self._filter = api_filter
-        self._on_failure = on_failure
+        # For the report, should it never come back: why, and its last tally if that is known.
+        self.cause = BROKEN
+        self.last_tally: Mapping[str, int] = {}
+        self._accepted_end = self.account.ended
+        self._facilities = facilities
         self._pending: deque[_Pending] = deque()
-        self._advanced = asyncio.Event()
+        self._changed = asyncio.Event()
 
     @property
     def idle(self) -> bool:
-        return not self._pending
+        """Whether all that was accepted has its verdict on disk."""
+        return self.acknowledged == self.accepted
 
-    def reader(self) -> Reader:
-        """Return a reader for a connection that sends from the acknowledged offset on."""
-        return Reader(self.acknowledged, largest_call())
+    @property
+    def done(self) -> bool:
+        return self.account.ended and self.idle
 
-    async def accept(self, record: Record) -> None:
-        """Queue a record, and return when there is room for another. Raises WireError."""
-        if record.end <= self._accepted:  # Sent again after a reconnection.
-            return
-        message = codec.parse_header(record.header)
-        if self._accepted_end or self.ended:
+    def skip_to(self, offset: int) -> None:
+        """Go on from `offset`. The sender's tally will show the calls before it as lost."""
+        if offset > self.accepted and not self._accepted_end:
+            self._queue(_Pending(None, None, offset, 0))
+
+    def accept(self, record: Record) -> "asyncio.Future[list[Row]] | None":
+        """Queue a record. Return its replay, if one holds on to it. Raises WireError."""
+        if record.end <= self.accepted:  # Sent again after a reconnection.
+            return None
+        if record.end - record.size != self.accepted:
+            raise WireError("a record does not begin where the last one ended")
+        if self._accepted_end:
             raise WireError("a record follows the end of the stream")
-        self._accepted_end = message.WhichOneof("kind") == "end"
-        self.job.ledger.bytes_received += record.end - self._accepted
-        self._accepted = record.end
-        self._pending.append(_Pending(message, record.end, self._verdict(message, record)))
-        self._write_ready()
+        kind, content = codec.outline(record.header)
+        self._accepted_end = kind == "end"
+        rows = self._verdict(content, record) if kind == "call" else None
+        self._queue(_Pending(kind, content, record.end, record.size, rows))
+        return rows if isinstance(rows, asyncio.Future) else None
+
+    async def room(self) -> None:
+        """Return when there is room for another record."""
         while len(self._pending) >= _WINDOW_CALLS or (
-            len(self._pending) > 1 and self._accepted - self.acknowledged > _WINDOW_BYTES
+            len(self._pending) > 1 and self.accepted - self.account.offset > _WINDOW_BYTES
         ):
-            await self.advance()
+            await self._changed.wait()
+        await self._facilities.committer.keep_pace()
 
-    async def advance(self) -> None:
-        """Wait until another record is acknowledged."""
-        await self._advanced.wait()
+    async def change(self) -> None:
+        """Wait until a record is written or acknowledged, or `wake` is called."""
+        await self._changed.wait()
 
-    def abandon(self, problem: str) -> None:
-        """Close a stream whose end will not come."""
-        self.ended = self.abandoned = True
-        self.job.end(self.start, None, problem)
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
-    def revive(self) -> None:
-        """Carry on with an abandoned stream, whose rank has come back after all."""
-        self.ended = self.abandoned = False
-        self.job.reopen(self.start)
+    def note_progress(self) -> None:
+        self.progress += 1
+
+    def _queue(self, pending: _Pending) -> None:
+        self.accepted = pending.end
+        self._pending.append(pending)
+        self._write_ready()
 
     def _verdict(
-        self, message: Any, record: Record
+        self, label: codec.Label, record: Record
     ) -> "asyncio.Future[list[Row]] | list[Row] | None":
-        call = message.call
-        if not message.HasField("call") or not self._filter.admits(call.site.api, call.operator):
+        facilities = self._facilities
+        if not facilities.api_filter.admits(label.site.api, label.operator):
             return None
         if record.payload is None:
-            return skipped(f"it is over this server's limit of {largest_call() >> 20:,} MiB a call")
-        judging = asyncio.ensure_future(self._pool.judge(record))
+            limit = facilities.limits.call_bytes >> 20
+            return skipped(f"it is over this server's limit of {limit:,} MiB a call")
+        judging = facilities.pool.judge(self.job, self.account.rank, record, self.note_progress)
         judging.add_done_callback(lambda _: self._write_ready())
         return judging
 
     def _write_ready(self) -> None:
+        committer = self._facilities.committer
         try:
-            while self._pending:
-                message, end, rows = self._pending[0]
+            while self._pending and not committer.failure:
+                kind, content, end, size, rows = self._pending[0]
                 if isinstance(rows, asyncio.Future):
-                    if not rows.done() or rows.cancelled():
+                    if not rows.done():
                         return
                     rows = rows.result()
-                self._write(message, rows)
+                self._write(kind, content, rows)
+                self.job.advance(self.start, end, size)
                 self._pending.popleft()
-                self.acknowledged = end
-                self._advanced.set()
-                self._advanced.clear()
-        except Exception as error:  # Such as a full disk. Nothing more is acknowledged.
-            self._pending.clear()
-            self._accepted_end = True
-            self._on_failure(error)
+                committer.after(self, partial(self._acknowledge, end))
+                self.wake()
+        except Exception as error:
+            committer.fail(error)
 
-    def _write(self, message: Any, rows: list[Row] | None) -> None:
-        match message.WhichOneof("kind"):
+    def _write(self, kind: str | None, content: Any, rows: list[Row] | None) -> None:
+        match kind:
             case "call":
-                site = codec.decode_site(message.call)
-                self.job.add_call(self.start, message.call.operator, site, rows)
+                self.job.add_call(self.start, content, rows)
             case "step_end":
-                self.job.end_step(self.start, message.step_end.step, message.step_end.tally)
+                self.job.end_step(self.start, content.step, content.tally)
             case "end":
-                self.ended = True
-                end = message.end
-                self.job.end(self.start, end.tally, end.problem, end.withdrawn)
+                self.job.end(self.start, content)
+
+    def _acknowledge(self, offset: int) -> None:
+        self.acknowledged = offset
+        self.wake()

@@ -1,32 +1,89 @@
 """One job on the server: its ranks' streams, and the report that their verdicts go into."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from probe_proto.call import Site
-from probe_server.report import terminal
+from probe_proto.codec import Label
+from probe_proto.errors import UsageError
+from probe_server.intake.facilities import Facilities
+from probe_server.report import folder, terminal
 from probe_server.report.folder import ResultsFolder
 from probe_server.report.ledger import Ledger, Start
-from probe_server.report.terminal import Terminal
+from probe_server.report.store import Shelf
 from probe_server.verdict.outcome import Row, worst
 
+# The kinds of state by which a job can be found in the store.
+BY_NAME, BY_START, UNFINISHED = "job", "start", "unfinished"
 _SUMMARY_SECONDS = 1.0
 
 
+@dataclass(frozen=True)
+class _Identity:
+    name: str
+    shared: bool
+    stamp: str
+    standard: str
+    three_way: bool
+
+
 class Job:
-    def __init__(
-        self, name: str, shared: bool, folder: Path, three_way: bool, screen: Terminal
-    ) -> None:
-        self.name = name
-        self.shared = shared
+    def __init__(self, identity: _Identity, shelf: Shelf, facilities: Facilities) -> None:
+        self.name, self.shared = identity.name, identity.shared
+        self.shelf = shelf
         self.ledger = Ledger()
-        self.finished_ranks: set[int] = set()
         self.open_starts: dict[str, Start] = {}
-        self.idle_since = time.monotonic()
         self.concluded = False
-        self._folder = ResultsFolder(folder, name, three_way)
-        self._screen = screen
+        self._folder = ResultsFolder(shelf, self.name, identity.stamp, identity.three_way)
+        self._facilities = facilities
+
+    @classmethod
+    def create(cls, name: str, shared: bool, shelf: Shelf, facilities: Facilities) -> Job:
+        method, stamp = facilities.method, folder.claim(shelf.path)
+        identity = _Identity(name, shared, stamp, method.standard, method.three_way)
+        job = cls(identity, shelf, facilities)
+        shelf.forget()
+        shelf.put(BY_NAME, name, asdict(identity))
+        shelf.put("totals", "", job.ledger.totals)
+        return job
+
+    @classmethod
+    def resume(cls, shelf: Shelf, facilities: Facilities) -> Job | None:
+        """Return the job as it was last written, or None if its CSVs are gone or were edited."""
+        if not shelf.repair():
+            return None
+        (identity,) = (_Identity(**saved) for saved in shelf.load(BY_NAME).values())
+        method = facilities.method
+        if (identity.standard, identity.three_way) != (method.standard, method.three_way):
+            raise UsageError(
+                f"the job in {shelf.path} was begun with --standard {identity.standard}"
+                f"{' --three-way' * identity.three_way}; give the same to carry on, or another -o"
+            )
+        job = cls(identity, shelf, facilities)
+        job.ledger.resume(shelf.load("totals")[""], shelf.load(BY_START))
+        for start, account in job.ledger.starts.items():
+            job._folder.rank(account.rank, resumed=True)
+            if not account.finished:
+                job.reopen(start)
+        return job
+
+    @property
+    def finished_ranks(self) -> set[int]:
+        return {s.rank for s in self.ledger.starts.values() if s.finished and not s.withdrawn}
+
+    @property
+    def returning_ranks(self) -> set[int]:
+        """Those whose last start failed so lately that another may yet come."""
+        since = time.time() - self._facilities.limits.rank_seconds
+        latest = {s.rank: s for s in self.ledger.starts.values() if not s.withdrawn}
+        return {rank for rank, s in latest.items() if s.may_return and s.finished_at > since}
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.time() - max((s.finished_at for s in self.ledger.starts.values()), default=0)
 
     def begin(self, start: str, rank: int, framework: str) -> None:
         self.ledger.starts[start] = Start(rank, framework[:100])
@@ -37,17 +94,30 @@ class Job:
         account = self.open_starts[start] = self.ledger.starts[start]
         account.finished, account.problem = False, ""
         self.concluded = False
+        self.shelf.put(UNFINISHED, "", True)
+        self.shelf.put(BY_START, start, account)
 
-    def add_call(self, start: str, operator: str, site: Site, rows: list[Row] | None) -> None:
+    def advance(self, start: str, offset: int, size: int) -> None:
+        """Note that the stream is accounted for up to `offset`, with `size` more bytes taken in."""
+        account = self.ledger.starts[start]
+        account.offset = offset
+        self.ledger.bytes_received += size
+        self._facilities.totals["bytes"] += size
+        self.shelf.put(BY_START, start, account)
+        self.shelf.put("totals", "", self.ledger.totals)
+
+    def add_call(self, start: str, label: Label, rows: list[Row] | None) -> None:
         """`rows` is None for a call that the server's lists leave out."""
-        account = self.open_starts[start]
+        account, screen = self.open_starts[start], self._facilities.screen
         if rows is None:
             self.ledger.add_filtered(account)
             return
-        self._folder.rank(account.rank).add(start, operator, site, rows)
-        if finding := self.ledger.add(account, operator, site, rows):
-            self._screen.say(terminal.first_error(finding, account.rank))
-        self._screen.count(worst(row.status for row in rows))
+        self._folder.rank(account.rank).add(start, *label, rows)
+        if finding := self.ledger.add(account, *label, rows):
+            screen.say(terminal.first_error(finding, account.rank))
+        status = worst(row.status for row in rows)
+        self._facilities.totals[status.value.lower()] += 1
+        screen.count(status)
 
     def end_step(self, start: str, step: int, tally: Mapping[str, int]) -> None:
         account = self.open_starts[start]
@@ -56,25 +126,40 @@ class Job:
         account.note_tally(tally)
         self._folder.rank(account.rank).end_step(start)
 
-    def end(
-        self, start: str, tally: Mapping[str, int] | None, problem: str, withdrawn: bool = False
-    ) -> None:
-        account = self.open_starts.pop(start)
-        account.finished, account.problem = True, problem[:500]
-        if tally is not None:
-            account.note_tally(tally)
-        if not withdrawn:
-            self.finished_ranks.add(account.rank)
+    def end(self, start: str, end: Any) -> None:
+        account = self.abandon(start, end.problem, end.tally)
+        account.ended, account.withdrawn, account.may_return = True, end.withdrawn, end.may_return
         self._folder.rank(account.rank).end_step(start)
-        self.idle_since = time.monotonic()
+
+    def abandon(self, start: str, problem: str, tally: Mapping[str, int]) -> Start:
+        """Stop waiting for a stream. It can be reopened."""
+        account = self.open_starts.pop(start)
+        account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
+        if tally:
+            account.note_tally(tally)
+        self.shelf.put(BY_START, start, account)
+        return account
 
     def refresh(self) -> None:
         if not self.concluded:
             self._folder.write_summary(self.ledger, unless_within=_SUMMARY_SECONDS)
 
-    def conclude(self) -> None:
-        if not self.concluded:
-            self.concluded = True
-            self._folder.write_summary(self.ledger)
-            self._folder.close()
-            self._screen.say(terminal.closing_summary(self.name, self.ledger, self._folder.path))
+    def retire(self) -> None:
+        """Close the CSVs of a job whose folder another is about to take."""
+        self._folder.draft_open_steps()
+
+    def conclude(self, for_good: bool = True) -> None:
+        """Write the report. Unless `for_good`, a server that starts on this folder carries on."""
+        self.concluded = True
+        for account in self.open_starts.values():
+            account.problem = "the server was stopped before it finished"
+        self._folder.draft_open_steps()
+        self._folder.write_summary(self.ledger)
+        text = terminal.closing_summary(self.name, self.ledger, self.shelf.path)
+
+        def announce() -> None:
+            self._facilities.screen.say(text)
+            if for_good and self.concluded:  # Only now, so that a kill before this repeats it.
+                self.shelf.put(UNFINISHED, "", None)
+
+        self._facilities.committer.after(self, announce)

@@ -1,36 +1,43 @@
 """The worker processes. A replay that crashes or hangs costs its own call, and nothing else."""
 
 import asyncio
-import contextlib
 import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
+from collections.abc import Callable, Hashable
 from dataclasses import asdict
+from typing import NamedTuple
 
 from probe_proto import stream
 from probe_proto.errors import UsageError
 from probe_proto.messages import CHUNK_BYTES
+from probe_server.intake.limits import Limits, usable_cores
+from probe_server.intake.turns import Turns
 from probe_server.verdict import outcome
 from probe_server.verdict.outcome import Method, Row
 
-# How long a replay may go without a sign of progress.
-REPLAY_SECONDS = 600.0
 _LONGEST_ANSWER = 1 << 30
+_START_SECONDS = 300.0  # Importing torch from a cold network disk is slow.
+# While no worker can be started, a call waits this long for one.
+_RESPAWN_SECONDS = 60.0
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class _Task(NamedTuple):
+    record: stream.Record
+    on_progress: Callable[[], None]
+    rows: "asyncio.Future[list[Row]]"
 
 
 class _Worker:
-    def __init__(self, threads: int, method: Method) -> None:
+    def __init__(self, threads: int, memory: int, method: Method) -> None:
         self._channel, theirs = socket.socketpair()
         # Without the working folder on the path, where a user's file could shadow a module.
         start = "import runpy, sys; del sys.path[0]; runpy.run_module('{}', run_name='__main__')"
-        arguments = [str(theirs.fileno()), str(threads), json.dumps(asdict(method))]
+        arguments = [*map(str, (theirs.fileno(), threads, memory)), json.dumps(asdict(method))]
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-c", start.format(f"{__package__}.worker"), *arguments],
@@ -47,11 +54,8 @@ class _Worker:
         self.reader, self.writer = await asyncio.open_unix_connection(
             sock=self._channel, limit=_LONGEST_ANSWER
         )
-        if not await self.reader.readline():
-            raise UsageError(
-                "a replay worker could not start; see the error above, and check that "
-                f"`{sys.executable} -c 'import torch, numpy'` works"
-            )
+        if not await asyncio.wait_for(self.reader.readline(), _START_SECONDS):
+            raise ConnectionError("it ended at once")
 
     async def send(self, record: stream.Record) -> None:
         assert self.writer is not None and record.payload is not None
@@ -68,60 +72,103 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, size: int, method: Method) -> None:
-        self.progress = 0
+    def __init__(
+        self, size: int, method: Method, limits: Limits, say: Callable[[str], None]
+    ) -> None:
+        self.waiting = 0  # Calls that have no verdict yet.
+        self.failures = 0
         self._size = size
         self._threads = max(usable_cores() // size, 1)
         self._method = method
+        self._limits = limits
+        self._say = say
         self._workers: set[_Worker] = set()
-        self._idle: asyncio.Queue[_Worker | None] = asyncio.Queue()  # None: one is to be started.
+        self._turns: Turns[_Task] = Turns()
 
-    async def start(self) -> None:
-        """Return once every worker is ready."""
-        for worker in await asyncio.gather(*(self._spawn() for _ in range(self._size))):
-            self._idle.put_nowait(worker)
+    async def start(self) -> list["asyncio.Task[None]"]:
+        """Return once every worker is ready, with the tasks that keep them at work."""
+        try:
+            workers = await asyncio.gather(*(self._spawn() for _ in range(self._size)))
+        except (OSError, asyncio.TimeoutError) as error:
+            raise UsageError(
+                f"a replay worker could not start ({str(error) or 'timed out'}); see above, "
+                f"and check that `{sys.executable} -c 'import torch, numpy'` works"
+            ) from None
+        return [asyncio.ensure_future(self._work(worker)) for worker in workers]
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().stop()
 
-    async def judge(self, record: stream.Record) -> list[Row]:
-        worker = await self._idle.get()
-        try:
-            if worker is not None and worker.process.poll() is not None:
-                self._retire(worker)  # It died idle, so this call is not to blame.
-                worker = None
-            worker = worker or await self._spawn()
-            return await self._ask(worker, record)
-        except (ConnectionError, asyncio.TimeoutError) as error:
-            code = self._retire(worker) if worker else 0
-            worker = None
-            if isinstance(error, asyncio.TimeoutError):
-                return outcome.skipped(f"the replay made no progress for {REPLAY_SECONDS:.0f} s")
-            return outcome.skipped(f"the replay crashed the server's worker ({_cause(code)})")
-        finally:
-            self.progress += 1
-            self._idle.put_nowait(worker)
+    def judge(
+        self, job: Hashable, rank: int, record: stream.Record, on_progress: Callable[[], None]
+    ) -> "asyncio.Future[list[Row]]":
+        task = _Task(record, on_progress, asyncio.get_running_loop().create_future())
+        self._turns.put(job, rank, task)
+        self.waiting += 1
+        return task.rows
 
-    async def _ask(self, worker: _Worker, record: stream.Record) -> list[Row]:
-        await asyncio.wait_for(worker.send(record), REPLAY_SECONDS)
-        record.payload = None  # The worker has it now.
-        while (line := await asyncio.wait_for(worker.reader.readline(), REPLAY_SECONDS)) == b"\n":
-            self.progress += 1
+    async def _work(self, worker: _Worker | None) -> None:
+        while True:
+            task = await self._turns.get()
+            if worker is not None and worker.process.poll() is not None:
+                await self._retire(worker)  # It died idle, so this call is not to blame.
+                worker = None
+            if (worker := worker or await self._respawn()) is None:
+                rows = outcome.skipped("the server could not start a worker to replay it")
+            else:
+                try:
+                    rows = await self._ask(worker, task)
+                except asyncio.TimeoutError:
+                    await self._retire(worker)
+                    worker, seconds = None, self._limits.replay_seconds
+                    rows = outcome.skipped(f"the replay made no progress for {seconds} s")
+                except (OSError, ValueError):
+                    cause, worker = _cause(await self._retire(worker)), None
+                    rows = outcome.skipped(f"the replay crashed the server's worker ({cause})")
+            self.waiting -= 1
+            task.record.payload = None
+            task.rows.set_result(rows)
+
+    async def _ask(self, worker: _Worker, task: _Task) -> list[Row]:
+        seconds = self._limits.replay_seconds
+        await asyncio.wait_for(worker.send(task.record), seconds)
+        task.record.payload = None  # The worker has it now.
+        while (line := await asyncio.wait_for(worker.reader.readline(), seconds)) == b"\n":
+            task.on_progress()
         if not line.endswith(b"\n"):
             raise ConnectionError
         return outcome.loads(line)
 
     async def _spawn(self) -> _Worker:
-        worker = _Worker(self._threads, self._method)
+        worker = _Worker(self._threads, self._limits.replay_bytes, self._method)
         self._workers.add(worker)
-        await worker.connect()
+        try:
+            await worker.connect()
+        except (OSError, asyncio.TimeoutError):
+            await self._retire(worker)
+            raise
         return worker
 
-    def _retire(self, worker: _Worker) -> int:
+    async def _respawn(self) -> _Worker | None:
+        deadline, pause = time.monotonic() + _RESPAWN_SECONDS, 0.5
+        while time.monotonic() < deadline:
+            try:
+                return await self._spawn()
+            except (OSError, asyncio.TimeoutError) as error:
+                self._say(
+                    f"a replay worker could not start ({str(error) or 'timed out'}); trying again"
+                )
+            await asyncio.sleep(pause)
+            pause *= 2
+        return None
+
+    async def _retire(self, worker: _Worker) -> int:
+        self.failures += 1
+        for _ in range(20):  # For its own exit status, if it is going down by itself.
+            if worker.process.poll() is None:
+                await asyncio.sleep(0.01)
         self._workers.discard(worker)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.process.wait(0.2)  # For its own exit status, if it is going down by itself.
         return worker.stop()
 
 

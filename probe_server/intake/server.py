@@ -2,9 +2,13 @@
 
 import asyncio
 import contextlib
+import resource
 import signal
+import sqlite3
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from probe_proto.address import Address
 from probe_proto.command_line import Exit
@@ -12,56 +16,155 @@ from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.tls import Credentials
 from probe_server.intake.api_filter import ApiFilter
+from probe_server.intake.budget import Budget
+from probe_server.intake.committer import Committer
 from probe_server.intake.desk import Desk
+from probe_server.intake.facilities import Facilities
+from probe_server.intake.folder_intake import FolderIntake
+from probe_server.intake.limits import Limits
+from probe_server.intake.monitoring import Health, Metrics
 from probe_server.intake.pool import Pool
 from probe_server.intake.service import Service
+from probe_server.report.store import STATE, Store
 from probe_server.report.terminal import Terminal
 from probe_server.verdict.outcome import Method
 
 _TICK_SECONDS = 0.1
+_METRICS_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    address: Address
+    address: Address | None  # None if calls come only through `nfs_path`.
     credentials: Credentials | None
+    nfs_path: Path | None
     output: Path
     rank_list: Indices
     workers: int
     method: Method
     api_filter: ApiFilter
+    limits: Limits
+    health: Address | None
+    metrics: Address | None
 
 
 async def serve(settings: ServerSettings) -> Exit:
-    screen = Terminal()
-    pool = Pool(settings.workers, settings.method)
-    three_way = settings.method.three_way
-    desk = Desk(settings.output, settings.rank_list, three_way, settings.api_filter, pool, screen)
-    service = Service(desk, pool)
-    signals: list[int] = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):  # Each rank takes one, and 1,024 is usual.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        await pool.start()
-        screen.say(f"listening on {await service.listen(settings.address, settings.credentials)}")
-        while not (desk.tick() or signals or desk.failure):
-            await asyncio.sleep(_TICK_SECONDS)
-        service.stop_accepting()
-        if signals and not desk.idle:
-            screen.say("finishing the calls that were accepted; signal again to stop at once")
-        while not (desk.idle or signals[1:] or desk.failure):
-            await asyncio.sleep(_TICK_SECONDS)
-        await service.close()
-        screen.close()
-        if desk.failure:
-            with contextlib.suppress(OSError):
-                desk.close()
-            raise desk.failure
-        return desk.close()
+        with contextlib.closing(Store(settings.output)) as store:
+            return await _Server(settings, store).run()
     except OSError as error:
         raise UsageError(
-            f"cannot go on writing results in {settings.output}: {error.strerror}; make room or "
-            "choose another -o. The agents keep the calls that were not acknowledged"
+            f"cannot go on writing results in {settings.output}: {error.strerror}; make room and "
+            "start again on the same -o. The agents keep the calls that were not acknowledged"
         ) from None
-    finally:
-        pool.close()
+    except sqlite3.Error as error:
+        raise UsageError(
+            f"{settings.output / STATE} is damaged ({error}); choose another -o"
+        ) from None
+
+
+class _Server:
+    def __init__(self, settings: ServerSettings, store: Store) -> None:
+        self._settings = settings
+        self._screen = Terminal()
+        self._committer = Committer(store)
+        self._pool = Pool(settings.workers, settings.method, settings.limits, self._screen.say)
+        self._facilities = Facilities(
+            settings.limits,
+            settings.method,
+            settings.api_filter,
+            store,
+            self._committer,
+            self._pool,
+            Budget(settings.limits.call_bytes),
+            self._screen,
+        )
+        self._desk = Desk(settings.rank_list, self._facilities)
+        self._health = Health()
+        self._service: Service | None = None
+        self._following: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._signals: list[int] = []
+
+    async def run(self) -> Exit:
+        desk, committer, signals = self._desk, self._committer, self._signals
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+        try:
+            for task in await self._pool.start():
+                self._keep(task)
+            desk.resume()
+            self._keep(committer.run())
+            await self._open()
+            while not (committer.failure or desk.tick() or signals):
+                await asyncio.sleep(_TICK_SECONDS)
+            await self._stop_accepting()
+            if signals and not desk.idle:
+                self._screen.say(
+                    "finishing the calls that were accepted; signal again to stop at once"
+                )
+            while not (desk.idle or signals[1:] or committer.failure):
+                await asyncio.sleep(_TICK_SECONDS)
+        finally:
+            if self._service is not None:
+                await self._service.close()
+            await self._health.close()
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            self._pool.close()
+            self._screen.close()
+        return await self._conclude()
+
+    async def _open(self) -> None:
+        settings, say = self._settings, self._screen.say
+        await self._health.set(serving=True)
+        if settings.health:
+            say(f"health on {await self._health.listen(settings.health)}")
+        if settings.metrics:
+            metrics = Metrics(self._desk, self._facilities)
+            say(f"metrics on {metrics.listen(settings.metrics)}")
+            self._keep(_keep_current(metrics))
+        if settings.address:
+            self._service = Service(self._desk, self._facilities, settings.credentials)
+            self._health.add_to(self._service.server)
+            say(f"listening on {await self._service.listen(settings.address)}")
+        if settings.nfs_path:
+            intake = FolderIntake(settings.nfs_path, self._desk, self._facilities)
+            self._following = self._keep(intake.run())
+            say(f"listening on {settings.nfs_path}")
+
+    async def _stop_accepting(self) -> None:
+        await self._health.set(serving=False)
+        if self._service is not None:
+            self._service.stop_accepting()
+        if self._following is not None:
+            self._following.cancel()
+
+    async def _conclude(self) -> Exit:
+        status = Exit.COULD_NOT_RUN if self._committer.failure else self._desk.close()
+        for _ in ("the reports", "that they are complete"):
+            await self._committer.commit()
+        if self._committer.failure:
+            raise self._committer.failure
+        return status
+
+    def _keep(self, work: "Coroutine[Any, Any, None] | asyncio.Task[None]") -> "asyncio.Task[None]":
+        """Run `work` in the background. Should it fail, so does the server."""
+
+        def watch(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._committer.fail(error)
+
+        self._tasks.append(asyncio.ensure_future(work))
+        self._tasks[-1].add_done_callback(watch)
+        return self._tasks[-1]
+
+
+async def _keep_current(metrics: Metrics) -> None:
+    while True:
+        await asyncio.sleep(_METRICS_SECONDS)
+        metrics.update()

@@ -4,21 +4,24 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import grpc
+from cryptography import x509
 
 from probe_proto.address import Address
 from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import METHOD, SERVICE, message
-from probe_proto.stream import Reader
 from probe_proto.tls import Credentials
-from probe_server.intake.desk import Desk, Refusal
-from probe_server.intake.inflow import Inflow
-from probe_server.intake.pool import Pool
+from probe_proto.tls_folder import RENEW
+from probe_server.intake.desk import Busy, Desk, Refusal
+from probe_server.intake.facilities import Facilities
+from probe_server.intake.feed import Feed
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second server on the port would silently take half the ranks.
+    ("grpc.max_receive_message_length", 4 << 20),
     # Agents ping an idle connection every 10 s, which gRPC would otherwise punish.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
@@ -29,12 +32,16 @@ _OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
-_HELLO_SECONDS = 10.0
+_GREETING_SECONDS = 10.0  # For a Hello, or a goodbye.
 _ACK_SECONDS = 0.02  # Between acknowledgements, at least.
 _PROGRESS_SECONDS = 1.0
 
 
-def check_address(address: Address) -> None:
+class _Revoked(Exception):
+    pass
+
+
+def check_address(address: Address, flag: str = "--port") -> None:
     """gRPC gives one message for every failure to bind, so try it first with a plain socket."""
     try:
         family, kind, _, _, target = socket.getaddrinfo(
@@ -45,100 +52,128 @@ def check_address(address: Address) -> None:
             trial.bind(target)
     except OSError as error:
         raise UsageError(
-            f"cannot listen on {address}: {error.strerror}; choose a free --port, and a --host "
+            f"cannot listen on {address}: {error.strerror}; choose a free {flag}, and a --host "
             "that is this machine's"
         ) from None
 
 
 class Service:
-    def __init__(self, desk: Desk, pool: Pool) -> None:
+    def __init__(self, desk: Desk, facilities: Facilities, keys: Credentials | None) -> None:
+        self.server = grpc.aio.server(options=_OPTIONS)
         self._desk = desk
-        self._pool = pool
+        self._facilities = facilities
+        self._keys = keys
         self._accepting = True
-        self._server = grpc.aio.server(options=_OPTIONS)
+        self._refreshed = 0.0
         check: Any = grpc.stream_stream_rpc_method_handler(
             self._check, message("Upload").FromString, message("Ack").SerializeToString
         )
         handlers = grpc.method_handlers_generic_handler(SERVICE, {METHOD: check})
-        self._server.add_generic_rpc_handlers([handlers])
+        self.server.add_generic_rpc_handlers([handlers])
 
-    async def listen(self, address: Address, keys: Credentials | None) -> Address:
+    async def listen(self, address: Address) -> Address:
         """Start, and return the address with the port that was really taken."""
         try:
-            if keys is None:
-                port = self._server.add_insecure_port(str(address))
+            if (keys := self._keys) is None:
+                port = self.server.add_insecure_port(str(address))
             else:
                 secrets = grpc.ssl_server_credentials(
                     [(keys.key, keys.chain)], keys.authorities, require_client_auth=True
                 )
-                port = self._server.add_secure_port(str(address), secrets)
+                port = self.server.add_secure_port(str(address), secrets)
         except RuntimeError:
             raise UsageError(f"cannot listen on {address}; choose another --port") from None
-        await self._server.start()
+        await self.server.start()
         return Address(address.host, port)
 
     def stop_accepting(self) -> None:
         self._accepting = False
 
     async def close(self) -> None:
-        await self._server.stop(grace=1.0)  # For the last acknowledgements.
+        await self.server.stop(grace=2 * _PROGRESS_SECONDS)  # For the last acknowledgements.
 
     async def _check(self, uploads: Any, context: Any) -> None:
+        codes = grpc.StatusCode
         try:
-            first = await asyncio.wait_for(context.read(), _HELLO_SECONDS)
+            chain = _peer_chain(context) if self._keys else []
+            self._require_unrevoked(chain, fresh=True)
+            first = await asyncio.wait_for(context.read(), _GREETING_SECONDS)
             if first is grpc.aio.EOF or not first.HasField("hello"):
                 raise WireError("a stream must begin with a Hello")
             if not self._accepting:
-                await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
-            await self._serve(self._desk.admit(first.hello), context)
+                await context.abort(codes.UNAVAILABLE, "the server is stopping")
+            await self._serve(self._desk.admit(first.hello), chain, context)
         except asyncio.TimeoutError:
-            await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "no Hello came")
+            await context.abort(codes.DEADLINE_EXCEEDED, "the rest of a message never came")
+        except _Revoked as reason:
+            self._facilities.totals["refusals"] += 1
+            await context.abort(codes.PERMISSION_DENIED, str(reason))
+        except Busy as reason:
+            await context.abort(codes.RESOURCE_EXHAUSTED, str(reason))
         except Refusal as reason:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(reason))
+            await context.abort(codes.FAILED_PRECONDITION, str(reason))
         except WireError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            await context.abort(codes.INVALID_ARGUMENT, str(error))
         except OSError as error:
-            self._desk.fail(error)
+            self._facilities.committer.fail(error)
 
-    async def _serve(self, inflow: Inflow, context: Any) -> None:
-        """Acknowledge until the stream has ended, or a newer connection has taken it over."""
-        inflow.connection = connection = object()
-        reader, told = inflow.reader(), (inflow.acknowledged, self._pool.progress)
-        receiving = asyncio.ensure_future(self._receive(inflow, reader, context, connection))
-        account, errors_told = inflow.job.ledger.starts[inflow.start], 0
+    def _require_unrevoked(self, chain: Sequence[x509.Certificate], fresh: bool = False) -> None:
+        if self._keys is None:
+            return
+        if fresh or time.monotonic() - self._refreshed > _PROGRESS_SECONDS:
+            self._refreshed = time.monotonic()
+            try:
+                self._keys.revocations.refresh()
+            except (OSError, UsageError) as error:
+                self._facilities.screen.say(f"{error}. The list from before stays in force")
+        if when := self._keys.revocations.revoked(chain):
+            raise _Revoked(f"its client.crt was revoked on {when}; {RENEW}")
 
-        def ack() -> Any:
-            nonlocal errors_told
-            errors, errors_told = list(account.errors.items())[errors_told:], len(account.errors)
-            return message("Ack")(
-                offset=told[0], progress=told[1], counts=account.counts, errors=dict(errors)
-            )
-
+    async def _serve(self, feed: Feed, chain: Sequence[x509.Certificate], context: Any) -> None:
+        """Acknowledge until the sender has closed its side, or a newer connection takes over."""
+        inflow, account = feed.inflow, feed.inflow.account
+        receiving = asyncio.ensure_future(self._receive(feed, context))
+        receiving.add_done_callback(lambda _: inflow.wake())
+        told, told_at, errors_told = (-1, -1), 0.0, 0
         try:
-            await context.write(ack())
-            while inflow.connection is connection:
-                now = (inflow.acknowledged, told[1] if inflow.idle else self._pool.progress)
-                if now != told:
-                    told = now
-                    await context.write(ack())
+            while feed.current:
+                self._require_unrevoked(chain)
+                no_goodbye = inflow.done and time.monotonic() - told_at > _GREETING_SECONDS
+                if told != (inflow.acknowledged, inflow.progress):
+                    told, told_at = (inflow.acknowledged, inflow.progress), time.monotonic()
+                    errors = dict(list(account.errors.items())[errors_told:])
+                    errors_told += len(errors)
+                    ack = message("Ack")(
+                        offset=told[0], progress=told[1], counts=account.counts, errors=errors
+                    )
+                    await context.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)
                 elif receiving.done() and (error := receiving.exception()):
                     raise error
-                elif inflow.ended or (receiving.done() and inflow.idle):
+                elif inflow.idle and (receiving.done() or not self._accepting or no_goodbye):
                     return
                 else:
                     with contextlib.suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(inflow.advance(), _PROGRESS_SECONDS)
+                        await asyncio.wait_for(inflow.change(), _PROGRESS_SECONDS)
         finally:
             receiving.cancel()
-            if inflow.connection is connection:
-                inflow.connection, inflow.disconnected_at = None, time.monotonic()
+            receiving.add_done_callback(lambda _: feed.close())
 
-    async def _receive(
-        self, inflow: Inflow, reader: Reader, context: Any, connection: object
-    ) -> None:
-        while (upload := await context.read()) is not grpc.aio.EOF:
-            for record in reader.feed(upload.chunk):
-                if inflow.connection is not connection or not self._accepting:
-                    return
-                await inflow.accept(record)
+    async def _receive(self, feed: Feed, context: Any) -> None:
+        while True:
+            # Half a record holds memory that other ranks may be waiting for.
+            patience = self._facilities.limits.rank_seconds if feed.within_a_record else None
+            if (upload := await asyncio.wait_for(context.read(), patience)) is grpc.aio.EOF:
+                return
+            if upload.HasField("goodbye"):
+                feed.inflow.confirmed = feed.inflow.done
+                return
+            if not (feed.current and self._accepting):
+                return
+            await feed.take(upload.offset, upload.chunk)
+
+
+def _peer_chain(context: Any) -> list[x509.Certificate]:
+    facts = context.auth_context()
+    pems = [*facts["x509_pem_cert"], *facts.get("x509_pem_cert_chain", ())]
+    return x509.load_pem_x509_certificates(b"".join(pems))

@@ -21,6 +21,7 @@ _NOT_SAMPLED = {
 }
 # Names come from the wire, so what is kept by name needs a bound.
 _MAX_REASONS = 1000
+_MAX_FINDINGS = 10_000
 _MAX_ERRORS_TOLD = 100
 
 
@@ -46,7 +47,12 @@ class Start:
     received: int = 0
     tally: dict[str, int] = field(default_factory=dict)
     steps: list[list[int]] = field(default_factory=list)  # Inclusive ranges.
-    finished: bool = False
+    offset: int = 0  # Where the records that are in this account end.
+    finished: bool = False  # It has ended, or was given up on.
+    finished_at: float = 0.0  # By the wall clock, which outlasts a restart.
+    ended: bool = False
+    withdrawn: bool = False
+    may_return: bool = False
     problem: str = ""
     counts: dict[str, int] = field(default_factory=lambda: {s.value.lower(): 0 for s in Status})
     errors: dict[str, str] = field(default_factory=dict)  # Each operator's first, for the agent.
@@ -76,6 +82,27 @@ class Ledger:
         self._skips: Counter[str] = Counter()
         self._findings: dict[str, Finding] = {}
 
+    def totals(self) -> dict[str, Any]:
+        """Return what a restarted server needs beside `starts`."""
+        return {
+            "bytes_received": self.bytes_received,
+            "verdicts": self.verdicts,
+            "filtered": self._filtered,
+            "skips": self._skips,
+            "findings": self._findings,
+        }
+
+    def resume(self, totals: Mapping[str, Any], starts: Mapping[str, Any]) -> None:
+        """Take up `totals` and `starts` again, as they come back from JSON."""
+        self.starts = {start: Start(**saved) for start, saved in starts.items()}
+        self.bytes_received, self._filtered = totals["bytes_received"], totals["filtered"]
+        self.verdicts = Counter({Status(word): n for word, n in totals["verdicts"].items()})
+        self._skips = Counter(totals["skips"])
+        for operator, saved in totals["findings"].items():
+            finding = self._findings[operator] = Finding(**saved)
+            finding.status, finding.site = Status(saved["status"]), Site(**saved["site"])
+            finding.ranks = set(saved["ranks"])
+
     def add_filtered(self, start: Start) -> None:
         start.received += 1
         self._filtered += 1
@@ -94,6 +121,8 @@ class Ledger:
             self._skips[reason if known else "other reasons; see the details file"] += 1
         if status not in (Status.WARNING, Status.ERROR):
             return None
+        if operator not in self._findings and len(self._findings) >= _MAX_FINDINGS:
+            operator = "other operators; see the details file"
         fresh = Finding(printable(operator), status, site, message, site.step)
         finding = self._findings.setdefault(operator, fresh)
         first_error = status is Status.ERROR and (finding is fresh or finding.status is not status)

@@ -1,11 +1,13 @@
 """One rank's CSVs: a detail row at once for each output, and a result row for each API call."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 
 from probe_proto.call import Site
 from probe_server.report import tables
+from probe_server.report.store import Shelf
 from probe_server.report.tables import Table
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay, worst
 
@@ -15,6 +17,7 @@ _MAX_OPEN_APIS = 100_000
 
 @dataclass
 class _Api:
+    start: str
     site: Site
     statuses: dict[str, Status] = field(default_factory=dict)  # By direction.
     messages: dict[str, str] = field(default_factory=dict)
@@ -22,16 +25,25 @@ class _Api:
 
 
 class _TablePair:
-    def __init__(self, result: Table, details: Table) -> None:
-        self.result = result
+    def __init__(self, shelf: Shelf, result: Table, details: Table) -> None:
         self.details = details
-        self._apis: dict[tuple[str, int, str], _Api] = {}  # By start, step and name.
+        self._result = result
+        self._shelf = shelf
+        self._kind = f"open rows of {result.name}"
+        self._apis: dict[str, _Api] = {}  # By start, step and name, as JSON.
+
+    def resume(self) -> None:
+        for key, saved in self._shelf.load(self._kind).items():
+            statuses = {direction: Status(word) for direction, word in saved["statuses"].items()}
+            self._apis[key] = _Api(**{**saved, "site": Site(**saved["site"]), "statuses": statuses})
 
     def note(self, start: str, operator: str, site: Site, status: Status, message: str) -> str:
         """Count an output towards its API's verdict, and return the name of its row."""
         if len(self._apis) >= _MAX_OPEN_APIS:
             self._write(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
-        api = self._apis.setdefault((start, site.step, site.api), _Api(site))
+        key = json.dumps([start, site.step, site.api])
+        api = self._apis.setdefault(key, _Api(start, site))
+        self._shelf.put(self._kind, key, api)
         direction = site.direction
         so_far = api.statuses.get(direction, Status.PASS)
         api.statuses[direction] = worst([so_far, status])
@@ -42,33 +54,37 @@ class _TablePair:
         return f"{site.api}.{direction}.output.{index}"
 
     def end_step(self, start: str) -> None:
-        self._write([key for key in self._apis if key[0] == start])
+        self._write([key for key, api in self._apis.items() if api.start == start])
 
-    def _write(self, keys: list[tuple[str, int, str]]) -> None:
-        rows = []
-        for api in map(self._apis.pop, keys):
-            verdicts = [api.statuses.get(direction) for direction in ("forward", "backward")]
-            words = [verdict and verdict.value for verdict in verdicts]
-            rows.append(
-                [api.site.api, *words, " | ".join(api.messages.values()), *_place(api.site)]
-            )
-        self.result.write(rows)
+    def draft_open_steps(self) -> None:
+        if self._apis:
+            self._result.draft(map(_result_row, self._apis.values()))
+
+    def _write(self, keys: list[str]) -> None:
+        self._result.write([_result_row(self._apis.pop(key)) for key in keys])
+        for key in keys:
+            self._shelf.put(self._kind, key, None)
 
 
 class RankFiles:
-    def __init__(self, folder: Path, stamp: str, rank: int, three_way: bool) -> None:
-        def table(name: str, header: tuple[str, ...]) -> Table:
-            return Table(folder / f"{name}_{stamp}_rank{rank}.csv", header)
+    def __init__(
+        self, shelf: Shelf, stamp: str, rank: int, three_way: bool, resumed: bool = False
+    ) -> None:
+        def pair(family: str, result: Sequence[str], details: Sequence[str]) -> _TablePair:
+            made = _TablePair(
+                shelf,
+                Table(shelf, f"{family}_result_{stamp}_rank{rank}.csv", result, resumed),
+                Table(shelf, f"{family}_details_{stamp}_rank{rank}.csv", details, resumed),
+            )
+            if resumed:
+                made.resume()
+            return made
 
-        self._ours = _TablePair(
-            table("accuracy_checking_result", tables.RESULT),
-            table("accuracy_checking_details", tables.DETAILS),
-        )
+        self._ours = pair("accuracy_checking", tables.RESULT, tables.DETAILS)
         self._pairs = [self._ours]
         if three_way:
-            result = table("api_precision_compare_result", tables.THREE_WAY_RESULT)
-            details = table("api_precision_compare_details", tables.THREE_WAY_DETAILS)
-            self._pairs.append(_TablePair(result, details))
+            headers = (tables.THREE_WAY_RESULT, tables.THREE_WAY_DETAILS)
+            self._pairs.append(pair("api_precision_compare", *headers))
 
     def add(self, start: str, operator: str, site: Site, rows: list[Row]) -> None:
         self._ours.details.write([self._detail(start, operator, site, row) for row in rows])
@@ -79,10 +95,10 @@ class RankFiles:
         for pair in self._pairs:
             pair.end_step(start)
 
-    def close(self) -> None:
+    def draft_open_steps(self) -> None:
+        """Show the steps whose end never came. If it comes after all, their rows are replaced."""
         for pair in self._pairs:
-            pair.result.close()
-            pair.details.close()
+            pair.draft_open_steps()
 
     def _detail(self, start: str, operator: str, site: Site, row: Row) -> list[object]:
         name = self._ours.note(start, operator, site, row.status, row.message)
@@ -92,6 +108,12 @@ class RankFiles:
             *figures,
             *(row.status.value, row.message, *_place(site), row.error_to_allowed, operator),
         ]
+
+
+def _result_row(api: _Api) -> list[object]:
+    verdicts = [api.statuses.get(direction) for direction in ("forward", "backward")]
+    words = [verdict and verdict.value for verdict in verdicts]
+    return [api.site.api, *words, " | ".join(api.messages.values()), *_place(api.site)]
 
 
 def _three_way(pair: _TablePair, start: str, operator: str, site: Site, row: Row) -> list[object]:

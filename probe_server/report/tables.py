@@ -1,9 +1,11 @@
 """CSV files as msprobe writes them: UTF-8 with a BOM, CRLF, and one space for an empty cell."""
 
+import codecs
 import csv
+import io
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import TextIO
+
+from probe_server.report.store import Shelf
 
 _PLACE = ("Step", "Module", "Source")
 _VERDICTS = ("Forward Test Success", "Backward Test Success", "Message", *_PLACE)
@@ -32,33 +34,36 @@ THREE_WAY_DETAILS = (
 
 # Excel holds 32,767 characters in a cell, and Python's reader 131,072.
 _LONGEST_CELL = 4000
+# East Asian editions of Excel take the full-width signs too.
+_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 class Table:
-    """The file is made at once with its header. It is kept open only while rows keep coming."""
-
-    def __init__(self, path: Path, header: Sequence[str]) -> None:
-        self.path = path
-        self._file: TextIO | None = path.open("x", encoding="utf-8-sig", newline="")
-        self.write([header])
+    def __init__(self, shelf: Shelf, name: str, header: Sequence[str], resumed: bool) -> None:
+        self.name = name
+        self._shelf = shelf
+        if not resumed:
+            shelf.append(name, codecs.BOM_UTF8 + _encode([header]))
 
     def write(self, rows: Iterable[Sequence[object]]) -> None:
-        if self._file is None:
-            self._file = self.path.open("a", encoding="utf-8", newline="")
-        csv.writer(self._file).writerows([cell(value) for value in row] for row in rows)
-        self._file.flush()
+        self._shelf.append(self.name, _encode(rows))
 
-    def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+    def draft(self, rows: Iterable[Sequence[object]]) -> None:
+        """End the file with rows that the next write takes back."""
+        self._shelf.append(self.name, b"", draft=_encode(rows))
+
+
+def _encode(rows: Iterable[Sequence[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows([cell(value) for value in row] for row in rows)
+    return text.getvalue().encode()
 
 
 def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
     text = "" if value is None else printable(str(value))
-    if text.lstrip().startswith(("=", "+", "-", "@")):
+    if text.lstrip().startswith(_FORMULA_SIGNS):
         return f"'{text}"  # Or a spreadsheet would take it for a formula.
     return text or " "
 

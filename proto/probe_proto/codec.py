@@ -1,11 +1,24 @@
 """Calls to and from a protobuf header and the raw buffers that follow it."""
 
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from probe_proto.call import Buffer, Call, Site, Symbol, Tensor, Value
 from probe_proto.errors import WireError
 from probe_proto.messages import message
+
+# Real calls nest two or three deep, and PyTorch's kernels take at most 64 dimensions.
+MAX_NESTING = 32
+MAX_DIMENSIONS = 64
+MAX_NAME = 1000
+_MAX_MARK_BYTES = 1 << 20
+
+
+class Label(NamedTuple):
+    """What a report needs to know of a call, beside its verdict."""
+
+    operator: str
+    site: Site
 
 
 def encode(call: Call) -> tuple[bytes, list[Buffer]]:
@@ -37,25 +50,23 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
     return record.SerializeToString(), encoder.buffers
 
 
-def parse_header(header: Buffer) -> Any:
-    """Return the `Record` message in `header`."""
-    from google.protobuf.message import DecodeError
-
-    try:
-        return message("Record").FromString(bytes(header))
-    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise WireError(f"a record's header is damaged: {error}") from None
-
-
-def decode_site(call: Any) -> Site:
-    """Return the site of a `Call` message, which needs none of its buffers."""
-    site = call.site
-    return Site(site.step, site.api, site.backward, site.module, site.source)
+def outline(header: Buffer) -> tuple[str | None, Any]:
+    """Return a record's kind, with its `Label`, `StepEnd` or `End`. No value is built."""
+    record = _parse("Outline", header)
+    kind = record.WhichOneof("kind")
+    if kind is None:
+        return None, None
+    content = getattr(record, kind)
+    if kind == "call":
+        return kind, Label(content.operator[:MAX_NAME], _site(content.site, MAX_NAME))
+    if len(content) > _MAX_MARK_BYTES:
+        raise WireError(f"the end of a step or a stream is over {_MAX_MARK_BYTES >> 20} MiB")
+    return kind, _parse("End" if kind == "end" else "StepEnd", content)
 
 
 def decode(header: Buffer, payload: Buffer) -> Call:
     """Return the call. Its tensors are views of `payload`."""
-    record = parse_header(header)
+    record = _parse("Record", header)
     if record.WhichOneof("kind") != "call":
         raise WireError("the record is not a call")
     source = record.call
@@ -65,7 +76,7 @@ def decode(header: Buffer, payload: Buffer) -> Call:
     buffers = [view[a:b] for a, b in pairwise(accumulate(source.buffers, initial=0))]
     call = Call(
         operator=source.operator,
-        site=decode_site(source),
+        site=_site(source.site),
         schema=source.schema,
         args=tuple(_value(item, buffers) for item in source.args),
         kwargs={item.name: _value(item.value, buffers) for item in source.kwargs},
@@ -80,6 +91,20 @@ def decode(header: Buffer, payload: Buffer) -> Call:
     if call.writes and max(call.writes) >= len(call.inputs):
         raise WireError("the call writes an argument that it does not have")
     return call
+
+
+def _parse(name: str, data: Buffer) -> Any:
+    from google.protobuf.message import DecodeError
+
+    try:
+        return message(name).FromString(bytes(data))
+    except (DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise WireError(f"a record's header is damaged or nested too deeply: {error}") from None
+
+
+def _site(site: Any, longest: int | None = None) -> Site:
+    api, module, source = site.api[:longest], site.module[:longest], site.source[:longest]
+    return Site(site.step, api, site.backward, module, source)
 
 
 def _text(text: str) -> str:
@@ -133,7 +158,9 @@ class _Encoder:
         out.requires_grad = tensor.requires_grad
 
 
-def _value(source: Any, buffers: list[memoryview]) -> Value:
+def _value(source: Any, buffers: list[memoryview], depth: int = 0) -> Value:
+    if depth > MAX_NESTING:
+        raise WireError(f"its lists are nested more than {MAX_NESTING} deep")
     match source.WhichOneof("kind"):
         case None:
             return None
@@ -144,9 +171,9 @@ def _value(source: Any, buffers: list[memoryview]) -> Value:
         case "symbol":
             return Symbol(source.symbol.kind, source.symbol.name)
         case "list":
-            return [_value(item, buffers) for item in source.list.items]
+            return [_value(item, buffers, depth + 1) for item in source.list.items]
         case "tuple":
-            return tuple(_value(item, buffers) for item in source.tuple.items)
+            return tuple(_value(item, buffers, depth + 1) for item in source.tuple.items)
         case kind:
             scalar: Value = getattr(source, kind)
             return scalar
@@ -157,6 +184,8 @@ def _tensor(source: Any, buffers: list[memoryview]) -> Tensor:
         raise WireError("a tensor names a buffer that the call does not have")
     if len(source.shape) != len(source.strides):
         raise WireError("a tensor's shape and strides differ in length")
+    if len(source.shape) > MAX_DIMENSIONS:
+        raise WireError(f"a tensor has more than {MAX_DIMENSIONS} dimensions")
     return Tensor(
         dtype=source.dtype,
         shape=tuple(source.shape),

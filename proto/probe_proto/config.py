@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import os
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,13 @@ def parse_choice(value: object, choices: Collection[str], name: str) -> str:
         if str(value).strip().lower() == choice.lower():
             return choice
     raise UsageError(f"{name} is {value!r}; choose from {', '.join(choices)}")
+
+
+def parse_count(value: object, name: str, lowest: int, highest: int) -> int:
+    text = str(value).strip()
+    if not re.fullmatch(r"\d{1,12}", text) or not lowest <= int(text) <= highest:
+        raise UsageError(f"{name} is {value!r}; give a number from {lowest} to {highest}")
+    return int(text)
 
 
 def suggestion(word: str, known: Collection[str]) -> str:

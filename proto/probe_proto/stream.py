@@ -29,8 +29,10 @@ def step_end(step: int, tally: Mapping[str, int]) -> list[Buffer]:
     return frame(message("Record")(step_end=mark).SerializeToString())
 
 
-def end(tally: Mapping[str, int], problem: str = "", withdrawn: bool = False) -> list[Buffer]:
-    mark = message("End")(tally=tally, problem=problem, withdrawn=withdrawn)
+def end(
+    tally: Mapping[str, int], problem: str = "", withdrawn: bool = False, may_return: bool = False
+) -> list[Buffer]:
+    mark = message("End")(tally=tally, problem=problem, withdrawn=withdrawn, may_return=may_return)
     return frame(message("Record")(end=mark).SerializeToString())
 
 
@@ -41,17 +43,29 @@ class Record:
     payload_size: int
     end: int  # The stream's offset after this record.
 
+    @property
+    def size(self) -> int:
+        return PREFIX.size + len(self.header) + self.payload_size
+
 
 class Reader:
     """Cuts a stream into records, however it arrives. Memory grows only as bytes really come."""
 
     def __init__(self, offset: int = 0, payload_limit: int = 1 << 63) -> None:
-        self._offset = offset
+        self.offset = offset
         self._payload_limit = payload_limit
         self._parts = [bytearray(), bytearray(), bytearray()]  # prefix, header, payload
         self._sizes = [PREFIX.size, 0, 0]
         self._part = 0
         self._missing = PREFIX.size
+
+    @property
+    def upcoming(self) -> int:
+        """The memory that the record under way will take. 0 until its sizes are known."""
+        if self._part == 0:
+            return 0
+        _, header, payload = self._sizes
+        return PREFIX.size + header + (payload if payload <= self._payload_limit else 0)
 
     def feed(self, chunk: Buffer) -> Iterator[Record]:
         """Yield the records that `chunk` completes."""
@@ -59,7 +73,7 @@ class Reader:
         while rest or not self._missing:
             piece, rest = rest[: self._missing], rest[self._missing :]
             self._missing -= len(piece)
-            self._offset += len(piece)
+            self.offset += len(piece)
             if self._part < 2 or self._sizes[2] <= self._payload_limit:
                 self._parts[self._part] += piece
             if not self._missing and (record := self._next_part()):
@@ -74,7 +88,7 @@ class Reader:
         elif self._part == 2:
             _, header, payload = self._parts
             kept = self._sizes[2] <= self._payload_limit
-            record = Record(header, payload if kept else None, self._sizes[2], self._offset)
+            record = Record(header, payload if kept else None, self._sizes[2], self.offset)
             self._parts = [bytearray(), bytearray(), bytearray()]
         self._part = (self._part + 1) % 3
         self._missing = self._sizes[self._part]

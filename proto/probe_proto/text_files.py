@@ -24,3 +24,11 @@ def read_text(path: Path) -> str:
         except UnicodeDecodeError:
             continue
     raise UsageError(f"{path} is not text; save it as UTF-8")
+
+
+def read_pem(path: Path) -> bytes:
+    """Read PEM without the indents and empty lines that pasting adds."""
+    lines = [line.strip() for line in read_text(path).splitlines()]
+    # The headers of a key that is encrypted in the old way must be followed by an empty line.
+    ends = ["\n\n" if line.startswith("DEK-Info:") else "\n" for line in lines]
+    return "".join(line + end for line, end in zip(lines, ends, strict=True) if line).encode()

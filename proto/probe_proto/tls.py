@@ -1,11 +1,12 @@
-"""Certificates and keys, checked before gRPC sees it.
+"""Certificates and keys, checked before gRPC sees them.
 
 gRPC reports an expired certificate much like a dead server, and a wrong key like a port in use.
 """
 
+import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from probe_proto.certificate_dates import date_of
 from probe_proto.errors import CertificateError
-from probe_proto.text_files import read_text
-from probe_proto.tls_folder import REMEDY, Side, require_files
+from probe_proto.revocation import Revocations
+from probe_proto.text_files import read_pem, read_text
+from probe_proto.tls_folder import REMEDY, RENEW, Side, require_files
 
+PASSWORD_VARIABLE = "PROBE_KEY_PASSWORD"
 _PURPOSES = {"client": ExtendedKeyUsageOID.CLIENT_AUTH, "server": ExtendedKeyUsageOID.SERVER_AUTH}
 
 
@@ -27,7 +31,8 @@ class Credentials:
 
     authorities: bytes
     chain: bytes
-    key: bytes
+    key: bytes = field(repr=False)
+    revocations: Revocations = field(compare=False)
 
 
 def load(folder: Path, side: Side) -> Credentials:
@@ -39,15 +44,15 @@ def load(folder: Path, side: Side) -> Credentials:
         authorities, chain = _certificates(authority_path), _certificates(chain_path)
         for certificate in chain:
             _check_dates(certificate, chain_path)
-        _check_dates(_find_authority(chain, authorities, chain_path), authority_path)
+        # msprobe's are self-signed, and then only the other side's ca.crt need hold them.
+        if not _signed(chain[0], chain[0]):
+            _check_dates(_find_authority(chain, authorities, chain_path), authority_path)
         _check_purpose(chain[0], side, chain_path)
         key = _private_key(folder / f"{side}.key", chain[0], chain_path)
-    return Credentials(_pem(authorities), _pem(chain), key)
-
-
-def _read_pem(path: Path) -> bytes:
-    lines = read_text(path).splitlines()
-    return "".join(f"{line.strip()}\n" for line in lines if line.strip()).encode()
+        revocations = Revocations(folder / "crl.pem", [*authorities, *chain[1:]])
+        if when := revocations.revoked(chain):
+            raise CertificateError(f"{chain_path} was revoked on {when}, says crl.pem; {RENEW}")
+    return Credentials(_pem(authorities), _pem(chain), key, revocations)
 
 
 def _pem(certificates: Sequence[x509.Certificate]) -> bytes:
@@ -55,21 +60,15 @@ def _pem(certificates: Sequence[x509.Certificate]) -> bytes:
 
 
 def _certificates(path: Path) -> list[x509.Certificate]:
+    pem = read_pem(path)
     try:
-        return x509.load_pem_x509_certificates(_read_pem(path))
+        return x509.load_pem_x509_certificates(pem)
     except (ValueError, x509.InvalidVersion):
         raise CertificateError(f"{path} is not a readable PEM certificate; {REMEDY}") from None
 
 
-def _validity(certificate: x509.Certificate) -> tuple[datetime, datetime]:
-    if hasattr(certificate, "not_valid_after_utc"):
-        return certificate.not_valid_before_utc, certificate.not_valid_after_utc
-    first, last = certificate.not_valid_before, certificate.not_valid_after  # before release 42
-    return first.replace(tzinfo=timezone.utc), last.replace(tzinfo=timezone.utc)
-
-
 def _check_dates(certificate: x509.Certificate, path: Path) -> None:
-    first, last = _validity(certificate)
+    first, last = date_of(certificate, "not_valid_before"), date_of(certificate, "not_valid_after")
     now = datetime.now(timezone.utc)
     if now > last:
         raise CertificateError(f"{path} expired on {last:%Y-%m-%d %H:%M} UTC; {REMEDY}")
@@ -86,7 +85,7 @@ def _find_authority(
     for link, parent in zip(chain, [*chain[1:], None], strict=True):
         signers = [item for item in authorities if item == link or _signed(link, item)]
         if signers:  # A renewed authority may stand beside its expired self.
-            return max(signers, key=lambda item: _validity(item)[1])
+            return max(signers, key=lambda item: date_of(item, "not_valid_after"))
         if parent is None or not _signed(link, parent):
             break
     raise CertificateError(f"{path} was not issued by {path.with_name('ca.crt')}; {REMEDY}")
@@ -109,17 +108,30 @@ def _check_purpose(certificate: x509.Certificate, side: Side, path: Path) -> Non
         raise CertificateError(f"{path} was not issued for use by a {side}; {REMEDY}")
 
 
+def _password(key: Path) -> bytes:
+    if file := os.environ.get(f"{PASSWORD_VARIABLE}_FILE"):
+        password = read_text(Path(file)).rstrip("\r\n")
+    else:
+        password = os.environ.get(PASSWORD_VARIABLE, "")
+    if not password:
+        raise CertificateError(
+            f"{key} is encrypted; put its password in {PASSWORD_VARIABLE}, or in a file whose "
+            f"absolute path is in {PASSWORD_VARIABLE}_FILE"
+        )
+    return os.fsencode(password)
+
+
 def _private_key(path: Path, certificate: x509.Certificate, certificate_path: Path) -> bytes:
+    pem = read_pem(path)
+    password = _password(path) if b"ENCRYPTED" in pem else None
     try:
-        pem = _read_pem(path)
-        if b"ENCRYPTED" in pem:
-            raise CertificateError(
-                f"{path} is encrypted; decrypt it with `openssl pkey -in {path.name} -out NEW`"
-            )
-        key = serialization.load_pem_private_key(pem, password=None)
-    except CertificateError:
-        raise
+        key = serialization.load_pem_private_key(pem, password)
     except (TypeError, UnsupportedAlgorithm, ValueError):
+        if password:
+            raise CertificateError(
+                f"the password does not open {path}; correct it, or decrypt the key with "
+                f"`openssl pkey -in {path.name} -out NEW`"
+            ) from None
         raise CertificateError(f"{path} is not a readable PEM private key; {REMEDY}") from None
     public = (serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo)
     if key.public_key().public_bytes(*public) != certificate.public_key().public_bytes(*public):

@@ -7,6 +7,7 @@ from probe_proto.errors import UsageError
 
 Side = Literal["client", "server"]
 REMEDY = "make a new set with `probe certs DIR` and give both sides their files from it"
+RENEW = f"ask its authority for a new one, or {REMEDY}"
 
 
 def require_files(folder: Path, side: Side) -> None:
@@ -15,7 +16,9 @@ def require_files(folder: Path, side: Side) -> None:
         raise UsageError(f"the TLS folder {folder} does not exist; make it with `probe certs`")
     for name in ("ca.crt", f"{side}.crt", f"{side}.key"):
         if not (folder / name).is_file():
+            other = "server" if side == "client" else "client"
+            self_signed = f", or if {other}.crt is self-signed, copy it to ca.crt"
             raise UsageError(
                 f"{folder / name} is missing: the {side} needs ca.crt, {side}.crt and {side}.key, "
-                f"since both sides verify each other; {REMEDY}"
+                f"since both sides verify each other; {REMEDY}{self_signed * (name == 'ca.crt')}"
             )

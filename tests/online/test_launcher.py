@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.processes import BIN, ENVIRONMENT, notices, run, script, wait_for
+from tests.processes import BIN, ENVIRONMENT, first_on_path, notices, run, script, wait_for
 
 
 def test_output_and_results_are_the_jobs_own(shared_server, job):
@@ -20,7 +20,7 @@ def test_output_and_results_are_the_jobs_own(shared_server, job):
     [("sys.exit(7)", 7, 0), ("1 / 0", 1, 0), ("os.kill(os.getpid(), 9)", -9, 3)],
 )
 def test_however_the_job_ends_the_server_hears_of_it(serve, job, ending, status, verdict):
-    server = serve("--rank-list", 0)
+    server = serve("--rank-list", 0, "--rank-seconds", 2)
     process = server.launch("--", sys.executable, job("train(1)", ending))
     assert (process.returncode, server.wait()) == (status, verdict)
     assert server.summary["counts"]["pass"] > 10
@@ -109,7 +109,7 @@ def test_a_shell_script_and_the_users_own_sitecustomize(serve, job, tmp_path):
     script(tmp_path, "print('customised')", "sitecustomize.py")
     server = serve("--rank-list", 0)
     shell = f"cd /; {sys.executable} {job('train(1)')}"
-    process = server.launch("--", "sh", "-c", shell, env={"PYTHONPATH": str(tmp_path)})
+    process = server.launch("--", "sh", "-c", shell, env=first_on_path(tmp_path))
     assert process.stdout.splitlines()[-1] == "customised" and server.wait() == 0
 
 
@@ -143,6 +143,6 @@ def test_the_oldest_protobuf_grpc_and_cryptography(shared_server, job):
     if not os.path.isdir(oldest):
         pytest.skip("scripts/test installs the oldest releases, on Python 3.10 and 3.11")
     path = job("train(2)", "import google.protobuf", "print(google.protobuf.__version__)")
-    process, results = shared_server.check(path, "--coverage", "all", env={"PYTHONPATH": oldest})
+    process, results = shared_server.check(path, "--coverage", "all", env=first_on_path(oldest))
     assert (process.stdout, process.stderr) == ("3.20.3\n", "")
     assert results.summary["gaps"] == [] and results.summary["counts"]["pass"] > 50

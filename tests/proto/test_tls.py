@@ -57,7 +57,7 @@ def test_an_encrypted_key_gets_the_remedy(folder):
     locked = serialization.BestAvailableEncryption(b"secret")
     pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, locked)
     (folder / "client.key").write_bytes(pem)
-    with pytest.raises(CertificateError, match="encrypted; decrypt it"):
+    with pytest.raises(CertificateError, match="encrypted; put its password in PROBE_KEY_PASSWORD"):
         tls_files.load(folder, "client")
 
 

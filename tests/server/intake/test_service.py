@@ -1,69 +1,15 @@
 """The server, driven through its gRPC contract."""
 
 import os
-import queue
 import signal
-import uuid
 
 import grpc
 import pytest
-import torch
 
-from benchmarks.scorecard.recorder import record
-from probe_proto import codec, stream
-from probe_proto import tls as tls_files
+from probe_proto import stream
 from probe_proto.call import Call, Site, Tensor
-from probe_proto.messages import METHOD, SERVICE, VERSION, message
 from tests.processes import children, wait_for
-
-
-class Connection:
-    def __init__(self, server, anonymous=False, **hello):
-        keys = tls_files.load(server.tls, "client")
-        own = () if anonymous else (keys.key, keys.chain)
-        secrets = grpc.ssl_channel_credentials(keys.authorities, *own)
-        self._channel = grpc.secure_channel(
-            server.address, secrets, [("grpc.enable_http_proxy", 0)]
-        )
-        self._uploads = queue.Queue()
-        hello = {"version": VERSION, "job": "job", "start": uuid.uuid4().hex, **hello}
-        self._uploads.put(message("Upload")(hello=message("Hello")(**hello)))
-        check = self._channel.stream_stream(
-            f"/{SERVICE}/{METHOD}", message("Upload").SerializeToString, message("Ack").FromString
-        )
-        self.acks = check(iter(self._uploads.get, None), timeout=120)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self._uploads.put(None)
-        self._channel.close()
-
-    def send(self, data):
-        self._uploads.put(message("Upload")(chunk=data))
-
-    def await_offset(self, offset):
-        assert any(ack.offset >= offset for ack in self.acks)
-
-
-def framed(call):
-    return b"".join(stream.frame(*codec.encode(call)))
-
-
-def ending(taken, **more):
-    return b"".join(stream.end({"taken": taken, **more}))
-
-
-@pytest.fixture(scope="module")
-def call():
-    return framed(record(lambda: torch.ones(3))[0])
-
-
-def deliver(server, data, **hello):
-    with Connection(server, **hello) as connection:
-        connection.send(data)
-        connection.await_offset(len(data))
+from tests.wire import Connection, deliver, ending, framed
 
 
 def test_a_cut_connection_resumes_with_no_call_twice(serve, call):
@@ -73,8 +19,8 @@ def test_a_cut_connection_resumes_with_no_call_twice(serve, call):
         first.await_offset(2 * len(call))
     with Connection(server, start="same") as second:
         assert next(second.acks).offset == 2 * len(call)
-        second.send(data[2 * len(call) :])
-        second.await_offset(len(data))
+        second.send(data[2 * len(call) :], 2 * len(call))
+        second.finish(len(data))
     assert server.wait() == 0 and len(server.details()) == 5
     assert server.summary["bytes_received"] == len(data)
 
@@ -114,7 +60,7 @@ def test_an_earlier_runs_results_are_kept(serve, call, tmp_path):
 @pytest.mark.parametrize(
     ("options", "data", "code"),
     [
-        ({"anonymous": True}, b"", grpc.StatusCode.UNAVAILABLE),
+        ({"own": ()}, b"", grpc.StatusCode.UNAVAILABLE),
         ({"version": 99}, b"", grpc.StatusCode.FAILED_PRECONDITION),
         ({"job": "garbled"}, stream.frame(b"\xff\xff")[0], grpc.StatusCode.INVALID_ARGUMENT),
     ],
@@ -130,18 +76,16 @@ def test_refusals(shared_server, options, data, code):
 
 
 def test_a_bad_call_or_a_dead_worker_costs_one_skip(serve, call):
-    server = serve("--rank-list", 0)
+    server = serve("--rank-list", 0, "--metrics-port", 0)
     (worker,) = children(server.process.pid)
     os.kill(worker, signal.SIGSTOP)
     misfit = Call("aten.neg.default", Site(), args=(Tensor("float32", (9,), (1,), b"1234"),))
     data = call + framed(misfit) + call + ending(3)
     with Connection(server) as connection:
         connection.send(data)
-        wait_for(
-            lambda: (server.folder / "summary.json").exists() and server.summary["bytes_received"]
-        )
+        wait_for(lambda: server.metrics()["probe_queued_calls"] == 3)
         os.kill(worker, signal.SIGKILL)
-        connection.await_offset(len(data))
+        connection.finish(len(data))
     assert server.wait() == 0
     crashed, unread, good = server.details()
     assert "crashed" in crashed["Message"] and "do not fill" in unread["Message"]

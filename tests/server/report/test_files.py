@@ -3,6 +3,7 @@ import pytest
 from probe_proto.call import Site
 from probe_server.report.ledger import Ledger, Start
 from probe_server.report.rank_files import RankFiles
+from probe_server.report.store import Shelf, Store
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
 from tests.processes import Results
 
@@ -12,23 +13,39 @@ PASS, SKIP, WARNING, ERROR = (
 
 
 @pytest.fixture
-def files(tmp_path):
-    files = RankFiles(tmp_path, "20260101000000", 0, three_way=True)
-    yield files
-    files.close()
+def store(tmp_path):
+    store = Store(tmp_path)
+    yield store
+    store.close()
 
 
-def test_an_api_gets_the_worst_verdict_when_its_step_ends(files, tmp_path):
+@pytest.fixture
+def files(store):
+    return RankFiles(Shelf(store, "."), "20260101000000", 0, three_way=True)
+
+
+@pytest.fixture
+def written(store):
+    """Return a function that writes what is staged, and returns the results."""
+
+    def write():
+        store.write(store.take())
+        return Results(store.root)
+
+    return write
+
+
+def test_an_api_gets_the_worst_verdict_when_its_step_ends(files, written):
     files.add("s", "aten.a.default", Site(3, "Torch.f.0"), [PASS, SKIP])
     files.add("s", "aten.b.default", Site(3, "Torch.f.0", backward=True), [ERROR])
     files.add("s", "aten.c.default", Site(3, "Torch.f.0", backward=True), [WARNING])
-    results = Results(tmp_path)
+    results = written()
     assert [row["API Name"].removeprefix("Torch.f.0.") for row in results.details()] == [
         "forward.output.0", "forward.output.1", "backward.output.0", "backward.output.1"
     ]  # fmt: skip
     assert results.results() == []
     files.end_step("s")
-    (row,) = results.results()
+    (row,) = written().results()
     assert list(row.values())[:5] == [
         "Torch.f.0", "SKIP", "error",
         "forward, aten.a.default: skip | backward, aten.b.default: error", "3",
@@ -44,26 +61,24 @@ def test_an_api_gets_the_worst_verdict_when_its_step_ends(files, tmp_path):
         ("api_precision_compare_details", "api_precision_compare/*_details_*"),
     ],
 )
-def test_msprobes_columns_come_first(files, tmp_path, cases, ours, sample):
+def test_msprobes_columns_come_first(files, written, cases, ours, sample):
     (theirs,) = (cases.parent / "samples" / "msprobe-26.2.0").glob(sample)
     header = theirs.read_bytes().partition(b"\r\n")[0]
-    assert next(tmp_path.glob(f"{ours}_*")).read_bytes().startswith(header + b",Step,Module,Source")
+    (path,) = written().folder.glob(f"{ours}_*")
+    assert path.read_bytes().startswith(header + b",Step,Module,Source")
 
 
-def test_three_way_rows(files, tmp_path):
+def test_three_way_rows(files, written):
     verdict = ThreeWay(Status.ERROR, "双千指标法", {"双千指标": 0.5})
     files.add("s", "aten.a.default", Site(api="Torch.f.0"), [Row(Status.PASS, three_way=verdict)])
     files.end_step("s")
-    (detail,) = Results(tmp_path).table("api_precision_compare_details")
+    (detail,) = written().table("api_precision_compare_details")
     assert (detail["双千指标"], detail["比对结果"], detail["比对算法"]) == (
         "0.5",
         "error",
         "双千指标法",
     )
-    assert (
-        Results(tmp_path).table("api_precision_compare_result")[0]["Forward Test Success"]
-        == "error"
-    )
+    assert written().table("api_precision_compare_result")[0]["Forward Test Success"] == "error"
 
 
 def test_a_finding_shows_its_first_error_and_counts_its_warnings():
@@ -81,3 +96,12 @@ def test_only_skips_are_no_success():
     ledger = Ledger()
     ledger.add(Start(0, ""), "npu.a.default", Site(), [SKIP])
     assert ledger.exit_status == 3
+
+
+@pytest.mark.parametrize("name", ["=1+1", " @SUM(A1)", "-2", "\uff1d1", "\t=1", "a\r\n=1,2"])
+def test_a_name_from_the_wire_stays_text(files, written, name):
+    files.add("s", name, Site(0, name, module=name, source=name), [Row(Status.ERROR, name)])
+    files.end_step("s")
+    (detail,), (result,) = written().details(), written().results()
+    cells = [cell.lstrip() for cell in (*detail.values(), *result.values())]
+    assert not any(cell.startswith(tuple("=+-@\uff1d")) or "\n" in cell for cell in cells)

@@ -1,0 +1,82 @@
+"""A TLS handshake outside gRPC, to see the server's certificate and how it answers ours."""
+
+import os
+import socket
+import ssl
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.x509.oid import NameOID
+
+from probe_agent.ring import nameless_file
+from probe_proto.address import Address
+from probe_proto.tls import Credentials
+
+TIMEOUT_SECONDS = 3.0
+
+
+class Distrusted(Exception):
+    """ca.crt vouches for the server's certificate, and yet it will not do."""
+
+
+@contextmanager
+def connect(
+    server: Address, credentials: Credentials | None, check_name: bool = False
+) -> Iterator[ssl.SSLSocket]:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = check_name
+    context.set_alpn_protocols(["h2"])
+    if credentials:
+        context.load_verify_locations(cadata=credentials.authorities.decode())
+        _load_own(context, credentials)
+    with (
+        socket.create_connection((server.host, server.port), TIMEOUT_SECONDS) as plain,
+        context.wrap_socket(plain, server_hostname=server.host) as secure,
+    ):
+        yield secure
+
+
+def trusted_name(secure: ssl.SSLSocket, server: Address, credentials: Credentials) -> str | None:
+    """Return the name to expect of a certificate without alternative names, else None.
+
+    Raises Distrusted. Such a certificate must be for the host, or be in ca.crt itself: any other
+    could as well be a client's.
+    """
+    with warnings.catch_warnings():  # The library's remarks on old certificates are not the job's.
+        warnings.simplefilter("ignore")
+        certificate = x509.load_der_x509_certificate(secure.getpeercert(binary_form=True) or b"")
+        if when := credentials.revocations.revoked([certificate]):
+            raise Distrusted(
+                f"the certificate of {server} was revoked on {when}, says crl.pem; give the server "
+                "a new one"
+            )
+        if any(isinstance(e.value, x509.SubjectAlternativeName) for e in certificate.extensions):
+            return None
+        names = [
+            str(n.value) for n in certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+        ]
+    pinned = certificate.public_bytes(serialization.Encoding.PEM) in credentials.authorities
+    if names and (pinned or names[0] == server.host):
+        return names[0]
+    pin = "append the server's server.crt to ca.crt here, or " if names else ""
+    raise Distrusted(
+        f"the certificate of {server} does not name that host; {pin}make a new set with "
+        f"`probe certs DIR --host {server.host}`"
+    )
+
+
+def _load_own(context: ssl.SSLContext, credentials: Credentials) -> None:
+    """`ssl` reads keys only from files, so it gets one whose password nothing else knows."""
+    password = os.urandom(32).hex().encode()
+    locked = serialization.load_pem_private_key(credentials.key, None).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(password),
+    )
+    with open(nameless_file(), "wb") as file:
+        file.write(locked + credentials.chain)
+        file.flush()
+        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=password)

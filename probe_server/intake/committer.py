@@ -1,0 +1,53 @@
+"""Gets what was staged onto the disk, and only then lets anyone say so."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+
+from probe_server.report.store import Store
+
+# Each batch costs a few syncs, whatever its size.
+_GATHER_SECONDS = 0.05
+_MOST_STAGED_BYTES = 64 << 20
+
+
+class Committer:
+    def __init__(self, store: Store) -> None:
+        self.failure: BaseException | None = None
+        self._store = store
+        self._after: dict[Hashable, Callable[[], None]] = {}
+        self._writing = asyncio.Lock()
+        # Its own thread, which a shared folder that hangs cannot occupy.
+        self._thread = ThreadPoolExecutor(1)
+
+    def after(self, key: Hashable, action: Callable[[], None]) -> None:
+        """Run `action` once all that is staged now is on disk. It replaces one of the same key."""
+        self._after[key] = action
+
+    def fail(self, error: BaseException) -> None:
+        """Stop the server. What is staged may be half done, so it is never written."""
+        self.failure = self.failure or error
+
+    async def run(self) -> None:
+        while not self.failure:
+            await asyncio.shield(self.commit())
+            await asyncio.sleep(_GATHER_SECONDS)
+
+    async def keep_pace(self) -> None:
+        """Wait if the disk has fallen behind."""
+        if self._store.staged.size > _MOST_STAGED_BYTES:
+            await asyncio.shield(self.commit())
+
+    async def commit(self) -> None:
+        async with self._writing:
+            if self.failure:
+                return
+            try:
+                actions, self._after = self._after, {}
+                if batch := self._store.take():
+                    loop = asyncio.get_running_loop()
+                    await loop.run_in_executor(self._thread, self._store.write, batch)
+                for action in actions.values():
+                    action()
+            except Exception as error:
+                self.fail(error)

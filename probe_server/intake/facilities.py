@@ -1,0 +1,27 @@
+"""What all jobs and streams of one server share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from probe_server.intake.api_filter import ApiFilter
+from probe_server.intake.budget import Budget
+from probe_server.intake.committer import Committer
+from probe_server.intake.limits import Limits
+from probe_server.intake.pool import Pool
+from probe_server.report.store import Store
+from probe_server.report.terminal import Terminal
+from probe_server.verdict.outcome import Method
+
+
+@dataclass
+class Facilities:
+    limits: Limits
+    method: Method
+    api_filter: ApiFilter
+    store: Store
+    committer: Committer
+    pool: Pool
+    budget: Budget
+    screen: Terminal
+    # Since the server started, for its metrics: each verdict, `bytes` and `refusals`.
+    totals: Counter[str] = field(default_factory=Counter)
