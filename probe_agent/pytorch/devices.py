@@ -3,10 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import Any
 
 import torch
+
+from probe_agent.interruptions import on_the_jobs_behalf
 
 _FIRST_CHIP_WITH_HF32 = 220  # Ascend 910B1, among torch_npu's SoC versions.
 _KEEP_DTYPE, _ALLOW_FP32_DOWN_PRECISION, _USE_FP16, _USE_HF32 = range(4)  # aclCubeMathType
@@ -44,12 +45,15 @@ def wait_for(places: Iterable[torch.device]) -> None:
     for place in places:
         current_stream = getattr(getattr(torch, place.type, None), "current_stream", None)
         if place.type != "cpu" and current_stream is not None:
-            _for_the_job(current_stream(place).synchronize, sys._getframe())
+            on_the_jobs_behalf(current_stream(place).synchronize)
 
 
-def _for_the_job(action: Callable[[], object], interrupted: FrameType) -> None:
-    """Holding the caller's frame, as a signal handler does, satisfies `pass_on_if_the_jobs`."""
-    action()
+def on_side_stream(device_type: str) -> bool:
+    module = getattr(torch, device_type, None)
+    default_stream = getattr(module, "default_stream", None)
+    return module is not None and bool(
+        default_stream and module.current_stream() != default_stream()
+    )
 
 
 def _backend(path: str) -> Any:

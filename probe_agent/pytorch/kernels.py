@@ -50,7 +50,7 @@ class Kernels:
         if not self._checks(device_type, tensors, backward or bool(place.module)):
             self._checker.count(Fate.ON_HOST)
             return None
-        if operator.collective or (operator.name == "aten.copy_.default" and any(args[2:])):
+        if _writes_in_background(operator, args, device_type):
             self._note_busy(tensors)
         site = Site(self._checker.step, api, backward, place.module, place.source)
         take = partial(self._take, site, place.modules, device_type)
@@ -105,10 +105,15 @@ class Kernels:
         return not self._used_accelerator and (self._trains_on_host or not self._has_accelerator)
 
     def _note_busy(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Collectives and non-blocking copies go on writing after they return."""
         if len(self._busy_storages) > _MAX_BUSY_STORAGES:
             self._busy_storages.clear()
         self._busy_storages.update(storage_key(t) for t in tensors if t.layout == torch.strided)
+
+
+def _writes_in_background(operator: Operator, args: Sequence[Any], device_type: str) -> bool:
+    non_blocking = operator.name == "aten.copy_.default" and any(args[2:])
+    on_side_stream = bool(operator.written) and devices.on_side_stream(device_type)
+    return operator.collective or non_blocking or on_side_stream
 
 
 def _device_type(tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> str:

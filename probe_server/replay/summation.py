@@ -94,7 +94,14 @@ def of_linear(
         scalars = {key: coefficient(arguments[key]) for key in _COEFFICIENTS if key in arguments}
         return list(leaves(run(changed.replaced(**scalars))))
 
-    squares = on(lambda t: t.abs().square().nan_to_num(0, 0, 0).to(t.dtype), lambda c: abs(c) ** 2)
+    # A factor that is cut to one of float16's subnormals errs as much as its smallest normal.
+    least = 2.0**-14 if arithmetic.flags.get(f"{kind.unit}_fp32") == "fp16" else 0.0
+
+    def squared(tensor: torch.Tensor) -> torch.Tensor:
+        size = tensor.abs().clamp(min=least) * (tensor != 0) if least else tensor.abs()
+        return size.square().nan_to_num(0, 0, 0).to(tensor.dtype)
+
+    squares = on(squared, lambda c: abs(c) ** 2)
     lengths: list[Any]
     if kind.length:
         lengths = [torch.as_tensor(kind.length(arguments), dtype=torch.float64)] * len(results)

@@ -103,6 +103,7 @@ class Examination:
         if self._replay.precision.get("saturation") == "true" and dtype.is_floating_point:
             largest = formats.number_format(dtype).largest
             expected = torch.where(actual.isinf(), expected, expected.clamp(-largest, largest))
+            expected = expected.masked_fill(expected.isnan() & (actual == 0), 0)
         before = None if self._replay.rule.invariant else formats.converted(output.before)
         comparison = Comparison(actual, expected.to(actual.dtype), dtype, before)
         if self._exact or not formats.is_inexact(dtype):

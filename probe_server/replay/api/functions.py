@@ -1,6 +1,7 @@
 """Calls a PyTorch function by its name from the wire, with arguments that are fit for the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ import torch
 from probe_proto import torch_apis
 from probe_proto.call import Call
 from probe_server.replay import operands
-from probe_server.replay.api import attention
 from probe_server.replay.rule import NotJudged
+from probe_server.replay.rules.attention import plain_attention
 from probe_server.replay.schemas import Arguments
 
 Function = Callable[[Arguments], Any]
@@ -20,7 +21,7 @@ def bind(call: Call) -> tuple[Function, Arguments]:
     if (function := torch_apis.resolve(call.operator)) is None:
         raise NotJudged("it is not an API that the server replays")
     if function is torch.nn.functional.scaled_dot_product_attention:
-        function = attention.attention
+        function = plain_attention
     positions = [f"#{at}" for at in range(len(call.args))]
     keywords = list(call.kwargs)
     if not all(keyword.isidentifier() for keyword in keywords):
@@ -38,9 +39,20 @@ def bind(call: Call) -> tuple[Function, Arguments]:
         keywords = [key for key in given if key not in positions]
 
     def run(arguments: Arguments) -> Any:
-        with attention.substituted():
+        with _with_plain_attention():
             return function(
                 *(arguments[key] for key in positions), **{k: arguments[k] for k in keywords}
             )
 
     return run, given
+
+
+@contextmanager
+def _with_plain_attention() -> Iterator[None]:
+    """Multi-head attention must not reach the CPU's fused kernel either."""
+    names, name = vars(torch.nn.functional), "scaled_dot_product_attention"
+    fused, names[name] = names[name], plain_attention
+    try:
+        yield
+    finally:
+        names[name] = fused

@@ -92,6 +92,35 @@ def _backward(a: Arguments) -> list[Any]:
     return [*outputs, None if bias is None else grad_scores.sum_to_size(bias.shape)]
 
 
+def plain_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """It normalises last, so that its derivative cancels in the same places as a fused kernel's."""
+    if dropout_p:
+        raise NotJudged("its dropout mask is made inside the call and is not returned")
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = torch.where(attn_mask, scores, -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    if is_causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+    peak = scores.detach().amax(-1, keepdim=True)
+    blind = peak == -math.inf  # A row that sees no key gives zeros.
+    weights = (scores - peak.masked_fill(blind, 0)).exp()
+    return weights @ value / weights.sum(-1, keepdim=True).masked_fill(blind, 1)
+
+
 _KERNELS = [
     f"_scaled_dot_product_{kernel}"
     for kernel in (
@@ -101,6 +130,8 @@ _KERNELS = [
 ]  # fmt: skip
 
 RULES = [
+    # An NPU shows this composite whole in inference mode.
+    ("scaled_dot_product_attention", Rule(reference=lambda a: plain_attention(**a))),
     *each(" ".join(_KERNELS), Rule(prepare=_without_dropout, reference=_forward)),
     *each(
         " ".join(f"{kernel}_backward" for kernel in _KERNELS),

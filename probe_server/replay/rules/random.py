@@ -104,6 +104,12 @@ def _dropout(a: Arguments) -> list[Any]:
     return [a.input * mask * (0.0 if a.p == 1 else 1 / (1 - a.p)), _coin(1 - a.p, shape)]
 
 
+def _unmasked_dropout(a: Arguments) -> Any:
+    if a.train and a.p:
+        raise NotJudged("its dropout mask is not returned")
+    return a.input
+
+
 def _rrelu(a: Arguments) -> list[Any]:
     """The slopes that it drew come back in `noise`. Those out of range are not believed."""
     slope: Any = (a.lower + a.upper) / 2
@@ -164,6 +170,8 @@ RULES = [
             invariant=lambda a, outputs: [outputs[0].sort().values],
         ),
     ),
+    # An NPU shows this composite whole in inference mode.
+    ("dropout", Rule(exact=always, reference=_unmasked_dropout)),
     ("native_dropout", Rule(prepare=_observing, reference=_dropout)),
     (
         "rrelu_with_noise",

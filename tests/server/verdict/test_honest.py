@@ -210,3 +210,25 @@ def test_an_embedding_gradient_that_is_scaled_by_frequency(verdict):
 def test_a_factor_that_rounds_to_one_is_no_truncation(verdict):
     x = torch.randn(4096).bfloat16()
     assert verdict(aten.mul.Tensor, x, 1.003, kernel=lambda x, _: x.clone()).status == "pass"
+
+
+def test_saturation_gives_zero_for_a_nan(verdict):
+    x, kernel = torch.tensor([4.0, -1.0]), lambda x: x.sqrt().nan_to_num()
+    for flags, status in (({"saturation": "true"}, "pass"), ({}, "error")):
+        assert verdict(aten.sqrt.default, x, kernel=kernel, flags=flags).status == status
+
+
+def test_float16_factors_may_be_subnormal(verdict):
+    a, b = torch.randn(32, 64) * 1e-7, torch.randn(64, 32)
+    kernel = lambda a, b: a.half().float() @ b.half().float()  # noqa: E731
+    for kind, status in (("fp16", "pass"), ("hf32", "error")):
+        flags = {"matmul_fp32": kind}
+        assert verdict(aten.mm.default, a, b, kernel=kernel, flags=flags).status == status
+
+
+def test_the_composites_that_an_npu_shows_whole(verdict):
+    x, attention = torch.randn(1, 2, 8, 8), aten.scaled_dot_product_attention.default
+    with torch.inference_mode():
+        assert verdict(attention, x, x, x, is_causal=True).status == "pass"
+        assert verdict(attention, x, x, x, kernel=lambda x, *_: x.clone()).status == "error"
+        assert verdict(aten.dropout.default, x, 0.5, False).status == "pass"
