@@ -1,0 +1,55 @@
+"""The files of a tensor dump. They are loaded as weights only, and from inside its folder only."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from probe_server.dumps.elements import BadEntry, TensorRecord
+
+if TYPE_CHECKING:
+    import torch
+
+
+def tensor_path(folder: Path, name: str) -> Path:
+    """Raises BadEntry unless `name` is a file under the dump, with all links followed."""
+    try:
+        path = (folder / name).resolve()
+        if not path.is_relative_to(folder.parent.resolve()):
+            raise BadEntry(f"the tensor file {name} lies outside the dump's folder")
+        if not path.is_file():
+            raise BadEntry(f"the tensor file {name} is not in {folder}")
+    except BadEntry:
+        raise
+    except (OSError, ValueError, RuntimeError):
+        raise BadEntry(f"{name[:200]!r} is not the name of a file") from None
+    return path
+
+
+def load_tensor(folder: Path, record: TensorRecord) -> torch.Tensor:
+    """Return the dense CPU tensor that `record` names, from `.pt` or `.npy`. Raises BadEntry."""
+    import torch
+
+    if record.file is None:
+        raise BadEntry("the dump holds only the statistics of a tensor")
+    path = tensor_path(folder, record.file)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if path.suffix == ".npy":
+                import numpy
+
+                tensor = torch.from_numpy(numpy.load(path, allow_pickle=False))
+            else:
+                tensor = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged archive can fail in any way.
+        raise BadEntry(
+            f"the tensor file {record.file} is damaged, or holds more than a tensor "
+            f"({type(error).__name__})"
+        ) from None
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        raise BadEntry(f"the tensor file {record.file} holds no dense tensor")
+    if tensor.is_nested or tuple(tensor.shape) != record.shape:
+        raise BadEntry(f"the tensor file {record.file} has not the shape {list(record.shape)}")
+    return tensor.detach()
