@@ -1,0 +1,114 @@
+"""What was checked, what was not, and why."""
+
+from probe_server.report.page import wording
+from probe_server.report.page.details import ERROR, PASS, SKIP, WARNING, plain
+from probe_server.report.page.digest import NOTHING, Digest, Operator
+from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
+from probe_server.report.page.step_chart import percent
+from probe_server.report.page.summary import Summary
+from probe_server.report.page.wording import cut, several
+
+_MEANINGS = {
+    "pass": ("Passed", "within what rounding explains"),
+    "warning": ("Warning", "further off than usual, but an honest kernel could be"),
+    "error": ("Error", "no honest kernel gives this"),
+    "skip": ("Skipped", "received, but could not be checked"),
+    "not_sampled": ("Not sampled", "seen, but not chosen for checking"),
+    "lost": ("Lost", "chosen, but never checked"),
+}
+_OPEN_REASONS = 4
+_MAX_REASONS = 100
+_MAX_OPERATORS = 300
+
+
+def render(summary: Summary, digest: Digest) -> Html:
+    steps = [span for start in summary.starts for span in start.steps]
+    ranks = {start.rank for start in summary.starts}
+    frameworks = sorted({start.framework for start in summary.starts} - {""})
+    uneven = len({tuple(start.steps) for start in summary.starts}) > 1
+    idle = summary.counts["not_computing"]
+    sampled = wording.ranges(steps) + ", though not each on every rank" * uneven
+    scope = [
+        ("Steps", f"{sampled}. Calls in other steps were not seen." if steps else None),
+        ("Ranks", wording.numbers(ranks)),
+        ("Framework", cut(", ".join(frameworks))),
+        (
+            "Left aside",
+            f"{several(idle, 'call')} with nothing to compute, such as views" * (idle > 0),
+        ),
+    ]
+    lines = [_line(name, summary) for name in _MEANINGS if summary.counts[name]]
+    return tag(
+        "section",
+        tag("h2", "Coverage"),
+        tag(
+            "div.panel",
+            _bar(summary),
+            tag("ul.account", *lines) if lines else note("No call that computes was seen."),
+            facts(scope),
+            _operators(digest),
+        ),
+        id="coverage",
+    )
+
+
+def _bar(summary: Summary) -> Html | None:
+    if not (total := sum(summary.counts[name] for name in _MEANINGS)):
+        return None
+    # A few errors among a million calls still get a sliver.
+    widths = {n: max(summary.counts[n] / total, 0.006) for n in _MEANINGS if summary.counts[n]}
+    x, whole, parts = 0.0, sum(widths.values()), []
+    for name, width in widths.items():
+        parts.append(tag(f"rect.{name}", x=percent(x), width=percent(width / whole), height=10))
+        x += width / whole
+    return join(
+        tag("h4", f"{summary.checked:,} of {several(total, 'call')} checked"),
+        tag("svg.bar", *parts, width="100%", height=10, aria_hidden="true"),
+    )
+
+
+def _line(name: str, summary: Summary) -> Html:
+    title, meaning = _MEANINGS[name]
+    reasons = sorted(summary.reasons.get(name, {}).items(), key=lambda pair: -pair[1])
+    lines = [
+        tag("div.reason", tag("span.figure", f"{calls:,}"), tag("span", cut(reason, 400)))
+        for reason, calls in reasons[:_MAX_REASONS]
+    ]
+    if (left_out := len(reasons) - len(lines)) > 0:
+        lines.append(note(f"{left_out:,} more are left out here; see summary.json."))
+    rest = lines[_OPEN_REASONS:]
+    return tag(
+        "li",
+        tag("strong.figure", f"{summary.counts[name]:,}"),
+        tag(
+            "div",
+            tag(f"span.key.{name}", title),
+            tag("span.note", f" {meaning}"),
+            *lines[:_OPEN_REASONS],
+            folded(several(len(reasons) - _OPEN_REASONS, "more reason"), *rest) if rest else None,
+        ),
+    )
+
+
+def _operators(digest: Digest) -> Html | None:
+    if not digest.operators:
+        return None
+
+    def urgency(pair: tuple[str, Operator]) -> tuple[int, int, int, str]:
+        name, operator = pair
+        return -operator.outputs[ERROR], -operator.outputs[WARNING], -operator.outputs[SKIP], name
+
+    rows = [
+        (
+            code(cut(plain(name))),
+            *(f"{operator.outputs[severity]:,}" for severity in (ERROR, WARNING, SKIP, PASS)),
+            wording.ratio(max(operator.series.values(), default=NOTHING)[1]),
+        )
+        for name, operator in sorted(digest.operators.items(), key=urgency)[:_MAX_OPERATORS]
+    ]
+    rest = len(digest.operators) - len(rows)
+    return folded(
+        "Outputs by operator",
+        table(("Operator", "Error", "Warning", "Skip", "Pass", "Error/Allowed"), rows, figures=5),
+        note("Further operators are left out here; see the details files.") if rest else None,
+    )

@@ -1,0 +1,116 @@
+"""Any number of detail rows, boiled down to a bounded size."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from probe_server.report.page.details import WARNING, Output
+
+MAX_STEP_BINS = 128
+MAX_OPERATORS = 1000
+MAX_GROUPS = (3000, 500, 500, 1000)  # By severity, so that passes never crowd out an error.
+OTHER_OPERATORS = "(other operators)"
+
+Worst = tuple[int, float]  # Severity first, and then error over allowance.
+Series = dict[int, Worst]  # By bin of steps.
+NOTHING: Worst = (-1, -1.0)
+
+
+@dataclass
+class Group:
+    """The outputs that share a verdict, an operator, a module and a source line."""
+
+    worst: Output
+    first_step: int
+    last_step: int
+    count: int = 0
+
+
+@dataclass
+class Operator:
+    outputs: list[int] = field(default_factory=lambda: [0, 0, 0, 0])  # By severity.
+    series: Series = field(default_factory=dict)
+
+
+class Digest:
+    def __init__(self) -> None:
+        self.operators: dict[str, Operator] = {}
+        self.ranks: dict[int | None, Series] = {}
+        self.groups: dict[tuple[int, str, str, str], Group] = {}
+        self.ungrouped = [0, 0, 0, 0]  # Outputs for which the table had no room, by severity.
+        self.steps = range(0)  # From the first to the last.
+        self._shift = 0
+        self._room = list(MAX_GROUPS)
+
+    @property
+    def steps_per_bin(self) -> int:
+        return 1 << self._shift
+
+    @property
+    def bins(self) -> range:
+        return range(self.steps.start >> self._shift, ((self.steps.stop - 1) >> self._shift) + 1)
+
+    def steps_in(self, index: int) -> tuple[int, int]:
+        first, last = index << self._shift, ((index + 1) << self._shift) - 1
+        return max(first, self.steps.start), min(last, self.steps.stop - 1)
+
+    def outputs(self, severity: int) -> int:
+        return sum(operator.outputs[severity] for operator in self.operators.values())
+
+    def add(self, rank: int | None, outputs: Iterable[Output]) -> None:
+        of_rank = self.ranks.setdefault(rank, {})
+        for output in outputs:
+            if output.step not in self.steps:
+                self._widen(output.step)
+            operator = self.operators.get(output.operator) or self._admit(output.operator)
+            operator.outputs[output.severity] += 1
+            index, worst = output.step >> self._shift, (output.severity, output.ratio)
+            if output.ratio < 0 and output.severity < WARNING:
+                worst = NOTHING
+            if worst > operator.series.get(index, NOTHING):
+                operator.series[index] = worst
+            if worst > of_rank.get(index, NOTHING):
+                of_rank[index] = worst
+            self._group(output, first_of_kind=operator.outputs[output.severity] == 1)
+
+    def _admit(self, name: str) -> Operator:
+        full = len(self.operators) >= MAX_OPERATORS
+        return self.operators.setdefault(OTHER_OPERATORS if full else name, Operator())
+
+    def _group(self, output: Output, first_of_kind: bool) -> None:
+        key = (output.severity, output.operator, output.module, output.source)
+        if not (group := self.groups.get(key)):
+            # One operator that fails everywhere must not hide the next.
+            if self._room[output.severity] <= 0 and not first_of_kind:
+                self.ungrouped[output.severity] += 1
+                return
+            self._room[output.severity] -= 1
+            group = self.groups[key] = Group(output, output.step, output.step)
+        group.count += 1
+        if output.step > group.last_step:
+            group.last_step = output.step
+        elif output.step < group.first_step:
+            group.first_step = output.step
+        if output.ratio > group.worst.ratio:
+            group.worst = output
+
+    def _widen(self, step: int) -> None:
+        steps = self.steps or range(step, step + 1)
+        self.steps = range(min(steps.start, step), max(steps.stop, step + 1))
+        before = self._shift
+        while self.bins.stop - self.bins.start > MAX_STEP_BINS:
+            self._shift += 1
+        if shift := self._shift - before:
+            for series in (*self.ranks.values(), *(o.series for o in self.operators.values())):
+                coarser = merged([series], shift)
+                series.clear()
+                series.update(coarser)
+
+
+def merged(many: Iterable[Series], shift: int = 0) -> Series:
+    """Return the worst of each bin, with bins 2**shift times as wide."""
+    result: Series = {}
+    for series in many:
+        for index, worst in series.items():
+            if worst > result.get(index >> shift, NOTHING):
+                result[index >> shift] = worst
+    return result

@@ -1,0 +1,160 @@
+"""A card for each finding: what is wrong, where, and how to see it again."""
+
+import shlex
+from pathlib import Path, PurePosixPath
+
+from probe_server.report.page import step_chart, wording, wrong_map
+from probe_server.report.page.details import plain
+from probe_server.report.page.digest import Digest, Series
+from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
+from probe_server.report.page.summary import Case, Finding, Summary
+from probe_server.report.page.wording import cut, several
+
+_MAX_CARDS = 20
+_MAX_LINES = 200
+_OPEN_CASES = 6
+_OPEN_MODULES = 4
+
+
+def render(summary: Summary, digest: Digest, folder: Path) -> Html | None:
+    if not summary.findings:
+        return None
+    series = {plain(name): operator.series for name, operator in digest.operators.items()}
+    ranks = len({start.rank for start in summary.starts})
+    cards = [
+        tag(
+            f"article.finding.{finding.status}",
+            _description(finding, ranks),
+            _history(series.get(finding.operator, {}), digest),
+            _cases(finding.cases),
+            _reproducer(finding, folder),
+            id=f"finding-{number}",
+        )
+        for number, finding in enumerate(summary.findings[:_MAX_CARDS], 1)
+    ]
+    rest = _further(summary.findings[_MAX_CARDS:])
+    return tag("section", tag("h2", "Findings"), *cards, rest, id="findings")
+
+
+def _description(finding: Finding, all_ranks: int) -> Html:
+    calls = several(finding.count, "call")
+    if finding.checked:
+        calls = f"{finding.count:,} of {several(finding.checked, 'checked call')}"
+    ranks = wording.numbers(finding.ranks)
+    if ranks and all_ranks > 1:
+        ranks += f" ({len(finding.ranks):,} of {all_ranks:,} ranks)"
+    known = facts(
+        [
+            ("Affects", calls),
+            ("Since", f"step {finding.first_step}"),
+            ("Rank" if len(finding.ranks) == 1 else "Ranks", ranks),
+            ("First call", finding.api and code(cut(finding.api))),
+            ("Module", finding.module and code(cut(finding.module))),
+            ("Source", finding.source and code(cut(finding.source))),
+            ("Also in", _modules([name for name in finding.modules if name != finding.module])),
+        ]
+    )
+    return join(
+        tag("header", tag("span.badge", finding.status), tag("h3", code(cut(finding.operator)))),
+        finding.diagnosis and tag("p.diagnosis", _sentence(cut(finding.diagnosis, 600))),
+        finding.message and tag("p.message", cut(finding.message, 1000)),
+        tag("div.evidence", known, wrong_map.render(finding.map) if finding.map else None),
+    )
+
+
+def _modules(names: list[str]) -> Html:
+    lines = [tag("div", code(cut(name))) for name in names]
+    rest = lines[_OPEN_MODULES:]
+    return join(*lines[:_OPEN_MODULES], folded(f"{len(rest)} more", *rest) if rest else None)
+
+
+def _history(series: Series, digest: Digest) -> Html | None:
+    if not series or len(digest.bins) < 2:
+        return None
+    return join(tag("h4", "Error over allowance"), step_chart.render(series, digest, height=96))
+
+
+def _cases(cases: list[Case]) -> Html | None:
+    if not cases:
+        return None
+    failing = sorted((case for case in cases if case.failed), key=lambda case: -case.failed)
+    passing = sorted((case for case in cases if not case.failed), key=lambda case: -case.passed)
+    # What passes tells as much as what fails, so some of each are in sight.
+    shown = max(_OPEN_CASES // 2, _OPEN_CASES - len(passing))
+    also = _OPEN_CASES - len(failing[:shown])
+    rest = failing[shown:] + passing[also:]
+    return join(
+        tag("h4", "Which inputs fail"),
+        _case_table(failing[:shown] + passing[:also]),
+        folded(several(len(rest), "more case"), _case_table(rest)) if rest else None,
+    )
+
+
+def _case_table(cases: list[Case]) -> Html:
+    rows = [
+        (
+            code(cut(case.shapes)),
+            cut(case.dtypes),
+            cut(case.layout),
+            tag("strong.tint" if case.failed else "span.note", f"{case.failed:,}"),
+            tag("span" if case.passed else "span.note", f"{case.passed:,}"),
+        )
+        for case in cases
+    ]
+    return table(("Shapes", "Dtypes", "Layout", "Fail", "Pass"), rows, figures=2)
+
+
+def _reproducer(finding: Finding, folder: Path) -> Html | None:
+    if not finding.reproducer:
+        why = finding.no_reproducer
+        return tag("p.note.unreproduced", f"No reproducer: {cut(why, 600)}") if why else None
+    # It is relative to the server's -o, which is this folder or the one above.
+    path = PurePosixPath(finding.reproducer)
+    within = PurePosixPath(*path.parts[1:])
+    present = [option for option in (path, within) if _is_file(folder / option)]
+    guess = within if path.parts[:1] == (folder.name,) else path
+    script = str(present[0] if present else guess)
+    return join(
+        tag("h4", "Reproduce it"),
+        tag("pre", f"python {shlex.quote('./' * script.startswith('-') + script)}"),
+        note(
+            "Run it in this page's folder, on the suspect device. It exits 1 if the fault is there."
+            if present
+            else "This script was not in the results folder when the page was written."
+        ),
+    )
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # A name too long, or a folder closed to us.
+        return False
+
+
+def _further(findings: list[Finding]) -> Html | None:
+    if not findings:
+        return None
+    rows = [
+        (
+            tag(f"span.badge.{finding.status}", finding.status),
+            code(cut(finding.operator)),
+            cut(finding.diagnosis or finding.message),
+            str(finding.first_step),
+            f"{finding.count:,}",
+        )
+        for finding in findings[:_MAX_LINES]
+    ]
+    rest = len(findings) - len(rows)
+    return folded(
+        several(len(findings), "further finding"),
+        table(("Verdict", "Operator", "What is wrong", "Since step", "Calls"), rows, figures=2),
+        note(f"{rest:,} more are left out here; see summary.json.") if rest else None,
+    )
+
+
+def _sentence(text: str) -> str:
+    """Only a plain word gets a capital: `addcdiv_` and `bfloat16` keep their spelling."""
+    first = text.partition(" ")[0].rstrip(",:")
+    text = text[0].upper() + text[1:] if first.isalpha() and first.islower() else text
+    return text if text.endswith(".") else f"{text}."

@@ -1,0 +1,55 @@
+"""HTML built so that text is escaped unless it was made here."""
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+
+class Html(str):
+    """Markup, as opposed to text."""
+
+
+def join(*children: str | None) -> Html:
+    return Html("".join(c if isinstance(c, Html) else escape(c) for c in children if c))
+
+
+def tag(name: str, /, *children: str | None, **attributes: object) -> Html:
+    """`name` may end in classes, as in "p.note". An attribute's underscores become hyphens."""
+    name, *classes = name.split(".")
+    attributes["class"] = " ".join(classes) or None
+    written = "".join(
+        f' {key.replace("_", "-")}="{escape(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Html(f"<{name}{written}>{join(*children)}</{name}>")
+
+
+def code(text: str) -> Html:
+    """A name, which may be broken after a dot or a slash."""
+    parts = re.split(r"(?<=[./])", text)
+    return tag("code", Html("<wbr>".join(map(escape, parts))))
+
+
+def note(*children: str | None) -> Html:
+    return tag("p.note", *children)
+
+
+def facts(pairs: Iterable[tuple[str, str | None]]) -> Html:
+    """Terms and their values. A term without one is left out."""
+    return tag("dl", *(join(tag("dt", term), tag("dd", value)) for term, value in pairs if value))
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str]], figures: int) -> Html:
+    """The last `figures` columns hold numbers."""
+
+    def line(name: str, cells: Sequence[str]) -> Html:
+        kinds = [name] * (len(cells) - figures) + [f"{name}.figure"] * figures
+        return tag("tr", *map(tag, kinds, cells))
+
+    body = tag("tbody", *(line("td", row) for row in rows))
+    return tag("div.scroll", tag("table", tag("thead", line("th", headers)), body))
+
+
+def folded(title: str, *children: str | None) -> Html:
+    return tag("details", tag("summary", title), *children)

@@ -1,0 +1,107 @@
+"""Keeps a folder's report.html up to date with its CSVs and its summary."""
+
+import os
+import threading
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from probe_proto.errors import UsageError
+from probe_server.report.page import answer, details, document
+from probe_server.report.page import summary as summaries
+from probe_server.report.page.details import DetailsFile
+from probe_server.report.page.digest import Digest
+from probe_server.report.page.summary import Summary
+from probe_server.report.page.wording import several
+
+_DETAILS = "accuracy_checking_details"
+
+
+def holds_results(folder: Path) -> bool:
+    return os.path.exists(folder / summaries.FILE) or any(folder.glob(f"{_DETAILS}_*.csv"))
+
+
+class Page:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / "report.html"
+        self._lock = threading.Lock()
+        self._files: dict[str, DetailsFile] = {}
+        self._refusals: dict[str, UsageError] = {}
+        self._digest = Digest()
+
+    def refresh(self, summary: Mapping[str, Any] | None = None) -> None:
+        """Take in what the CSVs gained, and replace the page. By default, read summary.json.
+
+        A CSV that cannot be read is named on the page, and raises nothing.
+        """
+        with self._lock:
+            known = summaries.load(self.folder) if summary is None else summaries.parse(summary)
+            self._read(known.stamp)
+            self._write(known)
+
+    def rebuild(self) -> str:
+        """Write the page and return its answer, or refuse a file that is missing or foreign."""
+        with self._lock:
+            summary = summaries.load(self.folder)
+            stamp = self._read(summary.stamp)
+            for refusal in self._refusals.values():
+                raise refusal
+            for file in self._files.values():
+                if not file.has_header:
+                    raise file.foreign("it has no header")
+            if missing := self._missing(summary, stamp):
+                others = f", like {several(len(missing) - 1, 'other')}" * (len(missing) > 1)
+                raise UsageError(f"{self.folder / missing[0]} is missing{others}; restore it")
+            return self._write(summary)
+
+    def _read(self, stamp: str) -> str:
+        """Return the stamp of the files read."""
+        found = [
+            m for name in sorted(os.listdir(self.folder)) if (m := details.NAME.fullmatch(name))
+        ]
+        stamp = stamp or max((match["stamp"] for match in found), default="")
+        ranks = {match[0]: match["rank"] for match in found if match["stamp"] == stamp}
+        # The digest cannot give back one file's rows, so it starts again with all of them.
+        if any(name not in ranks or file.was_rewritten() for name, file in self._files.items()):
+            self._files, self._refusals, self._digest = {}, {}, Digest()
+        for name, rank in ranks.items():
+            if name not in self._files:
+                self._files[name] = DetailsFile(self.folder / name, int(rank) if rank else None)
+            if name in self._refusals:
+                continue
+            file = self._files[name]
+            try:
+                self._digest.add(file.rank, file.appended())
+            except UsageError as refusal:
+                self._refusals[name] = refusal
+        return stamp
+
+    def _missing(self, summary: Summary, stamp: str) -> list[str]:
+        ranks = {file.rank for file in self._files.values()}
+        if None in ranks:  # An offline check has one file for all.
+            return []
+        prefix = f"{_DETAILS}_{stamp or '<time>'}"
+        expected = {start.rank for start in summary.starts if start.steps}
+        if not (ranks or expected) and (summary.checked or summary.counts["skip"]):
+            return [f"{prefix}.csv"]
+        return [f"{prefix}_rank{rank}.csv" for rank in sorted(expected) if rank not in ranks]
+
+    def _write(self, summary: Summary) -> str:
+        decided = answer.decide(summary, self._digest)
+        caveats = [str(refusal) for refusal in self._refusals.values()]
+        for name, file in self._files.items():
+            if file.bad_rows:
+                caveats.append(f"{name}: {several(file.bad_rows, 'row')} could not be read")
+            if file.ends_mid_row and not decided.unfinished:
+                caveats.append(f"{name}: its last row is cut short")
+        text = document.render(decided, summary, self._digest, self.folder.absolute(), caveats)
+        # `probe report` may run beside a server, so each writer has a draft of its own.
+        draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
+        try:
+            draft.write_bytes(text.encode(errors="backslashreplace"))
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return decided.headline

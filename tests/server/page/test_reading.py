@@ -1,0 +1,169 @@
+import argparse
+import csv
+import io
+
+import pytest
+
+from probe_proto import command_line
+from probe_server.commands import report as command
+from probe_server.report.page import Page
+from probe_server.report.page import details as reader
+from tests.server.page.results import (
+    HEADER,
+    STAMP,
+    Report,
+    details,
+    finding,
+    row,
+    save,
+    summary,
+    written,
+)
+
+ROWS = [row(module="模型.0"), row("error", step=1, ratio=12.5, module="=1+1", message='a; "b", c')]
+
+
+def probe_report(folder):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return command_line.run("probe", lambda: command.run(parser.parse_args([str(folder)])))
+
+
+def test_a_file_that_grows_byte_by_byte_counts_each_row_once(tmp_path):
+    path, page = details(tmp_path), Page(tmp_path)
+    whole = HEADER + b"".join(ROWS)
+    for end in [*range(0, len(HEADER), 41), *range(len(HEADER), len(whole) + 1)]:
+        path.write_bytes(whole[:end])
+        report = written(tmp_path, page=page)
+        assert report.outputs == max(whole[:end].count(b"\n") - 1, 0)
+    assert report.rows == written(tmp_path).rows
+    assert sorted(file.name for file in tmp_path.iterdir()) == [path.name, "report.html"]
+
+
+def test_only_what_was_appended_is_read(tmp_path):
+    path, page = details(tmp_path, *[row()] * 20), Page(tmp_path)
+    written(tmp_path, page=page)
+    path.write_bytes(path.read_bytes().replace(b"pass", b"SKIP", 1) + row())
+    assert [cells[0] for cells in written(tmp_path, page=page).rows] == ["pass"]
+
+
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_a_rewritten_file_is_read_again(tmp_path, count):
+    details(tmp_path, *[row("error")] * 3)
+    details(tmp_path, row(), rank=1)
+    page = Page(tmp_path)
+    assert written(tmp_path, page=page).answer == "fault"
+    details(tmp_path, *[row(module="layers.10")] * count)
+    report = written(tmp_path, page=page)
+    assert (report.answer, report.outputs) == ("clean", count + 1)
+
+
+def test_the_summarys_stamp_wins_over_the_newest(tmp_path):
+    details(tmp_path, row())
+    details(tmp_path, row(), row(), stamp="20270101120000")
+    page = Page(tmp_path)
+    assert written(tmp_path, page=page).outputs == 2
+    assert written(tmp_path, summary(stamp=STAMP), page).outputs == 1
+
+
+def test_a_cell_of_several_lines_may_span_two_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_CHUNK_BYTES", 1024)
+    details(tmp_path, *[row(message="a, b").replace(b"a, b", b"a\n\n\nb" * 20)] * 50)
+    assert written(tmp_path).outputs == 50
+
+
+def test_damaged_rows_are_counted_on_the_page(tmp_path):
+    details(tmp_path, row(), b"a,b\r\n", b"\r\n", row("fine"), row()[:30])
+    text = written(tmp_path).text
+    assert "2 rows could not be read" in text
+    assert "its last row is cut short" in text
+
+
+def test_a_foreign_file_does_not_stop_a_servers_page(tmp_path):
+    details(tmp_path, row())
+    details(tmp_path, rank=1).write_text("a,b\n")
+    report = written(tmp_path)
+    assert report.outputs == 1
+    assert "_rank1.csv is not a details file" in report.text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter", "module"),
+    [
+        ("gbk", ",", "模型.0"),
+        ("utf-8", ",", "模型.0"),
+        ("utf-8-sig", ";", "模型.0"),
+        ("gbk", ";", "模型.0"),
+        ("utf-16", "\t", "模型.0"),
+        ("cp1252", ";", "régie.0"),
+    ],
+)
+def test_what_excel_saved_reads_like_the_original(tmp_path, encoding, delimiter, module):
+    path = details(tmp_path, row(module=module), ROWS[1])
+    save(tmp_path, summary(finding()))
+    assert probe_report(tmp_path) == 0
+    original = Report(tmp_path).rows
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(
+        [cell.replace("12.5", "1,25E+01") if delimiter == ";" else cell for cell in cells]
+        for cells in csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")))
+    )
+    path.write_bytes(text.getvalue().encode(encoding, "replace"))
+    assert probe_report(tmp_path) == 0
+    assert Report(tmp_path).rows == original
+    assert [(cells[2], cells[-1]) for cells in original] == [("=1+1", "12.5"), (module, "0.25")]
+
+
+def test_offline_files_have_no_rank(tmp_path):
+    details(tmp_path, row(step=None), rank=None)
+    save(tmp_path, summary())
+    assert probe_report(tmp_path) == 0
+    assert "step 0" in Report(tmp_path).rows[0]
+
+
+CSV = f"accuracy_checking_details_{STAMP}_rank0.csv"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("summary.json", None),
+        ("summary.json", b"{"),
+        ("summary.json", b"[]"),
+        ("summary.json", b'{"format": 2}'),
+        ("summary.json", b'{"format": 1, "counts": {}, "findings": [3]}'),
+        (CSV, None),
+        (CSV, b""),
+        (CSV, b"API Name,Status\r\n"),
+        (CSV, bytes(range(256))),
+        (CSV, HEADER + b'"' + b"x\n" * 300_000),
+    ],
+    ids=lambda value: repr(value)[:24],
+)
+def test_a_missing_or_foreign_file_is_refused_by_name(tmp_path, capsys, name, content):
+    details(tmp_path, row())
+    save(tmp_path, summary(stamp=STAMP))
+    (tmp_path / name).unlink()
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    assert probe_report(tmp_path) == 2
+    assert str(tmp_path / name) in capsys.readouterr().err
+    assert not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize(("name", "words"), [("absent", "cannot read"), ("", "json is missing")])
+def test_a_folder_without_results_is_refused(tmp_path, capsys, name, words):
+    assert probe_report(tmp_path / name) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_each_job_of_a_server_gets_its_page(tmp_path, capsys):
+    for job in "abc":
+        details(tmp_path / job, row())
+    save(tmp_path / "b", summary())
+    save(tmp_path / "c", summary(finding()))
+    assert probe_report(tmp_path) == 2
+    printed = capsys.readouterr()
+    assert "a/summary.json is missing" in printed.err
+    assert "c/report.html: 1 faulty operator" in printed.out
+    assert [Report(tmp_path / job).answer for job in "bc"] == ["clean", "fault"]
