@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from probe_proto.call import Call, Symbol, Tensor, leaves, map_leaves
+from probe_proto.call import Call, Symbol, Tensor, leaves
 from probe_proto.torch_values import from_symbol, to_torch
 from probe_server.replay.replay import Output
 from probe_server.replay.schemas import Arguments
@@ -44,7 +44,7 @@ def storages(operands: Arguments, keys: Sequence[str]) -> set[int]:
 def written(operands: Arguments, arguments: Arguments, keys: Sequence[str]) -> list[Output]:
     """Return the tensors in the arguments `keys`, as outputs."""
     return [
-        Output(to_torch(operand.after) if operand.after else before, before)
+        Output(to_torch(operand.after) if operand.after else before, before, operand.before)
         for key in keys
         for operand, before in _tensors(operands[key], arguments[key])
     ]
@@ -55,7 +55,7 @@ def overwritten(
 ) -> list[tuple[str, Output]]:
     """Return the inputs that changed, other than those in the `free` storages."""
     return [
-        (key, Output(to_torch(operand.after), before))
+        (key, Output(to_torch(operand.after), before, operand.before))
         for key in operands
         for operand, before in _tensors(operands[key], arguments[key])
         if operand.after and operand.before.storage not in free
@@ -63,12 +63,12 @@ def overwritten(
 
 
 def results(result: Any) -> list[Output]:
-    def convert(leaf: Any) -> torch.Tensor | None:
+    def convert(leaf: Any) -> Output:
         if isinstance(leaf, Tensor):
-            return to_torch(leaf)
-        return torch.tensor(leaf) if isinstance(leaf, bool | int | float) else None
+            return Output(to_torch(leaf), record=leaf)
+        return Output(torch.tensor(leaf) if isinstance(leaf, bool | int | float) else None)
 
-    return [Output(tensor) for tensor in leaves(map_leaves(convert, result))]
+    return [convert(leaf) for leaf in leaves(result)]
 
 
 def _tensors(operand: Any, argument: Any) -> list[tuple[Operand, torch.Tensor]]:

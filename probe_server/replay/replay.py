@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from probe_proto.call import leaves
+from probe_proto.call import Tensor, leaves
 from probe_server.replay import formats
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
@@ -19,6 +19,7 @@ _CANNOT_RUN = (NotJudged, RuntimeError, TypeError, ValueError, IndexError, Asser
 class Output:
     actual: torch.Tensor | None
     before: torch.Tensor | None = None  # What a written argument held.
+    record: Tensor | None = None  # The call's result or argument that it is.
 
 
 @dataclass(frozen=True)

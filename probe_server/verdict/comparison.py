@@ -16,6 +16,8 @@ class Decision(NamedTuple):
     status: Status
     error_to_allowed: float = 0.0
     message: str = ""
+    off: torch.Tensor | None = None  # The flat indices of the elements at fault, the worst first.
+    pattern: str = ""  # A diagnosis, where the test that failed is one in itself.
 
 
 @dataclass
@@ -49,22 +51,33 @@ class Comparison:
             return None
         return (other if indices is None else other.take(indices)).to(self.actual.dtype)
 
-    def describe(
-        self, cause: str, excess: torch.Tensor, allowed: torch.Tensor | None = None
-    ) -> str:
+    def failure(
+        self,
+        status: Status,
+        ratio: float,
+        cause: str,
+        excess: torch.Tensor,
+        allowed: torch.Tensor | None = None,
+    ) -> Decision:
         """`excess` is each element's error over its allowance, so that above 1 it is off."""
+        excess = excess.flatten()
         worst = excess.argmax()
-        shape, indices = self.origin or (excess.shape, None)
+        shape, indices = self.origin or (self.actual.shape, None)
         index = torch.unravel_index(worst if indices is None else indices[worst], shape)
         actual, expected = (
             _number(side.take(worst).item()) for side in (self.actual, self.expected)
         )
         allowance = 0.0 if allowed is None else allowed.take(worst).item()
-        return (
-            f"{cause}: {int((excess > 1).sum()):,} of {shape.numel():,} elements are off; "
+        off = (excess > 1).nonzero().flatten()
+        message = (
+            f"{cause}: {len(off):,} of {shape.numel():,} elements are off; "
             f"worst at {[int(i) for i in index]}: actual {actual}, expected {expected}, "
             f"allowed error {allowance:.3g}"
         )
+        if not len(off):  # It is off only as a whole.
+            off = (excess >= excess[worst] / 2).nonzero().flatten()
+        off = off[excess[off].argsort(descending=True, stable=True)]
+        return Decision(status, ratio, message, off if indices is None else indices[off])
 
 
 def same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -55,7 +55,7 @@ def decide(actual: torch.Tensor, law: Law) -> tuple[Comparison, Decision]:
     if (ratio := float(excess.max())) <= 1:
         return quantiles, Decision(Status.PASS, ratio)
     cause = "not distributed as it should be (the figures are quantiles)"
-    return quantiles, Decision(Status.ERROR, ratio, quantiles.describe(cause, excess, allowed))
+    return quantiles, quantiles.failure(Status.ERROR, ratio, cause, excess, allowed)
 
 
 def _range(dtype: torch.dtype) -> tuple[float, float]:

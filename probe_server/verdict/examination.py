@@ -8,18 +8,23 @@ from typing import Any
 import torch
 
 from probe_server.replay import formats
-from probe_server.replay.replay import Output, Replay
+from probe_server.replay.replay import Replay
 from probe_server.replay.rule import Law
 from probe_server.verdict import distribution, metrics, msprobe, tolerance
 from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.evidence import Evidence
+from probe_server.verdict.fault import Fault, OnFault
 from probe_server.verdict.outcome import Method, Row, Status
 
 _MASKS = ("output_mask", "grad_input_mask")
+_MISSING = "the output is missing"
 
 
 class Examination:
-    def __init__(self, replay: Replay, method: Method, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, replay: Replay, method: Method, on_progress: Callable[[], None], on_fault: OnFault
+    ) -> None:
+        self._on_fault = on_fault
         self._replay = replay
         self._on_progress = on_progress
         self._method = method
@@ -53,14 +58,27 @@ class Examination:
     def _misshapen(self, index: int) -> Row | None:
         actual, expected = self._replay.outputs[index].actual, self._evidence.reference[index]
         if actual is None:
-            return Row(Status.ERROR, "the output is missing", error_to_allowed=torch.inf)
+            decision = Decision(Status.ERROR, torch.inf, _MISSING, pattern=_MISSING)
+            return self._noted(
+                index, decision, Row(Status.ERROR, _MISSING, error_to_allowed=torch.inf)
+            )
+        due = None
         if tuple(actual.shape) != tuple(expected.shape):
             problem = f"wrong shape: {tuple(actual.shape)}, expected {tuple(expected.shape)}"
-        elif (dtype := self._other_dtype(index, actual)) is not None:
-            problem = f"wrong dtype: {actual.dtype}, expected {dtype}"
+        elif (due := self._other_dtype(index, actual)) is not None:
+            problem = f"wrong dtype: {actual.dtype}, expected {due}"
         else:
             return None
-        return _describe(actual, expected, Decision(Status.ERROR, torch.inf, problem))
+        decision = Decision(Status.ERROR, torch.inf, problem, pattern=problem)
+        return self._noted(index, decision, _describe(actual, expected, decision), due)
+
+    def _noted(
+        self, index: int, decision: Decision, row: Row, dtype: torch.dtype | None = None
+    ) -> Row:
+        if row.status in (Status.WARNING, Status.ERROR):
+            output, expected = self._replay.outputs[index], self._evidence.reference[index]
+            self._on_fault(Fault(row, decision, self._replay, output, expected, index, dtype))
+        return row
 
     def _other_dtype(self, index: int, actual: torch.Tensor) -> torch.dtype | None:
         """Return the dtype that output `index` should have had, if it has another."""
@@ -95,7 +113,8 @@ class Examination:
             return _describe(output.actual, expected, Decision(Status.PASS), nothing)
         if isinstance(expected, Law):
             quantiles, decision = distribution.decide(output.actual, expected)
-            return _describe(output.actual, quantiles.expected, decision, quantiles)
+            row = _describe(output.actual, quantiles.expected, decision, quantiles)
+            return self._noted(index, decision._replace(off=None), row)
 
         actual, dtype = self._actual[index], output.actual.dtype
         if formats.holds_fractions(actual) and not formats.is_inexact(dtype):
@@ -118,7 +137,7 @@ class Examination:
             )
         if self._method.standard == "msprobe":
             row.status, row.message = msprobe.two_way(comparison, row)
-        return row
+        return self._noted(index, decision, row)
 
     def _decide_exact(self, index: int, comparison: Comparison) -> Decision:
         """A scalar may be rounded to the tensor's dtype before it is compared, or may not be."""
@@ -131,9 +150,7 @@ class Examination:
             comparison.actual.to(torch.complex128) - comparison.expected.to(torch.complex128)
         ).abs()
         excess = (gap.nan_to_num(torch.inf) + 2).masked_fill(right, 0)
-        return Decision(
-            Status.ERROR, torch.inf, comparison.describe("not the exact result", excess)
-        )
+        return comparison.failure(Status.ERROR, torch.inf, "not the exact result", excess)
 
 
 def _describe(
@@ -153,20 +170,20 @@ def _describe(
     )
 
 
-def overwritten_inputs(replay: Replay) -> list[Row]:
+def overwritten_inputs(replay: Replay, on_fault: OnFault) -> list[Row]:
     """These need no reference, so they are found in a call that is skipped too."""
-    rows = (_overwritten(name, output) for name, output in replay.overwritten)
-    return [row for row in rows if row is not None]
-
-
-def _overwritten(name: str, output: Output) -> Row | None:
-    assert output.actual is not None and output.before is not None
-    cause = f"the input `{name}` was overwritten"
-    after, before = formats.converted([output.actual, output.before])
-    if after.shape != before.shape:
-        return _describe(output.actual, before, Decision(Status.ERROR, torch.inf, cause))
-    comparison = Comparison(after, before, output.actual.dtype)
-    if comparison.right.all():  # Only the sign of a zero changed.
-        return None
-    message = comparison.describe(cause, ~comparison.right * 2.0)
-    return _describe(output.actual, before, Decision(Status.ERROR, torch.inf, message), comparison)
+    rows = []
+    for name, output in replay.overwritten:
+        assert output.actual is not None and output.before is not None
+        cause = f"the input `{name}` was overwritten"
+        after, before = formats.converted([output.actual, output.before])
+        decision, comparison = Decision(Status.ERROR, torch.inf, cause), None
+        if after.shape == before.shape:
+            comparison = Comparison(after, before, output.actual.dtype)
+            if comparison.right.all():  # Only the sign of a zero changed.
+                continue
+            decision = comparison.failure(Status.ERROR, torch.inf, cause, ~comparison.right * 2.0)
+        rows.append(_describe(output.actual, before, decision, comparison))
+        decision = decision._replace(pattern=f"it overwrites its input `{name}`")
+        on_fault(Fault(rows[-1], decision, replay, output, before))
+    return rows

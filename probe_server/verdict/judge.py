@@ -7,19 +7,25 @@ from probe_proto.errors import WireError
 from probe_server.replay import templates
 from probe_server.replay.rule import NotJudged
 from probe_server.verdict.examination import Examination, overwritten_inputs
+from probe_server.verdict.fault import OnFault
 from probe_server.verdict.outcome import Method, Row, Status, skipped
 
 
-def judge(call: Call, method: Method, on_progress: Callable[[], None] = lambda: None) -> list[Row]:
+def judge(
+    call: Call,
+    method: Method,
+    on_progress: Callable[[], None] = lambda: None,
+    on_fault: OnFault = lambda fault: None,
+) -> list[Row]:
     """Return at least one row. A call that cannot be checked gets SKIP, with the reason."""
     rows: list[Row] = []
     try:
         for replay in templates.replays(call):
             try:
-                rows += Examination(replay.prepared(), method, on_progress).rows()
+                rows += Examination(replay.prepared(), method, on_progress, on_fault).rows()
             except Exception as error:
                 rows += skipped(_reason(error))
-            rows += overwritten_inputs(replay)
+            rows += overwritten_inputs(replay, on_fault)
     except Exception as error:
         rows += skipped(_reason(error))
     rows = rows or skipped("it has no output that can be judged")

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 
 class Status(str, Enum):
@@ -54,6 +54,17 @@ class ThreeWay:
     message: str = ""
 
 
+class Insight(TypedDict, total=False):
+    """What is known of a call beyond its verdict."""
+
+    case: list[str]  # Its inputs' dtypes, shapes and layout.
+    diagnosis: str  # Empty if the evidence supports none. Absent if none was sought.
+    map: dict[str, Any]
+    reproducer: str  # A script's path in the job's folder.
+    no_reproducer: str
+    unsaved: str  # Why `--save-error-data` did not keep it.
+
+
 @dataclass
 class Row:
     """The verdict on one output."""
@@ -66,6 +77,7 @@ class Row:
     metrics: Metrics | None = None
     error_to_allowed: float | None = None
     three_way: ThreeWay | None = None
+    insight: Insight | None = None  # On a call's first row.
 
 
 @dataclass(frozen=True)

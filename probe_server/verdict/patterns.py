@@ -33,8 +33,9 @@ def lost_write(comparison: Comparison) -> Decision | None:
     if due.sum() < 8 and not unchanged.all():
         return None
     missed = change * unchanged
-    message = comparison.describe("the write was lost, and the old values remain", missed, visible)
-    return Decision(Status.ERROR, float(missed.max()), message)
+    cause = "the write was lost, and the old values remain"
+    found = comparison.failure(Status.ERROR, float(missed.max()), cause, missed, visible)
+    return found._replace(pattern="the output was never written")
 
 
 def truncation(comparison: Comparison, sample: torch.Tensor) -> Decision | None:
@@ -54,8 +55,9 @@ def truncation(comparison: Comparison, sample: torch.Tensor) -> Decision | None:
         return None
     cut, lost, spacing = _truncated(comparison)
     excess = (2 * lost * (comparison.actual == cut)).nan_to_num(0)
-    message = comparison.describe("truncated instead of rounded", excess, spacing / 2)
-    return Decision(Status.ERROR, float(excess.max()), message)
+    cause = "truncated instead of rounded"
+    found = comparison.failure(Status.ERROR, float(excess.max()), cause, excess, spacing / 2)
+    return found._replace(pattern=cause)
 
 
 def _truncated(comparison: Comparison) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -52,11 +52,11 @@ def decide(comparison: Comparison, evidence: Evidence, index: int) -> Decision:
     error = _error(part).masked_fill(excused, 0)
     if (unbounded := error.isinf()).any():
         cause = "NaN or infinity differs from the reference"
-        return Decision(Status.ERROR, torch.inf, part.describe(cause, unbounded * 2.0))
+        return part.failure(Status.ERROR, torch.inf, cause, unbounded * 2.0)
     decision = _weigh(part, error, torch.isin(indices, sample), evidence, index)
     if decision.status is Status.PASS and overflowed.any():
         cause = "float32 overflows or underflows on the way to this result, on the server too"
-        return Decision(Status.WARNING, torch.inf, part.describe(cause, overflowed * 2.0))
+        return part.failure(Status.WARNING, torch.inf, cause, overflowed * 2.0)
     return decision
 
 
@@ -129,7 +129,7 @@ def _weigh(
     if ratio <= 1:
         return Decision(Status.SKIP, ratio, "it is so ill-conditioned that no allowance follows")
     if bulk > 1:
-        return Decision(Status.ERROR, ratio, part.describe(_cause(part, telling), excess, allowed))
+        return part.failure(Status.ERROR, ratio, _cause(part, telling), excess, allowed)
 
     worst_order = evidence.deviation_in_worst_order(index, part, _TRIALS[-1])
     widest = allowed if worst_order is None else allowed.maximum(worst_order * _DEVIATIONS_ALLOWED)
@@ -138,7 +138,7 @@ def _weigh(
     status, cause = Status.WARNING, "beyond usual rounding, though an honest kernel could be so"
     if (error > _ERROR_FACTOR * widest + usual).any():
         status, cause = Status.ERROR, "beyond what rounding explains"
-    return Decision(status, ratio, part.describe(cause, excess, allowed))
+    return part.failure(status, ratio, cause, excess, allowed)
 
 
 def _bulk(expected: torch.Tensor, excess: torch.Tensor) -> float:

@@ -1,0 +1,231 @@
+"""One sentence on how an output is wrong. Each test must fit the whole output, or say nothing."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from probe_proto.call import Call, Tensor
+from probe_proto.torch_values import to_torch
+from probe_server.inquiry.case import is_contiguous
+from probe_server.replay import formats
+from probe_server.replay.rule import NotJudged
+from probe_server.replay.schemas import Arguments
+from probe_server.verdict.fault import Fault
+
+# A pattern in fewer elements could be chance.
+_ENOUGH = 16
+_NEARLY_ALL = 0.98
+_NARROW = (torch.bfloat16, torch.float16)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_VARIANTS = 16
+
+
+def diagnose(call: Call, fault: Fault) -> str:
+    if fault.decision.pattern:
+        return fault.decision.pattern
+    actual, expected, off = fault.output.actual, fault.expected, fault.decision.off
+    if actual is None or off is None or not torch.is_tensor(expected) or actual.is_complex():
+        return ""
+    if actual.shape != expected.shape or not located(fault):
+        return ""
+    scene = _Scene(call, fault, actual, off)
+    tests = (
+        scene.non_finite, scene.flipped_bit, scene.unwritten, scene.ignored_argument,
+        scene.misread_strides, scene.region, scene.lower_precision, scene.scale, scene.lone,
+    )  # fmt: skip
+    return next(filter(None, (test() for test in tests)), "")
+
+
+def located(fault: Fault) -> bool:
+    """Whether `off` points into the output itself, and not into a product of factors."""
+    actual, off, rule = fault.output.actual, fault.decision.off, fault.replay.rule
+    if actual is None or off is None or not torch.is_tensor(fault.expected):
+        return False
+    if fault.position is None or rule.invariant is None:
+        return True
+    outputs = [output.actual for output in fault.replay.outputs]
+    seen = fault.replay.comparable(fault.replay.wide_arguments(), outputs)[fault.position]
+    if seen.shape != actual.shape:
+        return False
+    own = formats.converted(actual).take(off).to(seen.dtype)
+    return bool(torch.equal(seen.take(off).nan_to_num(), own.nan_to_num()))
+
+
+class _Scene:
+    def __init__(self, call: Call, fault: Fault, actual: torch.Tensor, off: torch.Tensor) -> None:
+        self._call, self._fault, self._off = call, fault, off
+        self._raw, self._actual = actual, actual.double()
+        self._expected: torch.Tensor = fault.expected.double()
+        inexact = actual.is_floating_point()
+        self._unit = formats.number_format(actual.dtype).unit if inexact else 0.0
+
+    def non_finite(self) -> str:
+        actual, expected = self._actual.take(self._off), self._expected.take(self._off)
+        if not actual.isfinite().any() and expected.isfinite().all():
+            kind = "NaN" if actual.isnan().all() else "infinite" if actual.isinf().all() else ""
+            count = "one element is" if len(actual) == 1 else f"{len(actual):,} elements are"
+            return f"{count} {kind or 'NaN or infinite'} where the result is finite"
+        if actual.isfinite().all() and not expected.isfinite().any():
+            return "it gives finite values where the result is NaN or infinite"
+        return ""
+
+    def flipped_bit(self) -> str:
+        if len(self._off) != 1 or not self._unit or self._raw.element_size() not in _INTEGERS:
+            return ""
+        size, value = self._raw.element_size(), self._raw.take(self._off)
+        masks = (1 << torch.arange(8 * size)).to(_INTEGERS[size])
+        mended = (value.view(_INTEGERS[size]) ^ masks).view(value.dtype).double()
+        expected = self._expected.take(self._off)
+        # In 16 bits a wider margin would make a match by chance likely.
+        margin = expected.abs() * self._unit * (1 if size == 2 else 64)
+        fits = ((mended - expected).abs() <= margin).nonzero().flatten()
+        beyond_doubt = (value.double() - expected).abs() > 32 * margin
+        return f"one flipped bit (bit {int(fits[0])})" if len(fits) and beyond_doubt else ""
+
+    def unwritten(self) -> str:
+        if self._actual.numel() >= _ENOUGH and not self._actual.any():
+            return "the output is all zeros"
+        before = self._fault.output.before
+        if before is not None and before.shape == self._raw.shape and before.equal(self._raw):
+            return "the output was never written"
+        return ""
+
+    def ignored_argument(self) -> str:
+        arguments = self._fault.replay.wide_arguments()
+        names = []
+        for _, (name, neutral) in zip(range(_MOST_VARIANTS), _neutral(arguments), strict=False):
+            if self._follows(arguments.replaced(**{name: neutral})):
+                names.append(name)
+        if len(set(names)) != 1:
+            return ""
+        (name,) = set(names)
+        return f"as if argument {name if name.startswith('#') else f'`{name}`'} were ignored"
+
+    def misread_strides(self) -> str:
+        arguments = self._fault.replay.wide_arguments()
+        for record in self._call.inputs[:_MOST_VARIANTS]:
+            if (misread := _as_if_contiguous(record)) is None:
+                continue
+            given = to_torch(record).double()
+
+            def swap(leaf: Any, given: torch.Tensor = given, misread: Any = misread) -> Any:
+                return misread if formats.holds_fractions(leaf) and leaf.equal(given) else leaf
+
+            if self._follows(arguments.mapped(swap)):
+                return "as if a strided input were read as contiguous"
+        return ""
+
+    def region(self) -> str:
+        """All the wrong elements lie in one stretch of one axis, and fill much of it."""
+        shape, found = self._actual.shape, []
+        for axis, places in enumerate(torch.unravel_index(self._off, shape)):
+            first, last, size = int(places.min()), int(places.max()), shape[axis]
+            share = (last - first + 1) / size
+            if share <= 0.5 and len(self._off) >= max(4, share * shape.numel() / 4):
+                found.append((share, _stretch(first, last, size, _axis_name(axis, len(shape)))))
+        return f"only {min(found)[1]}" if found else ""
+
+    def lower_precision(self) -> str:
+        if self._unit != formats.SINGLE_UNIT or self._actual.unique().numel() < _ENOUGH:
+            return ""
+        size = self._expected.abs().nan_to_num(0, 0, 0)
+        error = (self._actual - self._expected).abs().nan_to_num(0, 0, 0)
+        for dtype in _NARROW:
+            unit, name = formats.number_format(dtype).unit, str(dtype).removeprefix("torch.")
+            fits = self._actual.equal(formats.rounded(self._actual, dtype))
+            if fits and error.norm() <= 8 * unit * size.norm():
+                return f"as if computed in {name}"
+
+            def narrowed(leaf: Any, dtype: torch.dtype = dtype) -> Any:
+                return formats.rounded(leaf, dtype) if formats.holds_fractions(leaf) else leaf
+
+            if self._follows(self._fault.replay.wide_arguments().mapped(narrowed)):
+                return f"as if its inputs were rounded to {name}"
+        return ""
+
+    def scale(self) -> str:
+        actual, expected = self._actual.flatten(), self._expected.flatten()
+        size = expected.abs().nan_to_num(0, 0, 0)
+        telling = (size > 0) & (size >= size.median())  # The small ones may have cancelled.
+        if not self._unit or expected[telling].unique().numel() < _ENOUGH:
+            return ""
+        excess = actual[telling] / expected[telling] - 1
+        gain = float(excess.median())
+        if not ((excess - gain).abs() < abs(gain) / 2).double().mean() >= _NEARLY_ALL:
+            return ""
+        if (excess - gain).abs().median() > max(abs(gain) / 50, 2 * self._unit * abs(1 + gain)):
+            return ""
+        if not -0.4 < gain < 0.9:
+            return f"{1 + gain:.3g} times the right value throughout"
+        percent = f"{float(f'{abs(gain) * 100:.2g}'):f}".rstrip("0").rstrip(".")
+        return f"{percent}% too {'large' if gain > 0 else 'small'} throughout"
+
+    def lone(self) -> str:
+        many = self._actual.numel() >= _ENOUGH
+        return "a single element is wrong" if many and len(self._off) == 1 else ""
+
+    def _follows(self, arguments: Arguments) -> bool:
+        """Whether the output is what the reference makes of `arguments`, where that is known."""
+        other = None
+        with suppress(NotJudged, RuntimeError, TypeError, ValueError, IndexError, ArithmeticError):
+            other = self._fault.replay.evaluate(arguments)[self._fault.position or 0]
+        if not isinstance(other, torch.Tensor) or other.shape != self._actual.shape:
+            return False
+        known = ~other.isnan()
+        gap, error = (self._actual - other).abs(), (self._actual - self._expected).abs()
+        near = gap <= other.abs() * (3 * self._unit)
+        explained = (near | (gap <= error / 16)).take(self._off)[known.take(self._off)]
+        # Nor may it spoil elements that were right.
+        typical = other[known].abs().nan_to_num(0, 0, 0).median() * (64 * self._unit)
+        harmless = (near | (gap <= 2 * error + typical))[known]
+        return (
+            len(explained) >= min(_ENOUGH, self._actual.numel())
+            and float(explained.double().mean()) >= _NEARLY_ALL
+            and float(harmless.double().mean()) >= _NEARLY_ALL
+        )
+
+
+def _neutral(arguments: Arguments) -> Iterator[tuple[str, Any]]:
+    """Yield each argument with the values that it would have if it were not read."""
+    for name, value in list(arguments.items())[1:]:
+        if isinstance(value, bool):
+            yield name, not value
+        elif isinstance(value, float) or name in ("alpha", "beta", "value"):
+            if not torch.is_tensor(value):
+                yield from ((name, neutral) for neutral in (1, 0) if value != neutral)
+        elif name == "approximate":
+            yield name, "none"
+        elif torch.is_tensor(value) and any(word in name for word in ("bias", "mask", "weight")):
+            yield name, None
+
+
+def _as_if_contiguous(record: Tensor) -> torch.Tensor | None:
+    """Return what a kernel that ignores the strides would read, with NaN for memory not sent."""
+    count = math.prod(record.shape)
+    if "float" not in record.dtype or is_contiguous(record) or not count:
+        return None
+    places = torch.zeros((), dtype=torch.long)
+    for size, stride in zip(record.shape, record.strides, strict=True):
+        places = places[..., None] + torch.arange(size) * stride
+    memory, inside = torch.full((count,), math.nan, dtype=torch.float64), places < count
+    memory[places[inside]] = to_torch(record).double()[inside]
+    return memory.view(record.shape)
+
+
+def _axis_name(axis: int, count: int) -> tuple[str, str]:
+    if count <= 2 or axis == count - 1:
+        word = "element" if count == 1 else "column" if axis == count - 1 else "row"
+        return word, ""
+    return "position", f" along axis {axis}"
+
+
+def _stretch(first: int, last: int, size: int, name: tuple[str, str]) -> str:
+    word, along = name
+    count = last - first + 1
+    if first == 0 or last == size - 1:
+        end = "first" if first == 0 else "last"
+        return f"the {end} {word}{along}" if count == 1 else f"the {end} {count} {word}s{along}"
+    return f"{word} {first}{along}" if count == 1 else f"{word}s {first} to {last}{along}"
