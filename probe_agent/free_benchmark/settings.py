@@ -1,0 +1,87 @@
+"""The `free_benchmark` task of config.json."""
+
+import os
+import re
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from probe_agent import notices
+from probe_proto import config
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+
+MODES = ("improve_precision", "add_noise", "bit_noise", "change_value", "no_change", "to_cpu")
+# The others give a result that is no better than the job's own.
+_FIXING_MODES = ("improve_precision", "to_cpu")
+# The last three tune msprobe's limits against the CPU. Ours need no tuning.
+_KEYS = (
+    "scope", "list", "pert_mode", "handler_type", "fuzz_stage", "fuzz_level", "fuzz_device",
+    "if_preheat", "preheat_step", "max_sample",
+)  # fmt: skip
+_DIRECTION = re.compile(r"\.(forward|backward)$")
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    ranks: Indices
+    steps: Indices
+    mode: str
+    stage: str
+    fixes: bool
+    scope: frozenset[str]  # Without their direction.
+    parts: tuple[str, ...]
+
+    def names(self, call: str) -> bool:
+        """Whether `scope` or `list` asks for a call such as `Functional.linear.0`."""
+        full_names = f"{call}.forward {call}.backward"
+        return call in self.scope or any(part in full_names for part in self.parts)
+
+    def selects(self, call: str) -> bool:
+        return not (self.scope or self.parts) or self.names(call)
+
+
+def read(root: config.Section, modes: Collection[str] = MODES) -> Settings:
+    """`modes` are the perturbations that the framework has."""
+    task = root.section("free_benchmark")
+    for remark in root.remarks():
+        notices.say(remark)
+    for key in root.get("free_benchmark", ()):
+        if key not in _KEYS:
+            advice = config.suggestion(key, _KEYS)
+            notices.say(f"{task.where(key)} is not a setting and is ignored{advice}")
+    mode = task.choice("pert_mode", modes, "improve_precision")
+    stage = task.choice("fuzz_stage", ("forward", "backward"), "forward")
+    fixes = task.choice("handler_type", ("check", "fix"), "check") == "fix"
+    task.choice("fuzz_level", ("L1",), "L1")
+    if task.choice("fuzz_device", ("npu", "cpu"), "npu") == "cpu" and mode != "to_cpu":
+        raise UsageError(f"{task.where('fuzz_device')} is cpu; set pert_mode to to_cpu, or drop it")
+    if fixes and (stage != "forward" or mode not in _FIXING_MODES):
+        fixing = " or ".join(name for name in _FIXING_MODES if name in modes)
+        raise UsageError(
+            f"{task.where('handler_type')} is fix; set fuzz_stage to forward and pert_mode to "
+            f"{fixing}, or use check"
+        )
+    scope = frozenset(_DIRECTION.sub("", name) for name in task.names("scope"))
+    if scope and task.names("list"):
+        raise UsageError(f"{task.where('scope')} and list are both set; keep one")
+    ranks, steps = root.indices("rank"), root.indices("step")
+    return Settings(_folder(root), ranks, steps, mode, stage, fixes, scope, task.names("list"))
+
+
+def _folder(root: config.Section) -> Path:
+    name = root.get("dump_path", "./dump_path")
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name) or "\0" in os.fspath(name):
+        raise UsageError(f"{root.where('dump_path')} is {name!r}; give the path of a folder")
+    folder = Path(name).expanduser().absolute()  # The job may change its working folder later.
+    try:
+        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(
+            f"{root.where('dump_path')}: cannot write in {folder}: {error.strerror}; choose "
+            "another folder"
+        ) from None
+    return folder
