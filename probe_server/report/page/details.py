@@ -10,7 +10,6 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from probe_proto.errors import UsageError
 from probe_server.report.tables import cell, printable
 from probe_server.verdict.outcome import Status
 
@@ -23,6 +22,7 @@ _COLUMNS = (
     "Status", "Step", "Error/Allowed", "Operator", "Module", "Source", "API Name", "DEVICE Dtype",
     "Shape", "Message",
 )  # fmt: skip
+_BREAK = re.compile(rb"[\r\n]")
 _CHUNK_BYTES = 1 << 20
 _SEAL_BYTES = 256
 
@@ -55,6 +55,8 @@ class DetailsFile:
         self.path = path
         self.rank = rank
         self.bad_rows = 0
+        self.problem = ""  # Why the last read failed, with the remedy.
+        self._foreign = False
         self._offset = 0
         self._seal = b""  # The bytes just before the offset.
         self._seen = (0, 0)  # Inode and time of change.
@@ -69,7 +71,7 @@ class DetailsFile:
 
     @property
     def ends_mid_row(self) -> bool:
-        return bool(self._waiting.strip())
+        return bool(self._waiting.strip()) and not self._foreign
 
     def was_rewritten(self) -> bool:
         """Tell whether what was read so far no longer stands."""
@@ -89,6 +91,9 @@ class DetailsFile:
 
     def appended(self) -> Iterator[Output]:
         """Yield the whole rows that are new since the last call."""
+        if self._foreign:
+            return
+        self.problem = ""
         try:
             stat = self.path.stat()
             self._seen = (stat.st_ino, stat.st_mtime_ns)
@@ -98,24 +103,20 @@ class DetailsFile:
                 file.seek(self._offset)
                 # Up to the size seen, so that a fast writer cannot keep us here.
                 while data := file.read(min(_CHUNK_BYTES, stat.st_size - self._offset)):
-                    if not self._decoder and b"\n" not in data and len(data) < _CHUNK_BYTES:
+                    if not self._decoder and len(data) < _CHUNK_BYTES and not _BREAK.search(data):
                         return  # The encoding shows only in a whole header.
                     self._offset += len(data)
                     self._seal = (self._seal + data[-_SEAL_BYTES:])[-_SEAL_BYTES:]
                     yield from self._outputs(self._whole_rows(data))
         except OSError as error:
-            raise UsageError(f"cannot read {self.path}: {error.strerror}") from None
+            self.problem = f"cannot be read: {error.strerror}; check its permissions"
         except csv.Error as error:
-            raise self.foreign(str(error)) from None
-
-    def foreign(self, why: str) -> UsageError:
-        return UsageError(
-            f"{self.path} is not a details file of npu-probe: {why}; restore it or move it away"
-        )
+            self._foreign = True
+            self.problem = f"is not a details file of npu-probe: {error}; restore or remove it"
 
     def _whole_rows(self, data: bytes) -> str:
         self._decoder = self._decoder or codecs.getincrementaldecoder(_encoding(data))("replace")
-        text = self._waiting + self._decoder.decode(data)
+        text = self._waiting + self._decoder.decode(data).replace("\r\n", "\n").replace("\r", "\n")
         end = text.rfind("\n") + 1
         quotes = text.count('"', 0, end)
         while quotes % 2:  # That line break is inside a cell.
@@ -124,7 +125,7 @@ class DetailsFile:
             end = earlier
         self._waiting = text[end:]
         if len(self._waiting) > _CHUNK_BYTES // 2:
-            raise self.foreign("a row never ends")
+            raise csv.Error("a row never ends")
         return text[:end]
 
     def _outputs(self, text: str) -> Iterator[Output]:
@@ -148,7 +149,7 @@ class DetailsFile:
         self._delimiter = max(",;\t", key=line.count)
         header = [name.strip() for name in next(csv.reader([line], delimiter=self._delimiter))]
         if missing := [name for name in _COLUMNS if name not in header]:
-            raise self.foreign(f"it has no column {missing[0]!r}")
+            raise csv.Error(f"it has no column {missing[0]!r}")
         self._places = [header.index(name) for name in _COLUMNS]
 
 
@@ -166,6 +167,8 @@ def _encoding(start: bytes) -> str:
 
 
 def _step(text: str) -> int:
+    if len(text) > 20:
+        raise ValueError("no job has so many steps")
     return int(text) if text.strip() else 0
 
 

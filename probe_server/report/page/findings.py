@@ -7,13 +7,13 @@ from probe_server.report.page import step_chart, wording, wrong_map
 from probe_server.report.page.details import plain
 from probe_server.report.page.digest import Digest, Series
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
-from probe_server.report.page.summary import Case, Finding, Summary
+from probe_server.report.page.summary import MAX_CASES, MAX_MODULES, Case, Finding, Summary
 from probe_server.report.page.wording import cut, several
 
 _MAX_CARDS = 20
 _MAX_LINES = 200
 _OPEN_CASES = 6
-_OPEN_MODULES = 4
+_OPEN_MODULES = 2
 
 
 def render(summary: Summary, digest: Digest, folder: Path) -> Html | None:
@@ -40,18 +40,18 @@ def _description(finding: Finding, all_ranks: int) -> Html:
     calls = several(finding.count, "call")
     if finding.checked:
         calls = f"{finding.count:,} of {several(finding.checked, 'checked call')}"
-    ranks = wording.numbers(finding.ranks)
+    ranks: str = wording.numbers(finding.ranks)
     if ranks and all_ranks > 1:
-        ranks += f" ({len(finding.ranks):,} of {all_ranks:,} ranks)"
+        ranks = join(ranks, tag("span.note", f" ({len(finding.ranks):,} of {all_ranks:,} ranks)"))
     known = facts(
         [
             ("Affects", calls),
             ("Since", f"step {finding.first_step}"),
             ("Rank" if len(finding.ranks) == 1 else "Ranks", ranks),
-            ("First call", finding.api and code(cut(finding.api))),
+            (f"First {finding.status}", finding.api and code(cut(finding.api))),
             ("Module", finding.module and code(cut(finding.module))),
             ("Source", finding.source and code(cut(finding.source))),
-            ("Also in", _modules([name for name in finding.modules if name != finding.module])),
+            ("Also in", _modules(finding)),
         ]
     )
     return join(
@@ -62,16 +62,25 @@ def _description(finding: Finding, all_ranks: int) -> Html:
     )
 
 
-def _modules(names: list[str]) -> Html:
-    lines = [tag("div", code(cut(name))) for name in names]
+def _modules(finding: Finding) -> Html:
+    lines = [tag("div", code(cut(name))) for name in finding.modules if name != finding.module]
     rest = lines[_OPEN_MODULES:]
-    return join(*lines[:_OPEN_MODULES], folded(f"{len(rest)} more", *rest) if rest else None)
+    limit = _limit(len(finding.modules), MAX_MODULES, "modules")
+    return join(*lines[:_OPEN_MODULES], folded(f"{len(rest)} more", *rest, limit) if rest else None)
+
+
+def _limit(count: int, most: int, things: str) -> Html | None:
+    return (
+        note(f"Only {most} {things} are kept, so there may be others.") if count >= most else None
+    )
 
 
 def _history(series: Series, digest: Digest) -> Html | None:
     if not series or len(digest.bins) < 2:
         return None
-    return join(tag("h4", "Error over allowance"), step_chart.render(series, digest, height=96))
+    span = step_chart.dot_span(digest)
+    title = tag("h4", "Error against allowance ", tag("span.note", f"the worst of {span}"))
+    return join(title, step_chart.render(series, digest, height=96))
 
 
 def _cases(cases: list[Case]) -> Html | None:
@@ -87,13 +96,14 @@ def _cases(cases: list[Case]) -> Html | None:
         tag("h4", "Which inputs fail"),
         _case_table(failing[:shown] + passing[:also]),
         folded(several(len(rest), "more case"), _case_table(rest)) if rest else None,
+        _limit(len(cases), MAX_CASES, "cases"),
     )
 
 
 def _case_table(cases: list[Case]) -> Html:
     rows = [
         (
-            code(cut(case.shapes)),
+            _shapes(cut(case.shapes)),
             cut(case.dtypes),
             cut(case.layout),
             tag("strong.tint" if case.failed else "span.note", f"{case.failed:,}"),
@@ -102,6 +112,13 @@ def _case_table(cases: list[Case]) -> Html:
         for case in cases
     ]
     return table(("Shapes", "Dtypes", "Layout", "Fail", "Pass"), rows, figures=2)
+
+
+def _shapes(text: str) -> Html:
+    """A line may break between two shapes, but not inside one."""
+    return tag(
+        "code", text.replace(", ", ",\N{NO-BREAK SPACE}").replace("\N{NO-BREAK SPACE}[", " [")
+    )
 
 
 def _reproducer(finding: Finding, folder: Path) -> Html | None:

@@ -12,7 +12,6 @@ def render(digest: Digest) -> Html | None:
         return None
     passing = merged({i: w for i, w in series.items() if w[0] == PASS} for series in every)
     failing = merged({i: w for i, w in series.items() if w[0] != PASS} for series in every)
-    width = digest.steps_per_bin
     legend = (
         tag("span.key.error", "error"),
         tag("span.key.warning", "warning"),
@@ -26,9 +25,9 @@ def render(digest: Digest) -> Html | None:
             tag("div.heading", tag("h4", "By step"), tag("p.legend", *legend)),
             step_chart.render(failing, digest, height=160, backdrop=passing),
             note(
-                f"Each dot is the worst output of {f'{width:,} steps' if width > 1 else 'a step'}",
-                ": its error divided by what rounding can explain. For a pass that is an upper "
-                "bound. Zero and infinity are drawn at the edges.",
+                f"A dot is the worst output of {step_chart.dot_span(digest)}: its error divided by "
+                "its allowance. For a pass that is an upper bound. What is off the scale, such as "
+                "zero or infinity, is drawn at the edge."
             ),
             rank_grid.render(digest),
         ),

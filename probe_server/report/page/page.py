@@ -28,7 +28,6 @@ class Page:
         self.path = folder / "report.html"
         self._lock = threading.Lock()
         self._files: dict[str, DetailsFile] = {}
-        self._refusals: dict[str, UsageError] = {}
         self._digest = Digest()
 
     def refresh(self, summary: Mapping[str, Any] | None = None) -> None:
@@ -46,11 +45,9 @@ class Page:
         with self._lock:
             summary = summaries.load(self.folder)
             stamp = self._read(summary.stamp)
-            for refusal in self._refusals.values():
-                raise refusal
             for file in self._files.values():
-                if not file.has_header:
-                    raise file.foreign("it has no header")
+                if file.problem or not file.has_header:
+                    raise UsageError(f"{file.path} {file.problem or 'has no header; restore it'}")
             if missing := self._missing(summary, stamp):
                 others = f", like {several(len(missing) - 1, 'other')}" * (len(missing) > 1)
                 raise UsageError(f"{self.folder / missing[0]} is missing{others}; restore it")
@@ -65,17 +62,12 @@ class Page:
         ranks = {match[0]: match["rank"] for match in found if match["stamp"] == stamp}
         # The digest cannot give back one file's rows, so it starts again with all of them.
         if any(name not in ranks or file.was_rewritten() for name, file in self._files.items()):
-            self._files, self._refusals, self._digest = {}, {}, Digest()
+            self._files, self._digest = {}, Digest()
         for name, rank in ranks.items():
             if name not in self._files:
                 self._files[name] = DetailsFile(self.folder / name, int(rank) if rank else None)
-            if name in self._refusals:
-                continue
             file = self._files[name]
-            try:
-                self._digest.add(file.rank, file.appended())
-            except UsageError as refusal:
-                self._refusals[name] = refusal
+            self._digest.add(file.rank, file.appended())
         return stamp
 
     def _missing(self, summary: Summary, stamp: str) -> list[str]:
@@ -90,8 +82,10 @@ class Page:
 
     def _write(self, summary: Summary) -> str:
         decided = answer.decide(summary, self._digest)
-        caveats = [str(refusal) for refusal in self._refusals.values()]
+        caveats = []
         for name, file in self._files.items():
+            if file.problem:
+                caveats.append(f"{name} {file.problem}")
             if file.bad_rows:
                 caveats.append(f"{name}: {several(file.bad_rows, 'row')} could not be read")
             if file.ends_mid_row and not decided.unfinished:

@@ -69,6 +69,10 @@ def step_axis(digest: Digest, y: float) -> Html:
     return join(tag("text.end", "step", x=-12, y=y + 19), *labels)
 
 
+def dot_span(digest: Digest) -> str:
+    return f"{digest.steps_per_bin:,} steps" if digest.steps_per_bin > 1 else "each step"
+
+
 def percent(share: float) -> str:
     return f"{100 * share:.4g}%"
 

@@ -13,8 +13,8 @@ from probe_server.report.tables import printable
 
 FILE = "summary.json"
 _COUNTS = ("pass", "warning", "error", "skip", "not_sampled", "not_computing", "lost")
-_MAX_CASES = 64
-_MAX_MODULES = 20
+MAX_CASES = 64
+MAX_MODULES = 20
 _MAX_MAP_SIDE = 32
 
 
@@ -116,8 +116,8 @@ def _finding(values: Mapping[str, Any]) -> Finding:
         checked=int(values.get("checked") or 0),
         ranks=[int(rank) for rank in values.get("ranks") or []],
         first_step=int(values.get("first_step") or 0),
-        modules=[_text(name) for name in (values.get("modules") or [])[:_MAX_MODULES] if name],
-        cases=[_case(case) for case in (values.get("cases") or [])[:_MAX_CASES]],
+        modules=[_text(name) for name in (values.get("modules") or [])[:MAX_MODULES] if name],
+        cases=[_case(case) for case in (values.get("cases") or [])[:MAX_CASES]],
         map=_map(values["map"]) if values.get("map") else None,
         **{key: _text(values.get(key)) for key in texts},
     )

@@ -5,11 +5,11 @@ const FIELDS = [
   "status", "operator", "module", "source", "name", "dtype", "shape", "message", "place",
   "steps", "outputs", "ratio",
 ];
-const FIRST_ROWS = 20;
+const FIRST_ROWS = 10;
 const MORE_ROWS = 100;
 
-function element(name, className, ...children) {
-  const made = document.createElement(name);
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
   made.className = className;
   made.append(...children.filter(Boolean));
   return made;
@@ -21,28 +21,37 @@ function figure(label, text) {
   return cell;
 }
 
-function line(row) {
-  const optional = (name, className, text) => text && element(name, className, text);
+// A dot is a good place to break a long name.
+function name(className, text) {
+  const parts = text.match(/[^.]+\.?|\./g) ?? [];
+  return text && element("code", className, ...parts.flatMap((part) => [part, element("wbr", "")]));
+}
+
+function entry(row) {
   const tensor = [row.dtype, row.shape].filter(Boolean).join(" ");
-  return element(
-    "tr", row.status,
+  const first = element(
+    "tr", "",
     element("td", "", element("span", "badge", row.status)),
     element(
       "td", "",
-      element("code", "operator", row.operator),
-      optional("code", "note", row.module),
-      optional("code", "note", row.source),
+      name("operator", row.operator),
+      name("note", row.module),
+      name("note", row.source),
     ),
     element(
       "td", "",
-      element("code", "", row.name),
-      element("div", "note", [tensor, row.place].filter(Boolean).join(", ")),
-      optional("div", "note", row.message),
+      name("", row.name),
+      element("div", "note", tensor),
+      element("div", "note", row.place),
     ),
     figure("Steps", row.steps),
     figure("Outputs", row.outputs),
     figure("Error/Allowed", row.ratio),
   );
+  const message = element("td", "why", row.message);
+  message.colSpan = first.cells.length - 1;
+  const second = row.message && element("tr", "", element("td", ""), message);
+  return element("tbody", row.status, first, second);
 }
 
 function start({ texts, rows: packed }) {
@@ -52,17 +61,17 @@ function start({ texts, rows: packed }) {
     row.words = values.slice(0, FIELDS.indexOf("place")).join(" ").toLowerCase();
     return row;
   });
-  const [search, only, body, shown, more, frame] = [
+  const [search, only, table, shown, more, frame] = [
     "search", "only", "rows", "shown", "more", "interactive",
   ].map((id) => document.getElementById(id));
   let matches = rows;
 
   function extend(count) {
-    const from = body.children.length;
-    body.append(...matches.slice(from, from + count).map(line));
-    const [some, all] = [body.children.length, matches.length].map((n) => n.toLocaleString("en"));
+    const from = table.tBodies.length;
+    table.append(...matches.slice(from, from + count).map(entry));
+    const [some, all] = [table.tBodies.length, matches.length].map((n) => n.toLocaleString("en"));
     shown.textContent = matches.length ? `Showing ${some} of ${all}` : "Nothing matches.";
-    more.hidden = body.children.length === matches.length;
+    more.hidden = table.tBodies.length === matches.length;
   }
 
   function filter() {
@@ -70,7 +79,7 @@ function start({ texts, rows: packed }) {
     matches = rows.filter(
       (row) => (!only.value || row.status === only.value) && words.every((w) => row.words.includes(w)),
     );
-    body.replaceChildren();
+    table.replaceChildren(table.tHead);
     extend(FIRST_ROWS);
   }
 

@@ -27,7 +27,7 @@ def render(digest: Digest) -> Html | None:
             tag("select", tag("option", "All verdicts", value=""), *options, id="only",
                 aria_label="Verdict"),
         ),
-        tag("table.verdicts", tag("thead", tag("tr", *headers)), tag("tbody", id="rows")),
+        tag("table.verdicts", tag("thead", tag("tr", *headers)), id="rows"),
         tag(
             "div.controls",
             tag("p.note", id="shown", aria_live="polite"),

@@ -7,7 +7,7 @@ from probe_server.report.page.summary import Map
 from probe_server.report.page.wording import cut
 
 _SHADES = 4
-_FAINTEST = 0.45  # One wrong element among a million must still catch the eye.
+_FAINTEST = 0.55  # One wrong element among a million must still catch the eye.
 _WIDTH = 224
 _TALLEST = 160
 _LARGEST_CELL = 28
@@ -42,7 +42,7 @@ def render(wrong: Map) -> Html:
     axes = ": last axis across, the others down" if len(wrong.shape) > 1 else ""
     caption = tag(
         "figcaption",
-        "Where the first failing output is wrong. Shape ",
+        "Share of wrong elements in the first failing output, ",
         code(cut(str(wrong.shape))),
         f"{axes}.",
     )

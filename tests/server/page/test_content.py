@@ -61,6 +61,15 @@ def test_a_finding_shows_all_that_is_known(tmp_path):
     for words in ("Only the last column.", "3 of 40 checked", "Also inhead", "0 (1 of 4 ranks)"):
         assert words in text
     assert text.index("contiguous") < text.index("14 more cases")
+    assert "there may be others" not in text
+
+
+def test_full_lists_admit_that_there_may_be_more(tmp_path):
+    cases = [{"shapes": f"[{n}]", "pass": 0, "fail": 1} for n in range(64)]
+    full = finding(cases=cases, modules=[f"layers.{n}" for n in range(20)])
+    text = written(tmp_path, summary(full)).text
+    assert "Only 64 cases are kept" in text
+    assert "Only 20 modules are kept" in text
 
 
 def test_one_wrong_element_in_a_million_is_visible(tmp_path):

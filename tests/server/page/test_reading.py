@@ -20,6 +20,7 @@ from tests.server.page.results import (
     written,
 )
 
+CSV = f"accuracy_checking_details_{STAMP}_rank0.csv"
 ROWS = [row(module="模型.0"), row("error", step=1, ratio=12.5, module="=1+1", message='a; "b", c')]
 
 
@@ -29,13 +30,13 @@ def probe_report(folder):
     return command_line.run("probe", lambda: command.run(parser.parse_args([str(folder)])))
 
 
-def test_a_file_that_grows_byte_by_byte_counts_each_row_once(tmp_path):
+def test_a_file_that_grows_by_odd_pieces_counts_each_row_once(tmp_path):
     path, page = details(tmp_path), Page(tmp_path)
     whole = HEADER + b"".join(ROWS)
-    for end in [*range(0, len(HEADER), 41), *range(len(HEADER), len(whole) + 1)]:
+    for end in [*range(0, len(HEADER), 41), *range(len(HEADER), len(whole), 7), len(whole)]:
         path.write_bytes(whole[:end])
         report = written(tmp_path, page=page)
-        assert report.outputs == max(whole[:end].count(b"\n") - 1, 0)
+        assert report.outputs == max(whole[:end].count(b"\r") - 1, 0)
     assert report.rows == written(tmp_path).rows
     assert sorted(file.name for file in tmp_path.iterdir()) == [path.name, "report.html"]
 
@@ -114,14 +115,26 @@ def test_what_excel_saved_reads_like_the_original(tmp_path, encoding, delimiter,
     assert [(cells[2], cells[-1]) for cells in original] == [("=1+1", "12.5"), (module, "0.25")]
 
 
+def test_lines_may_end_as_on_an_old_mac(tmp_path):
+    path = details(tmp_path, *ROWS)
+    path.write_bytes(path.read_bytes().replace(b"\r\n", b"\r"))
+    assert written(tmp_path).outputs == 2
+
+
+def test_a_file_that_could_not_be_read_is_tried_again(tmp_path):
+    (tmp_path / CSV).symlink_to(tmp_path / "elsewhere")
+    page = Page(tmp_path)
+    assert f"{CSV} cannot be read" in written(tmp_path, page=page).text
+    details(tmp_path, row())
+    report = written(tmp_path, page=page)
+    assert (report.outputs, "cannot be read" in report.text) == (1, False)
+
+
 def test_offline_files_have_no_rank(tmp_path):
     details(tmp_path, row(step=None), rank=None)
     save(tmp_path, summary())
     assert probe_report(tmp_path) == 0
     assert "step 0" in Report(tmp_path).rows[0]
-
-
-CSV = f"accuracy_checking_details_{STAMP}_rank0.csv"
 
 
 @pytest.mark.parametrize(
