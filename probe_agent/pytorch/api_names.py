@@ -70,4 +70,6 @@ def _describe(function: Any) -> str:
         return f"Tensor.{getattr(function.__self__, '__name__', name)}"
     if owner in ("Tensor", "TensorBase", "_TensorBase"):
         return "Tensor.__rtruediv__" if name == "__rdiv__" else f"Tensor.{name}"
+    if getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":
+        return f"Distributed.{name}"
     return f"Torch.{name}"

@@ -1,19 +1,26 @@
-"""msprobe's `PrecisionDebugger`, for its online check."""
+"""msprobe's `PrecisionDebugger`, `module_dump` and `module_dump_end`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
-from probe_agent import settings
+import torch
+
+from probe_agent import notices, settings
+from probe_agent.dump import settings as dump_settings
+from probe_agent.pytorch import process
 from probe_agent.pytorch.capture import Capture
+from probe_agent.pytorch.dump_capture import DumpCapture
+from probe_agent.pytorch.lifecycle import Lifecycle
 from probe_proto import config
 from probe_proto.errors import UsageError
 
 
 class PrecisionDebugger:
-    """Checks the calls between `start()` and `stop()`, as config.json says.
+    """Dumps or checks the calls between `start()` and `stop()`, as config.json says.
 
         debugger = PrecisionDebugger("config.json")
         for batch in batches:
@@ -23,12 +30,12 @@ class PrecisionDebugger:
             debugger.step()
 
     As in msprobe there is one debugger: later constructions return the first, and the methods work
-    on the class too. `task`, `level` and `step` override the file. The online check writes no dump
-    and finds modules by itself, so it has no use for `dump_path` and `model`.
+    on the class too. The arguments override the file. With no file, it dumps statistics of APIs.
     """
 
     _instance: ClassVar[PrecisionDebugger | None] = None
-    _capture: Capture
+    _capture: Lifecycle[Any]
+    _remarked: set[str]
 
     def __new__(
         cls,
@@ -40,25 +47,31 @@ class PrecisionDebugger:
         step: Iterable[int | str] | None = None,
     ) -> PrecisionDebugger:
         if PrecisionDebugger._instance is None:
-            if config_path is None:
-                raise UsageError("give config_path: a config.json that names the server")
-            file = config.load(config_path).overridden(task=task, level=level, step=step)
-            chosen = settings.resolve({"config": file})
-            by_itself = file.flag("enable_dataloader")
+            nothing = config.Section(Path("PrecisionDebugger"), "", {})
+            file = nothing if config_path is None else config.load(config_path)
+            path = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
             debugger = super().__new__(cls)
-            debugger._capture = Capture.begin(chosen, manual=not by_itself)
+            debugger._remarked = set()
+            debugger._capture = _begin(
+                file.overridden(task=task, dump_path=path, level=level, step=step)
+            )
             PrecisionDebugger._instance = debugger
+            debugger._name_modules(model)
         return PrecisionDebugger._instance
 
     @classmethod
-    def start(cls, model: object = None) -> None:
-        """Begin checking, if this rank and step are chosen."""
-        cls._running().resume()
+    def start(cls, model: object = None, **others: object) -> None:
+        """Begin, if this rank and step are chosen. Modules are named by their place in `model`."""
+        debugger = cls._made()
+        for key in (key for key, value in others.items() if value is not None):
+            debugger._remark(f"start({key}=...) is not supported, and has no effect")
+        debugger._name_modules(model)
+        debugger._capture.resume()
 
     @classmethod
     def stop(cls) -> None:
-        """Stop checking. It may start again within the step."""
-        cls._running().pause()
+        """Stop. It may start again within the step."""
+        cls._made()._capture.pause()
 
     @classmethod
     def forward_backward_dump_end(cls) -> None:
@@ -68,12 +81,55 @@ class PrecisionDebugger:
     @classmethod
     def step(cls) -> None:
         """End the step."""
-        cls._running().step()
+        cls._made()._capture.step()
 
     @classmethod
-    def _running(cls) -> Capture:
+    def set_init_step(cls, step: int) -> None:
+        """Count steps from `step`, as after resuming from a checkpoint."""
+        cls._made()._capture.skip_to(config.parse_count(step, "set_init_step", 0, 10**12 - 1))
+
+    @classmethod
+    def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
+        """msprobe records the value at level `debug`, which has no counterpart here."""
+        cls._made()._remark("save() belongs to level debug, and records nothing")
+
+    @classmethod
+    def _made(cls) -> PrecisionDebugger:
         if PrecisionDebugger._instance is None:
             raise UsageError(
                 'there is no debugger yet; call PrecisionDebugger("config.json") first'
             )
-        return PrecisionDebugger._instance._capture
+        return PrecisionDebugger._instance
+
+    def _name_modules(self, model: object) -> None:
+        if model is not None and isinstance(self._capture, DumpCapture):
+            self._capture.name_modules(model)
+
+    def _remark(self, text: str) -> None:
+        if text not in self._remarked:
+            self._remarked.add(text)
+            notices.say(text, process.find_rank().number)
+
+
+def module_dump(module: torch.nn.Module, dump_name: str) -> None:
+    """Until `module_dump_end`, dump `module` as `Module.<dump_name>.<Class>`, and nothing else."""
+    if not isinstance(module, torch.nn.Module):
+        raise UsageError(f"module_dump was given a {type(module).__name__}; give a torch.nn.Module")
+    if not isinstance(dump_name, str) or not dump_name:
+        raise UsageError(f'dump_name is {dump_name!r}; give a name, like "attention"')
+    if isinstance(capture := PrecisionDebugger._made()._capture, DumpCapture):
+        capture.dump_as_unit((module, dump_name))
+
+
+def module_dump_end() -> None:
+    """Go back to dumping what the level says."""
+    if isinstance(capture := PrecisionDebugger._made()._capture, DumpCapture):
+        capture.dump_as_unit(None)
+
+
+def _begin(file: config.Section) -> Lifecycle[Any]:
+    by_batches = file.flag("enable_dataloader")
+    if file.section("tensor").flag("online_run_ut") and file.get("task", "tensor") == "tensor":
+        return Capture.begin(settings.resolve({"config": file}), manual=not by_batches)
+    chosen = dump_settings.read(file)
+    return DumpCapture.begin(chosen, launched=False, manual=True, by_batches=by_batches)

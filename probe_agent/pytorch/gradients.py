@@ -1,12 +1,13 @@
-"""Watches the gradients that enter and leave one API call, without changing the autograd graph.
+"""Watches the gradients that enter and leave one call, without changing the autograd graph.
 
 The call's nodes are those between its outputs and its inputs. Hooks on them only read. The nodes
 own the hooks, so nothing here may hold a node.
 """
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,13 +40,8 @@ def find_span(
     ends: dict[Hashable, int] = {}
     for position, tensor in enumerate(inputs):
         if tensor.requires_grad and position not in written:
-            key = (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else id(tensor)
-            ends.setdefault(key, position)
-    starts = {
-        (tensor.grad_fn, tensor.output_nr): position
-        for position, tensor in enumerate(outputs)
-        if tensor.grad_fn is not None
-    }
+            ends.setdefault(edge_to(tensor), position)
+    starts = _starts(outputs)
     nodes = list(dict.fromkeys(node for node, _ in starts))
     if not nodes or any(edge in ends or edge[0]._sequence_nr() not in numbers for edge in starts):
         return None
@@ -69,6 +65,53 @@ def find_span(
             exits[-1].append((index, end))
     entries = [[(slot, at) for (n, slot), at in starts.items() if n is node] for node in nodes]
     return Span(nodes, entries, exits)
+
+
+def find_border(
+    ends: Mapping[Hashable, int], outputs: Sequence[torch.Tensor], numbers: range
+) -> Span | None:
+    """Return only the nodes where gradients enter a module's call, or leave it for an input.
+
+    `ends` has each input's `edge_to`, and its position. Edges to parameters are of no concern.
+    """
+    entries: dict[Any, list[tuple[int, int]]] = defaultdict(list)
+    for (node, slot), position in _starts(outputs).items():
+        if (node, slot) not in ends and _made_in(node, numbers):
+            entries[node].append((slot, position))
+    exits: dict[Any, list[tuple[int, int]]] = defaultdict(list)
+    nodes, seen = list(entries) if ends else [], set(entries)
+    has_leaves = any(isinstance(key, int) for key in ends)
+    for node in nodes:  # The list grows as we go.
+        for index, edge in enumerate(node.next_functions):
+            if edge[0] is None:
+                continue
+            end = ends.get(edge, ends.get(_leaf_behind(edge[0])) if has_leaves else None)
+            if end is not None:
+                exits[node].append((index, end))
+            elif edge[0] not in seen and _made_in(edge[0], numbers):
+                seen.add(edge[0])
+                nodes.append(edge[0])
+    border = list({**entries, **exits})
+    if not border:
+        return None
+    return Span(border, [entries[node] for node in border], [exits[node] for node in border])
+
+
+def edge_to(tensor: torch.Tensor) -> Hashable:
+    return (tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else id(tensor)
+
+
+def _starts(outputs: Sequence[torch.Tensor]) -> dict[tuple[Any, int], int]:
+    return {
+        (tensor.grad_fn, tensor.output_nr): position
+        for position, tensor in enumerate(outputs)
+        if tensor.grad_fn is not None
+    }
+
+
+def _made_in(node: Any, numbers: range) -> bool:
+    """In torch 2.1, the node of a custom function does not tell its number."""
+    return not hasattr(node, "_sequence_nr") or node._sequence_nr() in numbers
 
 
 def _leaf_behind(node: Any) -> Hashable:
@@ -98,57 +141,113 @@ Deliver = Callable[[dict[int, Tensor], dict[int, list[Tensor]]], None]
 Contain = Callable[[Callable[[], None]], None]
 
 
-class GradientWatch:
+class SpanHooks(ABC):
     """Only the first pass counts. After that, a second derivative may enter in the middle."""
 
-    def __init__(self, span: Span, covered: Covered, deliver: Deliver, contain: Contain) -> None:
-        """`contain` runs its argument, if the check is on, and lets no error of ours out."""
-        self._covered = covered
-        self._deliver: Deliver | None = deliver
+    def __init__(self, span: Span, contain: Contain) -> None:
+        """`contain` runs its argument, if the task is on, and lets no error of ours out."""
         self._contain = contain
-        self._incoming: dict[int, Tensor] = {}
-        self._outgoing: dict[int, list[Tensor]] = defaultdict(list)
-        self._edges = [position for exits in span.exits for _, position in exits]
-        self._nodes = self._waiting = len(span.nodes)
+        self._edges = Counter(position for exits in span.exits for _, position in exits)
+        self._waiting = len(span.nodes)
+        self._last_pass: int | None = None
+        self._done = False
         for node, entries, exits in zip(*span, strict=True):
-            node.register_prehook(partial(self._hook, self._enter, (node._sequence_nr(), entries)))
+            node.register_prehook(partial(self._hook, self._enter, entries))
             node.register_hook(partial(self._hook, self._leave, exits))
 
-    def _hook(self, action: Callable[[Any, Any], None], where: Any, grads: Any, *_: Any) -> None:
-        if self._deliver is not None:
-            self._contain(partial(action, where, grads))
+    @abstractmethod
+    def _begin(self) -> None:
+        """The first of the nodes is about to run."""
 
-    def _enter(self, where: tuple[int, list[tuple[int, int]]], grads: Any) -> None:
-        self._covered.thread.node, entries = where
-        if self._waiting == self._nodes:  # Some of the nodes may never run.
-            engine = torch.autograd.Variable._execution_engine
+    @abstractmethod
+    def _repeat(self) -> None:
+        """Another pass goes through the nodes."""
+
+    @abstractmethod
+    def _take_incoming(self, position: int, gradient: torch.Tensor) -> None: ...
+    @abstractmethod
+    def _take_outgoing(self, position: int, part: torch.Tensor) -> None:
+        """An input gets one part for each of its `_edges` that has a gradient."""
+
+    @abstractmethod
+    def _end(self) -> None: ...
+
+    def _hook(self, action: Callable[[Any, Any], None], where: Any, grads: Any, *_: Any) -> None:
+        self._contain(partial(action, where, grads))
+
+    def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
+        this_pass = torch._C._current_graph_task_id()
+        if self._last_pass is None:
+            engine = torch.autograd.Variable._execution_engine  # Some of the nodes may never run.
             engine.queue_callback(partial(self._contain, self._finish))
-        for slot, position in entries:
+            self._begin()
+        elif self._done and this_pass != self._last_pass:
+            self._repeat()
+        self._last_pass = this_pass
+        for slot, position in () if self._done else entries:
             if grads[slot] is not None:
-                self._incoming[position] = _copy(grads[slot])
+                self._take_incoming(position, grads[slot])
 
     def _leave(self, exits: list[tuple[int, int]], grads: Any) -> None:
-        self._covered.thread.node = None
+        if self._done:
+            return
         for index, position in exits:
-            if grads[index] is not None and grads[index].layout == torch.strided:
-                self._outgoing[position].append(_copy(grads[index]))
+            if grads[index] is not None:
+                self._take_outgoing(position, grads[index])
         self._waiting -= 1
         if not self._waiting:
             self._finish()
 
     def _finish(self) -> None:
+        done, self._done = self._done, True
+        if not done:
+            self._end()
+
+
+class GradientWatch(SpanHooks):
+    """Copies the gradients for the online check."""
+
+    def __init__(self, span: Span, covered: Covered, deliver: Deliver, contain: Contain) -> None:
+        self._covered = covered
+        self._deliver: Deliver | None = deliver
+        self._incoming: dict[int, Tensor] = {}
+        self._outgoing: dict[int, list[Tensor]] = defaultdict(list)
+        super().__init__(span, contain)
+
+    def _begin(self) -> None:
+        """It was chosen with its forward."""
+
+    def _repeat(self) -> None:
+        """Its kernels are checked one by one."""
+
+    def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
+        if not self._done:
+            self._covered.thread.node = torch._C._current_autograd_node()._sequence_nr()
+        super()._enter(entries, grads)
+
+    def _leave(self, exits: list[tuple[int, int]], grads: Any) -> None:
+        self._covered.thread.node = None
+        super()._leave(exits, grads)
+
+    def _take_incoming(self, position: int, gradient: torch.Tensor) -> None:
+        self._incoming[position] = copy_to_host(gradient)
+
+    def _take_outgoing(self, position: int, part: torch.Tensor) -> None:
+        if part.layout == torch.strided:
+            self._outgoing[position].append(copy_to_host(part))
+
+    def _end(self) -> None:
         deliver, self._deliver = self._deliver, None
         incoming, outgoing, self._incoming, self._outgoing = self._incoming, self._outgoing, {}, {}
         if deliver is not None:
-            whole = {at: p for at, p in outgoing.items() if len(p) == self._edges.count(at)}
-            deliver(incoming, whole)
+            deliver(incoming, {at: p for at, p in outgoing.items() if len(p) == self._edges[at]})
 
 
-def _copy(gradient: torch.Tensor) -> Tensor:
+def copy_to_host(tensor: torch.Tensor) -> Tensor:
     return Tensor(
-        dtype=str(gradient.dtype).removeprefix("torch."),
-        shape=tuple(gradient.shape),
-        strides=gradient.stride(),
-        data=read_elements(gradient),
-        device=str(gradient.device),
+        dtype=str(tensor.dtype).removeprefix("torch."),
+        shape=tuple(tensor.shape),
+        strides=tensor.stride(),
+        data=read_elements(tensor),
+        device=str(tensor.device),
     )

@@ -7,7 +7,7 @@ passes through unchanged.
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, Protocol
 
@@ -40,6 +40,12 @@ class Observer(Protocol):
         """`returned` holds the result, or nothing if the call raised."""
 
     def backward(self) -> AbstractContextManager[None]: ...
+    def fail(self, error: BaseException) -> None: ...
+
+
+class KernelObserver(Protocol):
+    active: bool
+
     def before_kernel(
         self, operator: operators.Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[object], None] | None: ...
@@ -53,13 +59,13 @@ class _Thread(threading.local):
 
 
 class Modes:
-    """Installs and removes the pair, on the calling thread."""
+    """Installs and removes the hook of each observer that is given, on the calling thread."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, apis: Observer | None, kernels: KernelObserver | None = None) -> None:
         self.installed = False
         self._thread = _Thread()
-        self._function_mode = _ApiMode(observer, self._thread)
-        self._dispatch_mode = _KernelMode(observer, self._thread)
+        self._function_mode = None if apis is None else _ApiMode(apis, self._thread)
+        self._dispatch_mode = None if kernels is None else _KernelMode(kernels, self._thread)
 
     def set(self, installed: bool) -> None:
         """Do nothing inside a hook, where PyTorch has set the modes aside to restore them."""
@@ -68,7 +74,8 @@ class Modes:
         self.installed = installed
         pairs = (FUNCTION_MODES, self._function_mode), (DISPATCH_MODES, self._dispatch_mode)
         for stack, mode in pairs:
-            (stack.insert if installed else stack.remove)(mode)
+            if mode is not None:
+                (stack.insert if installed else stack.remove)(mode)
 
     @property
     def watching(self) -> bool:
@@ -89,7 +96,8 @@ class Modes:
 @contextmanager
 def unseen() -> Iterator[None]:
     """For our own work on tensors outside the kernel hook, which no mode is to see."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes():
+    others = _disable_current_modes() if DISPATCH_MODES.length() else nullcontext()
+    with torch._C.DisableTorchFunction(), others:
         yield
 
 
@@ -150,7 +158,7 @@ class _ApiMode(TorchFunctionMode):
 class _KernelMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer, thread: _Thread) -> None:
+    def __init__(self, observer: KernelObserver, thread: _Thread) -> None:
         TorchDispatchMode.__init__(self)
         self._observer = observer
         self._thread = thread

@@ -15,6 +15,7 @@ import torch
 
 from probe_agent.checker import Checker
 from probe_agent.pytorch import gradients
+from probe_agent.pytorch.api_kinds import writes_first_argument
 from probe_agent.pytorch.operators import Operator
 from probe_proto import torch_apis
 from probe_proto.call import Call, Site, Tensor, leaves
@@ -138,8 +139,7 @@ def _as_operator(call: _Open, first: Operator) -> Operator | None:
         return None
     if call.name.startswith("NPU."):  # It goes with its kernel's schema and arguments.
         return replace(first, name=call.name) if first.api == call.name else None
-    bare = call.name.rpartition(".")[2]
-    in_place = bare.startswith(("__i", "__set")) if bare.endswith("__") else bare.endswith("_")
+    in_place = writes_first_argument(call.name.rpartition(".")[2])
     written: set[int | str] = {0, "out"} if in_place else {"out"}
     return replace(first, name=call.name, schema="", written=frozenset(written))
 

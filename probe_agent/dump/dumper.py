@@ -1,0 +1,282 @@
+"""One process's part in a dump: its rank, its step, and what becomes of each call."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+
+from probe_agent import notices
+from probe_agent.dump.folder import Folder, Stack
+from probe_agent.dump.settings import DumpSettings
+from probe_agent.identity import Rank
+from probe_agent.selection import Scope
+
+
+class Skip(str, Enum):
+    """Why a call has no entry. These are the keys of `skipped`."""
+
+    NOT_COMPUTING = "not_computing"
+    RISK_LEVEL = "risk_level"
+    OUT_OF_SCOPE = "out_of_scope"
+    DATA_MODE = "data_mode"
+    IN_MODULE_DUMP = "in_module_dump"
+    TRACED = "traced"
+    COMPILED = "compiled"
+    BACKWARD_NOT_SEPARABLE = "backward_not_separable"
+    BACKWARD_REPEATED = "backward_repeated"
+    BACKWARD_OF_EARLIER_STEP = "backward_of_earlier_step"
+    NO_OVERFLOW = "no_overflow"
+    UNREAD = "unread"
+
+
+# What the user did not ask to leave out, and so is told of.
+_GAPS = frozenset({
+    Skip.TRACED, Skip.COMPILED, Skip.BACKWARD_NOT_SEPARABLE, Skip.BACKWARD_REPEATED,
+    Skip.BACKWARD_OF_EARLIER_STEP, Skip.UNREAD,
+})  # fmt: skip
+
+
+class Dumper:
+    """An adapter reports events, and installs its hooks while `wanted`."""
+
+    def __init__(
+        self, settings: DumpSettings, framework: str, version: str, find_rank: Callable[[], Rank]
+    ) -> None:
+        self.settings = settings
+        self.step = 0
+        self._header = {
+            "task": settings.task,
+            "level": settings.level,
+            "framework": framework,
+            "framework_version": version,
+        }
+        self._hunts = settings.task == "overflow_check"
+        self._find_rank = find_rank
+        self._rank = find_rank()
+        self._scope = Scope(settings.scope)
+        self._lock = threading.RLock()  # Each device's backward has a thread of its own.
+        self._folder: Folder | None = None
+        self._counters: Counter[str] = Counter()
+        self._skipped: Counter[Skip] = Counter()
+        self._all_skipped: Counter[Skip] = Counter()
+        self._said: set[str] = set()
+        self._overflows = 0
+        self._joined = self._finished = self._reached = False
+        if self.over:  # Left out on purpose, so the launcher need not remark on it.
+            notices.mark(notices.JOINED)
+
+    @property
+    def wanted(self) -> bool:
+        return self.wants(self.step)
+
+    def wants(self, step: int) -> bool:
+        return not self._finished and self._chosen and step in self.settings.steps
+
+    @property
+    def over(self) -> bool:
+        """Whether no later call can be wanted."""
+        return self._finished or (self._rank.certain and not self._chosen)
+
+    @property
+    def _chosen(self) -> bool:
+        return self._rank.number in self.settings.ranks
+
+    def join(self) -> None:
+        """Note that the process computes, which makes it a rank."""
+        if self._finished:
+            return
+        rank = self._find_rank()
+        if self._rank.certain and not rank.certain:  # Its process group has been destroyed.
+            rank = self._rank
+        if rank.number != self._rank.number:
+            self._close(f"this process turned out to be rank {rank.number}")
+        self._rank = rank
+        if not self._joined:
+            self._joined = True
+            notices.mark(notices.JOINED)
+
+    def number(self, name: str) -> int:
+        """Return how many calls of this name the step has had before."""
+        with self._lock:
+            self._counters[name] += 1
+            return self._counters[name] - 1
+
+    def chooses(self, names: Sequence[str], direction: str) -> bool:
+        """Decide on a call as it begins. `names` are its own and those of the modules around it."""
+        if not (self._scope.admits(names) and self.lists(names)):
+            self.count(Skip.OUT_OF_SCOPE)
+        elif direction not in self.settings.parts:
+            self.count(Skip.DATA_MODE)
+        else:
+            return True
+        return False
+
+    def lists(self, names: Sequence[str]) -> bool:
+        parts = self.settings.names
+        return not parts or any(part in name for part in parts for name in names)
+
+    def names_outright(self, names: Sequence[str]) -> bool:
+        """Whether `scope` or `list` has one of these, which outweighs the risk level."""
+        listed = bool(self.settings.names) and self.lists(names)
+        return listed or any(name in self.settings.scope for name in names)
+
+    def count(self, reason: Skip) -> None:
+        with self._lock:
+            self._skipped[reason] += 1
+
+    def save(self, stem: str, suffix: str, data: bytes | memoryview) -> str | None:
+        """Write a tensor's file, and return its `data_name`."""
+        with self._lock:
+            return None if self._finished else self._opened().save(stem, suffix, data)
+
+    def write(
+        self, name: str, entry: Mapping[str, object], parent: str | None, stack: Stack = ()
+    ) -> None:
+        with self._lock:
+            if not self._finished:
+                self._opened().add(name, entry, stack)
+                self.place(name, parent)
+
+    def place(self, name: str, parent: str | None) -> None:
+        """Note in construct.json which module a call is in."""
+        with self._lock:
+            if self.settings.tracks_modules and self.settings.stacks and not self._finished:
+                self._opened().add_parent(name, parent)
+
+    def found_overflow(self, name: str, kind: str, where: str) -> None:
+        """Call this after writing the entry."""
+        with self._lock:
+            self._overflows += 1
+            what = "a NaN" if kind == "nan" else "an infinity"
+            self.say(f"step {self.step}: {name} made {what}" + (f", at {where}" if where else ""))
+            if self._overflows == self.settings.most_overflows:
+                self.finish()
+
+    def found_orphan(self, name: str) -> None:
+        """Note a call that was given a NaN."""
+        if not self._overflows:
+            self.say_once(
+                "orphan",
+                f"step {self.step}: {name} was given a NaN that no checked call made; it comes "
+                "from the data, another rank, an earlier step or a kernel outside the framework",
+            )
+
+    def say(self, text: str) -> None:
+        notices.say(text, self._rank.number)
+
+    def say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self.say(text)
+
+    def flush(self) -> None:
+        """Bring the files up to date. A step in which nothing was chosen gets them too."""
+        with self._lock:
+            ran = self.wanted and self._joined and bool(self._skipped)
+            if self._folder is not None or (ran and not self._hunts):
+                self._opened().flush(self._tally())
+
+    def begin_step(self, step: int) -> None:
+        with self._lock:
+            self._end_step()
+            self.step = step
+            if self.settings.steps.ends_before(step):
+                self.finish()
+
+    def finish(self, withdrawn: bool = False) -> None:
+        with self._lock:
+            if self._finished:
+                return
+            self._end_step()
+            self._finished = True
+            if self._joined and self._chosen and not withdrawn:
+                self._sum_up()
+
+    def fail(self, error: BaseException) -> None:
+        """Switch dumping off, with one message. This never raises."""
+        with self._lock:
+            if self._finished:
+                return
+            self._finished = True
+            if isinstance(error, OSError):
+                problem = f"cannot write in {self.settings.path}: {error.strerror or error}"
+                remedy = "choose another dump_path, or dump less with step, rank, scope or list"
+            else:
+                problem, remedy = f"the agent failed with {error!r}", "please report this"
+            self.say(
+                f"dumping is off from step {self.step}, and the job goes on: {problem}; {remedy}"
+            )
+            with contextlib.suppress(Exception):
+                self._close(problem)
+
+    def drain(self) -> None:
+        """Each entry is written as its call ends, so there is nothing to wait for."""
+
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's files without touching them."""
+        self._finished, self._lock = True, threading.RLock()
+        folder, self._folder = self._folder, None
+        if folder is not None:
+            folder.abandon()
+
+    def _opened(self) -> Folder:
+        if self._folder is None:
+            settings, tensors = self.settings, self.settings.task != "statistics"
+            self._folder = Folder(
+                settings.path, self.step, self._rank.number, self._header, tensors
+            )
+        return self._folder
+
+    def _tally(self) -> dict[str, int]:
+        return {reason.value: count for reason, count in self._skipped.items()}
+
+    def _end_step(self) -> None:
+        self.flush()
+        if (folder := self._folder) is not None:
+            self.say(
+                f"step {self.step}: {folder.entries} entries in {folder.path}{_gaps(self._skipped)}"
+            )
+            self._explain(folder.entries)
+        self._reached = self._reached or folder is not None or bool(self._skipped)
+        self._close()
+        self._all_skipped += self._skipped
+        self._skipped.clear()
+        self._counters.clear()
+        self._scope.begin_step()
+
+    def _explain(self, entries: int) -> None:
+        if (name := self._scope.unmet) and not self._hunts:
+            text = f"scope has {name}, but no such call came in its turn in step {self.step}"
+            self.say_once("scope", f"{text}; take both names from a dump without scope")
+        elif not entries and self.settings.names:
+            self.say_once("list", "list matched no call; it takes parts of names, in their case")
+
+    def _close(self, problem: str = "") -> None:
+        with self._lock:
+            folder, self._folder = self._folder, None
+            if folder is not None:
+                try:
+                    if problem:
+                        folder.flush(self._tally(), problem)
+                finally:
+                    folder.abandon()
+
+    def _sum_up(self) -> None:
+        if not self._reached:
+            steps = str(self.settings.steps)
+            why = f"no call came in step {steps}" if steps else "no call came while dumping was on"
+            self.say(f"nothing was dumped: {why}, and the job ended in step {self.step}")
+        elif self._hunts:
+            calls = self._all_skipped[Skip.NO_OVERFLOW] + self._overflows
+            enough = self._overflows == self.settings.most_overflows
+            self.say(
+                f"{self._overflows} of {calls} calls made a NaN or an infinity"
+                + _gaps(self._all_skipped)
+                + ("; overflow_nums is reached, so no more are checked" if enough else "")
+            )
+
+
+def _gaps(skipped: Mapping[Skip, int]) -> str:
+    gaps = [f"{count} {reason.value}" for reason, count in skipped.items() if reason in _GAPS]
+    return f" (left out: {', '.join(gaps)})" if gaps else ""

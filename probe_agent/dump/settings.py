@@ -1,0 +1,130 @@
+"""What config.json asks of a dump."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from dataclasses import dataclass
+
+from probe_proto import config
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+
+TASKS = ("statistics", "tensor", "overflow_check")
+DEFAULT_PATH = "./dump_path"
+_PAIRS = (("input", "output"), ("forward", "backward"))
+
+
+@dataclass(frozen=True)
+class DumpSettings:
+    task: str
+    path: str
+    level: str
+    ranks: Indices
+    steps: Indices
+    scope: tuple[str, ...]
+    names: tuple[str, ...]
+    parts: frozenset[str]  # Of input, output, forward and backward.
+    checksums: bool
+    risk_level: str
+    stacks: bool
+    most_overflows: int | None
+
+    @property
+    def tracks_modules(self) -> bool:
+        return self.level != "L1"
+
+    @property
+    def dumps_modules(self) -> bool:
+        """An overflow is made by an API, and the modules around it only pass it on."""
+        return self.tracks_modules and self.task != "overflow_check"
+
+    @property
+    def dumps_apis(self) -> bool:
+        return self.level != "L0" or self.task == "overflow_check"
+
+
+def read(root: config.Section) -> DumpSettings:
+    """Check the file's settings, and that the dump's folder can be written."""
+    task = root.choice("task", TASKS, "statistics")
+    section = root.section(task)
+    level = root.choice("level", ("L0", "L1", "L2", "mix", "debug"), "L1")
+    if level in ("L2", "debug"):
+        raise UsageError(f"{root.where('level')} is {level}, which has no dump; use L0, L1 or mix")
+    if len(scope := section.names("scope")) not in (0, 2):
+        raise UsageError(
+            f"{section.where('scope')} takes two names, the first and the last call to dump, "
+            'like ["Functional.linear.0.forward", "Functional.silu.1.forward"]'
+        )
+    summary = section.choice("summary_mode", ("statistics", "md5", "xor"), "statistics")
+    overflow = task == "overflow_check"
+    settings = DumpSettings(
+        task=task,
+        level=level,
+        ranks=root.indices("rank"),
+        steps=root.indices("step"),
+        scope=scope,
+        names=section.names("list"),
+        parts=_parts(section),
+        checksums=summary != "statistics",
+        risk_level=root.choice(
+            "risk_level", ("ALL", "FOCUS", "CORE"), "ALL" if overflow else "FOCUS"
+        ),
+        stacks=root.choice("extra_info", ("true", "false"), "true") == "true",
+        most_overflows=_most_overflows(section) if overflow else None,
+        path=folder(root),
+    )
+    if settings.tracks_modules and not settings.dumps_apis:
+        _require_module_names(section, scope)
+    _make_writable(settings.path, root.where("dump_path"))
+    return settings
+
+
+def folder(root: config.Section) -> str:
+    """Return `dump_path` as an absolute path, since the job may change its working folder."""
+    path = root.text("dump_path", DEFAULT_PATH)
+    if not path.strip() or "\0" in path:
+        raise UsageError(f"{root.where('dump_path')} is {path!r}; give the path of a folder")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _parts(section: config.Section) -> frozenset[str]:
+    choices = ("all", *_PAIRS[0], *_PAIRS[1])
+    where = section.where("data_mode")
+    named = {config.parse_choice(word, choices, where) for word in section.names("data_mode")}
+    if "all" in named and len(named) > 1:
+        raise UsageError(f'{where} has "all" and more; give "all" alone, or only the others')
+    return frozenset(
+        part for pair in _PAIRS for part in pair if part in named or named.isdisjoint(pair)
+    )
+
+
+def _most_overflows(section: config.Section) -> int | None:
+    text = str(value := section.get("overflow_nums", 1)).strip()
+    if text == "-1":
+        return None
+    if not text.isdecimal() or len(text) > 12 or int(text) == 0:
+        raise UsageError(
+            f"{section.where('overflow_nums')} is {value!r}; give how many overflows to dump, "
+            "or -1 for all"
+        )
+    return int(text)
+
+
+def _require_module_names(section: config.Section, scope: tuple[str, ...]) -> None:
+    for name in scope:
+        if not name.startswith(("Module.", "Cell.")):
+            raise UsageError(
+                f"{section.where('scope')} has {name!r}, but level L0 sees only modules; "
+                "name a module, like Module.fc.Linear.forward.0, or choose level mix"
+            )
+
+
+def _make_writable(path: str, name: str) -> None:
+    try:
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise UsageError(
+            f"{name}: cannot write in {path}: {error.strerror}; choose another folder"
+        ) from None

@@ -1,0 +1,302 @@
+"""Turns each call of an API or a module into its forward and backward entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from probe_agent.dump import stacks
+from probe_agent.dump.dumper import Dumper, Skip
+from probe_agent.dump.elements import Describer, Element, leaves_in
+from probe_agent.dump.folder import Stack
+from probe_agent.pytorch import devices, gradients
+from probe_agent.pytorch.api_kinds import Kind
+from probe_agent.pytorch.places import Places
+from probe_agent.pytorch.tensor_elements import TensorElements, autocast_dtype, describe_constant
+
+
+class Names(NamedTuple):
+    """An entry's name, and then those of the modules around it, from the innermost out."""
+
+    forward: tuple[str, ...] = ()
+    backward: tuple[str, ...] = ()
+
+    def inner(self, forward: str, backward: str) -> Names:
+        return Names((forward, *self.forward), (backward, *self.backward))
+
+
+class Seen(NamedTuple):
+    """A tensor that was described, and how to get it again if it is still there."""
+
+    element: Element
+    file: str
+    tensor: Callable[[], torch.Tensor | None]
+
+
+@dataclass
+class Record:
+    """An entry in the making. It holds no tensor, so that it can wait for backward."""
+
+    names: tuple[str, ...]
+    context: dict[str, Any]
+    stack: Stack = ()
+    entry: dict[str, Any] = field(default_factory=dict)
+    seen: list[Seen] = field(default_factory=list)
+    written: bool = False
+
+
+@dataclass
+class OpenCall:
+    names: Names
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    kind: Kind | None  # None for a module.
+    inputs: list[torch.Tensor]
+    record: Record
+    chosen: bool
+    first_node: int = 0
+    ends: dict[Hashable, int] = field(default_factory=dict)
+
+
+class Entries:
+    """Use it through `contain`, which hides its work from every mode."""
+
+    def __init__(self, dumper: Dumper, places: Places, contain: gradients.Contain) -> None:
+        self.dumper = dumper
+        self.contain = contain
+        self.parts = dumper.settings.parts
+        self._places = places
+        self._elements = TensorElements(dumper)
+        self._saves = dumper.settings.task == "tensor"
+
+    def begin(
+        self,
+        names: Names,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        kind: Kind | None,
+        module_path: str = "",
+    ) -> OpenCall | None:
+        inputs = tensors_in([*args, *kwargs.values()])
+        device_type = next((t.device.type for t in inputs if not t.is_cpu), "cpu")
+        if _is_tracing(device_type):
+            self.dumper.count(Skip.TRACED)
+            return None
+        chosen = self.dumper.chooses(names.forward, "forward")
+        if not chosen and not self._follows_backward(names):
+            return None
+        place = self._places.here()
+        context = {"module": module_path or place.module, "source": place.source}
+        record = Record(names.forward, context)
+        call = OpenCall(names, args, kwargs, kind, inputs, record, chosen)
+        if chosen:
+            context_of_forward = {
+                "autocast": autocast_dtype(device_type),
+                "precision": kind and devices.precision_flags(device_type),
+            }
+            record.context.update(context_of_forward)
+            record.stack = stacks.current() if self.dumper.settings.stacks else ()
+            if torch._C._current_autograd_node() and (torch.is_grad_enabled() or place.recomputing):
+                record.entry["is_recompute"] = True
+        if self._reads_inputs(call):
+            self._describe_inputs(call)
+        if kind is None:  # It may write its input. Asking a view now could renumber its node.
+            call.ends = _ends(inputs, views=False)
+        call.first_node = torch._C._autograd._get_sequence_nr()
+        return call
+
+    def end(
+        self,
+        call: OpenCall,
+        returned: Sequence[object],
+        parameters: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """`returned` holds the result, or nothing if the call raised."""
+        numbers = range(call.first_node, torch._C._autograd._get_sequence_nr())
+        record, results = call.record, _results(call, returned[0]) if returned else []
+        if call.chosen and not returned:
+            record.context["raised"] = True
+        elif call.chosen and "output" in self.parts:
+            # A non-blocking copy may still be filling a result on the host.
+            devices.wait_for({tensor.device for tensor in call.inputs if not tensor.is_cpu})
+            pending = call.kind and call.kind.collective and returned[0] is not None
+            describer = self.describer(record, "in flight" if pending else "")
+            record.entry["output"] = describer.items(results, "output")
+        if call.chosen and parameters and "input" in self.parts:
+            record.entry["parameters"] = self.describer(record).members(parameters, "parameters")
+        if call.chosen:
+            self._end_forward(call)
+        if numbers and returned and self._follows_backward(call.names):
+            self._watch_backward(call, tensors_in(results), numbers)
+
+    def describer(self, record: Record, unread: str = "") -> Describer:
+        def special(value: object, path: str) -> Element | None:
+            if isinstance(value, torch.Tensor):
+                return self.tensor(record, value, path, unread)
+            return describe_constant(value)
+
+        return Describer(special)
+
+    def tensor(self, record: Record, tensor: torch.Tensor, path: str, unread: str = "") -> Element:
+        file = f"{record.names[0]}.{path}" if self._saves else ""
+        return self._elements.describe(tensor, file, unread)
+
+    def write(self, record: Record) -> None:
+        context = {key: value for key, value in record.context.items() if value}
+        name, parent = record.names[0], record.names[1] if record.names[1:] else None
+        self.dumper.write(name, {**record.entry, "context": context}, parent, record.stack)
+        record.written = True
+
+    def end_backward(self, forward: Record, backward: Record) -> None:
+        self.write(backward)
+
+    def _end_forward(self, call: OpenCall) -> None:
+        self.write(call.record)
+
+    def _reads_inputs(self, call: OpenCall) -> bool:
+        return call.chosen and "input" in self.parts
+
+    def _waiting(self, call: OpenCall) -> Record:
+        """Return what backward needs of forward."""
+        return Record(call.record.names, call.record.context)
+
+    def _follows_backward(self, names: Names) -> bool:
+        return (
+            "backward" in self.parts
+            and torch.is_grad_enabled()
+            and (bool(self.dumper.settings.scope) or self.dumper.lists(names.backward))
+        )
+
+    def _describe_inputs(self, call: OpenCall) -> None:
+        record, places = call.record, [id(tensor) for tensor in call.inputs]
+        overwritten = ("kwargs.out", "input.0") if call.kind and call.kind.overwrites else ()
+        count = 0
+
+        def special(value: object, path: str) -> Element | None:
+            nonlocal count
+            if not isinstance(value, torch.Tensor):
+                return describe_constant(value)
+            argument = ".".join(path.split(".", 2)[:2])
+            garbage = argument in overwritten or (call.kind and argument == "kwargs.out")
+            element = self.tensor(record, value, path, "overwritten" if garbage else "")
+            if (first := places.index(id(value))) < count:
+                element["same_as"] = first
+            count += 1
+            return element
+
+        describer = Describer(special)
+        record.entry["input_args"] = describer.items(call.args, "input")
+        record.entry["input_kwargs"] = describer.members(call.kwargs, "kwargs")
+        record.context["tuples"] = describer.tuples
+
+    def _watch_backward(self, call: OpenCall, outputs: list[torch.Tensor], numbers: range) -> None:
+        if not any(tensor.requires_grad for tensor in outputs):
+            return
+        inputs = call.inputs
+        try:
+            if call.kind is None:
+                ends = {**_ends(inputs, views=True), **call.ends}
+                span = gradients.find_border(ends, outputs, numbers)
+            else:
+                written = [at for at, t in enumerate(inputs) if any(t is o for o in outputs)]
+                span = gradients.find_span(inputs, outputs, written, numbers)
+        except (AttributeError, RuntimeError):  # Autograd refuses to tell some views' nodes.
+            span = None
+        if span is None:
+            self.dumper.count(Skip.BACKWARD_NOT_SEPARABLE)
+        else:
+            reached = max((at + 1 for exits in span.exits for _, at in exits), default=0)
+            sizes = len(outputs), len(inputs) if call.kind else reached
+            _Backward(self, span, self._waiting(call), call.names.backward, sizes)
+
+
+class _Backward(gradients.SpanHooks):
+    def __init__(
+        self,
+        entries: Entries,
+        span: gradients.Span,
+        forward: Record,
+        names: tuple[str, ...],
+        sizes: tuple[int, int],
+    ) -> None:
+        self._entries = entries
+        self._step = entries.dumper.step
+        self._forward = forward
+        self._record = Record(names, {key: forward.context[key] for key in ("module", "source")})
+        self._sizes = sizes
+        self._sums: dict[int, torch.Tensor] = {}
+        super().__init__(span, entries.contain)
+
+    def _begin(self) -> None:
+        dumper = self._entries.dumper
+        if dumper.step != self._step:  # Its name belongs to another call by now.
+            dumper.count(Skip.BACKWARD_OF_EARLIER_STEP)
+        elif dumper.chooses(self._record.names, "backward"):
+            for key, size in zip(("input", "output"), self._sizes, strict=True):
+                if key in self._entries.parts:
+                    self._record.entry[key] = [None] * size
+
+    def _repeat(self) -> None:
+        self._entries.dumper.count(Skip.BACKWARD_REPEATED)
+
+    def _take_incoming(self, position: int, gradient: torch.Tensor) -> None:
+        self._take("input", position, gradient)
+
+    def _take_outgoing(self, position: int, part: torch.Tensor) -> None:
+        if self._edges[position] == 1:
+            self._take("output", position, part)
+        elif "output" in self._record.entry:
+            earlier, part = self._sums.get(position), part.detach()
+            self._sums[position] = part.clone() if earlier is None else earlier + part
+
+    def _take(self, key: str, position: int, gradient: torch.Tensor) -> None:
+        if (record := self._record).entry.get(key):
+            record.entry[key][position] = self._entries.tensor(
+                record, gradient, f"{key}.{position}"
+            )
+
+    def _end(self) -> None:
+        while self._sums:
+            self._take("output", *self._sums.popitem())
+        if self._record.entry:
+            self._entries.end_backward(self._forward, self._record)
+        self._record.seen.clear()
+
+
+def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif value is not None and not isinstance(value, int | float):
+            found += [leaf for leaf in leaves_in(value) if isinstance(leaf, torch.Tensor)]
+    return found
+
+
+def _ends(inputs: Sequence[torch.Tensor], views: bool) -> dict[Hashable, int]:
+    ends: dict[Hashable, int] = {}
+    for position, tensor in enumerate(inputs):
+        if tensor.requires_grad and tensor._is_view() == views:
+            ends.setdefault(gradients.edge_to(tensor), position)
+    return ends
+
+
+def _results(call: OpenCall, result: Any) -> Sequence[Any]:
+    if call.kind and call.kind.collective:
+        return call.args
+    if result is None and call.kind and call.kind.in_place and call.args:
+        result = call.args[0]
+    several = isinstance(result, list | tuple) and not isinstance(result, torch.Size)
+    return result if several else [result]
+
+
+def _is_tracing(device_type: str) -> bool:
+    """Our own work would then become part of what is recorded, or find no values."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or (device_type != "cpu" and devices.is_recording_graph(device_type))
+    )

@@ -1,0 +1,145 @@
+"""A tensor's statistics. Call everything here unseen by any mode, on detached tensors."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import torch
+
+from probe_agent.dump.elements import Element
+from probe_agent.pytorch import devices
+from probe_agent.pytorch.gradients import copy_to_host
+from probe_proto.call import memory_order
+from probe_proto.torch_values import to_torch
+
+NOTHING = {"Max": None, "Min": None, "Mean": None, "Norm": None}
+# A piece stays in the CPU's cache for all its passes, and its float32 sums stay short.
+_PIECE = 1 << 17
+_NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+# Beyond these, squares leave the range of float32.
+_SMALLEST, _LARGEST = 1e-15, 1e15
+
+
+def measure(tensor: torch.Tensor) -> Element:
+    if not (count := tensor.numel()):
+        return dict(NOTHING)
+    if not tensor.is_cpu:
+        if (found := _on_device(tensor, count)) is not None:
+            return found
+        tensor = on_host(tensor)
+    if tensor.dtype == torch.bool or tensor.dtype in _INTEGERS:
+        return _whole(tensor, count)
+    if tensor.dtype in _NARROW_FLOATS and (found := _in_float32(tensor, count)) is not None:
+        return found
+    return _in_float64(tensor, count)
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the same values, contiguous in memory that holds nothing else."""
+    if not tensor.is_cpu:
+        return to_torch(copy_to_host(tensor))
+    if (
+        tensor.is_contiguous()
+        and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
+        and not (tensor.is_conj() or tensor.is_neg())
+    ):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+@cache
+def saturates(device_type: str) -> bool:
+    """Whether an overflow gives the largest number, and sets a flag that the job's scaler reads."""
+    return devices.precision_flags(device_type).get("saturation") == "true"
+
+
+def _on_device(tensor: torch.Tensor, count: int) -> Element | None:
+    """Return None if the host has to do it. Only four numbers are copied otherwise."""
+    if saturates(tensor.device.type):
+        return None
+    try:
+        if tensor.dtype == torch.bool or tensor.dtype in _INTEGERS:
+            return _whole(tensor, count)
+        if tensor.dtype not in _NARROW_FLOATS:
+            return None
+        extremes = [extreme.float() for extreme in (tensor.amin(), tensor.amax())]
+        total = tensor.sum(dtype=torch.float32)
+        norm = torch.linalg.vector_norm(tensor, dtype=torch.float32)
+        low, high, total_value, norm_value = torch.stack([*extremes, total, norm]).tolist()
+    except RuntimeError:  # The device is out of memory, or lacks the kernel.
+        return None
+    return _if_in_range(low, high, total_value / count, norm_value)
+
+
+def _whole(tensor: torch.Tensor, count: int) -> Element:
+    if tensor.dtype == torch.bool:
+        true = int(tensor.count_nonzero())
+        return {**NOTHING, "Max": true > 0, "Min": true == count, "nonzero": true}
+    return {**NOTHING, "Max": tensor.amax().item(), "Min": tensor.amin().item()}
+
+
+def _pieces(tensor: torch.Tensor, count: int) -> Iterator[torch.Tensor]:
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(memory_order(tensor.stride()))
+    flat = tensor.reshape(-1)
+    return iter((flat,) if count <= _PIECE else flat.split_with_sizes(_sizes(count)))
+
+
+def _sizes(count: int) -> list[int]:
+    return [min(_PIECE, count - start) for start in range(0, count, _PIECE)]
+
+
+def _in_float32(tensor: torch.Tensor, count: int) -> Element | None:
+    low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
+    for piece in _pieces(tensor, count):
+        piece = piece.float()
+        total += piece.sum().item()
+        if not math.isfinite(total):
+            return None
+        least, most = torch.aminmax(piece)
+        low, high = min(low, least.item()), max(high, most.item())
+        squares += torch.dot(piece, piece).item()
+    return _if_in_range(low, high, total / count, math.sqrt(squares))
+
+
+def _if_in_range(low: float, high: float, mean: float, norm: float) -> Element | None:
+    size = max(-low, high)
+    if not math.isfinite(mean + norm) or not (size == 0 or _SMALLEST < size < _LARGEST):
+        return None
+    return {"Max": high, "Min": low, "Mean": mean, "Norm": norm}
+
+
+def _in_float64(tensor: torch.Tensor, count: int) -> Element:
+    """The slow way: for masks, NaNs, extreme values and the rarer dtypes."""
+    low, high, mean, norm = math.inf, -math.inf, 0.0, 0.0
+    counts = {"nan": 0, "posinf": 0, "neginf": 0}
+    for piece in _pieces(tensor, count):
+        piece = piece.to(torch.complex128).abs() if piece.is_complex() else piece.double()
+        if not math.isfinite(piece.sum().item()):
+            for kind, found in zip(counts, (piece != piece, piece == math.inf), strict=False):
+                counts[kind] += int(found.count_nonzero())
+            counts["neginf"] += int((piece == -math.inf).count_nonzero())
+        low = min(low, piece.nan_to_num(math.inf, math.inf, math.inf).amin().item())
+        high = max(high, piece.nan_to_num(-math.inf, -math.inf, -math.inf).amax().item())
+        if not any(counts.values()) and (scale := max(-low, high)) > 0:
+            piece = piece / scale
+            mean += piece.sum().item() / count * scale
+            norm = math.hypot(norm, math.sqrt(torch.dot(piece, piece).item()) * scale)
+    if not any(counts.values()):
+        return {"Max": high, "Min": low, "Mean": mean, "Norm": norm}
+    return _not_finite(low, high, {kind: number for kind, number in counts.items() if number})
+
+
+def _not_finite(low: float, high: float, counts: dict[str, int]) -> Element:
+    """`low` and `high` are the finite extremes, the wrong way round if there are none."""
+    values = {"nan": math.nan, "posinf": math.inf, "neginf": -math.inf}
+    finite = [low, high] if low <= high else []
+    present = [values[kind] for kind in counts]
+    if "nan" in counts:
+        found = dict.fromkeys(NOTHING, math.nan)
+    else:
+        extremes = present + finite
+        found = {"Max": max(extremes), "Min": min(extremes), "Mean": sum(present), "Norm": math.inf}
+    least, most = finite or (None, None)
+    return {**found, "Max_except_inf_nan": most, "Min_except_inf_nan": least, **counts}

@@ -1,0 +1,135 @@
+"""PyTorch's tensors and constants as dump.json's elements, and tensors as files."""
+
+import ctypes
+import io
+import zlib
+from typing import Any
+
+import torch
+
+from probe_agent.dump.dumper import Dumper
+from probe_agent.dump.elements import Element
+from probe_agent.interruptions import pass_on_if_the_jobs
+from probe_agent.pytorch import devices, statistics
+from probe_proto.torch_values import to_symbol
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class TensorElements:
+    """Use it unseen by any mode."""
+
+    def __init__(self, dumper: Dumper) -> None:
+        self._dumper = dumper
+        self._checksums = dumper.settings.checksums
+
+    def describe(self, tensor: torch.Tensor, file: str = "", unread: str = "") -> Element:
+        """Save it too if `file` names a stem. `unread` is a reason to leave its values alone."""
+        element: Element = {"type": "torch.Tensor", "dtype": str(tensor.dtype), "shape": []}
+        requires_grad = tensor.requires_grad
+        tensor = local_part(tensor)
+        if not tensor.is_nested:
+            element["shape"] = [size if isinstance(size, int) else -1 for size in tensor.shape]
+        element.update(statistics.NOTHING, requires_grad=requires_grad, device=str(tensor.device))
+        if reason := why_unreadable(tensor):
+            return {**element, "unread": reason}
+        element["strides"] = tensor.stride()
+        if unread:
+            return {**element, "unread": unread}
+        if not tensor.is_cpu:
+            devices.wait_for([tensor.device])
+        try:
+            with torch._C._DisableAutocast():
+                self._read(tensor.detach(), element, file)
+        except (MemoryError, RuntimeError) as error:
+            pass_on_if_the_jobs(error)
+            element["unread"] = f"reading it failed: {error!r}"[:200]
+        return element
+
+    def _read(self, tensor: torch.Tensor, element: Element, file: str) -> None:
+        if file or self._checksums:
+            tensor = statistics.on_host(tensor)
+        element.update(statistics.measure(tensor))
+        if self._checksums:
+            size = tensor.numel() * tensor.element_size()
+            memory = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b""
+            element["md5"] = f"{zlib.crc32(memory):08x}"
+        if file:
+            data = io.BytesIO()  # On a full disk, torch's own writer can abort the process.
+            torch.save(tensor, data)
+            element["data_name"] = self._dumper.save(file, ".pt", data.getbuffer())
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a DTensor. Reading the whole would take a collective."""
+    return tensor if type(tensor) in _PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
+def why_unreadable(tensor: torch.Tensor) -> str:
+    cls: Any = type(tensor)
+    if cls not in _PLAIN_TYPES:
+        if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            return str(cls.__name__)
+        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+            return "uninitialized"
+    if tensor.is_meta:
+        return "meta"
+    if tensor.is_nested or tensor.is_quantized:
+        return "nested" if tensor.is_nested else "quantized"
+    if tensor.layout != torch.strided:
+        return "mkldnn" if tensor.is_mkldnn else "sparse"
+    try:
+        if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP frees weights so.
+            return "freed"
+    except (NotImplementedError, RuntimeError):
+        return "no memory of its own"
+    if not tensor.is_cpu and devices.forbids_waiting(tensor.device.type):
+        return "the sync debug mode forbids waiting"
+    return ""
+
+
+def describe_constant(value: object) -> Element | None:
+    if isinstance(value, bool | int | float | str):
+        return None
+    if isinstance(value, torch.Size):
+        plain = all(isinstance(size, int) for size in value)
+        return {"type": "torch.Size", "value": list(value)} if plain else None
+    if type(value).__name__ == "ProcessGroup":
+        return _describe_group(value)
+    if type(value).__name__ in ("ReduceOp", "RedOpType"):
+        name = str(getattr(value, "op", value)).rpartition(".")[2]
+        return {"type": "torch.distributed.ReduceOp", "value": f"RedOpType.{name}"}
+    if (symbol := to_symbol(value)) is None:
+        return None
+    if symbol.kind == "memory_format":
+        return {"type": "torch.memory_format", "format": symbol.name}
+    if symbol.kind in ("dtype", "layout", "device"):
+        return {"type": f"torch.{symbol.kind}", "value": str(value)}
+    return None
+
+
+def _describe_group(group: Any) -> Element | None:
+    try:
+        ranks = torch.distributed.get_process_group_ranks(group)
+    except (KeyError, RuntimeError, ValueError):  # It is not one of the registered groups.
+        return None
+    name = f"{zlib.crc32(str(ranks).encode()):08x}"
+    return {"type": "torch.ProcessGroup", "group_ranks": ranks, "group_id": name}
+
+
+def autocast_dtype(device_type: str) -> str:
+    """Return the dtype of the autocast that is on for such a device, or nothing."""
+    if hasattr(torch, "get_autocast_dtype"):
+        if not torch.amp.autocast_mode.is_autocast_available(device_type):
+            return ""
+        enabled = torch.is_autocast_enabled(device_type)
+        dtype = torch.get_autocast_dtype(device_type)
+    elif device_type == "cpu":  # Before torch 2.4, each device had functions of its own.
+        enabled, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
+    elif device_type == "cuda":
+        enabled, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+    elif hasattr(module := getattr(torch, device_type, torch), "get_autocast_dtype"):
+        enabled, dtype = module.is_autocast_enabled(), module.get_autocast_dtype()
+    else:
+        return ""
+    return str(dtype).removeprefix("torch.") if enabled else ""
