@@ -23,7 +23,7 @@ class Batches:
             return self._fetch(iterator)
 
         self._replacement: Any = fetch
-        _BaseDataLoaderIter.__next__ = self._replacement  # type: ignore[method-assign]
+        _BaseDataLoaderIter.__next__ = self._replacement  # type: ignore[method-assign, assignment]
 
     def remove(self) -> None:
         if _BaseDataLoaderIter.__next__ is self._replacement:
