@@ -12,7 +12,7 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
 from probe_server.replay import formats
-from probe_server.replay.api import forward
+from probe_server.replay.api import forward, recorded
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace
 from probe_server.replay.operands import Operand, values
@@ -56,6 +56,8 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
             outputs = inputs.tensors()[:1] if result is None else list(leaves(result))
             if trace is not None:
                 _refuse_free_outputs(trace, outputs)
+                if any(output is tensor for output in outputs for tensor in inputs.tensors()):
+                    recorded.require_inputs(call)
             return _gradients(outputs, arguments[_INCOMING], list(wanted.values()))
 
     with Trace() as trace:

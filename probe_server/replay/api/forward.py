@@ -7,6 +7,7 @@ import torch
 
 from probe_proto.call import Call, leaves
 from probe_server.replay import formats, operands
+from probe_server.replay.api import recorded
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Kernel, Trace, address
 from probe_server.replay.replay import Output, Replay
@@ -29,7 +30,16 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
     new = [not any(result is target for target in targets) for result in trial_results]
     if len(results := operands.results(call.result)) != len(new):
         raise NotJudged(f"it gave {len(results)} outputs, and the replay {len(new)}")
-    outputs = _kept(results, new) + operands.written(given, arguments, written)
+    outputs, writes = _kept(results, new), operands.written(given, arguments, written)
+    unseen: list[int] = []
+    if isinstance(call, recorded.Recorded):
+        shown = recorded.written(call, results, trial_results, targets)
+        unseen = [at for at, tensor in enumerate(shown, len(outputs)) if tensor is None]
+        pairs = zip(shown, writes, strict=True)
+        writes = [write if t is None else Output(t, write.before) for t, write in pairs]
+        if trial_results[0] is None:
+            outputs[0] = Output(None)
+    outputs += writes
     exact = all(kernel.exact for kernel in trace.kernels)
     lowered = lowering(call) if not exact else None
 
@@ -40,7 +50,7 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
 
     return Replay(
         name=call.operator.rpartition(".")[2],
-        rule=_rule(trace.kernels, _kept(trial_results, new) + targets, exact),
+        rule=_rule(trace.kernels, _kept(trial_results, new) + targets, exact, unseen),
         kernel=run,
         arguments=arguments,
         outputs=outputs,
@@ -92,10 +102,10 @@ def _working_dtype(
     return formats.coarsest(tensors)
 
 
-def _rule(kernels: list[Kernel], outputs: list[Any], exact: bool) -> Rule:
+def _rule(kernels: list[Kernel], outputs: list[Any], exact: bool, unseen: list[int]) -> Rule:
     """An output that comes straight from a kernel keeps that kernel's special treatment."""
     sources = [(kernel, places) for kernel in kernels if (places := sourced(kernel, outputs))]
-    unjudged = [
+    unjudged = unseen + [
         places[slot]
         for kernel, places in sources
         if kernel.rule.unjudged

@@ -18,7 +18,10 @@ def bind(call: Call) -> tuple[Function, Arguments]:
     """`call` is a backward. Return the function, and its operands."""
     forward = next(npu.replays(replace(call, result=call.outputs))).prepared()
     _require_specified(forward, next(leaves(call.incoming), None))
-    names = [parameter.name for parameter in torch._C.parse_schema(call.schema).arguments]
+    if call.schema:
+        names = [parameter.name for parameter in torch._C.parse_schema(call.schema).arguments]
+    else:
+        names = list(forward.arguments)
     settled = forward.wide_arguments()
 
     def run(arguments: Arguments) -> list[Any]:

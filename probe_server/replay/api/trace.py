@@ -1,5 +1,6 @@
 """The kernels that an API call comes to on the server. They tell how the call is to be judged."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -52,8 +53,7 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = schemas.base_name(func), kwargs or {}
-        reshapes = torch.Tag.inplace_view in func.tags and name != "set"
-        if schemas.is_view(func) or reshapes or name in _BOOKKEEPING:
+        if not computes(func):
             return func(*args, **kwargs)
         permitted.resolve(str(func))
         if torch.Tag.nondeterministic_seeded in func.tags:
@@ -66,6 +66,13 @@ class Trace(TorchDispatchMode):
         self.written.update(address(target) for target in targets if target is not None)
         self.kernels.append(Kernel(func, rule_for(name), arguments, list(leaves(result))))
         return result
+
+
+@cache
+def computes(operator: Any) -> bool:
+    name = schemas.base_name(operator)
+    reshapes = torch.Tag.inplace_view in operator.tags and name != "set"
+    return not (schemas.is_view(operator) or reshapes or name in _BOOKKEEPING)
 
 
 def address(tensor: torch.Tensor) -> int:

@@ -1,0 +1,1 @@
+"""`probe run-ut` on dumps made by msprobe, and beside its own checker. See docs/run-ut.md."""

@@ -1,0 +1,67 @@
+"""Runs the msprobe release that is on PYTHONPATH, with the CPU standing in for its device.
+
+python -m benchmarks.run_ut.with_msprobe dump DIR MODEL:PRECISION:TASK[:FAULT]...
+python -m benchmarks.run_ut.with_msprobe COMMAND FLAG...
+"""
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy
+import torch
+
+numpy.unicode_ = numpy.str_  # Releases up to 1.2.1 predate NumPy 2.
+
+
+def dump(folder, jobs):
+    """Each job is a child, since the debugger is a singleton and patches torch for good."""
+    from benchmarks.scorecard import models
+
+    # Some releases break transformers' imports, so the models are built first.
+    steps = {job: models.trainer(*job.split(":")[:2]) for job in jobs}
+    from msprobe.pytorch import PrecisionDebugger
+
+    for job, step in steps.items():
+        if child := os.fork():
+            os.waitpid(child, 0)
+            continue
+        _, _, task, *fault = job.split(":")
+        path = Path(folder, job.replace(":", "_"))
+        path.mkdir(parents=True, exist_ok=True)
+        config = {"task": task, "dump_path": str(path), "level": "L1", "risk_level": "ALL"}
+        config |= {"rank": [], "step": [], task: {"scope": [], "list": [], "data_mode": ["all"]}}
+        (path / "config.json").write_text(json.dumps(config))
+        (path / "config.json").chmod(0o640)
+        debugger = PrecisionDebugger(config_path=str(path / "config.json"))
+        if fault:
+            importlib.import_module("faults").plant(*fault)
+        debugger.start()
+        step()
+        debugger.stop()
+        debugger.step()
+        sys.stdout.flush()
+        os._exit(0)
+
+
+def command():
+    torch.cuda.set_device = lambda device: None
+    torch.cuda.amp.autocast = lambda dtype: torch.autocast("cpu", dtype, dtype != torch.float32)
+    for name in ("acc_check.acc_check", "run_ut.run_ut"):
+        try:
+            for part in (name, f"{name}_utils"):
+                module = importlib.import_module(f"msprobe.pytorch.api_accuracy_checker.{part}")
+                module.current_device = "cpu"
+        except ModuleNotFoundError as error:
+            if not error.name.startswith("msprobe."):
+                raise
+    importlib.import_module("msprobe.msprobe").main()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "dump":
+        dump(sys.argv[2], sys.argv[3:])
+    else:
+        command()

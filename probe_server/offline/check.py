@@ -1,0 +1,230 @@
+"""One task: the call is judged with what the device gives now, and with what the job recorded."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from probe_proto.call import Call, Tensor, leaves
+from probe_proto.errors import WireError
+from probe_proto.torch_values import to_torch
+from probe_server.dumps.dump import Entry, parse_entry
+from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
+from probe_server.offline import arguments, figures, functions, recorded
+from probe_server.offline.device import Device
+from probe_server.offline.examiner import Examiner
+from probe_server.offline.execution import Run, autocast_flag
+from probe_server.offline.functions import Function
+from probe_server.offline.messages import RECORDED, Answer, Part, Setup, Task
+from probe_server.replay.rule import NotJudged
+from probe_server.verdict.outcome import Status, skipped
+
+_NARROW = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def answers(
+    task: Task, setup: Setup, device: Device, on_progress: Callable[[], None]
+) -> Iterator[Answer]:
+    """Yield the forward's answer, and then the backward's if the task has one."""
+    if functions.computes_nothing(task.operator):
+        yield Answer(backward=False)
+        return
+    try:
+        check = _Check(task, setup, device, on_progress)
+        forward = check.forward()
+    except Exception as error:  # Whatever one entry holds, it costs one SKIP.
+        yield Answer.skipped(False, _reason(error))
+        return
+    yield forward
+    if task.backward is not None:
+        try:
+            yield check.backward(parse_entry(task.name, task.backward))
+        except Exception as error:
+            yield Answer.skipped(True, _reason(error))
+
+
+class _Check:
+    def __init__(
+        self, task: Task, setup: Setup, device: Device, on_progress: Callable[[], None]
+    ) -> None:
+        self._task, self._setup, self._device = task, setup, device
+        self._entry = entry = parse_entry(task.name, task.forward)
+        if arguments.context(entry).get("raised"):
+            raise NotJudged("it raised an exception in the job")
+        self._readings = functions.readings(task.operator)
+        self._tensors = arguments.Tensors(Path(setup.tensor_folder), task.name)
+        self._inputs = arguments.build(task.operator, entry, self._tensors)
+        self._recording = recorded.Recording(entry, self._inputs, self._tensors, setup.inputs_after)
+        self._failure: Exception = NotJudged("this machine has no NPU to run it on")
+        torch.manual_seed(self._tensors.random.initial_seed())
+        self._run = self._best_run()
+        lowered = self._run.autocast if self._run else self._autocast_without_a_run()
+        self._examiner = Examiner(task, setup, entry, autocast_flag(lowered), on_progress)
+
+    def forward(self) -> Answer:
+        answer, run = Answer(backward=False), self._run
+        idle = run is not None and not run.watch.kernels
+        if run is not None and idle and self._agrees_with_the_record(run):
+            return answer
+        if run is not None and not idle:
+            answer.parts.append(self._examiner.of_device(str(self._device.place), run.calls, False))
+        self._add_recorded(answer, lambda function: self._recording.forward(function, run))
+        if answer.not_recorded == recorded.ONLY_STATISTICS:
+            self._add_figures(answer)
+        return answer if idle else self._with_failure(answer)
+
+    def backward(self, entry: Entry) -> Answer:
+        answer, run = Answer(backward=True), self._run
+        if run is not None:
+            if not run.watch.kernels and run.in_place:
+                return answer  # It returned its input, so the entry is of the call before.
+            try:
+                calls = run.backward(self._incoming(run, entry))
+            except (RuntimeError, TypeError) as error:
+                self._failure = _DeviceFailure(error, self._device)
+            else:
+                if not calls:
+                    return answer
+                answer.parts.append(self._examiner.of_device(str(self._device.place), calls, True))
+        ours = self._setup.ours
+        self._add_recorded(answer, lambda f: self._recording.backward(f, run, entry, ours))
+        if answer.not_recorded == recorded.ONLY_STATISTICS:
+            given = [self._entry.args, self._entry.kwargs, entry.args]
+            answer.parts += self._examiner.of_figures([], given, entry.output)
+        return self._with_failure(answer)
+
+    def _best_run(self) -> Run | None:
+        """Return the first way of running it that gives the recorded shapes and dtypes.
+
+        A dump of msprobe's does not say whether autocast was on, and in ours it may have been on
+        without touching this call.
+        """
+        runs, failures = [], []
+        for autocast in (None, *self._narrow_dtypes()):
+            for function in self._readings:
+                if function.run is None:
+                    continue
+                try:
+                    runs.append(self._start(function, autocast))
+                except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+                    failures.append(error)
+                    continue
+                if self._fits(runs[-1]):
+                    return runs[-1]
+        if failures:
+            self._failure = _DeviceFailure(failures[0], self._device)
+        return runs[0] if runs else None
+
+    def _start(self, function: Function, autocast: torch.dtype | None) -> Run:
+        outputs = tensors_in(self._entry.output)
+        tracks = self._task.backward is not None or any(t.requires_grad for t in outputs)
+        tracks = tracks and self._inputs.kwargs.get("out") is None
+        tracks = tracks and not function.operator.startswith("Torch._f")  # Optimizers' kernels.
+        run = Run(function, self._inputs, self._device, autocast, tracks)
+        if function.whole and run.watch.draws:
+            run = Run(function._replace(whole=False), self._inputs, self._device, autocast, tracks)
+        return run
+
+    def _fits(self, run: Run) -> bool:
+        """Sizes are left out, since they may depend on generated values."""
+        wanted = [(len(t.shape), t.dtype) for t in tensors_in(self._entry.output)]
+        return not wanted or wanted == [(t.dim(), str(t.dtype)) for t in run.outputs]
+
+    def _narrow_dtypes(self) -> list[torch.dtype]:
+        entry = self._entry
+        names = [t.plain_dtype for t in tensors_in([entry.output, entry.args, entry.kwargs])]
+        if self._setup.ours:
+            names = [str(arguments.context(entry).get("autocast"))]
+        return [_NARROW[name] for name in names if name in _NARROW][:1]
+
+    def _autocast_without_a_run(self) -> torch.dtype | None:
+        records = tensors_in([self._entry.output, self._entry.args, self._entry.kwargs])
+        mixed = len({t.dtype for t in records if "float" in t.dtype}) > 1
+        fused = self._task.operator.startswith("NPU.")
+        return next(iter(self._narrow_dtypes()), None) if mixed and not fused else None
+
+    def _agrees_with_the_record(self, run: Run) -> bool:
+        """What is only a view here may have been a copy in the job, whose strides differed."""
+        if run.in_place:
+            return True
+        try:
+            shown = [t for t in self._recording.outputs() if isinstance(t, torch.Tensor)]
+        except NotJudged:
+            return True
+        pairs = zip(shown, run.outputs, strict=False)
+        return all(a.dtype == b.dtype and a.equal(b.detach().cpu()) for a, b in pairs)
+
+    def _incoming(self, run: Run, entry: Entry) -> list[torch.Tensor | None]:
+        """Return a gradient or None for each output: the recorded one, or one like it."""
+        arrived = entry.args
+        if arrived is None:
+            arrived = [TensorRecord("float32", (), max=1.0, min=-1.0)]
+        records = [(at, r) for at, r in enumerate(arrived) if isinstance(r, TensorRecord)]
+        wanted = [at for at, output in enumerate(run.outputs) if output.requires_grad]
+        chosen = {at: r for at, r in records if at in wanted}
+        if not chosen and records and wanted:
+            chosen = {wanted[0]: records[0][1]}
+
+        def fitted(record: TensorRecord, output: torch.Tensor) -> torch.Tensor:
+            if record.size != output.numel():
+                scale = math.sqrt(output.numel() / max(record.size, 1))
+                norm = record.norm and record.norm * scale
+                record = replace(record, shape=tuple(output.shape), file=None, norm=norm)
+            return self._tensors.get(record).reshape(output.shape)
+
+        return [fitted(chosen[at], o) if at in chosen else None for at, o in enumerate(run.outputs)]
+
+    def _add_recorded(self, answer: Answer, make: Callable[[Function], Call]) -> None:
+        first = [self._run.function] if self._run else []
+        others = [f for f in self._readings if not first or f.operator != first[0].operator]
+        try:
+            part = self._examiner.of_record((make(f) for f in (*first, *others)), answer.backward)
+        except NotJudged as error:
+            answer.not_recorded = str(error)
+            return
+        except BadEntry as error:
+            part = Part(RECORDED, skipped(_reason(error)))
+        else:
+            if all(row.status is Status.SKIP for row in part.rows):
+                answer.not_recorded = part.rows[0].message
+                return
+        answer.parts.append(part)
+
+    def _add_figures(self, answer: Answer) -> None:
+        entry, run = self._entry, self._run
+        if self._setup.inputs_after and (run is None or run.in_place):
+            return
+        finite = run is not None and not answer.parts[0].made if answer.parts else False
+        rows = figures.suspicions(self._task.operator, entry, finite, self._examiner.judge_recorded)
+        answer.parts += self._examiner.of_figures(rows, [entry.args, entry.kwargs], entry.output)
+
+    def _with_failure(self, answer: Answer) -> Answer:
+        """That the CPU cannot run what the job's device could says nothing of that device."""
+        if any(part.origin != RECORDED for part in answer.parts):
+            return answer
+        reason = _reason(self._failure)
+        if answer.rows and not answer.not_recorded and self._device.is_host:
+            answer.not_replayed = reason
+        else:
+            answer.parts.insert(0, Part("", skipped(reason)))
+        return answer
+
+
+class _DeviceFailure(NotJudged):
+    def __init__(self, error: Exception, device: Device) -> None:
+        super().__init__(f"it fails when run again on {device.place}: {_first_line(error)}")
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, NotJudged):
+        return str(error)
+    if isinstance(error, BadEntry | WireError):
+        return f"the entry cannot be used: {error}"
+    return f"it could not be replayed: {_first_line(error)}"
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

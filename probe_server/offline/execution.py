@@ -1,0 +1,167 @@
+"""Runs a call on the device, forward and then backward, and describes what it did as calls."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from probe_proto.call import Call, Site, Value, leaves, map_leaves, stored_shape
+from probe_server.dumps.elements import TensorRecord
+from probe_server.offline.arguments import Inputs
+from probe_server.offline.device import Device
+from probe_server.offline.functions import Function
+from probe_server.offline.kernels import Watch
+from probe_server.offline.values import Reader, tensors_among
+from probe_server.replay.rule import NotJudged
+
+# The gaps of a strided view are allocated too, up to this many times its elements.
+_MOST_SPAN = 64
+
+
+class Run:
+    """The constructor runs the forward."""
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: Inputs,
+        device: Device,
+        autocast: torch.dtype | None,
+        tracks: bool,
+    ) -> None:
+        assert function.run is not None
+        self.function, self.autocast = function, autocast
+        self._device = device
+        self._reader = Reader()
+        args, kwargs = _placed(inputs, device, tracks)
+        self._inputs = tensors_among(args, list(kwargs.values()))
+        self._edges = [get_gradient_edge(t) if t.requires_grad else None for t in self._inputs]
+        call = Call(function.operator, Site(), "", *self._reader.arguments(args, kwargs))
+        lowered = torch.autocast(device.place.type, autocast) if autocast else nullcontext()
+        self.watch = Watch(device, copies=not function.whole)
+        with torch.set_grad_enabled(tracks), lowered, self.watch:
+            self.result = function.run(*args, **kwargs)
+        device.synchronize()
+        self.outputs = self._inputs[:1] if self.result is None else tensors_among(self.result)
+        self.call = replace(
+            call,
+            schema=self._schema(),
+            result=self._reader.value(self.result),
+            writes=self._reader.writes(self._inputs, call.inputs),
+            precision={**device.precision, **autocast_flag(autocast)},
+        )
+
+    @property
+    def calls(self) -> list[Call]:
+        return [self.call] if self.function.whole else self.watch.calls
+
+    @property
+    def in_place(self) -> bool:
+        return any(output is tensor for output in self.outputs for tensor in self._inputs)
+
+    def last_node_inputs(self) -> list[int | None] | None:
+        """Return which input each gradient of its last autograd node goes to.
+
+        None if that node is not the whole call.
+        """
+        node = next((output.grad_fn for output in self.outputs if output.grad_fn), None)
+        if node is None:
+            return None
+        places = {(e.node, e.output_nr): at for at, e in enumerate(self._edges) if e is not None}
+        edges = [edge if edge[0] is not None else None for edge in node.next_functions]
+        if any(edge is not None and edge not in places for edge in edges):
+            return None
+        return [None if edge is None else places[edge] for edge in edges]
+
+    def backward(self, incoming: Sequence[torch.Tensor | None]) -> list[Call]:
+        """`incoming` has a gradient or None for each of `outputs`. Empty if nothing computes."""
+        pairs = [(o, g) for o, g in zip(self.outputs, incoming, strict=True) if g is not None]
+        edges: dict[int, GradientEdge] = {}
+        for at, edge in enumerate(self._edges):
+            if edge is not None and not any(self._inputs[at] is t for t in self._inputs[:at]):
+                edges[at] = edge
+        if not edges or not pairs or not all(output.requires_grad for output, _ in pairs):
+            raise NotJudged("no gradient passes through it when it is run again")
+        sent = [gradient.to(output.dtype).to(output.device) for output, gradient in pairs]
+        entering = iter([self._reader.tensor(gradient) for gradient in sent])
+        with Watch(self._device, copies=not self.function.whole) as watch:
+            found = torch.autograd.grad(
+                [output for output, _ in pairs], list(edges.values()), sent, allow_unused=True
+            )
+        self._device.synchronize()
+        if not self.function.whole or not watch.kernels:
+            return watch.calls
+        gradients = dict(zip(edges, found, strict=True))
+        leaving = [tensors_among(gradients.get(at)) for at in range(len(self._inputs))]
+        arrived: list[Value] = [None if g is None else next(entering) for g in incoming]
+        return [as_backward(self.call, arrived, self._reader.value(leaving))]
+
+    def _schema(self) -> str:
+        """A fused operator's reference binds its arguments by the installed release's schema."""
+        name = self.function.operator.replace("NPU.", "npu::", 1)
+        schemas = (kernel.operator._schema for kernel in self.watch.kernels)
+        return next((str(schema) for schema in schemas if schema.name == name), "")
+
+
+def as_backward(forward: Call, incoming: list[Value], gradients: Value) -> Call:
+    outputs = list(leaves(forward.result)) if forward.operator.startswith("NPU.") else None
+    site = Site(backward=True)
+    return replace(
+        forward, site=site, result=gradients, writes={}, outputs=outputs, incoming=incoming
+    )
+
+
+def autocast_flag(dtype: torch.dtype | None) -> dict[str, str]:
+    return {"autocast": str(dtype).removeprefix("torch.")} if dtype else {}
+
+
+def _placed(inputs: Inputs, device: Device, tracks: bool) -> tuple[list[Any], dict[str, Any]]:
+    placed: dict[int, torch.Tensor] = {}
+    tensors = tensors_among(inputs.args, list(inputs.kwargs.values()))
+
+    def place(leaf: Any) -> Any:
+        if isinstance(leaf, torch.device):
+            return device.place
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in placed:
+            placed[id(leaf)] = _on_device(leaf, inputs.records[id(leaf)], device, tracks, homes)
+        return placed[id(leaf)]
+
+    # A job on an accelerator keeps some arguments, such as lengths, on the host.
+    homes = {inputs.records[id(t)].fields.get("device") == "cpu" for t in tensors}
+    kwargs = {key: map_leaves(place, value) for key, value in inputs.kwargs.items()}
+    if isinstance(kwargs.get("device"), str | int):
+        kwargs["device"] = device.place
+    kwargs.pop("pin_memory", None)
+    return map_leaves(place, inputs.args), kwargs
+
+
+def _on_device(
+    host: torch.Tensor, record: TensorRecord, device: Device, tracks: bool, homes: set[bool]
+) -> torch.Tensor:
+    """Return a copy with the job's strides. It is no leaf, so that it can be written in place."""
+    stays = record.fields.get("device") == "cpu" and len(homes) > 1
+    place = torch.device("cpu") if stays else device.place
+    wanted = tracks and bool(record.requires_grad) and (host.is_floating_point() or host.is_complex())
+    strides = record.strides or host.stride()
+    span = 1 + sum((size - 1) * step for size, step in zip(host.shape, strides, strict=True))
+    if strides == host.stride() or not host.numel() or span > _MOST_SPAN * host.numel():
+        tensor = host.to(place, copy=True)
+    else:
+        memory, sizes = host.new_zeros(span), stored_shape(host.shape, strides)
+        memory.as_strided(sizes, strides).copy_(host[tuple(map(slice, sizes))])
+        tensor = memory.to(place).as_strided(host.shape, strides).detach()
+    return _Attached.apply(tensor, torch.empty(0, requires_grad=True)) if wanted else tensor  # type: ignore[no-any-return]
+
+
+class _Attached(torch.autograd.Function):
+    """Gives a tensor a history without copying it. No backward gets as far as this node."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor

@@ -1,0 +1,98 @@
+"""From an entry's name to the function to run. A dump can name only what computes on tensors."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from probe_proto import torch_apis
+from probe_proto.call import Call
+from probe_server.replay import npu, permitted, plugins
+from probe_server.replay.rule import NotJudged
+
+_NAMESPACES = ("linalg", "special", "fft")
+_CASTS = "to type type_as bool byte char short int long double cfloat cdouble"
+# Written in Python, over operators of another name.
+_WRAPPERS = {
+    *(f"Tensor.{name}" for name in f"{_CASTS} __div__ __idiv__ __rdiv__ unique lu".split()),
+    *("Torch.unique", "Torch.lu", "Functional.grid_sample"),
+}
+# Running these would show nothing, or could not be done from what a dump holds.
+_NOT_COMPUTING = re.compile(
+    r"(new_)?empty\w*|new|as_strided_?|resize\w*|set_|item|tolist|numpy|cpu|cuda|npu|pin_memory"
+    r"|detach_?|requires_grad_|retain_grad|backward|register_\w+|record_stream|share_memory_"
+    r"|size|dim|ndimension|numel|nelement|stride|element_size|data_ptr|storage\w*|get_device"
+    r"|is_(?!close)\w+|has_names|tensor|as_tensor|asarray|from_numpy|new_tensor|result_type"
+    r"|__(bool|nonzero|int|float|complex|index|len|hash|iter|repr|format|array|deepcopy)__"
+)
+
+
+class Function(NamedTuple):
+    operator: str
+    run: Callable[..., Any] | None  # None if this machine lacks it, as it may an NPU's.
+    whole: bool  # Whether it is judged as a whole, and not kernel by kernel.
+
+
+def computes_nothing(operator: str) -> bool:
+    return bool(_NOT_COMPUTING.fullmatch(operator.partition(".")[2]))
+
+
+@lru_cache(maxsize=4096)
+def readings(operator: str) -> tuple[Function, ...]:
+    """Return what the name may mean: msprobe 26 writes `torch.linalg.norm` as `Torch.norm` too.
+
+    Raises NotJudged.
+    """
+    kind, _, bare = operator.partition(".")
+    if kind == "NPU":
+        return (_fused(operator, bare),)
+    names = [operator]
+    if kind == "Torch":
+        names += [f"Torch.{namespace}.{bare}" for namespace in _NAMESPACES]
+    if found := tuple(function for name in names if (function := _find(name))):
+        return found
+    raise NotJudged(f"torch {torch.__version__} has no such API among those that compute")
+
+
+def _fused(operator: str, bare: str) -> Function:
+    if not re.fullmatch(r"\w+", bare, re.ASCII):
+        raise NotJudged("it is not the name of an operator")
+    if npu.registry().get(f"npu.{bare}") is None:
+        plugins.find(Call(operator))
+    return Function(operator, getattr(torch.ops.npu, bare, None), whole=True)
+
+
+def _find(name: str) -> Function | None:
+    if (function := torch_apis.resolve(name)) is not None:
+        return Function(name, function, whole=True)
+    kind, *path = name.split(".")
+    owners = {
+        "Torch": torch,
+        "VF": torch._C._VariableFunctions,
+        "Tensor": torch.Tensor,
+        "Functional": torch.nn.functional,
+        "Aten": torch.ops.aten,
+    }
+    owner: Any = owners.get(kind)
+    if kind == "Torch" and len(path) == 2 and path[0] in _NAMESPACES:
+        owner = getattr(torch, path[0])
+    elif len(path) != 1:
+        return None
+    if owner is None or not (name in _WRAPPERS or _is_permitted("_".join(path))):
+        return None
+    function = getattr(owner, path[-1], None)
+    if not callable(function) or isinstance(function, type):
+        return None
+    return Function(name, function, whole=False)
+
+
+def _is_permitted(bare: str) -> bool:
+    packet = getattr(torch.ops.aten, bare, None) if bare.isidentifier() else None
+    for overload in packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ():
+        try:
+            return permitted.resolve(f"aten.{bare}.{overload}") is not None
+        except NotJudged:
+            continue
+    return False

@@ -1,0 +1,78 @@
+"""What the command and its workers say to each other, as lines of JSON."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from probe_server.verdict import outcome
+from probe_server.verdict.outcome import Row
+
+RECORDED = "recorded"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What holds for all of a worker's tasks."""
+
+    tensor_folder: str
+    device: str  # `npu:0`, `cpu`, or a number on whichever accelerator there is.
+    jit_compile: bool = False
+    ours: bool = False  # Whether our own dump wrote it, whose backward entries cover whole calls.
+    inputs_after: bool = False  # Whether inputs may have been recorded after their call.
+    standard: str = "probe"
+    error_data: str = ""
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """One API call, with the JSON of its entries."""
+
+    name: str  # `Functional.linear.0`
+    forward: Any
+    backward: Any = None
+
+    @property
+    def operator(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+@dataclass
+class Part:
+    """The verdict on the outputs from one origin: a device such as `npu:0`, or `RECORDED`."""
+
+    origin: str
+    rows: list[Row]
+    # For `overflow-check`.
+    made: Literal["", "inf", "nan"] = ""  # The worst that is not finite in the outputs.
+    given: Literal["", "constant", "tensor"] = ""  # What is not finite among the arguments.
+
+
+@dataclass
+class Answer:
+    """One direction of a task. With no parts, the call computes nothing."""
+
+    backward: bool
+    parts: list[Part] = field(default_factory=list)
+    # Why one of the two origins has no part, although the other has.
+    not_replayed: str = ""
+    not_recorded: str = ""
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for part in self.parts for row in part.rows]
+
+    def encode(self) -> str:
+        parts = [{**vars(p), "rows": outcome.dumps(p.rows).decode()} for p in self.parts]
+        return json.dumps({"answer": {**vars(self), "parts": parts}})
+
+    @classmethod
+    def decode(cls, values: dict[str, Any]) -> Answer:
+        parts = [Part(**{**p, "rows": outcome.loads(p["rows"].encode())}) for p in values["parts"]]
+        return cls(**{**values, "parts": parts})
+
+    @classmethod
+    def skipped(cls, backward: bool, reason: str) -> Answer:
+        return cls(backward, [Part("", outcome.skipped(reason))])

@@ -1,0 +1,59 @@
+"""A worker process. It reads tasks from standard input, and writes a line for each event.
+
+Its lines go to a descriptor of their own, since drivers print to standard output.
+"""
+
+import contextlib
+import ctypes
+import gc
+import json
+import resource
+import signal
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import TextIO
+
+from probe_proto.errors import UsageError
+from probe_server.offline.messages import Setup, Task
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(events: TextIO, setup: Setup) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):  # If memory runs out, lose one call and not the report.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    warnings.simplefilter("ignore")
+    gc.disable()  # Importing torch makes a million objects, none of which is garbage.
+    import torch
+
+    from probe_server.offline import check, device
+
+    gc.freeze()
+    gc.enable()
+    torch.set_num_threads(setup.threads)
+    last = time.monotonic()
+
+    def say(line: str) -> None:
+        nonlocal last
+        last = time.monotonic()
+        print(line, file=events, flush=True)
+
+    def on_progress() -> None:
+        if time.monotonic() - last > 1:
+            say("{}")
+
+    try:
+        chosen = device.select(setup.device, setup.jit_compile)
+    except UsageError as error:
+        return say(json.dumps({"refused": str(error)}))
+    say(json.dumps({"ready": str(chosen.place)}))
+    for line in sys.stdin.buffer:
+        failed = False
+        for answer in check.answers(Task(*json.loads(line)), setup, chosen, on_progress):
+            failed |= any(not part.origin for part in answer.parts)
+            say(answer.encode())
+        say(json.dumps({"done": not failed or chosen.is_sound()}))
