@@ -10,7 +10,7 @@ from probe_proto.errors import UsageError
 
 def read_object(path: Path) -> dict[str, Any]:
     """Return the object that `path` holds. `NaN` and `Infinity` are numbers here."""
-    text = _read(path)
+    text = read_large_text(path, starts="{")
     try:
         content = json.loads(text)
     except RecursionError:
@@ -28,14 +28,15 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read(path: Path) -> str:
+def read_large_text(path: Path, starts: str = "") -> str:
+    """A large file that does not begin with `starts` is refused before it is read."""
     try:
         if not path.is_file() or path.stat().st_size <= text_files.MAX_BYTES:
             return text_files.read_text(path)
         with path.open("rb") as file:
             start = file.read(4096)
         encoding = json.detect_encoding(start)
-        if not start.decode(encoding, "ignore").lstrip().startswith("{"):
+        if not start.decode(encoding, "ignore").lstrip().startswith(starts):
             raise UsageError(f"{path} is not JSON; check that it is the right file")
         try:
             return path.read_text(encoding)

@@ -22,18 +22,19 @@ from probe_server.offline.messages import RECORDED, Answer, Part, Setup, Task
 from probe_server.replay.rule import NotJudged
 from probe_server.verdict.outcome import Status, skipped
 
+Examine = Callable[[Task, Entry, dict[str, str]], Examiner]
 _NARROW = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def answers(
-    task: Task, setup: Setup, device: Device, on_progress: Callable[[], None]
+    task: Task, setup: Setup, device: Device, examine: Examine
 ) -> Iterator[Answer]:
     """Yield the forward's answer, and then the backward's if the task has one."""
     if functions.computes_nothing(task.operator):
         yield Answer(backward=False)
         return
     try:
-        check = _Check(task, setup, device, on_progress)
+        check = _Check(task, setup, device, examine)
         forward = check.forward()
     except Exception as error:  # Whatever one entry holds, it costs one SKIP.
         yield Answer.skipped(False, _reason(error))
@@ -48,7 +49,7 @@ def answers(
 
 class _Check:
     def __init__(
-        self, task: Task, setup: Setup, device: Device, on_progress: Callable[[], None]
+        self, task: Task, setup: Setup, device: Device, examine: Examine
     ) -> None:
         self._task, self._setup, self._device = task, setup, device
         self._entry = entry = parse_entry(task.name, task.forward)
@@ -62,7 +63,7 @@ class _Check:
         torch.manual_seed(self._tensors.random.initial_seed())
         self._run = self._best_run()
         lowered = self._run.autocast if self._run else self._autocast_without_a_run()
-        self._examiner = Examiner(task, setup, entry, autocast_flag(lowered), on_progress)
+        self._examiner = examine(task, entry, autocast_flag(lowered))
 
     def forward(self) -> Answer:
         answer, run = Answer(backward=False), self._run

@@ -60,7 +60,8 @@ def select(name: str, jit_compile: bool) -> Device:
     if kind == "cuda":
         return Device(place, _cuda_precision())
     module.set_compile_mode(jit_compile=jit_compile)
-    module.config.allow_internal_format = jit_compile
+    if hasattr(module, "config"):
+        module.config.allow_internal_format = jit_compile
     return Device(place, _npu_precision(module))
 
 

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from probe_proto.call import Call, Tensor, leaves
+from probe_proto.call import Call, Site, Tensor, leaves
 from probe_proto.torch_values import to_torch
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, walk
-from probe_server.offline import arguments, error_data
+from probe_server.inquiry.inquirer import Inquirer
+from probe_server.inquiry.keeping import Keeping
+from probe_server.offline import arguments
 from probe_server.offline.messages import RECORDED, Part, Setup, Task
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method, Row, Status, worst
@@ -36,13 +37,15 @@ _FAILED = (Status.WARNING, Status.ERROR)
 class Examiner:
     def __init__(
         self,
-        task: Task,
         setup: Setup,
+        inquirer: Inquirer,
+        on_progress: Callable[[], None],
+        task: Task,
         entry: Entry,
         autocast: dict[str, str],
-        on_progress: Callable[[], None],
     ) -> None:
         self._task, self._setup, self._on_progress = task, setup, on_progress
+        self._inquirer = inquirer
         context = arguments.context(entry)
         self._stated = isinstance(flags := context.get("precision"), dict)
         known = {str(k): str(v) for k, v in flags.items()} if isinstance(flags, dict) else _USUAL
@@ -51,11 +54,10 @@ class Examiner:
 
     def of_device(self, origin: str, calls: list[Call], backward: bool) -> Part:
         part = Part(origin, [])
-        for at, call in enumerate(calls):
-            rows = self._judge(call)
+        for call in calls:
+            rows = self._inquire(call, backward)
             self._passed = (call, rows) if _status(rows) is Status.PASS else None
-            name = self._task.name if len(calls) == 1 else f"{self._task.name}.kernel{at}"
-            self._describe(part, name, call, rows, backward)
+            self._describe(part, call, rows)
         return part
 
     def of_record(self, readings: Iterable[Call], backward: bool) -> Part:
@@ -66,8 +68,10 @@ class Examiner:
             if _status(verdicts[-1][1]) is Status.PASS:
                 del verdicts[:-1]
                 break
-        part = Part(RECORDED, [])
-        self._describe(part, self._task.name, *verdicts[0], backward)
+        part, (call, rows) = Part(RECORDED, []), verdicts[0]
+        if _status(rows) in _FAILED and not any(_DOUBT in row.message for row in rows):
+            rows = self._inquire(replace(call, precision=self._flags), backward)
+        self._describe(part, call, rows)
         return part
 
     def of_figures(self, rows: list[Row], given: Element, outputs: Element) -> list[Part]:
@@ -90,6 +94,19 @@ class Examiner:
     def _judge(self, call: Call) -> list[Row]:
         return judge(call, Method(self._setup.standard), self._on_progress)
 
+    def _inquire(self, call: Call, backward: bool) -> list[Row]:
+        """Judge it, and keep a reproducer and its tensors if it fails."""
+        setup = self._setup
+        call = replace(call, site=Site(setup.step, self._task.name, backward))
+        keeping = Keeping(setup.folder, setup.stamp, setup.rank)
+        rows = self._inquirer.rows(call, keeping, self._on_progress)
+        if setup.error_data and _status(rows) in _FAILED:
+            try:
+                replace(keeping, folder=setup.error_data).write_error_data(call)
+            except Exception as error:  # The verdict stands without the files.
+                next(r for r in rows if r.status in _FAILED).message += f"; not saved: {error}"
+        return rows
+
     def _as_passed(self, call: Call) -> list[Row] | None:
         """The same bytes need no second verdict."""
         if self._passed is None or self._passed[0].writes:
@@ -98,7 +115,7 @@ class Examiner:
         same = passed.operator == call.operator and _content(passed) == _content(call)
         return [replace(row) for row in rows] if same else None
 
-    def _describe(self, part: Part, name: str, call: Call, rows: list[Row], backward: bool) -> None:
+    def _describe(self, part: Part, call: Call, rows: list[Row]) -> None:
         saturates = {**self._flags, **call.precision}.get("saturation") == "true"
         outputs = _extremes([call.result, list(call.writes.values())], saturates)
         if made := _worst(outputs):
@@ -107,11 +124,6 @@ class Examiner:
             if not part.made:  # What one kernel hands the next was not given to the call.
                 part.given = _given(scalars, _extremes(values, saturates))
             part.made = "nan" if part.made == "nan" else made
-        if self._setup.error_data and _status(rows) in _FAILED:
-            try:
-                error_data.save(Path(self._setup.error_data), name, backward, part.origin, call)
-            except Exception as error:  # The verdict stands without the files.
-                next(r for r in rows if r.status in _FAILED).message += f"; not saved: {error}"
         part.rows += rows
 
 

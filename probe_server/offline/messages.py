@@ -18,11 +18,15 @@ class Setup:
 
     tensor_folder: str
     device: str  # `npu:0`, `cpu`, or a number on whichever accelerator there is.
+    folder: str  # For reproducers.
+    stamp: str
+    rank: int = 0
+    step: int = 0
     jit_compile: bool = False
     ours: bool = False  # Whether our own dump wrote it, whose backward entries cover whole calls.
     inputs_after: bool = False  # Whether inputs may have been recorded after their call.
     standard: str = "probe"
-    error_data: str = ""
+    error_data: str = ""  # The folder for `-save_error_data`.
     threads: int = 1
 
 

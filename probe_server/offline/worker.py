@@ -12,11 +12,13 @@ import signal
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 from probe_proto.errors import UsageError
 from probe_server.offline.messages import Setup, Task
+from probe_server.verdict.outcome import Method
 
 _PR_SET_PDEATHSIG = 1
 
@@ -30,7 +32,9 @@ def main(events: TextIO, setup: Setup) -> None:
     gc.disable()  # Importing torch makes a million objects, none of which is garbage.
     import torch
 
+    from probe_server.inquiry.inquirer import Inquirer
     from probe_server.offline import check, device
+    from probe_server.offline.examiner import Examiner
 
     gc.freeze()
     gc.enable()
@@ -51,9 +55,10 @@ def main(events: TextIO, setup: Setup) -> None:
     except UsageError as error:
         return say(json.dumps({"refused": str(error)}))
     say(json.dumps({"ready": str(chosen.place)}))
+    examine = partial(Examiner, setup, Inquirer(Method(setup.standard)), on_progress)
     for line in sys.stdin.buffer:
         failed = False
-        for answer in check.answers(Task(*json.loads(line)), setup, chosen, on_progress):
+        for answer in check.answers(Task(*json.loads(line)), setup, chosen, examine):
             failed |= any(not part.origin for part in answer.parts)
             say(answer.encode())
         say(json.dumps({"done": not failed or chosen.is_sound()}))

@@ -1,0 +1,39 @@
+"""`probe overflow-check`: whose fault is each NaN and infinity of a dump?"""
+
+import argparse
+import sys
+from datetime import datetime, timedelta
+
+from probe_server.commands import dump_flags
+from probe_server.commands.requirements import writable_folder
+
+NAMES = ("overflow-check", "run_overflow_check")
+SUMMARY = "tell the overflows that the mathematics demands from those that only the device has"
+
+add_arguments = dump_flags.add_arguments
+
+
+def run(flags: argparse.Namespace) -> int:
+    devices = dump_flags.devices(flags)
+    seconds, jit_compile = dump_flags.replay_seconds(flags), dump_flags.jit_compile(flags)
+    dump = dump_flags.dump(flags)
+
+    # These need the server extra, which `probe --help` does not.
+    from probe_server.intake.api_filter import ApiFilter
+    from probe_server.offline import plan, session
+    from probe_server.offline.overflows import Overflows
+    from probe_server.report.terminal import Terminal
+
+    work, places = plan.make(dump, ApiFilter(), False, ()), plan.Places(dump)
+    for problem in (*places.problems, *work.remarks):
+        print(f"probe: {problem}", file=sys.stderr)
+    folder, moment = writable_folder("." if flags.out_path is None else flags.out_path, "-o"), datetime.now()
+    while any(folder.glob(f"*_{(stamp := f'{moment:%Y%m%d%H%M%S}')}*")):
+        moment += timedelta(seconds=1)
+    setup = session.setup_for(dump, folder, stamp, jit_compile)
+    count = min(len(devices), len(work.tasks))
+    with dump_flags.writing(folder), session.workers(setup, devices, count, seconds) as pool:
+        overflows = Overflows(folder, stamp, places, setup.step)
+        session.carry_out(work, pool, overflows.add)
+    Terminal().say(overflows.summary(pool.devices))
+    return overflows.exit_status

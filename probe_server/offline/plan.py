@@ -1,0 +1,117 @@
+"""Which of a dump's entries become tasks, and what becomes of the others."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from probe_proto.errors import UsageError
+from probe_server.dumps import places
+from probe_server.dumps.dump import Dump
+from probe_server.dumps.names import parse_name
+from probe_server.intake.api_filter import ApiFilter
+from probe_server.offline.messages import Task
+
+_REPLAYED = ("Functional", "Tensor", "Torch", "VF", "Aten", "NPU")
+# What `-f` compares. All else describes values, or where the call was made.
+_SIGNATURE = ("type", "dtype", "shape", "strides", "requires_grad", "value", "format")
+
+
+@dataclass
+class Plan:
+    tasks: list[Task] = field(default_factory=list)
+    # The calls that are not run: a name, whether it is a backward, and the reason.
+    skips: list[tuple[str, bool, str]] = field(default_factory=list)
+    filtered: int = 0
+    repeats: int = 0
+    remarks: list[str] = field(default_factory=list)
+
+
+def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str]) -> Plan:
+    """`done` are the calls that an earlier run has judged."""
+    if dump.framework != "pytorch":
+        raise UsageError(
+            f"{dump.path} is a dump of {dump.framework}, and only PyTorch's can be run again; "
+            "compare it with `probe compare`"
+        )
+    plan, seen = Plan(), set[bytes]()
+    for text, content in dump.data.items():
+        if (name := parse_name(text)) is None:
+            if text not in done:
+                plan.skips.append((text, False, "it is not the name of a call"))
+            continue
+        if name.is_module:
+            continue
+        backward = name.direction == "backward"
+        if backward and f"{name.call}.forward" in dump.data:
+            continue
+        partner = None if backward else dump.data.get(f"{name.call}.backward")
+        calls = 1 + (partner is not None)
+        if not chosen.admits(name.call, name.operator):
+            plan.filtered += calls
+        elif drop_repeats and not _is_first(name.operator, content, partner, seen):
+            plan.repeats += calls
+        elif name.call in done:
+            continue
+        elif name.kind not in _REPLAYED or backward:
+            plan.skips.append((name.call, backward, _why_not(name.kind)))
+        else:
+            plan.tasks.append(Task(name.call, content, partner))
+    if dump.level == "L0":
+        plan.remarks.append("modules cannot be run again; dump at the level L1 or mix")
+    return plan
+
+
+def _why_not(kind: str) -> str:
+    if kind in _REPLAYED:
+        return "the dump lacks the forward of this backward"
+    if kind == "Distributed":
+        return "a distributed call needs its peers, so it is not run again"
+    return "calls of this kind are not run again"
+
+
+def _is_first(operator: str, content: Any, partner: Any, seen: set[bytes]) -> bool:
+    def outline(value: Any) -> Any:
+        if isinstance(value, list):
+            return [outline(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        keys = _SIGNATURE if isinstance(value.get("type"), str) else value
+        return {key: outline(value[key]) for key in keys if key in value}
+
+    try:
+        parts = [outline(content.get(key)) for key in ("input_args", "input_kwargs", "output")]
+        text = json.dumps([operator, partner is None, parts])
+    except (AttributeError, RecursionError):  # A bad entry, which is to get its SKIP.
+        return True
+    known = len(seen)
+    seen.add(hashlib.sha256(text.encode()).digest()[:16])
+    return len(seen) > known
+
+
+class Places:
+    """The module and source line of each call. The files that give them are optional."""
+
+    def __init__(self, dump: Dump) -> None:
+        self.problems: list[str] = []
+        self._dump = dump
+        self._stacks: dict[str, list[str]] = {}
+        self._parents: dict[str, str] = {}
+        if "format" in dump.header:  # Our own entries say it themselves.
+            return
+        try:
+            if (path := dump.path.with_name(places.STACK_FILE)).exists():
+                self._stacks = places.read_stacks(path)
+            if (path := dump.path.with_name(places.CONSTRUCT_FILE)).exists():
+                self._parents = places.read_parents(path)
+        except UsageError as error:
+            self.problems.append(f"going on without modules or source lines: {error}")
+
+    def of(self, call: str) -> tuple[str, str]:
+        entry = self._dump.data.get(key := f"{call}.forward")
+        if isinstance(entry, dict) and isinstance(context := entry.get("context"), dict):
+            return str(context.get("module", "")), str(context.get("source", ""))
+        parent = parse_name(self._parents.get(key, ""))
+        module = parent.api.rpartition(".")[0] or parent.api if parent else ""
+        return module, places.source_line(self._stacks.get(key, ()))

@@ -1,0 +1,127 @@
+"""The account of a dump's check, kept and written by the online check's own report writer."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from probe_proto.call import Fate, Site
+from probe_server.dumps.dump import Dump
+from probe_server.offline.messages import RECORDED, Answer, Part
+from probe_server.offline.plan import Places, Plan
+from probe_server.offline.shelf import PlainShelf
+from probe_server.report import terminal
+from probe_server.report.ledger import Ledger, Start
+from probe_server.report.rank_files import RankFiles
+from probe_server.report.tables import printable
+from probe_server.verdict.outcome import Row, Status
+
+_START = "dump"
+_MOST_REASONS = 100
+_REASONS_SHOWN = 5
+
+
+class Results:
+    def __init__(
+        self, dump: Dump, places: Places, plan: Plan, folder: Path, stamp: str, resumed: bool
+    ) -> None:
+        self.ledger = Ledger()
+        self._dump, self._places, self._folder = dump, places, folder
+        rank, self.step = position(dump)
+        self._start = self.ledger.starts[_START] = Start(rank, dump.framework)
+        if dump.header.get("complete") is False:
+            cause = dump.header.get("problem") or "its job ended while dumping"
+            self._start.problem = f"the dump is incomplete: {cause}"
+        self._start.tally = {Fate.REPEAT: plan.repeats, Fate.NOT_COMPUTING: 0}
+        for _ in range(plan.filtered):
+            self.ledger.add_filtered(self._start)
+        self._shelf = PlainShelf(folder, rank)
+        self._files = RankFiles(self._shelf, stamp, rank, three_way=False, resumed=resumed)
+        self._judged: Counter[str] = Counter()  # By origin.
+        self._not_replayed: Counter[str] = Counter()
+        self._not_recorded: Counter[str] = Counter()
+
+    def add(self, call: str, answers: list[Answer]) -> list[str]:
+        """Write one call's rows. Return a line for each operator's first error."""
+        operator, lines = call.rpartition(".")[0] or call, []
+        for answer in answers:
+            if not answer.rows:
+                self._start.tally[Fate.NOT_COMPUTING] += 1
+                continue
+            site = Site(self.step, call, answer.backward, *self._places.of(call))
+            rows = [row for part in answer.parts for row in _labelled(part)]
+            self._files.add(_START, operator, site, rows)
+            if finding := self.count(operator, site, rows):
+                lines.append(finding)
+            self._note_origins(answer)
+        self._files.end_step(_START)
+        return lines
+
+    def count(self, operator: str, site: Site, rows: list[Row]) -> str | None:
+        """Count a call whose rows are written already."""
+        finding = self.ledger.add(self._start, operator, site, rows)
+        return terminal.first_error(finding, self._start.rank) if finding else None
+
+    def close(self, finished: bool, devices: set[str]) -> str:
+        """Write summary.json, and return the closing summary."""
+        self._start.finished = finished
+        job = str(self._dump.path)
+        origins: dict[str, Any] = {
+            "devices": sorted(devices),
+            "run_again": self._judged[""],
+            "recorded": self._judged[RECORDED],
+            "not_run_again": dict(self._not_replayed.most_common()),
+            "recorded_not_judged": dict(self._not_recorded.most_common()),
+        }
+        summary = {**self.ledger.summary(job), "offline": origins}
+        text = json.dumps(summary, indent=2, ensure_ascii=False)
+        self._shelf.replace("summary.json", f"{text}\n".encode(errors="backslashreplace"))
+        *body, last = terminal.closing_summary(job, self.ledger, self._folder).split("\n")
+        return "\n".join([*body, *self._origin_lines(devices), last])
+
+    def _note_origins(self, answer: Answer) -> None:
+        judged = [p.origin for p in answer.parts if any(r.status is not Status.SKIP for r in p.rows)]
+        self._judged[""] += any(origin != RECORDED for origin in judged)
+        self._judged[RECORDED] += RECORDED in judged and not answer.not_recorded
+        for tally, reason in (
+            (self._not_replayed, answer.not_replayed),
+            (self._not_recorded, answer.not_recorded),
+        ):
+            if reason and judged:
+                known = reason in tally or len(tally) < _MOST_REASONS
+                tally[printable(reason) if known else "other reasons"] += 1
+
+    def _origin_lines(self, devices: set[str]) -> list[str]:
+        lines = []
+        for title, count, tally in (
+            (f"run again on {', '.join(sorted(devices))}", self._judged[""], self._not_replayed),
+            ("judged as the job recorded them", self._judged[RECORDED], self._not_recorded),
+        ):
+            if devices:
+                lines.append(f"{count:,} calls were {title}")
+            lines += [
+                f"{'':>10}   {n:,} were not: {why}" for why, n in tally.most_common(_REASONS_SHOWN)
+            ]
+        return lines
+
+
+def position(dump: Dump) -> tuple[int, int]:
+    """Return its rank and step, from the file or else its folders."""
+    rank, step = (dump.header.get(key) for key in ("rank", "step"))
+    return (
+        rank if type(rank) is int else dump.rank or 0,
+        step if type(step) is int else dump.step or 0,
+    )
+
+
+def _labelled(part: Part) -> list[Row]:
+    """A row says whose output it is about, unless it is a plain pass of the device."""
+
+    def message(row: Row) -> str:
+        if part.origin == RECORDED:
+            return f"as recorded in the dump{': ' if row.message else ''}{row.message}"
+        failed = row.status in (Status.WARNING, Status.ERROR)
+        return f"run again on {part.origin}: {row.message}" if failed else row.message
+
+    return [replace(row, message=message(row)) for row in part.rows]

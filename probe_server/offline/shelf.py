@@ -1,0 +1,29 @@
+"""The report writer's files, written straight to disk. A dump's check resumes from its CSVs."""
+
+from pathlib import Path
+from typing import Any
+
+from probe_server.report.store import Shelf
+
+
+class PlainShelf(Shelf):
+    """One dump is one rank, so the names lose their `_rank<N>`."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        self.scope, self.path = "", path
+        self._suffix = f"_rank{rank}.csv"
+
+    def put(self, kind: str, key: str, value: object) -> None:
+        """No state is kept."""
+
+    def load(self, kind: str) -> dict[str, Any]:
+        return {}
+
+    def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
+        if rows:
+            with (self.path / name.replace(self._suffix, ".csv")).open("ab") as file:
+                file.write(rows)
+
+    def replace(self, name: str, content: bytes) -> None:
+        (draft := self.path / f".{name}.new").write_bytes(content)
+        draft.replace(self.path / name)
