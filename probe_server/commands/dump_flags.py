@@ -67,7 +67,10 @@ def devices(flags: argparse.Namespace) -> list[str]:
 
 
 def jit_compile(flags: argparse.Namespace) -> bool:
-    return config.parse_choice(flags.jit_compile, ("true", "false", "1", "0"), "-j") in ("true", "1")
+    return config.parse_choice(flags.jit_compile, ("true", "false", "1", "0"), "-j") in (
+        "true",
+        "1",
+    )
 
 
 def replay_seconds(flags: argparse.Namespace) -> int:

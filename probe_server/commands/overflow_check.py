@@ -27,7 +27,10 @@ def run(flags: argparse.Namespace) -> int:
     work, places = plan.make(dump, ApiFilter(), False, ()), plan.Places(dump)
     for problem in (*places.problems, *work.remarks):
         print(f"probe: {problem}", file=sys.stderr)
-    folder, moment = writable_folder("." if flags.out_path is None else flags.out_path, "-o"), datetime.now()
+    folder, moment = (
+        writable_folder("." if flags.out_path is None else flags.out_path, "-o"),
+        datetime.now(),
+    )
     while any(folder.glob(f"*_{(stamp := f'{moment:%Y%m%d%H%M%S}')}*")):
         moment += timedelta(seconds=1)
     setup = session.setup_for(dump, folder, stamp, jit_compile)

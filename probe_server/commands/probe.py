@@ -1,11 +1,14 @@
-"""`probe`: the commands around the online check."""
+"""`probe`: the commands around the online check, and those for dumps."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
 from probe_proto import command_line
-from probe_server.commands import certs, demo
+from probe_server.commands import certs, demo, multi_run_ut, overflow_check, report, run_ut
+
+# Each has NAMES, SUMMARY, `add_arguments` and `run`.
+_COMMANDS = (run_ut, multi_run_ut, overflow_check, report)
 
 
 def main() -> int:
@@ -16,10 +19,17 @@ def _dispatch(arguments: Sequence[str]) -> int:
     parser = command_line.Parser(
         "probe", "Find the kernel that is silently wrong in a training job."
     )
+    parser.add_argument(
+        "-f",
+        "--framework",
+        type=str.lower,
+        choices=("pytorch", "mindspore"),
+        help="accepted for msprobe's scripts; a dump says which it is",
+    )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
 
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary)
+    def add(name: str, summary: str, aliases: Sequence[str] = ()) -> argparse.ArgumentParser:
+        return commands.add_parser(name, aliases=aliases, help=summary, description=summary)
 
     command = add("demo", "train a small model with a planted fault, and find it")
     command.add_argument(
@@ -37,6 +47,11 @@ def _dispatch(arguments: Sequence[str]) -> int:
         help="a name or address by which agents reach the server; may be repeated",
     )
     command.set_defaults(run=lambda flags: certs.run(flags.folder, flags.host))
+
+    for module in _COMMANDS:
+        command = add(module.NAMES[0], module.SUMMARY, module.NAMES[1:])
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
 
     flags = parser.parse_args(arguments)
     return int(flags.run(flags))

@@ -4,15 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
 
-from probe_proto.call import Call, Tensor, leaves
+from probe_proto.call import Call
 from probe_proto.errors import WireError
-from probe_proto.torch_values import to_torch
 from probe_server.dumps.dump import Entry, parse_entry
-from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
+from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
 from probe_server.offline import arguments, figures, functions, recorded
 from probe_server.offline.device import Device
 from probe_server.offline.examiner import Examiner
@@ -26,9 +24,7 @@ Examine = Callable[[Task, Entry, dict[str, str]], Examiner]
 _NARROW = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def answers(
-    task: Task, setup: Setup, device: Device, examine: Examine
-) -> Iterator[Answer]:
+def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Iterator[Answer]:
     """Yield the forward's answer, and then the backward's if the task has one."""
     if functions.computes_nothing(task.operator):
         yield Answer(backward=False)
@@ -48,9 +44,7 @@ def answers(
 
 
 class _Check:
-    def __init__(
-        self, task: Task, setup: Setup, device: Device, examine: Examine
-    ) -> None:
+    def __init__(self, task: Task, setup: Setup, device: Device, examine: Examine) -> None:
         self._task, self._setup, self._device = task, setup, device
         self._entry = entry = parse_entry(task.name, task.forward)
         if arguments.context(entry).get("raised"):
@@ -93,7 +87,7 @@ class _Check:
         ours = self._setup.ours
         self._add_recorded(answer, lambda f: self._recording.backward(f, run, entry, ours))
         if answer.not_recorded == recorded.ONLY_STATISTICS:
-            given = [self._entry.args, self._entry.kwargs, entry.args]
+            given: Element = [self._entry.args, self._entry.kwargs, entry.args]
             answer.parts += self._examiner.of_figures([], given, entry.output)
         return self._with_failure(answer)
 

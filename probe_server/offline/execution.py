@@ -70,7 +70,9 @@ class Run:
         node = next((output.grad_fn for output in self.outputs if output.grad_fn), None)
         if node is None:
             return None
-        places = {(e.node, e.output_nr): at for at, e in enumerate(self._edges) if e is not None}
+        places: dict[Any, int] = {
+            (e.node, e.output_nr): at for at, e in enumerate(self._edges) if e is not None
+        }
         edges = [edge if edge[0] is not None else None for edge in node.next_functions]
         if any(edge is not None and edge not in places for edge in edges):
             return None
@@ -87,7 +89,8 @@ class Run:
             raise NotJudged("no gradient passes through it when it is run again")
         sent = [gradient.to(output.dtype).to(output.device) for output, gradient in pairs]
         entering = iter([self._reader.tensor(gradient) for gradient in sent])
-        with Watch(self._device, copies=not self.function.whole) as watch:
+        watch = Watch(self._device, copies=not self.function.whole)
+        with watch:
             found = torch.autograd.grad(
                 [output for output, _ in pairs], list(edges.values()), sent, allow_unused=True
             )
@@ -146,7 +149,9 @@ def _on_device(
     """Return a copy with the job's strides. It is no leaf, so that it can be written in place."""
     stays = record.fields.get("device") == "cpu" and len(homes) > 1
     place = torch.device("cpu") if stays else device.place
-    wanted = tracks and bool(record.requires_grad) and (host.is_floating_point() or host.is_complex())
+    wanted = (
+        tracks and bool(record.requires_grad) and (host.is_floating_point() or host.is_complex())
+    )
     strides = record.strides or host.stride()
     span = 1 + sum((size - 1) * step for size, step in zip(host.shape, strides, strict=True))
     if strides == host.stride() or not host.numel() or span > _MOST_SPAN * host.numel():
@@ -155,7 +160,7 @@ def _on_device(
         memory, sizes = host.new_zeros(span), stored_shape(host.shape, strides)
         memory.as_strided(sizes, strides).copy_(host[tuple(map(slice, sizes))])
         tensor = memory.to(place).as_strided(host.shape, strides).detach()
-    return _Attached.apply(tensor, torch.empty(0, requires_grad=True)) if wanted else tensor  # type: ignore[no-any-return]
+    return _Attached.apply(tensor, torch.empty(0, requires_grad=True)) if wanted else tensor  # type: ignore[no-untyped-call]
 
 
 class _Attached(torch.autograd.Function):

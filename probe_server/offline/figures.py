@@ -10,17 +10,18 @@ import torch
 
 from probe_proto.call import Call, leaves
 from probe_server.dumps.dump import Entry
-from probe_server.dumps.elements import TensorRecord, tensors_in, walk
+from probe_server.dumps.elements import Element, TensorRecord, tensors_in, walk
 from probe_server.offline.generation import dtype_of
 from probe_server.offline.values import Reader
 from probe_server.replay.api.recorded import Recorded
 from probe_server.verdict.outcome import Row, Status
 
 # Their outputs are elements of their tensor arguments.
-_SELECTIONS = frozenset(
-    "__getitem__ cat concat stack clone contiguous reshape flatten embedding gather index_select "
-    "max_pool1d max_pool2d max_pool3d flip roll repeat repeat_interleave".split()
-)
+_SELECTIONS = frozenset({
+    "__getitem__", "cat", "concat", "stack", "clone", "contiguous", "reshape", "flatten",
+    "embedding", "gather", "index_select", "max_pool1d", "max_pool2d", "max_pool3d", "flip", "roll",
+    "repeat", "repeat_interleave",
+})  # fmt: skip
 # Least and largest outputs, for any finite input.
 _RANGES = {
     **dict.fromkeys(("softmax", "softmin", "sigmoid", "hardsigmoid"), (0.0, 1.0)),
@@ -37,10 +38,11 @@ _MONOTONIC = frozenset(
 # These rise from zero on, and are not positive below it.
 _RISING_ABOVE_ZERO = frozenset({"gelu", "silu", "mish", "hardswish"})
 # No value inside them exceeds the product of the arguments' sizes and largest magnitudes.
-_PRODUCTS = frozenset(
-    "linear matmul __matmul__ mm bmm addmm baddbmm conv1d conv2d conv3d sum mean add __add__ sub "
-    "__sub__ mul __mul__ neg __neg__ gelu silu".split()
-)
+_PRODUCTS = frozenset({
+    "linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "conv3d",
+    "sum", "mean", "add", "__add__", "sub", "__sub__", "mul", "__mul__", "neg", "__neg__", "gelu",
+    "silu",
+})  # fmt: skip
 
 
 def suspicions(
@@ -73,7 +75,7 @@ def suspicions(
 def _not_finite(
     bare: str,
     inputs: list[TensorRecord],
-    numbers: list[object],
+    numbers: list[Element],
     output: TensorRecord,
     replay_is_finite: bool,
 ) -> list[Row]:
@@ -136,7 +138,9 @@ def _ends(operator: str, bare: str, entry: Entry, judge: Callable[[Call], list[R
             return []
         verdicts.append(wrong[0])
     nearest = min(verdicts, key=lambda row: row.error_to_allowed or 0.0)
-    row = _row(Status.ERROR, output, f"its extremes do not follow from the input's: {nearest.message}")
+    row = _row(
+        Status.ERROR, output, f"its extremes do not follow from the input's: {nearest.message}"
+    )
     row.error_to_allowed = nearest.error_to_allowed
     return [row]
 

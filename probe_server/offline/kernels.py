@@ -34,7 +34,10 @@ class Watch(TorchDispatchMode):
         """A draw can be followed only kernel by kernel. Attention is tagged even without one."""
         return any(
             "dropout" in (name := str(kernel.operator))
-            or (torch.Tag.nondeterministic_seeded in kernel.operator.tags and "attention" not in name)
+            or (
+                torch.Tag.nondeterministic_seeded in kernel.operator.tags
+                and "attention" not in name
+            )
             for kernel in self.kernels
         )
 

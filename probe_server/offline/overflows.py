@@ -29,7 +29,10 @@ class Cause(str, Enum):
 _MEANINGS = {
     Cause.DEVICE: (Status.ERROR, "the device and the reference differ in a NaN or infinity"),
     Cause.UNKNOWN: (Status.SKIP, "could not be checked"),
-    Cause.INTERMEDIATE: (Status.WARNING, "the result fits its dtype, but a step on the way does not"),
+    Cause.INTERMEDIATE: (
+        Status.WARNING,
+        "the result fits its dtype, but a step on the way does not",
+    ),
     Cause.MATHEMATICS: (Status.PASS, "the exact result is undefined, or does not fit its dtype"),
     Cause.INHERITED: (Status.PASS, "an input held a NaN or infinity already"),
     Cause.MASK: (Status.PASS, "the call was given it as a constant, as for a mask"),
@@ -89,7 +92,9 @@ class Overflows:
             if found:
                 part, cause, message = min(found, key=lambda each: list(Cause).index(each[1]))
                 self._causes[cause] += 1
-                self._firsts.setdefault(cause, ", ".join(filter(None, [name, *map(str, place[1:])])))
+                self._firsts.setdefault(
+                    cause, ", ".join(filter(None, [name, *map(str, place[1:])]))
+                )
                 if cause is Cause.UNKNOWN:
                     self._skips[message] += 1
                     self._unexplained += bool(part.made)

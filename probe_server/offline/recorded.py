@@ -125,7 +125,9 @@ class Recording:
     def _dropout_backward(self, incoming: list[Any], leaving: list[Any]) -> Call:
         source, chance = self._dropout_arguments()
         arrived, left = (next(leaves(gradients), None) for gradients in (incoming, leaving))
-        if not all(isinstance(g, torch.Tensor) and g.shape == source.shape for g in (arrived, left)):
+        if not all(
+            isinstance(g, torch.Tensor) and g.shape == source.shape for g in (arrived, left)
+        ):
             raise NotJudged(_LAST_NODE)
         mask = torch.where((source != 0) & source.isfinite(), self.outputs()[0] != 0, left != 0)
         scale = 1 / (1 - chance) if chance < 1 else 0.0
@@ -145,7 +147,9 @@ class Recording:
             return torch.ones_like(source, dtype=torch.bool)
         drawn = torch.rand(source.shape, generator=self._tensors.random) >= chance
         mask = torch.where(source == 0, drawn, output != 0)
-        return torch.where(source.isinf(), output.isinf(), mask & ~source.isnan() | drawn & output.isnan())
+        return torch.where(
+            source.isinf(), output.isinf(), mask & ~source.isnan() | drawn & output.isnan()
+        )
 
     def _by_input(
         self, run: Run | None, inputs: list[Tensor], incoming: list[Any], leaving: list[Any]

@@ -64,7 +64,9 @@ def _selection(draft: Draft) -> None:
     """A lone mask selects as many elements as the output, or the assigned values, have."""
     source, index = draft.args[0], list(leaves(draft.value(1, "indices")))
     masks = [i for i in index if isinstance(i, torch.Tensor)]
-    if not masks or any(mask.dtype != torch.bool or id(mask) not in draft.generated for mask in masks):
+    if not masks or any(
+        mask.dtype != torch.bool or id(mask) not in draft.generated for mask in masks
+    ):
         return
     mask, values = masks[0], draft.value(2, "values")
     if masks[1:] or not mask.numel() or not source.numel():

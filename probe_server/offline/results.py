@@ -81,7 +81,9 @@ class Results:
         return "\n".join([*body, *self._origin_lines(devices), last])
 
     def _note_origins(self, answer: Answer) -> None:
-        judged = [p.origin for p in answer.parts if any(r.status is not Status.SKIP for r in p.rows)]
+        judged = [
+            p.origin for p in answer.parts if any(r.status is not Status.SKIP for r in p.rows)
+        ]
         self._judged[""] += any(origin != RECORDED for origin in judged)
         self._judged[RECORDED] += RECORDED in judged and not answer.not_recorded
         for tally, reason in (

@@ -1,4 +1,4 @@
-"""`-csv_path`: takes up an earlier run's two CSVs, ours or msprobe's, however they were saved since.
+"""`-csv_path`: an earlier run's two CSVs, ours or msprobe's, however they were saved since.
 
 Both are written again in their first form, since new rows cannot be added to any other.
 """
@@ -88,14 +88,20 @@ def _table(path: Path, columns: Sequence[str], required: int) -> Iterator[tuple[
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=None), delimiter=delimiter)
         try:
-            rows = ([_key(cell) for cell in row] for row in itertools.islice(reader, _HEADER_WITHIN))
-            header = next((row for row in rows if {_key(columns[0]), _key(columns[1])} <= set(row)), [])
+            rows = (
+                [_key(cell) for cell in row] for row in itertools.islice(reader, _HEADER_WITHIN)
+            )
+            header = next(
+                (row for row in rows if {_key(columns[0]), _key(columns[1])} <= set(row)), []
+            )
         except csv.Error:
             continue
         if header:
             break
     keys = [_key(column) for column in columns]
-    if missing := [c for c, key in zip(columns[:required], keys, strict=False) if key not in header]:
+    if missing := [
+        c for c, key in zip(columns[:required], keys, strict=False) if key not in header
+    ]:
         raise UsageError(
             f"{path} has no column {missing[0]!r}; give the file that run-ut wrote, and if you "
             "save it again keep its headers and choose CSV UTF-8"

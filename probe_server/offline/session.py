@@ -36,7 +36,9 @@ def setup_for(dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
 def workers(setup: Setup, devices: Sequence[str], count: int, seconds: float) -> Iterator[Pool]:
     """Start `count` workers, which take `devices` in turn. Raises UsageError."""
     threads = max(usable_cores() // max(count, 1), 1)
-    setups = [replace(setup, device=devices[n % len(devices)], threads=threads) for n in range(count)]
+    setups = [
+        replace(setup, device=devices[n % len(devices)], threads=threads) for n in range(count)
+    ]
     with closing(Pool(setups, seconds)) as pool:
         pool.wait_until_ready()
         yield pool
