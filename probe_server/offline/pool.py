@@ -31,7 +31,8 @@ class _Worker:
             [sys.executable, "-c", _START, str(theirs), json.dumps(asdict(setup))],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            env={"THP_MEM_ALLOC_ENABLE": "1", **os.environ},
+            # Threads that spin between small kernels made a busy machine four times slower.
+            env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
             pass_fds=[theirs],
             start_new_session=True,  # Ctrl-C is for the command, which then ends its workers.
         )

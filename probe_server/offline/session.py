@@ -1,5 +1,6 @@
 """Takes a plan through the workers, for either command."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -35,7 +36,8 @@ def setup_for(dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
 @contextmanager
 def workers(setup: Setup, devices: Sequence[str], count: int, seconds: float) -> Iterator[Pool]:
     """Start `count` workers, which take `devices` in turn. Raises UsageError."""
-    threads = max(usable_cores() // max(count, 1), 1)
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    threads = max(int(asked) if asked.isdecimal() else usable_cores() // max(count, 1), 1)
     setups = [
         replace(setup, device=devices[n % len(devices)], threads=threads) for n in range(count)
     ]
