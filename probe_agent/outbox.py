@@ -83,13 +83,16 @@ class Outbox:
         may_return = hasattr(sys, "last_value") and identity.will_be_restarted()
         ending = {"problem": problem[:2000], "withdrawn": withdrawn, "may_return": may_return}
         with self._lock:
-            self.ring.control(json.dumps(ending))
+            try:
+                self.ring.control(json.dumps(ending))
+            except ring.SidecarGone:
+                self._end_sidecar()  # It has had its time, so `drain` must not wait again.
+                raise
 
     def kill(self) -> None:
         """End a sidecar that has failed. The caller says so."""
         self._killed = True
-        if not self.ring.gave_up:  # Or it may be writing the spool.
-            self._sidecar.kill()
+        self._end_sidecar()
 
     def hang_up(self) -> None:
         """Start the wait that `drain` completes, so that several can run side by side."""
@@ -112,6 +115,10 @@ class Outbox:
             self.kill()
         # Without what the sidecar held in memory, nothing can read what it had spooled.
         spool.StreamFolder(self._spool).remove()
+
+    def _end_sidecar(self) -> None:
+        if not self.ring.gave_up:  # Or it may be writing the spool.
+            self._sidecar.kill()
 
     def _wait(self) -> bool:
         while time.monotonic() - self._beat_at < DRAIN_SECONDS:

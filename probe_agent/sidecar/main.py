@@ -27,6 +27,7 @@ PATIENCE_SECONDS = 25.0
 # Once the job's process is gone, or after SIGTERM: without progress, and in all.
 _HURRIED_SECONDS = 5.0
 _LAST_SECONDS = 20.0
+_GRACE_SECONDS = 3.0
 # A server that was started together with the job needs this long to begin listening.
 _QUIET_SECONDS = 15.0
 _PROGRESS_SECONDS = 10.0
@@ -58,7 +59,7 @@ class Sidecar:
         self._job_left = self._terminated = self._dropped = self._cut_short = False
         self._hurried = math.inf  # Since when.
         self._told = -math.inf  # When.
-        self._shown = self._beaten = time.monotonic()
+        self._shown = self._beaten = self._ended = time.monotonic()
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
@@ -154,10 +155,12 @@ class Sidecar:
         if trouble and (hopeless or quiet > _QUIET_SECONDS) and self._told < 0:
             self._tell("server", trouble.text)
         if not (self._job_left or self._terminated):
-            self._shown = now
+            self._shown = self._ended = now
             return
         patience = _HURRIED_SECONDS if self._hurried <= now else PATIENCE_SECONDS
-        if hopeless or quiet > patience or now - self._hurried > _LAST_SECONDS:
+        # A server that was long away may have come back this moment.
+        stalled = quiet > patience and now - self._ended > _GRACE_SECONDS
+        if hopeless or stalled or now - self._hurried > _LAST_SECONDS:
             self._leave_spool()
         if not trouble and now - self._shown > _PROGRESS_SECONDS and quiet < now - self._shown:
             self._shown = now

@@ -165,7 +165,8 @@ class Desk:
         return inflow
 
     def _one_of_many(self, hello: Any) -> Job:
-        job = next((job for job in reversed(self._jobs.values()) if job.name == hello.job), None)
+        namesakes = [job for job in reversed(self._jobs.values()) if job.name == hello.job]
+        job = max(namesakes, key=lambda job: bool(job.open_starts), default=None)
         if job is None and (scopes := self._scopes(BY_NAME, hello.job)):
             job = self._recent(scopes[-1])
         # An id such as the rendezvous address comes round again with the next run.

@@ -72,6 +72,7 @@ class _Follower:
         self._released = 0
         self._stirred = time.monotonic()
         self._signs: int | None = None
+        self._pulse = b""
         self._failed = False
 
     async def run(self) -> None:
@@ -93,7 +94,7 @@ class _Follower:
                 if isinstance(error, OSError) and not self._given_up:
                     self._signs = None  # NFS has passing errors, so try again unprompted.
                 self._say(f"cannot be read: {_describe(error)}")
-            await asyncio.sleep(_SCAN_SECONDS)
+            await asyncio.sleep(_QUIET_SECONDS if self._given_up else _SCAN_SECONDS)
 
     @property
     def _given_up(self) -> bool:
@@ -104,7 +105,7 @@ class _Follower:
             self._signs,
             await asyncio.to_thread(self._folder.fingerprint, self._failed),
         )
-        if before not in (None, self._signs):
+        if self._failed and before not in (None, self._signs):  # A copy may be under way.
             self._stirred = time.monotonic()
         return before != self._signs
 
@@ -132,7 +133,7 @@ class _Follower:
         return inflow.done
 
     async def _read(self, feed: Feed, manifest: Manifest) -> None:
-        inflow, pulse = feed.inflow, await asyncio.to_thread(self._folder.pulse)
+        inflow = feed.inflow
         while feed.current and not inflow.account.ended:
             if manifest.end is not None and feed.offset >= manifest.end:
                 inflow.cause = "its spool had no room for the last calls"
@@ -143,8 +144,8 @@ class _Follower:
             elif manifest.end is not None:
                 raise WireError(f"the bytes from {offset} on are missing; copy the spool again")
             else:
-                if pulse != (pulse := await asyncio.to_thread(self._folder.pulse)):
-                    self._stirred = time.monotonic()
+                if self._pulse != (pulse := await asyncio.to_thread(self._folder.pulse)):
+                    self._pulse, self._stirred = pulse, time.monotonic()
                 if time.monotonic() - self._stirred > _QUIET_SECONDS:
                     inflow.cause = "it stopped writing to the shared folder"
                     return

@@ -114,7 +114,8 @@ class _Server:
             await self._health.close()
             for task in self._tasks:
                 task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if self._tasks:  # With a limit, since `wait_for` can swallow a cancellation.
+                await asyncio.wait(self._tasks, timeout=1)
             self._pool.close()
             self._screen.close()
         return await self._conclude()

@@ -158,6 +158,7 @@ class Service:
         finally:
             receiving.cancel()
             receiving.add_done_callback(lambda _: feed.close())
+            receiving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Moot.
 
     async def _receive(self, feed: Feed, context: Any) -> None:
         while True:
