@@ -10,10 +10,20 @@ import sys
 import pytest
 
 from probe_server.commands import certs
-from tests.processes import BIN, ENVIRONMENT, children, free_port, notices, run, wait_for
+from tests.processes import (
+    BIN,
+    ENVIRONMENT,
+    children,
+    free_port,
+    is_running,
+    notices,
+    run,
+    wait_for,
+)
+from tests.relay import Relay
 
 
-def test_no_server(job, tls, tmp_path):
+def test_with_no_server_the_spool_is_checked_later(serve, job, tls, tmp_path):
     flags = [
         "--server",
         f"127.0.0.1:{free_port()}",
@@ -28,8 +38,9 @@ def test_no_server(job, tls, tmp_path):
     assert process.stdout.count(run("python", job()).stdout.strip()) == 2
     (notice,) = notices(process)
     assert "start probe-server" in notice and str(tmp_path / "spool") in notice
-    manifests = [json.loads(p.read_text()) for p in tmp_path.glob("spool/*/stream.json")]
-    assert sorted(manifest["hello"]["rank"] for manifest in manifests) == [0, 1]
+    carried = shutil.move(tmp_path / "spool", tmp_path / "carried")
+    server = serve("--nfs-path", carried, "--rank-list", "0,1", own_flags=True)
+    assert server.wait() == 0 and len(server.details(0)) == len(server.details(1)) > 20
 
 
 @pytest.mark.parametrize(
@@ -109,3 +120,66 @@ def test_rows_are_written_while_the_job_runs_and_a_stopped_server_owns_up(serve,
     assert "stopped before it finished" in server.job("_j").summary["gaps"][0]
     process.kill()
     process.communicate()
+
+
+def test_a_cut_link_and_a_killed_server_lose_and_repeat_nothing(serve, job, tls):
+    first = serve("--rank-list", 0)
+    relay = Relay(first.address)
+    process = start(job, ["--server", relay.address, "--tls-path", tls])
+    wait_for(lambda: any("silu" in p.read_text() for p in first.folder.glob("*details*")))
+    relay.cut()
+    first.kill()
+    second = serve(after=first)
+    output, _ = process.communicate("\n", timeout=120)
+    relay.close()
+    assert (second.wait(), output) == (0, run("python", job()).stdout)
+    assert second.steps_of("aten.silu.default") == [0, 1, 2]
+    for rows in second.details(), second.results():
+        assert len({(next(iter(row.values())), row["Step"]) for row in rows}) == len(rows)
+
+
+def test_a_killed_job_leaves_a_spool_and_no_process(job, tls, tmp_path):
+    flags = ["--server", f"127.0.0.1:{free_port()}", "--tls-path", tls, "--spool", tmp_path / "s"]
+    process = start(job, flags)
+    (sidecar,) = children(process.pid)
+    process.kill()
+    assert str(tmp_path / "s") in process.communicate(timeout=120)[1]
+    wait_for(lambda: not is_running(sidecar))
+    assert len(list(tmp_path.glob("s/rank0-*/stream.json"))) == 1
+
+
+def test_a_full_spool_is_a_counted_loss(serve, job):
+    server = serve("--rank-list", 0)
+    flags = ["--memory-mib", 72, "--spool-mib", 0]
+    path = job("train(3)", "torch.ones(9 << 20, dtype=torch.uint8)", "report()")
+    process = server.launch(*flags, "--", sys.executable, path)
+    assert process.returncode == 0 and process.stderr.count("calls are being lost") == 1
+    assert server.wait() == 3
+    assert server.summary["reasons"]["lost"] == {"the agent's spool was full": 1}
+
+
+def test_ranks_deliver_through_a_shared_folder(serve, job, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    config = tmp_path / "config.json"
+    link = {"nfs_path": str(shared), "host": "", "port": -1, "tls_path": "./"}
+    values = {"task": "tensor", "tensor": {**link, "online_run_ut": True}}
+    config.write_text(
+        json.dumps({**values, "run_ut": {**link, "is_online": True, "rank_list": [0, 1]}})
+    )
+    first = run("probe-agent", "--config", config, "--", sys.executable, job(), env={"RANK": "0"})
+    assert all(path.stat().st_mode & 0o077 == 0 for path in shared.rglob("*"))
+    server = serve("--config", config, own_flags=True)
+    flags = ["--nfs-path", shared, "--coverage", "all"]
+    second = run("probe-agent", *flags, "--", sys.executable, job(), env={"RANK": "1"})
+    assert (first.stderr, second.stderr, server.wait()) == ("", "", 0)
+    assert server.details(0) == server.details(1) and not list(shared.iterdir())
+    assert server.steps_of("aten.silu.default") == [0, 1, 2]
+
+
+def test_a_rank_that_torchrun_starts_again_joins_the_same_results(serve, job):
+    server = serve("--rank-list", 0)
+    path = job("train(1)", "assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'")
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    process = server.launch("--", BIN / "torchrun", *meeting, "--max-restarts", 1, path)
+    assert (process.returncode, server.wait()) == (0, 0)
+    assert server.steps_of("aten.silu.default") == [0, 0]

@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives import serialization
 from probe_proto import tls as tls_files
 from probe_proto.errors import CertificateError, UsageError
 from probe_server.commands import certs
+from tests.authority import Party, tls_folder
 
 
 @pytest.fixture
@@ -66,3 +67,30 @@ def test_files_saved_again_on_windows(tls, folder, encoding):
     for path in folder.iterdir():
         path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
     assert tls_files.load(folder, "client") == tls_files.load(tls, "client")
+
+
+@pytest.mark.parametrize("form", ["PKCS8", "TraditionalOpenSSL"])
+def test_an_encrypted_key_opens_with_its_password(tmp_path, monkeypatch, form):
+    party = Party("me")
+    tls_folder(tmp_path, [party], client=party)
+    locked = party.key_pem(b"secret", getattr(serialization.PrivateFormat, form))
+    (tmp_path / "client.key").write_bytes(locked)
+    monkeypatch.setenv("PROBE_KEY_PASSWORD", "wrong")
+    with pytest.raises(CertificateError, match="the password does not open"):
+        tls_files.load(tmp_path, "client")
+    (tmp_path / "password").write_bytes(b"secret\r\n")
+    monkeypatch.setenv("PROBE_KEY_PASSWORD_FILE", str(tmp_path / "password"))
+    assert tls_files.load(tmp_path, "client").key == party.key_pem()
+
+
+def test_a_revocation_list_that_cannot_be_relied_on_is_refused(tmp_path):
+    authority = Party("authority")
+    client = Party("client", authority)
+    for crl, cause in (
+        (authority.revoke(client), r"client\.crt was revoked on"),
+        (authority.revoke(until=-1), r"crl\.pem expired on"),
+        (Party("authority").revoke(), "was not signed by"),
+        (authority.revoke()[:80], "not a readable PEM revocation list"),
+    ):
+        with pytest.raises(CertificateError, match=cause):
+            tls_files.load(tls_folder(tmp_path, [authority], crl=crl, client=client), "client")

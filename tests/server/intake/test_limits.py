@@ -1,0 +1,148 @@
+"""What a sender cannot make the server do."""
+
+import asyncio
+import os
+import signal
+import sys
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from probe_proto.call import Call, Tensor
+from probe_proto.stream import Reader
+from probe_server.intake.budget import Budget
+from probe_server.intake.limits import Limits
+from probe_server.intake.pool import Pool
+from probe_server.intake.turns import Turns
+from probe_server.verdict.outcome import Method
+from tests.processes import children, wait_for
+from tests.wire import Connection, channel, deliver, ending, framed, negation
+
+
+def test_a_few_bytes_cannot_ask_for_much_memory_or_time(serve, call):
+    server = serve("--rank-list", 0, "--replay-mib", 256, "--replay-seconds", 5)
+    one = Tensor("float32", (1,), (1,), bytes(4))
+    broadcast = Tensor("float32", (1 << 40,), (0,), bytes(4))
+    data = [
+        framed(Call("aten.sum.default", args=(broadcast,), result=one)),
+        framed(Call("aten.ones.default", args=([1 << 27],), result=one)),
+        negation(size=17 << 20),
+        call,
+    ]
+    with Connection(server) as connection:
+        connection.send(b"".join(data))
+        connection.await_offset(sent := sum(map(len, data)))
+        os.kill(children(server.process.pid)[0], signal.SIGSTOP)
+        connection.send(rest := call * 2 + ending(6), sent)
+        connection.finish(sent + len(rest))
+    assert server.wait() == 0
+    assert [
+        row["Message"] if row["Status"] == "SKIP" else row["Status"] for row in server.details()
+    ] == [
+        *["its replay needs more than the server's limit of 256 MiB"] * 2,
+        "it is over this server's limit of 128 MiB a call",
+        "pass",
+        "the replay made no progress for 5 s",
+        "pass",
+    ]
+
+
+def test_streams_health_and_metrics(serve, call):
+    server = serve("--max-streams", 1, "--health-port", 0, "--metrics-port", 0)
+    plain = server.output.partition("health on ")[2].split()[0]
+    for way in channel(server), grpc.insecure_channel(plain, [("grpc.enable_http_proxy", 0)]):
+        with way:
+            answer = health_pb2_grpc.HealthStub(way).Check(health_pb2.HealthCheckRequest())
+        assert answer.status == answer.SERVING
+    with Connection(server) as first:
+        next(first.acks)
+        with pytest.raises(grpc.RpcError, match="raise --max-streams") as refusal:
+            deliver(server, call)
+        assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        first.send(data := call + negation(result=2.0) + ending(5))
+        first.finish(len(data))
+    expected = {
+        'probe_verdicts_total{status="pass"}': 1,
+        'probe_verdicts_total{status="error"}': 1,
+        "probe_received_bytes_total": len(data),
+        "probe_refused_streams_total": 1,
+        "probe_lost_calls": 3,
+        "probe_queued_calls": 0,
+        "probe_queued_bytes": 0,
+        "probe_open_streams": 0,
+    }
+    wait_for(lambda: expected.items() <= server.metrics().items(), 30)
+
+    with Connection(server, job="cut") as cut:  # Half a record gives its memory back.
+        cut.send(call[:40])
+        wait_for(lambda: server.metrics()["probe_queued_bytes"])
+    wait_for(lambda: not server.metrics()["probe_queued_bytes"])
+
+
+def test_progress_is_a_streams_own_and_chunks_may_skip_only_what_was_taken(shared_server, call):
+    with Connection(shared_server, job="own") as connection:
+        before = next(connection.acks).progress
+        deliver(shared_server, call * 9 + ending(9), job="another")
+        connection.send(call * 2)
+        assert connection.await_offset(2 * len(call)).progress == before + 1
+        connection.send(call[:9])  # Sent again, and overtaken by its acknowledgement.
+        connection.send(call, 2 * len(call))
+        connection.await_offset(3 * len(call))
+        connection.send(call, 4 * len(call))
+        with pytest.raises(grpc.RpcError, match="are missing"):
+            connection.await_offset(5 * len(call))
+
+
+def test_a_worker_that_cannot_be_started_is_tried_again(monkeypatch, call):
+    python, said = sys.executable, []
+
+    def mend(line):
+        said.append(line)
+        monkeypatch.setattr(sys, "executable", python)
+
+    async def judge_after_a_kill():
+        pool = Pool(1, Method(), Limits(), mend)
+        before = set(children(os.getpid()))
+        tasks = await pool.start()
+        (worker,) = set(children(os.getpid())) - before
+        os.kill(worker, signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+        monkeypatch.setattr(sys, "executable", "/bin/false")
+        try:
+            return await pool.judge("job", 0, next(Reader().feed(call)), lambda: None)
+        finally:
+            tasks[0].cancel()
+            pool.close()
+
+    assert [row.status for row in asyncio.run(judge_after_a_kill())] == ["pass"]
+    assert len(said) == 1 and "could not start" in said[0]
+
+
+def test_jobs_take_turns_and_so_do_their_ranks():
+    async def order():
+        turns = Turns()
+        for name in ["a0"] * 3 + ["a1"] * 2 + ["b0"] * 3:
+            turns.put(*name, name)
+        return [await turns.get() for _ in range(8)]
+
+    assert asyncio.run(order()) == ["a0", "b0", "a1", "b0", "a0", "b0", "a1", "a0"]
+
+
+def test_memory_is_granted_in_order_and_a_sender_that_leaves_takes_none():
+    async def scenario():
+        budget = Budget(10)
+        await budget.take(6)
+        large, gone, small = (asyncio.ensure_future(budget.take(size)) for size in (99, 5, 1))
+        await asyncio.sleep(0)
+        gone.cancel()
+        await asyncio.sleep(0)
+        assert budget.held == 6
+        budget.give_back(6)
+        await large
+        assert (budget.held, small.done()) == (99, False)
+        budget.give_back(99)
+        await small
+        assert budget.held == 1
+
+    asyncio.run(scenario())
