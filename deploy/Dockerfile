@@ -1,0 +1,32 @@
+# probe-server, from the repository's root:
+#   docker build -f deploy/Dockerfile --target cpu -t npu-probe .
+#   docker build -f deploy/Dockerfile --target cuda -t npu-probe:cuda .
+ARG BASE=docker.io/library/python:3.11-slim-bookworm
+
+FROM ${BASE} AS base
+ENV PATH=/opt/probe/bin:$PATH PIP_NO_CACHE_DIR=1
+RUN python3 -m venv /opt/probe \
+    && useradd --uid 10001 --user-group --no-create-home probe \
+    && install -d -o probe -g probe -m 750 /results
+WORKDIR /results
+# The agents, gRPC health, and Prometheus.
+EXPOSE 59208 59209 59210
+HEALTHCHECK --start-period=2m CMD ["python3", "-c", "import grpc; from grpc_health.v1 import health_pb2 as h, health_pb2_grpc as g; c = grpc.insecure_channel('127.0.0.1:59209', [('grpc.enable_http_proxy', 0)]); raise SystemExit(g.HealthStub(c).Check(h.HealthCheckRequest(), timeout=10).status != 1)"]
+ENTRYPOINT ["probe-server", "-o", "/results", "--health-port", "59209", "--metrics-port", "59210"]
+
+# PyPI's torch brings CUDA's libraries, and the NVIDIA container runtime brings the driver.
+FROM base AS cuda
+RUN pip install torch==2.13.0
+COPY . /src
+RUN pip install "/src[server]"
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+CMD ["--tls-path", "/tls", "--device", "cuda"]
+
+FROM base AS cpu
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --index-url "$TORCH_INDEX" torch==2.13.0
+COPY . /src
+RUN pip install "/src[server]"
+USER 10001:10001
+CMD ["--tls-path", "/tls"]
