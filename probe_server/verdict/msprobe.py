@@ -10,14 +10,23 @@ from probe_server.verdict import metrics
 from probe_server.verdict.comparison import Comparison
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay, worst
 
-_ABSOLUTE = frozenset({
-    "add", "sub", "mul", "div", "rsub", "leaky_relu", "_prelu_kernel", "reciprocal", "rsqrt",
-    "square",
-})  # fmt: skip
-_ULP = frozenset(
-    {"addbmm", "addmm", "baddbmm", "bmm", "linear", "matmul", "mm", "mv", "_trilinear"}
-)
-_THOUSANDTH = frozenset({"convolution", "_convolution"})
+BINARY, ABSOLUTE, THOUSANDTH = "二进制一致法", "绝对阈值法", "双千指标法"
+ULP, RATIO = "ULP误差比对法", "标杆比对法"
+# By the bare names of kernels and of APIs. Any other operator is judged by the ratio.
+_STANDARDS = {
+    name: standard
+    for standard, names in {
+        BINARY: "abs absolute broadcast_to ceil fill flatten floor gather histc masked_fill "
+        "max_pool3d maximum minimum neg one_hot pad relu reshape round select sign sort tile topk "
+        "transpose tril triu type_as",
+        ABSOLUTE: "add radd iadd sub isub rsub mul imul rmul div idiv divide leaky_relu prelu "
+        "prelu_kernel reciprocal rsqrt square",
+        THOUSANDTH: "convolution conv1d conv2d",
+        ULP: "addbmm addmm baddbmm bilinear bmm chain_matmul hspmm linear matmul mm mv smm "
+        "sspaddmm trilinear",
+    }.items()
+    for name in names.split()
+}
 # The least divisor of a ratio between the two devices' figures.
 _FLOORS = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8, torch.float32: 2.0**-14}
 
@@ -55,34 +64,58 @@ def _share(comparison: Comparison, limit: float) -> float:
     return float((near | comparison.right).double().mean())
 
 
+def standard_of(name: str) -> str:
+    """`name` is bare: `addmm`, `_foreach_mul_` or `__add__`."""
+    return _STANDARDS.get(name.removeprefix("_foreach_").strip("_"), RATIO)
+
+
+def has_standard(dtype: torch.dtype) -> bool:
+    return dtype in _FLOORS
+
+
 def three_way(name: str, exact: bool, comparison: Comparison, row: Row, second: Any) -> ThreeWay:
     """Return `api_precision_compare`'s verdict. `second` is the server's own result, widened."""
     ours, dtype = row.metrics, comparison.dtype
     assert ours is not None
     if exact or not formats.is_inexact(dtype):
-        rate = ours.unequal if row.status is Status.ERROR else 0.0
-        return _by(
-            "二进制一致法", [("二进制一致错误率", "二进制一致错误率判定结果", rate, rate == 0)]
-        )
-    if dtype not in _FLOORS:
+        return by_limits(BINARY, ours if row.status is Status.ERROR else Metrics())
+    if not has_standard(dtype):
         return ThreeWay(Status.SKIP, message=f"msprobe has no standard for {dtype}")
-    name = name.removeprefix("_foreach_")
-    if name in _ABSOLUTE:
-        rates = {
-            "inf/nan": ours.non_finite_failing,
-            "相对误差": ours.relative_failing,
-            "绝对误差": ours.absolute_failing,
-        }
-        return _by(
-            "绝对阈值法", [(f"{k}错误率", f"{k}判定结果", v, v == 0) for k, v in rates.items()]
-        )
-    if name in _THOUSANDTH:
-        share = _share(comparison, 1e-3)
-        return _by("双千指标法", [("双千指标", "双千指标判定结果", share, share >= 0.999)], ours)
+    standard = standard_of(name)
+    if standard == THOUSANDTH:
+        ours = ours._replace(within_thousandth=_share(comparison, 1e-3))
+    if standard in (ABSOLUTE, THOUSANDTH):
+        return by_limits(standard, ours)
     if not isinstance(second, torch.Tensor) or second.shape != comparison.expected.shape:
         return ThreeWay(Status.SKIP, message=f"the server's device cannot run it in {dtype}")
     theirs = metrics.measure(second, comparison.expected, dtype)
-    return _by_ulp(ours, theirs, dtype) if name in _ULP else _by_ratio(ours, theirs, comparison)
+    typical = float(comparison.expected.nan_to_num(0, 0, 0).square().mean().sqrt())
+    return by_second_device(standard, ours, theirs, dtype, typical)
+
+
+def by_limits(standard: str, ours: Metrics) -> ThreeWay:
+    """Judge by one of the three standards that need no second device."""
+    if standard == BINARY:
+        rate = ours.unequal
+        return _by(BINARY, [("二进制一致错误率", "二进制一致错误率判定结果", rate, rate == 0)])
+    if standard == THOUSANDTH:
+        share = ours.within_thousandth
+        return _by(THOUSANDTH, [("双千指标", "双千指标判定结果", share, share >= 0.999)], ours)
+    rates = {
+        "inf/nan": ours.non_finite_failing,
+        "相对误差": ours.relative_failing,
+        "绝对误差": ours.absolute_failing,
+    }
+    return _by(ABSOLUTE, [(f"{k}错误率", f"{k}判定结果", v, v == 0) for k, v in rates.items()])
+
+
+def by_second_device(
+    standard: str, ours: Metrics, theirs: Metrics, dtype: torch.dtype, typical: float = 1.0
+) -> ThreeWay:
+    """Judge by ULP or by the ratio. `typical` is the RMS of the reference, if it is known."""
+    if standard == ULP:
+        return _by_ulp(ours, theirs, dtype)
+    return _by_ratio(ours, theirs, dtype, typical)
 
 
 def _by_ulp(ours: Metrics, theirs: Metrics, dtype: torch.dtype) -> ThreeWay:
@@ -92,15 +125,14 @@ def _by_ulp(ours: Metrics, theirs: Metrics, dtype: torch.dtype) -> ThreeWay:
     else:
         passes = ours.ulp_failing < 0.001
     test = ("ULP误差大于阈值占比比值", "ULP误差判定结果", ratio, passes or ratio <= 1)
-    verdict = _by("ULP误差比对法", [test], ours)
+    verdict = _by(ULP, [test], ours)
     verdict.cells |= {"ULP误差平均值": ours.mean_ulp, "ULP误差大于阈值占比": ours.ulp_failing}
     return verdict
 
 
-def _by_ratio(ours: Metrics, theirs: Metrics, comparison: Comparison) -> ThreeWay:
-    floor = _FLOORS[comparison.dtype]
+def _by_ratio(ours: Metrics, theirs: Metrics, dtype: torch.dtype, typical: float) -> ThreeWay:
     # msprobe's floor is absolute, so that the RMSE of any small tensor passes.
-    typical = float(comparison.expected.nan_to_num(0, 0, 0).square().mean().sqrt())
+    floor = _FLOORS[dtype]
     tests = []
     for subject, verdict, figure, least, limit in (
         ("小值域错误比值", "小值域判定结果", "small_values_off", floor, 2),
@@ -109,9 +141,12 @@ def _by_ratio(ours: Metrics, theirs: Metrics, comparison: Comparison) -> ThreeWa
         ("相对误差平均值比值", "相对误差平均值判定结果", "mean_relative", floor, 2),
         ("误差均衡性比值", "误差均衡性判定结果", "balance", floor, 2),
     ):
-        ratio = getattr(ours, figure) / max(getattr(theirs, figure), least)
-        tests.append((subject, verdict, ratio, ratio <= limit or math.isnan(ratio)))
-    result = _by("标杆比对法", tests[:-1], ours)
+        mine, other = getattr(ours, figure), getattr(theirs, figure)
+        ratio = mine / max(other, least)
+        # An undefined ratio is no excuse where only the first device's figure is at fault.
+        excused = math.isnan(ratio) and not math.isfinite(other)
+        tests.append((subject, verdict, ratio, ratio <= limit or excused))
+    result = _by(RATIO, tests[:-1], ours)
     result.cells |= _by("", tests[-1:]).cells  # The balance is shown, but does not count.
     return result
 

@@ -1,0 +1,1 @@
+"""Comparing two runs: their dumps, or the details files of their checks."""
