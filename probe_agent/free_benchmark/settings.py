@@ -1,6 +1,5 @@
 """The `free_benchmark` task of config.json."""
 
-import os
 import re
 import tempfile
 from collections.abc import Collection
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probe_agent import notices
+from probe_agent.dump import settings as dump_settings
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -72,12 +72,9 @@ def read(root: config.Section, modes: Collection[str] = MODES) -> Settings:
 
 
 def _folder(root: config.Section) -> Path:
-    name = root.get("dump_path", "./dump_path")
-    if not isinstance(name, str | os.PathLike) or not os.fspath(name) or "\0" in os.fspath(name):
-        raise UsageError(f"{root.where('dump_path')} is {name!r}; give the path of a folder")
-    folder = Path(name).expanduser().absolute()  # The job may change its working folder later.
+    folder = Path(dump_settings.folder(root))
     try:
-        folder.mkdir(mode=0o750, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UsageError(

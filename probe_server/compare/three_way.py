@@ -160,7 +160,9 @@ def _by_limits(standard: str, npu: Detail, gpu: Detail | None) -> ThreeWay:
     verdict = msprobe.by_limits(standard, Metrics() if excused else npu.metrics)
     if verdict.status is Status.ERROR and gpu is not None:
         ours, theirs = _failures(npu, standard), _failures(gpu, standard)
-        if all(mine <= 2 * other for mine, other in zip(ours, theirs, strict=True)):
+        # A share cannot grow past 1, so the errors must be of a like size too.
+        alike = npu.metrics.max_error <= 4 * gpu.metrics.max_error
+        if alike and all(mine <= 2 * other for mine, other in zip(ours, theirs, strict=True)):
             # Such as bfloat16 under the thousandth, which its own rounding exceeds.
             message = f"{verdict.message}, and the GPU misses the limit as widely"
             return replace(verdict, status=Status.PASS, message=message)

@@ -1,0 +1,140 @@
+"""`compare`: two runs' dumps, side by side."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from probe_proto import config
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+from probe_server.compare import cells, sheets
+from probe_server.compare.data_mapping import read_mapping
+from probe_server.compare.file_names import new_files
+from probe_server.compare.folders import DumpPair, pair_dumps
+from probe_server.compare.judge import Judge
+from probe_server.compare.rows import is_ours
+from probe_server.compare.summary import Comparison, Table
+from probe_server.compare.walk import Walk, mode_of
+from probe_server.dumps.dump import read_dump
+from probe_server.dumps.places import STACK_FILE
+from probe_server.report.tables import printable
+
+PathName = str | os.PathLike[str]
+_KEYS = ("npu_path", "bench_path", "stack_path", "is_print_compare_log")
+
+
+def compare(
+    input_param: Mapping[str, Any] | PathName,
+    output_path: PathName,
+    stack_mode: bool | None = False,
+    auto_analyze: bool = True,
+    fuzzy_match: bool = False,
+    *,
+    data_mapping: PathName | None = None,
+    xlsx: bool = False,
+    ranks: Iterable[int | str] | str | None = None,
+    steps: Iterable[int | str] | str | None = None,
+) -> Comparison:
+    """Write a `compare_result` for each pair of dumps, and return what was found.
+
+        found = compare({"npu_path": "npu/step0", "bench_path": "gpu/step0"}, "out")
+        print(found.tables[0].parting)
+
+    `input_param` is the object that `probe compare -i` reads, or its file. A `stack_mode` of None
+    adds the stacks if there are any. `auto_analyze` is msprobe's: the first parting is always
+    found. Input that cannot be used raises UsageError, which is a ValueError.
+    """
+    settings, base = _settings(input_param)
+    target, bench = (_path(settings, key, base) for key in _KEYS[:2])
+    found = Comparison(notes=list(_remarks(settings)))
+    mapping = {} if data_mapping is None else read_mapping(Path(data_mapping).expanduser())
+    chosen = Indices.parse(ranks, "--rank"), Indices.parse(steps, "--step")
+    pairs, alone = pair_dumps(target, bench, *chosen)
+    found.gaps += [f"{path} has no partner" for path in alone]
+    stack_file = None
+    if settings.get("stack_path") and len(pairs) == 1:
+        stack_file = _path(settings, "stack_path", base)
+    folder = Path(output_path).expanduser()
+    unused, judges = dict(mapping), dict[str, Judge]()
+    try:
+        for pair in pairs:
+            judge = judges.setdefault(pair.label.rpartition("_")[2], Judge())
+            stacks = stack_file or pair.target.with_name(STACK_FILE)
+            walk, table = _prepare(pair, judge, found, fuzzy_match, mapping, stacks)
+            with_stacks = stacks.is_file() if stack_mode is None else stack_mode
+            if with_stacks and not walk.stacks:
+                found.notes.append(f"{stacks} is empty")
+            folder.mkdir(parents=True, exist_ok=True)
+            stem = "_".join(filter(None, ("compare_result", pair.label)))
+            (table.path,) = new_files(folder, [stem], ".xlsx" if xlsx else ".csv")
+            rows = walk.cells(table, judge, with_stacks)
+            sheets.write(table.path, cells.COLUMNS[table.mode], rows)
+            found.tables.append(table)
+            unused = {left: right for left, right in unused.items() if left not in walk.used}
+    except OSError as error:
+        raise UsageError(
+            f"cannot write in {folder}: {error.strerror}; choose another folder"
+        ) from None
+    found.gaps += [f"the mapping's `{a}: {b}` matches nothing" for a, b in unused.items()]
+    lines = list(found.lines())
+    if str(settings.get("is_print_compare_log")).lower() == "false":
+        lines = [line for line in lines if not line.startswith(" ")]
+    print("\n".join(map(printable, lines)))
+    return found
+
+
+def _prepare(
+    pair: DumpPair,
+    judge: Judge,
+    found: Comparison,
+    fuzzy: bool,
+    mapping: Mapping[str, str],
+    stack_file: Path,
+) -> tuple[Walk, Table]:
+    target, bench = read_dump(pair.target), read_dump(pair.bench)
+    modes = mode_of(target), mode_of(bench)
+    mode = modes[0] if modes[0] == modes[1] else "statistics"
+    if modes[0] != modes[1]:
+        found.notes.append(f"the dumps hold {modes[0]} and {modes[1]}, so statistics are compared")
+    for dump in target, bench:
+        if dump.header.get("complete") is False:
+            found.gaps.append(f"{dump.path} ends early: {dump.header.get('problem') or 'a crash'}")
+    trained = bool(target.step or bench.step)
+    if trained and not pair.label.startswith("step"):
+        found.notes.append("honest runs drift with each update; step 0 is the surest to compare")
+    judge.begin_step(mode, not (is_ours(target) and is_ours(bench)), trained)
+    return Walk(target, bench, fuzzy, mapping, stack_file), Table(Path(), pair.label, mode)
+
+
+def _settings(input_param: object) -> tuple[dict[str, Any], Path | None]:
+    """Return the settings, and the file that held them. Before 1.1, a key had `_json` in it."""
+    source = None
+    if isinstance(input_param, str | os.PathLike):
+        source = Path(input_param).expanduser()
+        file = config.load(source)
+        keys = [*_KEYS, *(key.replace("_path", "_json_path") for key in _KEYS)]
+        input_param = {key: file.get(key) for key in keys if file.get(key) is not None}
+    if not isinstance(input_param, Mapping):
+        raise UsageError('input_param must be like {"npu_path": ..., "bench_path": ...}')
+    return {str(key).replace("_json_", "_"): value for key, value in input_param.items()}, source
+
+
+def _remarks(settings: Mapping[str, Any]) -> Iterable[str]:
+    for key in settings.keys() - set(_KEYS):
+        yield f"{key} is not a setting and is ignored{config.suggestion(key, _KEYS)}"
+
+
+def _path(settings: Mapping[str, Any], key: str, source: Path | None) -> Path:
+    """A relative path starts at the working folder, or else beside the file that names it."""
+    value = settings.get(key)
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value).strip():
+        where = f"{source}: " if source else ""
+        state = "missing" if value is None else repr(value)[:80]
+        raise UsageError(f"{where}{key} is {state}; give the path of a dump.json or a step folder")
+    if "\0" in os.fspath(value):
+        raise UsageError(f"{key} holds a null character; correct the path")
+    path = Path(os.path.expanduser(os.fspath(value).strip()))
+    if source and not os.path.exists(path) and os.path.exists(source.parent / path):
+        return source.parent / path
+    return path

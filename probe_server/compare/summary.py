@@ -1,0 +1,104 @@
+"""What a comparison found, for a script to read and for the terminal."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from probe_proto.command_line import Exit
+from probe_server.compare.rows import Finding
+from probe_server.verdict.outcome import Status
+
+_REASONS_SHOWN = 5
+_FIRSTS = {
+    Finding.TIE: "the first choice that differs is",
+    Finding.UNPAIRED: "the first row with no partner is",
+    Finding.REMARK: "the first row whose values alone agree is",
+}
+
+
+class Place(NamedTuple):
+    call: str
+    row: str
+    module: str
+    source: str
+    message: str
+
+    def __str__(self) -> str:
+        where = ", ".join(filter(None, (self.module and f"in {self.module}", self.source)))
+        return f"{self.row}{f' ({where})' if where else ''}: {self.message}"
+
+
+@dataclass
+class Table:
+    """One pair of dumps."""
+
+    path: Path
+    label: str
+    mode: str
+    findings: Counter[Finding] = field(default_factory=Counter)
+    firsts: dict[Finding, Place] = field(default_factory=dict)  # In the order of the run.
+    reasons: Counter[str] = field(default_factory=Counter)  # For each SKIP.
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Rows by their `Result`."""
+        counts = dict.fromkeys((status.value for status in Status), 0)
+        for finding, count in self.findings.items():
+            counts[finding.status.value] += count
+        return counts
+
+    @property
+    def parting(self) -> Place | None:
+        """The first row that differs by more than rounding explains."""
+        return self.firsts.get(Finding.PARTS)
+
+    def lines(self) -> Iterator[str]:
+        prefix = f"{self.label}: " if self.label else ""
+        if self.parting:
+            yield f"{prefix}the runs part at {self.parting}"
+        elif self.findings[Finding.INHERITS] and Finding.TIE not in self.firsts:
+            yield f"{prefix}the runs have parted in an earlier step"
+        elif not self.findings[Finding.AGREES] + self.findings[Finding.REMARK]:
+            yield f"{prefix}nothing could be compared"
+        elif Finding.TIE in self.firsts:
+            yield f"{prefix}the runs part at a choice that rounding may have turned"
+        else:
+            yield f"{prefix}no compared row differs by more than rounding explains"
+        for finding, place in self.firsts.items():
+            if finding is Finding.PARTS:
+                break
+            if finding in _FIRSTS:
+                yield f"  {_FIRSTS[finding]} {place}"
+        counts = ", ".join(f"{count:,} {word}" for word, count in self.counts.items())
+        yield f"  {self.findings.total():,} rows by {self.mode}: {counts}"
+        if unpaired := self.findings[Finding.UNPAIRED]:
+            yield f"  {unpaired:,} of the warnings have no partner; see --fuzzy-match and -dm"
+        for reason, count in self.reasons.most_common(_REASONS_SHOWN):
+            yield f"  {count:,} SKIP: {reason}"
+        yield f"  wrote {self.path}"
+
+
+@dataclass
+class Comparison:
+    tables: list[Table] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)  # What was not compared at all.
+
+    @property
+    def exit_status(self) -> Exit:
+        findings = sum((table.findings for table in self.tables), Counter[Finding]())
+        if findings[Finding.PARTS]:
+            return Exit.FAULT
+        open_ = (Finding.INHERITS, Finding.TIE, Finding.UNPAIRED, Finding.DAMAGED)
+        compared = findings[Finding.AGREES] + findings[Finding.REMARK]
+        if self.gaps or not compared or any(findings[finding] for finding in open_):
+            return Exit.INCOMPLETE
+        return Exit.NO_FAULT
+
+    def lines(self) -> Iterator[str]:
+        for table in self.tables:
+            yield from table.lines()
+        yield from (f"note: {note}" for note in dict.fromkeys(self.notes))
+        yield from (f"not compared: {gap}" for gap in self.gaps)

@@ -1,0 +1,139 @@
+"""Goes through one pair of dumps in the order of the run, and makes the rows of their table."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from probe_proto.errors import UsageError
+from probe_server.compare import cells, data_mapping, pairing, rows
+from probe_server.compare.judge import Judge
+from probe_server.compare.rows import Finding, Row, Side, is_ours
+from probe_server.compare.summary import Place, Table
+from probe_server.dumps import places
+from probe_server.dumps.dump import Dump
+from probe_server.dumps.elements import BadEntry, tensors_in
+from probe_server.dumps.names import Name, parse_name
+from probe_server.verdict.outcome import Status
+
+
+def mode_of(dump: Dump) -> str:
+    """A statistics dump does not say whether it has checksums, so its first tensor tells."""
+    for name in dump.data:
+        try:
+            values = [side.value for _, side in rows.sides(name, dump.entry(name))]
+        except BadEntry:
+            continue
+        for record in tensors_in(values):
+            if record.file or record.md5 or record.max is not None:
+                return "tensor" if record.file else "md5" if record.md5 else "statistics"
+    return "tensor" if dump.task == "tensor" else "statistics"
+
+
+class Walk:
+    def __init__(
+        self, target: Dump, bench: Dump, fuzzy: bool, mapping: Mapping[str, str], stack_file: Path
+    ) -> None:
+        self.used: set[str] = set()  # The keys of the mapping that paired something.
+        self._target, self._bench = target, bench
+        self._mixed = is_ours(target) != is_ours(bench)
+        self._stack_file = stack_file
+        self._mapping = data_mapping.apply(mapping, target, bench)
+        self._mapped_sides = lru_cache(maxsize=8)(lambda name: _sides(bench, name))
+        # The two tools count some calls differently.
+        pairs = (pairing.by_sequence if fuzzy or self._mixed else pairing.by_name)(target, bench)
+        taken = set(self._mapping.entries.values())
+        self._pairs = {left: right for left, right in pairs.items() if right not in taken}
+        self._pairs.update(self._mapping.entries)
+        self.used.update(self._mapping.entries)
+
+    @cached_property
+    def stacks(self) -> dict[str, list[str]]:
+        """Raises UsageError."""
+        return places.read_stacks(self._stack_file)
+
+    def cells(self, table: Table, judge: Judge, with_stacks: bool) -> Iterator[list[object]]:
+        """Yield each row's cells, and count it in `table`."""
+        for left, right in pairing.in_order(self._target, self._bench, self._pairs):
+            frames = self.stacks.get(left or "", []) if with_stacks else []
+            for row in self._judged(left, right, table.mode, judge):
+                assert row.finding is not None
+                table.findings[row.finding] += 1
+                if row.finding.status is Status.SKIP:
+                    table.reasons[row.message] += 1
+                elif row.finding is not Finding.AGREES and row.finding not in table.firsts:
+                    table.firsts[row.finding] = self._place(left or right or "", row)
+                yield cells.cells(row, table.mode, frames)
+                frames = []
+
+    def _judged(self, left: str | None, right: str | None, mode: str, judge: Judge) -> list[Row]:
+        text = left or right or ""
+        try:
+            found = self._paired(left, right)
+        except BadEntry as problem:
+            target, bench = (Side(name, "input", None) if name else None for name in (left, right))
+            return [Row(target, bench, finding=Finding.DAMAGED, message=str(problem))]
+        name = parse_name(text) or Name("", text, 0, "forward")
+        apart = []
+        if self._mixed and name.direction == "backward" and not name.is_module and left and right:
+            apart = [row for row in found if row.side.role == "output"]
+            found = [row for row in found if row.side.role != "output"]
+        for row in found:
+            rows.measure(row, self._target, self._bench, mode == "tensor")
+        judge.settle(name, found, [_context(self._target, left), _context(self._bench, right)])
+        for row in apart:
+            row.settle(Finding.UNJUDGED, "msprobe records only a part of this backward")
+        return found + apart
+
+    def _paired(self, left: str | None, right: str | None) -> list[Row]:
+        """Raises BadEntry."""
+        claimed = self._mapping.claimed
+        theirs = {k: s for k, s in _sides(self._bench, right).items() if s.name not in claimed}
+        found = []
+        for suffix, side in _sides(self._target, left).items():
+            if mapped := self._mapping.rows.get(side.name):
+                if partner := self._mapped_sides(mapped[0]).get(mapped[1]):
+                    self.used.add(side.name)
+            else:
+                partner = theirs.pop(suffix, None)
+            found.append(Row(side, partner))
+        found += [Row(None, side) for side in theirs.values()]
+        return sorted(found, key=lambda row: row.side.role == "output")
+
+    def _place(self, call: str, row: Row) -> Place:
+        context = _context(self._target if row.target else self._bench, call)
+        if isinstance(context, Mapping):
+            module, source = (str(context.get(key) or "") for key in ("module", "source"))
+            return Place(call, row.side.name, module, source, row.message)
+        name = parse_name(call)
+        forward = call
+        if name and not name.is_module:
+            forward = f"{name.call}.forward"
+            name = parse_name(self._parents.get(forward) or self._parents.get(call, ""))
+        module = name.api.rpartition(".")[0] if name else ""
+        try:
+            source = places.source_line(self.stacks.get(forward, [])) if row.target else ""
+        except UsageError:
+            source = ""
+        return Place(call, row.side.name, module, source, row.message)
+
+    @cached_property
+    def _parents(self) -> dict[str, str]:
+        try:
+            return places.read_parents(self._target.path.with_name(places.CONSTRUCT_FILE))
+        except UsageError:
+            return {}
+
+
+def _sides(dump: Dump, name: str | None) -> dict[str, Side]:
+    try:
+        return dict(rows.sides(name, dump.entry(name))) if name is not None else {}
+    except BadEntry as problem:
+        raise BadEntry(f"in {dump.path}, {problem}") from None
+
+
+def _context(dump: Dump, name: str | None) -> Any:
+    content = dump.data[name] if name is not None else None
+    return (
+        content.get("context", {} if is_ours(dump) else None) if isinstance(content, dict) else {}
+    )
