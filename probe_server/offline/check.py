@@ -56,7 +56,8 @@ class _Check:
         self._failure: Exception = NotJudged("this machine has no NPU to run it on")
         torch.manual_seed(self._tensors.random.initial_seed())
         self._run = self._best_run()
-        lowered = self._run.autocast if self._run else self._autocast_without_a_run()
+        run = self._run
+        lowered = run.autocast if run and self._fits(run) else self._autocast_by_dtypes()
         self._examiner = examine(task, entry, autocast_flag(lowered))
 
     def forward(self) -> Answer:
@@ -135,7 +136,8 @@ class _Check:
             names = [str(arguments.context(entry).get("autocast"))]
         return [_NARROW[name] for name in names if name in _NARROW][:1]
 
-    def _autocast_without_a_run(self) -> torch.dtype | None:
+    def _autocast_by_dtypes(self) -> torch.dtype | None:
+        """The job's autocast may lower or raise what this device's leaves alone."""
         records = tensors_in([self._entry.output, self._entry.args, self._entry.kwargs])
         mixed = len({t.dtype for t in records if "float" in t.dtype}) > 1
         fused = self._task.operator.startswith("NPU.")

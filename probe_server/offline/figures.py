@@ -30,7 +30,7 @@ _RANGES = {
     "log_softmax": (-math.inf, 0.0),
 }
 # Of one tensor and scalars, and monotonic: the ends of the input give those of the output.
-_RISING = "sigmoid tanh relu exp expm1 erf atan sqrt log log1p log2 softplus"
+_RISING = "sigmoid tanh relu exp expm1 erf atan sqrt log log1p log2"
 _MONOTONIC = frozenset(
     f"{_RISING} rsqrt neg __neg__ add __add__ __radd__ __iadd__ sub __sub__ __rsub__ __isub__ mul "
     "__mul__ __rmul__ __imul__ div __truediv__ __itruediv__".split()
@@ -52,8 +52,9 @@ def suspicions(
     bare = bare if bare.endswith("__") else bare.removesuffix("_")
     inputs, outputs = tensors_in([entry.args, entry.kwargs]), tensors_in(entry.output)
     numbers = [leaf for _, leaf in walk([entry.args, entry.kwargs]) if type(leaf) in (int, float)]
-    given = [*numbers, *(end for t in inputs if t.size for end in (t.min, t.max))]
-    if not inputs or not outputs or not all(_is_finite(figure) for figure in given):
+    # An empty tensor has no figures, and so accuses nothing: its mean is rightly a NaN.
+    given = [*numbers, *(end for t in inputs for end in (t.min, t.max))]
+    if not outputs or not inputs or not all(map(_is_finite, given)):
         return []
     output = outputs[0]
     if output.max is None or output.min is None or "complex" in output.dtype:

@@ -22,6 +22,8 @@ from probe_server.replay.rule import NotJudged
 
 ONLY_STATISTICS = "the dump holds only statistics"
 _DROPOUTS = ("Functional.dropout", "Torch.dropout", "Torch.dropout_", "VF.dropout", "VF.dropout_")
+_PLAIN_TYPES = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.Parameter")
+_BY_KERNELS = "it is judged by its kernels, which a dump does not show"
 _LAST_NODE = "msprobe records only the last step of this call's backward"
 
 
@@ -35,8 +37,7 @@ class Recording:
     def outputs(self) -> list[Any]:
         if self._entry.output is None:
             raise NotJudged("the dump lacks its outputs")
-        if not self._inputs.known:
-            raise NotJudged(ONLY_STATISTICS)
+        self._require_inputs()
         return self._loaded([leaf for _, leaf in walk(self._entry.output)])
 
     def forward(self, function: Function, run: Run | None) -> Call:
@@ -46,19 +47,18 @@ class Recording:
         if run is not None and not run.function.whole:
             return self._kernel(run, outputs)
         if not function.whole:
-            raise NotJudged("it is judged by its kernels, which a dump does not show")
+            raise NotJudged(_BY_KERNELS)
         return self._whole(function, run, outputs)
 
     def backward(self, function: Function, run: Run | None, entry: Entry, ours: bool) -> Call:
         if entry.output is None or entry.args is None:
             raise NotJudged("the dump lacks its outputs")
-        if not self._inputs.known:
-            raise NotJudged(ONLY_STATISTICS)
+        self._require_inputs()
         incoming, leaving = self._loaded(entry.args), self._loaded(entry.output)
         if function.operator in _DROPOUTS:
             return self._dropout_backward(incoming, leaving)
         if not (run.function if run else function).whole:
-            raise NotJudged("it is judged by its kernels, which a dump does not show")
+            raise NotJudged(_BY_KERNELS)
         fused = function.operator.startswith("NPU.")
         forward = self._whole(function, run, self.outputs() if fused else [])
         if not ours:
@@ -67,6 +67,12 @@ class Recording:
             raise NotJudged("the dump does not list a gradient for each input")
         gradients = self._reader.value([[] if g is None else [g] for g in leaving])
         return as_backward(forward, list(map(self._reader.value, incoming)), gradients)
+
+    def _require_inputs(self) -> None:
+        if any(r.fields.get("type") not in _PLAIN_TYPES for r in self._inputs.records.values()):
+            raise NotJudged("its tensors are of a subclass such as DTensor, with rules of its own")
+        if not self._inputs.known:
+            raise NotJudged(ONLY_STATISTICS)
 
     def _loaded(self, elements: Sequence[Element]) -> list[Any]:
         if not all(map(self._tensors.known, tensors_in(list(elements)))):
@@ -99,10 +105,10 @@ class Recording:
         kernel = run.watch.kernels[0] if len(run.watch.kernels) == 1 else None
         shown = [output for output in outputs if isinstance(output, torch.Tensor)]
         if kernel is None or kernel.call is None or len(shown) != len(run.outputs):
-            raise NotJudged("it is judged by its kernels, which a dump does not show")
+            raise NotJudged(_BY_KERNELS)
         call = kernel.call
         if any(parameter.is_out for parameter in kernel.operator._schema.arguments):
-            raise NotJudged("it is judged by its kernels, which a dump does not show")
+            raise NotJudged(_BY_KERNELS)
         if run.in_place and len(shown) == 1 and not self._inputs_after:
             return replace(call, writes={0: self._reader.tensor(shown[0])})
         same = [(address(t), t.shape) for t in kernel.results] == [

@@ -15,7 +15,7 @@ from probe_server.report import terminal
 from probe_server.report.ledger import Ledger, Start
 from probe_server.report.rank_files import RankFiles
 from probe_server.report.tables import printable
-from probe_server.verdict.outcome import Row, Status
+from probe_server.verdict.outcome import Metrics, Row, Status
 
 _START = "dump"
 _MOST_REASONS = 100
@@ -101,9 +101,9 @@ class Results:
             ("judged as the job recorded them", self._judged[RECORDED], self._not_recorded),
         ):
             if devices:
-                lines.append(f"{count:,} calls were {title}")
+                lines.append(f"Calls {title}: {count:,}")
             lines += [
-                f"{'':>10}   {n:,} were not: {why}" for why, n in tally.most_common(_REASONS_SHOWN)
+                f"{'':>10}   {n:,} not: {why}" for why, n in tally.most_common(_REASONS_SHOWN)
             ]
         return lines
 
@@ -126,4 +126,12 @@ def _labelled(part: Part) -> list[Row]:
         failed = row.status in (Status.WARNING, Status.ERROR)
         return f"run again on {part.origin}: {row.message}" if failed else row.message
 
-    return [replace(row, message=message(row)) for row in part.rows]
+    return [replace(row, message=message(row), metrics=_figures(row)) for row in part.rows]
+
+
+def _figures(row: Row) -> Metrics | None:
+    """msprobe 26 takes a figure under `相对误差错误率` to mean that the inputs had eight bits.
+
+    And where no cell of that column is blank, its `api_precision_compare` skips every row.
+    """
+    return row.metrics and row.metrics._replace(relative_failing=None)  # type: ignore[arg-type]

@@ -1,0 +1,166 @@
+import csv
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from probe_server.commands import probe
+from probe_server.offline import resume
+from tests.processes import first_on_path, run, script
+from tests.server.offline.entries import Writer
+
+SIMULATED = Path(__file__).parents[2] / "simulated"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["probe", *map(str, arguments)])
+        return probe.main(), "".join(capsys.readouterr())
+
+    return call
+
+
+def table(folder, pattern="accuracy_checking_result_*"):
+    (path,) = folder.glob(pattern)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def forward(folder):
+    return {row["API name"]: row["Forward Test Success"] for row in table(folder)}
+
+
+def save_as_excel(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = [
+            [c if c[0] not in "01" else c.replace(".", ",") for c in r] for r in csv.reader(file)
+        ]
+    with path.open("w", encoding="gbk", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(rows)
+
+
+def test_a_mixed_dump_with_msprobes_flags_and_then_resumed(tmp_path, command):
+    torch.manual_seed(0)
+    writer, out = Writer(tmp_path / "dump"), tmp_path / "out"
+    writer.call("Functional.silu", torch.randn(40), spoil=lambda t: t * 1.1)
+    for name in ("exp", "exp", "sin", "cos"):
+        writer.call(f"Torch.{name}", torch.randn(40))
+    writer.data["Torch.tan.0.forward"] = {"input_args": [{"type": "torch.Tensor"}]}
+    writer.data["Distributed.all_reduce.0.forward"] = {"input_args": []}
+    dump, config = writer.write(), tmp_path / "config.json"
+    config.write_text(json.dumps({"run_ut": {"black_list": ["sin"], "whitelist": []}}), "utf-8-sig")
+    flags = ["-api_info", dump, "-o", out, "-d", "cpu", "-f", "-config", config]
+
+    status, said = command("-f", "pytorch", "run_ut", *flags, "-save_error_data")
+    expected = {"Functional.silu.0": "error", "Torch.exp.1": "pass", "Torch.cos.4": "pass"}
+    expected |= {"Torch.tan.0": "SKIP", "Distributed.all_reduce.0": "SKIP"}
+    assert (status, forward(out)) == (1, expected)
+    assert "did you mean white_list" in said and (out / "report.html").exists()
+    assert list(out.glob("ut_error_data*/Functional.silu.0.forward.output.bench.0.pt"))
+    counts, details = (
+        json.loads((out / "summary.json").read_text())["counts"],
+        table(out, "*details*"),
+    )
+    assert (counts["skip"], counts["not_sampled"]) == (2, 2)
+
+    (result,) = out.glob("*result*")
+    result.write_bytes(b"".join(result.read_bytes().splitlines(keepends=True)[:3]))
+    for path in out.glob("*.csv"):
+        save_as_excel(path)
+    assert resume.read(result).calls == {"Functional.silu.0", "Torch.exp.1"}
+    status, _ = command("multi_run_ut", *flags, "-n", 2, "-csv_path", result)
+    assert (status, forward(out), table(out, "*details*")) == (1, expected, details)
+    assert json.loads((out / "summary.json").read_text())["counts"] == counts
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["-d", "tpu"], "-d 'tpu'"),
+        (["-n", "0"], "from 1 to 64"),
+        (["-csv_path", "mine.csv"], "is not named"),
+        (["-api_info", __file__], "test_commands.py is not JSON"),
+    ],
+)
+def test_refusals(tmp_path, command, flags, words):
+    dump = Writer(tmp_path).write()
+    status, said = command("run-ut", "-api_info", dump, "-o", tmp_path / "out", *flags)
+    assert status == 2 and words in said and not (tmp_path / "out").exists()
+
+
+def test_an_empty_dump_is_not_a_pass(tmp_path, command):
+    status, said = command("acc_check", "-api_info", Writer(tmp_path).write(), "-o", tmp_path)
+    assert status == 3 and "no call was checked" in said
+
+
+BREAKING_KERNELS = """
+import os, signal, sys, time
+
+if any("probe_server.offline" in argument for argument in sys.orig_argv):
+    import torch
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("sinh", lambda x: os.kill(os.getpid(), signal.SIGSEGV), "CPU")
+    library.impl("cosh", lambda x: time.sleep(1000), "CPU")
+"""
+
+
+def test_a_crash_and_a_hang_cost_one_skip_each(tmp_path, command, monkeypatch):
+    writer = Writer(tmp_path / "dump")
+    for name in ("sinh", "neg", "cosh"):
+        writer.call(f"Torch.{name}", torch.ones(2))
+    script(tmp_path, BREAKING_KERNELS, "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
+    command(
+        "run-ut", "-api_info", writer.write(), "-o", tmp_path, "-d", "cpu", "--replay-seconds", 5
+    )
+    crashed, passed, hung = table(tmp_path)
+    assert "crashed" in crashed["Message"] and "no progress" in hung["Message"]
+    assert passed["Forward Test Success"] == "pass"
+
+
+NPU_JOB = """
+import sys, torch, torch_npu
+from probe_agent.pytorch import PrecisionDebugger
+
+debugger = PrecisionDebugger(task="tensor", dump_path=sys.argv[1], level="L1")
+x, gamma, weight = (torch.randn(s).npu().requires_grad_() for s in [(4, 8, 16), (16,), (16, 16)])
+debugger.start()
+with torch_npu.planted("aten.silu"):
+    y = torch.nn.functional.silu(x.transpose(0, 1))
+y = torch_npu.npu_rms_norm(y, gamma)[0]
+y = torch.nn.functional.dropout(y @ weight, 0.1)
+with torch.autocast("npu", torch.float16):
+    y = torch.nn.functional.linear(y, weight)
+(y * y * 1e4).exp().detach()
+y.float().tanh().sum().backward()
+debugger.stop()
+"""
+
+
+def test_our_own_dump_on_a_simulated_npu(tmp_path, command, monkeypatch):
+    with_npu, dump = first_on_path(SIMULATED), tmp_path / "dump"
+    job = run("python", script(tmp_path, NPU_JOB), dump, env=with_npu)
+    assert job.returncode == 0, job.stderr
+
+    def not_passed(folder):
+        rows = (row for row in table(folder, "*details*") if row["Status"] != "pass")
+        return {(row["API Name"].partition(".output")[0], row["Message"][:12]) for row in rows}
+
+    in_the_job = ("Functional.silu.0.forward", "as recorded ")
+    status, _ = command("run-ut", "-api_info", dump, "-o", tmp_path / "cpu", "-d", "cpu")
+    assert (status, not_passed(tmp_path / "cpu")) == (1, {in_the_job})
+
+    monkeypatch.setenv("PYTHONPATH", with_npu["PYTHONPATH"])
+    monkeypatch.setenv("SIMULATED_NPU_FAULT", "derivative:aten.matmul")
+    status, said = command("run-ut", "-api_info", dump, "-o", tmp_path / "npu", "-j")
+    products = ("Tensor.__matmul__.0", "Functional.linear.0")
+    on_the_device = {(f"{name}.backward", "run again on") for name in products}
+    assert (status, not_passed(tmp_path / "npu")) == (1, {in_the_job, *on_the_device}), said
+
+    status, said = command("run_overflow_check", "-api_info", dump, "-o", tmp_path, "-j", "False")
+    first = table(tmp_path, "overflow_check_result_*")[0]
+    assert (status, first["Origin"], first["Cause"]) == (0, "npu:0", "mathematics"), said
