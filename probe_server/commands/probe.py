@@ -5,10 +5,19 @@ import sys
 from collections.abc import Sequence
 
 from probe_proto import command_line
-from probe_server.commands import certs, demo, multi_run_ut, overflow_check, report, run_ut
+from probe_server.commands import (
+    certs,
+    compare,
+    demo,
+    multi_run_ut,
+    overflow_check,
+    precision_compare,
+    report,
+    run_ut,
+)
 
 # Each has NAMES, SUMMARY, `add_arguments` and `run`.
-_COMMANDS = (run_ut, multi_run_ut, overflow_check, report)
+_COMMANDS = (run_ut, multi_run_ut, overflow_check, precision_compare, compare, report)
 
 
 def main() -> int:
