@@ -1,6 +1,6 @@
 """How `probe run-ut` grows with a dump's size: python -m benchmarks.run_ut.scale CALLS...
 
-One call in 20 computes, and the others are views, which are run but get no verdict.
+One call in 20 computes, and the others are views, which are only read and counted.
 """
 
 import json

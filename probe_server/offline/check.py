@@ -26,11 +26,12 @@ _NARROW = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Iterator[Answer]:
     """Yield the forward's answer, and then the backward's if the task has one."""
-    if functions.computes_nothing(task.operator):
-        yield Answer(backward=False)
-        return
     try:
-        check = _Check(task, setup, device, examine)
+        entry = parse_entry(task.name, task.forward)
+        if functions.computes_nothing(task.operator, task.backward is not None):
+            yield Answer(backward=False)
+            return
+        check = _Check(task, entry, setup, device, examine)
         forward = check.forward()
     except Exception as error:  # Whatever one entry holds, it costs one SKIP.
         yield Answer.skipped(False, _reason(error))
@@ -44,9 +45,11 @@ def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Itera
 
 
 class _Check:
-    def __init__(self, task: Task, setup: Setup, device: Device, examine: Examine) -> None:
+    def __init__(
+        self, task: Task, entry: Entry, setup: Setup, device: Device, examine: Examine
+    ) -> None:
         self._task, self._setup, self._device = task, setup, device
-        self._entry = entry = parse_entry(task.name, task.forward)
+        self._entry = entry
         if arguments.context(entry).get("raised"):
             raise NotJudged("it raised an exception in the job")
         self._readings = functions.readings(task.operator)
@@ -54,7 +57,7 @@ class _Check:
         self._inputs = arguments.build(task.operator, entry, self._tensors)
         self._recording = recorded.Recording(entry, self._inputs, self._tensors, setup.inputs_after)
         self._failure: Exception = NotJudged("this machine has no NPU to run it on")
-        torch.manual_seed(self._tensors.random.initial_seed())
+        device.seed(self._tensors.random.initial_seed())
         self._run = self._best_run()
         run = self._run
         lowered = run.autocast if run and self._fits(run) else self._autocast_by_dtypes()

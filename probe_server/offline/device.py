@@ -27,6 +27,12 @@ class Device:
         if not self.is_host:
             getattr(torch, self.place.type).synchronize()
 
+    def seed(self, number: int) -> None:
+        """`torch.manual_seed` would take a millisecond over devices that are not there."""
+        torch.default_generator.manual_seed(number)
+        if not self.is_host:
+            getattr(torch, self.place.type).manual_seed(number)
+
     def is_sound(self) -> bool:
         """After some failures, every later kernel of the process fails too."""
         try:

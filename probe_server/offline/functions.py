@@ -27,6 +27,11 @@ _NOT_COMPUTING = re.compile(
     r"|is_(?!close)\w+|has_names|tensor|as_tensor|asarray|from_numpy|new_tensor|result_type"
     r"|__(bool|nonzero|int|float|complex|index|len|hash|iter|repr|format|array|deepcopy)__"
 )
+# These are views whatever their input, so only a backward can make them worth running.
+_VIEWS = re.compile(
+    r"(Tensor|Torch)\.(t|transpose|permute|view|view_as|(un)?squeeze|expand|expand_as|chunk|split"
+    r"|unbind|narrow|select)_?"
+)
 
 
 class Function(NamedTuple):
@@ -35,7 +40,9 @@ class Function(NamedTuple):
     whole: bool  # Whether it is judged as a whole, and not kernel by kernel.
 
 
-def computes_nothing(operator: str) -> bool:
+def computes_nothing(operator: str, has_backward: bool) -> bool:
+    if not has_backward and _VIEWS.fullmatch(operator):
+        return True
     return bool(_NOT_COMPUTING.fullmatch(operator.partition(".")[2]))
 
 

@@ -115,8 +115,10 @@ def _table(path: Path, columns: Sequence[str], required: int) -> Iterator[tuple[
         numbered = [(reader.line_num, row) for row in reader]
     except csv.Error as error:
         raise UsageError(f"{path}, line {reader.line_num}: {error}; delete that row") from None
-    # A run that was killed in the middle of its last row has that call checked again.
-    if numbered and not text.endswith(("\n", "\r")) and len(numbered[-1][1]) < len(header):
+    # A run that was killed in the middle of its last row has that call checked again. msprobe's
+    # result rows lack their last cell anyway.
+    whole = len(header) - (len(header) == len(tables.RESULT) - 3)
+    if numbered and not text.endswith(("\n", "\r")) and len(numbered[-1][1]) < whole:
         numbered.pop()
     for line, row in numbered:
         cells = [row[at].strip() if at is not None and at < len(row) else "" for at in places]
