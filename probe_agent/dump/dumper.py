@@ -63,12 +63,13 @@ class Dumper:
         self._said: set[str] = set()
         self._overflows = 0
         self._joined = self._finished = self._reached = False
+        self._step_is_wanted = self.wants(0)
         if self.over:  # Left out on purpose, so the launcher need not remark on it.
             notices.mark(notices.JOINED)
 
     @property
     def wanted(self) -> bool:
-        return self.wants(self.step)
+        return self._step_is_wanted and not self._finished
 
     def wants(self, step: int) -> bool:
         return not self._finished and self._chosen and step in self.settings.steps
@@ -92,6 +93,7 @@ class Dumper:
         if rank.number != self._rank.number:
             self._close(f"this process turned out to be rank {rank.number}")
         self._rank = rank
+        self._step_is_wanted = self.wants(self.step)
         if not self._joined:
             self._joined = True
             notices.mark(notices.JOINED)
@@ -180,7 +182,7 @@ class Dumper:
     def begin_step(self, step: int) -> None:
         with self._lock:
             self._end_step()
-            self.step = step
+            self.step, self._step_is_wanted = step, self.wants(step)
             if self.settings.steps.ends_before(step):
                 self.finish()
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
-from probe_agent import notices, settings
-from probe_agent.dump import settings as dump_settings
-from probe_agent.pytorch import process
-from probe_agent.pytorch.capture import Capture
+from probe_agent import notices
+from probe_agent.pytorch import process, tasks
 from probe_agent.pytorch.dump_capture import DumpCapture
 from probe_agent.pytorch.lifecycle import Lifecycle
 from probe_proto import config
@@ -34,7 +32,7 @@ class PrecisionDebugger:
     """
 
     _instance: ClassVar[PrecisionDebugger | None] = None
-    _capture: Lifecycle[Any]
+    _capture: tasks.Running
     _remarked: set[str]
 
     def __new__(
@@ -52,8 +50,8 @@ class PrecisionDebugger:
             path = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
             debugger = super().__new__(cls)
             debugger._remarked = set()
-            debugger._capture = _begin(
-                file.overridden(task=task, dump_path=path, level=level, step=step)
+            debugger._capture = tasks.begin(
+                file.overridden(task=task, dump_path=path, level=level, step=step), launched=False
             )
             PrecisionDebugger._instance = debugger
             debugger._name_modules(model)
@@ -86,7 +84,11 @@ class PrecisionDebugger:
     @classmethod
     def set_init_step(cls, step: int) -> None:
         """Count steps from `step`, as after resuming from a checkpoint."""
-        cls._made()._capture.skip_to(config.parse_count(step, "set_init_step", 0, 10**12 - 1))
+        step = config.parse_count(step, "set_init_step", 0, 10**12 - 1)
+        if isinstance(capture := cls._made()._capture, Lifecycle):
+            capture.skip_to(step)
+        else:
+            cls._made()._remark("set_init_step() has no effect on this task")
 
     @classmethod
     def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
@@ -125,11 +127,3 @@ def module_dump_end() -> None:
     """Go back to dumping what the level says."""
     if isinstance(capture := PrecisionDebugger._made()._capture, DumpCapture):
         capture.dump_as_unit(None)
-
-
-def _begin(file: config.Section) -> Lifecycle[Any]:
-    by_batches = file.flag("enable_dataloader")
-    if file.section("tensor").flag("online_run_ut") and file.get("task", "tensor") == "tensor":
-        return Capture.begin(settings.resolve({"config": file}), manual=not by_batches)
-    chosen = dump_settings.read(file)
-    return DumpCapture.begin(chosen, launched=False, manual=True, by_batches=by_batches)

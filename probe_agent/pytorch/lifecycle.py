@@ -15,6 +15,7 @@ import torch
 
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import process
+from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.modes import Modes, unseen
 from probe_agent.pytorch.steps import StepWatcher, compiled_functions
 from probe_proto.errors import UsageError
@@ -126,7 +127,10 @@ class Lifecycle(ABC, Generic[AnyTask]):
         """Work on the job's tensors from outside the kernel hook, if calls are wanted."""
         try:
             if self.active and self._task.wanted:
-                with unseen():
+                if DISPATCH_MODES.length():
+                    with unseen():
+                        return action()
+                with torch._C.DisableTorchFunction():  # The same, and this runs for every call.
                     return action()
         except Exception as error:
             self.fail(error)

@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 
+from probe_agent import notices
 from probe_proto.errors import UsageError
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 
 
-def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:
+def seed_all(
+    seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False
+) -> None:
     """Seed Python, NumPy, torch and every device.
 
     `mode` asks for deterministic kernels and collectives. `rm_dropout` turns dropout off, because
@@ -20,6 +23,8 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> 
     """
     if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
         raise UsageError(f"seed is {seed!r}; give an integer from 0 to 2**32 - 1")
+    if is_enhanced:
+        notices.say("seed_all(is_enhanced=True) seeds once, and not again before each draw")
     os.environ["PYTHONHASHSEED"] = str(seed)
     os.environ["HCCL_DETERMINISTIC"] = str(bool(mode)).lower()
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"

@@ -1,7 +1,7 @@
 """A tensor's statistics. Call everything here unseen by any mode, on detached tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -79,28 +79,40 @@ def _whole(tensor: torch.Tensor, count: int) -> Element:
     return {**NOTHING, "Max": tensor.amax().item(), "Min": tensor.amin().item()}
 
 
-def _pieces(tensor: torch.Tensor, count: int) -> Iterator[torch.Tensor]:
+def _pieces(tensor: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
     if not tensor.is_contiguous():
         tensor = tensor.permute(memory_order(tensor.stride()))
-    flat = tensor.reshape(-1)
-    return iter((flat,) if count <= _PIECE else flat.split_with_sizes(_sizes(count)))
-
-
-def _sizes(count: int) -> list[int]:
-    return [min(_PIECE, count - start) for start in range(0, count, _PIECE)]
+    flat = tensor.ravel()
+    if count <= _PIECE:
+        return (flat,)
+    return flat.split_with_sizes([min(_PIECE, count - at) for at in range(0, count, _PIECE)])
 
 
 def _in_float32(tensor: torch.Tensor, count: int) -> Element | None:
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
+    narrower = tensor.dtype != torch.float32
     for piece in _pieces(tensor, count):
-        piece = piece.float()
+        piece = piece.float() if narrower else piece
         total += piece.sum().item()
         if not math.isfinite(total):
-            return None
-        least, most = torch.aminmax(piece)
+            return _masked(tensor, count) if total == -math.inf else None
+        least, most = piece.aminmax()
         low, high = min(low, least.item()), max(high, most.item())
-        squares += torch.dot(piece, piece).item()
+        squares += piece.dot(piece).item()
     return _if_in_range(low, high, total / count, math.sqrt(squares))
+
+
+def _masked(tensor: torch.Tensor, count: int) -> Element | None:
+    """Attention scores are large and many, and all that is not finite in them is -inf."""
+    low, high, hidden = math.inf, -math.inf, 0
+    for piece in _pieces(tensor, count):
+        if not (most := piece.amax().item()) < math.inf:
+            return None
+        flipped = piece.float().nan_to_num(neginf=math.inf)
+        low, high = min(low, flipped.amin().item()), max(high, most)
+        # Faster than counting a comparison's bools, and exact for a piece's length.
+        hidden += int(flipped.mul_(0).nan_to_num_(nan=1).sum().item())
+    return _not_finite(low, high, {"neginf": hidden}) if hidden else None
 
 
 def _if_in_range(low: float, high: float, mean: float, norm: float) -> Element | None:

@@ -3,6 +3,7 @@
 import ctypes
 import io
 import zlib
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from probe_agent.pytorch import devices, statistics
 from probe_proto.torch_values import to_symbol
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_text = cache(str)
 
 
 class TensorElements:
@@ -25,14 +28,18 @@ class TensorElements:
 
     def describe(self, tensor: torch.Tensor, file: str = "", unread: str = "") -> Element:
         """Save it too if `file` names a stem. `unread` is a reason to leave its values alone."""
-        element: Element = {"type": "torch.Tensor", "dtype": str(tensor.dtype), "shape": []}
-        requires_grad = tensor.requires_grad
-        tensor = local_part(tensor)
-        if not tensor.is_nested:
-            element["shape"] = [size if isinstance(size, int) else -1 for size in tensor.shape]
-        element.update(statistics.NOTHING, requires_grad=requires_grad, device=str(tensor.device))
+        requires_grad, tensor = tensor.requires_grad, local_part(tensor)
+        element: Element = {
+            "type": "torch.Tensor",
+            "dtype": _text(tensor.dtype),
+            "shape": [] if tensor.is_nested or isinstance(tensor, _LAZY) else list(tensor.shape),
+            **statistics.NOTHING,
+            "requires_grad": requires_grad,
+            "device": "cpu" if tensor.is_cpu else str(tensor.device),
+        }
         if reason := why_unreadable(tensor):
-            return {**element, "unread": reason}
+            known = [size if isinstance(size, int) else -1 for size in element["shape"]]
+            return {**element, "shape": known, "unread": reason}
         element["strides"] = tensor.stride()
         if unread:
             return {**element, "unread": unread}
@@ -70,7 +77,7 @@ def why_unreadable(tensor: torch.Tensor) -> str:
     if cls not in _PLAIN_TYPES:
         if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
             return str(cls.__name__)
-        if isinstance(tensor, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
+        if isinstance(tensor, _LAZY):
             return "uninitialized"
     if tensor.is_meta:
         return "meta"

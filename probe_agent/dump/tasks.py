@@ -1,0 +1,38 @@
+"""The tasks of config.json that need no server: the dumps and the free benchmark."""
+
+from probe_agent import notices
+from probe_agent.dump import settings
+from probe_proto import config
+
+_SELECTION = ("scope", "list", "data_mode", "summary_mode")
+_KEYS = {
+    "statistics": (*_SELECTION, "tensor_list"),
+    "overflow_check": (*_SELECTION, "overflow_nums", "check_mode"),
+}
+
+
+def is_online(root: config.Section) -> bool:
+    task = root.choice("task", config.TASKS, "tensor")
+    return task == "tensor" and root.section(task).flag("online_run_ut")
+
+
+def chosen(root: config.Section) -> str:
+    return root.choice("task", (*settings.TASKS, "free_benchmark"), "statistics")
+
+
+def remark_on_dump(root: config.Section) -> None:
+    """Say which keys nothing reads, since they are probably misspelt."""
+    section = root.section(task := chosen(root))
+    remarks = list(root.remarks())
+    if known := _KEYS.get(task):
+        remarks += [
+            f"{section.where(key)} is not a setting and is ignored{config.suggestion(key, known)}"
+            for key in root.get(task, ())
+            if key not in known
+        ]
+    else:
+        remarks += section.remarks()
+    if str(section.get("summary_mode")).strip().lower() == "xor":
+        remarks.append(f"{section.where('summary_mode')} is xor, for which md5 stands in")
+    for remark in remarks:
+        notices.say(remark)
