@@ -192,7 +192,7 @@ def test_odd_calls_pass_through_and_are_accounted_for(dumps):
         sparse.abs(), meta.abs(), torch.vmap(torch.sin)(x)
         nn.Sequential(nn.Identity())([freed, loop])
         nn.Sequential(nn.LazyLinear(2))(x)
-        y = x.exp()
+        y = x - 1
         y[0].mul_(2)
         y.sum().backward(retain_graph=True)
         y.sum().backward()
@@ -228,6 +228,7 @@ def test_statistics_keep_the_finite_range():
     found = statistics.measure(torch.tensor([-math.inf, -2, 3, -math.inf]))
     assert (found["Min"], found["Max"], found["neginf"]) == (-math.inf, 3, 2)
     assert found["Min_except_inf_nan"] == -2
+    assert statistics.measure(torch.tensor([-math.inf]))["Max_except_inf_nan"] is None
 
 
 @pytest.mark.parametrize(
