@@ -8,7 +8,6 @@ from probe_agent.dump import tasks
 from probe_agent.pytorch import perturbation
 from probe_agent.pytorch.capture import Capture
 from probe_agent.pytorch.dump_capture import DumpCapture
-from probe_agent.pytorch.lifecycle import Lifecycle
 from probe_proto import config
 
 
@@ -25,7 +24,6 @@ def begin(file: config.Section, launched: bool) -> Running:
     if tasks.is_online(file):
         return Capture.begin(settings.resolve({"config": file}), launched=launched, manual=manual)
     if tasks.chosen(file) == "free_benchmark":
-        Lifecycle.make_room()
         return perturbation.begin(file, launched, manual)
     if not launched:  # The launcher has spoken for all its processes.
         tasks.remark_on_dump(file)
