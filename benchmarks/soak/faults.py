@@ -94,7 +94,7 @@ def run(rig, number, seed, shared_folder):
         getattr(faults, kind)()
         planted[kind] += 1
     weights, server = job.finish(steps), faults.server
-    assert server.wait() == 0, server.output
+    assert server.process.wait(1800) == 0, server.output
     seconds = time.monotonic() - began
 
     assert weights == rig.train().finish(steps), "the weights differ from a plain run's"

@@ -14,7 +14,7 @@ def losses(rig, steps=15, width=512):
         small = ["--memory-mib", 72, "--spool-mib", 32] * (fault == "spool full")
         job = rig.train([*server.agent_flags(), *small], width=width)
         job.reach(1)
-        wait_for(lambda server=server: server.output.count("connected") == 2)
+        wait_for(lambda server=server: len(list(server.folder.glob("*_details_*"))) == 2)
         if small:
             server.process.send_signal(signal.SIGSTOP)
             job.reach(steps - 1)
