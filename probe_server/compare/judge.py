@@ -268,7 +268,7 @@ class Judge:
         elif ratio > 1:
             row.settle(blame, f"{_how_far(row.distance, grain, ratio)}; {cause}")
         elif noise.rms > _DROWNED:
-            row.settle(Finding.UNJUDGED, "rounding may be as large as its values")
+            row.settle(Finding.DROWNED, "rounding may be as large as its values")
         else:
             row.settle(Finding.AGREES)
         assert row.finding is not None
@@ -300,7 +300,7 @@ class Judge:
                 row.message == _UNINITIALIZED
                 and "overwriting" not in sensitivity.families(name.api)
             )
-            if row.finding is Finding.UNPAIRED or (row.finding is Finding.UNJUDGED and row.records):
+            if row.finding is Finding.UNPAIRED or (row.records and not row.distance):
                 noises.append(self._drift[name.direction != "forward"])
             if not (row.records and row.distance):
                 continue

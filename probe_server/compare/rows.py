@@ -23,11 +23,12 @@ class Finding(Enum):
     REMARK = "remark"  # The values agree, but not all that is said about them.
     UNPAIRED = "unpaired"
     UNJUDGED = "unjudged"
+    DROWNED = "drowned"  # Rounding can explain it, but so large a difference could hide a fault.
     DAMAGED = "damaged"
 
     @property
     def status(self) -> Status:
-        if self in (Finding.UNJUDGED, Finding.DAMAGED):
+        if self in (Finding.UNJUDGED, Finding.DROWNED, Finding.DAMAGED):
             return Status.SKIP
         return {Finding.AGREES: Status.PASS, Finding.PARTS: Status.ERROR}.get(self, Status.WARNING)
 

@@ -54,6 +54,11 @@ class Table:
         """The first row that differs by more than rounding explains."""
         return self.firsts.get(Finding.PARTS)
 
+    @property
+    def drowned(self) -> bool:
+        """In honest runs only a few rows, such as gradients that cancel, are mostly rounding."""
+        return self.findings[Finding.DROWNED] > self.findings.total() / 50
+
     def lines(self) -> Iterator[str]:
         prefix = f"{self.label}: " if self.label else ""
         if self.parting:
@@ -64,6 +69,9 @@ class Table:
             yield f"{prefix}nothing could be compared"
         elif Finding.TIE in self.firsts:
             yield f"{prefix}the runs part at a choice that rounding may have turned"
+        elif self.drowned:
+            first = self.firsts[Finding.DROWNED]
+            yield f"{prefix}the runs drift too far apart to judge, from {first}"
         else:
             yield f"{prefix}no compared row differs by more than rounding explains"
         for finding, place in self.firsts.items():
@@ -93,7 +101,8 @@ class Comparison:
             return Exit.FAULT
         open_ = (Finding.INHERITS, Finding.TIE, Finding.UNPAIRED, Finding.DAMAGED)
         compared = findings[Finding.AGREES] + findings[Finding.REMARK]
-        if self.gaps or not compared or any(findings[finding] for finding in open_):
+        drowned = any(table.drowned for table in self.tables)
+        if self.gaps or drowned or not compared or any(findings[finding] for finding in open_):
             return Exit.INCOMPLETE
         return Exit.NO_FAULT
 

@@ -61,7 +61,7 @@ class Walk:
                 table.findings[row.finding] += 1
                 if row.finding.status is Status.SKIP:
                     table.reasons[row.message] += 1
-                elif row.finding is not Finding.AGREES and row.finding not in table.firsts:
+                if row.finding is not Finding.AGREES and row.finding not in table.firsts:
                     table.firsts[row.finding] = self._place(left or right or "", row)
                 yield cells.cells(row, table.mode, frames)
                 frames = []

@@ -1,0 +1,70 @@
+"""Dumps of a small model: honest runs agree, and a fault is found at its first call."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from probe_agent.dump import settings
+from probe_agent.pytorch.dump_capture import DumpCapture
+from probe_proto.config import Section
+from probe_server.compare import compare
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Warning only once"),
+    pytest.mark.parametrize("task", ["statistics", "tensor"]),
+    pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16]),
+]
+
+
+def dump(folder, task, dtype, operator=None, kernel=None):
+    torch.manual_seed(0)
+    layers = [nn.Linear(64, 96), nn.BatchNorm1d(96), nn.ReLU(), nn.Linear(96, 96), nn.SiLU()]
+    model, x = nn.Sequential(*layers).to(dtype), torch.randn(48, 64).to(dtype)
+    values = {"task": task, "dump_path": str(folder), "level": "mix"}
+    chosen = settings.read(Section(Path("config.json"), "", values))
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if operator is not None:
+            honest = torch.library.get_kernel(operator, "CPU")
+
+            def replacement(keys, *args):
+                with torch._C.DisableTorchFunction():
+                    return kernel(lambda *given: honest.call_boxed(keys, *given), *args)
+
+            library.impl(operator, replacement, "CPU", with_keyset=True)
+        capture = DumpCapture.begin(chosen, launched=False, manual=True)
+        try:
+            capture.name_modules(model)
+            capture.resume()
+            model(x).square().mean().backward()
+        finally:
+            capture.close()
+    return folder / "step0"
+
+
+def against_plain(tmp_path, *job):
+    runs = {"npu_path": dump(tmp_path / "a", *job), "bench_path": dump(tmp_path / "b", *job[:2])}
+    return compare(runs, tmp_path)
+
+
+def test_another_order_of_summation_is_no_alarm(tmp_path, task, dtype):
+    def in_two_halves(honest, bias, a, b):
+        return honest(bias, a[:, ::2], b[::2]) + a[:, 1::2] @ b[1::2]
+
+    found = against_plain(tmp_path, task, dtype, torch.ops.aten.addmm.default, in_two_halves)
+    counts = found.tables[0].counts
+    assert (counts["error"], counts["warning"]) == (0, 0)
+    assert counts["pass"] > 60
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_fault_is_found_at_its_call(tmp_path, task, dtype, direction):
+    def too_large(honest, *args):
+        return honest(*args) * (1.0005 if dtype == torch.float32 else 1.08)
+
+    operator = torch.ops.aten.silu if direction == "forward" else torch.ops.aten.silu_backward
+    found = against_plain(tmp_path, task, dtype, operator.default, too_large)
+    parting = found.tables[0].parting
+    assert (parting.row, parting.module) == (f"Functional.silu.0.{direction}.output.0", "4")
+    assert (found.exit_status, found.tables[0].counts["error"]) == (1, 1)
