@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
-from probe_agent import settings
+from probe_agent import operator_names, settings
+from probe_agent.board import Heard
 from probe_proto.errors import UsageError
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class Agent:
         spool: str | os.PathLike[str] | None = None,
         spool_mib: int | None = None,
         memory_mib: int | None = None,
+        fallback: Iterable[str] | str = (),
         nfs_path: str | os.PathLike[str] | None = None,
         config: str | os.PathLike[str] | None = None,
         insecure: bool = False,
@@ -60,18 +63,44 @@ class Agent:
                 "insecure": insecure,
             }
         )
+        self._fallback = operator_names.parse(fallback, "fallback")
+        if self._fallback:
+            operator_names.require_known(self._fallback, "fallback")
         self._capture: Capture | None = None
+        self._heard = Heard()
+        self._fallbacks = ExitStack()
 
     def __enter__(self) -> Agent:
         from probe_agent.pytorch.capture import Capture
 
         self._capture = Capture.begin(self._settings)
+        if self._fallback:
+            from probe_agent.pytorch import fallback
+
+            self._fallbacks.enter_context(fallback.replacing(self._fallback))
         return self
 
     def __exit__(self, *exception: object) -> None:
         capture, self._capture = self._capture, None
+        self._fallbacks.close()
         if capture is not None:
             capture.close()
+            self._heard = capture.heard
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """The findings that this rank has a part in, errors first, with summary.json's keys.
+
+        Inside the block they are those heard so far. An empty list may mean that nothing was
+        checked, so a test should say: `assert agent.complete and not agent.findings`.
+        """
+        heard = self._capture.heard if self._capture else self._heard
+        return sorted(heard.findings.values(), key=lambda f: (f["status"], f["first_step"]))
+
+    @property
+    def complete(self) -> bool:
+        """Whether the block has ended, and the server has answered for every call that it took."""
+        return self._capture is None and self._heard.complete
 
     def step(self) -> None:
         """End the step. From the first call on, optimizer updates no longer count steps."""

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Sequence
 
 from probe_agent import notices
+from probe_agent.board import Board
 from probe_agent.identity import Rank
 from probe_agent.outbox import Outbox
 from probe_agent.ring import SidecarGone
@@ -18,6 +19,7 @@ from probe_proto.call import Call, Fate, Site
 class Checker:
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
         self.step = 0
+        self.board: Board | None = None  # Of the rank that the process last was.
         self._settings = settings
         self._framework = framework
         self._find_rank = find_rank
@@ -58,6 +60,7 @@ class Checker:
         self._rank = rank
         if self._outbox is None and self._chosen:
             self._outbox = Outbox(self._settings, rank.number, self._framework)
+            self.board = self._outbox.board
             for _ in range(self._not_computing_before_joining):
                 self._outbox.ring.count(Fate.NOT_COMPUTING)
             self._not_computing_before_joining = 0

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from probe_agent import notices, settings
+from probe_agent import notices, operator_names, settings
 from probe_proto import command_line, tls
 from probe_proto.errors import CertificateError, UsageError
 from probe_proto.messages import DEFAULT_PORT
@@ -53,6 +53,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--spool-mib", metavar="N", help="the most that a rank puts on a disk (default: 32768)")
     add("--memory-mib", metavar="N", help="the most that a rank keeps in memory (default: 256)")
     add("--nfs-path", metavar="DIR", help="deliver through this shared folder, not the network")
+    add(
+        "--fallback",
+        metavar="OPERATOR",
+        action="append",
+        help="run this kernel, such as aten.addcdiv_, on the CPU or at higher precision, which "
+        "changes the job's results; may be repeated, and needs no server",
+    )
     add("--config", metavar="FILE", help="msprobe's config.json; flags override it")
     add("--insecure", action="store_true", help="send the job's tensors in plaintext")
     add("command", nargs=argparse.REMAINDER, help="the job, such as: python train.py")
@@ -70,17 +77,22 @@ def _launch(arguments: Sequence[str]) -> int:
         del command[0]
     if not command:
         raise UsageError("there is no command to run; put it last, like: -- python train.py")
-    chosen = settings.resolve(options, as_flags=True)
+    fallback = operator_names.parse(options.pop("fallback") or (), "--fallback")
+    only_falls_back = bool(fallback) and not any(options.values())
+    chosen = None if only_falls_back else settings.resolve(options, as_flags=True)
     if not shutil.which(command[0]):
         raise UsageError(f"{command[0]!r} is not a program that can be run; check its name")
     environment = dict(os.environ)
+    if fallback:
+        operator_names.require_known_elsewhere(fallback, "--fallback")
+        environment.update(_bootstrap(), **{operator_names.FALLBACK_VARIABLE: " ".join(fallback)})
     try:
-        if chosen.tls_path:
+        if chosen and chosen.tls_path:
             tls.load(Path(chosen.tls_path), "client")
     except CertificateError as error:
         notices.say(f"the job runs unchecked: {error}")
     else:
-        environment.update(_injection(chosen))
+        environment.update(_injection(chosen) if chosen else {})
 
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -94,13 +106,14 @@ def _launch(arguments: Sequence[str]) -> int:
         ) from None
 
 
+def _bootstrap() -> dict[str, str]:
+    paths = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def _injection(chosen: settings.Settings) -> dict[str, str]:
     """Return the variables that put the agent into the job."""
-    paths = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH", "")]
-    variables = {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        settings.SETTINGS_VARIABLE: chosen.to_json(),
-    }
+    variables = {**_bootstrap(), settings.SETTINGS_VARIABLE: chosen.to_json()}
     try:
         folder = tempfile.mkdtemp(prefix="probe-agent-")
         _leave_watcher(folder)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import probe_proto
 from probe_agent import identity, notices, ring
+from probe_agent.board import Board
 from probe_agent.settings import Settings
 from probe_proto import codec, spool, stream
 from probe_proto.call import Buffer, Call
@@ -30,6 +31,7 @@ class Outbox:
     """One start of one rank. Methods that write raise `ring.SidecarGone`."""
 
     def __init__(self, settings: Settings, rank: int, framework: str) -> None:
+        self.board = Board()
         self._rank = rank
         self._lock = threading.RLock()  # Backward may run on several threads.
         self._queue: deque[tuple[list[Buffer], ring.Flag]] = deque()
@@ -56,6 +58,7 @@ class Outbox:
                 "hello": hello,
                 "folder": self._spool.name,
                 "memory": memory,
+                "board": self.board.descriptor,
                 "channel": theirs.fileno(),
                 "job": os.getpid(),
             }
@@ -64,7 +67,7 @@ class Outbox:
                 [sys.executable, "-c", _START, json.dumps(brief), *roots],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=(memory, theirs.fileno()),
+                pass_fds=(memory, theirs.fileno(), self.board.descriptor),
                 cwd="/",  # Or the job's own files could shadow the modules that it imports.
                 start_new_session=True,  # Ctrl-C is for the job; the sidecar then drains.
             )

@@ -43,8 +43,12 @@ class _AfterTorch:
 
 def _start() -> None:
     try:
-        from probe_agent import autostart
+        from probe_agent import autostart, operator_names
 
+        if names := os.environ.get(operator_names.FALLBACK_VARIABLE):
+            from probe_agent.pytorch import fallback
+
+            fallback.replace_until_exit(names.split())
         autostart.start()
     except Exception as error:
         sys.stderr.write(

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from probe_agent.board import Heard
 from probe_agent.checker import Checker
 from probe_agent.pytorch import process
 from probe_agent.pytorch.api_names import api_name
@@ -43,6 +44,10 @@ class Capture(Lifecycle[Checker]):
         self._whole = WholeCalls(checker, self._contain) if settings.unit == "api" else None
         self._kernels = Kernels(checker, self._labels, self._join, self._whole)
         super().__init__(checker, Modes(self, self), launched, manual)
+
+    @property
+    def heard(self) -> Heard:
+        return self._task.board.read() if self._task.board else Heard()
 
     def run_kernel(
         self, operator: Operator, arguments: Mapping[str, Any], run: Callable[[], object]

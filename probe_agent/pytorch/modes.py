@@ -171,7 +171,7 @@ class _KernelMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._thread.in_own_kernel:
             return func(*args, **(kwargs or {}))
-        if any(_unwraps(cls) for cls in types):
+        if any(unwraps(cls) for cls in types):
             return NotImplemented  # The subclass runs first, and we then see its local kernels.
         outer, self._thread.in_kernel = self._thread.in_kernel, True
         try:
@@ -206,5 +206,5 @@ class _KernelMode(TorchDispatchMode):
         return result
 
 
-def _unwraps(cls: type) -> bool:
+def unwraps(cls: type) -> bool:
     return cls not in _PLAIN_TYPES and cls.__name__ not in ("FakeTensor", "FunctionalTensor")

@@ -102,7 +102,8 @@ class Link:
             for ack in check(self._uploads(welcomed, ended)):
                 progress.trouble = None
                 progress.counts = dict(ack.counts)
-                progress.errors = {**progress.errors, **ack.errors}
+                if ack.findings:
+                    progress.findings = {**progress.findings, **ack.findings}
                 if ack.offset > self._backlog.acknowledged and self._backlog.pending:
                     self._backlog.release(ack.offset)
                     progress.advance()

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from probe_agent import notices, ring
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
 from probe_agent.sidecar.backlog import Backlog
+from probe_agent.sidecar.messenger import Messenger
 from probe_agent.sidecar.progress import Progress
 from probe_agent.sidecar.shared_folder import SharedFolder
 from probe_proto import stream
@@ -52,6 +53,7 @@ class Sidecar:
         memory = (settings.memory_mib << 20) - ring.CAPACITY
         self._backlog = Backlog(Path(settings.spool, self._name), memory, settings.spool_mib << 20)
         self._progress = Progress()
+        self._messenger = Messenger(brief["board"], self._rank)
         self._transport_done = threading.Event()
         self._appending = threading.RLock()
         self._leaving = threading.RLock()
@@ -140,6 +142,7 @@ class Sidecar:
     def _watch(self) -> None:
         """Speak up, or stop waiting. No limit depends on a transport, which may be stuck."""
         progress, now = self._progress, time.monotonic()
+        self._messenger.pass_on(progress.findings)
         if not self._backlog.pending and progress.trouble is None:
             progress.advance()
         if progress.advanced != self._beaten:
@@ -217,12 +220,15 @@ class Sidecar:
 
     def _exit(self, delivered: bool) -> NoReturn:
         self._ring.give_up()
+        heard = self._progress.counts
+        complete = delivered and bool(heard) and not (self._dropped or self._cut_short)
+        with contextlib.suppress(Exception):  # This may be the way out of an error in just that.
+            self._messenger.pass_on(self._progress.findings, complete)
         if path := os.environ.get(OUTCOME_VARIABLE):
-            heard = self._progress.counts
             outcome = {
                 "counts": {key: heard.get(key, 0) for key in ("pass", "warning", "error", "skip")},
-                "errors": self._progress.errors,
-                "complete": delivered and bool(heard) and not (self._dropped or self._cut_short),
+                "errors": self._messenger.errors,
+                "complete": complete,
             }
             with contextlib.suppress(OSError):
                 Path(path).write_text(json.dumps(outcome))

@@ -20,7 +20,7 @@ class Progress:
     acknowledged: float = field(default_factory=time.monotonic)
     trouble: Diagnosis | None = None
     counts: dict[str, int] = field(default_factory=dict)
-    errors: dict[str, str] = field(default_factory=dict)
+    findings: dict[str, str] = field(default_factory=dict)  # Replaced whole, never changed.
 
     def advance(self) -> None:
         """Note that more was acknowledged, or that nothing waits."""

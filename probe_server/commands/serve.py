@@ -58,6 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--workers", metavar="N", help="replay processes (default: one a core, at most 8)")
     add("--standard", metavar="msprobe", default="probe", help="give msprobe's two-way verdict")
     add("--three-way", action="store_true", help="also write msprobe's api_precision_compare CSVs")
+    add("--save-error-data", action="store_true", help="keep the tensors of every failing call")
     add("--config", metavar="FILE", help="msprobe's config.json; flags override its run_ut section")
     add("--insecure", action="store_true", help="accept plaintext from anyone who can connect")
     add("--health-port", metavar="P", help="answer gRPC health checks on --host, in plaintext")
@@ -126,6 +127,7 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
         limits=limits,
         health=addresses.get("--health-port"),
         metrics=addresses.get("--metrics-port"),
+        error_data=flags.save_error_data,
     )
 
 

@@ -20,20 +20,19 @@ _MOST_OPERATORS = 100_000
 
 
 class Inquirer:
-    def __init__(self, method: Method) -> None:
+    def __init__(self, method: Method, on_progress: Callable[[], None] = lambda: None) -> None:
+        self._on_progress = on_progress
         self._method = method
         self._diagnosed: Counter[Path] = Counter()
 
-    def rows(
-        self, call: Call, keeping: Keeping, on_progress: Callable[[], None] = lambda: None
-    ) -> list[Row]:
+    def rows(self, call: Call, keeping: Keeping) -> list[Row]:
         """Return the verdict, which nothing that goes wrong in the inquiry can change."""
         faults: dict[Status, Fault] = {}
 
         def note(fault: Fault) -> None:
             faults.setdefault(fault.row.status, fault)
 
-        rows = judge(call, self._method, on_progress, note)
+        rows = judge(call, self._method, self._on_progress, note)
         insight = rows[0].insight = Insight(case=case_of(call))
         if (status := worst(row.status for row in rows)) in (Status.WARNING, Status.ERROR):
             row = next(row for row in rows if row.status is status)

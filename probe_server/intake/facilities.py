@@ -1,6 +1,8 @@
 """What all jobs and streams of one server share."""
 
+import asyncio
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from probe_server.intake.api_filter import ApiFilter
@@ -23,5 +25,8 @@ class Facilities:
     pool: Pool
     budget: Budget
     screen: Terminal
+    error_data: bool = False
+    page_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    pages: "set[asyncio.Future[str]]" = field(default_factory=set)  # Final ones being written.
     # Since the server started, for its metrics: each verdict, `bytes` and `refusals`.
     totals: Counter[str] = field(default_factory=Counter)

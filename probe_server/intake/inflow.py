@@ -107,7 +107,8 @@ class Inflow:
         if record.payload is None:
             limit = facilities.limits.call_bytes >> 20
             return skipped(f"it is over this server's limit of {limit:,} MiB a call")
-        judging = facilities.pool.judge(self.job, self.account.rank, record, self.note_progress)
+        job, rank = self.job, self.account.rank
+        judging = facilities.pool.judge(job, rank, record, job.keeping(rank), self.note_progress)
         judging.add_done_callback(lambda _: self._write_ready())
         return judging
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import copy
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -10,14 +12,18 @@ from typing import Any
 from probe_proto.codec import Label
 from probe_proto.errors import UsageError
 from probe_server.intake.facilities import Facilities
+from probe_server.intake.publisher import Publisher
 from probe_server.report import folder, terminal
 from probe_server.report.folder import ResultsFolder
+from probe_server.report.history import History
 from probe_server.report.ledger import Ledger, Start
 from probe_server.report.store import Shelf
+from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, worst
 
 # The kinds of state by which a job can be found in the store.
 BY_NAME, BY_START, UNFINISHED = "job", "start", "unfinished"
+_HISTORY = "history"
 _SUMMARY_SECONDS = 1.0
 
 
@@ -34,11 +40,13 @@ class Job:
     def __init__(self, identity: _Identity, shelf: Shelf, facilities: Facilities) -> None:
         self.name, self.shared = identity.name, identity.shared
         self.shelf = shelf
-        self.ledger = Ledger()
+        self.ledger = Ledger("" if shelf.scope == "." else f"{shelf.scope}/")
         self.open_starts: dict[str, Start] = {}
         self.concluded = False
         self._folder = ResultsFolder(shelf, self.name, identity.stamp, identity.three_way)
         self._facilities = facilities
+        self._stamp = identity.stamp
+        self._publisher = Publisher(shelf.path, facilities.page_thread)
 
     @classmethod
     def create(cls, name: str, shared: bool, shelf: Shelf, facilities: Facilities) -> Job:
@@ -64,6 +72,7 @@ class Job:
             )
         job = cls(identity, shelf, facilities)
         job.ledger.resume(shelf.load("totals")[""], shelf.load(BY_START))
+        job.ledger.histories = {k: History(**v) for k, v in shelf.load(_HISTORY).items()}
         for start, account in job.ledger.starts.items():
             job._folder.rank(account.rank, resumed=True)
             if not account.finished:
@@ -84,6 +93,11 @@ class Job:
     @property
     def idle_seconds(self) -> float:
         return time.time() - max((s.finished_at for s in self.ledger.starts.values()), default=0)
+
+    def keeping(self, rank: int) -> dict[str, Any]:
+        """Return where a worker keeps a failing call: the fields of `inquiry.keeping.Keeping`."""
+        place = {"folder": str(self.shelf.path.absolute()), "stamp": self._stamp, "rank": rank}
+        return {**place, "error_data": self._facilities.error_data}
 
     def begin(self, start: str, rank: int, framework: str) -> None:
         self.ledger.starts[start] = Start(rank, framework[:100])
@@ -115,6 +129,8 @@ class Job:
         self._folder.rank(account.rank).add(start, *label, rows)
         if finding := self.ledger.add(account, *label, rows):
             screen.say(terminal.first_error(finding, account.rank))
+        if history := self.ledger.histories.get(operator := printable(label.operator)):
+            self.shelf.put(_HISTORY, operator, history)
         status = worst(row.status for row in rows)
         self._facilities.totals[status.value.lower()] += 1
         screen.count(status)
@@ -143,6 +159,10 @@ class Job:
     def refresh(self) -> None:
         if not self.concluded:
             self._folder.write_summary(self.ledger, unless_within=_SUMMARY_SECONDS)
+            self._publisher.refresh(self._summary)
+
+    def _summary(self) -> dict[str, Any]:
+        return copy.deepcopy(self._folder.summary(self.ledger))
 
     def retire(self) -> None:
         """Close the CSVs of a job whose folder another is about to take."""
@@ -158,7 +178,11 @@ class Job:
         text = terminal.closing_summary(self.name, self.ledger, self.shelf.path)
 
         def announce() -> None:
-            self._facilities.screen.say(text)
+            say = self._facilities.screen.say
+            page = asyncio.wrap_future(self._publisher.finish(self._summary()))
+            self._facilities.pages.add(page)
+            page.add_done_callback(lambda _: say(page.result() + text))
+            page.add_done_callback(self._facilities.pages.discard)
             if for_good and self.concluded:  # Only now, so that a kill before this repeats it.
                 self.shelf.put(UNFINISHED, "", None)
 

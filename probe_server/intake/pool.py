@@ -8,9 +8,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from probe_proto import stream
 from probe_proto.errors import UsageError
@@ -20,6 +20,10 @@ from probe_server.intake.turns import Turns
 from probe_server.verdict import outcome
 from probe_server.verdict.outcome import Method, Row
 
+_TUNING = {
+    "THP_MEM_ALLOC_ENABLE": "1",  # Or a replay spends half its time touching fresh memory.
+    "OMP_WAIT_POLICY": "PASSIVE",  # Threads that spin are many times slower on a busy machine.
+}
 _LONGEST_ANSWER = 1 << 30
 _START_SECONDS = 300.0  # Importing torch from a cold network disk is slow.
 # While no worker can be started, a call waits this long for one.
@@ -28,6 +32,7 @@ _RESPAWN_SECONDS = 60.0
 
 class _Task(NamedTuple):
     record: stream.Record
+    keeping: Mapping[str, Any]
     on_progress: Callable[[], None]
     rows: "asyncio.Future[list[Row]]"
 
@@ -43,8 +48,7 @@ class _Worker:
                 [sys.executable, "-c", start.format(f"{__package__}.worker"), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                # Without huge pages, a replay spends half its time touching fresh memory.
-                env={"THP_MEM_ALLOC_ENABLE": "1", **os.environ},
+                env={**_TUNING, **os.environ},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C asks the server to finish, which needs them.
             )
@@ -57,8 +61,9 @@ class _Worker:
         if not await asyncio.wait_for(self.reader.readline(), _START_SECONDS):
             raise ConnectionError("it ended at once")
 
-    async def send(self, record: stream.Record) -> None:
+    async def send(self, record: stream.Record, keeping: Mapping[str, Any]) -> None:
         assert self.writer is not None and record.payload is not None
+        self.writer.write(json.dumps(keeping).encode() + b"\n")
         for part in stream.frame(bytes(record.header), [record.payload]):
             view = memoryview(part)
             for start in range(0, len(view), CHUNK_BYTES):
@@ -101,9 +106,14 @@ class Pool:
             self._workers.pop().stop()
 
     def judge(
-        self, job: Hashable, rank: int, record: stream.Record, on_progress: Callable[[], None]
+        self,
+        job: Hashable,
+        rank: int,
+        record: stream.Record,
+        keeping: Mapping[str, Any],
+        on_progress: Callable[[], None],
     ) -> "asyncio.Future[list[Row]]":
-        task = _Task(record, on_progress, asyncio.get_running_loop().create_future())
+        task = _Task(record, keeping, on_progress, asyncio.get_running_loop().create_future())
         self._turns.put(job, rank, task)
         self.waiting += 1
         return task.rows
@@ -132,7 +142,7 @@ class Pool:
 
     async def _ask(self, worker: _Worker, task: _Task) -> list[Row]:
         seconds = self._limits.replay_seconds
-        await asyncio.wait_for(worker.send(task.record), seconds)
+        await asyncio.wait_for(worker.send(task.record, task.keeping), seconds)
         task.record.payload = None  # The worker has it now.
         while (line := await asyncio.wait_for(worker.reader.readline(), seconds)) == b"\n":
             task.on_progress()

@@ -46,6 +46,7 @@ class ServerSettings:
     limits: Limits
     health: Address | None
     metrics: Address | None
+    error_data: bool
 
 
 async def serve(settings: ServerSettings) -> Exit:
@@ -81,6 +82,7 @@ class _Server:
             self._pool,
             Budget(settings.limits.call_bytes),
             self._screen,
+            settings.error_data,
         )
         self._desk = Desk(settings.rank_list, self._facilities)
         self._health = Health()
@@ -149,6 +151,7 @@ class _Server:
         status = Exit.COULD_NOT_RUN if self._committer.failure else self._desk.close()
         for _ in ("the reports", "that they are complete"):
             await self._committer.commit()
+            await asyncio.gather(*self._facilities.pages)
         if self._committer.failure:
             raise self._committer.failure
         return status

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import socket
 import time
 from collections.abc import Sequence
@@ -134,17 +135,23 @@ class Service:
         inflow, account = feed.inflow, feed.inflow.account
         receiving = asyncio.ensure_future(self._receive(feed, context))
         receiving.add_done_callback(lambda _: inflow.wake())
-        told, told_at, errors_told = (-1, -1), 0.0, 0
+        told, told_at = (-1, -1), 0.0
+        suspects: dict[str, str] = {}
         try:
             while feed.current:
                 self._require_unrevoked(chain)
                 no_goodbye = inflow.done and time.monotonic() - told_at > _GREETING_SECONDS
                 if told != (inflow.acknowledged, inflow.progress):
                     told, told_at = (inflow.acknowledged, inflow.progress), time.monotonic()
-                    errors = dict(list(account.errors.items())[errors_told:])
-                    errors_told += len(errors)
+                    findings = {
+                        operator: json.dumps(brief)
+                        for operator, status in account.suspects.items()
+                        if (suspects.get(operator) != status or inflow.done)
+                        and (brief := inflow.job.ledger.brief(operator))
+                    }
+                    suspects = dict(account.suspects)
                     ack = message("Ack")(
-                        offset=told[0], progress=told[1], counts=account.counts, errors=errors
+                        offset=told[0], progress=told[1], counts=account.counts, findings=findings
                     )
                     await context.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)

@@ -1,6 +1,7 @@
 """A worker process. It reads records from a socket, and answers each with one line of JSON.
 
-An empty line means that it is ready, or still getting on with a long call.
+Before each record comes a line that says where to keep the call if it fails. An empty line in answer
+means that it is ready, or still getting on with a long call.
 """
 
 import contextlib
@@ -14,15 +15,17 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from probe_proto import codec, stream
-from probe_proto.call import Tensor, leaves
+from probe_proto.call import Call, Tensor, leaves
 from probe_proto.errors import WireError
+from probe_server.inquiry.inquirer import Inquirer
+from probe_server.inquiry.keeping import Keeping
 from probe_server.verdict import outcome
-from probe_server.verdict.judge import judge
 
 _PROGRESS_SECONDS = 1.0
 _PR_SET_PDEATHSIG = 1
@@ -45,11 +48,13 @@ def main(descriptor: int, threads: int, memory: int, method: outcome.Method) -> 
             reported = time.monotonic()
             channel.sendall(b"\n")
 
+    inquirer = Inquirer(method, report_progress)
     with contextlib.suppress(ConnectionError):
         channel.sendall(b"\n")
-        while prefix := source.read(stream.PREFIX.size):
+        while line := source.readline():
+            keeping, prefix = Keeping(**json.loads(line)), source.read(stream.PREFIX.size)
             header, payload = (source.read(size) for size in stream.PREFIX.unpack(prefix))
-            rows = _answer(header, payload, memory, method, report_progress)
+            rows = _answer(header, payload, memory, partial(inquirer.rows, keeping=keeping))
             del payload
             channel.sendall(outcome.dumps(rows) + b"\n")
 
@@ -75,8 +80,7 @@ def _answer(
     header: bytes,
     payload: bytes,
     memory: int,
-    method: outcome.Method,
-    on_progress: Callable[[], None],
+    judge: Callable[[Call], list[outcome.Row]],
 ) -> list[outcome.Row]:
     too_large = f"its replay needs more than the server's limit of {memory >> 20:,} MiB"
     try:
@@ -85,7 +89,7 @@ def _answer(
         tensors = [v for v in leaves([call.inputs, call.result]) if isinstance(v, Tensor)]
         if any(8 * math.prod(tensor.shape) > memory for tensor in tensors):
             return outcome.skipped(too_large)
-        rows = judge(call, method, on_progress)
+        rows = judge(call)
     except WireError as error:
         return outcome.skipped(f"the call cannot be read: {error}")
     except MemoryError:

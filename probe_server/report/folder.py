@@ -4,6 +4,7 @@ import json
 import time
 from datetime import datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from probe_server.report.ledger import Ledger
 from probe_server.report.rank_files import RankFiles
@@ -38,12 +39,15 @@ class ResultsFolder:
             self._ranks[rank] = RankFiles(self._shelf, self._stamp, rank, self._three_way, resumed)
         return self._ranks[rank]
 
+    def summary(self, ledger: Ledger) -> dict[str, Any]:
+        return {**ledger.summary(self._job), "stamp": self._stamp}
+
     def write_summary(self, ledger: Ledger, unless_within: float = 0.0) -> None:
         """Replace summary.json, unless it is less than `unless_within` seconds old."""
         if time.monotonic() - self._summarised < unless_within:
             return
         self._summarised = time.monotonic()
-        text = json.dumps(ledger.summary(self._job), indent=2, ensure_ascii=False)
+        text = json.dumps(self.summary(ledger), indent=2, ensure_ascii=False)
         self._shelf.replace(_SUMMARY, f"{text}\n".encode(errors="backslashreplace"))
 
     def draft_open_steps(self) -> None:

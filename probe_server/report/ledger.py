@@ -7,6 +7,7 @@ from typing import Any
 
 from probe_proto.call import Fate, Site
 from probe_proto.command_line import Exit
+from probe_server.report.history import History
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, worst
 
@@ -22,7 +23,7 @@ _NOT_SAMPLED = {
 # Names come from the wire, so what is kept by name needs a bound.
 _MAX_REASONS = 1000
 _MAX_FINDINGS = 10_000
-_MAX_ERRORS_TOLD = 100
+_MAX_SUSPECTS_TOLD = 100
 
 
 @dataclass
@@ -55,12 +56,14 @@ class Start:
     may_return: bool = False
     problem: str = ""
     counts: dict[str, int] = field(default_factory=lambda: {s.value.lower(): 0 for s in Status})
-    errors: dict[str, str] = field(default_factory=dict)  # Each operator's first, for the agent.
+    suspects: dict[str, str] = field(default_factory=dict)  # Each one's worst, for the agent.
 
-    def note_verdict(self, operator: str, status: Status, message: str) -> None:
+    def note_verdict(self, operator: str, status: Status) -> None:
         self.counts[status.value.lower()] += 1
-        if status is Status.ERROR and len(self.errors) < _MAX_ERRORS_TOLD:
-            self.errors.setdefault(printable(operator)[:200], printable(message)[:1000])
+        room = operator in self.suspects or len(self.suspects) < _MAX_SUSPECTS_TOLD
+        if room and status in (Status.WARNING, Status.ERROR):
+            so_far = Status(self.suspects.get(operator, status))
+            self.suspects[operator] = worst([so_far, status]).value
 
     def note_step(self, step: int) -> None:
         if self.steps and self.steps[-1][0] <= step <= self.steps[-1][1] + 1:
@@ -73,7 +76,10 @@ class Start:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        """`prefix` leads from `-o` to the job's folder."""
+        self.prefix = prefix
+        self.histories: dict[str, History] = {}
         self.bytes_received = 0
         self.starts: dict[str, Start] = {}
         self.absent_ranks: list[int] = []
@@ -109,12 +115,17 @@ class Ledger:
 
     def add(self, start: Start, operator: str, site: Site, rows: list[Row]) -> Finding | None:
         """Count a call. Return its operator's finding if this is the operator's first error."""
+        operator = printable(operator)
         start.received += 1
         start.note_step(site.step)
         status = worst(row.status for row in rows)
         self.verdicts[status] += 1
         message = next(row.message for row in rows if row.status is status)
-        start.note_verdict(operator, status, message)
+        start.note_verdict(operator, status)
+        room = operator in self.histories or len(self.histories) < _MAX_FINDINGS
+        if room and status is not Status.SKIP:
+            history = self.histories.setdefault(operator, History())
+            history.note(start.rank, site, status, rows[0].insight or {})
         if status is Status.SKIP:
             reason = printable(f"{operator}: {message}")
             known = reason in self._skips or len(self._skips) < _MAX_REASONS
@@ -123,7 +134,7 @@ class Ledger:
             return None
         if operator not in self._findings and len(self._findings) >= _MAX_FINDINGS:
             operator = "other operators; see the details file"
-        fresh = Finding(printable(operator), status, site, message, site.step)
+        fresh = Finding(operator, status, site, message, site.step)
         finding = self._findings.setdefault(operator, fresh)
         first_error = status is Status.ERROR and (finding is fresh or finding.status is not status)
         if first_error or (status is finding.status and site.step < finding.site.step):
@@ -191,7 +202,7 @@ class Ledger:
             "job": job,
             "counts": self.counts,
             "bytes_received": self.bytes_received,
-            "findings": [_entry(finding) for finding in self.findings],
+            "findings": [self.entry(finding) for finding in self.findings],
             "reasons": self.reasons,
             "ranks": [
                 {"rank": s.rank, "framework": s.framework, "steps_sampled": s.steps}
@@ -199,6 +210,17 @@ class Ledger:
             ],
             "gaps": self.gaps,
         }
+
+    def entry(self, finding: Finding) -> dict[str, Any]:
+        history = self.histories.get(finding.operator, History())
+        return {**_entry(finding), **history.entry(self.prefix)}
+
+    def brief(self, operator: str) -> dict[str, Any] | None:
+        """Return a finding as it is told to an agent."""
+        if (finding := self._findings.get(operator)) is None:
+            return None
+        entry = self.entry(finding)
+        return {key: entry[key] for key in (*_entry(finding), "diagnosis", "reproducer")}
 
     def _total(self, fate: Fate) -> int:
         return sum(start.tally.get(fate, 0) for start in self.starts.values())
@@ -215,5 +237,4 @@ def _entry(finding: Finding) -> dict[str, Any]:
         "source": finding.site.source,
         "api": f"{finding.site.api}.{finding.site.direction}",
         "message": finding.message,
-        "reproducer": None,
     }

@@ -1,6 +1,7 @@
 """What the server prints: a live count on a terminal, and the closing summary of each job."""
 
 import contextlib
+import shlex
 import sys
 from collections import Counter
 from pathlib import Path
@@ -59,6 +60,7 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
             f"on rank {ranks}",
             f"  first at {_where(finding)}",
             f"  {printable(finding.message)}",
+            *_advice(ledger, finding, folder),
         ]
     lines += _more(len(findings), "")
     steps = Indices(
@@ -74,6 +76,17 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
         lines += [f"{'':>10}   {number:,}: {cause}" for cause, number in causes[:_MOST_LINES]]
         lines += _more(len(causes), " " * 13)
     return "\n".join([*lines, f"Results are in {folder}"])
+
+
+def _advice(ledger: Ledger, finding: Finding, folder: Path) -> list[str]:
+    entry = ledger.entry(finding)
+    lines = [f"  diagnosis: {entry['diagnosis']}"] if entry["diagnosis"] else []
+    if script := entry["reproducer"]:
+        path = folder / script.removeprefix(ledger.prefix)
+        lines.append(f"  reproduce it: python {shlex.quote(str(path))}")
+    elif entry["no_reproducer"]:
+        lines.append(f"  no reproducer: {printable(entry['no_reproducer'])}")
+    return lines + [f"  {n:,} not saved: {printable(why)}" for why, n in entry["unsaved"].items()]
 
 
 def _where(finding: Finding) -> str:

@@ -4,21 +4,31 @@ import json
 
 import pytest
 
-from tests.processes import BIN, run
+from tests.processes import BIN, notices, run
 
+# The operator at fault, and its diagnosis.
 FAULTS = {
-    "slightly_large": "silu.default",
-    "last_column": "mm.default",
-    "through_bfloat16": "_log_softmax.default",
-    "backward_only": "silu_backward.default",
-    "lost_write": "addcdiv_.default",
-    "one_element": "silu.default",
-    "strides_ignored": "neg.default",
-    "argument_ignored": "addcmul_.default",
-    "input_overwritten": "rsqrt.default",
-    "stray_nan": "_log_softmax_backward_data.default",
-    "flipped_bit": "mm.default",
+    "slightly_large": ("silu.default", "0.05% too large throughout"),
+    "last_column": ("mm.default", "only the last column"),
+    "through_bfloat16": ("_log_softmax.default", "as if computed in bfloat16"),
+    "backward_only": ("silu_backward.default", None),
+    "lost_write": ("addcdiv_.default", "the output was never written"),
+    "one_element": ("silu.default", "a single element is wrong"),
+    "strides_ignored": ("neg.default", "as if a strided input were read as contiguous"),
+    "argument_ignored": ("addcmul_.default", "as if argument `value` were ignored"),
+    "input_overwritten": ("rsqrt.default", "it overwrites its input `self`"),
+    "stray_nan": ("_log_softmax_backward_data.default", "one element is NaN"),
+    "flipped_bit": ("mm.default", "one flipped bit (bit 24)"),
 }
+# Runs a reproducer as it is, and then with the fault planted, and prints both exit statuses.
+REPRODUCE = """
+import runpy, sys, faults
+script, fault = sys.argv.pop(1), sys.argv.pop(1)
+main = runpy.run_path(script)["main"]
+without = main()
+faults.plant(fault)
+print(without, main())
+"""
 REAL_BUGS = {
     "fused_sgd_does_nothing": "_fused_sgd",
     "attention_misreads_strides": "flash_attention",
@@ -50,13 +60,32 @@ def test_one_faulty_rank_of_three(serve, cases):
     assert {row["Step"] for row in server.details(0)} <= {"1", "2"}
     assert not list(server.folder.glob("*rank1*"))
     assert "error: aten.silu_backward.default" in server.output
+    assert "diagnosis: only on rank 2, where the same kernel passes elsewhere" in server.output
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_blames_its_operator_alone(shared_server, cases, fault):
     arguments = ["--fault", fault, "--steps", 2]
-    _, results = shared_server.check(cases / "train.py", "--coverage", "all", arguments=arguments)
-    assert results.blamed == [f"aten.{FAULTS[fault]}"]
+    job, results = shared_server.check(cases / "train.py", "--coverage", "all", arguments=arguments)
+    (finding,), (operator, diagnosis) = results.summary["findings"], FAULTS[fault]
+    assert (finding["operator"], finding["status"]) == (f"aten.{operator}", "error")
+    assert finding["diagnosis"].startswith(diagnosis) if diagnosis else not finding["diagnosis"]
+    assert sum(f"error in aten.{operator} (step " in line for line in notices(job)) == 1
+    assert f"aten.{operator}" in (results.folder / "report.html").read_text()
+    script = shared_server.folder / finding["reproducer"]
+    repeat = ["--repeat", 40] * (fault == "flipped_bit")
+    statuses = run("python", "-c", REPRODUCE, script, fault, *repeat, cwd=cases).stdout
+    assert statuses.splitlines()[-1] == "0 1"
+
+
+def test_a_fallback_brings_the_loss_back(cases):
+    def losses(*command):
+        lines = run(*command).stdout.splitlines()
+        return [line for line in lines if line.startswith("step")]
+
+    job = [cases / "train.py", "--fault", "lost_write"]
+    mended = losses("probe-agent", "--fallback", "aten.addcdiv_", "--", BIN / "python", *job)
+    assert len(mended) == 3 and mended == losses("python", job[0]) != losses("python", *job)
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2", "resnet"])

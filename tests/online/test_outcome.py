@@ -1,6 +1,9 @@
 """What the job learns of its verdicts."""
 
 import json
+import uuid
+
+from tests.processes import run
 
 
 def test_the_sidecar_leaves_the_counts_and_each_operators_first_error(shared_server, job, tmp_path):
@@ -17,3 +20,26 @@ def test_the_sidecar_leaves_the_counts_and_each_operators_first_error(shared_ser
         "errors": {"aten.silu.default": summary["findings"][0]["message"]},
         "complete": True,
     }
+
+
+def test_a_test_suite_can_assert_on_the_findings(shared_server, tls, job, tmp_path):
+    path = job(
+        "import json, probe_agent",
+        "library = torch.library.Library('aten', 'IMPL')",
+        "library.impl('silu', lambda x: x * x.sigmoid() * 1.01, 'CPU')",
+        "model = torch.nn.ModuleDict({'<script>': model})",
+        "type(model).forward = lambda self, x: self['<script>'](x)",
+        "for fallback in ((), 'silu'):",
+        "    options = {'coverage': 'all', 'fallback': fallback, 'job_id': sys.argv[3]}",
+        "    with probe_agent.Agent(*sys.argv[1:3], **options) as agent:",
+        "        train(2)",
+        "    print(json.dumps([agent.complete, agent.findings]))",
+    )
+    process = run("python", path, shared_server.address, tls, name := uuid.uuid4().hex)
+    (complete, (finding,)), mended = map(json.loads, process.stdout.splitlines())
+    assert complete and mended == [True, []]
+    results = shared_server.job(name)
+    assert finding.items() <= results.summary["findings"][0].items()
+    assert (finding["count"], finding["module"]) == (2, "<script>.2")
+    page = (results.folder / "report.html").read_text()
+    assert "&lt;script&gt;" in page and "<script>.2" not in page

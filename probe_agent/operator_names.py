@@ -1,0 +1,62 @@
+"""The names that `--fallback` takes. Run as a program, it looks them up in torch."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+
+from probe_proto import config
+from probe_proto.errors import UsageError
+
+# How the launcher hands them to the processes of its job.
+FALLBACK_VARIABLE = "PROBE_AGENT_FALLBACK"
+_REFUSED = 2
+
+
+def parse(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
+    """Take `addcdiv_`, `aten::addcdiv_`, `aten.addcdiv_.default` and lists of those."""
+    names = []
+    for text in [given] if isinstance(given, str) else given:
+        for word in re.split(r"[,;\s]+", str(text).strip().strip(",;")):
+            name = word.removeprefix("torch.ops.").replace("::", ".")
+            family, _, rest = name.partition(".") if "." in name else ("", "", name)
+            family = family.lower() or ("npu" if rest.startswith("npu_") else "aten")
+            is_api = family in ("functional", "tensor", "torch", "vf", "custom")
+            if is_api or not re.fullmatch(r"\w+\.\w+(\.\w+)?", f"{family}.{rest}", re.ASCII):
+                raise UsageError(
+                    f"{flag} is {word!r}; name a kernel as the default unit's findings do, like "
+                    "aten.addcdiv_ or aten.mm.default"
+                )
+            names.append(f"{family}.{rest}")
+    return tuple(names)
+
+
+def require_known(names: Iterable[str], flag: str) -> None:
+    """Only ATen's are known before the job has imported its own libraries."""
+    import torch
+
+    known = {n.replace("::", ".") for n in torch._C._dispatch_get_all_op_names()}
+    known |= {f"{name}.default" for name in known} | {".".join(n.split(".")[:2]) for n in known}
+    for name in names:
+        if name.startswith("aten.") and name not in known:
+            raise UsageError(f"{flag}: torch has no kernel {name}{config.suggestion(name, known)}")
+
+
+def require_known_elsewhere(names: Iterable[str], flag: str) -> None:
+    """For the launcher, which must not load torch into the process that becomes the job."""
+    if importlib.util.find_spec("torch"):
+        command = [sys.executable, "-m", __name__, flag, *names]
+        environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+        looked_up = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if looked_up.returncode == _REFUSED:
+            raise UsageError(looked_up.stdout.strip())
+
+
+if __name__ == "__main__":
+    try:
+        require_known(sys.argv[2:], sys.argv[1])
+    except UsageError as error:
+        print(error)
+        sys.exit(_REFUSED)

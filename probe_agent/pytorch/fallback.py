@@ -1,0 +1,191 @@
+"""`--fallback`: runs an operator by another way than the device's own kernel.
+
+This changes the job's results, which nothing else in the agent does. It is a hook of its own, so
+it holds in every step and on every rank, and goes on if the check stops.
+"""
+
+import atexit
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_agent import notices
+from probe_agent.interruptions import pass_on_if_the_jobs
+from probe_agent.pytorch import operators
+from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
+from probe_agent.pytorch.modes import unwraps
+from probe_agent.pytorch.process import find_rank
+from probe_proto.call import leaves, map_leaves
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_WIDER = {torch.complex64: torch.complex128}
+
+
+@contextmanager
+def replacing(names: Sequence[str]) -> Iterator[None]:
+    """`names` are like `aten.addcdiv_`, for every overload, or `aten.mm.default`."""
+    mode = _Fallback(names)
+    DISPATCH_MODES.push(mode)  # Above the check, which thus sees the kernels that really run.
+    try:
+        yield
+    finally:
+        DISPATCH_MODES.remove(mode)
+        mode.report_unused()
+
+
+def replace_until_exit(names: Sequence[str]) -> None:
+    block = ExitStack()
+    block.enter_context(replacing(names))
+    atexit.register(block.close)
+
+
+class _Fallback(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, names: Sequence[str]) -> None:
+        TorchDispatchMode.__init__(self)
+        self._names = frozenset(names)
+        self._used: set[str] = set()
+        self._said: set[str] = set()
+        self._chosen: dict[Any, bool] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def report_unused(self) -> None:
+        if any(operators.describe(f).computes for f in self._chosen):  # A launcher runs none.
+            for name in sorted(self._names - self._used):
+                self._say(f"--fallback {name} changed nothing: the job ran no such kernel")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(map(unwraps, types)):
+            return NotImplemented  # The subclass runs first, and its local kernels come here.
+        if not self._replaces(func) or any(cls not in _PLAIN_TYPES for cls in types):
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            for way, run in _WAYS:
+                try:
+                    result = run(func, args, kwargs)
+                except (RuntimeError, TypeError, LookupError, AssertionError) as error:
+                    pass_on_if_the_jobs(error)
+                else:
+                    self._say(f"--fallback runs {func} {way}, which changes the job's results")
+                    return result
+        result = func(*args, **kwargs)
+        self._say(f"--fallback has no other way to run {func}, so the device's kernel runs")
+        return result
+
+    def _replaces(self, func: Any) -> bool:
+        if not isinstance(func, torch._ops.OpOverload):
+            return False
+        if func not in self._chosen:
+            matches = self._names & {str(func), str(func.overloadpacket)}
+            self._used |= matches
+            self._chosen[func] = bool(matches) and operators.describe(func).computes
+        return self._chosen[func]
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            notices.say(text, find_rank().number)
+
+
+def _on_the_host(func: Any, args: Any, kwargs: Any) -> Any:
+    def widened(value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        if isinstance(value, torch.dtype):
+            return torch.float64 if value.is_floating_point else _WIDER.get(value, value)
+        if isinstance(value, torch.Tensor):  # To the host first, since an NPU has no float64.
+            return value.detach().cpu().to(widened(value.dtype), copy=True)
+        return value
+
+    # Where the CPU is the device, the same kernel in float64 may have the same fault.
+    on_host = all(tensor.device.type == "cpu" for tensor in _tensors(args, kwargs))
+    other = decomposition_table.get(func) if on_host else None
+    return _converted(func, other or func, widened, args, kwargs)
+
+
+def _in_float32(func: Any, args: Any, kwargs: Any) -> Any:
+    narrow = (torch.float16, torch.bfloat16)
+    if not any(tensor.dtype in narrow for tensor in _tensors(args, kwargs)):
+        raise TypeError("it has no higher precision")
+
+    def widened(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.float() if value.dtype in narrow else value.clone()
+
+    return _converted(func, func, widened, args, kwargs)
+
+
+_WAYS = (("on the CPU in float64", _on_the_host), ("on its device in float32", _in_float32))
+
+
+def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return [v for v in leaves([args, list(kwargs.values())]) if isinstance(v, torch.Tensor)]
+
+
+def _converted(func: Any, run: Any, convert: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
+    """Run on converted copies. Only once that has worked is anything of the job's written."""
+    forms = _forms(func, args, kwargs)
+    copies = map_leaves(convert, args), {k: map_leaves(convert, v) for k, v in kwargs.items()}
+    found = list(leaves(run(*copies[0], **copies[1])))
+    pairs = list(zip(_tensors(args, kwargs), _tensors(*copies), strict=True))
+    places = [t.device for t, _ in pairs if t.device.type != "cpu"]
+    place = kwargs.get("device") or next(iter(places), torch.device("cpu"))
+    remaining = iter(found)
+
+    def restore(form: Any) -> Any:
+        value = next(remaining)
+        if not isinstance(value, torch.Tensor):
+            return value
+        if (given := next((t for t, copy in pairs if copy is value), None)) is not None:
+            return given
+        if not isinstance(form, torch.Tensor):
+            return None
+        like = torch.empty_like(
+            form if form.shape == value.shape else value, device=place, dtype=form.dtype
+        )
+        return like.copy_(value.to(form.dtype))
+
+    result = map_leaves(restore, forms)
+    written = operators.describe(func).written
+    declared = [v for key, v in (*enumerate(args), *kwargs.items()) if key in written]
+    updates_statistics = "batch_norm" in str(func)  # Its schema does not say so.
+    for tensor, copy in pairs:
+        if any(tensor is t for t in leaves(declared)) or (updates_statistics and tensor.dim() == 1):
+            (tensor if tensor.shape == copy.shape else tensor.resize_(copy.shape)).copy_(
+                copy.to(tensor.dtype)
+            )
+    return result
+
+
+def _forms(func: Any, args: Any, kwargs: Any) -> Any:
+    """Return results of the shapes, strides and dtypes that the job expects."""
+
+    def hollow(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
+        return torch.device("meta") if isinstance(value, torch.device) else value
+
+    def copied(value: Any) -> Any:
+        return value.clone() if isinstance(value, torch.Tensor) else value
+
+    def call(convert: Callable[[Any], Any]) -> Any:
+        keywords = {key: map_leaves(convert, value) for key, value in kwargs.items()}
+        return func(*map_leaves(convert, args), **keywords)
+
+    try:
+        return call(hollow)
+    except RuntimeError as error:  # They depend on the values, or it has no meta kernel.
+        pass_on_if_the_jobs(error)
+        return call(copied)

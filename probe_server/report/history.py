@@ -1,0 +1,161 @@
+"""All the verdicts of one operator, boiled down to what sets its failures apart."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from probe_proto.call import Site
+from probe_server.report.tables import printable
+from probe_server.verdict.outcome import Insight, Status
+
+_MOST_CASES = 64
+_MOST_MODULES = 20
+_MOST_DIAGNOSES = 64
+# A condition is named only if at least this share of the calls that meet it fail.
+_MOSTLY = 0.8
+# A rare fault is blamed on its ranks only if the others should have shown it this often.
+_MISSING_FAILURES = 5
+
+Tally = list[int]  # The calls that passed, and those that failed.
+
+
+@dataclass
+class History:
+    """It holds only what JSON can, so that a restarted server can take it up again."""
+
+    cases: dict[str, Tally] = field(default_factory=dict)
+    ranks: dict[str, Tally] = field(default_factory=dict)
+    layouts: dict[str, Tally] = field(default_factory=dict)
+    dtypes: dict[str, Tally] = field(default_factory=dict)
+    last_pass: int = -1  # Steps.
+    first_failure: int = -1
+    modules: list[str] = field(default_factory=list)
+    # These are of its errors, or of its warnings while it has no error.
+    erred: bool = False
+    diagnoses: dict[str, int] = field(default_factory=dict)
+    evidence: dict[str, Any] = field(default_factory=dict)
+    unsaved: dict[str, int] = field(default_factory=dict)
+
+    def note(self, rank: int, site: Site, status: Status, insight: Insight) -> None:
+        failed = status is not Status.PASS
+        self.ranks.setdefault(str(rank), [0, 0])[failed] += 1
+        if case := insight.get("case"):
+            key = json.dumps([printable(part) for part in case])
+            if failed and key not in self.cases and len(self.cases) >= _MOST_CASES:
+                self.cases.pop(next((k for k, t in self.cases.items() if not t[1]), ""), None)
+            for tallies, name in (
+                (self.cases, key),
+                (self.dtypes, case[0]),
+                (self.layouts, case[2]),
+            ):
+                if name in tallies or len(tallies) < _MOST_CASES:
+                    tallies.setdefault(name, [0, 0])[failed] += 1
+        if failed:
+            self._note_failure(site, status is Status.ERROR, insight)
+        else:
+            self.last_pass = max(self.last_pass, site.step)
+
+    def _note_failure(self, site: Site, erred: bool, insight: Insight) -> None:
+        if not 0 <= self.first_failure <= site.step:
+            self.first_failure = site.step
+        module = printable(site.module)
+        if module and module not in self.modules and len(self.modules) < _MOST_MODULES:
+            self.modules.append(module)
+        if reason := insight.get("unsaved"):
+            self.unsaved[reason] = self.unsaved.get(reason, 0) + 1
+        if erred and not self.erred:
+            self.erred, self.diagnoses, self.evidence = True, {}, {}
+        if erred != self.erred:
+            return
+        if (text := insight.get("diagnosis")) is not None and (
+            text in self.diagnoses or len(self.diagnoses) < _MOST_DIAGNOSES
+        ):
+            self.diagnoses[text] = self.diagnoses.get(text, 0) + 1
+        for key in insight.keys() & {"map", "reproducer", "no_reproducer"}:
+            self.evidence.setdefault(key, dict(insight)[key])
+
+    @property
+    def diagnosis(self) -> str | None:
+        parts = [self._how(), self._where() or self._when()]
+        return printable("; ".join(filter(None, parts))) or None
+
+    def entry(self, prefix: str) -> dict[str, Any]:
+        """Return its part of a finding. `prefix` leads from `-o` to the job's folder."""
+        script = self.evidence.get("reproducer")
+        cases = sorted(self.cases.items(), key=lambda item: -item[1][1])
+        return {
+            "diagnosis": self.diagnosis,
+            "reproducer": script and prefix + script,
+            "no_reproducer": None if script else self.evidence.get("no_reproducer"),
+            "checked": sum(_total(self.ranks.values())),
+            "modules": self.modules,
+            "cases": [
+                dict(
+                    zip(
+                        ("dtypes", "shapes", "layout", "pass", "fail"),
+                        json.loads(k) + t,
+                        strict=True,
+                    )
+                )
+                for k, t in cases
+            ],
+            "map": self.evidence.get("map"),
+            "unsaved": self.unsaved,
+        }
+
+    def _how(self) -> str:
+        """What most of the calls that were looked into have in common."""
+        said, total = Counter(self.diagnoses), sum(self.diagnoses.values())
+        kinds: Counter[str] = Counter()
+        for text, count in said.items():
+            kinds[_without_numbers(text)] += count
+        for text, count in said.most_common():
+            if text and count > total / 2:
+                return text
+            if text and kinds[_without_numbers(text)] > total / 2:
+                return f"{text}, for example"
+        return ""
+
+    def _where(self) -> str:
+        bad = sorted(int(rank) for rank, (_, failed) in self.ranks.items() if failed)
+        passed, failed = _total(self.ranks[str(rank)] for rank in bad)
+        elsewhere = _total(self.ranks.values())[0] - passed
+        rate = failed / max(passed + failed, 1)
+        due = elsewhere * rate >= (_MOSTLY if rate >= _MOSTLY else _MISSING_FAILURES)
+        if due and len(bad) <= 8 and self._in_failing_cases()[0] > passed:
+            ranks = f"rank{'s' * (len(bad) > 1)} {', '.join(map(str, bad))}"
+            return f"only on {ranks}, where the same kernel passes elsewhere: suspect the device"
+        if _sole_failing(self.layouts) == "strided":
+            return "fails only on non-contiguous input"
+        return f"fails only in {dtypes}" if (dtypes := _sole_failing(self.dtypes)) else ""
+
+    def _when(self) -> str:
+        passed, failed = self._in_failing_cases()
+        if min(passed, failed) >= 4 and 0 < self.first_failure >= self.last_pass:
+            return f"right until step {self.first_failure}, and wrong ever since"
+        if failed and passed >= 4 * failed:
+            return f"in only {failed:,} of {passed + failed:,} calls with such inputs"
+        return ""
+
+    def _in_failing_cases(self) -> Tally:
+        return _total(tally for tally in self.cases.values() if tally[1])
+
+
+def _total(tallies: Iterable[Tally]) -> Tally:
+    return [sum(column) for column in zip([0, 0], *tallies, strict=True)]
+
+
+def _sole_failing(tallies: dict[str, Tally]) -> str:
+    """Return the one group that fails, if it mostly does and there is another."""
+    failing = [name for name, (_, failed) in tallies.items() if failed]
+    if len(failing) != 1 or len(tallies) < 2:
+        return ""
+    passed, failed = tallies[failing[0]]
+    return failing[0] if failed >= max(2, _MOSTLY * (passed + failed)) else ""
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d[\d.,]*", "", text)
