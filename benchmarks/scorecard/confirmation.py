@@ -8,6 +8,7 @@ from probe_proto.torch_values import to_torch
 
 # An alarm counts as true if the kernel errs this many times more than it needs to.
 FACTOR = 4
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 def excess(call):
@@ -15,9 +16,10 @@ def excess(call):
     actual = [to_torch(value) for value in leaves(call.result) if isinstance(value, Tensor)]
     single = rerun_all(call, lambda tensor, record: tensor.float())
     ratios = [0.0]
+    narrow = next((t.dtype for t in map(to_torch, call.inputs) if t.dtype in _NARROW), None)
     for got, wide in zip(actual, single, strict=False):
-        if got.dtype in (torch.bfloat16, torch.float16) and got.shape == wide.shape and got.numel():
+        if narrow and got.is_floating_point() and got.shape == wide.shape and got.numel():
             error = (got.float() - wide).abs().nan_to_num(torch.inf).max()
-            rounding = (wide.to(got.dtype).float() - wide).abs().max()
+            rounding = (wide.to(narrow).float() - wide).abs().max()
             ratios.append(float((error / rounding).nan_to_num(0, torch.inf)))
     return max(ratios)

@@ -17,7 +17,7 @@ _NOT_SAMPLED = {
     Fate.REPEAT: "the same signature was checked before",
     Fate.OUT_OF_SCOPE: "outside the agent's scope or list",
     Fate.ON_HOST: "ran on the CPU of a job that has an accelerator",
-    Fate.COMPILED: "runs of compiled graphs, whose generated kernels are not seen",
+    Fate.COMPILED: "compiled functions, once a step; their generated kernels are not seen",
     Fate.RING_FULL: "the agent's ring was full",
 }
 # Names come from the wire, so what is kept by name needs a bound.

@@ -102,7 +102,7 @@ class Fate(str, Enum):
     REPEAT = "repeat"
     OUT_OF_SCOPE = "out_of_scope"
     ON_HOST = "on_host"
-    COMPILED = "compiled"  # A run of a compiled graph, whatever its number of kernels.
+    COMPILED = "compiled"  # A compiled function, once in each step, whatever its kernels.
     RING_FULL = "ring_full"
     SPOOL_FULL = "spool_full"  # Taken first, then dropped.
 
