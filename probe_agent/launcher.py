@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from probe_agent import notices, operator_names, settings
+from probe_agent import autostart, notices, operator_names, settings
 from probe_proto import command_line, tls
 from probe_proto.errors import CertificateError, UsageError
 from probe_proto.messages import DEFAULT_PORT
@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         "Run COMMAND, and have probe-server check the kernels that it runs. `probe-agent doctor` "
         "tries the installation, the way to the server and this machine's device first.",
         usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...\n"
+        "       %(prog)s --config DUMP_CONFIG [--ranks ...] [--steps ...] -- COMMAND...\n"
         "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR]",
     )
     add = parser.add_argument
@@ -78,8 +79,10 @@ def _launch(arguments: Sequence[str]) -> int:
     if not command:
         raise UsageError("there is no command to run; put it last, like: -- python train.py")
     fallback = operator_names.parse(options.pop("fallback") or (), "--fallback")
-    only_falls_back = bool(fallback) and not any(options.values())
-    chosen = None if only_falls_back else settings.resolve(options, as_flags=True)
+    handed, tls_path = autostart.offline_settings(options), ""
+    if handed is None and (any(options.values()) or not fallback):
+        chosen = settings.resolve(options, as_flags=True)
+        handed, tls_path = chosen.to_json(), chosen.tls_path
     if not shutil.which(command[0]):
         raise UsageError(f"{command[0]!r} is not a program that can be run; check its name")
     environment = dict(os.environ)
@@ -87,12 +90,12 @@ def _launch(arguments: Sequence[str]) -> int:
         operator_names.require_known_elsewhere(fallback, "--fallback")
         environment.update(_bootstrap(), **{operator_names.FALLBACK_VARIABLE: " ".join(fallback)})
     try:
-        if chosen and chosen.tls_path:
-            tls.load(Path(chosen.tls_path), "client")
+        if tls_path:
+            tls.load(Path(tls_path), "client")
     except CertificateError as error:
         notices.say(f"the job runs unchecked: {error}")
     else:
-        environment.update(_injection(chosen) if chosen else {})
+        environment.update(_injection(handed) if handed else {})
 
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
@@ -111,9 +114,9 @@ def _bootstrap() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def _injection(chosen: settings.Settings) -> dict[str, str]:
+def _injection(handed: str) -> dict[str, str]:
     """Return the variables that put the agent into the job."""
-    variables = {**_bootstrap(), settings.SETTINGS_VARIABLE: chosen.to_json()}
+    variables = {**_bootstrap(), settings.SETTINGS_VARIABLE: handed}
     try:
         folder = tempfile.mkdtemp(prefix="probe-agent-")
         _leave_watcher(folder)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_agent import identity, notices, ring
+from probe_agent.folders import writable_folder
 from probe_proto import config
 from probe_proto.address import Address, parse_address, parse_host, parse_port
 from probe_proto.errors import UsageError
@@ -82,7 +83,7 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
 
     launch_id = identity.new_id()
     if "spool" in given:
-        spool = _writable_folder(_absolute(given["spool"], spell("spool")), spell("spool"))
+        spool = writable_folder(_absolute(given["spool"], spell("spool")), spell("spool"))
     else:
         spool = os.path.join(tempfile.gettempdir(), f"probe-spool-{launch_id}")
     if spool == values.get("nfs_path"):
@@ -98,7 +99,7 @@ def _choose_transport(
     if "server" in given:
         values["server"], shared_in_file = parse_address(given["server"], spell("server")), ""
     if shared := given.get("nfs_path") or shared_in_file:
-        shared = _writable_folder(_absolute(shared, spell("nfs_path")), spell("nfs_path"))
+        shared = writable_folder(_absolute(shared, spell("nfs_path")), spell("nfs_path"))
         values.update(server=Address("", 0), tls_path="", nfs_path=shared)
         return
     if "server" not in values:
@@ -158,14 +159,3 @@ def _absolute(path: object, name: str) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise UsageError(f"{name} is {path!r}; give the path of a folder")
     return os.path.abspath(os.path.expanduser(os.fspath(path)))
-
-
-def _writable_folder(path: str, name: str) -> str:
-    try:
-        os.makedirs(path, mode=0o700, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        raise UsageError(
-            f"{name}: cannot write in {path}: {error.strerror}; choose another folder"
-        ) from None
-    return path

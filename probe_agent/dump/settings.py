@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from dataclasses import dataclass
 
+from probe_agent.folders import writable_folder
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -76,7 +76,7 @@ def read(root: config.Section) -> DumpSettings:
     )
     if settings.tracks_modules and not settings.dumps_apis:
         _require_module_names(section, scope)
-    _make_writable(settings.path, root.where("dump_path"))
+    writable_folder(settings.path, root.where("dump_path"))
     return settings
 
 
@@ -118,13 +118,3 @@ def _require_module_names(section: config.Section, scope: tuple[str, ...]) -> No
                 f"{section.where('scope')} has {name!r}, but level L0 sees only modules; "
                 "name a module, like Module.fc.Linear.forward.0, or choose level mix"
             )
-
-
-def _make_writable(path: str, name: str) -> None:
-    try:
-        os.makedirs(path, mode=0o700, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        raise UsageError(
-            f"{name}: cannot write in {path}: {error.strerror}; choose another folder"
-        ) from None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from probe_agent.pytorch import devices
 from probe_proto.call import Tensor
 from probe_proto.torch_values import read_elements
 
@@ -244,6 +245,7 @@ class GradientWatch(SpanHooks):
 
 
 def copy_to_host(tensor: torch.Tensor) -> Tensor:
+    devices.wait_for([tensor.device])  # A kernel's failure that surfaces here is the job's.
     return Tensor(
         dtype=str(tensor.dtype).removeprefix("torch."),
         shape=tuple(tensor.shape),

@@ -99,7 +99,7 @@ class Examiner:
         setup = self._setup
         call = replace(call, site=Site(setup.step, self._task.name, backward))
         keeping = Keeping(setup.folder, setup.stamp, setup.rank)
-        rows = self._inquirer.rows(call, keeping, self._on_progress)
+        rows = self._inquirer.rows(call, keeping)
         if setup.error_data and _status(rows) in _FAILED:
             try:
                 replace(keeping, folder=setup.error_data).write_error_data(call)

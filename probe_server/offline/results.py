@@ -28,6 +28,7 @@ class Results:
     ) -> None:
         self.ledger = Ledger()
         self._dump, self._places, self._folder = dump, places, folder
+        self._stamp = stamp
         rank, self.step = position(dump)
         self._start = self.ledger.starts[_START] = Start(rank, dump.framework)
         if dump.header.get("complete") is False:
@@ -74,7 +75,7 @@ class Results:
             "not_run_again": dict(self._not_replayed.most_common()),
             "recorded_not_judged": dict(self._not_recorded.most_common()),
         }
-        summary = {**self.ledger.summary(job), "offline": origins}
+        summary = {**self.ledger.summary(job), "stamp": self._stamp, "offline": origins}
         text = json.dumps(summary, indent=2, ensure_ascii=False)
         self._shelf.replace("summary.json", f"{text}\n".encode(errors="backslashreplace"))
         *body, last = terminal.closing_summary(job, self.ledger, self._folder).split("\n")

@@ -55,7 +55,7 @@ def main(events: TextIO, setup: Setup) -> None:
     except UsageError as error:
         return say(json.dumps({"refused": str(error)}))
     say(json.dumps({"ready": str(chosen.place)}))
-    examine = partial(Examiner, setup, Inquirer(Method(setup.standard)), on_progress)
+    examine = partial(Examiner, setup, Inquirer(Method(setup.standard), on_progress), on_progress)
     for line in sys.stdin.buffer:
         failed = False
         for answer in check.answers(Task(*json.loads(line)), setup, chosen, examine):

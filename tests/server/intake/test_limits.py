@@ -19,6 +19,8 @@ from probe_server.verdict.outcome import Method
 from tests.processes import children, wait_for
 from tests.wire import Connection, channel, deliver, ending, framed, negation
 
+NOWHERE = {"folder": "/nonexistent", "stamp": ""}
+
 
 def test_a_few_bytes_cannot_ask_for_much_memory_or_time(serve, call):
     server = serve("--rank-list", 0, "--replay-mib", 256, "--replay-seconds", 5)
@@ -110,7 +112,7 @@ def test_a_worker_that_cannot_be_started_is_tried_again(monkeypatch, call):
         os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
         monkeypatch.setattr(sys, "executable", "/bin/false")
         try:
-            return await pool.judge("job", 0, next(Reader().feed(call)), lambda: None)
+            return await pool.judge("job", 0, next(Reader().feed(call)), NOWHERE, lambda: None)
         finally:
             tasks[0].cancel()
             pool.close()
