@@ -1,7 +1,7 @@
 """A worker process. It reads records from a socket, and answers each with one line of JSON.
 
-Before each record comes a line that says where to keep the call if it fails. An empty line in answer
-means that it is ready, or still getting on with a long call.
+Before each record comes a line that says where to keep the call if it fails. An empty line in
+answer means that it is ready, or still getting on with a long call.
 """
 
 import contextlib
