@@ -55,6 +55,11 @@ def main(arguments: Sequence[str]) -> int:
                 address = stack.enter_context(_own_server(scratch))
                 options.update(server=address, insecure=True, tls_path=None)
             chosen = settings.resolve({**options, "spool": scratch / "spool"}, as_flags=True)
+            if chosen.nfs_path:
+                raise UsageError(
+                    "no verdict comes back through a shared folder; give --server, or no flag to "
+                    "check this machine alone"
+                )
             _check_the_way(chosen)
             return _report(_exercise(chosen, scratch))
     except UsageError as error:

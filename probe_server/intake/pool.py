@@ -1,6 +1,7 @@
 """The worker processes. A replay that crashes or hangs costs its own call, and nothing else."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -10,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from probe_proto import stream
@@ -25,6 +27,7 @@ _TUNING = {
     "OMP_WAIT_POLICY": "PASSIVE",  # Threads that spin are many times slower on a busy machine.
 }
 _LONGEST_ANSWER = 1 << 30
+_PULSE_SECONDS = 2.0
 _START_SECONDS = 300.0  # Importing torch from a cold network disk is slow.
 # While no worker can be started, a call waits this long for one.
 _RESPAWN_SECONDS = 60.0
@@ -69,6 +72,17 @@ class _Worker:
             for start in range(0, len(view), CHUNK_BYTES):
                 self.writer.write(view[start : start + CHUNK_BYTES])
                 await self.writer.drain()
+
+    async def report_work(self, on_progress: Callable[[], None]) -> None:
+        """One large product is silent for minutes, and a job that is ending should wait for it."""
+        spent = None
+        with contextlib.suppress(OSError):
+            while True:
+                await asyncio.sleep(_PULSE_SECONDS)
+                status = Path(f"/proc/{self.process.pid}/stat").read_text()
+                earlier, spent = spent, status.rpartition(")")[2].split()[11:13]  # Its CPU time.
+                if earlier not in (None, spent):
+                    on_progress()
 
     def stop(self) -> int:
         self.process.kill()
@@ -144,8 +158,12 @@ class Pool:
         seconds = self._limits.replay_seconds
         await asyncio.wait_for(worker.send(task.record, task.keeping), seconds)
         task.record.payload = None  # The worker has it now.
-        while (line := await asyncio.wait_for(worker.reader.readline(), seconds)) == b"\n":
-            task.on_progress()
+        pulse = asyncio.ensure_future(worker.report_work(task.on_progress))
+        try:
+            while (line := await asyncio.wait_for(worker.reader.readline(), seconds)) == b"\n":
+                task.on_progress()
+        finally:
+            pulse.cancel()
         if not line.endswith(b"\n"):
             raise ConnectionError
         return outcome.loads(line)

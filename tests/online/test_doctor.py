@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from probe_server.commands import certs
-from tests.processes import free_port, run
+from tests.processes import first_on_path, free_port, run
 
-SIMULATED = {"PYTHONPATH": str(Path(__file__).parents[1] / "simulated")}
+SIMULATED = first_on_path(Path(__file__).parents[1] / "simulated")
 
 
 def test_alone_it_brings_its_own_server():

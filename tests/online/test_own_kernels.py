@@ -51,7 +51,8 @@ def test_a_fault_in_a_users_kernel(serve, tmp_path, monkeypatch):
         "[npu_probe.references]\nmine = my_references:REFERENCES\n"
     )
     with monkeypatch.context() as patch:
-        patch.setitem(processes.ENVIRONMENT, "PYTHONPATH", f"{tmp_path}:{EXAMPLE}")
+        path = processes.first_on_path(f"{tmp_path}:{EXAMPLE}")["PYTHONPATH"]
+        patch.setitem(processes.ENVIRONMENT, "PYTHONPATH", path)
         server = serve()
     path = processes.script(tmp_path, JOB)
     process, results = server.check(path, "--coverage", "all")

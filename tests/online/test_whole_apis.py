@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import run
+from tests.processes import first_on_path, run
 
 TESTS = Path(__file__).parents[1]
 TRAINING = TESTS / "npu" / "jobs" / "training.py"
-SIMULATED = {"PYTHONPATH": str(TESTS / "simulated")}
+SIMULATED = first_on_path(TESTS / "simulated")
 WHOLE = ("--coverage", "all", "--unit", "api")
 
 

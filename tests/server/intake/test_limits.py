@@ -3,7 +3,9 @@
 import asyncio
 import os
 import signal
+import subprocess
 import sys
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -11,6 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from probe_proto.call import Call, Tensor
 from probe_proto.stream import Reader
+from probe_server.intake import pool as pools
 from probe_server.intake.budget import Budget
 from probe_server.intake.limits import Limits
 from probe_server.intake.pool import Pool
@@ -148,3 +151,21 @@ def test_memory_is_granted_in_order_and_a_sender_that_leaves_takes_none():
         assert budget.held == 1
 
     asyncio.run(scenario())
+
+
+def test_a_worker_makes_progress_only_while_it_computes(monkeypatch):
+    monkeypatch.setattr(pools, "_PULSE_SECONDS", 0.1)
+
+    async def pulses(code):
+        heard = []
+        with subprocess.Popen([sys.executable, "-S", "-c", code], stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            worker = SimpleNamespace(process=child)
+            work = asyncio.ensure_future(pools._Worker.report_work(worker, lambda: heard.append(1)))
+            await asyncio.sleep(1.5)
+            work.cancel()
+            child.kill()
+        return len(heard)
+
+    assert asyncio.run(pulses("print(flush=True)\nwhile True: pass")) > 0
+    assert asyncio.run(pulses("import time; print(flush=True); time.sleep(60)")) <= 1
