@@ -8,7 +8,7 @@ from probe_proto.errors import UsageError
 
 
 def require_server_extra() -> None:
-    needed = ("torch", "numpy", "tqdm", "grpc_health", "prometheus_client")
+    needed = ("torch", "numpy", "tqdm", "grpc_health", "prometheus_client", "pandas", "yaml")
     if missing := [name for name in needed if not util.find_spec(name)]:
         raise UsageError(
             f"this needs {' and '.join(missing)}; install npu-probe with its server extra: "
