@@ -167,7 +167,7 @@ class Sidecar:
             self._leave_spool()
         if not trouble and now - self._shown > _PROGRESS_SECONDS and quiet < now - self._shown:
             self._shown = now
-            waiting = f"{self._backlog.pending / 1e6:,.0f} MB"
+            waiting = f"{self._backlog.pending / 1e6:,.1f} MB"
             notices.say(f"waiting to deliver the last {waiting}", self._rank)
 
     def _tell(self, topic: str, cause: str) -> None:
