@@ -99,7 +99,7 @@ class Agent:
 
     @property
     def complete(self) -> bool:
-        """Whether the block has ended, and the server has answered for every call that it took."""
+        """Whether the block has ended, every call taken has its answer, and some were checked."""
         return self._capture is None and self._heard.complete
 
     def step(self) -> None:

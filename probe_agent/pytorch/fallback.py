@@ -17,11 +17,13 @@ from probe_agent import notices
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import operators
 from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
-from probe_agent.pytorch.modes import unwraps
+from probe_agent.pytorch.modes import unseen, unwraps
 from probe_agent.pytorch.process import find_rank
 from probe_proto.call import leaves, map_leaves
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# They round nothing, and would mean something else in another dtype.
+_DEPEND_ON_DTYPE = ("eq", "ne", "lt", "le", "gt", "ge", "nan_to_num", "nextafter")
 _WIDER = {torch.complex64: torch.complex128}
 
 
@@ -67,7 +69,7 @@ class _Fallback(TorchDispatchMode):
         if any(map(unwraps, types)):
             return NotImplemented  # The subclass runs first, and its local kernels come here.
         if not self._replaces(func) or any(cls not in _PLAIN_TYPES for cls in types):
-            return func(*args, **kwargs)
+            return self._pass_on(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             for way, run in _WAYS:
                 try:
@@ -80,6 +82,17 @@ class _Fallback(TorchDispatchMode):
         result = func(*args, **kwargs)
         self._say(f"--fallback has no other way to run {func}, so the device's kernel runs")
         return result
+
+    def _pass_on(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Inference mode shows a composite whole, and the kernel to replace may be inside."""
+        operator = isinstance(func, torch._ops.OpOverload) and operators.describe(func)
+        if not (operator and operator.composite and operator.computes):
+            return func(*args, **kwargs)
+        DISPATCH_MODES.push(self)
+        try:
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            DISPATCH_MODES.pop()
 
     def _replaces(self, func: Any) -> bool:
         if not isinstance(func, torch._ops.OpOverload):
@@ -96,20 +109,26 @@ class _Fallback(TorchDispatchMode):
             notices.say(text, find_rank().number)
 
 
-def _on_the_host(func: Any, args: Any, kwargs: Any) -> Any:
+def _by_decomposition(func: Any, args: Any, kwargs: Any) -> Any:
+    """Where the CPU is the device, the same kernel in float64 may have the same fault."""
+    if any(tensor.device.type != "cpu" for tensor in _tensors(args, kwargs)):
+        raise TypeError("the CPU's own kernel is another")
+    return _on_the_host(func, args, kwargs, decomposition_table[func])
+
+
+def _on_the_host(func: Any, args: Any, kwargs: Any, run: Any = None) -> Any:
+    widens = str(func).split(".")[1].rstrip("_") not in _DEPEND_ON_DTYPE
+
     def widened(value: Any) -> Any:
         if isinstance(value, torch.device):
             return torch.device("cpu")
-        if isinstance(value, torch.dtype):
+        if isinstance(value, torch.dtype) and widens:
             return torch.float64 if value.is_floating_point else _WIDER.get(value, value)
         if isinstance(value, torch.Tensor):  # To the host first, since an NPU has no float64.
             return value.detach().cpu().to(widened(value.dtype), copy=True)
         return value
 
-    # Where the CPU is the device, the same kernel in float64 may have the same fault.
-    on_host = all(tensor.device.type == "cpu" for tensor in _tensors(args, kwargs))
-    other = decomposition_table.get(func) if on_host else None
-    return _converted(func, other or func, widened, args, kwargs)
+    return _converted(func, run or func, widened, args, kwargs)
 
 
 def _in_float32(func: Any, args: Any, kwargs: Any) -> Any:
@@ -125,7 +144,11 @@ def _in_float32(func: Any, args: Any, kwargs: Any) -> Any:
     return _converted(func, func, widened, args, kwargs)
 
 
-_WAYS = (("on the CPU in float64", _on_the_host), ("on its device in float32", _in_float32))
+_WAYS: tuple[tuple[str, Callable[[Any, Any, Any], Any]], ...] = (
+    ("on the CPU in float64", _by_decomposition),
+    ("on the CPU in float64", _on_the_host),
+    ("on its device in float32", _in_float32),
+)
 
 
 def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
@@ -135,7 +158,12 @@ def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
 def _converted(func: Any, run: Any, convert: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
     """Run on converted copies. Only once that has worked is anything of the job's written."""
     forms = _forms(func, args, kwargs)
-    copies = map_leaves(convert, args), {k: map_leaves(convert, v) for k, v in kwargs.items()}
+    made = {id(tensor): convert(tensor) for tensor in _tensors(args, kwargs)}  # One for each.
+
+    def copy_of(value: Any) -> Any:
+        return made[id(value)] if isinstance(value, torch.Tensor) else convert(value)
+
+    copies = map_leaves(copy_of, args), {k: map_leaves(copy_of, v) for k, v in kwargs.items()}
     found = list(leaves(run(*copies[0], **copies[1])))
     pairs = list(zip(_tensors(args, kwargs), _tensors(*copies), strict=True))
     places = [t.device for t, _ in pairs if t.device.type != "cpu"]
@@ -150,10 +178,9 @@ def _converted(func: Any, run: Any, convert: Callable[[Any], Any], args: Any, kw
             return given
         if not isinstance(form, torch.Tensor):
             return None
-        like = torch.empty_like(
-            form if form.shape == value.shape else value, device=place, dtype=form.dtype
-        )
-        return like.copy_(value.to(form.dtype))
+        if form.shape != value.shape:
+            raise TypeError("this way gives other results than the job expects")
+        return torch.empty_like(form, device=place).copy_(value.to(form.dtype))
 
     result = map_leaves(restore, forms)
     written = operators.describe(func).written
@@ -185,7 +212,9 @@ def _forms(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*map_leaves(convert, args), **keywords)
 
     try:
-        return call(hollow)
+        if len(func._schema.returns) < 2:  # Each device saves other things for its backward.
+            return call(hollow)
     except RuntimeError as error:  # They depend on the values, or it has no meta kernel.
         pass_on_if_the_jobs(error)
+    with unseen():
         return call(copied)

@@ -222,6 +222,8 @@ class GradientWatch(SpanHooks):
         """Its kernels are checked one by one."""
 
     def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
+        if not all(_readable(grads[slot]) for slot, _ in entries if grads[slot] is not None):
+            self._done, self._deliver = True, None  # Its kernels go instead.
         if not self._done:
             self._covered.thread.node = torch._C._current_autograd_node()._sequence_nr()
         super()._enter(entries, grads)
@@ -234,7 +236,7 @@ class GradientWatch(SpanHooks):
         self._incoming[position] = copy_to_host(gradient)
 
     def _take_outgoing(self, position: int, part: torch.Tensor) -> None:
-        if part.layout == torch.strided:
+        if _readable(part):
             self._outgoing[position].append(copy_to_host(part))
 
     def _end(self) -> None:
@@ -242,6 +244,11 @@ class GradientWatch(SpanHooks):
         incoming, outgoing, self._incoming, self._outgoing = self._incoming, self._outgoing, {}, {}
         if deliver is not None:
             deliver(incoming, {at: p for at, p in outgoing.items() if len(p) == self._edges[at]})
+
+
+def _readable(gradient: torch.Tensor) -> bool:
+    """A vectorised Jacobian's gradients have no memory of their own."""
+    return gradient.layout == torch.strided and torch._C._has_storage(gradient)
 
 
 def copy_to_host(tensor: torch.Tensor) -> Tensor:

@@ -95,7 +95,8 @@ class Snapshot:
             raise Unreadable("sparse, nested, quantized and mkldnn tensors cannot be sent")
         storage, shape, strides = storage_key(live), tuple(live.shape), live.stride()
         offset = int(live.storage_offset())
-        view = (storage, offset, shape, strides, live.dtype, live.is_conj(), live.is_neg())
+        marks = (live.is_conj(), live.is_neg(), live.requires_grad)
+        view = (storage, offset, shape, strides, live.dtype, marks)
         if view not in self._read:
             self._read[view] = Tensor(
                 dtype=str(live.dtype).removeprefix("torch."),

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -93,7 +94,7 @@ class WholeCalls:
             dtype = str(call.autocast).removeprefix("torch.")
             forward = replace(forward, precision={**forward.precision, "autocast": dtype})
         self._checker.send(forward)
-        if torch.is_grad_enabled() and not forward.unreadable:
+        if torch.is_grad_enabled() and not forward.unreadable and not _saved_by_the_job():
             self._watch_backward(call, forward, result)
 
     def _watch_backward(self, call: _Open, forward: Call, result: object) -> None:
@@ -152,7 +153,16 @@ def _draws(kernel: str) -> bool:
     )
 
 
+def _saved_by_the_job() -> bool:
+    """The job's own hooks may save other values for backward than forward was given."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    hooks = top(True) if top else None
+    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith("torch.")
+
+
 def _drops_out(call: _Open) -> bool:
+    if call.name.startswith("VF."):  # Its chance is its only float, and `train` comes next.
+        return any(type(a) is float and a > 0 and b for a, b in pairwise(call.args))
     if (at := _DROPOUT_POSITIONS.get(call.name)) is None:
         return False
     chance = call.args[at] if at < len(call.args) else call.kwargs.get("dropout_p")

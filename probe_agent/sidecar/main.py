@@ -221,7 +221,8 @@ class Sidecar:
     def _exit(self, delivered: bool) -> NoReturn:
         self._ring.give_up()
         heard = self._progress.counts
-        complete = delivered and bool(heard) and not (self._dropped or self._cut_short)
+        checked = any(heard.get(key) for key in ("pass", "warning", "error"))
+        complete = delivered and checked and not (self._dropped or self._cut_short)
         with contextlib.suppress(Exception):  # This may be the way out of an error in just that.
             self._messenger.pass_on(self._progress.findings, complete)
         if path := os.environ.get(OUTCOME_VARIABLE):

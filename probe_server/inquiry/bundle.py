@@ -1,5 +1,6 @@
 """A failing call as plain data, which `kit/reproduce.py` loads as weights only."""
 
+import re
 from dataclasses import replace
 from typing import Any, cast
 
@@ -14,8 +15,15 @@ from probe_server.replay.rule import Law
 from probe_server.verdict.fault import Fault
 
 _MOST_WATCHED = 4096
+_IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)|set)\w+$")
+# Half the recorded gap must lie beyond what another draw may differ by.
+_STANDARD_ERRORS = 10
 # Views keep their offsets in these, since a kernel may be wrong only when it is misaligned.
 _ALIGNMENT = 512
+
+
+class NotKept(Exception):
+    """The text is the reason."""
 
 
 def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
@@ -44,7 +52,7 @@ def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
         own = enumerate(leaves(call.incoming), 1)
         incoming = [g and plain(replace(g, storage=-at, offset=0)) for at, g in own]
     check = {"kind": "stray"} if fault is None else _check(call, fault, number)
-    in_place = call.operator.endswith("_") or bool(call.kwargs.get("inplace"))
+    in_place = bool(_IN_PLACE.search(call.operator) or call.kwargs.get("inplace"))
     return {
         "format": reproduce.FORMAT,
         "operator": call.operator,
@@ -119,6 +127,9 @@ def _check(call: Call, fault: Fault, number: Any) -> dict[str, Any]:
         right = _typical(expected, recorded) if isinstance(expected, Law) else expected
         recorded, right = reproduce.moments(recorded), reproduce.moments(reproduce.wide(right))
         kind, indices = "moments", reproduce.distance(recorded, right).argmax()[None]
+        chance = right[1].abs() * _STANDARD_ERRORS / actual.numel() ** 0.5
+        if not reproduce.distance(recorded, right).max() > chance:
+            raise NotKept("it is random, and another draw's mean and deviation would not show it")
     else:
         right = reproduce.wide(formats.rounded(expected, actual.dtype))
         error = reproduce.distance(recorded, right).flatten()

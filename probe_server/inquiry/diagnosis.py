@@ -124,6 +124,9 @@ class _Scene:
         for axis, places in enumerate(torch.unravel_index(self._off, shape)):
             first, last, size = int(places.min()), int(places.max()), shape[axis]
             share = (last - first + 1) / size
+            inside = self._expected.narrow(axis, first, last - first + 1).count_nonzero()
+            if inside == self._expected.count_nonzero() > 0:  # The rest is zero, and shows nothing.
+                continue
             if share <= 0.5 and len(self._off) >= max(4, share * shape.numel() / 4):
                 found.append((share, _stretch(first, last, size, _axis_name(axis, len(shape)))))
         return f"only {min(found)[1]}" if found else ""
@@ -136,6 +139,7 @@ class _Scene:
         for dtype in _NARROW:
             unit, name = formats.number_format(dtype).unit, str(dtype).removeprefix("torch.")
             fits = self._actual.equal(formats.rounded(self._actual, dtype))
+            fits &= not self._expected.equal(formats.rounded(self._expected, dtype))
             if fits and error.norm() <= 8 * unit * size.norm():
                 return f"as if computed in {name}"
 

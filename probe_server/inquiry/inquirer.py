@@ -7,9 +7,10 @@ from pathlib import Path
 
 from probe_proto.call import Call
 from probe_server.inquiry import error_map
+from probe_server.inquiry.bundle import NotKept
 from probe_server.inquiry.case import case_of
 from probe_server.inquiry.diagnosis import diagnose
-from probe_server.inquiry.keeping import Keeping, NotKept
+from probe_server.inquiry.keeping import Keeping
 from probe_server.verdict.fault import Fault
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Insight, Method, Row, Status, worst

@@ -16,6 +16,7 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
 from probe_server.inquiry import bundle
+from probe_server.inquiry.bundle import NotKept
 from probe_server.replay import templates
 from probe_server.replay.rule import NotJudged
 from probe_server.verdict.fault import Fault
@@ -25,10 +26,6 @@ from probe_server.verdict.outcome import Row
 REPRODUCER_BYTES = 2 << 30
 DISK_RESERVE_BYTES = 1 << 30
 _KIT = ("reproduce.py", "shrink.py")
-
-
-class NotKept(Exception):
-    """The text is the reason."""
 
 
 @dataclass(frozen=True)

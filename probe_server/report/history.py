@@ -125,6 +125,7 @@ class History:
         elsewhere = _total(self.ranks.values())[0] - passed
         rate = failed / max(passed + failed, 1)
         due = elsewhere * rate >= (_MOSTLY if rate >= _MOSTLY else _MISSING_FAILURES)
+        due &= rate >= _MOSTLY or failed >= 3 * len(bad)  # A lone failure has to land somewhere.
         if due and len(bad) <= 8 and self._in_failing_cases()[0] > passed:
             ranks = f"rank{'s' * (len(bad) > 1)} {', '.join(map(str, bad))}"
             return f"only on {ranks}, where the same kernel passes elsewhere: suspect the device"

@@ -16,7 +16,11 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
+try:
+    import torch
+except Exception as error:  # Python's own exit status would say that the fault is there.
+    print(f"it cannot run here: importing torch failed: {error}", file=sys.stderr)
+    sys.exit(2)
 
 HERE = Path(__file__).resolve().parent
 FORMAT = 1
@@ -78,7 +82,7 @@ def run(case: dict[str, Any], device: torch.device, function: Any) -> dict[str, 
         if not isinstance(value, dict):
             return value
         makers: dict[str, Callable[[Any], Any]] = {
-            "tensor": lambda at: tensors[at].clone() if case["clones"] else tensors[at],
+            "tensor": lambda at: tensors[at].clone() if case["clones"] and not at else tensors[at],
             "constant": lambda name: vars(torch)[name],
             "device": lambda on_host: torch.device("cpu") if on_host else device,
             "complex": lambda parts: complex(*parts),
@@ -181,7 +185,9 @@ def main() -> int:
     parser.add_argument("--shrink", action="store_true", help="look for a smaller failing input")
     parser.add_argument("--file", default=HERE / "call.pt", help="such as the shrunk.pt it writes")
     parser.add_argument("--function", metavar="MODULE:NAME", help="for a kernel of your own")
-    flags, _ = parser.parse_known_args()
+    flags, others = parser.parse_known_args()  # Other words may be those of a wrapper script.
+    if unknown := [word for word in others if word.startswith("--")]:
+        parser.error(f"there is no flag {unknown[0]}")
     try:
         case = torch.load(flags.file, weights_only=True)
         if case["format"] != FORMAT:

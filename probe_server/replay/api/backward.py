@@ -88,7 +88,8 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
 def _identity(tensor: Tensor) -> Hashable:
     """A tensor that is given twice has one gradient."""
     view = (tensor.storage, tensor.offset, tensor.shape, tensor.strides)
-    return view, tensor.dtype, tensor.requires_grad
+    conjugate = "complex" in tensor.dtype and bytes(tensor.data)  # Only its values show that.
+    return view, tensor.dtype, tensor.requires_grad, conjugate
 
 
 def _total(parts: list[torch.Tensor], source: torch.Tensor) -> torch.Tensor:

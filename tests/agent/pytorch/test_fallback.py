@@ -65,3 +65,25 @@ def test_names_as_people_type_them():
         operator_names.parse("Functional.linear", "--fallback")
     with pytest.raises(UsageError, match=r"no kernel aten\.adcdiv_.*aten\.addcdiv_"):
         operator_names.require_known_elsewhere(["aten.adcdiv_"], "--fallback")
+
+
+def test_what_backward_and_aliases_depend_on():
+    def run():
+        torch.manual_seed(0)
+        x, weight = torch.randn(2, 2, 8, 8, requires_grad=True), torch.ones(4)
+        functional.scaled_dot_product_attention(x, x, x).square().sum().backward()
+        torch.nn.LayerNorm(8).bfloat16()(x.bfloat16()).sum().backward()
+        odd = torch.tensor([torch.inf, 0.1])
+        return x.grad, weight.add_(weight, alpha=-0.1), odd.nan_to_num(), odd == 0.1
+
+    names = "_scaled_dot_product_flash_attention_for_cpu native_layer_norm add_ nan_to_num eq"
+    with fallback.replacing(operator_names.parse(names, "fallback")):
+        actual = run()
+    torch.testing.assert_close(actual, run(), atol=0.02, rtol=0.02)
+
+
+def test_it_holds_in_inference_mode(capfd):
+    x = torch.ones(2, 2)
+    with fallback.replacing(["aten.addmm"]), torch.inference_mode():
+        assert functional.linear(x, x, x[0]).tolist() == [[3, 3]] * 2
+    assert "runs aten.addmm.default" in capfd.readouterr().err

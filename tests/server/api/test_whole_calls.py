@@ -153,3 +153,30 @@ def test_only_computing_functions_can_be_named(name):
     assert torch_apis.resolve(name) is None
     (row,) = rows_of(Call(name, args=("weights.pt",)))
     assert row.message == "it is not an API that the server replays"
+
+
+def under_lossy_hooks(x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda t: t.float()):
+        return x.sin()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x - x.detach()).exp() * (x * x.detach()),
+        lambda x: ((z := torch.complex(x, x.flip(0))) * z.conj()).real,
+        lambda x: torch.nn.LSTM(8, 8, 2, dropout=0.5)(x)[0],
+        under_lossy_hooks,
+    ],
+)
+def test_unusual_graphs_raise_no_alarm(function):
+    assert {status_of(call) for call in through(function, weights(8, 8))} == {"pass"}
+
+
+def test_gradients_that_cannot_be_read_leave_the_check_on():
+    x = weights(4, 4)
+    for job in (
+        lambda: torch.autograd.functional.jacobian(torch.tanh, x, vectorize=True),
+        lambda: functional.embedding(torch.tensor([1]), x * 2, sparse=True).sum().backward(),
+    ):
+        assert "error" not in {status_of(call) for call in record_apis(job)}

@@ -23,6 +23,7 @@ def calls(count, fails, rank=0, step=0, dtype="float32", layout="contiguous", sa
         (calls(3, True, **STRIDED) + calls(1, False), "fails only on non-contiguous input"),
         (calls(2, True, **STRIDED) + calls(2, False, **STRIDED) + calls(1, False), None),
         (calls(9, False, step=3) + calls(9, True, step=4), "right until step 4, and wrong ever"),
+        (calls(1, True) + calls(20, False) + calls(140, False, rank=1), "in only 1 of 161"),
         (calls(9, False, step=5) + calls(9, True, step=4), None),
         (calls(2, True, said="only the last row") + calls(1, True, said=""), "only the last row"),
         (calls(1, True, said="only the last row") + calls(2, True, said=""), None),
