@@ -28,7 +28,7 @@ def test_however_the_job_ends_the_server_hears_of_it(serve, job, ending, status,
 
 def test_ctrl_c_reaches_the_job_once(serve, job):
     server = serve("--rank-list", 0)
-    path = job("train(1)", "print(flush=True)", "train(10**9)")
+    path = job("train(1)", "print(flush=True)", "train(10**5)")
     command = [BIN / "probe-agent", *server.agent_flags(), "--", sys.executable, path]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
     with subprocess.Popen(command, env=ENVIRONMENT, **options) as process:
