@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ ENVIRONMENT = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": 
 
 
 def run(program, *arguments, env=(), **options):
-    return subprocess.run(
+    process = subprocess.run(
         [BIN / program, *map(str, arguments)],
         capture_output=True,
         text=True,
@@ -25,6 +26,11 @@ def run(program, *arguments, env=(), **options):
         env={**ENVIRONMENT, **dict(env)},
         **options,
     )
+    # Whether the agent shows its progress depends only on how busy the machine is.
+    process.stderr = re.sub(
+        r"probe-agent \[rank \d+\]: waiting to deliver .*\n", "", process.stderr
+    )
+    return process
 
 
 def first_on_path(folder):

@@ -30,7 +30,7 @@ def check(server, command, *flags):
     )
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout) == unchecked(*command)
-    assert all("waiting for the server" in line for line in notices(process))
+    assert notices(process) == []
     summary = server.job(name).summary
     assert summary["findings"] == summary["gaps"] == []
     return summary, server.job(name)

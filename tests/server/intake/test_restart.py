@@ -36,7 +36,7 @@ def test_a_restarted_server_carries_on_in_the_middle_of_a_step(serve, ending_by,
     second = serve(after=first)
     with Connection(second, start="s") as connection:
         ack = next(connection.acks)
-        assert (ack.offset, ack.counts["error"], list(ack.errors)) == (
+        assert (ack.offset, ack.counts["error"], list(ack.findings)) == (
             len(FORWARD),
             1,
             ["aten.neg.default"],
