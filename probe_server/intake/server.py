@@ -116,8 +116,9 @@ class _Server:
             await self._health.close()
             for task in self._tasks:
                 task.cancel()
-            if self._tasks:  # With a limit, since `wait_for` can swallow a cancellation.
-                await asyncio.wait(self._tasks, timeout=1)
+            # gRPC's own tasks too, which print a traceback if the loop ends before they do.
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=2)  # `wait_for` can swallow a cancellation.
             self._pool.close()
             self._screen.close()
         return await self._conclude()
