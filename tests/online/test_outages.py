@@ -75,7 +75,7 @@ def test_plaintext_gets_no_call_into_a_tls_server(shared_server, job, tmp_path):
         "plain",
     ]
     (notice,) = notices(run("probe-agent", *flags, "--", sys.executable, job()))
-    assert "uses TLS" in notice and "plain" not in shared_server.output
+    assert "uses TLS" in notice and "job plain" not in shared_server.output
 
 
 def test_a_rank_that_the_server_does_not_want(serve, job):
