@@ -4,6 +4,7 @@ The classes come from a compiled descriptor and live in a private pool. Generate
 the agent to one protobuf release and could clash with the job's own messages.
 """
 
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,22 @@ SERVICE = "probe.v1.Probe"
 METHOD = "Check"
 DEFAULT_PORT = 59208
 CHUNK_BYTES = 1 << 20
+# Two threads would each make a pool, and messages from different pools do not nest.
+_LOADING = threading.RLock()
 
 
 @cache
 def message(name: str) -> Any:
     """Return the class of the message called `name`."""
-    from google.protobuf import message_factory
+    with _LOADING:
+        from google.protobuf import message_factory
 
-    pool = _pool()
-    descriptor = pool.FindMessageTypeByName(f"probe.v1.{name}")
-    factory: Any = message_factory
-    if hasattr(factory, "GetMessageClass"):
-        return factory.GetMessageClass(descriptor)
-    return factory.MessageFactory(pool).GetPrototype(descriptor)  # protobuf before 4.22
+        pool = _pool()
+        descriptor = pool.FindMessageTypeByName(f"probe.v1.{name}")
+        factory: Any = message_factory
+        if hasattr(factory, "GetMessageClass"):
+            return factory.GetMessageClass(descriptor)
+        return factory.MessageFactory(pool).GetPrototype(descriptor)  # protobuf before 4.22
 
 
 @cache
