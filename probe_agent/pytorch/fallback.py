@@ -17,7 +17,7 @@ from probe_agent import notices
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import operators
 from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
-from probe_agent.pytorch.modes import unseen, unwraps
+from probe_agent.pytorch.modes import run_in_parts, unseen, unwraps
 from probe_agent.pytorch.process import find_rank
 from probe_proto.call import leaves, map_leaves
 
@@ -88,11 +88,7 @@ class _Fallback(TorchDispatchMode):
         operator = isinstance(func, torch._ops.OpOverload) and operators.describe(func)
         if not (operator and operator.composite and operator.computes):
             return func(*args, **kwargs)
-        DISPATCH_MODES.push(self)
-        try:
-            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        finally:
-            DISPATCH_MODES.pop()
+        return run_in_parts(self, func, args, kwargs)
 
     def _replaces(self, func: Any) -> bool:
         if not isinstance(func, torch._ops.OpOverload):

@@ -191,11 +191,7 @@ class _KernelMode(TorchDispatchMode):
             except Exception as error:
                 observer.fail(error)
         if composite:
-            DISPATCH_MODES.push(self)
-            try:
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            finally:
-                DISPATCH_MODES.pop()
+            return run_in_parts(self, func, args, kwargs)
         result = func(*args, **kwargs)
         if after is not None:
             try:
@@ -204,6 +200,15 @@ class _KernelMode(TorchDispatchMode):
             except Exception as error:
                 observer.fail(error)
         return result
+
+
+def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> Any:
+    """From inside `mode`, run a composite so that `mode` sees the kernels that it calls."""
+    DISPATCH_MODES.push(mode)
+    try:
+        return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        DISPATCH_MODES.pop()
 
 
 def unwraps(cls: type) -> bool:
