@@ -46,7 +46,7 @@ class Desk:
         self._outcomes: dict[str, tuple[Exit, int]] = {}
         self._heard = False  # From any rank, since this server started.
         self._over = False
-        self._awaited: list[int] = []
+        self._wait_said = ""
 
     @property
     def idle(self) -> bool:
@@ -130,14 +130,16 @@ class Desk:
         absent = set(self._rank_list.listed()) - job.finished_ranks
         if job.idle_seconds > limits.absent_seconds:
             absent = set()
-        if (awaited := sorted(absent | returning)) and awaited != self._awaited:
-            self._awaited, ranks = awaited, ",".join(map(str, awaited[:20]))
-            self._screen.say(
-                f"waiting up to {limits.absent_seconds} s for rank {ranks}"
-                if absent
-                else f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
-            )
-        return not awaited
+        ranks = ",".join(map(str, sorted(absent or returning)[:20]))
+        wait = (
+            f"waiting up to {limits.absent_seconds} s for rank {ranks}"
+            if absent
+            else f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
+        )
+        if ranks and wait != self._wait_said:
+            self._wait_said = wait
+            self._screen.say(wait)
+        return not ranks
 
     def _inflow(self, hello: Any) -> Inflow:
         if hello.version != VERSION:

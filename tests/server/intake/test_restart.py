@@ -110,6 +110,7 @@ def test_an_ended_stream_that_comes_again_is_only_acknowledged(shared_server, ca
 def test_a_failed_rank_joins_again_and_one_that_vanishes_ends_the_wait(serve, call):
     server = serve("--rank-list", "0,1", "--rank-seconds", 5)
     deliver(server, call + ending(1), rank=1)
+    wait_for(lambda: "25 s for rank 0" in server.output)
     deliver(server, call + b"".join(stream.end({"taken": 1}, may_return=True)))
     wait_for(lambda: "for rank 0 to be started again" in server.output)
     begin(server, call)
