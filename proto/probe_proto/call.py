@@ -9,6 +9,8 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
+# A call's `framework`, where that is not PyTorch.
+MINDSPORE = "mindspore"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Call:
     stray_bytes: int = 0
     outputs: Value = None
     incoming: Value = None
+    framework: str = ""
 
     @property
     def inputs(self) -> list[Tensor]:

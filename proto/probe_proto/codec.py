@@ -29,6 +29,7 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
     out.schema = _text(call.schema)
     out.unreadable = _text(call.unreadable)
     out.stray_bytes = call.stray_bytes
+    out.framework = call.framework
     out.site.step = call.site.step
     out.site.backward = call.site.backward
     out.site.api = _text(call.site.api)
@@ -87,6 +88,7 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         stray_bytes=source.stray_bytes,
         outputs=_value(source.outputs, buffers),
         incoming=_value(source.incoming, buffers),
+        framework=source.framework,
     )
     if call.writes and max(call.writes) >= len(call.inputs):
         raise WireError("the call writes an argument that it does not have")
