@@ -3,6 +3,12 @@
 #   docker build -f deploy/Dockerfile --target cuda -t npu-probe:cuda .
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
 
+# The compiler stays out of the images. Without build.py, a failed build of native/ would pass.
+FROM ${BASE} AS wheel
+RUN apt-get update && apt-get install --yes --no-install-recommends g++
+COPY . /src
+RUN python3 /src/native/build.py && python3 -m pip wheel --no-deps --wheel-dir /wheel /src
+
 FROM ${BASE} AS base
 ENV PATH=/opt/probe/bin:$PATH PIP_NO_CACHE_DIR=1
 RUN python3 -m venv /opt/probe \
@@ -17,8 +23,8 @@ ENTRYPOINT ["probe-server", "-o", "/results", "--health-port", "59209", "--metri
 # PyPI's torch brings CUDA's libraries, and the NVIDIA container runtime brings the driver.
 FROM base AS cuda
 RUN pip install torch==2.13.0
-COPY . /src
-RUN pip install "/src[server]"
+COPY --from=wheel /wheel /wheel
+RUN pip install "$(echo /wheel/*.whl)[server]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 CMD ["--tls-path", "/tls", "--device", "cuda"]
@@ -26,7 +32,7 @@ CMD ["--tls-path", "/tls", "--device", "cuda"]
 FROM base AS cpu
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN pip install --index-url "$TORCH_INDEX" torch==2.13.0
-COPY . /src
-RUN pip install "/src[server]"
+COPY --from=wheel /wheel /wheel
+RUN pip install "$(echo /wheel/*.whl)[server]"
 USER 10001:10001
 CMD ["--tls-path", "/tls"]
