@@ -1,9 +1,10 @@
 """Which rank of which job a process is, as far as its environment tells."""
 
+import multiprocessing
 import os
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 _RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
@@ -27,6 +28,16 @@ def rank_from_environment(environment: Mapping[str, str] = os.environ) -> Rank:
         if value.isdecimal() and len(value) < 10:
             return Rank(int(value), certain=variable in ("RANK", "RANK_ID"))
     return Rank(0, certain=False)
+
+
+def is_undecided(trains: bool, find_rank: Callable[[], Rank]) -> bool:
+    """Whether this is a child of multiprocessing that may yet turn out to be a helper, or any rank.
+
+    Such a child first imports the parent's script again, and learns its rank only later.
+    """
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return True
+    return multiprocessing.parent_process() is not None and not trains and not find_rank().certain
 
 
 def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.environ) -> Job:

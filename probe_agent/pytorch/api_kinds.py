@@ -1,30 +1,13 @@
 """What a dump needs to know of a PyTorch function, worked out once for each."""
 
 import re
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from probe_agent.dump.kinds import Kind, Risk, writes_first_argument
 from probe_agent.pytorch import operators
 from probe_proto import torch_apis
-
-
-class Risk(IntEnum):
-    """A dump takes the functions from its `risk_level` up. The names are msprobe's."""
-
-    NONE = 0  # Views, questions and bookkeeping.
-    ALL = 1
-    FOCUS = 2
-    CORE = 3
-
-
-class Kind(NamedTuple):
-    risk: Risk
-    in_place: bool
-    overwrites: bool  # What its first argument held before is of no account, and may be garbage.
-    collective: bool
-
 
 _BOOKKEEPING = re.compile(r"requires_grad_|detach_|pin_memory|_is_\w+|_make_dual|_\w*assert\w*")
 _FILLS = r"copy_|fill_|zero_|_foreach_(zero|copy)_|(uniform|normal|random|exponential)_"
@@ -71,12 +54,6 @@ def _classify(name: str, function: Any) -> Kind:
         risk = Risk.CORE if family == "NPU" or _CORE.fullmatch(bare) else Risk.FOCUS
     overwrites = bool(re.fullmatch(_RECEIVES if collective else _FILLS, bare))
     return Kind(risk, writes_first_argument(bare), overwrites, collective)
-
-
-def writes_first_argument(bare: str) -> bool:
-    if bare.endswith("__"):
-        return bare.startswith(("__i", "__set")) and bare != "__invert__"
-    return bare.endswith("_")
 
 
 def _computes(name: str, function: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from probe_agent.pytorch.lifecycle import Lifecycle
+from probe_agent.lifecycle import Lifecycle
 
 
 class Batches:

@@ -11,11 +11,12 @@ import torch
 
 from probe_agent.board import Heard
 from probe_agent.checker import Checker
+from probe_agent.lifecycle import Lifecycle
 from probe_agent.pytorch import process
 from probe_agent.pytorch.api_names import api_name
 from probe_agent.pytorch.kernels import Kernels
 from probe_agent.pytorch.labels import Labels
-from probe_agent.pytorch.lifecycle import Lifecycle
+from probe_agent.pytorch.mode_lifecycle import ModeLifecycle
 from probe_agent.pytorch.modes import Modes
 from probe_agent.pytorch.operators import Operator
 from probe_agent.pytorch.whole_calls import WholeCalls
@@ -23,7 +24,7 @@ from probe_agent.settings import Settings
 from probe_proto.call import Fate
 
 
-class Capture(Lifecycle[Checker]):
+class Capture(ModeLifecycle[Checker]):
     @classmethod
     def begin(cls, settings: Settings, *, launched: bool = False, manual: bool = False) -> Capture:
         cls.make_room()

@@ -2,115 +2,26 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable
-from pathlib import Path
-from typing import ClassVar
-
 import torch
 
-from probe_agent import notices
+from probe_agent.debugger import Debugger, Running
 from probe_agent.pytorch import process, tasks
 from probe_agent.pytorch.dump_capture import DumpCapture
-from probe_agent.pytorch.lifecycle import Lifecycle
 from probe_proto import config
 from probe_proto.errors import UsageError
 
 
-class PrecisionDebugger:
-    """Dumps or checks the calls between `start()` and `stop()`, as config.json says.
+class PrecisionDebugger(Debugger):
+    __doc__ = Debugger.__doc__
+    _find_rank = staticmethod(process.find_rank)
 
-        debugger = PrecisionDebugger("config.json")
-        for batch in batches:
-            debugger.start()
-            train(batch)
-            debugger.stop()
-            debugger.step()
-
-    As in msprobe there is one debugger: later constructions return the first, and the methods work
-    on the class too. The arguments override the file. With no file, it dumps statistics of APIs.
-    """
-
-    _instance: ClassVar[PrecisionDebugger | None] = None
-    _capture: tasks.Running
-    _remarked: set[str]
-
-    def __new__(
-        cls,
-        config_path: str | os.PathLike[str] | None = None,
-        task: str | None = None,
-        dump_path: str | os.PathLike[str] | None = None,
-        level: str | None = None,
-        model: object = None,
-        step: Iterable[int | str] | None = None,
-    ) -> PrecisionDebugger:
-        if PrecisionDebugger._instance is None:
-            nothing = config.Section(Path("PrecisionDebugger"), "", {})
-            file = nothing if config_path is None else config.load(config_path)
-            path = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
-            debugger = super().__new__(cls)
-            debugger._remarked = set()
-            debugger._capture = tasks.begin(
-                file.overridden(task=task, dump_path=path, level=level, step=step), launched=False
-            )
-            PrecisionDebugger._instance = debugger
-            debugger._name_modules(model)
-        return PrecisionDebugger._instance
-
-    @classmethod
-    def start(cls, model: object = None, **others: object) -> None:
-        """Begin, if this rank and step are chosen. Modules are named by their place in `model`."""
-        debugger = cls._made()
-        for key in (key for key, value in others.items() if value is not None):
-            debugger._remark(f"start({key}=...) is not supported, and has no effect")
-        debugger._name_modules(model)
-        debugger._capture.resume()
-
-    @classmethod
-    def stop(cls) -> None:
-        """Stop. It may start again within the step."""
-        cls._made()._capture.pause()
-
-    @classmethod
-    def forward_backward_dump_end(cls) -> None:
-        """msprobe's older name for `stop`."""
-        cls.stop()
-
-    @classmethod
-    def step(cls) -> None:
-        """End the step."""
-        cls._made()._capture.step()
-
-    @classmethod
-    def set_init_step(cls, step: int) -> None:
-        """Count steps from `step`, as after resuming from a checkpoint."""
-        step = config.parse_count(step, "set_init_step", 0, 10**12 - 1)
-        if isinstance(capture := cls._made()._capture, Lifecycle):
-            capture.skip_to(step)
-        else:
-            cls._made()._remark("set_init_step() has no effect on this task")
-
-    @classmethod
-    def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
-        """msprobe records the value at level `debug`, which has no counterpart here."""
-        cls._made()._remark("save() belongs to level debug, and records nothing")
-
-    @classmethod
-    def _made(cls) -> PrecisionDebugger:
-        if PrecisionDebugger._instance is None:
-            raise UsageError(
-                'there is no debugger yet; call PrecisionDebugger("config.json") first'
-            )
-        return PrecisionDebugger._instance
+    @staticmethod
+    def _begin(file: config.Section) -> Running:
+        return tasks.begin(file, launched=False)
 
     def _name_modules(self, model: object) -> None:
         if model is not None and isinstance(self._capture, DumpCapture):
             self._capture.name_modules(model)
-
-    def _remark(self, text: str) -> None:
-        if text not in self._remarked:
-            self._remarked.add(text)
-            notices.say(text, process.find_rank().number)
 
 
 def module_dump(module: torch.nn.Module, dump_name: str) -> None:

@@ -12,13 +12,16 @@ from typing import Any
 import torch
 
 from probe_agent.dump.dumper import Dumper, Skip
+from probe_agent.dump.kinds import Kind, Risk
+from probe_agent.dump.names import Names
 from probe_agent.dump.settings import DumpSettings
+from probe_agent.lifecycle import Lifecycle
 from probe_agent.pytorch import call_forms, process
-from probe_agent.pytorch.api_kinds import Kind, Kinds, Risk
+from probe_agent.pytorch.api_kinds import Kinds
 from probe_agent.pytorch.api_names import api_name
 from probe_agent.pytorch.batches import Batches
-from probe_agent.pytorch.dump_entries import Entries, Names, OpenCall, tensors_in
-from probe_agent.pytorch.lifecycle import Lifecycle
+from probe_agent.pytorch.dump_entries import Entries, OpenCall, tensors_in
+from probe_agent.pytorch.mode_lifecycle import ModeLifecycle
 from probe_agent.pytorch.modes import Modes
 from probe_agent.pytorch.module_calls import Module, ModuleCalls, ModuleNames
 from probe_agent.pytorch.overflow_entries import OverflowEntries
@@ -32,7 +35,7 @@ class _Thread(threading.local):
         self.names = Names()  # Of the modules that are running.
 
 
-class DumpCapture(Lifecycle[Dumper]):
+class DumpCapture(ModeLifecycle[Dumper]):
     """It needs no hook on kernels, so each of them is the one that would run without it."""
 
     @classmethod

@@ -12,20 +12,11 @@ from probe_agent.dump import stacks
 from probe_agent.dump.dumper import Dumper, Skip
 from probe_agent.dump.elements import Describer, Element, leaves_in
 from probe_agent.dump.folder import Stack
+from probe_agent.dump.kinds import Kind
+from probe_agent.dump.names import Names
 from probe_agent.pytorch import devices, gradients
-from probe_agent.pytorch.api_kinds import Kind
 from probe_agent.pytorch.places import Places
 from probe_agent.pytorch.tensor_elements import TensorElements, autocast_dtype, describe_constant
-
-
-class Names(NamedTuple):
-    """An entry's name, and then those of the modules around it, from the innermost out."""
-
-    forward: tuple[str, ...] = ()
-    backward: tuple[str, ...] = ()
-
-    def inner(self, forward: str, backward: str) -> Names:
-        return Names((forward, *self.forward), (backward, *self.backward))
 
 
 class Seen(NamedTuple):

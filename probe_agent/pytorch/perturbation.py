@@ -19,10 +19,11 @@ from probe_agent.free_benchmark import settings, verdict
 from probe_agent.free_benchmark.record import Dialect
 from probe_agent.free_benchmark.rehearsal import NotChecked, Rehearsal
 from probe_agent.free_benchmark.session import Session
+from probe_agent.lifecycle import Lifecycle
 from probe_agent.pytorch import devices, process
 from probe_agent.pytorch.api_names import api_name
 from probe_agent.pytorch.labels import Labels
-from probe_agent.pytorch.lifecycle import Lifecycle
+from probe_agent.pytorch.mode_lifecycle import ModeLifecycle
 from probe_agent.pytorch.modes import Modes, unseen
 from probe_agent.pytorch.perturbation_calls import Backward, Forward, attempt, computes, tensors_in
 from probe_agent.pytorch.perturbation_tensors import TorchTensors
@@ -45,7 +46,7 @@ class _Thread(threading.local):
     call: tuple[str, Forward] | None = None
 
 
-class FreeBenchmark(Lifecycle[Session]):
+class FreeBenchmark(ModeLifecycle[Session]):
     """With no hook on kernels, PyTorch takes the same paths as in a plain run."""
 
     def __init__(self, chosen: settings.Settings, launched: bool, manual: bool) -> None:

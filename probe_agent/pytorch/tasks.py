@@ -1,20 +1,13 @@
 """Begins the task that config.json names."""
 
-from typing import Protocol
-
 from probe_agent import settings
+from probe_agent.debugger import Running
 from probe_agent.dump import settings as dump_settings
 from probe_agent.dump import tasks
 from probe_agent.pytorch import perturbation
 from probe_agent.pytorch.capture import Capture
 from probe_agent.pytorch.dump_capture import DumpCapture
 from probe_proto import config
-
-
-class Running(Protocol):
-    def resume(self) -> None: ...
-    def pause(self) -> None: ...
-    def step(self) -> None: ...
 
 
 def begin(file: config.Section, launched: bool) -> Running:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from probe_agent.checker import Checker
+from probe_agent.dump.kinds import writes_first_argument
 from probe_agent.pytorch import gradients
-from probe_agent.pytorch.api_kinds import writes_first_argument
 from probe_agent.pytorch.operators import Operator
 from probe_proto import torch_apis
 from probe_proto.call import Call, Site, Tensor, leaves

@@ -1,4 +1,4 @@
-"""Keeps a task's hooks installed in a PyTorch process exactly while they are wanted."""
+"""Keeps a task's hooks installed in a process exactly while they are wanted."""
 
 from __future__ import annotations
 
@@ -6,18 +6,13 @@ import atexit
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-import torch
-
+from probe_agent import identity
 from probe_agent.interruptions import pass_on_if_the_jobs
-from probe_agent.pytorch import process
-from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
-from probe_agent.pytorch.modes import Modes, unseen
-from probe_agent.pytorch.steps import StepWatcher, compiled_functions
 from probe_proto.errors import UsageError
 
 
@@ -39,8 +34,25 @@ class Task(Protocol):
     def disown(self) -> None: ...
 
 
+class Hooks(Protocol):
+    """What an adapter puts into its framework to see the calls."""
+
+    installed: bool
+
+    def set(self, installed: bool) -> None: ...
+
+
+class Watcher(Protocol):
+    """What an adapter puts into its framework to count the steps."""
+
+    @property
+    def awaits_graph(self) -> bool:
+        """Whether it takes the hooks to see the next step begin."""
+
+    def remove(self) -> None: ...
+
+
 AnyTask = TypeVar("AnyTask", bound=Task)
-Result = TypeVar("Result")
 
 
 class Lifecycle(ABC, Generic[AnyTask]):
@@ -57,20 +69,20 @@ class Lifecycle(ABC, Generic[AnyTask]):
             other.close(withdrawn=True)  # What the script says wins over the launcher.
         _watch_process()
 
-    def __init__(self, task: AnyTask, modes: Modes, launched: bool, manual: bool) -> None:
+    def __init__(self, task: AnyTask, hooks: Hooks, launched: bool, manual: bool) -> None:
         """`manual` waits for `resume`, and counts only the steps that `step` ends."""
         self.active = False
         self._task = task
-        self._modes = modes
+        self._hooks = hooks
         self._launched = launched
         self._paused = manual
         self._trains = False
         self._explicit_steps = 0
         self._thread = threading.get_ident()
-        self._watcher: StepWatcher | None = None
+        self._watcher: Watcher | None = None
         with self._guard():
             if not manual and not task.over:
-                self._watcher = StepWatcher(self._on_training, self._in_training_loop, self.fail)
+                self._watcher = self._watch_steps()
 
     def pause(self) -> None:
         with self._guard():
@@ -107,34 +119,23 @@ class Lifecycle(ABC, Generic[AnyTask]):
             Lifecycle.current = None
         self._task.drain()
 
-    def before_api(self, function: Any, args: Any) -> None:
-        if self._watcher is not None:
-            self._watcher.before_api(function, args)
-
     def fail(self, error: BaseException) -> None:
         pass_on_if_the_jobs(error)
         self.active = False
         self._task.fail(error)
 
     @abstractmethod
-    def _count_compiled(self) -> None:
-        """Generated kernels reach no hook, so only each compiled function can be counted."""
+    def _watch_steps(self) -> Watcher:
+        """Have `_on_training` called at each update, and at the forward pass that follows."""
+
+    @abstractmethod
+    def _find_rank(self) -> identity.Rank: ...
+
+    def _is_data_worker(self) -> bool:
+        return False
 
     def _set_hooks(self, installed: bool) -> None:
-        self._modes.set(installed)
-
-    def _contain(self, action: Callable[[], Result]) -> Result | None:
-        """Work on the job's tensors from outside the kernel hook, if calls are wanted."""
-        try:
-            if self.active and self._task.wanted:
-                if DISPATCH_MODES.length():
-                    with unseen():
-                        return action()
-                with torch._C.DisableTorchFunction():  # The same, and this runs for every call.
-                    return action()
-        except Exception as error:
-            self.fail(error)
-        return None
+        self._hooks.set(installed)
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -155,7 +156,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         self.active = wanted and not self._paused
         if threading.get_ident() == self._thread:
             self._set_hooks(self.active)
-        if task.over and not self._modes.installed:
+        if task.over and not self._hooks.installed:
             self._stop_watching()
 
     def _stop_watching(self) -> None:
@@ -164,15 +165,12 @@ class Lifecycle(ABC, Generic[AnyTask]):
             watcher.remove()
 
     def _join(self) -> bool:
-        if self._launched and process.is_undecided(self._trains):
+        if self._launched and identity.is_undecided(self._trains, self._find_rank):
             return False
-        if process.is_data_worker():
+        if self._is_data_worker():
             self._task.disown()
         self._task.join()
         return self._task.wanted
-
-    def _in_training_loop(self) -> bool:
-        return threading.get_ident() == self._thread and torch._C._current_autograd_node() is None
 
     def _on_training(self, step_begins: bool) -> None:
         with self._guard():
@@ -185,9 +183,9 @@ class Lifecycle(ABC, Generic[AnyTask]):
         self._end_step()
         self._task.begin_step(step)
 
+    @abstractmethod
     def _end_step(self) -> None:
-        for _ in range(compiled_functions() if self._task.wanted else 0):
-            self._count_compiled()
+        """The step is about to end."""
 
     def _leave_to_parent(self) -> None:
         with self._guard():
