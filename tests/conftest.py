@@ -44,9 +44,18 @@ def shared_server(tls, tmp_path_factory):
     server.kill()
 
 
+def shared_folder(name, contents):
+    folder = Path(__file__).parents[2] / "shared" / name
+    if not folder.is_dir():
+        pytest.skip(f"{contents} in ../shared/{name} are not here")
+    return folder
+
+
 @pytest.fixture(scope="session")
 def cases():
-    folder = Path(__file__).parents[2] / "shared" / "cases"
-    if not folder.is_dir():
-        pytest.skip("the training jobs in ../shared/cases are not here")
-    return folder
+    return shared_folder("cases", "the training jobs")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return shared_folder("samples", "msprobe's files")

@@ -4,12 +4,6 @@ from probe_agent import notices
 from probe_agent.dump import settings
 from probe_proto import config
 
-_SELECTION = ("scope", "list", "data_mode", "summary_mode")
-_KEYS = {
-    "statistics": (*_SELECTION, "tensor_list"),
-    "overflow_check": (*_SELECTION, "overflow_nums", "check_mode"),
-}
-
 
 def is_online(root: config.Section) -> bool:
     task = root.choice("task", config.TASKS, "tensor")
@@ -22,16 +16,8 @@ def chosen(root: config.Section) -> str:
 
 def remark_on_dump(root: config.Section) -> None:
     """Say which keys nothing reads, since they are probably misspelt."""
-    section = root.section(task := chosen(root))
-    remarks = list(root.remarks())
-    if known := _KEYS.get(task):
-        remarks += [
-            f"{section.where(key)} is not a setting and is ignored{config.suggestion(key, known)}"
-            for key in root.get(task, ())
-            if key not in known
-        ]
-    else:
-        remarks += section.remarks()
+    section = root.section(chosen(root))
+    remarks = [*root.remarks(), *section.remarks()]
     if str(section.get("summary_mode")).strip().lower() == "xor":
         remarks.append(f"{section.where('summary_mode')} is xor, for which md5 stands in")
     for remark in remarks:

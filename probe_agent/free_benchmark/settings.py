@@ -1,13 +1,13 @@
 """The `free_benchmark` task of config.json."""
 
 import re
-import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from probe_agent import notices
 from probe_agent.dump import settings as dump_settings
+from probe_agent.folders import writable_folder
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -15,11 +15,6 @@ from probe_proto.indices import Indices
 MODES = ("improve_precision", "add_noise", "bit_noise", "change_value", "no_change", "to_cpu")
 # The others give a result that is no better than the job's own.
 _FIXING_MODES = ("improve_precision", "to_cpu")
-# The last three tune msprobe's limits against the CPU. Ours need no tuning.
-_KEYS = (
-    "scope", "list", "pert_mode", "handler_type", "fuzz_stage", "fuzz_level", "fuzz_device",
-    "if_preheat", "preheat_step", "max_sample",
-)  # fmt: skip
 _DIRECTION = re.compile(r"\.(forward|backward)$")
 
 
@@ -46,12 +41,8 @@ class Settings:
 def read(root: config.Section, modes: Collection[str] = MODES) -> Settings:
     """`modes` are the perturbations that the framework has."""
     task = root.section("free_benchmark")
-    for remark in root.remarks():
+    for remark in (*root.remarks(), *task.remarks()):
         notices.say(remark)
-    for key in root.get("free_benchmark", ()):
-        if key not in _KEYS:
-            advice = config.suggestion(key, _KEYS)
-            notices.say(f"{task.where(key)} is not a setting and is ignored{advice}")
     mode = task.choice("pert_mode", modes, "improve_precision")
     stage = task.choice("fuzz_stage", ("forward", "backward"), "forward")
     fixes = task.choice("handler_type", ("check", "fix"), "check") == "fix"
@@ -68,17 +59,5 @@ def read(root: config.Section, modes: Collection[str] = MODES) -> Settings:
     if scope and task.names("list"):
         raise UsageError(f"{task.where('scope')} and list are both set; keep one")
     ranks, steps = root.indices("rank"), root.indices("step")
-    return Settings(_folder(root), ranks, steps, mode, stage, fixes, scope, task.names("list"))
-
-
-def _folder(root: config.Section) -> Path:
-    folder = Path(dump_settings.folder(root))
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UsageError(
-            f"{root.where('dump_path')}: cannot write in {folder}: {error.strerror}; choose "
-            "another folder"
-        ) from None
-    return folder
+    folder = Path(writable_folder(dump_settings.folder(root), root.where("dump_path")))
+    return Settings(folder, ranks, steps, mode, stage, fixes, scope, task.names("list"))

@@ -17,6 +17,7 @@ from probe_agent.dump.names import Names
 from probe_agent.pytorch import devices, gradients
 from probe_agent.pytorch.places import Places
 from probe_agent.pytorch.tensor_elements import TensorElements, autocast_dtype, describe_constant
+from probe_proto.torch_precision import precision_flags
 
 
 class Seen(NamedTuple):
@@ -86,7 +87,7 @@ class Entries:
         if chosen:
             context_of_forward = {
                 "autocast": autocast_dtype(device_type),
-                "precision": kind and devices.precision_flags(device_type),
+                "precision": kind and precision_flags(device_type),
             }
             record.context.update(context_of_forward)
             record.stack = stacks.current() if self.dumper.settings.stacks else ()

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from probe_agent.pytorch import devices
 from probe_agent.pytorch.capture import Capture
 from probe_agent.settings import Settings
+from probe_proto.torch_precision import precision_flags
 
 Make = Callable[..., torch.Tensor]  # From a shape to random values on the device.
 
@@ -86,7 +86,7 @@ def _exercise(run: Callable[[Make], Any], device: torch.device, dtype: torch.dty
 
 def main(settings: Settings) -> None:
     device = _find_device()
-    flags = ", ".join(f"{k}={v}" for k, v in devices.precision_flags(device.type).items())
+    flags = ", ".join(f"{k}={v}" for k, v in precision_flags(device.type).items())
     print(f"ok       device: {device.type} ({flags})", flush=True)
     if device.type == "cpu":
         print("note     no accelerator was found, so the CPU's kernels are checked", flush=True)

@@ -20,8 +20,8 @@ from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.modes import run_in_parts, unseen, unwraps
 from probe_agent.pytorch.process import find_rank
 from probe_proto.call import leaves, map_leaves
+from probe_proto.torch_values import PLAIN_TYPES
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # They round nothing, and would mean something else in another dtype.
 _DEPEND_ON_DTYPE = ("eq", "ne", "lt", "le", "gt", "ge", "nan_to_num", "nextafter")
 _WIDER = {torch.complex64: torch.complex128}
@@ -68,7 +68,7 @@ class _Fallback(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(map(unwraps, types)):
             return NotImplemented  # The subclass runs first, and its local kernels come here.
-        if not self._replaces(func) or any(cls not in _PLAIN_TYPES for cls in types):
+        if not self._replaces(func) or any(cls not in PLAIN_TYPES for cls in types):
             return self._pass_on(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             for way, run in _WAYS:

@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from probe_agent.pytorch import operators
 from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, FUNCTION_MODES
+from probe_proto.torch_values import PLAIN_TYPES
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
@@ -143,7 +143,7 @@ class _ApiMode(TorchFunctionMode):
     def _backward(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Run backward with this mode on, so that a checkpoint's recomputation has API names."""
         redispatch = getattr(torch.overrides, "redispatch_function", None)
-        if redispatch is None or any(cls not in _PLAIN_TYPES for cls in types):
+        if redispatch is None or any(cls not in PLAIN_TYPES for cls in types):
             return func(*args, **kwargs)
         others = FUNCTION_MODES.length()
         FUNCTION_MODES.insert(self, below_everything=True)
@@ -212,4 +212,4 @@ def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> 
 
 
 def unwraps(cls: type) -> bool:
-    return cls not in _PLAIN_TYPES and cls.__name__ not in ("FakeTensor", "FunctionalTensor")
+    return cls not in PLAIN_TYPES and cls.__name__ not in ("FakeTensor", "FunctionalTensor")

@@ -14,8 +14,9 @@ from probe_agent.pytorch import devices, operators
 from probe_agent.pytorch.perturbation_tensors import exact_copy
 from probe_proto import torch_apis
 from probe_proto.call import leaves, map_leaves
+from probe_proto.torch_precision import precision_flags
+from probe_proto.torch_values import PLAIN_TYPES
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SPECIAL = "it has a sparse, nested, distributed or otherwise special tensor"
 _WAYS = {
     "same": "again on these inputs",
@@ -245,7 +246,7 @@ def _require_repeatable(
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     special = tensor.is_nested or tensor.is_meta or tensor.is_quantized
-    return type(tensor) in _PLAIN_TYPES and tensor.layout == torch.strided and not special
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not special
 
 
 def _version(tensor: torch.Tensor) -> int:
@@ -277,5 +278,5 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 def _inner_format(api: str, device_type: str) -> str | None:
     for flag, pattern in _PRODUCTS.items():
         if pattern.search(api):
-            return _SHORT_FORMATS.get(devices.precision_flags(device_type).get(flag, ""))
+            return _SHORT_FORMATS.get(precision_flags(device_type).get(flag, ""))
     return None

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from probe_agent.pytorch import devices
+from probe_proto.torch_precision import precision_flags
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PARTS = {torch.complex64: "float32", torch.complex128: "float64"}
@@ -21,7 +21,7 @@ class TorchTensors:
     def values(self, tensor: torch.Tensor, beside: torch.Tensor) -> torch.Tensor:
         place = beside.device
         # Such a chip has no infinity, and our arithmetic must not raise its overflow flag.
-        if place.type == "npu" and devices.precision_flags("npu").get("saturation") == "true":
+        if place.type == "npu" and precision_flags("npu").get("saturation") == "true":
             place = torch.device("cpu")
         narrow = self.format(beside) in ("float16", "bfloat16", "float32")
         if narrow:

@@ -9,6 +9,7 @@ from probe_agent.pytorch import devices
 from probe_agent.pytorch.guard_band import GuardBand, storage_key
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves
+from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import read_elements, to_symbol
 
 
@@ -38,7 +39,7 @@ class Snapshot:
         self._inputs: list[tuple[torch.Tensor, Tensor, bool]] = []  # live, copy, declared written
         self._args = tuple(self._argument(key, value) for key, value in enumerate(args))
         self._kwargs = {key: self._argument(key, value) for key, value in kwargs.items()}
-        self._precision = devices.precision_flags(device_type)
+        self._precision = precision_flags(device_type)
         written = [live for live, _, declared in self._inputs if declared]
         self._guard = GuardBand([t for t in written if storage_key(t) not in busy_storages])
 

@@ -7,9 +7,9 @@ from functools import cache
 import torch
 
 from probe_agent.dump.elements import Element
-from probe_agent.pytorch import devices
 from probe_agent.pytorch.gradients import copy_to_host
 from probe_proto.call import memory_order
+from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import to_torch
 
 NOTHING = {"Max": None, "Min": None, "Mean": None, "Norm": None}
@@ -51,7 +51,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 @cache
 def saturates(device_type: str) -> bool:
     """Whether an overflow gives the largest number, and sets a flag that the job's scaler reads."""
-    return devices.precision_flags(device_type).get("saturation") == "true"
+    return precision_flags(device_type).get("saturation") == "true"
 
 
 def _on_device(tensor: torch.Tensor, count: int) -> Element | None:

@@ -12,9 +12,8 @@ from probe_agent.dump.dumper import Dumper
 from probe_agent.dump.elements import Element
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import devices, statistics
-from probe_proto.torch_values import to_symbol
+from probe_proto.torch_values import PLAIN_TYPES, to_symbol
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _text = cache(str)
 
@@ -69,12 +68,12 @@ class TensorElements:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's shard of a DTensor. Reading the whole would take a collective."""
-    return tensor if type(tensor) in _PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
 
 
 def why_unreadable(tensor: torch.Tensor) -> str:
     cls: Any = type(tensor)
-    if cls not in _PLAIN_TYPES:
+    if cls not in PLAIN_TYPES:
         if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
             return str(cls.__name__)
         if isinstance(tensor, _LAZY):

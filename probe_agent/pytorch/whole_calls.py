@@ -20,6 +20,7 @@ from probe_agent.pytorch import gradients
 from probe_agent.pytorch.operators import Operator
 from probe_proto import torch_apis
 from probe_proto.call import Call, Site, Tensor, leaves
+from probe_proto.torch_values import PLAIN_TYPES
 
 # Forward's inputs wait in the job's memory for backward.
 _MOST_HELD_BYTES = 2 << 30
@@ -27,7 +28,6 @@ _DROPOUT_POSITIONS = {
     "Functional.scaled_dot_product_attention": 4,
     "Functional.multi_head_attention_forward": 10,
 }
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # It takes a call's result, and returns the call to send.
 Finish = Callable[[object], Call]
@@ -134,7 +134,7 @@ class WholeCalls:
 def _as_operator(call: _Open, first: Operator) -> Operator | None:
     """Describe the call for its snapshot, or return None if its kernels are to go instead."""
     tensors = _tensors([call.args, list(call.kwargs.values())])
-    if not tensors or any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
+    if not tensors or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return None
     if _draws(first.name) or _drops_out(call):  # A draw can be followed only by its mask.
         return None

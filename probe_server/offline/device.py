@@ -1,17 +1,13 @@
 """The device at hand, on which calls are run again."""
 
-import contextlib
 import importlib
-import sys
 from dataclasses import dataclass
 from importlib import util
-from typing import Any
 
 import torch
 
 from probe_proto.errors import UsageError
-
-_FIRST_CHIP_WITH_HF32 = 220  # Ascend 910B1, among torch_npu's SoC versions.
+from probe_proto.torch_precision import precision_flags
 
 
 @dataclass(frozen=True)
@@ -55,7 +51,7 @@ def select(name: str, jit_compile: bool) -> Device:
             ) from None
     kind = kind or next((each for each in ("npu", "cuda") if _count(each)), "cpu")
     if kind == "cpu":
-        return Device(torch.device("cpu"), {})
+        return Device(torch.device("cpu"), precision_flags(kind))
     if (index := int(number or 0)) >= (count := _count(kind)):
         raise UsageError(
             f"-d {name}: this machine has {count} of the kind {kind}, numbered from 0; choose one "
@@ -63,33 +59,13 @@ def select(name: str, jit_compile: bool) -> Device:
         )
     module, place = getattr(torch, kind), torch.device(kind, index)
     module.set_device(place)
-    if kind == "cuda":
-        return Device(place, _cuda_precision())
-    module.set_compile_mode(jit_compile=jit_compile)
-    if hasattr(module, "config"):
-        module.config.allow_internal_format = jit_compile
-    return Device(place, _npu_precision(module))
+    if kind == "npu":
+        module.set_compile_mode(jit_compile=jit_compile)
+        if hasattr(module, "config"):
+            module.config.allow_internal_format = jit_compile
+    return Device(place, precision_flags(kind))
 
 
 def _count(kind: str) -> int:
     module = getattr(torch, kind, None)
     return int(module.device_count()) if module is not None and module.is_available() else 0
-
-
-def _cuda_precision() -> dict[str, str]:
-    """A worker leaves PyTorch's defaults as they are."""
-    sums = dict.fromkeys(("float16_partial_sums", "bfloat16_partial_sums"), "true")
-    matmul = "tf32" if torch.get_float32_matmul_precision() != "highest" else "ieee"
-    return {"matmul_fp32": matmul, "conv_fp32": "tf32", "rnn_fp32": "tf32", **sums}
-
-
-def _npu_precision(npu: Any) -> dict[str, str]:
-    flags, has_hf32 = {}, True
-    with contextlib.suppress(AttributeError, RuntimeError):
-        has_hf32 = sys.modules["torch_npu"]._C._npu_get_soc_version() >= _FIRST_CHIP_WITH_HF32
-    for unit in ("matmul", "conv"):
-        shortened = "hf32" if getattr(getattr(npu, unit, None), "allow_hf32", False) else "ieee"
-        flags[f"{unit}_fp32"] = shortened if has_hf32 else "fp16"
-    with contextlib.suppress(AttributeError, RuntimeError):
-        flags["saturation"] = str(not npu.utils.is_support_inf_nan()).lower()
-    return flags

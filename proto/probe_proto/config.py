@@ -20,6 +20,7 @@ TASKS = (
 )  # fmt: skip
 _LINK = ("host", "port", "tls_path", "nfs_path", "insecure")
 _CHECKER = (*_LINK, "is_online", "rank_list", "white_list", "black_list", "error_data_path")
+_SELECTION = ("scope", "list", "data_mode", "summary_mode")
 # Every key of every msprobe release, so that only a real slip is remarked on.
 _KNOWN_KEYS = {
     "": (
@@ -27,9 +28,15 @@ _KNOWN_KEYS = {
         "seed", "is_deterministic", "acl_config", "risk_level", "precision", "extra_info",
         "insecure",
     ),
+    "statistics": (*_SELECTION, "tensor_list"),
     "tensor": (
-        *_LINK, "online_run_ut", "online_run_ut_recompute", "scope", "list", "data_mode",
-        "summary_mode", "file_format", "backward_input",
+        *_LINK, *_SELECTION, "online_run_ut", "online_run_ut_recompute", "file_format",
+        "backward_input",
+    ),
+    "overflow_check": (*_SELECTION, "overflow_nums", "check_mode"),
+    "free_benchmark": (
+        "scope", "list", "pert_mode", "handler_type", "fuzz_stage", "fuzz_level", "fuzz_device",
+        "if_preheat", "preheat_step", "max_sample",
     ),
     "run_ut": _CHECKER,
     "acc_check": _CHECKER,

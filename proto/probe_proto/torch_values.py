@@ -14,6 +14,7 @@ import torch
 from probe_proto.call import Buffer, Symbol, Tensor, memory_order, stored_shape
 from probe_proto.errors import WireError
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # Any other may have rules of its own.
 _CONSTANTS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _SLICE = re.compile(":".join([r"(-?\d{1,20})?"] * 3), re.ASCII)
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND and NCDHW.

@@ -3,7 +3,8 @@ import inspect
 import pytest
 import torch
 
-from probe_agent.pytorch import devices, operators
+from probe_agent.pytorch import operators
+from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import STAGING_BYTES
 from tests.npu.jobs import ways
 
@@ -112,7 +113,7 @@ def test_a_second_derivative_is_not_given_to_another_call(scenes):
 def test_cudas_flags_are_read_without_a_gpu():
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
-    flags = devices.precision_flags("cuda")
+    flags = precision_flags("cuda")
     matmul.fp32_precision = before
     assert (flags["matmul_fp32"], flags["conv_fp32"], flags["rnn_fp32"]) == ("tf32",) * 3
     assert (flags["float16_partial_sums"], flags["float16_accumulation"]) == ("true", "false")

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from probe_agent.pytorch import devices
 from probe_agent.pytorch.modes import DISPATCH_MODES
 from probe_proto import torch_values
+from probe_proto.torch_precision import precision_flags
 from tests.npu.jobs.stage import perform
 
 npu = torch.ops.npu
@@ -198,7 +198,7 @@ def graph():
 def _products():
     functional.conv2d(randn(2, 8, 9, 9), randn(4, 8, 3, 3))
     randn(16, 64) @ randn(64, 16)
-    flags = devices.precision_flags("npu")
+    flags = precision_flags("npu")
     return flags["conv_fp32"], flags["matmul_fp32"]
 
 

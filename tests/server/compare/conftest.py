@@ -1,17 +1,8 @@
 import argparse
-from pathlib import Path
 
 import pytest
 
 from probe_proto import command_line
-
-
-@pytest.fixture(scope="session")
-def samples():
-    folder = Path(__file__).parents[4] / "shared" / "samples"
-    if not folder.is_dir():
-        pytest.skip("msprobe's files in ../shared/samples are not here")
-    return folder
 
 
 @pytest.fixture

@@ -23,8 +23,8 @@ TEXT = json.dumps(DUMP, ensure_ascii=False, indent=1)
 
 
 @pytest.mark.parametrize("release", ["1.2.1", "26.2.0"])
-def test_reads_what_msprobe_wrote(cases, release):
-    dump = read_dump(cases.parent / "samples" / f"msprobe-{release}" / "tensor")
+def test_reads_what_msprobe_wrote(samples, release):
+    dump = read_dump(samples / f"msprobe-{release}" / "tensor")
     for name in dump.data:
         assert parse_name(name)
         entry = dump.entry(name)

@@ -61,8 +61,8 @@ def test_an_api_gets_the_worst_verdict_when_its_step_ends(files, written):
         ("api_precision_compare_details", "api_precision_compare/*_details_*"),
     ],
 )
-def test_msprobes_columns_come_first(files, written, cases, ours, sample):
-    (theirs,) = (cases.parent / "samples" / "msprobe-26.2.0").glob(sample)
+def test_msprobes_columns_come_first(files, written, samples, ours, sample):
+    (theirs,) = (samples / "msprobe-26.2.0").glob(sample)
     header = theirs.read_bytes().partition(b"\r\n")[0]
     (path,) = written().folder.glob(f"{ours}_*")
     assert path.read_bytes().startswith(header + b",Step,Module,Source")
