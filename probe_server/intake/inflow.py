@@ -16,8 +16,8 @@ from probe_server.verdict.outcome import Row, skipped
 
 BROKEN = "its connection broke"
 # Beyond either, the server stops reading from this rank. So no rank can crowd out the others.
-_WINDOW_BYTES = 32 << 20
-_WINDOW_CALLS = 64
+_WINDOW_BYTES_A_WORKER = 24 << 20
+_WINDOW_CALLS_A_WORKER = 64
 
 
 class _Pending(NamedTuple):
@@ -44,7 +44,9 @@ class Inflow:
         self._accepted_end = self.account.ended
         self._facilities = facilities
         self._pending: deque[_Pending] = deque()
+        self._keeping = job.keeping(self.account.rank)
         self._changed = asyncio.Event()
+        self._written = asyncio.Event()
 
     @property
     def idle(self) -> bool:
@@ -76,14 +78,17 @@ class Inflow:
 
     async def room(self) -> None:
         """Return when there is room for another record."""
-        while len(self._pending) >= _WINDOW_CALLS or (
-            len(self._pending) > 1 and self.accepted - self.account.offset > _WINDOW_BYTES
+        workers = self._facilities.pool.size
+        while len(self._pending) >= workers * _WINDOW_CALLS_A_WORKER or (
+            len(self._pending) > workers
+            and self.accepted - self.account.offset > workers * _WINDOW_BYTES_A_WORKER
         ):
-            await self._changed.wait()
+            self._written.clear()
+            await self._written.wait()
         await self._facilities.committer.keep_pace()
 
     async def change(self) -> None:
-        """Wait until a record is written or acknowledged, or `wake` is called."""
+        """Wait until a record is acknowledged, or `wake` is called."""
         await self._changed.wait()
 
     def wake(self) -> None:
@@ -108,7 +113,7 @@ class Inflow:
             limit = facilities.limits.call_bytes >> 20
             return skipped(f"it is over this server's limit of {limit:,} MiB a call")
         job, rank = self.job, self.account.rank
-        judging = facilities.pool.judge(job, rank, record, job.keeping(rank), self.note_progress)
+        judging = facilities.pool.judge(job, rank, record, self._keeping, self.note_progress)
         judging.add_done_callback(lambda _: self._write_ready())
         return judging
 
@@ -125,7 +130,7 @@ class Inflow:
                 self.job.advance(self.start, end, size)
                 self._pending.popleft()
                 committer.after(self, partial(self._acknowledge, end))
-                self.wake()
+                self._written.set()
         except Exception as error:
             committer.fail(error)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import json
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -94,10 +95,10 @@ class Job:
     def idle_seconds(self) -> float:
         return time.time() - max((s.finished_at for s in self.ledger.starts.values()), default=0)
 
-    def keeping(self, rank: int) -> dict[str, Any]:
-        """Return where a worker keeps a failing call: the fields of `inquiry.keeping.Keeping`."""
+    def keeping(self, rank: int) -> bytes:
+        """Return where a worker keeps a failing call: the JSON of an `inquiry.keeping.Keeping`."""
         place = {"folder": str(self.shelf.path.absolute()), "stamp": self._stamp, "rank": rank}
-        return {**place, "error_data": self._facilities.error_data}
+        return json.dumps({**place, "error_data": self._facilities.error_data}).encode()
 
     def begin(self, start: str, rank: int, framework: str) -> None:
         self.ledger.starts[start] = Start(rank, framework[:100])

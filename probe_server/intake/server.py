@@ -15,6 +15,7 @@ from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.tls import Credentials
+from probe_server.intake import heap
 from probe_server.intake.api_filter import ApiFilter
 from probe_server.intake.budget import Budget
 from probe_server.intake.committer import Committer
@@ -53,6 +54,7 @@ async def serve(settings: ServerSettings) -> Exit:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # Each rank takes one, and 1,024 is usual.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    heap.reuse_freed_memory(settings.limits.call_bytes)
     try:
         with contextlib.closing(Store(settings.output)) as store:
             return await _Server(settings, store).run()

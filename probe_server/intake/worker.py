@@ -1,13 +1,11 @@
-"""A worker process. It reads records from a socket, and answers each with one line of JSON.
-
-Before each record comes a line that says where to keep the call if it fails. An empty line in
-answer means that it is ready, or still getting on with a long call.
-"""
+"""A worker process. It replays the calls that come on a socket, as `orders` describes."""
 
 import contextlib
 import ctypes
+import gc
 import json
 import math
+import mmap
 import resource
 import signal
 import socket
@@ -16,15 +14,20 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from io import BufferedReader
+from itertools import count
 from pathlib import Path
 
+import numpy
 import torch
 
-from probe_proto import codec, stream
-from probe_proto.call import Call, Tensor, leaves
+from probe_proto import codec
+from probe_proto.call import Buffer, Call, Tensor, leaves
 from probe_proto.errors import WireError
 from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
+from probe_server.intake import heap
+from probe_server.intake.orders import HEAD, WITHDRAWN, Mark, Setup
 from probe_server.verdict import outcome
 
 _PROGRESS_SECONDS = 1.0
@@ -33,30 +36,50 @@ _PR_SET_PDEATHSIG = 1
 _NO_MEMORY = ("can't allocate memory", "bad_alloc", "Unable to allocate", "ran out of memory")
 
 
-def main(descriptor: int, threads: int, memory: int, method: outcome.Method) -> None:
+def main(setup: Setup, descriptor: int, tray_descriptor: int | None = None) -> None:
     warnings.simplefilter("ignore")  # Operators' deprecation notices are meant for the job.
-    torch.set_num_threads(threads)
-    _confine(memory)
+    torch.set_num_threads(setup.threads)
+    heap.reuse_freed_memory(setup.memory)
+    _confine(setup.memory)
+    gc.freeze()  # Or every full collection walks all that torch has imported.
     channel = socket.socket(fileno=descriptor)
     channel.setblocking(True)
-    source = channel.makefile("rb")
+    shared = bytes(WITHDRAWN.size) if tray_descriptor is None else mmap.mmap(tray_descriptor, 0)
+    source, tray = channel.makefile("rb"), memoryview(shared)
     reported = time.monotonic()
 
     def report_progress() -> None:
         nonlocal reported
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
-            channel.sendall(b"\n")
+            channel.sendall(Mark.PROGRESS.line)
 
-    inquirer = Inquirer(method, report_progress)
+    inquirer = Inquirer(setup.method, report_progress)
+
+    def answer(number: int) -> bytes:
+        keeping, header, payload = _next_order(source, tray)
+        if number < WITHDRAWN.unpack_from(tray)[0]:
+            return Mark.WITHDRAWN.line
+        rows = _rows(header, payload, setup.memory, partial(inquirer.rows, keeping=keeping))
+        return b"%c%b\n" % (Mark.ROWS, outcome.dumps(rows))
+
     with contextlib.suppress(ConnectionError):
-        channel.sendall(b"\n")
-        while line := source.readline():
-            keeping, prefix = Keeping(**json.loads(line)), source.read(stream.PREFIX.size)
-            header, payload = (source.read(size) for size in stream.PREFIX.unpack(prefix))
-            rows = _answer(header, payload, memory, partial(inquirer.rows, keeping=keeping))
-            del payload
-            channel.sendall(outcome.dumps(rows) + b"\n")
+        channel.sendall(Mark.PROGRESS.line)
+        for number in count():
+            channel.sendall(answer(number))
+
+
+def _next_order(source: BufferedReader, tray: memoryview) -> tuple[Keeping, bytes, Buffer]:
+    if len(head := source.read(HEAD.size)) < HEAD.size:
+        raise ConnectionError
+    *sizes, size, place = HEAD.unpack(head)
+    keeping, header = map(source.read, sizes)
+    payload = tray[place : place + size]
+    if size and not place:  # NumPy asks for huge pages, and does not clear them.
+        payload = numpy.empty(size, numpy.uint8).data
+        if source.readinto(payload) < size:
+            raise ConnectionError
+    return Keeping(**json.loads(keeping)), header, payload
 
 
 def _confine(memory: int) -> None:
@@ -76,9 +99,9 @@ def _confine(memory: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (in_use + memory, ceiling))
 
 
-def _answer(
+def _rows(
     header: bytes,
-    payload: bytes,
+    payload: Buffer,
     memory: int,
     judge: Callable[[Call], list[outcome.Row]],
 ) -> list[outcome.Row]:
@@ -101,5 +124,4 @@ def _answer(
 
 
 if __name__ == "__main__":
-    descriptor, threads, memory = map(int, sys.argv[1:4])
-    main(descriptor, threads, memory, outcome.Method(**json.loads(sys.argv[4])))
+    main(Setup.loads(sys.argv[1]), *map(int, sys.argv[2:]))

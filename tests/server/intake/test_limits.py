@@ -3,26 +3,15 @@
 import asyncio
 import os
 import signal
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from probe_proto.call import Call, Tensor
-from probe_proto.stream import Reader
-from probe_server.intake import pool as pools
 from probe_server.intake.budget import Budget
-from probe_server.intake.limits import Limits
-from probe_server.intake.pool import Pool
-from probe_server.intake.turns import Turns
-from probe_server.verdict.outcome import Method
 from tests.processes import children, wait_for
 from tests.wire import Connection, channel, deliver, ending, framed, negation
-
-NOWHERE = {"folder": "/nonexistent", "stamp": ""}
 
 
 def test_a_few_bytes_cannot_ask_for_much_memory_or_time(serve, call):
@@ -99,41 +88,6 @@ def test_progress_is_a_streams_own_and_chunks_may_skip_only_what_was_taken(share
             connection.await_offset(5 * len(call))
 
 
-def test_a_worker_that_cannot_be_started_is_tried_again(monkeypatch, call):
-    python, said = sys.executable, []
-
-    def mend(line):
-        said.append(line)
-        monkeypatch.setattr(sys, "executable", python)
-
-    async def judge_after_a_kill():
-        pool = Pool(1, Method(), Limits(), mend)
-        before = set(children(os.getpid()))
-        tasks = await pool.start()
-        (worker,) = set(children(os.getpid())) - before
-        os.kill(worker, signal.SIGKILL)
-        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
-        monkeypatch.setattr(sys, "executable", "/bin/false")
-        try:
-            return await pool.judge("job", 0, next(Reader().feed(call)), NOWHERE, lambda: None)
-        finally:
-            tasks[0].cancel()
-            pool.close()
-
-    assert [row.status for row in asyncio.run(judge_after_a_kill())] == ["pass"]
-    assert len(said) == 1 and "could not start" in said[0]
-
-
-def test_jobs_take_turns_and_so_do_their_ranks():
-    async def order():
-        turns = Turns()
-        for name in ["a0"] * 3 + ["a1"] * 2 + ["b0"] * 3:
-            turns.put(*name, name)
-        return [await turns.get() for _ in range(8)]
-
-    assert asyncio.run(order()) == ["a0", "b0", "a1", "b0", "a0", "b0", "a1", "a0"]
-
-
 def test_memory_is_granted_in_order_and_a_sender_that_leaves_takes_none():
     async def scenario():
         budget = Budget(10)
@@ -151,21 +105,3 @@ def test_memory_is_granted_in_order_and_a_sender_that_leaves_takes_none():
         assert budget.held == 1
 
     asyncio.run(scenario())
-
-
-def test_a_worker_makes_progress_only_while_it_computes(monkeypatch):
-    monkeypatch.setattr(pools, "_PULSE_SECONDS", 0.1)
-
-    async def pulses(code):
-        heard = []
-        with subprocess.Popen([sys.executable, "-S", "-c", code], stdout=subprocess.PIPE) as child:
-            child.stdout.readline()
-            worker = SimpleNamespace(process=child)
-            work = asyncio.ensure_future(pools._Worker.report_work(worker, lambda: heard.append(1)))
-            await asyncio.sleep(1.5)
-            work.cancel()
-            child.kill()
-        return len(heard)
-
-    assert asyncio.run(pulses("print(flush=True)\nwhile True: pass")) > 0
-    assert asyncio.run(pulses("import time; print(flush=True); time.sleep(60)")) <= 1

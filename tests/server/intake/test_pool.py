@@ -1,0 +1,134 @@
+"""Calls on their way to the workers and back."""
+
+import asyncio
+import json
+import mmap
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from probe_proto.stream import Reader, Record
+from probe_server.intake.limits import Limits
+from probe_server.intake.orders import HEAD, Mark
+from probe_server.intake.pool import Pool
+from probe_server.intake.process import CpuMeter
+from probe_server.intake.seat import Seat, Task
+from probe_server.intake.turns import Turns
+from probe_server.verdict.outcome import Method
+from tests.processes import children, wait_for
+from tests.server.intake import mishaps
+from tests.wire import negation
+
+
+def judge(pool, data, folder="/nonexistent", **keeping):
+    keeping = json.dumps({"folder": str(folder), "stamp": "", **keeping}).encode()
+    return [pool.judge("job", 0, record, keeping, lambda: None) for record in Reader().feed(data)]
+
+
+def at_work(pool, scenario):
+    async def run():
+        try:
+            tasks = await pool.start()
+            result = await asyncio.wait_for(scenario(), 240)
+            assert not any(task.done() for task in tasks) and not pool.waiting
+            return result
+        finally:
+            pool.close()
+
+    return asyncio.run(run())
+
+
+async def statuses(verdicts):
+    return [rows[0].status.value for rows in await asyncio.gather(*verdicts)]
+
+
+def test_a_call_that_hangs_or_crashes_holds_up_no_other(monkeypatch, tmp_path, call):
+    monkeypatch.setenv("PYTHONPATH", mishaps.install(tmp_path))
+    pool, wrong = Pool(2, Method(), Limits(), print), negation(result=2.0)
+
+    async def scenario():
+        data = mishaps.record("wait", tmp_path) + wrong * 6
+        waiting, *others = judge(pool, data, tmp_path, error_data=True)
+        assert await statuses(others) == ["error"] * 6 and not waiting.done()
+        (tmp_path / "go").touch()
+        assert await statuses([waiting]) == ["pass"]
+        data = call * 3 + mishaps.record("crash", tmp_path) + (wrong + call) * 3
+        return await statuses(judge(pool, data))
+
+    assert at_work(pool, scenario) == ["pass"] * 3 + ["SKIP"] + ["error", "pass"] * 3
+    assert len(list(tmp_path.glob("ut_error_data/**/*.json"))) == 6  # None was replayed twice.
+    assert pool.failures == 1
+
+
+def test_a_worker_that_cannot_be_started_is_tried_again(monkeypatch, call):
+    python, said = sys.executable, []
+
+    def mend(line):
+        said.append(line)
+        monkeypatch.setattr(sys, "executable", python)
+
+    async def judge_after_a_kill():
+        (worker,) = set(children(os.getpid())) - before
+        os.kill(worker, signal.SIGKILL)
+        os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
+        monkeypatch.setattr(sys, "executable", "/bin/false")
+        return await statuses(judge(pool, call + negation(size=5 << 20)))  # Too large for the tray.
+
+    pool, before = Pool(1, Method(), Limits(), mend), set(children(os.getpid()))
+    assert at_work(pool, judge_after_a_kill) == ["pass"] * 2
+    assert len(said) == 1 and "could not start" in said[0]
+
+
+@given(st.lists(st.none() | st.integers(0, 700), max_size=60))
+def test_a_payload_stays_whole_until_its_call_is_answered(steps):
+    """A number gives a call of that size, and None answers the oldest."""
+
+    async def write(parts):
+        written.extend(b"".join(parts))
+
+    async def scenario():
+        for number, size in enumerate(steps):
+            if size is None and given_out:
+                assert seat.hear(Mark.ROWS) is given_out.popleft()[0]
+            elif size is not None:
+                payload = bytearray([number + 1]) * size
+                seat.give(task := Task(0, 0, Record(b"", payload, size, 0), b"", None, None))
+                await asyncio.sleep(0)
+                place = HEAD.unpack_from(written)[-1]
+                assert written[HEAD.size :] == (b"" if place else payload) and place % 64 == 0
+                given_out.append((task, place))
+                written.clear()
+            for task, place in given_out:
+                payload = task.record.payload
+                assert not place or tray[place : place + len(payload)] == payload
+
+    tray, written, given_out = mmap.mmap(-1, 1000), bytearray(), deque()
+    seat = Seat(SimpleNamespace(tray=tray, write=write))
+    asyncio.run(scenario())
+
+
+def test_jobs_take_turns_and_so_do_their_ranks():
+    turns = Turns()
+    for name in ["a0"] * 3 + ["a1"] * 2 + ["b0"] * 3:
+        turns.put(*name, name)
+    turns.put_back(*turns.take(), "again")
+    assert turns.peek() == "again"
+    assert [turns.take() for _ in range(8)] == ["again", "b0", "a1", "b0", "a0", "b0", "a1", "a0"]
+    assert turns.peek() is None
+
+
+def test_a_worker_makes_progress_only_while_it_computes():
+    with subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"]) as child:
+        try:
+            wait_for((meter := CpuMeter(child.pid)).has_moved)
+            child.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+            wait_for(lambda: not meter.has_moved())
+        finally:
+            child.kill()
