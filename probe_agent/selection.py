@@ -8,7 +8,7 @@ from probe_proto.call import Fate, Site
 
 # With dynamic shapes there is no end of signatures. Forgetting them only checks some again.
 _MAX_SIGNATURES = 100_000
-_MODULE_COUNTER = re.compile(r"^(Module\..*\.(?:forward|backward))\.\d+$")
+_MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
 class Scope:
@@ -75,5 +75,5 @@ class Selection:
         return not self._substrings or any(
             part in name
             for part in self._substrings
-            for name in (names if part.startswith("Module") else names[:1])
+            for name in (names if part.startswith(("Module", "Cell")) else names[:1])
         )

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 
 from probe_agent import notices
+from probe_agent.dump import overflow
+from probe_agent.dump.elements import Element
 from probe_agent.dump.folder import Folder, Stack
 from probe_agent.dump.settings import DumpSettings
 from probe_agent.identity import Rank
@@ -146,16 +148,30 @@ class Dumper:
             if self.settings.tracks_modules and self.settings.stacks and not self._finished:
                 self._opened().add_parent(name, parent)
 
-    def found_overflow(self, name: str, kind: str, where: str) -> None:
-        """Call this after writing the entry."""
+    def judge_overflow(
+        self, name: str, api: str, given: list[Element], results: list[Element]
+    ) -> str:
+        """Return `nan` or `inf` if the call made one. Any other call is counted."""
+        if any(e.get("unread", "overwritten") != "overwritten" for e in given + results):
+            self.count(Skip.UNREAD)
+            return ""
+        if not (kind := overflow.made(api, given, results)):
+            self.count(Skip.NO_OVERFLOW)
+            if any(e.get("nan") for e in results) and any(e.get("nan") for e in given):
+                self._found_orphan(name)
+        return kind
+
+    def found_overflow(self, name: str, context: Mapping[str, str]) -> None:
+        """Call this after writing the entry, with its `context`."""
+        where = " in ".join(filter(None, [context["source"], context["module"]]))
         with self._lock:
             self._overflows += 1
-            what = "a NaN" if kind == "nan" else "an infinity"
+            what = "a NaN" if context["overflow"] == "nan" else "an infinity"
             self.say(f"step {self.step}: {name} made {what}" + (f", at {where}" if where else ""))
             if self._overflows == self.settings.most_overflows:
                 self.finish()
 
-    def found_orphan(self, name: str) -> None:
+    def _found_orphan(self, name: str) -> None:
         """Note a call that was given a NaN."""
         if not self._overflows:
             self.say_once(

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from probe_agent.dump import overflow
 from probe_agent.dump.dumper import Skip
 from probe_agent.dump.elements import Element, elements_in
 from probe_agent.pytorch import statistics
@@ -75,21 +74,12 @@ class OverflowEntries(Entries):
         return replace(call.record, seen=weak)
 
     def _judge(self, record: Record, api: str, given: list[Element]) -> str:
-        results = _elements(record, "output")
-        if any(e.get("unread", "overwritten") != "overwritten" for e in given + results):
-            self.dumper.count(Skip.UNREAD)
-            return ""
-        if not (kind := overflow.made(api, given, results)):
-            self.dumper.count(Skip.NO_OVERFLOW)
-            if any(e.get("nan") for e in results) and any(e.get("nan") for e in given):
-                self.dumper.found_orphan(record.names[0])
-        return kind
+        return self.dumper.judge_overflow(record.names[0], api, given, _elements(record, "output"))
 
     def _report(self, record: Record, kind: str) -> None:
         record.context["overflow"] = kind
         self._write_with_tensors(record)
-        where = " in ".join(filter(None, [record.context["source"], record.context["module"]]))
-        self.dumper.found_overflow(record.names[0], kind, where)
+        self.dumper.found_overflow(record.names[0], record.context)
 
     def _write_with_tensors(self, record: Record) -> None:
         """A tensor that is gone, or has changed since, keeps its statistics and gets no file."""

@@ -7,12 +7,12 @@ from functools import cache
 import torch
 
 from probe_agent.dump.elements import Element
+from probe_agent.dump.figures import NOTHING, not_finite
 from probe_agent.pytorch.gradients import copy_to_host
 from probe_proto.call import memory_order
 from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import to_torch
 
-NOTHING = {"Max": None, "Min": None, "Mean": None, "Norm": None}
 # A piece stays in the CPU's cache for all its passes, and its float32 sums stay short.
 _PIECE = 1 << 17
 _NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -112,7 +112,7 @@ def _masked(tensor: torch.Tensor, count: int) -> Element | None:
         low, high = min(low, flipped.amin().item()), max(high, most)
         # Faster than counting a comparison's bools, and exact for a piece's length.
         hidden += int(flipped.mul_(0).nan_to_num_(nan=1).sum().item())
-    return _not_finite(low, high, {"neginf": hidden}) if hidden else None
+    return not_finite(low, high, {"neginf": hidden}) if hidden else None
 
 
 def _if_in_range(low: float, high: float, mean: float, norm: float) -> Element | None:
@@ -140,18 +140,4 @@ def _in_float64(tensor: torch.Tensor, count: int) -> Element:
             norm = math.hypot(norm, math.sqrt(torch.dot(piece, piece).item()) * scale)
     if not any(counts.values()):
         return {"Max": high, "Min": low, "Mean": mean, "Norm": norm}
-    return _not_finite(low, high, {kind: number for kind, number in counts.items() if number})
-
-
-def _not_finite(low: float, high: float, counts: dict[str, int]) -> Element:
-    """`low` and `high` are the finite extremes, the wrong way round if there are none."""
-    values = {"nan": math.nan, "posinf": math.inf, "neginf": -math.inf}
-    finite = [low, high] if low <= high else []
-    present = [values[kind] for kind in counts]
-    if "nan" in counts:
-        found = dict.fromkeys(NOTHING, math.nan)
-    else:
-        extremes = present + finite
-        found = {"Max": max(extremes), "Min": min(extremes), "Mean": sum(present), "Norm": math.inf}
-    least, most = finite or (None, None)
-    return {**found, "Max_except_inf_nan": most, "Min_except_inf_nan": least, **counts}
+    return not_finite(low, high, {kind: number for kind, number in counts.items() if number})

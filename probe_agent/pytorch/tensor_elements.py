@@ -10,6 +10,7 @@ import torch
 
 from probe_agent.dump.dumper import Dumper
 from probe_agent.dump.elements import Element
+from probe_agent.dump.figures import NOTHING
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import devices, statistics
 from probe_proto.torch_values import PLAIN_TYPES, to_symbol
@@ -32,7 +33,7 @@ class TensorElements:
             "type": "torch.Tensor",
             "dtype": _text(tensor.dtype),
             "shape": [] if tensor.is_nested or isinstance(tensor, _LAZY) else list(tensor.shape),
-            **statistics.NOTHING,
+            **NOTHING,
             "requires_grad": requires_grad,
             "device": "cpu" if tensor.is_cpu else str(tensor.device),
         }

@@ -1,0 +1,195 @@
+"""Runs the online check in a MindSpore process. Each API call goes as a whole."""
+
+import numbers
+import re
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import mindspore
+import numpy
+
+from probe_agent.board import Heard
+from probe_agent.checker import Checker
+from probe_agent.interruptions import on_the_jobs_behalf
+from probe_agent.mindspore import cells, gradients, runtime, values
+from probe_agent.mindspore.hooks import ApiCall, Leave
+from probe_agent.mindspore.observer import TaskObserver
+from probe_agent.mindspore.values import Unreadable
+from probe_agent.settings import Settings
+from probe_proto.call import MINDSPORE, Call, Fate, Site, Symbol, Tensor, Value, leaves, map_leaves
+
+# Forward's inputs wait in the job's memory for backward.
+_MOST_HELD_BYTES = 2 << 30
+_SMALL_INTEGER = 16
+# Their backward is replayed from what forward returned: a mask, or the softmax's sums.
+_NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
+
+
+class Capture(TaskObserver[Checker]):
+    def __init__(self, settings: Settings, launched: bool = False, manual: bool = False) -> None:
+        checker = Checker(settings, f"{MINDSPORE} {mindspore.__version__}", runtime.find_rank)
+        self._counters: Counter[str] = Counter()
+        self._held = 0
+        super().__init__(checker, launched, manual)
+
+    @property
+    def heard(self) -> Heard:
+        return self._task.board.read() if self._task.board else Heard()
+
+    def _begin_api(self, call: ApiCall) -> Leave | None:
+        label = call.label
+        self._counters[label] += 1
+        api = f"{label}.{self._counters[label] - 1}"
+        site = Site(self._task.step, api, False, self._cells.module, cells.source())
+        if not self._task.decide(site, self._cells.names, partial(_signature, call)):
+            return None
+        record = Call(call.api.name, site, framework=MINDSPORE)
+        try:
+            if call.api.kind.collective:
+                raise Unreadable("a collective cannot be replayed from one rank's data")
+            runtime.wait()
+            copies = _Copies()
+            kwargs = {key: copies.of(value) for key, value in call.keywords.items()}
+            taken = replace(record, args=copies.of(tuple(call.args)), kwargs=kwargs)
+        except Unreadable as reason:
+            return partial(self._send_unread, record, str(reason))
+        inputs = values.tensors_in([*call.args, *call.keywords.values()])
+        ends = gradients.Ends(inputs) if runtime.records_gradients() else None
+        return partial(self._end_api, taken, inputs, call.api.kind.in_place, ends)
+
+    def _end_api(
+        self,
+        taken: Call,
+        inputs: list[Any],
+        in_place: bool,
+        ends: gradients.Ends | None,
+        returned: list[Any],
+    ) -> None:
+        if not returned:
+            return
+        runtime.wait()
+        copies, result, writes = _Copies(), returned[0], {}
+        try:
+            for at, (live, before) in enumerate(zip(inputs, taken.inputs, strict=True)):
+                after = copies.of(live)
+                if after.data != before.data or (in_place and not at and result is live):
+                    writes[at] = after
+            forward = replace(taken, result=copies.of(result), writes=writes)
+        except Unreadable as reason:
+            return self._send_unread(taken, str(reason), returned)
+        self._task.send(forward)
+        if ends is not None:
+            outputs = inputs[:1] if result is None else values.tensors_in(result)
+            kept = forward.result if _NEEDS_OUTPUTS.search(taken.operator) else None
+            self._watch_backward(replace(taken, outputs=kept), ends, outputs)
+
+    def _watch_backward(self, taken: Call, ends: gradients.Ends, outputs: list[Any]) -> None:
+        """MindSpore has no kernels to send in its place, so one that is left out gets a row."""
+        taken = replace(taken, site=replace(taken.site, backward=True))
+        held = leaves([taken.inputs, taken.outputs])
+        size = sum(len(tensor.data) for tensor in held if isinstance(tensor, Tensor))
+        if self._held + size > _MOST_HELD_BYTES:
+            taken, size = _unread(taken, "too many inputs were waiting for their backward"), 0
+        backward = _Backward(self._task, taken)
+        try:
+            if ends.watch(outputs, True, self._passes, backward):
+                self._held += size
+                backward.release = weakref.finalize(backward, self._release, size)
+        except gradients.NotSeparable as reason:
+            self._task.send(_unread(taken, str(reason)))
+
+    def _release(self, size: int) -> None:
+        self._held -= size
+
+    def _send_unread(self, call: Call, reason: str, returned: list[Any]) -> None:
+        self._task.send(_unread(call, reason))
+
+    def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
+        self._task.count(Fate.COMPILED)
+
+    def _count_not_computing(self) -> None:
+        self._task.count(Fate.NOT_COMPUTING)
+
+    def _end_step(self) -> None:
+        super()._end_step()
+        self._counters.clear()
+
+
+class _Backward:
+    """Implements `gradients.Receiver`. It was chosen with its forward."""
+
+    def __init__(self, checker: Checker, call: Call) -> None:
+        self.release: Any = None
+        self._checker = checker
+        self._call: Call | None = call
+
+    def begin(self) -> bool:
+        return True
+
+    def repeat(self) -> None:
+        self._checker.count(Fate.REPEAT)
+
+    def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
+        call, self._call = self._call, None
+        assert call is not None
+        self.release()
+        call = replace(call, site=replace(call.site, step=self._checker.step))
+        if not call.unreadable:
+            call = replace(call, incoming=list(incoming), result=[list(p) for p in outgoing])
+        self._checker.send(call)
+
+
+class _Copies:
+    """A call's values for the wire. A tensor that is passed twice is one tensor there too."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, Tensor] = {}
+
+    def of(self, value: object) -> Any:
+        """Raises Unreadable."""
+        return map_leaves(self._leaf, value)
+
+    def _leaf(self, value: Any) -> Value:
+        if values.is_tensor(value):
+            if id(value) not in self._tensors:
+                self._tensors[id(value)] = values.read(value, storage=len(self._tensors))
+            return self._tensors[id(value)]
+        if isinstance(value, numpy.generic):
+            value = value.item()
+        if value is None or isinstance(value, bool | int | float | complex | str):
+            return value
+        if values.is_dtype(value):
+            return Symbol("dtype", str(value).lower())
+        if value is Ellipsis:
+            return Symbol("ellipsis", "")
+        if isinstance(value, slice):
+            bounds = (value.start, value.stop, value.step)
+            if all(bound is None or isinstance(bound, numbers.Integral) for bound in bounds):
+                return Symbol("slice", ":".join("" if b is None else str(int(b)) for b in bounds))
+        raise Unreadable(f"a value of type {type(value).__name__} cannot be sent")
+
+
+def _unread(call: Call, reason: str) -> Call:
+    return Call(call.operator, call.site, unreadable=reason[:500], framework=MINDSPORE)
+
+
+def _signature(call: ApiCall) -> Hashable:
+    """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel."""
+    parts: list[Hashable] = [call.api.name, differentiated := runtime.records_gradients()]
+
+    def collect() -> None:
+        for value in leaves([call.args, list(call.keywords.values())]):
+            if values.is_tensor(value):
+                layout = str(value.dtype), value.shape, value.is_contiguous()
+                parts.append((layout, differentiated and values.requires_grad(value)))
+            elif isinstance(value, bool | str | None) or values.is_dtype(value):
+                parts.append(str(value))
+            elif isinstance(value, int):  # As text, because -1 and -2 have the same hash.
+                parts.append(str(value) if abs(value) <= _SMALL_INTEGER else "large")
+
+    on_the_jobs_behalf(collect)  # Asking for a shape waits for the operator that makes it.
+    return tuple(parts)

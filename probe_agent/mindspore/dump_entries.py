@@ -1,0 +1,241 @@
+"""Turns each call of an API, a Cell or a jitted function into its forward and backward entries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from probe_agent.dump import stacks
+from probe_agent.dump.dumper import Dumper, Skip
+from probe_agent.dump.elements import Describer, Element, elements_in
+from probe_agent.dump.folder import Stack
+from probe_agent.dump.kinds import Kind
+from probe_agent.dump.names import Names
+from probe_agent.mindspore import catalog, cells, gradients, runtime, tensor_elements, values
+from probe_agent.mindspore.hooks import Leave
+from probe_proto.call import Tensor
+
+
+@dataclass
+class Record:
+    """An entry in the making."""
+
+    names: tuple[str, ...]
+    context: dict[str, Any]
+    stack: Stack = ()
+    entry: dict[str, Any] = field(default_factory=dict)
+    # Under `overflow_check`, tensors wait on the host until the call is known to be wanted.
+    files: list[tuple[Element, str, Tensor]] = field(default_factory=list)
+    written: bool = False
+
+
+@dataclass
+class Subject:
+    """A call that is about to run."""
+
+    names: Names
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    module: str
+    kind: Kind | None = None  # Only an API has one.
+    cell: Any = None
+
+
+class Entries:
+    def __init__(self, dumper: Dumper, passes: gradients.Passes) -> None:
+        self.dumper = dumper
+        self.parts = dumper.settings.parts
+        self._passes = passes
+        self._hunts = dumper.settings.task == "overflow_check"
+
+    def begin(self, call: Subject) -> Leave | None:
+        dumper, settings = self.dumper, self.dumper.settings
+        chosen = dumper.chooses(call.names.forward, "forward")
+        follows = (
+            "backward" in self.parts
+            and runtime.records_gradients()
+            and (bool(settings.scope) or dumper.lists(call.names.backward))
+        )
+        if not (chosen or follows):
+            return None
+        runtime.wait()
+        record = Record(call.names.forward, {"module": call.module, "source": cells.source()})
+        inputs = values.tensors_in([*call.args, *call.kwargs.values()])
+        if chosen:
+            record.stack = stacks.current() if settings.stacks else ()
+            if self._passes:
+                record.entry["is_recompute"] = True
+        if self._hunts or (chosen and "input" in self.parts):
+            self._describe_inputs(call, record, inputs)
+        return partial(self._end, call, record, chosen, gradients.Ends(inputs) if follows else None)
+
+    def copied(self, record: Record, tensor: Tensor, path: str) -> Element:
+        element = tensor_elements.describe(tensor, self.dumper.settings.checksums)
+        if self.dumper.settings.task != "statistics":
+            record.files.append((element, f"{record.names[0]}.{path}", tensor))
+            if not self._hunts:
+                self._save(record)
+        return element
+
+    def live(self, record: Record, tensor: Any, path: str, unread: str = "") -> Element:
+        try:
+            if not unread:
+                return self.copied(record, values.read(tensor), path)
+        except values.Unreadable as reason:
+            unread = str(reason)
+        return tensor_elements.describe_unread(tensor, unread)
+
+    def end_backward(self, forward: Record, backward: Record) -> None:
+        if self._hunts:
+            given = _elements(forward, "input_args", "input_kwargs", "output")
+            self._judge(backward, "", given + _elements(backward, "input"), forward)
+        else:
+            self._write(backward)
+
+    def _end(
+        self,
+        call: Subject,
+        record: Record,
+        chosen: bool,
+        ends: gradients.Ends | None,
+        returned: list[Any],
+    ) -> None:
+        results = _results(call, returned[0]) if returned else []
+        if returned:
+            runtime.wait()
+        if chosen:
+            self._end_forward(call, record, results if returned else None)
+        if ends is not None and returned:
+            if not self._hunts:
+                record = Record(record.names, record.context)
+            backward = _Backward(self, record, call.names.backward, call.kind is None)
+            try:
+                ends.watch(values.tensors_in(results), bool(call.kind), self._passes, backward)
+            except gradients.NotSeparable:
+                self.dumper.count(Skip.BACKWARD_NOT_SEPARABLE)
+
+    def _end_forward(self, call: Subject, record: Record, results: Sequence[Any] | None) -> None:
+        collective = call.kind is not None and call.kind.collective
+        if results is None:
+            record.context["raised"] = True
+        elif "output" in self.parts:
+            unread = "in flight" if collective and call.kwargs.get("async_op") else ""
+            record.entry["output"] = self._describer(record, unread).items(results, "output")
+        if call.cell is not None and results is not None and "input" in self.parts:
+            weights = own_parameters(call.cell)
+            if weights:
+                record.entry["parameters"] = self._describer(record).members(weights, "parameters")
+        if not self._hunts:
+            self._write(record)
+        elif collective:  # It brings in what other ranks made.
+            self.dumper.count(Skip.UNREAD)
+        else:
+            api = catalog.plain_name(record.names[0].split(".")[-3])
+            self._judge(record, api, _elements(record, "input_args", "input_kwargs"), None)
+
+    def _describer(self, record: Record, unread: str = "") -> Describer:
+        def special(value: object, path: str) -> Element | None:
+            if values.is_tensor(value):
+                return self.live(record, value, path, unread)
+            return tensor_elements.describe_constant(value)
+
+        return Describer(special)
+
+    def _describe_inputs(self, call: Subject, record: Record, inputs: Sequence[Any]) -> None:
+        places, count = [id(tensor) for tensor in inputs], 0
+        overwrites = call.kind is not None and call.kind.overwrites
+
+        def special(value: object, path: str) -> Element | None:
+            nonlocal count
+            if not values.is_tensor(value):
+                return tensor_elements.describe_constant(value)
+            garbage = overwrites and path == "input.0"
+            element = self.live(record, value, path, "overwritten" if garbage else "")
+            if id(value) in places[:count]:
+                element["same_as"] = places.index(id(value))
+            count += 1
+            return element
+
+        describer = Describer(special)
+        record.entry["input_args"] = describer.items(call.args, "input")
+        record.entry["input_kwargs"] = describer.members(call.kwargs, "kwargs")
+        record.context["tuples"] = describer.tuples
+
+    def _judge(self, record: Record, api: str, given: list[Element], first: Record | None) -> None:
+        """`first` is the forward of a backward, which is replayed from it."""
+        if kind := self.dumper.judge_overflow(
+            record.names[0], api, given, _elements(record, "output")
+        ):
+            if first is not None and not first.written:
+                self._write(first)
+            record.context["overflow"] = kind
+            self._write(record)
+            self.dumper.found_overflow(record.names[0], record.context)
+
+    def _save(self, record: Record) -> None:
+        while record.files:
+            element, stem, tensor = record.files.pop()
+            element["data_name"] = self.dumper.save(stem, ".npy", tensor_elements.as_file(tensor))
+
+    def _write(self, record: Record) -> None:
+        self._save(record)
+        context = {key: value for key, value in record.context.items() if value}
+        name, parent = record.names[0], record.names[1] if record.names[1:] else None
+        self.dumper.write(name, {**record.entry, "context": context}, parent, record.stack)
+        record.written = True
+
+
+class _Backward:
+    """Implements `gradients.Receiver`."""
+
+    def __init__(
+        self, entries: Entries, forward: Record, names: tuple[str, ...], trims: bool
+    ) -> None:
+        self._entries = entries
+        self._step = entries.dumper.step
+        self._forward = forward
+        self._names = names
+        self._trims = trims
+
+    def begin(self) -> bool:
+        dumper = self._entries.dumper
+        if dumper.step != self._step:  # Its name belongs to another call by now.
+            dumper.count(Skip.BACKWARD_OF_EARLIER_STEP)
+            return False
+        return dumper.chooses(self._names, "backward")
+
+    def repeat(self) -> None:
+        self._entries.dumper.count(Skip.BACKWARD_REPEATED)
+
+    def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
+        entries, forward = self._entries, self._forward
+        record = Record(self._names, {key: forward.context[key] for key in ("module", "source")})
+        sums = [values.total(parts) if parts else None for parts in outgoing]
+        while self._trims and sums and sums[-1] is None:
+            sums.pop()
+        for key, side in (("input", incoming), ("output", sums)):
+            if key in entries.parts:
+                record.entry[key] = [
+                    gradient and entries.copied(record, gradient, f"{key}.{at}")
+                    for at, gradient in enumerate(side)
+                ]
+        entries.end_backward(forward, record)
+        forward.files.clear()
+
+
+def own_parameters(cell: Any) -> dict[str, Any]:
+    return {name: weight for name, weight in cell._params.items() if weight is not None}
+
+
+def _results(call: Subject, result: Any) -> Sequence[Any]:
+    if call.kind and call.kind.collective and not values.tensors_in(result):
+        return call.args
+    if result is None and call.kind and call.kind.in_place and call.args:
+        result = call.args[0]
+    return result if isinstance(result, list | tuple) else [result]
+
+
+def _elements(record: Record, *keys: str) -> list[Element]:
+    return list(elements_in([record.entry.get(key) for key in keys]))

@@ -1,0 +1,64 @@
+"""MindSpore's state, and the inner modules that its releases keep in different places."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import mindspore
+from mindspore.communication import management
+
+from probe_agent import identity
+from probe_agent.interruptions import on_the_jobs_behalf
+
+
+def _module(name: str, older_name: str) -> Any:
+    return sys.modules.get(f"mindspore.{name}") or importlib.import_module(
+        f"mindspore.{older_name}"
+    )
+
+
+graphs = _module("graph.api", "common.api")
+bytecode = _module("graph._utils.pijit_context", "common._pijit_context")
+executor = graphs._pynative_executor
+# It returns something while `jit(capture_mode="trace")` records, when tensors may have no values.
+tracer = graphs.jit_context
+
+
+def wait() -> None:
+    """Operators run in the background. One that fails does so here, and the error is the job's."""
+    on_the_jobs_behalf(executor.sync)
+
+
+def records_gradients() -> bool:
+    return bool(executor.requires_grad())
+
+
+def find_rank() -> identity.Rank:
+    if management.GlobalComm.INITED and not is_scheduler():
+        return identity.Rank(management.get_rank(), certain=True)
+    return identity.rank_from_environment()
+
+
+def is_scheduler() -> bool:
+    """`msrun` starts the job's script once more, in a process that only introduces the ranks."""
+    return os.environ.get("MS_ROLE") == "MS_SCHED"
+
+
+def device_target() -> str:
+    return str(mindspore.get_context("device_target"))
+
+
+def in_graph_mode() -> bool:
+    return bool(mindspore.get_context("mode") == mindspore.GRAPH_MODE)
+
+
+def runs_whole_graphs() -> bool:
+    """Whether graphs go to the device as a whole, and not kernel by kernel."""
+    level = mindspore.context.get_jit_config().get("jit_level") or mindspore.get_context(
+        "jit_level"
+    )
+    if not level and device_target() == "Ascend":
+        chip = mindspore._c_expression.MSContext.get_instance().get_ascend_soc_version()
+        level = "O2" if chip == "ascend910" else "O0"
+    return in_graph_mode() and level == "O2"

@@ -1,0 +1,24 @@
+"""Begins the task that config.json names."""
+
+from typing import Any
+
+from probe_agent import notices, settings
+from probe_agent.dump import settings as dump_settings
+from probe_agent.dump import tasks
+from probe_agent.mindspore.capture import Capture
+from probe_agent.mindspore.dump_capture import DumpCapture
+from probe_agent.mindspore.observer import TaskObserver
+from probe_proto import config
+
+
+def begin(file: config.Section, launched: bool) -> TaskObserver[Any]:
+    """Under the launcher, the task starts and counts by itself."""
+    manual = not launched
+    if file.flag("enable_dataloader") and not launched:
+        notices.say(f"{file.where('enable_dataloader')} is for PyTorch; steps end at each update")
+        manual = False
+    if tasks.is_online(file):
+        return Capture(settings.resolve({"config": file}), launched, manual)
+    if not launched:  # The launcher has spoken for all its processes.
+        tasks.remark_on_dump(file)
+    return DumpCapture(dump_settings.read(file), launched, manual)
