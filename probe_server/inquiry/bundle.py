@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -103,10 +103,8 @@ def _item_size(record: Tensor) -> int:
 
 def _check(call: Call, fault: Fault, number: Any) -> dict[str, Any]:
     actual, expected, record = fault.output.actual, fault.expected, fault.output.record
-    if call.incoming is not None:  # Its outputs are the gradients of the inputs that got one.
-        pairs = zip(call.inputs, cast(list[Any], call.result), strict=True)
-        numbers = list(dict.fromkeys(number(source) for source, parts in pairs if parts))
-        place, position = "gradient", numbers[fault.position or 0]
+    if call.incoming is not None:
+        place, position = "gradient", number(record)
     elif fault.output.before is not None:
         place, position = "input", number(record)
     else:

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from probe_proto.call import Call, Tensor, leaves
+from probe_proto.call import MINDSPORE, Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
-from probe_server.inquiry import bundle
+from probe_server.inquiry import bundle, mindspore_bundle
 from probe_server.inquiry.bundle import NotKept
 from probe_server.replay import templates
 from probe_server.replay.rule import NotJudged
@@ -25,7 +25,12 @@ from probe_server.verdict.outcome import Row
 # For each job. The results themselves come first, so this much of the disk stays free.
 REPRODUCER_BYTES = 2 << 30
 DISK_RESERVE_BYTES = 1 << 30
-_KIT = ("reproduce.py", "shrink.py")
+_SCRIPT = "reproduce.py"
+# For each framework, the files of a reproducer and their originals.
+_KITS = {
+    "": {_SCRIPT: _SCRIPT, "shrink.py": "shrink.py"},
+    MINDSPORE: {_SCRIPT: "reproduce_mindspore.py"},
+}
 
 
 @dataclass(frozen=True)
@@ -38,20 +43,23 @@ class Keeping:
     def reproducer_for(self, call: Call, row: Row) -> Path:
         """An operator has one for its warnings and one for its errors."""
         name = f"{_file_name(call.operator)}.{row.status.value}"
-        return Path(f"reproducers_{self.stamp}", name, _KIT[0])
+        return Path(f"reproducers_{self.stamp}", name, _SCRIPT)
 
     def write_reproducer(self, call: Call, row: Row, fault: Fault | None) -> None:
         target = Path(self.folder, self.reproducer_for(call, row)).parent
         size = sum(len(t.data) for t in leaves([call.inputs, call.incoming]) if t is not None)
-        used = sum(file.stat().st_size for file in target.parent.glob("[!.]*/call.pt"))
+        used = sum(file.stat().st_size for file in target.parent.glob("[!.]*/call.*"))
         if used + size > REPRODUCER_BYTES:
             raise NotKept(f"it would take this job's reproducers over {REPRODUCER_BYTES >> 30} GiB")
         with self._room(target.parent, size):
             draft = Path(tempfile.mkdtemp(prefix=".", dir=target.parent))
             try:
-                torch.save(bundle.pack(call, fault, row.message), draft / "call.pt")
-                for name in _KIT:
-                    shutil.copyfile(Path(__file__).with_name("kit") / name, draft / name)
+                if call.framework == MINDSPORE:
+                    mindspore_bundle.save(call, fault, row.message, draft / "call.npz")
+                else:
+                    torch.save(bundle.pack(call, fault, row.message), draft / "call.pt")
+                for name, source in _KITS[call.framework].items():
+                    shutil.copyfile(Path(__file__).with_name("kit") / source, draft / name)
                 for file in draft.iterdir():
                     file.chmod(0o600)
                 with suppress(OSError):  # Another worker was quicker.

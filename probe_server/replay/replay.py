@@ -19,7 +19,7 @@ _CANNOT_RUN = (NotJudged, RuntimeError, TypeError, ValueError, IndexError, Asser
 class Output:
     actual: torch.Tensor | None
     before: torch.Tensor | None = None  # What a written argument held.
-    record: Tensor | None = None  # The call's result or argument that it is.
+    record: Tensor | None = None  # The result or argument that it is, or is the gradient of.
 
 
 @dataclass(frozen=True)

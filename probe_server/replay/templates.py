@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from probe_proto.call import Call
-from probe_server.replay import api, aten, foreign, npu, plugins
+from probe_proto.call import MINDSPORE, Call
+from probe_server.replay import api, aten, foreign, mindspore, npu, plugins
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import NotJudged
 
@@ -17,6 +17,10 @@ def replays(call: Call) -> Iterator[Replay]:
     """Yield the parts of `call` that can be judged apart. Raises NotJudged."""
     if call.unreadable:
         raise NotJudged(call.unreadable)
+    if call.framework == MINDSPORE:
+        return mindspore.replays(call)
+    if call.framework:
+        raise NotJudged("the server does not know the job's framework")
     family = call.operator.partition(".")[0]
     reference = None if family in api.FAMILIES else npu.find(call)
     if reference is None and family in TEMPLATES:

@@ -68,6 +68,7 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
     def among_equals(arguments: Arguments, gradients: list[Any]) -> list[Any]:
         return list(map(_shared_among_equals, sources(arguments).values(), gradients))
 
+    records = {_identity(source): source for source in call.inputs}
     totals = map(_total, parts.values(), sources(arguments).values())
     return Replay(
         name=call.operator.rpartition(".")[2],
@@ -78,7 +79,9 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         ),
         kernel=differentiate,
         arguments=arguments,
-        outputs=[Output(total) for total in totals],
+        outputs=[
+            Output(total, None, records[key]) for key, total in zip(parts, totals, strict=True)
+        ],
         working_dtype=forward.autocast_dtype(call) or formats.coarsest(arguments.tensors()),
         precision=call.precision,
         dtypes="unknown",  # Autograd casts each gradient itself.

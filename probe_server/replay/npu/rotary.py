@@ -10,7 +10,7 @@ from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
 
 
-def _turned(x: Tensor, mode: str) -> Tensor:
+def turned(x: Tensor, mode: str) -> Tensor:
     """Turn each pair of features by a quarter of a circle. The mode says which are pairs."""
     if mode == "half":
         first, second = x.chunk(2, -1)
@@ -21,15 +21,15 @@ def _turned(x: Tensor, mode: str) -> Tensor:
 
 
 def _forward(a: Arguments) -> Any:
-    turned = _turned(a.self, a.rotary_mode) if a.rotate is None else a.self @ a.rotate
-    return a.self * a.r1 + turned * a.r2
+    rotated = turned(a.self, a.rotary_mode) if a.rotate is None else a.self @ a.rotate
+    return a.self * a.r1 + rotated * a.r2
 
 
 def _backward(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        a.grad * a.r1 - _turned(a.grad * a.r2, a.rotary_mode),
+        a.grad * a.r1 - turned(a.grad * a.r2, a.rotary_mode),
         (a.grad * a.self).sum_to_size(a.r1.shape),
-        (a.grad * _turned(a.self, a.rotary_mode)).sum_to_size(a.r2.shape),
+        (a.grad * turned(a.self, a.rotary_mode)).sum_to_size(a.r2.shape),
     )
 
 

@@ -31,7 +31,7 @@ def _integers(low: int, high: int, shape: tuple[int, ...]) -> Law:
     return Law(lambda x: ((x.floor() - low + 1) / float(high - low)).clamp(0, 1), shape, whole=True)
 
 
-def _coin(chance: Any, shape: tuple[int, ...]) -> Law:
+def coin(chance: Any, shape: tuple[int, ...]) -> Law:
     return Law(lambda x: torch.where(x >= 1, 1.0, (x >= 0) * (1.0 - chance)), shape, whole=True)
 
 
@@ -101,7 +101,7 @@ def _dropout(a: Arguments) -> list[Any]:
         return [a.input, None]
     if mask.dtype != torch.bool or tuple(mask.shape) != shape:
         raise NotJudged("its dropout mask is packed in a way that is not known")
-    return [a.input * mask * (0.0 if a.p == 1 else 1 / (1 - a.p)), _coin(1 - a.p, shape)]
+    return [a.input * mask * (0.0 if a.p == 1 else 1 / (1 - a.p)), coin(1 - a.p, shape)]
 
 
 def _unmasked_dropout(a: Arguments) -> Any:
@@ -145,7 +145,7 @@ RULES = [
         _drawn(lambda a: _integers(a.get("low", 0), int(a.high), _shape(a))),
     ),
     ("random", Rule(prepare=_with_limit, reference=_random)),
-    ("bernoulli", _drawn(lambda a: _coin(a.get("p", a.self), _shape(a)))),
+    ("bernoulli", _drawn(lambda a: coin(a.get("p", a.self), _shape(a)))),
     ("exponential", _continuous(lambda a, x: -(-a.lambd * x.clamp(min=0)).expm1())),
     (
         "cauchy",

@@ -1,0 +1,96 @@
+"""Hands a meaning to the replay of whole APIs, allowing for the ways in which MindSpore differs."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from probe_proto.call import Call, Tensor, leaves
+from probe_proto.torch_values import to_torch
+from probe_server.replay import formats
+from probe_server.replay.api import backward, forward
+from probe_server.replay.mindspore.meaning import Compute, Meaning
+from probe_server.replay.operands import Operand
+from probe_server.replay.replay import Replay
+from probe_server.replay.rule import NotJudged
+from probe_server.replay.schemas import Arguments
+
+_HALVES = ("bfloat16", "float16")
+
+
+def replay(call: Call, meaning: Meaning, given: Arguments) -> Replay:
+    """An output's dtype is not judged: it follows MindSpore's own promotion, and its `amp`."""
+    direction = _backward if call.site.backward else _forward
+    return replace(direction(_under_amp(call, given), meaning, given), dtypes="unknown")
+
+
+def _under_amp(call: Call, given: Arguments) -> Call:
+    """`amp` and `to_float` round an operator's inputs inside the call. Its result shows that."""
+    shown = leaves(call.incoming if call.site.backward else call.result)
+    dtype = next((tensor.dtype for tensor in shown if isinstance(tensor, Tensor)), "")
+    wider = any(tensor.dtype == "float32" and tensor.shape for tensor in call.inputs)
+    if dtype in _HALVES and wider and given.get("dtype") is None:
+        return replace(call, precision={"autocast": dtype, **call.precision})
+    return call
+
+
+def _forward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
+    first = next(iter(given))
+    # Where nothing was written, as by `+=` in older releases, the result is all there is to judge.
+    writes = (meaning.in_place or given.get("inplace")) and getattr(given[first], "after", None)
+    observed = list(leaves(call.result))
+
+    def run(a: Arguments) -> Any:
+        result = meaning.compute(a)
+        for expected, actual in zip(leaves(result), observed, strict=False):
+            _require_same_kind(expected, actual)
+        return a[first].copy_(result) if writes else result
+
+    return forward.replay(call, run, given)
+
+
+def _require_same_kind(expected: Any, actual: Any) -> None:
+    if isinstance(expected, torch.Tensor) and isinstance(actual, Tensor):
+        inexact = "float" in actual.dtype or "complex" in actual.dtype
+        kinds = formats.is_inexact(expected.dtype), expected.dtype == torch.bool
+        if kinds != (inexact, actual.dtype == "bool"):
+            raise NotJudged("the template does not cover MindSpore's promotion of these dtypes")
+
+
+def _backward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
+    call = without_idle_gradients(call, [given[key] for key in meaning.constants])
+    found = backward.replay(call, meaning.compute, given)
+    if meaning.corners is None:
+        return found
+    return replace(found, rule=replace(found.rule, invariant=_off_corners(meaning.corners)))
+
+
+def without_idle_gradients(call: Call, constants: list[Any]) -> Call:
+    """MindSpore passes zeros where PyTorch passes nothing: for labels, and for unused outputs."""
+    fixed = [operand.before for operand in leaves(constants) if isinstance(operand, Operand)]
+    result = call.result
+    if isinstance(result, list) and len(result) == len(call.inputs):
+        result = [
+            gradient if _is_inexact(source) and all(source is not t for t in fixed) else None
+            for source, gradient in zip(call.inputs, result, strict=True)
+        ]
+    incoming = [gradient if _is_inexact(gradient) else None for gradient in leaves(call.incoming)]
+    used = [g if g is not None and to_torch(g).any() else None for g in incoming]
+    return replace(call, result=result, incoming=used if any(used) else incoming)
+
+
+def _is_inexact(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and ("float" in tensor.dtype or "complex" in tensor.dtype)
+
+
+def _off_corners(corners: Compute) -> Any:
+    def invariant(a: Arguments, gradients: list[Any]) -> list[Any]:
+        marks = corners(a)
+
+        def blanked(gradient: torch.Tensor) -> torch.Tensor:
+            shape = torch.broadcast_shapes(marks.shape, gradient.shape)
+            return gradient.masked_fill(marks.expand(shape).sum_to_size(gradient.shape) > 0, 0)
+
+        return list(map(blanked, gradients))
+
+    return invariant

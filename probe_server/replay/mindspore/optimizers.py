@@ -1,0 +1,93 @@
+"""Updates of parameters. What they return is not specified, so only what they write is judged."""
+
+from typing import Any
+
+import torch
+
+from probe_server.replay.mindspore.meaning import Only, as_tensor, means
+from probe_server.replay.reference import takes
+from probe_server.replay.schemas import Arguments
+
+_LOCKING = {"use_locking": Only(False, True)}
+
+
+def _moments(a: Arguments) -> None:
+    """As tensors, the betas are rounded to the working precision, as a kernel may round them."""
+    a.m.copy_(a.m + (a.gradient - a.m) * (1 - as_tensor(a.beta1)))
+    a.v.copy_(a.v + (a.gradient * a.gradient - a.v) * (1 - as_tensor(a.beta2)))
+
+
+def _adam(a: Arguments) -> Any:
+    _moments(a)
+    rate = a.lr * (1 - a.beta2_power) ** 0.5 / (1 - a.beta1_power)
+    direction = a.m * a.beta1 + a.gradient * (1 - a.beta1) if a.use_nesterov else a.m
+    a.var.copy_(a.var - rate * direction / (a.v.sqrt() + a.epsilon))
+    return None, None, None
+
+
+def _adam_with_decay(a: Arguments) -> Any:
+    _moments(a)
+    a.var.copy_(a.var - a.lr * (a.m / (a.v.sqrt() + a.epsilon) + a.decay * a.var))
+    return None, None, None
+
+
+def _momentum(a: Arguments) -> None:
+    a.accumulation.copy_(a.accumulation * a.momentum + a.gradient)
+    step = a.gradient + a.accumulation * a.momentum if a.use_nesterov else a.accumulation
+    a.variable.copy_(a.variable - a.learning_rate * step)
+
+
+def _sgd(a: Arguments) -> None:
+    """`stat` is positive until an element's first update."""
+    step = a.gradient + a.parameters * a.weight_decay if a.weight_decay else a.gradient
+    if a.momentum > 0:
+        later = a.accum * a.momentum + step * (1 - a.dampening)
+        a.accum.copy_(torch.where(a.stat > 0, step, later))
+        a.stat.copy_(a.stat.clamp(max=0))
+        step = step + a.accum * a.momentum if a.nesterov else a.accum
+    a.parameters.copy_(a.parameters - a.learning_rate * step)
+
+
+def _assigning(change: Any) -> Any:
+    def compute(a: Arguments) -> None:
+        a.variable.copy_(change(a.variable, a.value))
+
+    return compute
+
+
+_ASSIGNMENT = takes("variable value")
+
+MEANINGS = [
+    *means(
+        "Primitive.Adam",
+        takes(
+            "var m v beta1_power beta2_power lr beta1 beta2 epsilon gradient use_nesterov",
+            **_LOCKING,
+        ),
+        _adam,
+    ),
+    *means(
+        "Primitive.AdamWeightDecay",
+        takes("var m v lr beta1 beta2 epsilon decay gradient", **_LOCKING),
+        _adam_with_decay,
+    ),
+    *means(
+        "Primitive.ApplyMomentum",
+        takes(
+            "variable accumulation learning_rate gradient momentum use_nesterov",
+            gradient_scale=Only(1.0),
+            **_LOCKING,
+        ),
+        _momentum,
+    ),
+    *means(
+        "Primitive.SGD",
+        takes(
+            "parameters gradient learning_rate accum momentum stat dampening weight_decay nesterov"
+        ),
+        _sgd,
+    ),
+    *means("Functional.assign Primitive.Assign", _ASSIGNMENT, _assigning(lambda _, new: new)),
+    *means("Functional.assign_add Primitive.AssignAdd", _ASSIGNMENT, _assigning(torch.add)),
+    *means("Functional.assign_sub Primitive.AssignSub", _ASSIGNMENT, _assigning(torch.sub)),
+]
