@@ -32,7 +32,8 @@ HOOK_LOADER = Library(
     # Hooks are handed strings in MindSpore's layout, which is the one from before C++11.
     ("-D_GLIBCXX_USE_CXX11_ABI=0", "-pthread", "-ldl"),
 )
-LIBRARIES = (HOOK_LOADER,)
+COMPARISON = Library("comparison.cpp", "probe_server/verdict/libprobe_comparison.so.1", ())
+LIBRARIES = (HOOK_LOADER, COMPARISON)
 
 
 class BuildError(Exception):

@@ -1,6 +1,7 @@
 """Number formats, and values moved between them."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ def holds_fractions(value: object) -> bool:
     return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
 
 
+@cache
 def number_format(dtype: torch.dtype) -> Format:
     info = torch.finfo(dtype.to_real() if dtype.is_complex else dtype)
     # Devices flush float32's subnormals to zero. Those of the narrow formats are in everyday use.
@@ -39,20 +41,26 @@ def coarsest(tensors: Iterable[object]) -> torch.dtype:
     return max(dtypes, key=lambda dtype: number_format(dtype).unit, default=torch.float32)
 
 
+def at_precision(dtype: torch.dtype, real: torch.dtype = torch.float64) -> torch.dtype:
+    if dtype.is_complex:
+        return real.to_complex()
+    return real if dtype.is_floating_point else dtype
+
+
 def converted(value: Any, real: torch.dtype = torch.float64) -> Any:
     """Return `value` with each floating tensor and dtype in it at the precision of `real`."""
 
-    def target(dtype: torch.dtype) -> torch.dtype:
-        if dtype.is_complex:
-            return real.to_complex()
-        return real if dtype.is_floating_point else dtype
-
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(target(leaf.dtype))
-        return target(leaf) if isinstance(leaf, torch.dtype) else leaf
+            return leaf.to(at_precision(leaf.dtype, real))
+        return at_precision(leaf, real) if isinstance(leaf, torch.dtype) else leaf
 
     return map_leaves(convert, value)
+
+
+def taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """As `take`, which is several times slower and lacks the 8-bit floats."""
+    return tensor.reshape(-1).index_select(0, indices)
 
 
 def rounded(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

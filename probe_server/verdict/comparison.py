@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -20,16 +19,33 @@ class Decision(NamedTuple):
     pattern: str = ""  # A diagnosis, where the test that failed is one in itself.
 
 
-@dataclass
 class Comparison:
-    """Both sides are widened. `dtype` is the one that the device returned."""
+    """`expected` is widened, and `dtype` is the one that the device returned.
 
-    actual: torch.Tensor
-    expected: torch.Tensor
-    dtype: torch.dtype
-    before: torch.Tensor | None = None
-    # For a part of an output: the output's shape, and the flat indices of the part's elements.
-    origin: tuple[torch.Size, torch.Tensor] | None = None
+    `actual` and `before` are widened when they are first read, which most outputs never need.
+    """
+
+    def __init__(
+        self,
+        actual: torch.Tensor,
+        expected: torch.Tensor,
+        dtype: torch.dtype,
+        before: torch.Tensor | None = None,
+        origin: tuple[torch.Size, torch.Tensor] | None = None,
+    ) -> None:
+        self.given = actual, before if before is not None and before.shape == actual.shape else None
+        self.expected, self.dtype, self.shape = expected, dtype, actual.shape
+        # For a part of an output: the output's shape, and the flat indices of the part's elements.
+        self.origin = origin
+
+    @cached_property
+    def actual(self) -> torch.Tensor:
+        return self.given[0].to(formats.at_precision(self.given[0].dtype))
+
+    @cached_property
+    def before(self) -> torch.Tensor | None:
+        before: torch.Tensor | None = formats.converted(self.given[1])
+        return before
 
     @cached_property
     def nearest(self) -> torch.Tensor:
@@ -40,13 +56,36 @@ class Comparison:
     def right(self) -> torch.Tensor:
         return same(self.actual, self.nearest)
 
+    @property
+    def least_share(self) -> float:
+        """Enough for most outputs: two roundings in 16 bits, or one library function in more."""
+        unit = formats.number_format(self.dtype).unit
+        return unit * (2 if unit > formats.SINGLE_UNIT else 8)
+
+    def least_allowance(self) -> torch.Tensor:
+        size = self.expected.abs().nan_to_num_(0, 0, 0)
+        return size.mul_(self.least_share).add_(formats.number_format(self.dtype).floor)
+
+    def error(self) -> torch.Tensor:
+        """It is infinite where a NaN or an infinity is wrong."""
+        actual, expected = self.actual, self.expected
+        error = (actual - expected).abs()
+        if error.sum().isfinite():
+            return error
+        right = self.right & ~actual.isfinite()
+        if not actual.is_complex():  # Rounding may tip a value near the limit over it.
+            largest = formats.number_format(self.dtype).largest
+            tipped = actual.isinf() & expected.isfinite() & (expected * actual.sign() > largest / 2)
+            error = torch.where(tipped, (largest - expected.abs()).clamp(min=0), error)
+        return error.nan_to_num(torch.inf, torch.inf).masked_fill(right, 0)
+
     def part(self, indices: torch.Tensor) -> Comparison:
-        actual, expected = self.actual.take(indices), self.expected.take(indices)
-        return Comparison(actual, expected, self.dtype, origin=(self.actual.shape, indices))
+        actual, expected = (formats.taken(side, indices) for side in (self.given[0], self.expected))
+        return Comparison(actual, expected, self.dtype, origin=(self.shape, indices))
 
     def matching(self, other: object) -> torch.Tensor | None:
         """Return the elements of another version of the whole output that match these."""
-        shape, indices = self.origin or (self.actual.shape, None)
+        shape, indices = self.origin or (self.shape, None)
         if not isinstance(other, torch.Tensor) or other.shape != shape:
             return None
         return (other if indices is None else other.take(indices)).to(self.actual.dtype)
@@ -62,7 +101,7 @@ class Comparison:
         """`excess` is each element's error over its allowance, so that above 1 it is off."""
         excess = excess.flatten()
         worst = excess.argmax()
-        shape, indices = self.origin or (self.actual.shape, None)
+        shape, indices = self.origin or (self.shape, None)
         index = torch.unravel_index(worst if indices is None else indices[worst], shape)
         actual, expected = (
             _number(side.take(worst).item()) for side in (self.actual, self.expected)

@@ -14,7 +14,9 @@ from probe_server.verdict import distribution, metrics, msprobe, tolerance
 from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.evidence import Evidence
 from probe_server.verdict.fault import Fault, OnFault
+from probe_server.verdict.metrics import Totals
 from probe_server.verdict.outcome import Method, Row, Status
+from probe_server.verdict.survey import survey
 
 _MASKS = ("output_mask", "grad_input_mask")
 _MISSING = "the output is missing"
@@ -38,7 +40,8 @@ class Examination:
 
     @cached_property
     def _actual(self) -> list[Any]:
-        return self._evidence.comparable([output.actual for output in self._replay.outputs])
+        outputs = [output.actual for output in self._replay.outputs]
+        return self._evidence.comparable(outputs) if self._replay.rule.invariant else outputs
 
     @cached_property
     def _second_device(self) -> list[Any] | None:
@@ -109,27 +112,29 @@ class Examination:
         output, expected = self._replay.outputs[index], self._evidence.expected[index]
         assert output.actual is not None
         if not output.actual.numel() or not math.prod(expected.shape):
-            nothing = Comparison(output.actual, output.actual, output.actual.dtype)
-            return _describe(output.actual, expected, Decision(Status.PASS), nothing)
+            return _describe(output.actual, expected, Decision(Status.PASS), Totals())
         if isinstance(expected, Law):
             quantiles, decision = distribution.decide(output.actual, expected)
-            row = _describe(output.actual, quantiles.expected, decision, quantiles)
+            row = _describe(output.actual, quantiles.expected, decision, survey(quantiles).totals)
             return self._noted(index, decision._replace(off=None), row)
 
         actual, dtype = self._actual[index], output.actual.dtype
         if formats.holds_fractions(actual) and not formats.is_inexact(dtype):
             dtype = actual.dtype  # Indices, which are judged by the values that they select.
         if self._replay.precision.get("saturation") == "true" and dtype.is_floating_point:
-            largest = formats.number_format(dtype).largest
+            actual, largest = formats.converted(actual), formats.number_format(dtype).largest
             expected = torch.where(actual.isinf(), expected, expected.clamp(-largest, largest))
             expected = expected.masked_fill(expected.isnan() & (actual == 0), 0)
-        before = None if self._replay.rule.invariant else formats.converted(output.before)
-        comparison = Comparison(actual, expected.to(actual.dtype), dtype, before)
+        before = None if self._replay.rule.invariant else output.before
+        comparison = Comparison(
+            actual, expected.to(formats.at_precision(actual.dtype)), dtype, before
+        )
+        found = survey(comparison)
         if self._exact or not formats.is_inexact(dtype):
-            decision = self._decide_exact(index, comparison)
+            decision = self._decide_exact(index, comparison, found.totals)
         else:
-            decision = tolerance.decide(comparison, self._evidence, index)
-        row = _describe(output.actual, expected, decision, comparison)
+            decision = tolerance.decide(comparison, found, self._evidence, index)
+        row = _describe(output.actual, expected, decision, found.totals)
         if self._method.three_way:
             second = self._second_device and self._second_device[index]
             row.three_way = msprobe.three_way(
@@ -139,8 +144,10 @@ class Examination:
             row.status, row.message = msprobe.two_way(comparison, row)
         return self._noted(index, decision, row)
 
-    def _decide_exact(self, index: int, comparison: Comparison) -> Decision:
+    def _decide_exact(self, index: int, comparison: Comparison, totals: Totals) -> Decision:
         """A scalar may be rounded to the tensor's dtype before it is compared, or may not be."""
+        if comparison.dtype.is_floating_point and not totals.unequal:
+            return Decision(Status.PASS)
         right = comparison.right
         if not right.all():
             right = right | self._evidence.seconded(index, comparison)
@@ -154,18 +161,15 @@ class Examination:
 
 
 def _describe(
-    actual: torch.Tensor, expected: Any, decision: Decision, comparison: Comparison | None = None
+    actual: torch.Tensor, expected: Any, decision: Decision, totals: Totals | None = None
 ) -> Row:
-    figures = None
-    if comparison is not None:
-        figures = metrics.measure(comparison.actual, comparison.expected, comparison.dtype)
     return Row(
         status=decision.status,
         message=decision.message,
         bench_dtype=str(getattr(expected, "dtype", torch.float64)),
         device_dtype=str(actual.dtype),
         shape=str(tuple(actual.shape)),
-        metrics=figures,
+        metrics=None if totals is None else metrics.from_totals(totals),
         error_to_allowed=decision.error_to_allowed,
     )
 
@@ -183,7 +187,8 @@ def overwritten_inputs(replay: Replay, on_fault: OnFault) -> list[Row]:
             if comparison.right.all():  # Only the sign of a zero changed.
                 continue
             decision = comparison.failure(Status.ERROR, torch.inf, cause, ~comparison.right * 2.0)
-        rows.append(_describe(output.actual, before, decision, comparison))
+        totals = survey(comparison).totals if comparison else None
+        rows.append(_describe(output.actual, before, decision, totals))
         decision = decision._replace(pattern=f"it overwrites its input `{name}`")
         on_fault(Fault(rows[-1], decision, replay, output, before))
     return rows

@@ -1,7 +1,6 @@
 """msprobe's figures for one output. They describe it; the verdict does not depend on them."""
 
 import math
-from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,99 +29,138 @@ _LIMITS = {
 }
 
 
+class Totals(NamedTuple):
+    """The counts, sums and maxima that the figures follow from. native/comparison.h repeats it.
+
+    An element that is NaN or infinite on either side counts only in `size` and `non_finite`.
+    """
+
+    size: float = 0
+    products: float = 0
+    actual_squares: float = 0
+    expected_squares: float = 0
+    non_finite: float = 0
+    non_finite_wrong: float = 0
+    off_hundredth: float = 0
+    off_thousandth: float = 0
+    off_ten_thousandth: float = 0
+    above: float = 0  # The correctly rounded result.
+    below: float = 0
+    normal: float = 0  # Neither small nor non-finite.
+    small_off: float = 0
+    small_failing: float = 0
+    squared_errors: float = 0
+    relative: float = 0
+    relative_failing: float = 0
+    ulps: float = 0
+    ulps_failing: float = 0
+    max_error: float = 0
+    max_relative: float = 0
+    max_ulps: float = 0
+
+    @property
+    def unequal(self) -> float:
+        return self.above + self.below + self.non_finite_wrong
+
+    def joined(self, other: "Totals") -> "Totals":
+        pairs = zip(self._fields, self, other, strict=True)
+        return Totals(*(max(a, b) if name.startswith("max_") else a + b for name, a, b in pairs))
+
+
+def limits_of(dtype: torch.dtype) -> Limits:
+    return _LIMITS.get(dtype, _SINGLE)
+
+
 def measure(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> Metrics:
-    """`actual` and `expected` are widened, and `dtype` is the one that the device returned."""
-    if not actual.numel() or torch.equal(actual, expected):
-        return Metrics()
-    sides = [actual, expected, formats.rounded(expected, dtype)]
-    if actual.is_complex():
-        sides = [torch.view_as_real(side.resolve_conj()) for side in sides]
-    a, r, nearest = (side.reshape(-1).double().numpy() for side in sides)
-    totals: Counter[str] = Counter()
-    peaks = dict.fromkeys(("error", "relative", "ulp"), 0.0)
-    with np.errstate(all="ignore"):
-        for start in range(0, a.size, _BLOCK):
-            block = slice(start, start + _BLOCK)
-            sums, maxima = _measure_block(a[block], r[block], nearest[block], dtype)
-            totals.update(sums)
-            peaks = {key: max(peak, float(maxima[key])) for key, peak in peaks.items()}
-    return _combine(totals, peaks, a.size)
+    """`expected` is widened, and `dtype` is the one that the device returned."""
+    return from_totals(plain_totals(actual, expected, dtype))
 
 
-def _measure_block(
-    a: Any, r: Any, nearest: Any, dtype: torch.dtype
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    count, limits = np.count_nonzero, _LIMITS.get(dtype, _SINGLE)
+def plain_totals(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> Totals:
+    totals = Totals()
+    blocks = (side.reshape(-1).split(_BLOCK) for side in (actual, expected))
+    for a, r in zip(*blocks, strict=True):
+        sides = [a.cpu(), r.cpu(), formats.rounded(r.cpu(), dtype)]
+        if a.is_complex():
+            sides = [torch.view_as_real(side.resolve_conj()).flatten() for side in sides]
+        with np.errstate(all="ignore"):
+            arrays = (side.double().numpy(force=True) for side in sides)
+            totals = totals.joined(_of_block(dtype, *arrays))
+    return totals
+
+
+def _of_block(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> Totals:
+    def count(marks: Any) -> int:
+        return int(np.count_nonzero(marks))
+
+    limits, elements, wrong = limits_of(dtype), a.size, 0
     finite = np.isfinite(a) & np.isfinite(nearest)
-    alike: Any = 0
-    wrong: Any = 0
-    if not finite.all():  # These are right if they match, and take no part in the other figures.
-        alike = count(((a == nearest) | (np.isnan(a) & np.isnan(nearest))) & ~finite)
-        wrong = a.size - count(finite) - alike
+    if not finite.all():
+        wrong = count(~finite & (a != nearest) & ~(np.isnan(a) & np.isnan(nearest)))
         a, r, nearest = a[finite], r[finite], nearest[finite]
     error, size = np.abs(a - r), np.abs(r)
     relative = error / (size + limits.guard)
     small = size <= limits.small
-    normal_relative, normal_error = relative * ~small, error * ~small
+    normal_relative, normal_error = np.where(small, 0, relative), error * ~small
     ulps = error
     if formats.is_inexact(dtype):
         number = formats.number_format(dtype)
         binade = np.maximum(size, number.smallest_normal).view(np.int64) & (0x7FF << 52)
         ulps = error / (binade.view(np.float64) * (2 * number.unit))
-    above, below = count(a > nearest), count(a < nearest)
-    sums: dict[str, Any] = {
-        "ar": np.einsum("i,i", a, r),
-        "aa": np.einsum("i,i", a, a),
-        "rr": np.einsum("i,i", r, r),
-        "non_finite": alike + wrong,
-        "non_finite_wrong": wrong,
-        "hundredth": count(relative < 1e-2) + alike,
-        "thousandth": count(relative < 1e-3) + alike,
-        "ten_thousandth": count(relative < 1e-4) + alike,
-        "above": above,
-        "below": below,
-        "small": count(small),
-        "small_off": count(small & (error > limits.benchmark_absolute)),
-        "small_failing": count(small & (error > limits.absolute)),
-        "squared": np.einsum("i,i", normal_error, normal_error),
-        "relative": normal_relative.sum(),
-        "relative_failing": count(normal_relative > limits.relative),
-        "ulps": ulps.sum(),
-        "ulps_failing": count(ulps > limits.ulps) + wrong,
-    }
-    maxima = {
-        "error": math.inf if wrong else error.max(initial=0),
-        "relative": normal_relative.max(initial=0),
-        "ulp": ulps.max(initial=0),
-    }
-    return sums, maxima
+    return Totals(
+        size=elements,
+        products=float(np.einsum("i,i", a, r)),
+        actual_squares=float(np.einsum("i,i", a, a)),
+        expected_squares=float(np.einsum("i,i", r, r)),
+        non_finite=elements - a.size,
+        non_finite_wrong=wrong,
+        off_hundredth=count(relative >= 1e-2),
+        off_thousandth=count(relative >= 1e-3),
+        off_ten_thousandth=count(relative >= 1e-4),
+        above=count(a > nearest),
+        below=count(a < nearest),
+        normal=a.size - count(small),
+        small_off=count(small & (error > limits.benchmark_absolute)),
+        small_failing=count(small & (error > limits.absolute)),
+        squared_errors=float(np.einsum("i,i", normal_error, normal_error)),
+        relative=float(normal_relative.sum()),
+        relative_failing=count(normal_relative > limits.relative),
+        ulps=float(ulps.sum()),
+        ulps_failing=count(ulps > limits.ulps),
+        max_error=float(error.max(initial=0)),
+        max_relative=float(normal_relative.max(initial=0)),
+        max_ulps=float(ulps.max(initial=0)),
+    )
 
 
-def _combine(totals: Counter[str], peaks: dict[str, float], size: int) -> Metrics:
-    def rate(key: str, among: float) -> float:
-        return float(totals[key] / among) if among else 0.0
+def from_totals(totals: Totals) -> Metrics:
+    def rate(part: float, among: float) -> float:
+        return part / among if among else 0.0
 
-    normal = size - totals["small"] - totals["non_finite"]
-    lengths = math.sqrt(totals["aa"]) * math.sqrt(totals["rr"])
-    cosine = float(totals["aa"] == totals["rr"])  # Both zero, or too large to square.
+    size, wrong = totals.size, totals.non_finite_wrong
+    if not totals.max_error and not totals.unequal:
+        return Metrics()
+    small = size - totals.normal - totals.non_finite
+    lengths = math.sqrt(totals.actual_squares) * math.sqrt(totals.expected_squares)
+    cosine = float(totals.actual_squares == totals.expected_squares)  # Zero, or too large.
     if 0 < lengths < math.inf:
-        cosine = max(-1.0, min(1.0, rate("ar", lengths)))
+        cosine = max(-1.0, min(1.0, totals.products / lengths))
     return Metrics(
         cosine=cosine,
-        max_error=peaks["error"],
-        within_hundredth=rate("hundredth", size),
-        within_thousandth=rate("thousandth", size),
-        within_ten_thousandth=rate("ten_thousandth", size),
-        unequal=float(totals["above"] + totals["below"] + totals["non_finite_wrong"]) / size,
-        balance=float(abs(totals["above"] - totals["below"])) / size,
-        rmse=math.sqrt(rate("squared", normal)),
-        small_values_off=rate("small_off", totals["small"]),
-        max_relative=peaks["relative"],
-        mean_relative=rate("relative", normal),
-        non_finite_failing=rate("non_finite_wrong", totals["non_finite"]),
-        relative_failing=rate("relative_failing", normal),
-        absolute_failing=rate("small_failing", totals["small"]),
-        max_ulp=peaks["ulp"],
-        mean_ulp=rate("ulps", size - totals["non_finite"]),
-        ulp_failing=rate("ulps_failing", size),
+        max_error=math.inf if wrong else totals.max_error,
+        within_hundredth=(size - totals.off_hundredth - wrong) / size,
+        within_thousandth=(size - totals.off_thousandth - wrong) / size,
+        within_ten_thousandth=(size - totals.off_ten_thousandth - wrong) / size,
+        unequal=totals.unequal / size,
+        balance=abs(totals.above - totals.below) / size,
+        rmse=math.sqrt(rate(totals.squared_errors, totals.normal)),
+        small_values_off=rate(totals.small_off, small),
+        max_relative=float(totals.max_relative),
+        mean_relative=rate(totals.relative, totals.normal),
+        non_finite_failing=rate(wrong, totals.non_finite),
+        relative_failing=rate(totals.relative_failing, totals.normal),
+        absolute_failing=rate(totals.small_failing, small),
+        max_ulp=float(totals.max_ulps),
+        mean_ulp=rate(totals.ulps, size - totals.non_finite),
+        ulp_failing=(totals.ulps_failing + wrong) / size,
     )

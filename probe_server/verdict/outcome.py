@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
@@ -94,7 +94,7 @@ def skipped(reason: str) -> list[Row]:
 
 
 def dumps(rows: list[Row]) -> bytes:
-    return json.dumps([asdict(row) for row in rows]).encode()
+    return json.dumps(rows, default=vars).encode()
 
 
 def loads(data: bytes) -> list[Row]:

@@ -14,13 +14,14 @@ _NEARLY_ALL = 0.98
 
 def varied(values: torch.Tensor, count: int) -> bool:
     """Tell whether `values` hold at least `count` different magnitudes."""
-    return bool(values.abs().unique().numel() >= count)
+    tries = (values[: 4 * count], values)  # Sorting is slow, and the first few mostly settle it.
+    return any(some.abs().unique().numel() >= count for some in tries)
 
 
 def lost_write(comparison: Comparison) -> Decision | None:
     """A small update is lost within the allowance of the value that it was to change."""
     before, actual = comparison.before, comparison.actual
-    if before is None or before.shape != actual.shape:
+    if before is None:
         return None
     unchanged = actual == before
     number = formats.number_format(comparison.dtype)
@@ -41,7 +42,7 @@ def lost_write(comparison: Comparison) -> Decision | None:
 def truncation(comparison: Comparison, sample: torch.Tensor) -> Decision | None:
     """Cutting off the low bits errs by less than two roundings, but always towards zero."""
     number = formats.number_format(comparison.dtype)
-    if number.unit <= formats.SINGLE_UNIT or comparison.actual.is_complex():
+    if number.unit <= formats.SINGLE_UNIT or comparison.dtype.is_complex:
         return None
     part = comparison.part(sample)
     cut, lost, _ = _truncated(part)

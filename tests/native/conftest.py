@@ -20,7 +20,7 @@ def sanitized(tmp_path):
     """Return a function that builds a program under sanitizers, runs it and returns its output."""
 
     def run(sanitizers, arguments, *words):
-        flags = ["-O1", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+        flags = ["-O0", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
         program = build.compile_to(tmp_path / "program", [*map(str, arguments), *flags])
         # Older sanitizers cannot start where the kernel scatters a process's memory widely.
         steady = ["setarch", platform.machine(), "-R"]

@@ -1,0 +1,63 @@
+"""What comparing 16M elements costs, over reading them: python benchmarks/comparison.py
+
+Reading is the faster of torch's and NumPy's maximum over both arrays as integers. Reads and
+comparisons alternate on one thread, and each figure is a median of the pairs' CPU times.
+"""
+
+import statistics
+import sys
+import time
+
+import torch
+
+from probe_server.verdict import metrics, native, survey
+from probe_server.verdict.comparison import Comparison
+
+SIZE = 1 << 24
+PAIRS = 15
+
+
+def seconds(function):
+    start = time.thread_time()
+    function()
+    return time.thread_time() - start
+
+
+def outputs(dtype):
+    """Yield a correctly rounded output, a long sum's, of which many are suspects, and a mask's."""
+    expected = torch.randn(SIZE, dtype=torch.float64)
+    yield "rounded", expected.to(dtype), expected
+    yield "summed", (expected + 4e-7 * torch.randn(SIZE)).to(dtype), expected
+    expected = expected.view(4096, -1) + torch.full((4096, 4096), -torch.inf).triu(1)
+    yield "half -inf", expected.to(dtype), expected
+
+
+def ratios(comparison, compare, pairs):
+    words = [t.view(torch.int32) for t in (comparison.given[0], comparison.expected)]
+    readers = (lambda: [t.max() for t in words], lambda: [t.numpy().max() for t in words])
+    for _ in range(pairs):
+        read = min(map(seconds, readers))
+        yield seconds(lambda: metrics.from_totals(compare(comparison).totals)) / read, read
+
+
+def main():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    if (library := native.library()) is None:
+        sys.exit("The library is not built: run `python native/build.py`.")
+    for dtype in torch.float32, torch.bfloat16, torch.float16:
+        for name, actual, expected in outputs(dtype):
+            ways = [(library.variant, survey.survey, PAIRS)]
+            ways += [("plain", survey.plain_survey, 1)] * (name == "rounded")
+            for way, compare, pairs in ways:
+                measured = ratios(Comparison(actual, expected, dtype), compare, pairs)
+                found, reads = zip(*measured, strict=True)
+                print(
+                    f"{dtype}, {name}, {way}: {statistics.median(found):.2f}x "
+                    f"({min(found):.2f} to {max(found):.2f}) "
+                    f"of {statistics.median(reads) * 1e3:.1f} ms"
+                )
+
+
+if __name__ == "__main__":
+    main()
