@@ -19,7 +19,7 @@ from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
 from probe_server.commands.requirements import require_server_extra, writable_folder
 from probe_server.intake import api_filter
-from probe_server.intake.limits import Limits, usable_cores
+from probe_server.intake.limits import Limits
 from probe_server.verdict.outcome import Method
 
 if TYPE_CHECKING:
@@ -54,8 +54,14 @@ def _parser() -> argparse.ArgumentParser:
         help="check the calls in this shared folder or spool; without --tls-path or --insecure, "
         "no port is opened for agents",
     )
-    add("--device", metavar="cpu|cuda[:N]", default="cpu", help="where to replay (default: cpu)")
+    add(
+        "--device",
+        metavar="cpu|cuda[:N]",
+        default="cpu",
+        help="where to replay: cuda is every visible GPU, and cuda:0,2 a list (default: cpu)",
+    )
     add("--workers", metavar="N", help="replay processes (default: one a core, at most 8)")
+    add("--ray", metavar="ADDRESS", help="replay on this Ray cluster: its HOST:PORT, or auto")
     add("--standard", metavar="msprobe", default="probe", help="give msprobe's two-way verdict")
     add("--three-way", action="store_true", help="also write msprobe's api_precision_compare CSVs")
     add("--save-error-data", action="store_true", help="keep the tensors of every failing call")
@@ -80,6 +86,7 @@ def _serve(arguments: Sequence[str]) -> int:
 
 
 def _settings(flags: argparse.Namespace) -> ServerSettings:
+    from probe_server.intake import cluster
     from probe_server.intake.server import ServerSettings
     from probe_server.intake.service import check_address
 
@@ -110,9 +117,10 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
     if any(last > _HIGHEST_RANK for _, last in rank_list.ranges):
         raise UsageError(f"the rank list goes above {_HIGHEST_RANK:,}; name the ranks that run")
     standard = config.parse_choice(flags.standard, ("probe", "msprobe"), "--standard")
-    method = Method(standard, flags.three_way, _device(flags.device))
-    workers, names = _workers(flags.workers), api_filter.from_config(section)
+    method = Method(standard, flags.three_way, _devices(flags.device, flags.ray is not None))
+    workers, names = _workers(flags.workers, method.device), api_filter.from_config(section)
     limits, nfs_path = _limits(flags), _shared_folder(shared, shared_name)
+    ray = None if flags.ray is None else cluster.reach(flags.ray)
     for flag, address in addresses.items():
         check_address(address, flag)
     return ServerSettings(
@@ -122,6 +130,7 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
         output=writable_folder(flags.out_path, "-o"),
         rank_list=rank_list,
         workers=workers,
+        ray=ray,
         method=method,
         api_filter=names,
         limits=limits,
@@ -183,22 +192,31 @@ def _credentials(flags: argparse.Namespace, section: config.Section) -> tls.Cred
     )
 
 
-def _workers(text: str | None) -> int:
+def _workers(text: str | None, device: str) -> int | None:
     if text is None:
-        return min(usable_cores(), 8)
-    return config.parse_count(text, "--workers", 1, _MOST_WORKERS)
+        return None
+    count = config.parse_count(text, "--workers", 1, _MOST_WORKERS)
+    if count < (gpus := len(device.split(","))):
+        raise UsageError(f"--workers {count} would leave some of {gpus} GPUs idle; name fewer")
+    return count
 
 
-def _device(text: str) -> str:
-    match = re.fullmatch(r"cpu|cuda(?::(\d{1,4}))?", text.strip().lower())
-    if not match:
-        raise UsageError(f"--device is {text!r}; give cpu, cuda or cuda:N")
-    if match[0] != "cpu":
-        import torch
+def _devices(text: str, on_ray: bool) -> str:
+    """Return `cpu`, or each GPU by its number: `cuda:0,cuda:2`."""
+    names = re.sub(r"\s*,\s*", ",", text.strip().lower())
+    if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4}(,(cuda:)?[0-9]{1,4})*)?", names):
+        raise UsageError(f"--device is {text!r}; give cpu, cuda, cuda:N or a list like cuda:0,2")
+    numbers = [int(number) for number in re.findall(r"\d+", names)]
+    if on_ray and numbers:
+        raise UsageError("Ray chooses each worker's GPU; give --device cuda, with no number")
+    if on_ray or names == "cpu":
+        return names
+    import torch
 
-        if int(match[1] or 0) >= (found := torch.cuda.device_count()):
-            raise UsageError(f"--device is {text}, but torch finds {found} GPUs; use --device cpu")
-    return match[0]
+    if max(numbers, default=0) >= (found := torch.cuda.device_count()):
+        remedy = f"the last is cuda:{found - 1}" if found else "use --device cpu"
+        raise UsageError(f"--device is {text}, but torch finds {found} GPUs; {remedy}")
+    return ",".join(f"cuda:{number}" for number in dict.fromkeys(numbers or range(found)))
 
 
 if __name__ == "__main__":

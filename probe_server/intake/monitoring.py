@@ -13,6 +13,7 @@ from probe_proto.errors import UsageError
 from probe_proto.messages import SERVICE
 from probe_server.intake.desk import Desk
 from probe_server.intake.facilities import Facilities
+from probe_server.intake.pool import RETREATS
 
 
 class Health:
@@ -73,6 +74,11 @@ class Metrics:
         verdicts = CounterMetricFamily("probe_verdicts", "Calls judged.", labels=["status"])
         for status in ("pass", "warning", "error", "skip"):
             verdicts.add_metric([status], totals[status])
+        retreats = CounterMetricFamily(
+            "probe_cpu_fallbacks", "Calls for a GPU that the CPU replayed.", labels=["reason"]
+        )
+        for mark in RETREATS:
+            retreats.add_metric([mark.name.lower()], pool.retreats[mark])
         counters = (
             ("probe_received_bytes", "Bytes of records taken in.", totals["bytes"]),
             ("probe_refused_streams", "Streams refused after the handshake.", totals["refusals"]),
@@ -90,6 +96,7 @@ class Metrics:
         )
         self._families = [
             verdicts,
+            retreats,
             *(CounterMetricFamily(name, text, value) for name, text, value in counters),
             *(GaugeMetricFamily(name, text, value) for name, text, value in gauges),
         ]

@@ -24,13 +24,17 @@ class Mark(IntEnum):
     # These answer no order.
     PROGRESS = ord("+")  # The worker is ready, or has finished another part of a long call.
     COMPUTING = ord(".")  # Its process uses CPU time. So would one that is stuck in a loop.
+    LOST = ord("x")  # Its last line, with the cause.
 
-    ROWS = ord("=")
     WITHDRAWN = ord("-")
+    ROWS = ord("=")
+    # These bring rows too, of a replay that was meant for a GPU and ran on the CPU.
+    DID_NOT_FIT = ord("m")
+    NO_KERNEL = ord("k")
+    DEVICE_BROKE = ord("!")  # The worker is of no more use.
 
-    @property
-    def line(self) -> bytes:
-        return b"%c\n" % self
+    def line(self, content: bytes = b"") -> bytes:
+        return b"%c%b\n" % (self, content)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Setup:
     method: Method
     threads: int
     memory: int
+    keeps: bool = True  # Whether it can write in the server's folder.
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

@@ -3,26 +3,38 @@
 import asyncio
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
 
 from probe_proto.errors import UsageError
 from probe_proto.stream import Record
-from probe_server.intake.channel import PULSE_SECONDS, Channel, Lost
 from probe_server.intake.limits import Limits, usable_cores
 from probe_server.intake.orders import Mark, Setup
-from probe_server.intake.process import Process
+from probe_server.intake.process import PULSE_SECONDS, Lost, Process
 from probe_server.intake.seat import Seat, Task
 from probe_server.intake.turns import Turns
 from probe_server.verdict import outcome
 from probe_server.verdict.outcome import Method, Row
 
+RETREATS = {
+    Mark.DID_NOT_FIT: "did not fit on the GPU",
+    Mark.NO_KERNEL: "had no working kernel on the GPU",
+    Mark.DEVICE_BROKE: "left the GPU unusable",
+}
 # The calls that wait behind a long replay go to other workers: soon, if one of those is idle.
 _LONG_SECONDS, _VERY_LONG_SECONDS = 0.5, 5.0
 _LONGEST_PAUSE = 30.0  # Between attempts to start a worker.
 
 
+class _Spent(Exception):
+    """The worker is of no more use, and none of the calls that it holds is to blame."""
+
+
 class Pool:
-    _attempts = 1  # How many workers one call may end.
+    """`method.device` may list several, with commas. The workers take them in turn."""
+
     _unstaffed_seconds = 60.0  # While there is no worker, a call waits this long for one.
 
     def __init__(
@@ -31,6 +43,7 @@ class Pool:
         self.size = size
         self.waiting = 0  # Calls that have no verdict yet.
         self.failures = 0
+        self.retreats: Counter[Mark] = Counter()
         self._method = method
         self._limits = limits
         self._say = say
@@ -65,16 +78,28 @@ class Pool:
         self._hand_out()
         return rows
 
-    async def _open(self, number: int) -> Channel:
+    async def _open(self, number: int) -> Process:
         """Start the worker of this number. Raises Lost."""
         threads = max(usable_cores() // self.size, 1)
-        return await Process.start(Setup(self._method, threads, self._limits.replay_bytes))
+        devices = self._method.device.split(",")
+        method = replace(self._method, device=devices[number % len(devices)])
+        return await Process.worker(Setup(method, threads, self._limits.replay_bytes))
 
     def _cannot_start(self, cause: str) -> UsageError:
-        return UsageError(
-            f"a replay worker could not start ({cause}); see above, and check that "
-            f"`{sys.executable} -c 'import torch, numpy'` works"
-        )
+        remedy = f"see above, and check that `{sys.executable} -c 'import torch, numpy'` works"
+        if self._method.device != "cpu":
+            remedy = "give fewer --workers, or another --device"
+        return UsageError(f"a replay worker could not start ({cause}); {remedy}")
+
+    def _answered(self, task: Task, rows: list[Row]) -> None:
+        self._finish(task, rows)
+
+    def _crashed(self, task: Task, cause: str) -> None:
+        self._finish(task, outcome.skipped(f"the replay crashed the server's worker ({cause})"))
+
+    def _hung(self, task: Task) -> None:
+        seconds = self._limits.replay_seconds
+        self._finish(task, outcome.skipped(f"the replay made no progress for {seconds} s"))
 
     def _finish(self, task: Task, rows: list[Row]) -> None:
         self.waiting -= 1
@@ -94,7 +119,10 @@ class Pool:
 
     def _put_back(self, tasks: list[Task]) -> None:
         for task in reversed(tasks):
-            self._turns.put_back(task.job, task.rank, task)
+            self._put_back_one(task)
+
+    def _put_back_one(self, task: Task) -> None:
+        self._turns.put_back(task.job, task.rank, task)
 
     async def _staff(self, number: int) -> Seat:
         seat = Seat(await self._open(number))
@@ -106,39 +134,37 @@ class Pool:
         while True:
             await self._attend(seat)
             self._hand_out()
-            pause = 0.5
+            pause, said = 0.5, ""
             while True:
                 self.failures += 1
                 try:
                     seat = await self._staff(number)
                     break
                 except Lost as cause:
-                    self._say(f"a replay worker could not start ({cause}); trying again")
+                    if said != (said := str(cause)):
+                        self._say(f"a replay worker could not start ({cause}); trying again")
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _attend(self, seat: Seat) -> None:
-        """Take the worker's answers for as long as it is of use."""
-        seconds = self._limits.replay_seconds
+        """Take the worker's answers for as long as it is of use, and then settle its calls."""
+        seconds, settle = self._limits.replay_seconds, self._hung
         try:
             while not seat.load or time.monotonic() - seat.progressed < seconds:
-                for line in await seat.channel.read():
+                for line in await seat.process.read():
                     self._hear(seat, line)
                 if seat.load and self._holds_up_others(seat):
                     self._put_back(seat.withdraw())
                 self._hand_out()
-            reason, attempts = f"the replay made no progress for {seconds} s", 1
+        except _Spent:
+            settle = self._put_back_one
         except Lost as cause:
-            reason, attempts = f"the replay crashed the server's worker ({cause})", self._attempts
+            settle = partial(self._crashed, cause=str(cause))
         self._seats.remove(seat)
         self._put_back(seat.withdraw())
         seat.close()
         if task := seat.current:
-            task.losses += 1
-            if task.losses < attempts:
-                self._put_back([task])
-            else:
-                self._finish(task, outcome.skipped(reason))
+            settle(task)
 
     def _holds_up_others(self, seat: Seat) -> bool:
         spent = time.monotonic() - seat.began
@@ -154,9 +180,15 @@ class Pool:
         except (ValueError, TypeError, IndexError):
             raise Lost("its answer cannot be read") from None
         if task and rows:
-            self._finish(task, rows)
+            self._answered(task, rows)
+            if reason := RETREATS.get(mark):
+                self.retreats[mark] += 1
+                if self.retreats[mark] == 1:
+                    self._say(f"a call {reason}; such calls are replayed on the CPU, and counted")
         elif task:  # It was just about to begin when the calls behind it were withdrawn.
-            self._put_back([task])
+            self._put_back_one(task)
+        if mark is Mark.DEVICE_BROKE:
+            raise _Spent
 
     async def _mind_vacancy(self) -> None:
         since = time.monotonic()

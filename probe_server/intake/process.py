@@ -1,22 +1,26 @@
-"""A worker's process on this machine, as a channel of bytes."""
+"""A child process that takes orders and gives answers: a worker, or the bridge to one."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import mmap
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from probe_proto.call import Buffer
-from probe_server.intake.channel import PULSE_SECONDS, Lost
 from probe_server.intake.orders import Mark, Setup
+from probe_server.report.tables import printable
 
+PULSE_SECONDS = 1.0
+_PR_SET_PDEATHSIG = 1
 _TUNING = {
     "THP_MEM_ALLOC_ENABLE": "1",  # Or a replay spends half its time touching fresh memory.
     "OMP_WAIT_POLICY": "PASSIVE",  # Threads that spin are many times slower on a busy machine.
@@ -28,8 +32,20 @@ _TRAY_BYTES = 32 << 20
 _SOCKET_BYTES = 4 << 20  # The system may grant less.
 
 
+class Lost(Exception):
+    """The worker has ended, or never began. The text is the cause."""
+
+
+def bind_to_parent() -> None:
+    """For the child: see that it never outlives the server, and leaves nothing behind."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    # A service manager signals every process at once, and the server needs its workers to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core would hold a job's tensors.
+
+
 class Process:
-    def __init__(self, setup: Setup, tray: bool) -> None:
+    def __init__(self, module: str, request: str, defaults: Mapping[str, str], tray: bool) -> None:
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -43,43 +59,51 @@ class Process:
                     os.ftruncate(memory, _TRAY_BYTES)
                     self.tray = mmap.mmap(memory, _TRAY_BYTES)
                     descriptors.append(memory)
-            program = [sys.executable, "-c", _START.format(f"{__package__}.worker")]
+            program = [sys.executable, "-c", _START.format(f"{__package__}.{module}")]
             self._child = subprocess.Popen(
-                [*program, setup.dumps(), *map(str, descriptors)],
+                [*program, request, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env={**_TUNING, **os.environ},
+                env={**defaults, **os.environ},
                 pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C asks the server to finish, which needs them.
             )
         self._lines: list[bytes] = []
         self._unfinished = bytearray()
         self._ended = False
+        self._cause = ""
         self._stirred = asyncio.Event()
-        self._meter = CpuMeter(self._child.pid)
+        self._meter = CpuMeter(self._child.pid) if module == "worker" else None
         self._timer = self._loop.call_later(PULSE_SECONDS, self._pulse)
         self._loop.add_reader(self._socket, self._receive)
 
     @classmethod
-    async def start(cls, setup: Setup, tray: bool = True) -> Process:
-        """Return once it is ready. Raises Lost."""
+    async def worker(cls, setup: Setup, tray: bool = True) -> Process:
+        return await cls.start("worker", setup.dumps(), _TUNING, tray)
+
+    @classmethod
+    async def start(
+        cls, module: str, request: str, defaults: Mapping[str, str], tray: bool = False
+    ) -> Process:
+        """Return once it is ready. `defaults` are for its environment. Raises Lost."""
         try:
-            process = cls(setup, tray)
+            process = cls(module, request, defaults, tray)
         except OSError as error:
             raise Lost(str(error)) from None
         deadline = process._loop.time() + _START_SECONDS
         try:
-            while Mark.PROGRESS.line not in await process.read():
+            while (ready := Mark.PROGRESS.line()) not in (lines := await process.read()):
                 if process._loop.time() > deadline:
                     raise Lost("timed out")
         except BaseException:
             process.close()
             raise
+        process._lines[:0] = lines[lines.index(ready) + 1 :]
         return process
 
     @property
     def alive(self) -> bool:
-        return self._child.poll() is None
+        return not self._ended and self._child.poll() is None
 
     async def write(self, parts: Sequence[Buffer]) -> None:
         with contextlib.suppress(OSError):  # `read` will say what became of it.
@@ -87,16 +111,17 @@ class Process:
                 await self._loop.sock_sendall(self._socket, part)
 
     async def read(self) -> list[bytes]:
-        if not self._ended:
-            await self._stirred.wait()
+        """Return its next lines, or none after a pulse. Raises Lost after its last."""
+        if not (self._ended or self._lines):
             self._stirred.clear()
+            await self._stirred.wait()
         lines, self._lines = self._lines, []
         if self._ended and not lines:
             for _ in range(100):  # For its own exit status.
-                if self.alive:
+                if not self._cause and self._child.poll() is None:
                     await asyncio.sleep(0.01)
             self.close()
-            raise Lost(_cause(self._child.returncode))
+            raise Lost(self._cause or _cause(self._child.returncode))
         return lines
 
     def close(self) -> None:
@@ -116,19 +141,23 @@ class Process:
             return
         except OSError:
             data = b""
-        if not data:
-            self._ended = True
-            self._loop.remove_reader(self._socket)
         self._unfinished += data
         if b"\n" in data:
             end = self._unfinished.rindex(b"\n") + 1
-            self._lines += bytes(self._unfinished[:end]).splitlines(keepends=True)
+            for line in bytes(self._unfinished[:end]).splitlines(keepends=True):
+                if line[0] == Mark.LOST:
+                    self._cause = self._cause or printable(line[1:-1].decode(errors="replace"))
+                else:
+                    self._lines.append(line)
             del self._unfinished[:end]
+        if self._cause or not data:
+            self._ended = True
+            self._loop.remove_reader(self._socket)
         self._stirred.set()
 
     def _pulse(self) -> None:
-        if self._meter.has_moved():
-            self._lines.append(Mark.COMPUTING.line)
+        if self._meter and self._meter.has_moved():
+            self._lines.append(Mark.COMPUTING.line())
         self._stirred.set()
         self._timer = self._loop.call_later(PULSE_SECONDS, self._pulse)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from probe_proto.call import Buffer
 from probe_proto.stream import Record
-from probe_server.intake.channel import Channel
 from probe_server.intake.orders import HEAD, WITHDRAWN, Mark
+from probe_server.intake.process import Process
 from probe_server.verdict.outcome import Row
 
 # What a busy worker may hold. More would leave it with a backlog when the others have none.
@@ -26,7 +26,6 @@ class Task:
     keeping: bytes
     on_progress: Callable[[], None]
     rows: "asyncio.Future[list[Row]]"
-    losses: int = 0  # Of workers that were replaying it.
 
     @property
     def load(self) -> int:
@@ -43,8 +42,8 @@ class _Order:
 class Seat:
     """The worker answers in order, so the oldest call without an answer is the one under way."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
+    def __init__(self, process: Process) -> None:
+        self.process = process
         self.load = 0
         self._orders: deque[_Order] = deque()
         self._answered = 0
@@ -58,13 +57,12 @@ class Seat:
         return self._orders[0].task if self._orders else None
 
     def has_room(self, task: Task) -> bool:
-        """A call that may have ended a worker goes alone, so that the blame is certain."""
         if not self._orders:
-            return self.channel.alive  # If it died idle, the next call is not to blame.
-        return not (self._shut or task.losses) and self.load + task.load <= _MOST_LOAD
+            return self.process.alive  # If it died idle, the next call is not to blame.
+        return not self._shut and self.load + task.load <= _MOST_LOAD
 
     def give(self, task: Task) -> None:
-        header, payload, tray = task.record.header, task.record.payload, self.channel.tray
+        header, payload, tray = task.record.header, task.record.payload, self.process.tray
         assert payload is not None
         place = self._place(len(payload))
         head = HEAD.pack(len(task.keeping), len(header), len(payload), place.start if place else 0)
@@ -75,7 +73,6 @@ class Seat:
             self._unwritten.append(payload)
         if not self._orders:
             self.began = self.progressed = time.monotonic()
-            self._shut = bool(task.losses)
         self._orders.append(_Order(task, task.load, place))
         self.load += task.load
         self._writing = self._writing or asyncio.ensure_future(self._write())
@@ -99,7 +96,7 @@ class Seat:
         self._shut = True
         behind = list(self._orders)[1:]
         tasks = [order.task for order in behind if order.task]
-        if tasks and (tray := self.channel.tray) is not None:  # Or it replays them in vain.
+        if tasks and (tray := self.process.tray) is not None:  # Or it replays them in vain.
             WITHDRAWN.pack_into(tray, 0, self._answered + len(self._orders))
         for order in behind:
             order.task = None
@@ -108,13 +105,13 @@ class Seat:
     def close(self) -> None:
         if self._writing is not None:
             self._writing.cancel()
-        self.channel.close()
+        self.process.close()
 
     def _place(self, size: int) -> range | None:
         """Find room on the tray, which is used as a ring."""
-        if self.channel.tray is None or not size:
+        if self.process.tray is None or not size:
             return None
-        gaps = [(_ALIGNMENT, len(self.channel.tray))]
+        gaps = [(_ALIGNMENT, len(self.process.tray))]
         if taken := [order.on_tray for order in self._orders if order.on_tray]:
             first, last = taken[0].start, taken[-1].stop + -taken[-1].stop % _ALIGNMENT
             gaps = [(last, first)] if last <= first else [(_ALIGNMENT, first), (last, gaps[0][1])]
@@ -126,5 +123,5 @@ class Seat:
         while parts := self._unwritten:
             self._unwritten = []
             small = sum(map(len, parts)) < 1 << 16
-            await self.channel.write([b"".join(parts)] if small else parts)
+            await self.process.write([b"".join(parts)] if small else parts)
         self._writing = None

@@ -5,7 +5,7 @@ import contextlib
 import resource
 import signal
 import sqlite3
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,18 +18,20 @@ from probe_proto.tls import Credentials
 from probe_server.intake import heap
 from probe_server.intake.api_filter import ApiFilter
 from probe_server.intake.budget import Budget
+from probe_server.intake.cluster import ClusterPool
 from probe_server.intake.committer import Committer
 from probe_server.intake.desk import Desk
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.folder_intake import FolderIntake
-from probe_server.intake.limits import Limits
+from probe_server.intake.limits import Limits, usable_cores
 from probe_server.intake.monitoring import Health, Metrics
-from probe_server.intake.pool import Pool
+from probe_server.intake.pool import RETREATS, Pool
 from probe_server.intake.service import Service
 from probe_server.report.store import STATE, Store
 from probe_server.report.terminal import Terminal
 from probe_server.verdict.outcome import Method
 
+_USUAL_WORKERS = 8  # At most.
 _TICK_SECONDS = 0.1
 _METRICS_SECONDS = 1.0
 
@@ -41,7 +43,8 @@ class ServerSettings:
     nfs_path: Path | None
     output: Path
     rank_list: Indices
-    workers: int
+    workers: int | None  # None for as many as suit the machine, or the cluster.
+    ray: str | None
     method: Method
     api_filter: ApiFilter
     limits: Limits
@@ -69,12 +72,20 @@ async def serve(settings: ServerSettings) -> Exit:
         ) from None
 
 
+def _pool(settings: ServerSettings, say: Callable[[str], None]) -> Pool:
+    method, limits = settings.method, settings.limits
+    if settings.ray:
+        return ClusterPool(settings.ray, settings.workers, method, limits, say)
+    usual = max(min(usable_cores(), _USUAL_WORKERS), len(method.device.split(",")))
+    return Pool(settings.workers or usual, method, limits, say)
+
+
 class _Server:
     def __init__(self, settings: ServerSettings, store: Store) -> None:
         self._settings = settings
         self._screen = Terminal()
         self._committer = Committer(store)
-        self._pool = Pool(settings.workers, settings.method, settings.limits, self._screen.say)
+        self._pool = _pool(settings, self._screen.say)
         self._facilities = Facilities(
             settings.limits,
             settings.method,
@@ -123,6 +134,8 @@ class _Server:
                 await asyncio.wait(others, timeout=2)  # `wait_for` can swallow a cancellation.
             self._pool.close()
             self._screen.close()
+        for mark, calls in self._pool.retreats.items():
+            self._screen.say(f"calls replayed on the CPU because they {RETREATS[mark]}: {calls:,}")
         return await self._conclude()
 
     async def _open(self) -> None:

@@ -1,13 +1,11 @@
 """A worker process. It replays the calls that come on a socket, as `orders` describes."""
 
 import contextlib
-import ctypes
 import gc
 import json
 import math
 import mmap
 import resource
-import signal
 import socket
 import sys
 import time
@@ -27,23 +25,40 @@ from probe_proto.errors import WireError
 from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
 from probe_server.intake import heap
+from probe_server.intake.gpu import HOST_BYTES, Gpu
 from probe_server.intake.orders import HEAD, WITHDRAWN, Mark, Setup
+from probe_server.intake.process import bind_to_parent
 from probe_server.verdict import outcome
 
 _PROGRESS_SECONDS = 1.0
-_PR_SET_PDEATHSIG = 1
 # How PyTorch, C++, NumPy and `judge` say that an allocation failed.
 _NO_MEMORY = ("can't allocate memory", "bad_alloc", "Unable to allocate", "ran out of memory")
+
+
+class _KeptElsewhere(Keeping):
+    """On another machine than the server's, nothing of a job is written to disk."""
+
+    def write_reproducer(self, *_: object, **__: object) -> None:
+        pass
+
+    write_error_data = write_reproducer
 
 
 def main(setup: Setup, descriptor: int, tray_descriptor: int | None = None) -> None:
     warnings.simplefilter("ignore")  # Operators' deprecation notices are meant for the job.
     torch.set_num_threads(setup.threads)
     heap.reuse_freed_memory(setup.memory)
-    _confine(setup.memory)
-    gc.freeze()  # Or every full collection walks all that torch has imported.
+    bind_to_parent()
     channel = socket.socket(fileno=descriptor)
     channel.setblocking(True)
+    try:
+        gpu = None if setup.method.device == "cpu" else Gpu(setup.method.device)
+    except Exception as error:
+        cause = f"{setup.method.device}: {str(error).strip()}".splitlines()[0][:200]
+        channel.sendall(Mark.LOST.line(cause.encode(errors="replace")))
+        return
+    _confine(setup.memory + (HOST_BYTES if gpu else 0))
+    gc.freeze()  # Or every full collection walks all that torch has imported.
     shared = bytes(WITHDRAWN.size) if tray_descriptor is None else mmap.mmap(tray_descriptor, 0)
     source, tray = channel.makefile("rb"), memoryview(shared)
     reported = time.monotonic()
@@ -52,24 +67,25 @@ def main(setup: Setup, descriptor: int, tray_descriptor: int | None = None) -> N
         nonlocal reported
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
-            channel.sendall(Mark.PROGRESS.line)
+            channel.sendall(Mark.PROGRESS.line())
 
     inquirer = Inquirer(setup.method, report_progress)
 
     def answer(number: int) -> bytes:
-        keeping, header, payload = _next_order(source, tray)
+        place, header, payload = _next_order(source, tray)
+        keeping = (Keeping if setup.keeps else _KeptElsewhere)(**json.loads(place))
         if number < WITHDRAWN.unpack_from(tray)[0]:
-            return Mark.WITHDRAWN.line
+            return Mark.WITHDRAWN.line()
         rows = _rows(header, payload, setup.memory, partial(inquirer.rows, keeping=keeping))
-        return b"%c%b\n" % (Mark.ROWS, outcome.dumps(rows))
+        return (gpu.conclude() if gpu else Mark.ROWS).line(outcome.dumps(rows))
 
     with contextlib.suppress(ConnectionError):
-        channel.sendall(Mark.PROGRESS.line)
+        channel.sendall(Mark.PROGRESS.line())
         for number in count():
             channel.sendall(answer(number))
 
 
-def _next_order(source: BufferedReader, tray: memoryview) -> tuple[Keeping, bytes, Buffer]:
+def _next_order(source: BufferedReader, tray: memoryview) -> tuple[bytes, bytes, Buffer]:
     if len(head := source.read(HEAD.size)) < HEAD.size:
         raise ConnectionError
     *sizes, size, place = HEAD.unpack(head)
@@ -79,15 +95,11 @@ def _next_order(source: BufferedReader, tray: memoryview) -> tuple[Keeping, byte
         payload = numpy.empty(size, numpy.uint8).data
         if source.readinto(payload) < size:
             raise ConnectionError
-    return Keeping(**json.loads(keeping)), header, payload
+    return keeping, header, payload
 
 
 def _confine(memory: int) -> None:
-    """See that a replay can take down only this process, and that it never outlives the server."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    # A service manager signals every process at once, and the server needs its workers to finish.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core would hold a job's tensors.
+    """See that a replay can take down only this process."""
     with contextlib.suppress(OSError):  # If memory runs out, lose one call and not the server.
         Path("/proc/self/oom_score_adj").write_text("1000")
     # Threads' stacks count as data, so start them first. A factory operator can ask for any size

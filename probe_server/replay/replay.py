@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from probe_proto.call import Tensor, leaves
-from probe_server.replay import formats
+from probe_server.replay import formats, retreats
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
 
@@ -57,11 +57,13 @@ class Replay:
     def expected(self, device: torch.device) -> list[Any]:
         """Run the reference in float64, on `device` if it can be."""
         arguments = self.wide_arguments()
-        if device.type != "cpu" and not self.rule.reference:
+        if device.type != "cpu" and self.rule.reference:
+            retreats.note()
+        elif device.type != "cpu":
             try:
                 return self._on(device, self.evaluate, arguments)
-            except RuntimeError:  # It does not fit, or has no kernel there.
-                pass
+            except RuntimeError as error:  # It does not fit, or has no kernel there.
+                retreats.note(error)
         return self.evaluate(arguments)
 
     def witness(self, device: torch.device) -> list[Any] | None:

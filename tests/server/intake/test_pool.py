@@ -1,7 +1,6 @@
 """Calls on their way to the workers and back."""
 
 import asyncio
-import json
 import mmap
 import os
 import signal
@@ -13,7 +12,7 @@ from types import SimpleNamespace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe_proto.stream import Reader, Record
+from probe_proto.stream import Record
 from probe_server.intake.limits import Limits
 from probe_server.intake.orders import HEAD, Mark
 from probe_server.intake.pool import Pool
@@ -23,29 +22,8 @@ from probe_server.intake.turns import Turns
 from probe_server.verdict.outcome import Method
 from tests.processes import children, wait_for
 from tests.server.intake import mishaps
+from tests.server.intake.pools import at_work, judge, statuses
 from tests.wire import negation
-
-
-def judge(pool, data, folder="/nonexistent", **keeping):
-    keeping = json.dumps({"folder": str(folder), "stamp": "", **keeping}).encode()
-    return [pool.judge("job", 0, record, keeping, lambda: None) for record in Reader().feed(data)]
-
-
-def at_work(pool, scenario):
-    async def run():
-        try:
-            tasks = await pool.start()
-            result = await asyncio.wait_for(scenario(), 240)
-            assert not any(task.done() for task in tasks) and not pool.waiting
-            return result
-        finally:
-            pool.close()
-
-    return asyncio.run(run())
-
-
-async def statuses(verdicts):
-    return [rows[0].status.value for rows in await asyncio.gather(*verdicts)]
 
 
 def test_a_call_that_hangs_or_crashes_holds_up_no_other(monkeypatch, tmp_path, call):

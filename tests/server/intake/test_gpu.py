@@ -1,0 +1,110 @@
+"""Replay on a device. The simulated NPU stands in for a GPU, and is given a GPU's troubles."""
+
+import asyncio
+import math
+import os
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+
+from probe_proto.call import Call, Tensor
+from probe_proto.errors import UsageError
+from probe_server.commands import serve
+from probe_server.intake.limits import Limits
+from probe_server.intake.orders import Mark
+from probe_server.intake.pool import Pool
+from probe_server.intake.process import Process
+from probe_server.verdict.outcome import Method
+from tests.processes import first_on_path, script
+from tests.server.intake.pools import at_work, judge, statuses
+from tests.wire import framed
+
+TROUBLES = """
+    import os, pathlib, torch
+    from torch_npu import dispatch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    execute, poisoned = dispatch._execute, []
+
+    def troubled(overload, *rest):
+        name = overload.overloadpacket.__name__
+        if name == "cos" or poisoned:
+            poisoned.append(name)
+            raise RuntimeError("CUDA error: device-side assert triggered")
+        if name == "exp":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
+        if name == "sin":
+            raise NotImplementedError("sin is not implemented for 'Double'")
+        if name == "tanh":
+            tf32 = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
+            with pathlib.Path(__file__).with_name("ran").open("a") as log:
+                print(os.getpid(), tf32, file=log)
+        return execute(overload, *rest)
+
+    dispatch._execute = troubled
+"""
+
+
+@pytest.fixture
+def troubled_device(tmp_path, monkeypatch):
+    script(tmp_path, TROUBLES, "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "simulated"), os.pathsep)
+
+
+def record(name, off=0.0):
+    x, y = (
+        Tensor("float32", (1,), (1,), struct.pack("<f", value), storage)
+        for storage, value in enumerate([0.5, getattr(math, name)(0.5) + off])
+    )
+    return framed(Call(f"aten.{name}.default", args=(x,), result=y))
+
+
+def test_what_the_device_cannot_replay_the_cpu_does(troubled_device, tmp_path):
+    said = []
+    pool = Pool(1, Method(device="npu:0"), Limits(), said.append)
+    data = record("tanh") + record("exp") + record("exp", off=0.1) + record("sin") + record("cos")
+    found = at_work(pool, lambda: statuses(judge(pool, data + record("tanh"))))
+    assert found == ["pass", "pass", "error", "pass", "pass", "pass"]
+    assert pool.retreats == {Mark.DID_NOT_FIT: 2, Mark.NO_KERNEL: 1, Mark.DEVICE_BROKE: 1}
+    assert len(said) == 3 and "did not fit" in said[0]
+    workers, tf32 = zip(*map(str.split, (tmp_path / "ran").read_text().splitlines()), strict=True)
+    assert len(set(workers)) == 2 and set(tf32) == {"False"}  # The second after the assert.
+
+
+def test_workers_take_the_devices_in_turn_and_one_that_fails_is_named(monkeypatch):
+    devices, start = [], Process.worker
+
+    async def start_the_last(setup):
+        devices.append(setup.method.device)
+        await (start(setup) if len(devices) == 3 else asyncio.Future())
+
+    monkeypatch.setattr(Process, "worker", start_the_last)
+    with pytest.raises(UsageError, match=r"\(cuda:98: .+\); give fewer --workers, or another"):
+        at_work(Pool(3, Method(device="cuda:98,cuda:99"), Limits(), print), None)
+    assert devices == ["cuda:98", "cuda:99", "cuda:98"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("CUDA", "cuda:0,cuda:1,cuda:2"), ("cuda:1", "cuda:1"), ("cuda:2, 0,cuda:2", "cuda:2,cuda:0")],
+)
+def test_the_device_flag(monkeypatch, text, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert serve._devices(text, on_ray=False) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "on_ray", "remedy"),
+    [
+        ("cuda:0,3", False, "the last is cuda:2"),
+        ("cpu,cuda:0", False, "a list like"),
+        ("cuda:0", True, "Ray chooses"),
+    ],
+)
+def test_a_bad_device_flag(monkeypatch, text, on_ray, remedy):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    with pytest.raises(UsageError, match=remedy):
+        serve._devices(text, on_ray)
