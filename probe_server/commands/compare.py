@@ -1,6 +1,7 @@
 """`probe compare`: find the first call at which two runs' dumps part."""
 
 import argparse
+from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_server.commands.requirements import require_server_extra, writable_folder
@@ -10,10 +11,10 @@ SUMMARY = "compare two runs' dumps, and name the first call where they part"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(short: str, name: str, meaning: str, metavar: str = "") -> None:
+    def add(short: str, name: str, meaning: str, metavar: str = "", **options: Any) -> None:
         spellings = dict.fromkeys([*short.split(), f"--{name}", f"--{name.replace('-', '_')}"])
         if metavar:
-            parser.add_argument(*spellings, metavar=metavar, help=meaning)
+            parser.add_argument(*spellings, metavar=metavar, help=meaning, **options)
         else:
             parser.add_argument(*spellings, action="store_true", help=meaning)
 
@@ -24,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-s", "stack-mode", "add each call's stack; with -tp, they are added if there are any")
     add("-f -fm", "fuzzy-match", "pair calls by their order and shapes, not by their counters")
     add("-dm", "data-mapping", "a YAML file that pairs rows or entries of different names", "FILE")
+    for short, name, meaning in (
+        ("-lm", "layer-mapping", "for each class, what the other model calls its children"),
+        ("-cm", "cell-mapping", "what the other model calls a layer, by its whole path"),
+        ("-am", "api-mapping", "which of PyTorch's APIs one of MindSpore's stands for"),
+    ):
+        add(short, name, f"a YAML file that says {meaning}", "FILE", nargs="?", const=True)
     add("", "xlsx", "write a coloured workbook in place of a CSV")
     add("", "rank", "the ranks of two folders to compare, like 0,2-3", "LIST")
     add("", "step", "the steps of two folders to compare", "LIST")
@@ -46,6 +53,9 @@ def run(flags: argparse.Namespace) -> int:
         stack_mode=flags.stack_mode or (None if flags.input_path is None else False),
         fuzzy_match=flags.fuzzy_match,
         data_mapping=flags.data_mapping,
+        layer_mapping=flags.layer_mapping,
+        cell_mapping=flags.cell_mapping,
+        api_mapping=flags.api_mapping,
         xlsx=flags.xlsx,
         ranks=flags.rank,
         steps=flags.step,

@@ -20,7 +20,7 @@ def difference(row: Row, tolerance: float) -> tuple[Finding, str] | None:
         return Finding.UNPAIRED, f"only the {'NPU' if row.target else 'bench'}'s dump has it"
     if records := row.records:
         one, other = records
-        if one.shape != other.shape:
+        if not row.shapes_agree:
             return Finding.PARTS, f"the shape is {list(one.shape)}, not {list(other.shape)}"
         if bool(grain_of(one)) != bool(grain_of(other)):
             return Finding.PARTS, f"the dtype is {one.dtype}, not {other.dtype}"
@@ -36,9 +36,10 @@ def remark(row: Row) -> str:
     if not (records := row.records):
         return ""
     one, other = records
-    if one.plain_dtype != other.plain_dtype:
+    indices = row.crossed and {one.plain_dtype, other.plain_dtype} == {"int32", "int64"}
+    if one.plain_dtype != other.plain_dtype and not indices:
         return f"the dtype is {one.dtype}, not {other.dtype}"
-    if {one.requires_grad, other.requires_grad} == {True, False}:
+    if {one.requires_grad, other.requires_grad} == {True, False} and not row.crossed:
         return f"requires_grad is {one.requires_grad}, not {other.requires_grad}"
     return ""
 

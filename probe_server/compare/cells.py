@@ -87,8 +87,8 @@ def _difference(one: object, other: object) -> tuple[object, object]:
 
 
 def _why_no_figures(row: Row) -> str:
-    if records := row.records:
-        return _ABSENT if records[0].shape == records[1].shape else "shape unmatched"
+    if row.records:
+        return _ABSENT if row.shapes_agree else "shape unmatched"
     return "unsupported" if row.target and row.bench else _ABSENT
 
 

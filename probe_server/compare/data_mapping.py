@@ -1,14 +1,17 @@
 """`-dm`: a YAML file that pairs rows, or whole entries, whose names differ."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from probe_proto.errors import UsageError
-from probe_proto.text_files import read_text
+from probe_server.compare.yaml_files import YamlFile
 from probe_server.dumps.dump import Dump
 
 _FORM = "write one `<NPU row or entry>: <bench row or entry>` on each line"
+_NONE = "N/A"
+_PLAIN = re.compile(r"[A-Za-z]\w*[./][\w.]+", re.ASCII)
 
 
 @dataclass
@@ -18,34 +21,30 @@ class Applied:
     entries: dict[str, str] = field(default_factory=dict)
     rows: dict[str, tuple[str, str]] = field(default_factory=dict)  # To a bench entry and suffix.
     claimed: set[str] = field(default_factory=set)  # The bench rows among those.
+    alone: set[str] = field(default_factory=set)  # Rows and entries that are to have no partner.
 
 
 def read_mapping(path: Path) -> dict[str, str]:
     """Raises UsageError."""
-    import yaml  # type: ignore[import-untyped]
+    return YamlFile(path, _FORM).names()
 
-    try:  # Only the nodes are read, so no tag builds an object and no alias is expanded.
-        root = yaml.compose(read_text(path).replace("\t", " "), Loader=yaml.SafeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}" if mark else ""
-        raise UsageError(f"{path} is not valid YAML{where}; {_FORM}") from None
-    if not isinstance(root, yaml.MappingNode):
-        raise UsageError(f"{path} holds no mapping; {_FORM}")
-    mapping: dict[str, str] = {}
-    for key, value in root.value:
-        where = f"{path}, line {key.start_mark.line + 1}"
-        if not all(isinstance(node.value, str) and node.value.strip() for node in (key, value)):
-            raise UsageError(f"{where}: this is not a pair of names; {_FORM}")
-        if mapping.setdefault(key.value.strip(), value.value.strip()) != value.value.strip():
-            raise UsageError(f"{where}: {key.value} is mapped twice; remove one")
-    return mapping
+
+def write_mapping(path: Path, pairs: Iterable[tuple[str, str | None]]) -> None:
+    """`read_mapping` takes the file, and so does msprobe."""
+
+    def quoted(name: str) -> str:
+        return name if _PLAIN.fullmatch(name) else json.dumps(name)
+
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(f"{quoted(left)}: {quoted(right or _NONE)}\n" for left, right in pairs)
 
 
 def apply(mapping: Mapping[str, str], target: Dump, bench: Dump) -> Applied:
     applied = Applied()
     for left, right in mapping.items():
-        if left in target.data and right in bench.data:
+        if right == _NONE and (left in target.data or _entry_of(left, target)):
+            applied.alone.add(left)
+        elif left in target.data and right in bench.data:
             applied.entries[left] = right
         elif _entry_of(left, target) and (entry := _entry_of(right, bench)):
             applied.rows[left] = entry, right.removeprefix(entry)

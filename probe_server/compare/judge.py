@@ -17,6 +17,7 @@ from probe_server.compare.allowance import Noise, Path, loudest
 from probe_server.compare.distance import SINGLE_GRAIN, Distance, grain_of
 from probe_server.compare.rows import Finding, Row
 from probe_server.compare.sensitivity import Operand
+from probe_server.dumps.elements import TensorRecord
 from probe_server.dumps.names import Name
 
 _DIFFERING = (Finding.PARTS, Finding.INHERITS, Finding.TIE)
@@ -26,6 +27,8 @@ _SHORT_GRAINS |= {"bf16": 2.0**-8, "bfloat16": 2.0**-8}
 _DROWNED = 1 / 8
 # Once the runs have parted, inputs that just pass may explain an output that just fails.
 _CLEARLY = 4
+# Each framework approximates functions in its own way. MindSpore's `tanh` on a CPU errs by 1e-4.
+_CROSSED_GRAIN = 2.0**-14
 _UNINITIALIZED = "it is memory that nothing has written yet"
 
 
@@ -57,12 +60,21 @@ class Judge:
         self._spreading = False  # Values have parted, so later drift is no longer honest.
         self.begin_step("statistics", coarse=False, trained=False)
 
-    def begin_step(self, mode: str, coarse: bool, trained: bool) -> None:
-        """`coarse` is for msprobe's dumps. `trained` says that updates have rounded the weights."""
+    def begin_step(self, mode: str, coarse: bool, trained: bool, crossed: bool = False) -> None:
+        """`coarse` is for msprobe's dumps. `trained` says that updates have rounded the weights.
+
+        `crossed` says that the dumps are of different frameworks.
+        """
         self._mode, self._coarse, self._trained = mode, coarse, trained
         self._forwards: dict[str, _Inputs] = {}
         self._drift = {False: Noise(), True: Noise()}  # By whether it is backward.
-        self._coarsest = self._largest_gradient = 0.0
+        self._coarsest = self._finest = _CROSSED_GRAIN * crossed
+        self._largest_gradient = 0.0
+
+    def pass_over(self, row: Row) -> None:
+        """Take note of a row with no partner, whose rounding reaches the rows after it."""
+        if isinstance(row.side.value, TensorRecord):
+            self._coarsest = max(self._coarsest, grain_of(row.side.value))
 
     def settle(self, name: Name, rows: Sequence[Row], contexts: Sequence[Any]) -> None:
         """Give each row its finding. `contexts` are what our dumps add to the two entries."""
@@ -74,7 +86,7 @@ class Judge:
             )
             self._settle_input(name, row, unread)
         whole = self._gather(name, inputs)
-        whole.grain = max(whole.grain, self._inner_grain(name, kinds, contexts))
+        whole.grain = max(whole.grain, self._finest, self._inner_grain(name, kinds, contexts))
         if name.direction == "forward":
             self._forwards[name.call] = whole
         lanes: dict[str, list[Row]] = {}

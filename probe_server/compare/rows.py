@@ -47,6 +47,7 @@ class Row:
     damage: str = ""  # Why its tensor files could not be used.
     finding: Finding | None = None
     message: str = ""
+    crossed: bool = False  # Whether the two are from different implementations of the model.
 
     @property
     def side(self) -> Side:
@@ -60,8 +61,19 @@ class Row:
         both = isinstance(one, TensorRecord) and isinstance(other, TensorRecord)
         return (one, other) if both else None  # type: ignore[return-value]
 
+    @property
+    def shapes_agree(self) -> bool:
+        assert self.records
+        one, other = (plain_shape(r) if self.crossed else r.shape for r in self.records)
+        return one == other
+
     def settle(self, finding: Finding, message: str = "") -> None:
         self.finding, self.message = finding, message
+
+
+def plain_shape(record: TensorRecord) -> tuple[int, ...]:
+    """Frameworks differ in where they keep an axis of one element, as in `Conv1d`'s weight."""
+    return tuple(size for size in record.shape if size != 1)
 
 
 def sides(name: str, entry: Entry) -> Iterator[tuple[str, Side]]:
@@ -84,7 +96,7 @@ def sides(name: str, entry: Entry) -> Iterator[tuple[str, Side]]:
 
 
 def measure(row: Row, target: Dump, bench: Dump, by_elements: bool) -> None:
-    if (records := row.records) is None or records[0].shape != records[1].shape:
+    if (records := row.records) is None or not row.shapes_agree:
         return
     one, other = records
     if by_elements and one.size and (one.file or other.file):

@@ -9,10 +9,12 @@ from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_server.compare import cells, sheets
-from probe_server.compare.data_mapping import read_mapping
+from probe_server.compare.crossing import Crossing
+from probe_server.compare.data_mapping import read_mapping, write_mapping
 from probe_server.compare.file_names import new_files
 from probe_server.compare.folders import DumpPair, pair_dumps
 from probe_server.compare.judge import Judge
+from probe_server.compare.name_mappings import NameMappings, Option
 from probe_server.compare.rows import is_ours
 from probe_server.compare.summary import Comparison, Table
 from probe_server.compare.walk import Walk, mode_of
@@ -32,6 +34,9 @@ def compare(
     fuzzy_match: bool = False,
     *,
     data_mapping: PathName | None = None,
+    layer_mapping: Option = None,
+    cell_mapping: Option = None,
+    api_mapping: Option = None,
     xlsx: bool = False,
     ranks: Iterable[int | str] | str | None = None,
     steps: Iterable[int | str] | str | None = None,
@@ -43,12 +48,14 @@ def compare(
 
     `input_param` is the object that `probe compare -i` reads, or its file. A `stack_mode` of None
     adds the stacks if there are any. `auto_analyze` is msprobe's: the first parting is always
-    found. Input that cannot be used raises UsageError, which is a ValueError.
+    found. `layer_mapping`, `cell_mapping` and `api_mapping` are each a file, or True for the
+    built-in rules alone. Input that cannot be used raises UsageError, which is a ValueError.
     """
     settings, base = _settings(input_param)
     target, bench = (_path(settings, key, base) for key in _KEYS[:2])
     found = Comparison(notes=list(_remarks(settings)))
     mapping = {} if data_mapping is None else read_mapping(Path(data_mapping).expanduser())
+    names = NameMappings.read(layer_mapping, cell_mapping, api_mapping)
     chosen = Indices.parse(ranks, "--rank"), Indices.parse(steps, "--step")
     pairs, alone = pair_dumps(target, bench, *chosen)
     found.gaps += [f"{path} has no partner" for path in alone]
@@ -61,7 +68,7 @@ def compare(
         for pair in pairs:
             judge = judges.setdefault(pair.label.rpartition("_")[2], Judge())
             stacks = stack_file or pair.target.with_name(STACK_FILE)
-            walk, table = _prepare(pair, judge, found, fuzzy_match, mapping, stacks)
+            walk, table = _prepare(pair, judge, found, fuzzy_match, mapping, names, stacks)
             with_stacks = stacks.is_file() if stack_mode is None else stack_mode
             if with_stacks and not walk.stacks:
                 found.notes.append(f"{stacks} is empty")
@@ -70,6 +77,10 @@ def compare(
             (table.path,) = new_files(folder, [stem], ".xlsx" if xlsx else ".csv")
             rows = walk.cells(table, judge, with_stacks)
             sheets.write(table.path, cells.COLUMNS[table.mode], rows)
+            if walk.derived:
+                stem = "_".join(filter(None, ("data_mapping", pair.label)))
+                (table.mapping,) = new_files(folder, [stem], ".yaml")
+                write_mapping(table.mapping, walk.derived)
             found.tables.append(table)
             unused = {left: right for left, right in unused.items() if left not in walk.used}
     except OSError as error:
@@ -77,6 +88,7 @@ def compare(
             f"cannot write in {folder}: {error.strerror}; choose another folder"
         ) from None
     found.gaps += [f"the mapping's `{a}: {b}` matches nothing" for a, b in unused.items()]
+    found.gaps += [f"{line} matches nothing" for line in names.unused()]
     lines = list(found.lines())
     if str(settings.get("is_print_compare_log")).lower() == "false":
         lines = [line for line in lines if not line.startswith(" ")]
@@ -90,6 +102,7 @@ def _prepare(
     found: Comparison,
     fuzzy: bool,
     mapping: Mapping[str, str],
+    names: NameMappings,
     stack_file: Path,
 ) -> tuple[Walk, Table]:
     target, bench = read_dump(pair.target), read_dump(pair.bench)
@@ -103,8 +116,11 @@ def _prepare(
     trained = bool(target.step or bench.step)
     if trained and not pair.label.startswith("step"):
         found.notes.append("honest runs drift with each update; step 0 is the surest to compare")
-    judge.begin_step(mode, not (is_ours(target) and is_ours(bench)), trained)
-    return Walk(target, bench, fuzzy, mapping, stack_file), Table(Path(), pair.label, mode)
+    crossed = target.framework != bench.framework
+    judge.begin_step(mode, not (is_ours(target) and is_ours(bench)), trained, crossed)
+    crossing = Crossing(target, bench, names) if crossed or names.asked else None
+    walk = Walk(target, bench, fuzzy, mapping, stack_file, crossing)
+    return walk, Table(Path(), pair.label, mode)
 
 
 def _settings(input_param: object) -> tuple[dict[str, Any], Path | None]:

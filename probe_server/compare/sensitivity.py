@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from probe_server.compare import counterparts
+
 _FAMILIES = {
     # They round once, after sums in at least float32.
     "simple": r"[ri]?(add|sub|mul|(true)?div)|addc(mul|div)|lerp|neg|abs|r?sqrt|pow|square|exp|sin"
@@ -57,7 +59,12 @@ class Operand(NamedTuple):
 def families(api: str) -> frozenset[str]:
     """`api` is `linear`, `__add__`, `linalg.inv`, or a module's path and class."""
     bare = api.rpartition(".")[2].lower().removeprefix("_foreach_").strip("_")
-    return frozenset(name for name, pattern in _FAMILIES.items() if re.fullmatch(pattern, bare))
+    spellings = bare, counterparts.operator(api)
+    return frozenset(
+        name
+        for name, pattern in _FAMILIES.items()
+        if any(re.fullmatch(pattern, spelling) for spelling in spellings)
+    )
 
 
 def amplification(

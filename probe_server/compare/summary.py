@@ -40,6 +40,7 @@ class Table:
     findings: Counter[Finding] = field(default_factory=Counter)
     firsts: dict[Finding, Place] = field(default_factory=dict)  # In the order of the run.
     reasons: Counter[str] = field(default_factory=Counter)  # For each SKIP.
+    mapping: Path | None = None  # The data mapping that was derived, if layers were paired.
 
     @property
     def counts(self) -> dict[str, int]:
@@ -82,10 +83,11 @@ class Table:
         counts = ", ".join(f"{count:,} {word}" for word, count in self.counts.items())
         yield f"  {self.findings.total():,} rows by {self.mode}: {counts}"
         if unpaired := self.findings[Finding.UNPAIRED]:
-            yield f"  {unpaired:,} of the warnings have no partner; see --fuzzy-match and -dm"
+            remedy = "-lm and -am" if self.mapping else "--fuzzy-match and -dm"
+            yield f"  {unpaired:,} of the warnings have no partner; see {remedy}"
         for reason, count in self.reasons.most_common(_REASONS_SHOWN):
             yield f"  {count:,} SKIP: {reason}"
-        yield f"  wrote {self.path}"
+        yield from (f"  wrote {path}" for path in (self.path, self.mapping) if path)
 
 
 @dataclass

@@ -7,6 +7,7 @@ from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_server.compare import cells, data_mapping, pairing, rows
+from probe_server.compare.crossing import Crossing
 from probe_server.compare.judge import Judge
 from probe_server.compare.rows import Finding, Row, Side, is_ours
 from probe_server.compare.summary import Place, Table
@@ -32,16 +33,25 @@ def mode_of(dump: Dump) -> str:
 
 class Walk:
     def __init__(
-        self, target: Dump, bench: Dump, fuzzy: bool, mapping: Mapping[str, str], stack_file: Path
+        self,
+        target: Dump,
+        bench: Dump,
+        fuzzy: bool,
+        mapping: Mapping[str, str],
+        stack_file: Path,
+        crossing: Crossing | None,
     ) -> None:
         self.used: set[str] = set()  # The keys of the mapping that paired something.
+        self.derived: list[tuple[str, str | None]] = []  # With a crossing, each row's partner.
+        self._crossing = crossing
         self._target, self._bench = target, bench
-        self._mixed = is_ours(target) != is_ours(bench)
+        self._mixed = is_ours(target) != is_ours(bench) and not crossing
         self._stack_file = stack_file
         self._mapping = data_mapping.apply(mapping, target, bench)
         self._mapped_sides = lru_cache(maxsize=8)(lambda name: _sides(bench, name))
         # The two tools count some calls differently.
-        pairs = (pairing.by_sequence if fuzzy or self._mixed else pairing.by_name)(target, bench)
+        pair = pairing.by_sequence if fuzzy or self._mixed else pairing.by_name
+        pairs = crossing.pairs if crossing else pair(target, bench)
         taken = set(self._mapping.entries.values())
         self._pairs = {left: right for left, right in pairs.items() if right not in taken}
         self._pairs.update(self._mapping.entries)
@@ -63,6 +73,8 @@ class Walk:
                     table.reasons[row.message] += 1
                 if row.finding is not Finding.AGREES and row.finding not in table.firsts:
                     table.firsts[row.finding] = self._place(left or right or "", row)
+                if self._crossing and row.target:
+                    self.derived.append((row.target.name, row.bench and row.bench.name))
                 yield cells.cells(row, table.mode, frames)
                 frames = []
 
@@ -80,23 +92,37 @@ class Walk:
             found = [row for row in found if row.side.role != "output"]
         for row in found:
             rows.measure(row, self._target, self._bench, mode == "tensor")
-        judge.settle(name, found, [_context(self._target, left), _context(self._bench, right)])
+            if excuse := self._excuse(row, left, right):
+                row.settle(Finding.UNJUDGED, excuse)
+                judge.pass_over(row)
+        open_ = [row for row in found if row.finding is None]
+        judge.settle(name, open_, [_context(self._target, left), _context(self._bench, right)])
         for row in apart:
             row.settle(Finding.UNJUDGED, "msprobe records only a part of this backward")
         return found + apart
+
+    def _excuse(self, row: Row, left: str | None, right: str | None) -> str:
+        if told := self._mapping.alone & {left, row.side.name} if row.target else None:
+            self.used.update(told)
+            return "the mapping gives it no partner"
+        return self._crossing.excuse(row, left, right) if self._crossing else ""
 
     def _paired(self, left: str | None, right: str | None) -> list[Row]:
         """Raises BadEntry."""
         claimed = self._mapping.claimed
         theirs = {k: s for k, s in _sides(self._bench, right).items() if s.name not in claimed}
-        found = []
-        for suffix, side in _sides(self._target, left).items():
-            if mapped := self._mapping.rows.get(side.name):
+        ours, found = _sides(self._target, left), []
+        crossed = self._crossing is not None
+        suffixes = self._crossing.partners(left, ours, theirs) if self._crossing and left else None
+        for suffix, side in ours.items():
+            if self._mapping.alone & {left, side.name}:
+                partner = None
+            elif mapped := self._mapping.rows.get(side.name):
                 if partner := self._mapped_sides(mapped[0]).get(mapped[1]):
                     self.used.add(side.name)
             else:
-                partner = theirs.pop(suffix, None)
-            found.append(Row(side, partner))
+                partner = theirs.pop(suffix if suffixes is None else suffixes.get(suffix, ""), None)
+            found.append(Row(side, partner, crossed=crossed))
         found += [Row(None, side) for side in theirs.values()]
         return sorted(found, key=lambda row: row.side.role == "output")
 

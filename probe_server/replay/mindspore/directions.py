@@ -37,7 +37,8 @@ def _under_amp(call: Call, given: Arguments) -> Call:
 def _forward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
     first = next(iter(given))
     # Where nothing was written, as by `+=` in older releases, the result is all there is to judge.
-    writes = (meaning.in_place or given.get("inplace")) and getattr(given[first], "after", None)
+    seen = call.result is None or getattr(given[first], "after", None)
+    writes = (meaning.in_place or given.get("inplace")) and seen
     observed = list(leaves(call.result))
 
     def run(a: Arguments) -> Any:
@@ -46,7 +47,9 @@ def _forward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
             _require_same_kind(expected, actual)
         return a[first].copy_(result) if writes else result
 
-    return forward.replay(call, run, given)
+    found = forward.replay(call, run, given)
+    # MindSpore does not tell which tensors share memory, so another input may rightly change too.
+    return replace(found, overwritten=[]) if writes else found
 
 
 def _require_same_kind(expected: Any, actual: Any) -> None:

@@ -1,0 +1,61 @@
+"""A mapping file as YAML nodes. No tag builds an object, and no alias is expanded."""
+
+from pathlib import Path
+from typing import Any
+
+from probe_proto.errors import UsageError
+from probe_proto.text_files import read_text
+
+
+class YamlFile:
+    """Each method raises UsageError, with the line and with `form`, which says what to write."""
+
+    def __init__(self, path: Path, form: str) -> None:
+        import yaml  # type: ignore[import-untyped]
+
+        self._path, self._form = path, form
+        try:
+            self.root = yaml.compose(read_text(path).replace("\t", " "), Loader=yaml.SafeLoader)
+        except (yaml.YAMLError, RecursionError) as error:
+            mark = getattr(error, "problem_mark", None)
+            where = f" at line {mark.line + 1}" if mark else ""
+            raise UsageError(f"{path} is not valid YAML{where}; {form}") from None
+        if self.root is None or self.root.id == "scalar":
+            raise UsageError(f"{path} holds no mapping; {form}")
+
+    def refusal(self, node: Any, problem: str, remedy: str = "") -> UsageError:
+        where = f"{self._path}, line {node.start_mark.line + 1}"
+        return UsageError(f"{where}: {problem}; {remedy or self._form}")
+
+    def name(self, node: Any) -> str:
+        if node.id != "scalar" or is_empty(node):
+            raise self.refusal(node, "this is not a pair of names")
+        return str(node.value).strip()
+
+    def pairs(self, node: Any) -> dict[str, Any]:
+        """Return the nodes of a mapping by their names. A line may be there twice."""
+        if node.id != "mapping":
+            if node is self.root:
+                raise UsageError(f"{self._path} holds no mapping; {self._form}")
+            raise self.refusal(node, "this is not a mapping")
+        found: dict[str, Any] = {}
+        for key, value in node.value:
+            earlier = found.setdefault(name := self.name(key), value)
+            if earlier is not value and not (value.id == "scalar" and earlier.value == value.value):
+                raise self.refusal(key, f"{name} is mapped twice", "remove one")
+        return found
+
+    def names(self) -> dict[str, str]:
+        """For a file that pairs one name with another on each line."""
+        return {left: self.name(right) for left, right in self.pairs(self.root).items()}
+
+
+def is_empty(node: Any) -> bool:
+    return bool(node.id == "scalar" and not node.value.strip())
+
+
+def listed(node: Any) -> list[Any]:
+    """One item may stand without its list."""
+    if node is None or is_empty(node):
+        return []
+    return list(node.value) if node.id == "sequence" else [node]
