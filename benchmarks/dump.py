@@ -3,12 +3,12 @@
     python benchmarks/dump.py [--msprobe DIR]    # DIR: pip install --target DIR mindstudio-probe
     python benchmarks/dump.py --calls            # time and memory, by the number of calls
 
-Each tool has a process of its own, since msprobe patches torch for good.
+Each tool has a process of its own, since msprobe patches torch for good. They take turns step by
+step, so that a change in the machine's load reaches all alike.
 """
 
 import argparse
 import importlib
-import json
 import os
 import resource
 import statistics
@@ -16,12 +16,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 TASKS = ("statistics", "tensor")
+PLAIN, WARM_UP, ROUNDS = "plain", 2, 15
 WIDTH, HEADS, LAYERS, WORDS, BATCH, TOKENS = 128, 4, 2, 512, 4, 64
 
 
@@ -41,35 +43,30 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(self.second(x))))
 
 
-def seconds(action, repeats):
-    """The median, after one run to warm up."""
-    times = []
-    for _ in range(repeats + 1):
-        began = time.process_time()
-        action()
-        times.append(time.process_time() - began)
-    return statistics.median(times[1:])
-
-
-def measure_step(package, task, level, folder):
+def serve_steps(package, task, level, folder):
+    """Take a step for each line of input, and answer with its CPU time."""
+    answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
+    os.dup2(2, 1)
     blocks = [Block() for _ in range(LAYERS)]
     model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS))
-    words = torch.randint(WORDS, (BATCH, TOKENS))
-
-    def step():
-        model.zero_grad()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    debugger = None
+    if package != PLAIN:
+        interface = importlib.import_module(f"{package}.pytorch")
+        debugger = interface.PrecisionDebugger(task=task, dump_path=folder, level=level)
+    for _ in sys.stdin:
+        words = torch.randint(WORDS, (BATCH, TOKENS))
+        began = time.process_time()
+        if debugger:
+            debugger.start(model)
         functional.cross_entropy(model(words).flatten(0, 1), words.flatten()).backward()
-
-    def dumped():
-        debugger.start(model)
-        step()
-        debugger.stop()
-        debugger.step()
-
-    plain = seconds(step, 9)
-    interface = importlib.import_module(f"{package}.pytorch")
-    debugger = interface.PrecisionDebugger(task=task, dump_path=folder, level=level)
-    return {"plain": plain, "dumped": seconds(dumped, 5)}
+        if debugger:
+            debugger.stop()
+            debugger.step()
+        spent = time.process_time() - began
+        optimizer.step()
+        optimizer.zero_grad()
+        print(spent, file=answers, flush=True)
 
 
 def measure_calls(folder):
@@ -88,15 +85,31 @@ def measure_calls(folder):
         print(f"{calls:>7} calls: {each * 1e6:.0f} us each, peak memory {peak:.0f} MiB")
 
 
-def in_process(package, task, level, path=""):
-    paths = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, __file__, "--worker", package, task, level]
-    done = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": paths}, capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(next(line for line in done.stdout.splitlines() if line.startswith("{")))
+def take_turns(packages, task, level):
+    """Return each package's times. `packages` has what each adds to PYTHONPATH."""
+    with ExitStack() as stack:
+        log, workers = stack.enter_context(tempfile.TemporaryFile("w+")), {}
+        for package, path in packages.items():
+            paths = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
+            worker = subprocess.Popen(
+                [sys.executable, __file__, "--worker", package, task, level],
+                env={**os.environ, "PYTHONPATH": paths},
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0,
+            )  # fmt: skip
+            workers[package] = stack.enter_context(worker)
+        times = {package: [] for package in packages}
+        for _ in range(WARM_UP + ROUNDS):
+            for package, worker in workers.items():
+                worker.stdin.write(b"\n")
+                if not (answer := worker.stdout.readline()):
+                    log.seek(0)
+                    sys.exit(log.read())
+                times[package].append(float(answer))
+    return {package: spent[WARM_UP:] for package, spent in times.items()}
+
+
+def ratio(times, others):
+    return statistics.median(a / b for a, b in zip(times, others, strict=True))
 
 
 def main():
@@ -113,16 +126,18 @@ def main():
             if options.calls:
                 measure_calls(folder)
             else:
-                print(json.dumps(measure_step(*options.worker, folder)))
+                serve_steps(*options.worker, folder)
         return
     for task in [options.task] if options.task else TASKS:
-        ours = in_process("probe_agent", task, options.level)
-        ratio = ours["dumped"] / ours["plain"]
-        line = f"{task}: {ratio:.1f}x a plain step of {ours['plain'] * 1000:.0f} ms"
+        packages = {PLAIN: "", "probe_agent": ""}
         if options.msprobe:
-            theirs = in_process("msprobe", task, options.level, options.msprobe)
-            other = theirs["dumped"] / theirs["plain"]
-            line += f"; msprobe {other:.1f}x, of which that is {ratio / other:.2f}"
+            packages["msprobe"] = options.msprobe
+        plain, ours, *others = take_turns(packages, task, options.level).values()
+        usual = statistics.median(plain) * 1000
+        line = f"{task}: {ratio(ours, plain):.1f}x a plain step of {usual:.0f} ms"
+        for theirs in others:
+            line += f"; msprobe {ratio(theirs, plain):.1f}x"
+            line += f", of which that is {ratio(ours, theirs):.2f}"
         print(line, flush=True)
 
 

@@ -29,12 +29,12 @@ def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Itera
     try:
         entry = parse_entry(task.name, task.forward)
         if functions.computes_nothing(task.operator, task.backward is not None):
-            yield Answer(backward=False)
+            yield from map(Answer, task.directions)
             return
         check = _Check(task, entry, setup, device, examine)
         forward = check.forward()
-    except Exception as error:  # Whatever one entry holds, it costs one SKIP.
-        yield Answer.skipped(False, _reason(error))
+    except Exception as error:  # Whatever one entry holds, it costs only its own call.
+        yield from (Answer.skipped(each, _reason(error)) for each in task.directions)
         return
     yield forward
     if task.backward is not None:

@@ -42,6 +42,11 @@ class Task:
     def operator(self) -> str:
         return self.name.rpartition(".")[0]
 
+    @property
+    def directions(self) -> tuple[bool, ...]:
+        """For each answer that is due, whether it is the backward's."""
+        return (False,) if self.backward is None else (False, True)
+
 
 @dataclass
 class Part:

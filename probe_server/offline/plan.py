@@ -11,7 +11,7 @@ from probe_server.dumps import places
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.names import parse_name
 from probe_server.intake.api_filter import ApiFilter
-from probe_server.offline.messages import Task
+from probe_server.offline.messages import Answer, Task
 
 _REPLAYED = ("Functional", "Tensor", "Torch", "VF", "Aten", "NPU")
 # What `-f` compares. All else describes values, or where the call was made.
@@ -21,8 +21,8 @@ _SIGNATURE = ("type", "dtype", "shape", "strides", "requires_grad", "value", "fo
 @dataclass
 class Plan:
     tasks: list[Task] = field(default_factory=list)
-    # The calls that are not run: a name, whether it is a backward, and the reason.
-    skips: list[tuple[str, bool, str]] = field(default_factory=list)
+    # The calls that are not run: a name, and an answer for each of its directions.
+    skips: list[tuple[str, list[Answer]]] = field(default_factory=list)
     filtered: int = 0
     repeats: int = 0
     remarks: list[str] = field(default_factory=list)
@@ -39,7 +39,7 @@ def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str
     for text, content in dump.data.items():
         if (name := parse_name(text)) is None:
             if text not in done:
-                plan.skips.append((text, False, "it is not the name of a call"))
+                plan.skips.append((text, [Answer.skipped(False, "it is not the name of a call")]))
             continue
         if name.is_module:
             continue
@@ -55,7 +55,9 @@ def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str
         elif name.call in done:
             continue
         elif name.kind not in _REPLAYED or backward:
-            plan.skips.append((name.call, backward, _why_not(name.kind)))
+            directions = (backward, True)[:calls]
+            answers = [Answer.skipped(each, _why_not(name.kind)) for each in directions]
+            plan.skips.append((name.call, answers))
         else:
             plan.tasks.append(Task(name.call, content, partner))
     if dump.level == "L0":

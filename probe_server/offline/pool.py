@@ -145,9 +145,8 @@ class Pool:
                 f"`{sys.executable} -c 'import torch'` works"
             )
         if worker.job is not None:
-            due = 1 + (worker.job[1].backward is not None)
-            if len(worker.answers) < due:
-                worker.answers.append(Answer.skipped(bool(worker.answers), f"run again, {cause}"))
+            unanswered = worker.job[1].directions[len(worker.answers) :]
+            worker.answers += [Answer.skipped(each, f"run again, {cause}") for each in unanswered]
             self._finish(worker)
         self._start(worker.setup)
 

@@ -53,5 +53,5 @@ def carry_out(plan: Plan, pool: Pool, record: Record) -> None:
             for line in record(task.name, answers):
                 terminal.say(line)
             progress.advance()
-    for call, backward, reason in plan.skips:
-        record(call, [Answer.skipped(backward, reason)])
+    for call, answers in plan.skips:
+        record(call, answers)

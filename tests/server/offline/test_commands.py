@@ -50,6 +50,8 @@ def test_a_mixed_dump_with_msprobes_flags_and_then_resumed(tmp_path, command):
         writer.call(f"Torch.{name}", torch.randn(40))
     writer.data["Torch.tan.0.forward"] = {"input_args": [{"type": "torch.Tensor"}]}
     writer.data["Distributed.all_reduce.0.forward"] = {"input_args": []}
+    for call in ("Torch.tan.0", "Distributed.all_reduce.0"):
+        writer.data[f"{call}.backward"] = {"input": [], "output": []}
     dump, config = writer.write(), tmp_path / "config.json"
     config.write_text(json.dumps({"run_ut": {"black_list": ["sin"], "whitelist": []}}), "utf-8-sig")
     flags = ["-api_info", dump, "-o", out, "-d", "cpu", "-f", "-config", config]
@@ -64,7 +66,8 @@ def test_a_mixed_dump_with_msprobes_flags_and_then_resumed(tmp_path, command):
         json.loads((out / "summary.json").read_text())["counts"],
         table(out, "*details*"),
     )
-    assert (counts["skip"], counts["not_sampled"]) == (2, 2)
+    assert (counts["skip"], counts["not_sampled"]) == (4, 2)
+    assert [row["Backward Test Success"] for row in table(out)][-2:] == ["SKIP", "SKIP"]
 
     (result,) = out.glob("*result*")
     result.write_bytes(b"".join(result.read_bytes().splitlines(keepends=True)[:3]))
