@@ -43,12 +43,33 @@ class Block(nn.Module):
         return x + self.down(functional.gelu(self.up(self.second(x))))
 
 
-def serve_steps(package, task, level, folder):
+def blocks():
+    """Few calls, on large tensors."""
+    layers = [Block() for _ in range(LAYERS)]
+    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS))
+    return model, lambda ids: functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten())
+
+
+def llama():
+    """Many calls, on smaller ones."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=WORDS, hidden_size=WIDTH, intermediate_size=3 * WIDTH, use_cache=False,
+        num_hidden_layers=LAYERS, num_attention_heads=HEADS,
+    )  # fmt: skip
+    model = transformers.LlamaForCausalLM(config)
+    return model, lambda ids: model(input_ids=ids, labels=ids).loss
+
+
+MODELS = {"blocks": blocks, "llama": llama}
+
+
+def serve_steps(package, name, task, level, folder):
     """Take a step for each line of input, and answer with its CPU time."""
     answers, sys.stdout = os.fdopen(os.dup(1), "w"), sys.stderr
     os.dup2(2, 1)
-    blocks = [Block() for _ in range(LAYERS)]
-    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *blocks, nn.Linear(WIDTH, WORDS))
+    model, loss = MODELS[name]()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     debugger = None
     if package != PLAIN:
@@ -59,7 +80,7 @@ def serve_steps(package, task, level, folder):
         began = time.process_time()
         if debugger:
             debugger.start(model)
-        functional.cross_entropy(model(words).flatten(0, 1), words.flatten()).backward()
+        loss(words).backward()
         if debugger:
             debugger.stop()
             debugger.step()
@@ -85,14 +106,14 @@ def measure_calls(folder):
         print(f"{calls:>7} calls: {each * 1e6:.0f} us each, peak memory {peak:.0f} MiB")
 
 
-def take_turns(packages, task, level):
+def take_turns(packages, *job):
     """Return each package's times. `packages` has what each adds to PYTHONPATH."""
     with ExitStack() as stack:
         log, workers = stack.enter_context(tempfile.TemporaryFile("w+")), {}
         for package, path in packages.items():
             paths = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
             worker = subprocess.Popen(
-                [sys.executable, __file__, "--worker", package, task, level],
+                [sys.executable, __file__, "--worker", package, *job],
                 env={**os.environ, "PYTHONPATH": paths},
                 stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, bufsize=0,
             )  # fmt: skip
@@ -115,10 +136,11 @@ def ratio(times, others):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--msprobe", metavar="DIR", help="where msprobe is installed")
+    parser.add_argument("--model", choices=MODELS, default="blocks")
     parser.add_argument("--task", choices=TASKS, help="default: both")
     parser.add_argument("--level", default="L1", choices=("L0", "L1", "mix"))
     parser.add_argument("--calls", action="store_true", help="dump up to 100,000 small calls")
-    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.worker or options.calls:
@@ -132,7 +154,7 @@ def main():
         packages = {PLAIN: "", "probe_agent": ""}
         if options.msprobe:
             packages["msprobe"] = options.msprobe
-        plain, ours, *others = take_turns(packages, task, options.level).values()
+        plain, ours, *others = take_turns(packages, options.model, task, options.level).values()
         usual = statistics.median(plain) * 1000
         line = f"{task}: {ratio(ours, plain):.1f}x a plain step of {usual:.0f} ms"
         for theirs in others:

@@ -33,7 +33,11 @@ HOOK_LOADER = Library(
     ("-D_GLIBCXX_USE_CXX11_ABI=0", "-pthread", "-ldl"),
 )
 COMPARISON = Library("comparison.cpp", "probe_server/verdict/libprobe_comparison.so.1", ())
-LIBRARIES = (HOOK_LOADER, COMPARISON)
+# Without fused multiply-adds, equal tensors get equal figures on every machine.
+STATISTICS = Library(
+    "statistics.cpp", "probe_agent/dump/libprobe_statistics.so.1", ("-ffp-contract=off",)
+)
+LIBRARIES = (HOOK_LOADER, COMPARISON, STATISTICS)
 
 
 class BuildError(Exception):

@@ -129,10 +129,10 @@ class Dumper:
         with self._lock:
             self._skipped[reason] += 1
 
-    def save(self, stem: str, suffix: str, data: bytes | memoryview) -> str | None:
+    def save(self, stem: str, suffix: str, *parts: bytes | memoryview) -> str | None:
         """Write a tensor's file, and return its `data_name`."""
         with self._lock:
-            return None if self._finished else self._opened().save(stem, suffix, data)
+            return None if self._finished else self._opened().save(stem, suffix, *parts)
 
     def write(
         self, name: str, entry: Mapping[str, object], parent: str | None, stack: Stack = ()

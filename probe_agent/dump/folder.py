@@ -21,6 +21,7 @@ _MOST_RESERVE = 1 << 30
 _BYTES_BETWEEN_LOOKS = 4 << 20
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]")
 _LONGEST_NAME = 200
+_encode = json.JSONEncoder(check_circular=False).encode
 
 Stack = tuple[str, ...]
 
@@ -45,7 +46,7 @@ class Folder:
     def add(self, name: str, entry: Mapping[str, object], stack: Stack) -> None:
         if self._complete:
             self._set_outcome(False, "", {})
-        member = f"{json.dumps(name)}: {json.dumps(entry)}"
+        member = _encode({name: entry})[1:-1]
         self._reserve(len(member))
         self._dump.add(member)
         self.entries += 1
@@ -56,15 +57,18 @@ class Folder:
                 self._write_stacks()
 
     def add_parent(self, name: str, parent: str | None) -> None:
-        self._construct.add(f"{json.dumps(name)}: {json.dumps(parent)}")
+        self._construct.add(_encode({name: parent})[1:-1])
 
-    def save(self, stem: str, suffix: str, data: bytes | memoryview) -> str:
+    def save(self, stem: str, suffix: str, *parts: bytes | memoryview) -> str:
         """Write a tensor's file, and return its `data_name`."""
         name = file_name(stem) + suffix
-        self._reserve(len(data))
+        self._reserve(sum(map(len, parts)))
         descriptor = _create(self._tensors, name)
         try:
-            write_at(descriptor, data, 0)
+            offset = 0
+            for part in parts:
+                write_at(descriptor, part, offset)
+                offset += len(part)
         except BaseException:
             os.unlink(name, dir_fd=self._tensors)
             raise

@@ -61,6 +61,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self._parameters = ParameterGradients(self._entries)
         self._module_calls = ModuleCalls(self._enter_module)
         self._unit: tuple[Module, str] | None = None
+        self._joined_in: tuple[int, bool] | None = None
         self._batches = Batches(self) if by_batches else None
         manual = manual or by_batches
         sees_apis = settings.dumps_apis or not manual  # Steps may have to be counted by them.
@@ -112,7 +113,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
     def _begin_api(
         self, name: str, kind: Kind, args: Any, kwargs: Any, caller: FrameType | None
     ) -> OpenCall | None:
-        if not self._join():
+        if not self._takes_part():
             return None
         if self._unit is not None:
             self._task.count(Skip.IN_MODULE_DUMP)
@@ -150,7 +151,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if unit is not None and unit[0] is not module:
             self._task.count(Skip.IN_MODULE_DUMP)
             return None
-        if not (path or unit) or not self._join():
+        if not (path or unit) or not self._takes_part():
             return None
         stem = f"Module.{unit[1] if unit else path}.{type(module).__name__}"
         number = self._task.number(stem)
@@ -165,6 +166,13 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self._entries.end(call, returned, dict(module.named_parameters(recurse=False)))
 
     # Inside.
+
+    def _takes_part(self) -> bool:
+        """Within a step, only a new process group can change the rank."""
+        now = self._task.step, process.has_group()
+        if now != self._joined_in and self._join():
+            self._joined_in = now
+        return now == self._joined_in and self._task.wanted
 
     def _set_hooks(self, installed: bool) -> None:
         super()._set_hooks(installed)

@@ -164,15 +164,16 @@ class Entries:
 
     def _describe_inputs(self, call: OpenCall) -> None:
         record, places = call.record, [id(tensor) for tensor in call.inputs]
-        overwritten = ("kwargs.out", "input.0") if call.kind and call.kind.overwrites else ()
+        overwritten: tuple[str, ...] = ()
+        if call.kind:
+            overwritten = ("kwargs.out.", "input.0.") if call.kind.overwrites else ("kwargs.out.",)
         count = 0
 
         def special(value: object, path: str) -> Element | None:
             nonlocal count
             if not isinstance(value, torch.Tensor):
                 return describe_constant(value)
-            argument = ".".join(path.split(".", 2)[:2])
-            garbage = argument in overwritten or (call.kind and argument == "kwargs.out")
+            garbage = f"{path}.".startswith(overwritten)
             element = self.tensor(record, value, path, "overwritten" if garbage else "")
             if (first := places.index(id(value))) < count:
                 element["same_as"] = first
@@ -220,7 +221,7 @@ class _Backward(gradients.SpanHooks):
         self._record = Record(names, {key: forward.context[key] for key in ("module", "source")})
         self._sizes = sizes
         self._sums: dict[int, torch.Tensor] = {}
-        super().__init__(span, entries.contain)
+        super().__init__(span, entries.contain, everywhere=False)
 
     def _begin(self) -> None:
         dumper = self._entries.dumper
@@ -238,7 +239,7 @@ class _Backward(gradients.SpanHooks):
         self._take("input", position, gradient)
 
     def _take_outgoing(self, position: int, part: torch.Tensor) -> None:
-        if self._edges[position] == 1:
+        if self._edges.count(position) == 1:
             self._take("output", position, part)
         elif "output" in self._record.entry:
             earlier, part = self._sums.get(position), part.detach()

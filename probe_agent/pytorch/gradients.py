@@ -6,7 +6,7 @@ own the hooks, so nothing here may hold a node.
 
 import threading
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,7 +55,7 @@ def find_span(
                 continue
             if edge in starts:
                 return None
-            if (end := ends.get(edge, ends.get(_leaf_behind(edge[0])))) is None:
+            if (end := ends.get(edge) if edge in ends else ends.get(_leaf_behind(edge[0]))) is None:
                 if edge[0]._sequence_nr() in numbers:
                     nodes += [] if edge[0] in seen else [edge[0]]
                     seen.add(edge[0])
@@ -145,16 +145,23 @@ Contain = Callable[[Callable[[], None]], None]
 class SpanHooks(ABC):
     """Only the first pass counts. After that, a second derivative may enter in the middle."""
 
-    def __init__(self, span: Span, contain: Contain) -> None:
-        """`contain` runs its argument, if the task is on, and lets no error of ours out."""
+    def __init__(self, span: Span, contain: Contain, everywhere: bool = True) -> None:
+        """`contain` runs its argument, if the task is on, and lets no error of ours out.
+
+        Unless `everywhere`, there are hooks only where a gradient enters or leaves.
+        """
         self._contain = contain
-        self._edges = Counter(position for exits in span.exits for _, position in exits)
-        self._waiting = len(span.nodes)
+        self._edges = [position for exits in span.exits for _, position in exits]
+        self._waiting = 0
         self._last_pass: int | None = None
         self._done = False
         for node, entries, exits in zip(*span, strict=True):
-            node.register_prehook(partial(self._hook, self._enter, entries))
-            node.register_hook(partial(self._hook, self._leave, exits))
+            if everywhere or entries:
+                node.register_prehook(partial(self._hook, self._enter, entries))
+                self._waiting += 1
+            if everywhere or exits or not self._edges:
+                node.register_hook(partial(self._hook, self._leave, exits))
+                self._waiting += 1
 
     @abstractmethod
     def _begin(self) -> None:
@@ -177,6 +184,14 @@ class SpanHooks(ABC):
         self._contain(partial(action, where, grads))
 
     def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
+        self._pass_on(self._take_incoming, entries, grads)
+
+    def _leave(self, exits: list[tuple[int, int]], grads: Any) -> None:
+        self._pass_on(self._take_outgoing, exits, grads)
+
+    def _pass_on(
+        self, take: Callable[[int, torch.Tensor], None], places: list[tuple[int, int]], grads: Any
+    ) -> None:
         this_pass = torch._C._current_graph_task_id()
         if self._last_pass is None:
             engine = torch.autograd.Variable._execution_engine  # Some of the nodes may never run.
@@ -185,16 +200,11 @@ class SpanHooks(ABC):
         elif self._done and this_pass != self._last_pass:
             self._repeat()
         self._last_pass = this_pass
-        for slot, position in () if self._done else entries:
-            if grads[slot] is not None:
-                self._take_incoming(position, grads[slot])
-
-    def _leave(self, exits: list[tuple[int, int]], grads: Any) -> None:
         if self._done:
             return
-        for index, position in exits:
+        for index, position in places:
             if grads[index] is not None:
-                self._take_outgoing(position, grads[index])
+                take(position, grads[index])
         self._waiting -= 1
         if not self._waiting:
             self._finish()
@@ -243,7 +253,9 @@ class GradientWatch(SpanHooks):
         deliver, self._deliver = self._deliver, None
         incoming, outgoing, self._incoming, self._outgoing = self._incoming, self._outgoing, {}, {}
         if deliver is not None:
-            deliver(incoming, {at: p for at, p in outgoing.items() if len(p) == self._edges[at]})
+            deliver(
+                incoming, {at: p for at, p in outgoing.items() if len(p) == self._edges.count(at)}
+            )
 
 
 def _readable(gradient: torch.Tensor) -> bool:

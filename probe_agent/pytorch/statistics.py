@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 
+from probe_agent.dump import one_pass
 from probe_agent.dump.elements import Element
 from probe_agent.dump.figures import NOTHING, not_finite
 from probe_agent.pytorch.gradients import copy_to_host
@@ -13,9 +14,11 @@ from probe_proto.call import memory_order
 from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import to_torch
 
+Sizes = tuple[int, ...]
 # A piece stays in the CPU's cache for all its passes, and its float32 sums stay short.
 _PIECE = 1 << 17
 _NARROW_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_WIDTHS = {torch.float32: 4, torch.bfloat16: 2}
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # Beyond these, squares leave the range of float32.
 _SMALLEST, _LARGEST = 1e-15, 1e15
@@ -35,6 +38,29 @@ def measure(tensor: torch.Tensor) -> Element:
     return _in_float64(tensor, count)
 
 
+def measure_in_place(tensor: torch.Tensor, shape: Sizes, strides: Sizes) -> Element | None:
+    """Read a plain strided host tensor's memory as it lies, which runs no operator.
+
+    Return None for other dtypes, and if that memory has gaps or may be gone.
+    """
+    library, width = one_pass.library(), _WIDTHS.get(tensor.dtype)
+    if not (library and width) or tensor.is_neg() or tensor.storage_offset():
+        return None
+    if (count := _count_if_dense(shape, strides)) and (address := tensor.data_ptr()):
+        return _from_totals(library.measure([(address, count)], width), count)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _count_if_dense(shape: Sizes, strides: Sizes) -> int:
+    count = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size != 1 and stride != count:
+            return 0
+        count *= size
+    return count
+
+
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """Return the same values, contiguous in memory that holds nothing else."""
     if not tensor.is_cpu:
@@ -42,7 +68,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     if (
         tensor.is_contiguous()
         and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
-        and not (tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
     ):
         return tensor
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
@@ -88,7 +114,19 @@ def _pieces(tensor: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
     return flat.split_with_sizes([min(_PIECE, count - at) for at in range(0, count, _PIECE)])
 
 
+def _from_totals(totals: one_pass.Totals, count: int) -> Element | None:
+    low, high, total, squares, *counts = totals
+    if any(counts):
+        kinds = zip(("nan", "posinf", "neginf"), counts, strict=True)
+        return not_finite(low, high, {kind: int(number) for kind, number in kinds if number})
+    return _if_in_range(low, high, total / count, math.sqrt(squares))
+
+
 def _in_float32(tensor: torch.Tensor, count: int) -> Element | None:
+    # Autograd's lazy zeros have no memory.
+    if (library := one_pass.library()) and tensor.data_ptr() and not tensor.is_neg():
+        pieces = (piece.float() for piece in _pieces(tensor, count))
+        return _from_totals(library.measure(((p.data_ptr(), p.numel()) for p in pieces), 4), count)
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     narrower = tensor.dtype != torch.float32
     for piece in _pieces(tensor, count):

@@ -1,7 +1,5 @@
 """PyTorch's tensors and constants as dump.json's elements, and tensors as files."""
 
-import ctypes
-import io
 import zlib
 from functools import cache
 from typing import Any
@@ -12,10 +10,9 @@ from probe_agent.dump.dumper import Dumper
 from probe_agent.dump.elements import Element
 from probe_agent.dump.figures import NOTHING
 from probe_agent.interruptions import pass_on_if_the_jobs
-from probe_agent.pytorch import devices, statistics
+from probe_agent.pytorch import devices, statistics, tensor_files
 from probe_proto.torch_values import PLAIN_TYPES, to_symbol
 
-_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _text = cache(str)
 
 
@@ -28,43 +25,69 @@ class TensorElements:
 
     def describe(self, tensor: torch.Tensor, file: str = "", unread: str = "") -> Element:
         """Save it too if `file` names a stem. `unread` is a reason to leave its values alone."""
-        requires_grad, tensor = tensor.requires_grad, local_part(tensor)
-        element: Element = {
-            "type": "torch.Tensor",
-            "dtype": _text(tensor.dtype),
-            "shape": [] if tensor.is_nested or isinstance(tensor, _LAZY) else list(tensor.shape),
-            **NOTHING,
-            "requires_grad": requires_grad,
-            "device": "cpu" if tensor.is_cpu else str(tensor.device),
-        }
-        if reason := why_unreadable(tensor):
-            known = [size if isinstance(size, int) else -1 for size in element["shape"]]
-            return {**element, "shape": known, "unread": reason}
-        element["strides"] = tensor.stride()
-        if unread:
-            return {**element, "unread": unread}
+        element = None if unread else _at_a_glance(tensor)
+        if element and not (file or self._checksums):
+            return element
+        measured, element = bool(element), element or _outline(tensor, unread)
+        if "unread" in element:
+            return element
+        tensor = local_part(tensor)
         if not tensor.is_cpu:
             devices.wait_for([tensor.device])
         try:
             with torch._C._DisableAutocast():
-                self._read(tensor.detach(), element, file)
+                self._read(tensor.detach(), element, file, measured)
         except (MemoryError, RuntimeError) as error:
             pass_on_if_the_jobs(error)
             element["unread"] = f"reading it failed: {error!r}"[:200]
         return element
 
-    def _read(self, tensor: torch.Tensor, element: Element, file: str) -> None:
+    def _read(self, tensor: torch.Tensor, element: Element, file: str, measured: bool) -> None:
         if file or self._checksums:
             tensor = statistics.on_host(tensor)
-        element.update(statistics.measure(tensor))
+        if not measured:
+            element.update(statistics.measure(tensor))
         if self._checksums:
-            size = tensor.numel() * tensor.element_size()
-            memory = (ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b""
-            element["md5"] = f"{zlib.crc32(memory):08x}"
+            element["md5"] = f"{zlib.crc32(tensor_files.memory_of(tensor)):08x}"
         if file:
-            data = io.BytesIO()  # On a full disk, torch's own writer can abort the process.
-            torch.save(tensor, data)
-            element["data_name"] = self._dumper.save(file, ".pt", data.getbuffer())
+            element["data_name"] = self._dumper.save(file, ".pt", *tensor_files.parts_of(tensor))
+
+
+def _at_a_glance(tensor: torch.Tensor) -> Element | None:
+    """Describe an ordinary tensor on the host, with as few questions to it as will do."""
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return None
+    try:
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        figures = statistics.measure_in_place(tensor, shape, strides)
+    except RuntimeError as error:  # It is nested, or has no memory of its own.
+        pass_on_if_the_jobs(error)
+        return None
+    return figures and {
+        "type": "torch.Tensor", "dtype": _text(tensor.dtype), "shape": list(shape), **figures,
+        "requires_grad": tensor.requires_grad, "device": "cpu", "strides": strides,
+    }  # fmt: skip
+
+
+def _outline(tensor: torch.Tensor, unread: str) -> Element:
+    requires_grad, tensor = tensor.requires_grad, local_part(tensor)
+    element: Element = {
+        "type": "torch.Tensor",
+        "dtype": _text(tensor.dtype),
+        "shape": [] if tensor.is_nested or _is_lazy(tensor) else list(tensor.shape),
+        **NOTHING,
+        "requires_grad": requires_grad,
+        "device": "cpu" if tensor.is_cpu else str(tensor.device),
+    }
+    if reason := why_unreadable(tensor):
+        known = [size if isinstance(size, int) else -1 for size in element["shape"]]
+        return {**element, "shape": known, "unread": reason}
+    element["strides"] = tensor.stride()
+    return {**element, "unread": unread} if unread else element
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return issubclass(type(tensor), torch.nn.parameter.UninitializedTensorMixin)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -77,7 +100,7 @@ def why_unreadable(tensor: torch.Tensor) -> str:
     if cls not in PLAIN_TYPES:
         if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
             return str(cls.__name__)
-        if isinstance(tensor, _LAZY):
+        if _is_lazy(tensor):
             return "uninitialized"
     if tensor.is_meta:
         return "meta"

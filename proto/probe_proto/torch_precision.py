@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,19 +13,18 @@ _KEEP_DTYPE, _ALLOW_FP32_DOWN_PRECISION, _USE_FP16, _USE_HF32 = range(4)  # aclC
 
 
 def _backend(path: str) -> Any:
-    value: Any = torch
-    for name in path.split("."):
-        value = getattr(value, name)
-    return value
+    return attrgetter(path)(torch)
 
 
 def _fp32_format(new: str, old: str = "") -> Callable[[], str]:
     """torch 2.9 replaced `allow_tf32`, and reading the old flag raises once the new is set."""
+    precision = attrgetter(f"backends.{new}.fp32_precision")
 
     def read() -> str:
-        with contextlib.suppress(AttributeError):
-            return str(_backend(f"backends.{new}.fp32_precision")).replace("none", "ieee")
-        return "tf32" if old and _backend(f"backends.{old}.allow_tf32") else "ieee"
+        try:
+            return str(precision(torch)).replace("none", "ieee")
+        except AttributeError:
+            return "tf32" if old and _backend(f"backends.{old}.allow_tf32") else "ieee"
 
     return read
 
@@ -89,6 +89,8 @@ def precision_flags(device_type: str) -> dict[str, str]:
         "deterministic": str(torch.are_deterministic_algorithms_enabled()).lower(),
     }
     for name, read in _FLAGS.get(device_type, {}).items():
-        with contextlib.suppress(AttributeError, RuntimeError):
+        try:
             flags[name] = read()
+        except (AttributeError, RuntimeError):
+            continue
     return flags

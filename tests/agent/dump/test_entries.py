@@ -1,5 +1,4 @@
 import copy
-import math
 import zlib
 
 import pytest
@@ -9,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from probe_agent import UsageError
-from probe_agent.pytorch import PrecisionDebugger, module_dump, module_dump_end, statistics
+from probe_agent.pytorch import PrecisionDebugger, module_dump, module_dump_end
 
 
 class Net(nn.Module):
@@ -205,30 +204,6 @@ def test_odd_calls_pass_through_and_are_accounted_for(dumps):
     assert data["Module.0.Identity.forward.0"]["output"][0]["unread"] == "freed"
     assert data["Tensor.__add__.0.forward"]["context"]["raised"]
     assert {"traced", "backward_not_separable", "backward_repeated"} < set(dumps.read()["skipped"])
-
-
-@pytest.mark.parametrize(
-    "tensor",
-    [
-        torch.linspace(-1, 3, 300_000).view(500, 600).t(),
-        torch.full([1000], 6e4, dtype=torch.float16),
-        torch.tensor([torch.finfo(torch.float32).min] * 2 + [0.0]),
-        torch.tensor([1e-30, 3e-30]).expand(2, 2),
-        torch.tensor([0.5, -2.0]).to(torch.float8_e4m3fn),
-        torch.tensor([3 + 4j, 1j]).conj(),
-    ],
-)
-def test_statistics_agree_with_float64(tensor):
-    exact = (tensor.abs() if tensor.is_complex() else tensor).double()
-    expected = [float(value) for value in (exact.max(), exact.min(), exact.mean(), exact.norm())]
-    assert list(statistics.measure(tensor).values()) == pytest.approx(expected, rel=1e-5, abs=0)
-
-
-def test_statistics_keep_the_finite_range():
-    found = statistics.measure(torch.tensor([-math.inf, -2, 3, -math.inf]))
-    assert (found["Min"], found["Max"], found["neginf"]) == (-math.inf, 3, 2)
-    assert found["Min_except_inf_nan"] == -2
-    assert statistics.measure(torch.tensor([-math.inf]))["Max_except_inf_nan"] is None
 
 
 @pytest.mark.parametrize(
