@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from probe_agent import operator_names, settings
@@ -12,11 +14,12 @@ from probe_agent.board import Heard
 from probe_proto.errors import UsageError
 
 if TYPE_CHECKING:
-    from probe_agent.pytorch.capture import Capture
+    from probe_agent.mindspore.capture import Capture as MindSporeCapture
+    from probe_agent.pytorch.capture import Capture as PyTorchCapture
 
 
 class Agent:
-    """Checks the PyTorch kernels that run inside a `with` block.
+    """Checks the PyTorch kernels, or the MindSpore APIs, that run inside a `with` block.
 
         with Agent(server="gpu-host:59208", tls_path="tls", coverage="all") as agent:
             for batch in batches:
@@ -66,23 +69,38 @@ class Agent:
         self._fallback = operator_names.parse(fallback, "fallback")
         if self._fallback:
             operator_names.require_known(self._fallback, "fallback")
-        self._capture: Capture | None = None
+        self._capture: PyTorchCapture | MindSporeCapture | None = None
         self._heard = Heard()
-        self._fallbacks = ExitStack()
+        self._undo = ExitStack()
 
     def __enter__(self) -> Agent:
+        has_torch = "torch" in sys.modules or bool(self._fallback)
+        if not has_torch and ("mindspore" in sys.modules or not find_spec("torch")):
+            self._begin_mindspore()
+            return self
         from probe_agent.pytorch.capture import Capture
 
         self._capture = Capture.begin(self._settings)
+        if "mindspore" in sys.modules:  # The block's calls will show which of the two it uses.
+            from probe_agent.mindspore.standby import Standby
+
+            self._undo.callback(Standby(self._begin_mindspore).cancel)
         if self._fallback:
             from probe_agent.pytorch import fallback
 
-            self._fallbacks.enter_context(fallback.replacing(self._fallback))
+            self._undo.enter_context(fallback.replacing(self._fallback))
         return self
+
+    def _begin_mindspore(self) -> None:
+        from probe_agent.mindspore.capture import Capture
+
+        if self._capture is not None:
+            self._capture.close(withdrawn=True)
+        self._capture = Capture(self._settings)
 
     def __exit__(self, *exception: object) -> None:
         capture, self._capture = self._capture, None
-        self._fallbacks.close()
+        self._undo.close()
         if capture is not None:
             capture.close()
             self._heard = capture.heard

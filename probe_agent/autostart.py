@@ -3,11 +3,15 @@
 import json
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from probe_agent import notices
 from probe_agent.dump import settings as dump_settings
 from probe_agent.dump import tasks
 from probe_agent.free_benchmark import settings as benchmark_settings
+from probe_agent.lifecycle import Lifecycle
+from probe_agent.mindspore import kernel_files
 from probe_agent.settings import SETTINGS_VARIABLE, Settings
 from probe_proto import config
 from probe_proto.errors import UsageError
@@ -45,18 +49,52 @@ def offline_settings(flags: Mapping[str, Any]) -> str | None:
         benchmark_settings.read(file)
     else:
         tasks.remark_on_dump(file)
-        dump_settings.read(file)
+        (kernel_files.read if kernel_files.is_asked_for(file) else dump_settings.read)(file)
     return json.dumps({_OFFLINE: os.path.abspath(file.path), **overrides})
 
 
-def start() -> None:
-    if not (text := os.environ.get(SETTINGS_VARIABLE)):
+def start(framework: str) -> None:
+    """`framework` is the name of the package that the process has just imported."""
+    if not (text := os.environ.get(SETTINGS_VARIABLE)) or (
+        framework == "torch" and Lifecycle.current is not None
+    ):
         return
-    if path := (overrides := json.loads(text)).pop(_OFFLINE, None):
+    if framework == "torch":
+        _begin(framework, text)
+    else:
+        from probe_agent.mindspore.standby import Standby
+
+        Standby(partial(_begin, framework, text))
+
+
+def _begin(framework: str, text: str) -> None:
+    try:
+        path = (overrides := json.loads(text)).pop(_OFFLINE, None)
+        file = config.load(path).overridden(**overrides) if path else None
+        (_begin_pytorch if framework == "torch" else _begin_mindspore)(file, text)
+    except Exception as error:
+        notices.mark(notices.JOINED)  # This says enough.
+        cause = error if isinstance(error, UsageError) else repr(error)
+        notices.say(f"this process runs unchecked: {cause}")
+
+
+def _begin_pytorch(file: config.Section | None, text: str) -> None:
+    if file is not None:
         from probe_agent.pytorch.tasks import begin
 
-        begin(config.load(path).overridden(**overrides), launched=True)
+        begin(file, launched=True)
     else:
         from probe_agent.pytorch.capture import Capture
 
         Capture.begin(Settings.from_json(text), launched=True)
+
+
+def _begin_mindspore(file: config.Section | None, text: str) -> None:
+    if file is not None:
+        from probe_agent.mindspore.tasks import begin
+
+        begin(file, launched=True)
+    else:
+        from probe_agent.mindspore.capture import Capture
+
+        Capture(Settings.from_json(text), launched=True)

@@ -141,9 +141,9 @@ def _leave_watcher(folder: str) -> None:
             os.read(job_ended, 1)
             if not os.path.exists(os.path.join(folder, notices.JOINED)):
                 notices.say(
-                    "nothing was checked: no process of this command computed with PyTorch under "
-                    "the agent. If one should have, see that it keeps PYTHONPATH (no `python -I`, "
-                    "`-E` or `export PYTHONPATH=` that drops the old value)"
+                    "nothing was checked: no process of this command computed with PyTorch or "
+                    "MindSpore under the agent. If one should have, see that it keeps PYTHONPATH "
+                    "(no `python -I`, `-E` or `export PYTHONPATH=` that drops the old value)"
                 )
             shutil.rmtree(folder, ignore_errors=True)
     finally:

@@ -84,6 +84,11 @@ class Lifecycle(ABC, Generic[AnyTask]):
             if not manual and not task.over:
                 self._watcher = self._watch_steps()
 
+    @property
+    def trains(self) -> bool:
+        """Whether it has seen a model run, or an optimizer."""
+        return self._trains
+
     def pause(self) -> None:
         with self._guard():
             self._paused = True

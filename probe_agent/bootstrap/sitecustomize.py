@@ -1,8 +1,8 @@
 """Python runs this at start-up in every process under `probe-agent`.
 
-It is the one module whose import acts. It waits for the process to import torch, which most never
-do, and then runs the `sitecustomize` that it hides. The interpreter may be any Python 3, with or
-without npu-probe installed.
+It is the one module whose import acts. It waits for the process to import torch or MindSpore, which
+most never do, and runs the `sitecustomize` that it hides. The interpreter may be any Python 3, with
+or without npu-probe installed.
 """
 
 import os
@@ -12,14 +12,15 @@ from types import ModuleType
 from typing import Any
 
 
-class _AfterTorch:
-    """An import hook that starts the agent as soon as `import torch` has finished."""
+class _AfterImport:
+    """An import hook that starts the agent as soon as a framework has been imported."""
 
-    def __init__(self) -> None:
+    def __init__(self, framework: str) -> None:
+        self._framework = framework
         self._searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != "torch" or self._searching:
+        if name != self._framework or self._searching:
             return None
         self._searching = True
         try:
@@ -35,21 +36,22 @@ class _AfterTorch:
             execute(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
-                _start()
+                _start(name)
 
         spec.loader.exec_module = execute_and_start
         return spec
 
 
-def _start() -> None:
+def _start(framework: str) -> None:
     try:
         from probe_agent import autostart, operator_names
 
-        if names := os.environ.get(operator_names.FALLBACK_VARIABLE):
+        names = os.environ.get(operator_names.FALLBACK_VARIABLE)
+        if names and framework == "torch":
             from probe_agent.pytorch import fallback
 
             fallback.replace_until_exit(names.split())
-        autostart.start()
+        autostart.start(framework)
     except Exception as error:
         sys.stderr.write(
             f"probe-agent: this process runs unchecked: {error!r}; "
@@ -67,5 +69,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterTorch())
+    sys.meta_path[:0] = [_AfterImport("torch"), _AfterImport("mindspore")]
     _run_hidden_sitecustomize()

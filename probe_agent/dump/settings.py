@@ -11,6 +11,7 @@ from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 
 TASKS = ("statistics", "tensor", "overflow_check")
+LEVELS = ("L0", "L1", "L2", "mix", "debug")
 DEFAULT_PATH = "./dump_path"
 _PAIRS = (("input", "output"), ("forward", "backward"))
 
@@ -44,13 +45,14 @@ class DumpSettings:
         return self.level != "L0" or self.task == "overflow_check"
 
 
-def read(root: config.Section) -> DumpSettings:
-    """Check the file's settings, and that the dump's folder can be written."""
+def read(root: config.Section, kernels: bool = False) -> DumpSettings:
+    """Check the file's settings, and that the dump's folder can be written. `kernels` allows L2."""
     task = root.choice("task", TASKS, "statistics")
     section = root.section(task)
-    level = root.choice("level", ("L0", "L1", "L2", "mix", "debug"), "L1")
-    if level in ("L2", "debug"):
-        raise UsageError(f"{root.where('level')} is {level}, which has no dump; use L0, L1 or mix")
+    level = root.choice("level", LEVELS, "L1")
+    if level == "debug" or (level == "L2" and not kernels):
+        why = "has no dump" if level == "debug" else "only MindSpore has"
+        raise UsageError(f"{root.where('level')} is {level}, which {why}; use L0, L1 or mix")
     if len(scope := section.names("scope")) not in (0, 2):
         raise UsageError(
             f"{section.where('scope')} takes two names, the first and the last call to dump, "

@@ -1,7 +1,10 @@
 """What the free benchmark needs of a framework."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
+
+from probe_agent.interruptions import pass_on_if_the_jobs
 
 Tensor = Any
 # A tensor's values, in 32 bits or more. Arithmetic, comparisons, indexing, `abs`, `reshape`, `any`,
@@ -11,6 +14,18 @@ Values = Any
 
 class NotChecked(Exception):
     """The text is the reason. Calls are counted by it, so it names no particular one."""
+
+
+@contextmanager
+def attempt(failure: str) -> Iterator[None]:
+    """Whatever the framework refuses costs this call only."""
+    try:
+        yield
+    except NotChecked:
+        raise
+    except Exception as error:
+        pass_on_if_the_jobs(error)
+        raise NotChecked(f"{failure} ({type(error).__name__})") from None
 
 
 class Tensors(Protocol):

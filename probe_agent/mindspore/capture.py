@@ -3,7 +3,6 @@
 import numbers
 import re
 import weakref
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
@@ -32,7 +31,6 @@ _NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
 class Capture(TaskObserver[Checker]):
     def __init__(self, settings: Settings, launched: bool = False, manual: bool = False) -> None:
         checker = Checker(settings, f"{MINDSPORE} {mindspore.__version__}", runtime.find_rank)
-        self._counters: Counter[str] = Counter()
         self._held = 0
         super().__init__(checker, launched, manual)
 
@@ -41,9 +39,7 @@ class Capture(TaskObserver[Checker]):
         return self._task.board.read() if self._task.board else Heard()
 
     def _begin_api(self, call: ApiCall) -> Leave | None:
-        label = call.label
-        self._counters[label] += 1
-        api = f"{label}.{self._counters[label] - 1}"
+        api = self._numbered(call.label)
         site = Site(self._task.step, api, False, self._cells.module, cells.source())
         if not self._task.decide(site, self._cells.names, partial(_signature, call)):
             return None
@@ -113,10 +109,6 @@ class Capture(TaskObserver[Checker]):
 
     def _count_not_computing(self) -> None:
         self._task.count(Fate.NOT_COMPUTING)
-
-    def _end_step(self) -> None:
-        super()._end_step()
-        self._counters.clear()
 
 
 class _Backward:

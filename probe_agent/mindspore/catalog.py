@@ -137,6 +137,13 @@ def computes(api: Api, args: Any) -> bool:
     return api.kind.risk is not Risk.NONE
 
 
+def public_name(api: Api) -> str:
+    """Return a name such as `mindspore.ops.add`."""
+    family, _, name = api.name.partition(".")
+    spaces = {prefix: space for space, prefix in _NAMESPACES.items()}
+    return f"mindspore.{spaces.get(f'{family}.', family)}.{name}"
+
+
 def plain_name(name: str) -> str:
     bare = name.rpartition(".")[2].replace("_", "").lower()
     return re.sub(r"(?<=.)(ext)?(view)?$", "", bare)

@@ -42,7 +42,7 @@ class DumpCapture(TaskObserver[Dumper]):
     def _begin_api(self, call: ApiCall) -> Leave | None:
         if not self._settings.dumps_apis:
             return None
-        own, kind = self._numbered(call.label), call.api.kind
+        own, kind = self._both_names(call.label), call.api.kind
         if kind.risk < self._least_risk and not self._task.names_outright(own):
             self._task.count(Skip.RISK_LEVEL)
             return None
@@ -53,7 +53,7 @@ class DumpCapture(TaskObserver[Dumper]):
         if args is None or not self._settings.dumps_apis:
             self._task.count(Skip.TRACED if runtime.tracer() else Skip.COMPILED)
             return None
-        names = self._outer.inner(*self._numbered(f"Jit.{name}"))
+        names = self._outer.inner(*self._both_names(f"Jit.{name}"))
         return self._entries.begin(Subject(names, args, kwargs, self._cells.module))
 
     def _begin_cell(self, cell: Cell, path: str, args: Any, kwargs: Any) -> Leave | None:
@@ -81,8 +81,8 @@ class DumpCapture(TaskObserver[Dumper]):
     def _outer(self) -> Names:
         return self._around[-1][1] if self._around else Names()
 
-    def _numbered(self, name: str) -> tuple[str, str]:
-        numbered = f"{name}.{self._task.number(name)}"
+    def _both_names(self, name: str) -> tuple[str, str]:
+        numbered = self._numbered(name)
         return f"{numbered}.forward", f"{numbered}.backward"
 
     def _end_step(self) -> None:

@@ -44,6 +44,9 @@ class ApiCall(NamedTuple):
 
 
 class Observer(Protocol):
+    def wake(self) -> None:
+        """A Cell, a jitted function or a gradient function is about to run."""
+
     def enter_api(self, call: ApiCall) -> Leave | None: ...
     def enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> Leave | None: ...
     def enter_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None:
@@ -79,6 +82,10 @@ class Switchboard:
     @property
     def sees(self) -> bool:
         return not self.inside and get_ident() == self.thread and not self._compiling
+
+    def wake(self) -> None:
+        if self.observer is not None:
+            self.observer.wake()
 
     def refresh(self, renew: bool = False) -> None:
         """Install the wrappers that `observer` and `steps` need, and no others."""
@@ -147,6 +154,7 @@ def _seeing_cell(original: Function) -> Function:
     def call(cell: Cell, /, *args: Any, **kwargs: Any) -> Any:
         leave = None
         if switchboard.sees:
+            switchboard.wake()
             if switchboard.steps is not None:
                 switchboard.steps.before_cell(cell)
             if switchboard.observer is not None:
@@ -170,6 +178,7 @@ def _seeing_jit(original: Function) -> Function:
 
         if not switchboard.sees:
             return original(runner, *args, **kwargs)
+        switchboard.wake()
         is_cell = isinstance(runner, mindspore.nn.Cell)
         function, owner = (runner.construct, runner) if is_cell else (runner.fn, runner.obj)
         if switchboard.steps is None:
@@ -187,8 +196,10 @@ def _jit_name(function: Any, owner: Any) -> str:
 
 def _seeing_forward(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if switchboard.steps is not None and switchboard.sees:
-            switchboard.steps.before_gradient()
+        if switchboard.sees:
+            switchboard.wake()
+            if switchboard.steps is not None:
+                switchboard.steps.before_gradient()
         return original(*args, **kwargs)
 
     return call
@@ -232,6 +243,8 @@ def _standing_aside(original: Function) -> Function:
 
 def _entering_bytecode(original: Function) -> Function:
     def call(context: Any) -> Any:
+        if switchboard.sees:
+            switchboard.wake()
         if switchboard.observer is not None and switchboard.sees:
             switchboard.observer.enter_jit(_jit_name(context.fn, None), None, {})
         switchboard.set_compiling(True)

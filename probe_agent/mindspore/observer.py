@@ -2,6 +2,7 @@
 
 import threading
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -37,6 +38,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._cells = Cells()
         self._passes = gradients.Passes(self._contain)
         self._step_hooks = StepHooks()
+        self._counters: Counter[str] = Counter()
         self._joined = False
         self.make_room()
         Lifecycle.current = self
@@ -55,6 +57,9 @@ class TaskObserver(Lifecycle[AnyTask]):
             self._cells.use(model)
 
     # What the wrappers report.
+
+    def wake(self) -> None:
+        """It is awake."""
 
     def enter_api(self, call: ApiCall) -> Leave | None:
         return self._contained(self._contain(partial(self._sort, call)))
@@ -101,6 +106,11 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._cells.leave(depth)
 
     # Inside.
+
+    def _numbered(self, label: str) -> str:
+        """Return a name such as `Mint.add.3`, for the step's next call of that API."""
+        self._counters[label] += 1
+        return f"{label}.{self._counters[label] - 1}"
 
     def _sort(self, call: ApiCall) -> Leave | None:
         on_numbers = call.primitive is not None and not values.tensors_in(call.args)
@@ -158,6 +168,7 @@ class TaskObserver(Lifecycle[AnyTask]):
     def _end_step(self) -> None:
         self._step_hooks.end()
         self._cells.begin_step()
+        self._counters.clear()
 
     def _leave_to_parent(self) -> None:
         self._step_hooks.disown()

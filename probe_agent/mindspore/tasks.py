@@ -5,9 +5,12 @@ from typing import Any
 from probe_agent import notices, settings
 from probe_agent.dump import settings as dump_settings
 from probe_agent.dump import tasks
+from probe_agent.mindspore import kernel_files
 from probe_agent.mindspore.capture import Capture
 from probe_agent.mindspore.dump_capture import DumpCapture
+from probe_agent.mindspore.kernel_dump import KernelDump
 from probe_agent.mindspore.observer import TaskObserver
+from probe_agent.mindspore.perturbation import FreeBenchmark
 from probe_proto import config
 
 
@@ -19,6 +22,10 @@ def begin(file: config.Section, launched: bool) -> TaskObserver[Any]:
         manual = False
     if tasks.is_online(file):
         return Capture(settings.resolve({"config": file}), launched, manual)
+    if tasks.chosen(file) == "free_benchmark":
+        return FreeBenchmark(file, launched, manual)
     if not launched:  # The launcher has spoken for all its processes.
         tasks.remark_on_dump(file)
+    if kernel_files.is_asked_for(file):
+        return KernelDump(kernel_files.read(file), launched, manual)
     return DumpCapture(dump_settings.read(file), launched, manual)

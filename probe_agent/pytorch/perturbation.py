@@ -17,7 +17,7 @@ import torch
 
 from probe_agent.free_benchmark import settings, verdict
 from probe_agent.free_benchmark.record import Dialect
-from probe_agent.free_benchmark.rehearsal import NotChecked, Rehearsal
+from probe_agent.free_benchmark.rehearsal import NotChecked, Rehearsal, attempt
 from probe_agent.free_benchmark.session import Session
 from probe_agent.lifecycle import Lifecycle
 from probe_agent.pytorch import devices, process
@@ -25,7 +25,7 @@ from probe_agent.pytorch.api_names import api_name
 from probe_agent.pytorch.labels import Labels
 from probe_agent.pytorch.mode_lifecycle import ModeLifecycle
 from probe_agent.pytorch.modes import Modes, unseen
-from probe_agent.pytorch.perturbation_calls import Backward, Forward, attempt, computes, tensors_in
+from probe_agent.pytorch.perturbation_calls import Backward, Forward, computes, tensors_in
 from probe_agent.pytorch.perturbation_tensors import TorchTensors
 from probe_proto import config
 

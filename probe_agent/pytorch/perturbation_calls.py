@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from probe_agent.free_benchmark.rehearsal import NotChecked
-from probe_agent.interruptions import pass_on_if_the_jobs
+from probe_agent.free_benchmark.rehearsal import NotChecked, attempt
 from probe_agent.pytorch import devices, operators
 from probe_agent.pytorch.perturbation_tensors import exact_copy
 from probe_proto import torch_apis
@@ -198,18 +197,6 @@ class Backward:
 class _Slot:
     def __init__(self, at: int) -> None:
         self.at = at
-
-
-@contextmanager
-def attempt(failure: str) -> Iterator[None]:
-    """Whatever PyTorch refuses costs this call only."""
-    try:
-        yield
-    except NotChecked:
-        raise
-    except Exception as error:
-        pass_on_if_the_jobs(error)
-        raise NotChecked(f"{failure} ({type(error).__name__})") from None
 
 
 def converted(value: Any, way: str) -> Any:

@@ -1,0 +1,187 @@
+"""Runs one of the job's API calls again, on copies, so that the job cannot tell."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mindspore
+
+from probe_agent.free_benchmark.rehearsal import NotChecked, attempt
+from probe_agent.mindspore import catalog, runtime, values
+from probe_agent.mindspore.hooks import ApiCall
+from probe_agent.mindspore.perturbation_tensors import Copy
+from probe_proto.call import Tensor, leaves, map_leaves
+
+_WAYS = {"same": "again on these inputs", "raised": "in float32", "exact": "in float64"}
+_DTYPES: Mapping[str, Mapping[str, str]] = {
+    "raised": dict.fromkeys(("float16", "bfloat16"), "float32"),
+    "exact": {
+        **dict.fromkeys(("float16", "bfloat16", "float32"), "float64"),
+        "complex64": "complex128",
+    },
+}
+# A second draw would move the job's generator, and MindSpore does not show all their states.
+_DRAWS = re.compile(
+    r"dropout|rand|normal(?!i)|bernoulli|uniform|multinomial|gumbel|rrelu|^(random)?shuffle"
+    r"|laplace|^gamma|poisson|sampler?$(?<!gridsample)|choice|exponential|fractional|cauchy"
+)
+_SEEDS = re.compile(r"seed|generator", re.IGNORECASE)
+_CHANCES = ("dropout", "dropout_p", "keep_prob")
+
+
+class Forward:
+    """Implements `free_benchmark.rehearsal.Rehearsal`. Make it just before the job's call."""
+
+    inner_format = None
+
+    def __init__(self, call: ApiCall, named: bool) -> None:
+        """`named` says that the user asked for this very call. Raises NotChecked."""
+        given = [list(call.args), list(call.kwargs.values())]
+        _require_repeatable(call, list(leaves(given)), named)
+        originals = list({id(tensor): tensor for tensor in _tensors(given)}.values())
+        slots = {id(tensor): _Slot(at) for at, tensor in enumerate(originals)}
+        self._args, self._keywords = map_leaves(lambda leaf: slots.get(id(leaf), leaf), given)
+        self._names = list(call.kwargs)
+        self._function = call.function
+        self._are_parameters = [isinstance(t, mindspore.Parameter) for t in originals]
+        self._originals = originals
+        # A copy is contiguous, and so may get another kernel than the job's tensor did.
+        self.keeps_layout = all(tensor.is_contiguous() for tensor in originals)
+        self.inputs = copies_of(originals)
+        self.positions = [slots[id(tensor)].at for tensor in _tensors(given)]
+
+    def writes_an_input(self) -> bool:
+        pairs = zip(copies_of(self._originals), self.inputs, strict=True)
+        return any(now.stored.data != before.stored.data for now, before in pairs)
+
+    def finish(self, result: object) -> list[Any]:
+        """Return the outputs of the job's call, and let go of its inputs."""
+        originals, self._originals = self._originals, []
+        return _outputs(result, originals)
+
+    def in_float32(self, result: object) -> object:
+        """Run on the job's own tensors, so that gradients reach them. Raises NotChecked."""
+        with attempt("it cannot run in float32"):
+            given = [_cast(tensor, _dtype_in(tensor.dtype, "raised")) for tensor in self._originals]
+            better = iter(_tensors(self.call_with(given, "raised")))
+            fixed = map_leaves(
+                lambda old: _cast(next(better), old.dtype) if values.is_tensor(old) else old, result
+            )
+            runtime.executor.sync()
+        return fixed
+
+    def run(self, inputs: Sequence[Copy], way: str = "same") -> list[Copy]:
+        with attempt(f"it cannot run {_WAYS[way]}"), runtime.graphs._no_grad():
+            given = self.uploaded(inputs, way, as_parameters=True)
+            outputs = _outputs(self.call_with(given, way), given)
+            runtime.executor.sync()
+        return copies_of(outputs)
+
+    def uploaded(self, inputs: Sequence[Copy], way: str, as_parameters: bool) -> list[Any]:
+        tensors = [_upload(copy.stored, way) for copy in inputs]
+        return [
+            mindspore.Parameter(tensor, requires_grad=False) if wanted and as_parameters else tensor
+            for tensor, wanted in zip(tensors, self._are_parameters, strict=True)
+        ]
+
+    def call_with(self, given: Sequence[Any], way: str) -> object:
+        def fill(leaf: Any) -> Any:
+            if isinstance(leaf, _Slot):
+                return given[leaf.at]
+            return _dtype_in(leaf, way) if values.is_dtype(leaf) else leaf
+
+        args, keywords = map_leaves(fill, [self._args, self._keywords])
+        return self._function(*args, **dict(zip(self._names, keywords, strict=True)))
+
+
+class Backward:
+    """Implements `Rehearsal`. Run it only where no gradient function of the job's is running."""
+
+    inner_format = None
+
+    def __init__(self, forward: Forward, arrived: Mapping[int, Tensor], wanted: set[int]) -> None:
+        """`wanted` are the positions of the tensor arguments that got a gradient."""
+        self._forward = forward
+        self._arrived = list(arrived)
+        self._slots = sorted({forward.positions[at] for at in wanted})
+        self.inputs = [*forward.inputs, *map(Copy, arrived.values())]
+
+    def run(self, inputs: Sequence[Copy], way: str = "same") -> list[Copy | None]:
+        forward, count = self._forward, len(self._forward.inputs)
+        with attempt(f"its backward cannot run {_WAYS[way]}"):
+            given = forward.uploaded(inputs[:count], way, as_parameters=True)
+            plain = forward.uploaded(inputs[:count], way, as_parameters=False)
+            arriving = tuple(_upload(copy.stored, way) for copy in inputs[count:])
+
+            def outputs(*variables: Any) -> tuple[Any, ...]:
+                for slot, variable in zip(self._slots, variables, strict=True):
+                    given[slot] = variable
+                found = _outputs(forward.call_with(given, way), given)
+                return tuple(found[at] for at in self._arrived)
+
+            differentiate = mindspore.ops.GradOperation(get_all=True, sens_param=True)
+            gradients = differentiate(outputs)(*(plain[slot] for slot in self._slots), arriving)
+            runtime.executor.sync()
+        found = dict(zip(self._slots, copies_of(gradients), strict=True))
+        return [found.pop(slot, None) for slot in forward.positions]
+
+
+class _Slot:
+    def __init__(self, at: int) -> None:
+        self.at = at
+
+
+def copies_of(tensors: Sequence[Any]) -> list[Copy]:
+    try:
+        return [Copy(values.read(tensor)) for tensor in tensors]
+    except values.Unreadable:
+        raise NotChecked("one of its tensors cannot be read") from None
+
+
+def _tensors(value: object) -> list[Any]:
+    return [leaf for leaf in leaves(value) if values.is_tensor(leaf)]
+
+
+def _outputs(result: object, given: Sequence[Any]) -> list[Any]:
+    return list(given[:1]) if result is None else _tensors(result)
+
+
+def _dtype_in(dtype: Any, way: str) -> Any:
+    name = _DTYPES.get(way, {}).get(str(dtype).lower())
+    return values.dtype_named(name) if name else dtype
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
+    return tensor if tensor.dtype == dtype else mindspore.ops.cast(tensor, dtype)
+
+
+def _upload(tensor: Tensor, way: str) -> Any:
+    if dtype := _DTYPES.get(way, {}).get(tensor.dtype):
+        tensor = values.from_array(values.to_array(tensor), dtype)
+    return values.to_mindspore(tensor)
+
+
+def _require_repeatable(call: ApiCall, given: Sequence[Any], named: bool) -> None:
+    if call.api.kind.collective:
+        raise NotChecked("a collective cannot be repeated by one rank")
+    if _draws(call):
+        raise NotChecked("it draws random numbers")
+    if call.api.name.startswith(("Primitive.Custom", "Primitive.Py")) and not named:
+        raise NotChecked("the job's own operator may have side effects; name it in list")
+    if any(callable(value) and not values.is_dtype(value) for value in given):
+        raise NotChecked("it calls a function of the job's")
+    plain = (bool, int, float, complex, str, slice, type(None), type(...))
+    if not all(isinstance(v, plain) or values.is_tensor(v) or values.is_dtype(v) for v in given):
+        raise NotChecked("it has an argument that cannot be copied")
+
+
+def _draws(call: ApiCall) -> bool:
+    code = getattr(call.function, "__code__", None)
+    words = (*code.co_names, *code.co_varnames) if code else ()
+    keywords = call.keywords
+    chances = [keywords[key] for key in _CHANCES if isinstance(keywords.get(key), float)]
+    return bool(
+        _DRAWS.search(catalog.plain_name(call.api.name))
+        or _SEEDS.search(" ".join((*words, *keywords)))
+        or any(0 < chance < 1 for chance in chances)
+    )
