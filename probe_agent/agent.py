@@ -84,7 +84,7 @@ class Agent:
         if "mindspore" in sys.modules:  # The block's calls will show which of the two it uses.
             from probe_agent.mindspore.standby import Standby
 
-            self._undo.callback(Standby(self._begin_mindspore).cancel)
+            self._undo.callback(Standby(self._begin_mindspore, launched=False).cancel)
         if self._fallback:
             from probe_agent.pytorch import fallback
 

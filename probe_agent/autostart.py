@@ -64,7 +64,7 @@ def start(framework: str) -> None:
     else:
         from probe_agent.mindspore.standby import Standby
 
-        Standby(partial(_begin, framework, text))
+        Standby(partial(_begin, framework, text), launched=True)
 
 
 def _begin(framework: str, text: str) -> None:

@@ -85,6 +85,10 @@ class Lifecycle(ABC, Generic[AnyTask]):
                 self._watcher = self._watch_steps()
 
     @property
+    def launched(self) -> bool:
+        return self._launched
+
+    @property
     def trains(self) -> bool:
         """Whether it has seen a model run, or an optimizer."""
         return self._trains

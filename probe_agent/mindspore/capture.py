@@ -77,6 +77,8 @@ class Capture(TaskObserver[Checker]):
             forward = replace(taken, result=copies.of(result), writes=writes)
         except Unreadable as reason:
             return self._send_unread(taken, str(reason), returned)
+        if not writes and any(result is tensor for tensor in inputs):  # Such as a needless cast.
+            return self._task.count(Fate.NOT_COMPUTING)
         self._task.send(forward)
         if ends is not None:
             outputs = inputs[:1] if result is None else values.tensors_in(result)

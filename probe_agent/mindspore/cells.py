@@ -71,6 +71,11 @@ class Cells:
     def names(self) -> list[str]:
         return [f"Cell.{path}.{type(cell).__name__}" for cell, path in self.running if path]
 
+    @property
+    def cast_inputs(self) -> bool:
+        """Whether `to_float` makes each operator cast its inputs."""
+        return any(cell.mixed_precision_type is not None for cell, _ in self.running)
+
     def _known(self, cell: Cell) -> str | None:
         reference, path = self._paths.get(id(cell), (None, ""))
         return path if reference is not None and reference() is cell else None

@@ -83,16 +83,12 @@ class KernelDump(TaskObserver[_Progress]):
             self._file = kernel_files.configure_api(settings, rank.number if rank.certain else None)
             return
         if on_cpu and settings.dump.task == "statistics":  # MindSpore would raise in the job.
-            raise UsageError(
-                'on a CPU, MindSpore dumps no statistics of kernels; use task "tensor"'
-            )
+            raise UsageError('MindSpore has no kernel statistics on a CPU; use task "tensor"')
         path = kernel_files.configure(settings, runtime.runs_whole_graphs())
         if path != self._file:
             idle = on_cpu and not runtime.in_graph_mode()
             remark = "; on a CPU it does so only in graph mode" if idle else ""
-            notices.say(
-                f"MindSpore dumps kernels as {path} says{remark}", runtime.find_rank().number
-            )
+            notices.say_once(path.rpartition("/")[2], f"MindSpore dumps as {path} says{remark}")
         self._file = path
 
     def _begin_api(self, call: ApiCall) -> Leave | None:

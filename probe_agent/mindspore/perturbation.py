@@ -1,9 +1,13 @@
 """The `free_benchmark` task in a MindSpore process.
 
-The job's own call runs once, untouched. All that follows works on copies of its inputs.
+The job's own call runs once, untouched. All that follows works on copies of its inputs. When
+an operator fails, MindSpore drops the graph that it is recording. So a call inside a gradient
+function is checked only after that function's backward pass.
 """
 
+import re
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,13 +24,15 @@ from probe_agent.mindspore import catalog, gradients, runtime, values
 from probe_agent.mindspore.hooks import ApiCall, Leave
 from probe_agent.mindspore.observer import TaskObserver
 from probe_agent.mindspore.perturbation_calls import Backward, Forward, copies_of
-from probe_agent.mindspore.perturbation_tensors import HostTensors
+from probe_agent.mindspore.perturbation_tensors import Copy, HostTensors
 from probe_proto import config
 from probe_proto.call import Tensor
 
 _DIALECT = Dialect("pert_type", "7.0")
 _MODES = [mode for mode in settings.MODES if mode != "to_cpu"]
-# Forward's inputs wait on the host for backward.
+# On an NPU, these may have kernels only for 16 bits.
+_FUSED = re.compile(r"attention|quant|grouped|moe|fused|ffn|rotary|swiglu|indexer", re.IGNORECASE)
+# Copies wait on the host for the backward pass.
 _MOST_HELD_BYTES = 8 << 30
 
 
@@ -36,16 +42,19 @@ class FreeBenchmark(TaskObserver[Session]):
         self._settings = settings.read(file, _MODES)
         self._tensors = HostTensors()
         self._held = 0
-        self._due: list[Callable[[], None]] = []
+        self._due: deque[Callable[[], None]] = deque()
+        self._graph_waits = False
         super().__init__(Session(self._settings, _DIALECT, runtime.find_rank), launched, manual)
+
+    def pause(self) -> None:
+        self._catch_up()
+        super().pause()
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        """A gradient function of ours inside one of the job's would become part of it."""
         with super().backward():
             yield
-        while self._due and not self._passes and not runtime.executor.grad_flag():
-            self._contain(self._due.pop(0))
+        self._catch_up()
 
     def _begin_api(self, call: ApiCall) -> Leave | None:
         chosen = self._settings
@@ -60,7 +69,8 @@ class FreeBenchmark(TaskObserver[Session]):
         runtime.wait()
         with self._checking():
             ends = gradients.Ends(inputs) if chosen.stage == "backward" else None
-            return partial(self._end_api, name, Forward(call, named), ends)
+            mixed = self._cells.cast_inputs or runtime.has_amp_strategy()
+            return partial(self._end_api, name, Forward(call, named, mixed), ends)
         return None
 
     def _end_api(
@@ -71,12 +81,22 @@ class FreeBenchmark(TaskObserver[Session]):
         runtime.wait()
         with self._checking():
             if self._settings.fixes:
-                self._fix(forward, returned)
+                self._fix(name, forward, returned)
             elif ends is not None:
                 self._await_gradients(name, forward, ends, forward.finish(returned[0]))
             elif outputs := forward.finish(returned[0]):
-                own = copies_of(outputs) if forward.keeps_layout else None
-                self._judge(self._task.step, name, forward, own)
+                own = copies_of(outputs) if forward.is_faithful else None
+                self._hold(forward, own or ())
+                self._due.append(partial(self._judge, self._task.step, name, forward, own))
+        self._graph_waits = self._graph_waits or runtime.records_gradients()
+        if not self._graph_waits:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if not (self._passes or runtime.executor.grad_flag()):
+            self._graph_waits = False
+            while self._due:
+                self._contain(self._due.popleft())
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
         if record := self._task.record:
@@ -103,9 +123,13 @@ class FreeBenchmark(TaskObserver[Session]):
             if record := self._task.record:
                 record.judged(step, name, outputs, findings)
 
-    def _fix(self, forward: Forward, returned: list[Any]) -> None:
+    def _fix(self, name: str, forward: Forward, returned: list[Any]) -> None:
+        if forward.mixed:
+            raise NotChecked("mixed precision would lower its inputs again")
         if not any(copy.stored.dtype in ("float16", "bfloat16") for copy in forward.inputs):
             raise NotChecked("it has no 16-bit tensor to raise")
+        if runtime.executor.grad_flag() and _FUSED.search(name):
+            raise NotChecked("it may have no float32 kernel, and trying would end the training")
         if returned[0] is None or forward.writes_an_input():
             raise NotChecked("it writes an input, so it cannot run a second time")
         returned[0] = forward.in_float32(returned[0])
@@ -115,23 +139,27 @@ class FreeBenchmark(TaskObserver[Session]):
     def _await_gradients(
         self, name: str, forward: Forward, ends: gradients.Ends, outputs: Sequence[Any]
     ) -> None:
-        size = sum(len(copy.stored.data) for copy in forward.inputs)
-        if self._held + size > _MOST_HELD_BYTES:
-            raise NotChecked("too many inputs were waiting for their backward; narrow the list")
-        self._held += size
-        weakref.finalize(forward, self._release, size)
+        self._hold(forward, ())
         judge = partial(self._judge, self._task.step, name)
         receiver = _Arrival(forward, lambda call: self._due.append(partial(judge, call, None)))
         ends.watch(outputs, True, self._passes, receiver)
+
+    def _hold(self, forward: Forward, outputs: Sequence[Copy]) -> None:
+        size = sum(len(copy.stored.data) for copy in (*forward.inputs, *outputs))
+        if self._held and self._held + size > _MOST_HELD_BYTES:
+            raise NotChecked("too many calls were waiting for the backward pass; narrow the list")
+        self._held += size
+        weakref.finalize(forward, self._release, size)
 
     def _release(self, size: int) -> None:
         self._held -= size
 
     def _end_step(self) -> None:
+        self._catch_up()
         super()._end_step()
         while self._due and (record := self._task.record):
             self._due.pop()
-            record.not_checked("its gradient function is inside another")
+            record.not_checked("its step ended inside a gradient function")
 
 
 class _Arrival:

@@ -1,5 +1,6 @@
 """Runs one of the job's API calls again, on copies, so that the job cannot tell."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,6 +27,9 @@ _DRAWS = re.compile(
     r"|laplace|^gamma|poisson|sampler?$(?<!gridsample)|choice|exponential|fractional|cauchy"
 )
 _SEEDS = re.compile(r"seed|generator", re.IGNORECASE)
+# Their later outputs are for their backward, and may hold whatever was in the memory.
+_WORKSPACES = re.compile(r"Primitive\.(BatchNorm|LSTM|FlashAttention)\w*")
+_LOWEST_HALF = -65504.0
 _CHANCES = ("dropout", "dropout_p", "keep_prob")
 
 
@@ -34,8 +38,12 @@ class Forward:
 
     inner_format = None
 
-    def __init__(self, call: ApiCall, named: bool) -> None:
-        """`named` says that the user asked for this very call. Raises NotChecked."""
+    def __init__(self, call: ApiCall, named: bool, mixed: bool) -> None:
+        """Raises NotChecked.
+
+        `named` says that the user asked for this very call, and `mixed` that mixed precision may
+        cast its inputs.
+        """
         given = [list(call.args), list(call.kwargs.values())]
         _require_repeatable(call, list(leaves(given)), named)
         originals = list({id(tensor): tensor for tensor in _tensors(given)}.values())
@@ -46,7 +54,9 @@ class Forward:
         self._are_parameters = [isinstance(t, mindspore.Parameter) for t in originals]
         self._originals = originals
         # A copy is contiguous, and so may get another kernel than the job's tensor did.
-        self.keeps_layout = all(tensor.is_contiguous() for tensor in originals)
+        self.is_faithful = not mixed and all(tensor.is_contiguous() for tensor in originals)
+        self.mixed = mixed
+        self._first_only = bool(_WORKSPACES.fullmatch(call.api.name))
         self.inputs = copies_of(originals)
         self.positions = [slots[id(tensor)].at for tensor in _tensors(given)]
 
@@ -57,7 +67,15 @@ class Forward:
     def finish(self, result: object) -> list[Any]:
         """Return the outputs of the job's call, and let go of its inputs."""
         originals, self._originals = self._originals, []
-        return _outputs(result, originals)
+        outputs = self.outputs(result, originals)
+        dtype = str(outputs[0].dtype).lower() if outputs else ""
+        if self.mixed and "float" in dtype:  # The second run is outside the Cell that casts.
+            self.inputs = [_as(copy, dtype) for copy in self.inputs]
+        return outputs
+
+    def outputs(self, result: object, given: Sequence[Any]) -> list[Any]:
+        found = list(given[:1]) if result is None else _tensors(result)
+        return found[:1] if self._first_only else found
 
     def in_float32(self, result: object) -> object:
         """Run on the job's own tensors, so that gradients reach them. Raises NotChecked."""
@@ -73,7 +91,7 @@ class Forward:
     def run(self, inputs: Sequence[Copy], way: str = "same") -> list[Copy]:
         with attempt(f"it cannot run {_WAYS[way]}"), runtime.graphs._no_grad():
             given = self.uploaded(inputs, way, as_parameters=True)
-            outputs = _outputs(self.call_with(given, way), given)
+            outputs = self.outputs(self.call_with(given, way), given)
             runtime.executor.sync()
         return copies_of(outputs)
 
@@ -85,9 +103,13 @@ class Forward:
         ]
 
     def call_with(self, given: Sequence[Any], way: str) -> object:
+        in_half = way != "same" and bool(self.inputs) and self.inputs[0].stored.dtype == "float16"
+
         def fill(leaf: Any) -> Any:
             if isinstance(leaf, _Slot):
                 return given[leaf.at]
+            if in_half and isinstance(leaf, float) and leaf < _LOWEST_HALF:
+                return -math.inf  # A mask, which is meant to overflow.
             return _dtype_in(leaf, way) if values.is_dtype(leaf) else leaf
 
         args, keywords = map_leaves(fill, [self._args, self._keywords])
@@ -116,12 +138,16 @@ class Backward:
             def outputs(*variables: Any) -> tuple[Any, ...]:
                 for slot, variable in zip(self._slots, variables, strict=True):
                     given[slot] = variable
-                found = _outputs(forward.call_with(given, way), given)
+                found = forward.outputs(forward.call_with(given, way), given)
                 return tuple(found[at] for at in self._arrived)
 
             differentiate = mindspore.ops.GradOperation(get_all=True, sens_param=True)
-            gradients = differentiate(outputs)(*(plain[slot] for slot in self._slots), arriving)
-            runtime.executor.sync()
+            try:
+                gradients = differentiate(outputs)(*(plain[at] for at in self._slots), arriving)
+                runtime.executor.sync()
+            except BaseException:
+                runtime.forget_graph()
+                raise
         found = dict(zip(self._slots, copies_of(gradients), strict=True))
         return [found.pop(slot, None) for slot in forward.positions]
 
@@ -142,8 +168,9 @@ def _tensors(value: object) -> list[Any]:
     return [leaf for leaf in leaves(value) if values.is_tensor(leaf)]
 
 
-def _outputs(result: object, given: Sequence[Any]) -> list[Any]:
-    return list(given[:1]) if result is None else _tensors(result)
+def _as(copy: Copy, dtype: str) -> Copy:
+    floats = "float" in copy.stored.dtype
+    return Copy(values.from_array(values.to_array(copy.stored), dtype)) if floats else copy
 
 
 def _dtype_in(dtype: Any, way: str) -> Any:

@@ -1,4 +1,4 @@
-"""The free benchmark's operations on tensors. They run in NumPy, so no kernel on trial is in them."""
+"""The free benchmark's operations on tensors. They run in NumPy, and not on the device."""
 
 from typing import Any, NamedTuple
 

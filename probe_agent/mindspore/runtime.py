@@ -34,6 +34,16 @@ def records_gradients() -> bool:
     return bool(executor.requires_grad())
 
 
+def has_amp_strategy() -> bool:
+    return mindspore._c_expression.amp.get_curr_amp_strategy() is not None
+
+
+def forget_graph() -> None:
+    """A gradient function that raised leaves its graph behind, and the next would build on it."""
+    executor.clear_res()
+    executor.set_grad_flag(False)
+
+
 def find_rank() -> identity.Rank:
     if management.GlobalComm.INITED and not is_scheduler():
         return identity.Rank(management.get_rank(), certain=True)

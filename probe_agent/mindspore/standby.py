@@ -17,9 +17,10 @@ from probe_agent.mindspore.hooks import ApiCall, Cell, Leave, switchboard
 
 
 class Standby:
-    """Implements `hooks.Observer`. `begin` must not raise."""
+    """Implements `hooks.Observer`."""
 
-    def __init__(self, begin: Callable[[], object]) -> None:
+    def __init__(self, begin: Callable[[], object], launched: bool) -> None:
+        self._launched = launched
         self._begin = begin
         self._process = os.getpid()
         switchboard.observer, switchboard.thread = self, threading.get_ident()
@@ -35,6 +36,8 @@ class Standby:
         if os.getpid() != self._process:  # A forked child is never a rank.
             return
         if (other := Lifecycle.current) is not None:
+            if self._launched and not other.launched:  # What the script says wins.
+                return
             if other.trains:
                 notices.say("PyTorch ran a model first, so MindSpore's calls are left out")
                 return
