@@ -52,14 +52,13 @@ def sample(folder, output):
 def attributes():
     owners = [ops, mint, mint.nn.functional, ms.Tensor, nn.Cell, nn.Optimizer, ops.MatMul]
     owners += [ops.Primitive, ops.functional_overload, type(ms.common.api._pynative_executor)]
-    return {
-        (owner.__name__, name): value for owner in owners for name, value in vars(owner).items()
-    }
+    members = ((owner, *member) for owner in owners for member in vars(owner).items())
+    return {(owner.__name__, name): value for owner, name, value in members if callable(value)}
 
 
 def changed_since(before):
     now = attributes()
-    return [key for key in {*now, *before} if now.get(key) is not before.get(key)]
+    return sorted(".".join(key) for key in {*now, *before} if now.get(key) is not before.get(key))
 
 
 def replaced(config):
