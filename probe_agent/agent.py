@@ -39,6 +39,7 @@ class Agent:
         ranks: Iterable[int | str] | str | None = None,
         steps: Iterable[int | str] | str | None = None,
         coverage: str | None = None,
+        budget: float | str | None = None,
         unit: str | None = None,
         job_id: str | None = None,
         spool: str | os.PathLike[str] | None = None,
@@ -56,6 +57,7 @@ class Agent:
                 "ranks": ranks,
                 "steps": steps,
                 "coverage": coverage,
+                "budget": budget,
                 "unit": unit,
                 "job_id": job_id,
                 "spool": spool,
@@ -119,6 +121,13 @@ class Agent:
     def complete(self) -> bool:
         """Whether the block has ended, every call taken has its answer, and some were checked."""
         return self._capture is None and self._heard.complete
+
+    def adjust(self, *, coverage: str | None = None, budget: float | str | None = None) -> None:
+        """Change what is checked from now on. A budget alone means coverage `sample`."""
+        changes = settings.coverage_changes({"coverage": coverage, "budget": budget}, str)
+        if self._capture is None:
+            raise UsageError("adjust() was called outside the agent's `with` block; move it inside")
+        self._capture.adjust(changes)
 
     def step(self) -> None:
         """End the step. From the first call on, optimizer updates no longer count steps."""

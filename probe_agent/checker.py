@@ -4,6 +4,7 @@ Nothing here knows a framework. An adapter reports events, and installs its hook
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Hashable, Sequence
 
 from probe_agent import notices
@@ -12,33 +13,39 @@ from probe_agent.identity import Rank
 from probe_agent.outbox import Outbox
 from probe_agent.ring import SidecarGone
 from probe_agent.selection import Selection
-from probe_agent.settings import Settings
-from probe_proto.call import Call, Fate, Site
+from probe_agent.settings import Coverage, Settings
+from probe_proto.call import Call, Fate, Gauge, Site
+
+_TICK_SECONDS = 0.02
 
 
 class Checker:
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
         self.step = 0
         self.board: Board | None = None  # Of the rank that the process last was.
+        self.wanted = False  # Whether calls should be captured now.
         self._settings = settings
         self._framework = framework
         self._find_rank = find_rank
         self._rank = find_rank()
-        self._selection = Selection(settings)
+        self._selection = Selection(settings, self._rank.number)
         self._outbox: Outbox | None = None
         self._draining: list[Outbox] = []
-        self._joined = self._finished = False
+        self._joined = self._finished = self._trains = self._visited = False
         self._not_computing_before_joining = 0
+        self._foreseen = (-1, False)
+        self._began = self._ticked = time.monotonic()
+        self._look_in()
         if self.over:  # Left out on purpose, so the launcher need not remark on it.
             notices.mark(notices.JOINED)
 
-    @property
-    def wanted(self) -> bool:
-        """Whether calls should be captured now."""
-        return self.wants(self.step)
-
     def wants(self, step: int) -> bool:
-        return not self._finished and self._chosen and step in self._settings.steps
+        """Whether a step that has not begun will be captured. The answer stands."""
+        if self._finished or not self._chosen or step not in self._settings.steps:
+            return False
+        if self._foreseen[0] != step:
+            self._foreseen = step, self._selection.allows(step, self._in_flight)
+        return self._foreseen[1]
 
     @property
     def over(self) -> bool:
@@ -46,20 +53,37 @@ class Checker:
         return self._finished or (self._rank.certain and not self._chosen)
 
     @property
+    def resting(self) -> bool:
+        """Whether calls may be wanted again before this step ends, so that `tick` is needed."""
+        return not self.wanted and self._in_chosen_step and (self._visited or not self.step)
+
+    @property
     def _chosen(self) -> bool:
         return self._rank.number in self._settings.ranks
+
+    @property
+    def _in_chosen_step(self) -> bool:
+        return not self._finished and self._chosen and self.step in self._settings.steps
+
+    @property
+    def _in_flight(self) -> int:
+        return self._outbox.ring.in_flight if self._outbox else 0
 
     def join(self) -> None:
         """Note that the process computes, which makes it a rank."""
         if self._finished:
             return
-        rank = self._find_rank()
-        if rank.number != self._rank.number:
+        before, self._rank = self._rank, self._find_rank()
+        if self._rank.number != before.number:
+            coverage = self._selection.coverage
             self._close(withdrawn=True)
-            self._selection = Selection(self._settings)
-        self._rank = rank
+            self._selection = Selection(self._settings, self._rank.number)
+            self._selection.change(coverage)
+            self._foreseen = (-1, False)
+            self._look_in()
         if self._outbox is None and self._chosen:
-            self._outbox = Outbox(self._settings, rank.number, self._framework)
+            self._outbox = Outbox(self._settings, self._rank.number, self._framework)
+            self._outbox.ring.order = self._selection.coverage.packed()
             self.board = self._outbox.board
             for _ in range(self._not_computing_before_joining):
                 self._outbox.ring.count(Fate.NOT_COMPUTING)
@@ -68,13 +92,32 @@ class Checker:
             self._joined = True
             notices.mark(notices.JOINED)
 
-    def decide(self, site: Site, modules: Sequence[str], signature: Callable[[], Hashable]) -> bool:
-        """Return whether to capture a call. One that is left is counted."""
-        if self._outbox is None:
+    def note_training(self) -> None:
+        """Note that this step has begun its forward pass, or has updated the weights."""
+        if self._outbox is not None:
+            self._outbox.ring.measure(Gauge.STEPS, self.step + 1)
+        if not self._trains:
+            self._trains = True
+            self._selection.budget.renew_head_start()
+            self._ticked = 0.0
+
+    def decide(
+        self,
+        site: Site,
+        modules: Sequence[str],
+        signature: Callable[[], Hashable],
+        operator: str = "",
+    ) -> bool:
+        """Return whether to capture a call. One that is left is counted.
+
+        `operator` is what the call will be sent as, if not its API's name without the counter.
+        """
+        if (outbox := self._outbox) is None:
             return False
-        fate = self._selection.decide(site, modules, signature, self._outbox.ring.has_room)
+        operator = operator or site.api.rpartition(".")[0]
+        fate = self._selection.decide(site, modules, signature, operator, outbox.ring)
         if fate is not Fate.TAKEN:
-            self.count(fate)
+            outbox.ring.count(fate)
         return fate is Fate.TAKEN
 
     def count(self, fate: Fate) -> None:
@@ -86,14 +129,49 @@ class Checker:
     def send(self, call: Call) -> None:
         if (outbox := self._outbox) is not None:
             outbox.ring.count(Fate.TAKEN)  # First, so that a call that never arrives is missed.
-            outbox.send(call)
+            self._selection.sampler.note_size(outbox.send(call))
+
+    def spend(self, seconds: float) -> None:
+        """Charge the budget for a hook's own time: not the call's, nor a wait for the device."""
+        self._selection.budget.spent += seconds
+        self._selection.sampler.note_time(seconds)
+
+    def tick(self) -> bool:
+        """Return whether `wanted` has changed within a step, as it may in a very long one.
+
+        An adapter calls this often, between the job's calls, while `wanted` or `resting`.
+        """
+        if (now := time.monotonic()) - self._ticked < _TICK_SECONDS:
+            return False
+        self._ticked, before = now, self.wanted
+        self._take_orders(within_step=True)
+        if self.wanted and self._selection.overrun:
+            self._look_away(whole_step=self.step > 0)
+        elif self.resting and self._selection.allows_part(self._in_flight):
+            self._begin_visit(whole_step=False)
+        self._publish()
+        return self.wanted != before
+
+    def adjust(self, changes: dict[str, object]) -> None:
+        """Change the fields of the `Coverage`, from now on."""
+        self._take_orders(within_step=True)
+        coverage = self._selection.coverage._replace(**changes)  # type: ignore[arg-type]
+        if self._outbox is not None:
+            self._outbox.ring.order = coverage.packed()
+        self._change(coverage, within_step=True)
 
     def begin_step(self, step: int) -> None:
-        self._end_step()
+        began = time.perf_counter()
+        self._end_step(steps_ended=step)
+        self._selection.budget.end_step()
         self.step = step
         self._selection.begin_step()
         if self._settings.steps.ends_before(step):
             self.finish()
+        else:
+            self._take_orders(within_step=False)
+            self._look_in()
+        self._selection.budget.spent += time.perf_counter() - began
 
     def finish(self, withdrawn: bool = False) -> None:
         """Tell the server that this rank is done, without waiting for it."""
@@ -105,7 +183,7 @@ class Checker:
         """Switch checking off, with one message. This never raises."""
         if self._finished:
             return
-        self._finished = True
+        self._finished, self.wanted = True, False
         outbox = self._outbox
         if isinstance(error, SidecarGone) and outbox is not None:
             if not outbox.ring.gave_up:
@@ -129,15 +207,58 @@ class Checker:
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's sidecar without a word to it."""
-        self._finished = True
+        self._finished, self.wanted = True, False
         for outbox in (self._outbox, *self._draining):
             if outbox is not None:
                 outbox.ring.close()
         self._outbox, self._draining = None, []
 
-    def _end_step(self) -> None:
-        if self._outbox is not None and self.wanted:
-            self._outbox.end_step(self.step)
+    def _look_in(self) -> None:
+        self.wanted = False
+        if self.wants(self.step):
+            self._begin_visit(whole_step=True)
+
+    def _begin_visit(self, whole_step: bool) -> None:
+        self.wanted = self._visited = True
+        suspects = self.board.read().findings if self.board else {}
+        self._selection.begin_visit(whole_step, self._in_flight, suspects)
+
+    def _look_away(self, whole_step: bool) -> None:
+        if self.wanted:
+            self.wanted = False
+            self._selection.sampler.end_visit(whole_step)
+
+    def _take_orders(self, within_step: bool) -> None:
+        """`probe-agent adjust` leaves them in the ring."""
+        if self._outbox is not None:
+            self._change(Coverage.unpacked(self._outbox.ring.order), within_step)
+
+    def _change(self, coverage: Coverage, within_step: bool) -> None:
+        before = self._selection.coverage
+        if coverage.packed() == before.packed():
+            return
+        self._selection.change(coverage)
+        if coverage.calls != before.calls:
+            self._foreseen = (-1, False)
+            self._look_away(whole_step=False)
+            if within_step and self._in_chosen_step and coverage.calls != "off":
+                self._begin_visit(whole_step=False)
+
+    def _publish(self) -> None:
+        if self._outbox is not None:
+            seconds = time.monotonic() - self._began
+            for gauge, value in self._selection.gauges(seconds).items():
+                self._outbox.ring.measure(gauge, value)
+
+    def _end_step(self, steps_ended: int = 0) -> None:
+        self._look_away(whole_step=True)
+        self._publish()
+        visited, self._visited = self._visited, False
+        if self._outbox is not None and not self._finished:
+            if steps_ended:
+                self._outbox.ring.measure(Gauge.STEPS, steps_ended)
+            if visited:
+                self._outbox.end_step(self.step)
 
     def _close(self, problem: str = "", withdrawn: bool = False) -> None:
         outbox, self._outbox = self._outbox, None

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from probe_agent import autostart, notices, operator_names, settings
+from probe_agent import adjustment, autostart, notices, operator_names, settings
 from probe_proto import command_line, tls
 from probe_proto.errors import CertificateError, UsageError
 from probe_proto.messages import DEFAULT_PORT
@@ -27,10 +27,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = command_line.Parser(
         "probe-agent",
         "Run COMMAND, and have probe-server check the kernels that it runs. `probe-agent doctor` "
-        "tries the installation, the way to the server and this machine's device first.",
+        "tries the installation, the way to the server and this machine's device first. "
+        "`probe-agent adjust` changes the coverage of a running job.",
         usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...\n"
         "       %(prog)s --config DUMP_CONFIG [--ranks ...] [--steps ...] -- COMMAND...\n"
-        "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR]",
+        "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR]\n"
+        "       %(prog)s adjust [--coverage sample|all|off] [--budget PERCENT]",
     )
     add = parser.add_argument
     add("--server", metavar="HOST[:PORT]", help=f"where probe-server listens (port {DEFAULT_PORT})")
@@ -39,10 +41,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--steps", metavar="1-2", help="the steps to check, counted from 0 (default: all)")
     add(
         "--coverage",
-        metavar="sample|all",
-        help="sample (the default) checks the first call of each operator with each set of "
-        "shapes, strides and dtypes; all checks every call",
+        metavar="sample|all|off",
+        help="sample (the default) checks new kinds of call first, and then the longest unchecked, "
+        "within the budget; all checks every call, at any cost; off waits for `probe-agent adjust`",
     )
+    add("--budget", metavar="PERCENT", help="what sample may add to the job's time (default: 1)")
     add(
         "--unit",
         metavar="kernel|api",
@@ -72,6 +75,8 @@ def _launch(arguments: Sequence[str]) -> int:
         from probe_agent import doctor
 
         return doctor.main(arguments[1:])
+    if arguments and arguments[0] == "adjust":
+        return adjustment.main(arguments[1:])
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     if command[:1] == ["--"]:

@@ -75,8 +75,11 @@ class Outbox:
             os.close(memory)
             theirs.close()
 
-    def send(self, call: Call) -> None:
-        self._put(stream.frame(*codec.encode(call)), ring.Flag.CALL)
+    def send(self, call: Call) -> int:
+        """Return the record's size."""
+        record = stream.frame(*codec.encode(call))
+        self._put(record, ring.Flag.CALL)
+        return sum(map(len, record))
 
     def end_step(self, step: int) -> None:
         self._put(stream.step_end(step, self.ring.tally()), ring.Flag(0))

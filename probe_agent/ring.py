@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from probe_agent.interruptions import pass_on_if_the_jobs
-from probe_proto.call import Buffer, Fate
+from probe_proto.call import Buffer, Fate, Gauge
 
 CAPACITY = 64 << 20
 # How long the job waits for a sidecar that shows no sign of life.
@@ -25,8 +25,9 @@ STALL_SECONDS = 20.0
 
 _PIECE = 4 << 20
 _HEADER = mmap.PAGESIZE
-_TAIL, _BEAT, _GAVE_UP = range(3)
-_SLOTS = {fate: 8 + index for index, fate in enumerate(Fate)}
+_TAIL, _BEAT, _GAVE_UP, _PENDING, _ORDER = range(5)
+_KEYS: tuple[Fate | Gauge, ...] = (*Fate, *Gauge)
+_SLOTS = {key: 8 + index for index, key in enumerate(_KEYS)}
 _NOTICE = struct.Struct("<BQI")  # flags, position, length
 
 
@@ -68,7 +69,16 @@ class _End:
         self._words[_SLOTS[fate]] += 1
 
     def tally(self) -> dict[str, int]:
-        return {fate.value: self._words[slot] for fate, slot in _SLOTS.items()}
+        return {key.value: self._words[slot] for key, slot in _SLOTS.items()}
+
+    @property
+    def order(self) -> int:
+        """The coverage that was last asked for, by either side."""
+        return self._words[_ORDER]
+
+    @order.setter
+    def order(self, packed: int) -> None:
+        self._words[_ORDER] = packed
 
 
 class Writer(_End):
@@ -77,12 +87,30 @@ class Writer(_End):
     def __init__(self, memory: int, channel: socket.socket) -> None:
         super().__init__(memory, channel)
         self._head = 0
+        self._stuck_at = -1
         self._poll.register(channel, select.POLLIN)  # Readable only once the sidecar has gone.
 
+    def measure(self, gauge: Gauge, value: int) -> None:
+        self._words[_SLOTS[gauge]] = value
+
     @property
-    def has_room(self) -> bool:
-        """Whether half of the ring is free, or the sidecar is only just starting."""
-        return self._head - self._words[_TAIL] <= CAPACITY // 2 or not self._words[_TAIL]
+    def in_flight(self) -> int:
+        """The bytes that have no acknowledgement yet."""
+        return self._head - self._words[_TAIL] + self._words[_PENDING]
+
+    def has_room(self, patience: float = 0.0) -> bool:
+        """Whether half of the ring is free, or the sidecar is only just starting.
+
+        Wait up to `patience` seconds for that, though not twice for a sidecar that is stuck.
+        """
+        deadline = time.monotonic() + patience
+        while (tail := self._words[_TAIL]) and self._head - tail > CAPACITY // 2:
+            if not patience or tail == self._stuck_at:
+                return False
+            if time.monotonic() > deadline or self._poll.poll(1):
+                self._stuck_at = tail
+                return False
+        return True
 
     @property
     def beat(self) -> int:
@@ -179,6 +207,9 @@ class Reader(_End):
             at = start % CAPACITY
             yield flags, [self._bytes[at : at + size], self._bytes[: max(at + size - CAPACITY, 0)]]
             self._words[_TAIL] = start + size
+
+    def report_pending(self, size: int) -> None:
+        self._words[_PENDING] = size
 
     def beat(self) -> None:
         self._words[_BEAT] += 1

@@ -1,13 +1,14 @@
-"""Which calls of a chosen step are checked."""
+"""Which of the chosen steps are looked at, and which of their calls are checked."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
-from probe_agent.settings import Settings
-from probe_proto.call import Fate, Site
+from probe_agent import ring
+from probe_agent.budget import Budget
+from probe_agent.sampler import Pipe, Sampler
+from probe_agent.settings import Coverage, Settings
+from probe_proto.call import Fate, Gauge, Site
 
-# With dynamic shapes there is no end of signatures. Forgetting them only checks some again.
-_MAX_SIGNATURES = 100_000
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
@@ -41,33 +42,68 @@ class Scope:
 class Selection:
     """Applies msprobe's `scope` and `list`, and then the coverage."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._sampling = settings.coverage == "sample"
+    def __init__(self, settings: Settings, rank: int) -> None:
+        self.coverage = Coverage(settings.coverage, settings.budget)
+        self.budget = Budget(settings.budget)
+        memory = max((settings.memory_mib << 20) - ring.CAPACITY, ring.CAPACITY)
+        self.sampler = Sampler(self.budget, rank, memory, settings.spool_mib << 20)
+        self._named_steps = {first for first, _ in settings.steps.ranges}
         self._scope = Scope([_MODULE_COUNTER.sub(r"\1", name) for name in settings.scope])
         self._substrings = [_MODULE_COUNTER.sub(r"\1", name) for name in settings.names]
-        self._signatures: set[int] = set()
+
+    @property
+    def overrun(self) -> bool:
+        """Whether the hooks have been in for too long."""
+        return self.coverage.calls == "sample" and self.budget.overrun
+
+    def change(self, coverage: Coverage) -> None:
+        self.budget.forgive()
+        self.coverage, self.budget.percent = coverage, coverage.budget
+
+    def allows(self, step: int, in_flight: int) -> bool:
+        if self.coverage.calls != "sample":
+            return self.coverage.calls == "all"
+        named = step in self._named_steps
+        return self.budget.allows(step, named) and self.sampler.server_keeps_up(in_flight)
+
+    def allows_part(self, in_flight: int) -> bool:
+        sampling = self.coverage.calls == "sample"
+        return sampling and self.budget.allows_part() and self.sampler.server_keeps_up(in_flight)
 
     def begin_step(self) -> None:
         self._scope.begin_step()
 
+    def begin_visit(self, whole_step: bool, in_flight: int, suspects: Collection[str]) -> None:
+        if self.coverage.calls == "sample":
+            self.sampler.begin_visit(whole_step, in_flight, suspects)
+
     def decide(
-        self, site: Site, modules: Sequence[str], signature: Callable[[], Hashable], room: bool
+        self,
+        site: Site,
+        modules: Sequence[str],
+        signature: Callable[[], Hashable],
+        operator: str,
+        pipe: Pipe,
     ) -> Fate:
         """`modules` are those around the call, as `Module.<path>.<Class>`."""
         if self._scope.ends or self._substrings:
             names = [f"{name}.{site.direction}" for name in (site.api, *modules)]
             if not (self._scope.admits([*names, site.api]) and self._in_list(names)):
                 return Fate.OUT_OF_SCOPE
-        if self._sampling:
-            key = hash(signature())
-            if key in self._signatures:
-                return Fate.REPEAT
-            if not room:
-                return Fate.RING_FULL
-            if len(self._signatures) >= _MAX_SIGNATURES:
-                self._signatures.clear()
-            self._signatures.add(key)
-        return Fate.TAKEN
+        if self.coverage.calls == "all":
+            return Fate.TAKEN
+        return self.sampler.decide(operator, hash((operator, signature())), pipe)
+
+    def gauges(self, seconds: float) -> dict[Gauge, int]:
+        rota = self.sampler.rota
+        return {
+            Gauge.OPERATORS: rota.operators_seen,
+            Gauge.OPERATORS_TAKEN: len(rota.operators_checked),
+            Gauge.SIGNATURES: rota.signatures_seen,
+            Gauge.SIGNATURES_TAKEN: rota.signatures_checked,
+            Gauge.AGENT_MICROSECONDS: max(round(self.budget.spent * 1e6), 0),
+            Gauge.JOB_MICROSECONDS: round(seconds * 1e6),
+        }
 
     def _in_list(self, names: Sequence[str]) -> bool:
         # A module's name counts only where the entry says so: "linear" must not mean all of

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from probe_agent import identity, notices, ring
 from probe_agent.folders import writable_folder
@@ -19,13 +20,30 @@ from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
 from probe_proto.tls_folder import require_files
 
-COVERAGES = ("sample", "all")
+COVERAGES = ("sample", "all", "off")
+_LEAST_BUDGET = 0.001
 _SIZES_MIB = {"memory_mib": (ring.CAPACITY >> 20) + 8, "spool_mib": 0}  # The least of each.
 UNITS = ("kernel", "api")
 # How the launcher hands the settings to the processes of its job.
 SETTINGS_VARIABLE = "PROBE_AGENT_SETTINGS"
 # Names a file, by its absolute path, where the sidecar leaves the counts of its verdicts.
 OUTCOME_VARIABLE = "PROBE_AGENT_OUTCOME"
+
+
+class Coverage(NamedTuple):
+    """The settings that can change while the job runs."""
+
+    calls: str
+    budget: float  # Percent of the job's time.
+
+    def packed(self) -> int:
+        """Return one word, which two processes can share without a lock."""
+        return round(self.budget * 1e6) * len(COVERAGES) + COVERAGES.index(self.calls)
+
+    @classmethod
+    def unpacked(cls, word: int) -> Coverage:
+        millionths, index = divmod(word, len(COVERAGES))
+        return cls(COVERAGES[index], millionths / 1e6)
 
 
 @dataclass(frozen=True)
@@ -36,6 +54,7 @@ class Settings:
     ranks: Indices = field(default_factory=Indices)
     steps: Indices = field(default_factory=Indices)
     coverage: str = "sample"
+    budget: float = 1.0
     unit: str = "kernel"
     scope: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
@@ -74,9 +93,12 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
     for key in ("ranks", "steps"):
         if key in given:
             values[key] = Indices.parse(given[key], spell(key))
-    for key, choices in (("coverage", COVERAGES), ("unit", UNITS)):
-        if key in given:
-            values[key] = config.parse_choice(given[key], choices, spell(key))
+    if "unit" in given:
+        values["unit"] = config.parse_choice(given["unit"], UNITS, spell("unit"))
+    changes = coverage_changes(given, spell)
+    if "calls" in changes:
+        values["coverage"] = changes.pop("calls")
+    values.update(changes)
     values["job_id"] = str(given.get("job_id", ""))
     if len(values["job_id"]) > 200 or not values["job_id"].isprintable():
         raise UsageError(f"{spell('job_id')} must be printable text of at most 200 characters")
@@ -89,6 +111,27 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
     if spool == values.get("nfs_path"):
         raise UsageError(f"{spell('spool')} is the shared folder; give it one on a local disk")
     return Settings(spool=spool, launch_id=launch_id, **values)
+
+
+def coverage_changes(given: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+    """Return the fields of a `Coverage` that the options `coverage` and `budget` set."""
+    changes: dict[str, Any] = {}
+    if given.get("budget") is not None:
+        changes = {"calls": "sample", "budget": _percent(given["budget"], spell("budget"))}
+    if given.get("coverage") is not None:
+        changes["calls"] = config.parse_choice(given["coverage"], COVERAGES, spell("coverage"))
+    return changes
+
+
+def _percent(value: object, name: str) -> float:
+    with contextlib.suppress(ValueError):
+        number = float(str(value).strip().rstrip("%\uff05").replace(",", "."))
+        if _LEAST_BUDGET <= number <= 100:
+            return number
+    raise UsageError(
+        f"{name} is {value!r}; give a percentage of the job's time from {_LEAST_BUDGET} to 100, "
+        "like 1 or 0.5, or set the coverage to off"
+    )
 
 
 def _choose_transport(

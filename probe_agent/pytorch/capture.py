@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 
-from probe_agent.board import Heard
 from probe_agent.checker import Checker
 from probe_agent.lifecycle import Lifecycle
+from probe_agent.online import Online
 from probe_agent.pytorch import process
 from probe_agent.pytorch.api_names import api_name
+from probe_agent.pytorch.devices import working_time
+from probe_agent.pytorch.doorbell import Doorbell
 from probe_agent.pytorch.kernels import Kernels
 from probe_agent.pytorch.labels import Labels
-from probe_agent.pytorch.mode_lifecycle import ModeLifecycle
+from probe_agent.pytorch.mode_lifecycle import ModeLifecycle, Result
 from probe_agent.pytorch.modes import Modes
 from probe_agent.pytorch.operators import Operator
 from probe_agent.pytorch.whole_calls import WholeCalls
 from probe_agent.settings import Settings
 from probe_proto.call import Fate
 
+# PyTorch's way into a mode and out again cannot be timed from inside. It is Python too, so it keeps
+# in proportion to a hook that takes nothing. docs/performance.md compares the two accounts.
+_WITH_THE_WAY_IN = 2.0
 
-class Capture(ModeLifecycle[Checker]):
+
+class Capture(Online, ModeLifecycle[Checker]):
     @classmethod
     def begin(cls, settings: Settings, *, launched: bool = False, manual: bool = False) -> Capture:
         cls.make_room()
@@ -42,13 +50,10 @@ class Capture(ModeLifecycle[Checker]):
     def __init__(self, settings: Settings, launched: bool, manual: bool) -> None:
         checker = Checker(settings, f"torch {torch.__version__}", process.find_rank)
         self._labels = Labels()
-        self._whole = WholeCalls(checker, self._contain) if settings.unit == "api" else None
+        self._whole = WholeCalls(checker, self._at_our_cost) if settings.unit == "api" else None
         self._kernels = Kernels(checker, self._labels, self._join, self._whole)
+        self._doorbell = Doorbell(self._at_the_door)
         super().__init__(checker, Modes(self, self), launched, manual)
-
-    @property
-    def heard(self) -> Heard:
-        return self._task.board.read() if self._task.board else Heard()
 
     def run_kernel(
         self, operator: Operator, arguments: Mapping[str, Any], run: Callable[[], object]
@@ -63,19 +68,29 @@ class Capture(ModeLifecycle[Checker]):
 
     # What the modes report.
 
+    def before_api(self, function: Any, args: Any) -> None:
+        super().before_api(function, args)
+        self.while_idle()
+
+    def while_idle(self) -> None:
+        if self._in_training_loop():
+            self._tick()
+
     def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
         if not self._task.wanted:
             return False
+        began = time.perf_counter()
         name = api_name(function, caller)
         entered = self._labels.enter_api(name)
         if entered and self._whole is not None:
             self._whole.enter(name, args, kwargs)
+        self._task.spend((time.perf_counter() - began) * _WITH_THE_WAY_IN)
         return entered
 
     def exit_api(self, returned: Sequence[object]) -> None:
         try:
             if self._whole is not None and (send := self._whole.leave()) and returned:
-                self._contain(lambda: send(returned[0]))
+                self._at_our_cost(lambda: send(returned[0]))
         finally:
             self._labels.exit_api()
 
@@ -85,9 +100,41 @@ class Capture(ModeLifecycle[Checker]):
     def before_kernel(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[object], None] | None:
-        return self._kernels.before(operator, args, kwargs) if self._task.wanted else None
+        if not self._task.wanted:
+            return None
+        began = working_time()
+        after = self._kernels.before(operator, args, kwargs)
+        self._task.spend((working_time() - began) * (1.0 if after else _WITH_THE_WAY_IN))
+        return after and partial(self._after_kernel, after)
 
     # Inside.
+
+    def _after_kernel(self, after: Callable[[object], None], result: object) -> None:
+        began = working_time()
+        after(result)
+        self._task.spend(working_time() - began)
+
+    def _at_our_cost(self, action: Callable[[], Result]) -> Result | None:
+        began = working_time()
+        result = self._contain(action)
+        self._task.spend(working_time() - began)
+        return result
+
+    def _at_the_door(self) -> None:
+        if self._in_training_loop():
+            self._tick()
+            if (
+                self._modes.installed != self.active
+            ):  # It changed inside a mode, which cannot leave.
+                with self._guard():
+                    pass
+
+    def _on_change_within_step(self) -> None:
+        self._labels.skip_unseen()
+
+    def _update_hooks(self) -> None:
+        super()._update_hooks()
+        self._doorbell.set(self._task.resting or self._modes.installed != self.active)
 
     def _set_hooks(self, installed: bool) -> None:
         if installed and not self._modes.installed:

@@ -1,5 +1,7 @@
 """What the job's devices are, and how to wait for them."""
 
+import threading
+import time
 from collections.abc import Iterable
 
 import torch
@@ -7,6 +9,18 @@ import torch
 from probe_agent.interruptions import on_the_jobs_behalf
 
 _SYNC_IS_AN_ERROR = 2
+
+
+class _Waits(threading.local):
+    seconds = 0.0
+
+
+_waits = _Waits()
+
+
+def working_time() -> float:
+    """A clock that stands still in `wait_for`, when the device is doing the job's own work."""
+    return time.perf_counter() - _waits.seconds
 
 
 def has_accelerator() -> bool:
@@ -38,9 +52,12 @@ def wait_for(places: Iterable[torch.device]) -> None:
     left alone: a collective on one of them may be waiting for what the job does next.
     """
     for place in places:
-        current_stream = getattr(getattr(torch, place.type, None), "current_stream", None)
-        if place.type != "cpu" and current_stream is not None:
+        if (kind := place.type) == "cpu":
+            continue
+        if current_stream := getattr(getattr(torch, kind, None), "current_stream", None):
+            began = time.perf_counter()
             on_the_jobs_behalf(current_stream(place).synchronize)
+            _waits.seconds += time.perf_counter() - began
 
 
 def on_side_stream(device_type: str) -> bool:

@@ -75,7 +75,8 @@ class Kernels:
         kwargs: Mapping[str, Any],
     ) -> Finish | None:
         """Return None for a call that is not chosen. Raises Unreadable."""
-        if not self._checker.decide(site, modules, partial(_signature, operator, args, kwargs)):
+        signature = partial(_signature, operator, args, kwargs)
+        if not self._checker.decide(site, modules, signature, operator.name):
             return None
         if operator.collective:
             raise Unreadable("a collective cannot be replayed from one rank's data")
@@ -131,7 +132,7 @@ def _is_fake(tensor: torch.Tensor) -> bool:
 
 def _signature(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
     """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel."""
-    parts: list[Hashable] = [operator.name]
+    parts: list[Hashable] = []
     for value in leaves([args, list(kwargs.values())]):
         if isinstance(value, torch.Tensor):
             parts.append(not operator.schema and value.requires_grad and torch.is_grad_enabled())

@@ -28,6 +28,9 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         if self._watcher is not None:
             self._watcher.before_api(function, args)
 
+    def while_idle(self) -> None:
+        """An API is called while the modes are in, and have nothing to do."""
+
     @abstractmethod
     def _count_compiled(self) -> None:
         """Generated kernels reach no hook, so only each compiled function can be counted."""

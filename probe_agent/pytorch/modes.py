@@ -33,6 +33,7 @@ class Observer(Protocol):
     active: bool
 
     def before_api(self, function: Any, args: Any) -> None: ...
+    def while_idle(self) -> None: ...
     def enter_api(
         self, function: Any, args: Any, kwargs: Any, caller: FrameType | None
     ) -> bool: ...
@@ -120,6 +121,7 @@ class _ApiMode(TorchFunctionMode):
         thread.in_api = True
         try:
             if not observer.active:
+                observer.while_idle()
                 return func(*args, **kwargs)
             try:
                 observer.before_api(func, args)

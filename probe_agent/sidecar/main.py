@@ -9,10 +9,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from probe_agent import notices, ring
+from probe_agent import adjustment, notices, ring
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.messenger import Messenger
@@ -65,7 +66,11 @@ class Sidecar:
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
-        for task in (self._receive, self._deliver):
+        for task in (
+            self._receive,
+            self._deliver,
+            partial(adjustment.serve, self._hello, self._ring),
+        ):
             threading.Thread(target=self._guard, args=(task,), daemon=True).start()
         while True:
             if self._transport_done.wait(0.1) or self._backlog.delivered:
@@ -89,6 +94,7 @@ class Sidecar:
                     self._close(**json.loads(bytes(parts[0])))
                 elif not self._backlog.closed:
                     self._append(flags, parts)
+            self._ring.report_pending(self._backlog.pending)
         self._close("the process ended abruptly", may_return=True)
         self._job_left = True
 
@@ -143,6 +149,7 @@ class Sidecar:
         """Speak up, or stop waiting. No limit depends on a transport, which may be stuck."""
         progress, now = self._progress, time.monotonic()
         self._messenger.pass_on(progress.findings)
+        self._ring.report_pending(self._backlog.pending)
         if not self._backlog.pending and progress.trouble is None:
             progress.advance()
         if progress.advanced != self._beaten:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from probe_proto.call import Fate
 from probe_proto.codec import Label
 from probe_proto.errors import UsageError
 from probe_server.intake.facilities import Facilities
@@ -138,7 +139,7 @@ class Job:
 
     def end_step(self, start: str, step: int, tally: Mapping[str, int]) -> None:
         account = self.open_starts[start]
-        if any(tally.get(key, 0) != account.tally.get(key, 0) for key in tally):
+        if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):
             account.note_step(step)  # Otherwise it is the empty step after the last `step()`.
         account.note_tally(tally)
         self._folder.rank(account.rank).end_step(start)

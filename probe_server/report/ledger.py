@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from probe_proto.call import Fate, Site
+from probe_proto.call import Fate, Gauge, Site
 from probe_proto.command_line import Exit
+from probe_server.report.coverage import Coverage
 from probe_server.report.history import History
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, worst
@@ -14,7 +15,9 @@ from probe_server.verdict.outcome import Row, Status, worst
 SUMMARY_FORMAT = 1
 
 _NOT_SAMPLED = {
-    Fate.REPEAT: "the same signature was checked before",
+    Fate.REPEAT: "the same signature was checked before, and it was not this call's turn",
+    Fate.OVER_BUDGET: "a new signature, which the budget left for a later step",
+    Fate.SERVER_BEHIND: "too many of the rank's calls were still waiting for the server",
     Fate.OUT_OF_SCOPE: "outside the agent's scope or list",
     Fate.ON_HOST: "ran on the CPU of a job that has an accelerator",
     Fate.COMPILED: "compiled functions, once a step; their generated kernels are not seen",
@@ -24,6 +27,8 @@ _NOT_SAMPLED = {
 _MAX_REASONS = 1000
 _MAX_FINDINGS = 10_000
 _MAX_SUSPECTS_TOLD = 100
+# Of a start's runs of sampled steps, the first and the latest this many are listed.
+_STEP_RUNS_AT_EACH_END = 50
 
 
 @dataclass
@@ -48,6 +53,7 @@ class Start:
     received: int = 0
     tally: dict[str, int] = field(default_factory=dict)
     steps: list[list[int]] = field(default_factory=list)  # Inclusive ranges.
+    steps_unlisted: int = 0  # Sampled too.
     offset: int = 0  # Where the records that are in this account end.
     finished: bool = False  # It has ended, or was given up on.
     finished_at: float = 0.0  # By the wall clock, which outlasts a restart.
@@ -70,9 +76,20 @@ class Start:
             self.steps[-1][1] = max(step, self.steps[-1][1])
         else:
             self.steps.append([step, step])
+        if len(self.steps) > 2 * _STEP_RUNS_AT_EACH_END:
+            first, last = self.steps.pop(_STEP_RUNS_AT_EACH_END)
+            self.steps_unlisted += last - first + 1
+
+    @property
+    def steps_sampled(self) -> int:
+        return self.steps_unlisted + sum(last - first + 1 for first, last in self.steps)
+
+    @property
+    def steps_run(self) -> int:
+        return max(self.tally.get(Gauge.STEPS, 0), self.steps[-1][1] + 1 if self.steps else 0)
 
     def note_tally(self, tally: Mapping[str, int]) -> None:
-        self.tally = {fate.value: tally.get(fate.value, 0) for fate in Fate}
+        self.tally = {key.value: tally.get(key.value, 0) for keys in (Fate, Gauge) for key in keys}
 
 
 class Ledger:
@@ -180,6 +197,25 @@ class Ledger:
         return self.verdicts.total() - self.verdicts[Status.SKIP]
 
     @property
+    def coverage(self) -> Coverage:
+        seen = sum(self.counts.values()) - self._total(Fate.NOT_COMPUTING)
+        starts = self.starts.values()
+        steps, sampled = sum(s.steps_run for s in starts), sum(s.steps_sampled for s in starts)
+        # The calls of a step that was not sampled are taken to be as many as in those that were.
+        share = self.checked / max(seen, 1) * min(sampled / steps if steps else 1, 1)
+        return Coverage(
+            share=float(f"{share:.4g}"),
+            steps=steps,
+            steps_sampled=sampled,
+            operators=self._total(Gauge.OPERATORS),
+            operators_sampled=self._total(Gauge.OPERATORS_TAKEN),
+            signatures=self._total(Gauge.SIGNATURES),
+            signatures_sampled=self._total(Gauge.SIGNATURES_TAKEN),
+            agent_seconds=self._total(Gauge.AGENT_MICROSECONDS) / 1e6,
+            job_seconds=self._total(Gauge.JOB_MICROSECONDS) / 1e6,
+        )
+
+    @property
     def gaps(self) -> list[str]:
         """Why the check does not cover all that it was meant to."""
         gaps = [f"rank {rank} never connected" for rank in self.absent_ranks]
@@ -204,6 +240,7 @@ class Ledger:
             "bytes_received": self.bytes_received,
             "findings": [self.entry(finding) for finding in self.findings],
             "reasons": self.reasons,
+            "coverage": self.coverage._asdict(),
             "ranks": [
                 {"rank": s.rank, "framework": s.framework, "steps_sampled": s.steps}
                 for s in sorted(self.starts.values(), key=lambda start: start.rank)
@@ -222,8 +259,8 @@ class Ledger:
         entry = self.entry(finding)
         return {key: entry[key] for key in (*_entry(finding), "diagnosis", "reproducer")}
 
-    def _total(self, fate: Fate) -> int:
-        return sum(start.tally.get(fate, 0) for start in self.starts.values())
+    def _total(self, key: Fate | Gauge) -> int:
+        return sum(start.tally.get(key, 0) for start in self.starts.values())
 
 
 def _entry(finding: Finding) -> dict[str, Any]:

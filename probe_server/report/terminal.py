@@ -63,12 +63,12 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
             *_advice(ledger, finding, folder),
         ]
     lines += _more(len(findings), "")
-    steps = Indices(
-        tuple(sorted({(a, b) for start in ledger.starts.values() for a, b in start.steps}))
-    )
+    runs = sorted({(a, b) for start in ledger.starts.values() for a, b in start.steps})
+    steps = str(Indices(tuple(runs[:_MOST_LINES]))) + " and more" * (len(runs) > _MOST_LINES)
     lines += [
         "",
-        f"{_several(sum(counts.values()), 'call')} seen; steps sampled: {str(steps) or 'none'}",
+        *ledger.coverage.sentences(),
+        f"{_several(sum(counts.values()), 'call')} seen; steps sampled: {steps or 'none'}",
     ]
     for name, count in counts.items():
         lines.append(f"{count:>10,} {name.replace('_', ' ')}")

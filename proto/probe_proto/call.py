@@ -108,6 +108,21 @@ class Fate(str, Enum):
     COMPILED = "compiled"  # A compiled function, once in each step, whatever its kernels.
     RING_FULL = "ring_full"
     SPOOL_FULL = "spool_full"  # Taken first, then dropped.
+    OVER_BUDGET = "over_budget"
+    SERVER_BEHIND = "server_behind"
+
+
+class Gauge(str, Enum):
+    """How far the agent has got, and at what cost. A tally has these keys too."""
+
+    STEPS = "steps"  # That the job has run, whether sampled or not.
+    # These four count only under `sample`.
+    OPERATORS = "operators"
+    OPERATORS_TAKEN = "operators_taken"
+    SIGNATURES = "signatures"
+    SIGNATURES_TAKEN = "signatures_taken"
+    AGENT_MICROSECONDS = "agent_microseconds"
+    JOB_MICROSECONDS = "job_microseconds"
 
 
 def leaves(value: Any) -> Iterator[Any]:

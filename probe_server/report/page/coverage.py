@@ -28,8 +28,11 @@ def render(summary: Summary, digest: Digest) -> Html:
     uneven = len({tuple(start.steps) for start in summary.starts}) > 1
     idle = summary.counts["not_computing"]
     sampled = wording.ranges(steps) + ", though not each on every rank" * uneven
+    listed = sum(last - first + 1 for first, last in steps)
+    unlisted = ", and more in between" * (summary.coverage.steps_sampled > listed)
     scope = [
-        ("Steps", f"{sampled}. Calls in other steps were not seen." if steps else None),
+        ("Share", " ".join(summary.coverage.sentences())),
+        ("Steps", f"{sampled}{unlisted}. Calls in other steps were not seen." if steps else None),
         ("Ranks", wording.numbers(ranks)),
         ("Framework", cut(", ".join(frameworks))),
         (

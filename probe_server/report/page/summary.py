@@ -8,6 +8,7 @@ from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_proto.text_files import read_text
+from probe_server.report.coverage import Coverage
 from probe_server.report.ledger import SUMMARY_FORMAT
 from probe_server.report.tables import printable
 
@@ -69,6 +70,7 @@ class Summary:
     findings: list[Finding]
     starts: list[Start]
     gaps: list[str]
+    coverage: Coverage
 
     @property
     def checked(self) -> int:
@@ -104,6 +106,7 @@ def parse(values: Mapping[str, Any]) -> Summary:
         findings=[_finding(finding) for finding in values["findings"]],
         starts=[_start(start) for start in values.get("ranks", [])],
         gaps=[_text(gap) for gap in values.get("gaps", [])],
+        coverage=Coverage.from_summary(values.get("coverage", {})),
     )
 
 

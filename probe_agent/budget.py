@@ -1,0 +1,131 @@
+"""The agent's share of the job's time: which steps are sampled, and what each may cost.
+
+The job earns credit as it runs, and the agent's measured time uses it up. A **visit** is a stretch
+with the hooks installed: one step, or part of a very long one.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+# Start-up happens only once, and a short job earns next to nothing. So the first visits are free.
+HEAD_START_SECONDS = 5.0
+_HEAD_START_VISITS = range(3, 9)  # At least, and at most.
+# Hooks cost the same whatever they take, so visits are made few and full.
+_CAPTURE_PER_HOOKS = 4
+_LEAST_VISIT_SECONDS = 0.005
+# A step's hooks are cut short after this long, or after twice what they took before.
+_LONG_STEP_SECONDS = 2.0
+_PART_SECONDS = 0.05
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+class Budget:
+    def __init__(self, percent: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.percent = percent
+        self.spent = 0.0
+        self._clock = clock
+        self._settled_at = self._step_began = clock()
+        self._settled = self._credit = 0.0
+        self._head_start, self._early_visits = HEAD_START_SECONDS, 0
+        self._hooks: deque[float] = deque([0.0], maxlen=3)
+        self._measured = False
+        self._steps: deque[float] = deque(maxlen=64)
+        self._step_seconds = 0.0
+        self._visit_seconds = _LEAST_VISIT_SECONDS
+        self._limit = math.inf
+
+    @property
+    def early(self) -> bool:
+        """Whether the head start lasts."""
+        return self._head_start > self.spent - self._settled
+
+    @property
+    def hook_seconds(self) -> float:
+        """What a step's hooks cost. The least of a few, so that one hiccup does not set it."""
+        return min(self._hooks)
+
+    @property
+    def usual_capture_seconds(self) -> float:
+        return max(_CAPTURE_PER_HOOKS * self.hook_seconds, _LEAST_VISIT_SECONDS)
+
+    @property
+    def overrun(self) -> bool:
+        return self.spent > self._limit
+
+    def renew_head_start(self) -> None:
+        """Training begins. Whatever the job did before must not have used up its first visits."""
+        self._settle()
+        self._head_start, self._early_visits = HEAD_START_SECONDS, 0
+        self._credit = max(self._credit, 0.0)
+        self._limit = self.spent + HEAD_START_SECONDS + _LONG_STEP_SECONDS
+
+    def end_step(self) -> None:
+        now = self._clock()
+        if len(self._steps) == self._steps.maxlen:
+            self._step_seconds -= self._steps[0]
+        self._steps.append(now - self._step_began)
+        self._step_seconds += self._steps[-1]
+        self._step_began = now
+
+    def allows(self, step: int, named: bool) -> bool:
+        """Whether to visit `step`. One that the user `named` needs only a clean slate.
+
+        Ranks wait for each other, so their costs would add up if each had its own steps. They all
+        draw from one sequence, which is evenly spread and follows no period of the job's.
+        """
+        if self.early:
+            return True
+        pace = self._earned_per_step / self._visit_seconds
+        if not named and (step * _GOLDEN_RATIO) % 1 >= pace:
+            return False
+        return self._settle() >= (0 if named else self.hook_seconds)
+
+    def allows_part(self) -> bool:
+        """Whether to look in again, in a step that has outlasted the others."""
+        endless = self._clock() - self._step_began > 2 * max(self._steps, default=0)
+        return endless and (self.early or self._settle() >= _PART_SECONDS)
+
+    def begin_visit(self, whole_step: bool) -> float:
+        """Return the seconds that it may spend on capturing, beside the head start."""
+        credit = max(self._settle(), 0.0)
+        hooks = self.hook_seconds if whole_step else credit / 2
+        grace = max(_LONG_STEP_SECONDS, 2 * hooks) if whole_step else 0.0
+        self._limit = self.spent + self._head_start + credit + grace
+        return max(credit - hooks, 0.0)
+
+    def end_visit(self, hooks: float | None, next_captures: float, found_new: bool) -> None:
+        """`hooks` is what they cost, if that tells anything of a whole step."""
+        if hooks is not None:
+            if self.overrun or not self._measured:
+                self._hooks.clear()
+            self._hooks.append(hooks)
+            self._measured = True
+        self._visit_seconds = max(self.hook_seconds + next_captures, _LEAST_VISIT_SECONDS)
+        self._settle()
+        self._limit = math.inf
+        self._early_visits += 1
+        enough = _HEAD_START_VISITS[-1 if found_new else 0]
+        if self._early_visits >= enough:
+            self._head_start = 0.0
+
+    def forgive(self) -> None:
+        """Start afresh, after a time in which the budget did not apply."""
+        self._settle()
+        self._credit = 0.0
+
+    @property
+    def _earned_per_step(self) -> float:
+        return self.percent / 100 * self._step_seconds / max(len(self._steps), 1)
+
+    def _settle(self) -> float:
+        now, cost = self._clock(), self.spent - self._settled
+        free = min(cost, self._head_start)
+        self._head_start -= free
+        self._credit += (now - self._settled_at - cost) * self.percent / 100 - (cost - free)
+        # Or a long pause would be followed by a long stall.
+        most = max(3 * self._visit_seconds, 2 * self._earned_per_step, 2 * _PART_SECONDS)
+        self._credit = min(self._credit, most)
+        self._settled_at, self._settled = now, self.spent
+        return self._credit
