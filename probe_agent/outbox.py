@@ -138,6 +138,8 @@ class Outbox:
     def _put(self, record: list[Buffer], flags: ring.Flag) -> None:
         """A signal handler or a finalizer may compute in the middle of this. Its record waits."""
         with self._lock:
+            if self._writing:  # Its bytes may be only borrowed.
+                record = [bytes(buffer) for buffer in record]
             self._queue.append((record, flags))
             while self._queue and not self._writing:
                 try:

@@ -28,6 +28,9 @@ _HEADER = mmap.PAGESIZE
 _TAIL, _BEAT, _GAVE_UP, _PENDING, _ORDER = range(5)
 _KEYS: tuple[Fate | Gauge, ...] = (*Fate, *Gauge)
 _SLOTS = {key: 8 + index for index, key in enumerate(_KEYS)}
+_WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+# Waking the sidecar costs the job more than a small call does, so it naps while calls are coming.
+_NAP_SECONDS = 0.002
 _NOTICE = struct.Struct("<BQI")  # flags, position, length
 
 
@@ -36,6 +39,9 @@ class Flag(enum.IntFlag):
     LAST = 2
     CALL = 4  # The record counts as lost if there is no room for it.
     CONTROL = 8  # No piece: a message follows the notice.
+
+
+_FIRST, _LAST = int(Flag.FIRST), int(Flag.LAST)
 
 
 class SidecarGone(Exception):
@@ -124,21 +130,21 @@ class Writer(_End):
 
     def put(self, record: Sequence[Buffer], flags: Flag) -> None:
         """Copy one record in. If this is interrupted, the sidecar discards the part that came."""
-        flags |= Flag.FIRST
-        start = self._head
+        bits, start = int(flags) | _FIRST, self._head  # An enum's arithmetic is slow.
         for buffer in record:
             rest = memoryview(buffer)
             while rest:
                 if self._head - start == _PIECE:
-                    self._announce(flags, start)
-                    flags, start = flags & ~Flag.FIRST, self._head
+                    self._announce(bits, start)
+                    bits, start = bits & ~_FIRST, self._head
                 at = self._head % CAPACITY
                 size = min(len(rest), CAPACITY - at, start + _PIECE - self._head)
-                self._wait_for_room(size)
+                if not self._fits(size):
+                    self._wait_for_room(size)
                 self._bytes[at : at + size] = rest[:size]
                 self._head += size
                 rest = rest[size:]
-        self._announce(flags | Flag.LAST, start)
+        self._announce(bits | _LAST, start)
 
     def control(self, text: str) -> None:
         self._send(_NOTICE.pack(Flag.CONTROL, 0, 0) + text.encode())
@@ -152,27 +158,30 @@ class Writer(_End):
     def close(self) -> None:
         self._channel.close()
 
-    def _announce(self, flags: Flag, start: int) -> None:
-        self._send(_NOTICE.pack(flags, start, self._head - start))
+    def _announce(self, bits: int, start: int) -> None:
+        self._send(_NOTICE.pack(bits, start, self._head - start))
 
     def _send(self, notice: bytes) -> None:
-        for _ in self._patience():
-            try:
-                self._channel.send(notice, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-                return
-            except BlockingIOError:
-                continue
-            except OSError as error:
-                pass_on_if_the_jobs(error)  # An alarm's TimeoutError is an OSError.
-                raise SidecarGone("the sidecar process has died") from None
+        if not self._sent(notice):
+            any(self._sent(notice) for _ in self._patience())
+
+    def _sent(self, notice: bytes) -> bool:
+        try:
+            self._channel.send(notice, _WITHOUT_WAITING)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            pass_on_if_the_jobs(error)  # An alarm's TimeoutError is an OSError.
+            raise SidecarGone("the sidecar process has died") from None
+        return True
+
+    def _fits(self, size: int) -> bool:
+        return self._head + size - self._words[_TAIL] <= CAPACITY
 
     def _wait_for_room(self, size: int) -> None:
-        for _ in self._patience():
-            if self._head + size - self._words[_TAIL] <= CAPACITY:
-                return
+        any(self._fits(size) for _ in self._patience())
 
     def _patience(self) -> Iterator[None]:
-        yield
         waited = 0.0
         while waited < STALL_SECONDS:
             began = time.monotonic()
@@ -193,6 +202,8 @@ class Reader(_End):
     def pieces(self, job: int) -> Iterator[tuple[Flag, list[Buffer]]]:
         """Yield pieces until process `job` lets go. Each is valid until the next is asked for."""
         while True:
+            if not self._poll.poll(0):
+                time.sleep(_NAP_SECONDS)
             if not self._poll.poll(500):
                 if os.getppid() != job:  # A child of the job may still hold the socket open.
                     return

@@ -6,7 +6,7 @@ share theirs, so dynamic shapes cannot crowd out the rest. Each turn goes to the
 in the step, which is how every layer gets one.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import islice
@@ -125,14 +125,17 @@ class Rota:
         total = size = 0
         suspected = [group for group in self._queue if group.operator in suspects]
         for groups, share in (suspected, 0.5), (self._queue, 1.0):
-            for number, group in enumerate(_rounds(groups)):
-                more = group.size or self._unsteady[group.operator].size
-                fits = total + weight(more) <= most_weight * share
-                fits &= size + more <= most_bytes * share
-                if not fits and (number or most_weight <= 0):
-                    break
-                group.tickets += 1
-                total, size = total + weight(more), size + more
+            owed = most_weight > 0
+            while groups := [group for group in groups if group.tickets < group.expected]:
+                served = []
+                for group in groups:
+                    more = group.size or self._unsteady[group.operator].size
+                    fits = total + weight(more) <= most_weight * share
+                    if owed or (fits and size + more <= most_bytes * share):
+                        group.tickets += 1
+                        total, size, owed = total + weight(more), size + more, False
+                        served.append(group)
+                groups = served
         return total
 
     def _count(self, group: Group) -> None:
@@ -152,9 +155,3 @@ class Rota:
         # Each rank begins at another layer.
         signature = self._signatures[key] = Group(operator, self._rank)
         return signature
-
-
-def _rounds(groups: list[Group]) -> Iterator[Group]:
-    """Yield each group in turn, again and again, for as long as it has a call with no ticket."""
-    while groups := [group for group in groups if group.tickets < group.expected]:
-        yield from groups

@@ -34,9 +34,9 @@ class _Take:
 @dataclass
 class _Visit:
     whole_step: bool
-    spent_before: float
     spare: float  # For new signatures, which no plan can foresee.
     takes: list[_Take] = field(default_factory=list)
+    hooks: list[float] = field(default_factory=list)
     saw_calls: bool = False
     found_new: bool = False
 
@@ -58,11 +58,11 @@ class Sampler:
         return in_flight < (self._early_bytes if self._budget.early else self._memory // 2)
 
     def begin_visit(self, whole_step: bool, in_flight: int, suspects: Collection[str]) -> None:
-        budget, spent = self._budget, self._budget.spent
+        budget = self._budget
         seconds = budget.begin_visit(whole_step)
         most = max(seconds / self._seconds_per_byte, 0 if budget.early else 1)
         planned = self.rota.plan(most, self._memory - in_flight, suspects) * self._seconds_per_byte
-        self._visit = _Visit(whole_step, spent, max(seconds - planned, seconds / 2))
+        self._visit = _Visit(whole_step, max(seconds - planned, seconds / 2))
 
     def end_visit(self, whole_step: bool) -> None:
         """`whole_step` is false if its calls say nothing of what another step's hooks cost."""
@@ -72,7 +72,7 @@ class Sampler:
         budget = self._budget
         self.rota.end_visit()
         self._seconds_per_byte = _typical_rate(visit.takes) or self._seconds_per_byte
-        hooks = budget.spent - visit.spent_before - sum(take.seconds for take in visit.takes)
+        hooks = _without_hiccups(visit.hooks)
         wish = self.rota.plan(budget.usual_capture_seconds / self._seconds_per_byte, self._memory)
         whole_step &= visit.whole_step
         budget.end_visit(
@@ -107,15 +107,25 @@ class Sampler:
 
     def note_time(self, seconds: float) -> None:
         """Time up to the next decision is put down to the call that was last taken."""
-        if (take := self._taking) is not None and self._visit is not None:
-            take.seconds += seconds
-            if take.candidate.claim is not Claim.PLANNED:
-                self._visit.spare -= seconds
+        if (visit := self._visit) is None:
+            return
+        if (take := self._taking) is None:
+            visit.hooks.append(seconds)
+            return
+        take.seconds += seconds
+        if take.candidate.claim is not Claim.PLANNED:
+            visit.spare -= seconds
 
     def note_size(self, size: int) -> None:
         if (take := self._taking) is not None:
             take.size += size
             self.rota.note_size(take.candidate, take.size)
+
+
+def _without_hiccups(times: list[float]) -> float:
+    """Return their sum. What the job was kept from the processor for would not come again."""
+    most = 2 * sorted(times)[len(times) * 9 // 10] if times else 0.0
+    return sum(min(seconds, most) for seconds in times)
 
 
 def _typical_rate(takes: list[_Take]) -> float:

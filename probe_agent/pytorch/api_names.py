@@ -1,7 +1,7 @@
 """msprobe's name for a PyTorch function: `Functional.linear`, `Tensor.__add__`, `Torch.cat`."""
 
 import dis
-from functools import cache
+from functools import cache, lru_cache
 from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any
 
@@ -28,13 +28,18 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 def api_name(function: Any, caller: FrameType | None) -> str:
     """Return the name, without a counter. `caller` is the frame that called the mode."""
-    name = _public_functions().get(function) or _describe(function)
+    name = _name(function)
     if name in _OPERATORS:
         while caller and caller.f_code.co_name in ("handle_torch_function", "wrapped"):
             caller = caller.f_back
         if caller and caller.f_code.co_code[caller.f_lasti] in _OPERATOR_CODES:
             return _OPERATORS[name]
     return name
+
+
+@lru_cache(maxsize=4096)
+def _name(function: Any) -> str:
+    return _public_functions().get(function) or _describe(function)
 
 
 @cache

@@ -29,7 +29,8 @@ from probe_proto.call import Fate
 
 # PyTorch's way into a mode and out again cannot be timed from inside. It is Python too, so it keeps
 # in proportion to a hook that takes nothing. docs/performance.md compares the two accounts.
-_WITH_THE_WAY_IN = 2.0
+_WITH_THE_WAY_IN = 1.6
+_CALLS_PER_TICK = 32
 
 
 class Capture(Online, ModeLifecycle[Checker]):
@@ -49,9 +50,10 @@ class Capture(Online, ModeLifecycle[Checker]):
 
     def __init__(self, settings: Settings, launched: bool, manual: bool) -> None:
         checker = Checker(settings, f"torch {torch.__version__}", process.find_rank)
-        self._labels = Labels()
+        self._labels = Labels(enclosing=bool(settings.scope or settings.names))
         self._whole = WholeCalls(checker, self._at_our_cost) if settings.unit == "api" else None
         self._kernels = Kernels(checker, self._labels, self._join, self._whole)
+        self._api_calls = 0
         self._doorbell = Doorbell(self._at_the_door)
         super().__init__(checker, Modes(self, self), launched, manual)
 
@@ -69,11 +71,13 @@ class Capture(Online, ModeLifecycle[Checker]):
     # What the modes report.
 
     def before_api(self, function: Any, args: Any) -> None:
-        super().before_api(function, args)
+        if self._watcher is not None:
+            self._watcher.before_api(function, args)
         self.while_idle()
 
     def while_idle(self) -> None:
-        if self._in_training_loop():
+        self._api_calls += 1
+        if self._api_calls % _CALLS_PER_TICK == 0 and self._in_training_loop():
             self._tick()
 
     def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:

@@ -18,7 +18,8 @@ def storage_key(tensor: torch.Tensor) -> Hashable:
     """Return something that is equal for tensors that share memory."""
     if tensor.numel() == 0 or tensor._is_zerotensor():
         return id(tensor)
-    return tensor.device, tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+    start = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+    return start if tensor.is_cpu else (tensor.device, start)
 
 
 class _Window(NamedTuple):
@@ -33,8 +34,10 @@ class GuardBand:
     """Make one just before the kernel runs, from the tensors that it may write."""
 
     def __init__(self, written: Sequence[torch.Tensor]) -> None:
-        self._layouts = [(tensor, _layout(tensor)) for tensor in written]
         self._windows: list[_Window] = []
+        if all(t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() for t in written):
+            return  # There is nothing beside them.
+        self._layouts = [(tensor, _layout(tensor)) for tensor in written]
         groups = defaultdict(list)
         for tensor in written:
             if tensor.numel() and has_plain_memory(tensor):

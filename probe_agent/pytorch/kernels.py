@@ -1,7 +1,7 @@
 """Decides what becomes of each kernel call, and sends those that are taken."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,19 @@ import torch
 
 from probe_agent.checker import Checker
 from probe_agent.interruptions import pass_on_if_the_jobs
-from probe_agent.pytorch import devices
+from probe_agent.pytorch import devices, process
 from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.labels import Labels
 from probe_agent.pytorch.operators import Operator
 from probe_agent.pytorch.snapshot import Snapshot, Unreadable
 from probe_agent.pytorch.whole_calls import Finish, WholeCalls
+from probe_agent.scratch import Scratch
 from probe_proto.call import Call, Fate, Site, leaves
 
 _MAX_BUSY_STORAGES = 100_000
 _SMALL_INTEGER = 16
+_CALLS_PER_JOIN = 64
+_WITHOUT_VALUES = ("FakeTensor", "FunctionalTensor")
 
 
 class Kernels:
@@ -33,18 +36,23 @@ class Kernels:
         self._has_accelerator: bool | None = None
         self._used_accelerator = self._trains_on_host = False
         self._busy_storages: set[Hashable] = set()
+        self._scratches: list[Scratch] = []
+        self._calls = 0
+        self._joined_in_group: bool | None = None
 
     def before(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[object], None] | None:
         """Return what to call with the kernel's result, if anything."""
-        values = list(leaves([args, list(kwargs.values())])) if operator.computes else []
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        device_type = _device_type(tensors, kwargs)
-        if not operator.computes or device_type == "meta":
+        if not operator.computes:
             self._checker.count(Fate.NOT_COMPUTING)
             return None
-        if not self._join():
+        values = _flat(args, kwargs)
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        if (device_type := _device_type(tensors, kwargs)) == "meta":
+            self._checker.count(Fate.NOT_COMPUTING)
+            return None
+        if not self._joined():
             return None
         api, backward, place = self._labels.kernel(operator.api)
         if not self._checks(device_type, tensors, backward or bool(place.module)):
@@ -53,19 +61,41 @@ class Kernels:
         if _writes_in_background(operator, args, device_type):
             self._note_busy(tensors)
         site = Site(self._checker.step, api, backward, place.module, place.source)
-        take = partial(self._take, site, place.modules, device_type)
         if self._whole is not None and not operator.name.startswith("custom."):
             with suppress(Unreadable):
+                take = partial(self._take_whole, site, place.modules, device_type)
                 if self._whole.absorbs(operator, args, kwargs, take):
                     return None
+        signature = partial(_signature, operator, values)
+        if not self._checker.decide(site, place.modules, signature, operator.name):
+            return None
         try:
-            finish = take(operator, args, kwargs)
+            scratch = self._scratches.pop()
+        except IndexError:  # Another thread has it, or a kernel that raised did.
+            scratch = Scratch()
+        try:
+            snapshot = self._snapshot(operator, args, kwargs, device_type, scratch)
         except Unreadable as error:
             unread = _unreadable(operator, site, error)
             return lambda result: self._checker.send(unread)
-        return finish and (lambda result: self._checker.send(finish(result)))
+        return partial(self._send, snapshot, operator, site, scratch)
 
-    def _take(
+    def _joined(self) -> bool:
+        """Finding the rank is slow, and it hardly ever changes but with a new process group."""
+        self._calls += 1
+        grouped = process.has_group()
+        if grouped != self._joined_in_group or self._calls % _CALLS_PER_JOIN == 0:
+            self._joined_in_group = grouped if self._join() else None
+        return self._joined_in_group is not None
+
+    def _send(
+        self, snapshot: Snapshot, operator: Operator, site: Site, scratch: Scratch, result: object
+    ) -> None:
+        self._checker.send(_finish(snapshot, operator, site, result))
+        scratch.clear()
+        self._scratches.append(scratch)
+
+    def _take_whole(
         self,
         site: Site,
         modules: Sequence[str],
@@ -75,24 +105,27 @@ class Kernels:
         kwargs: Mapping[str, Any],
     ) -> Finish | None:
         """Return None for a call that is not chosen. Raises Unreadable."""
-        signature = partial(_signature, operator, args, kwargs)
+        signature = partial(_signature, operator, _flat(args, kwargs))
         if not self._checker.decide(site, modules, signature, operator.name):
             return None
+        return partial(_finish, self._snapshot(operator, args, kwargs, device_type), operator, site)
+
+    def _snapshot(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        device_type: str,
+        scratch: Scratch | None = None,
+    ) -> Snapshot:
         if operator.collective:
             raise Unreadable("a collective cannot be replayed from one rank's data")
-        if devices.is_recording_graph(device_type):
+        if device_type != "cpu" and devices.is_recording_graph(device_type):
             raise Unreadable("the call was only recorded into a device graph")
-        with _reading():
-            snapshot = Snapshot(operator, args, kwargs, device_type, self._busy_storages)
-
-        def finish(result: object) -> Call:
-            try:
-                with _reading():
-                    return snapshot.finish(site, result)
-            except Unreadable as error:
-                return _unreadable(operator, site, error)
-
-        return finish
+        try:
+            return Snapshot(operator, args, kwargs, device_type, self._busy_storages, scratch)
+        except (MemoryError, RuntimeError) as error:
+            raise _failed_reading(error) from None
 
     def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
         """The CPU's kernels count only in a job that has no accelerator, or does not use it."""
@@ -101,7 +134,11 @@ class Kernels:
             return True
         if self._has_accelerator is None:
             self._has_accelerator = devices.has_accelerator()
-        if in_model and any(tensor.requires_grad for tensor in tensors):
+        if (
+            in_model
+            and not self._trains_on_host
+            and any(tensor.requires_grad for tensor in tensors)
+        ):
             self._trains_on_host = True
         return not self._used_accelerator and (self._trains_on_host or not self._has_accelerator)
 
@@ -113,45 +150,68 @@ class Kernels:
 
 def _writes_in_background(operator: Operator, args: Sequence[Any], device_type: str) -> bool:
     non_blocking = operator.name == "aten.copy_.default" and any(args[2:])
-    on_side_stream = bool(operator.written) and devices.on_side_stream(device_type)
+    on_side_stream = (
+        bool(operator.written) and device_type != "cpu" and devices.on_side_stream(device_type)
+    )
     return operator.collective or non_blocking or on_side_stream
+
+
+def _flat(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    values: list[Any] = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, (list, tuple)):
+            values.extend(leaves(value))
+        else:
+            values.append(value)
+    return values
 
 
 def _device_type(tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> str:
     """Return where a call runs: "meta" for one on tensors that have no values."""
-    if torch._C._len_torch_dispatch_stack() or any(_is_fake(tensor) for tensor in tensors):
+    if torch._C._len_torch_dispatch_stack():
         return "meta"  # Only PyTorch's own tracing modes lie below ours.
-    places = [tensor.device for tensor in tensors] + [kwargs.get("device")]
-    types = {place.type for place in places if place is not None} - {"cpu"}
-    return "meta" if "meta" in types else min(types, default="cpu")
+    types = set()
+    for tensor in tensors:
+        if type(tensor).__name__ in _WITHOUT_VALUES:
+            return "meta"
+        if not tensor.is_cpu:
+            types.add(tensor.device.type)
+    if (place := kwargs.get("device")) is not None and place.type != "cpu":
+        types.add(place.type)
+    if not types:
+        return "cpu"
+    return "meta" if "meta" in types else min(types)
 
 
-def _is_fake(tensor: torch.Tensor) -> bool:
-    return type(tensor).__name__ in ("FakeTensor", "FunctionalTensor")
-
-
-def _signature(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:
+def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
     """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel."""
     parts: list[Hashable] = []
-    for value in leaves([args, list(kwargs.values())]):
+    for value in values:
         if isinstance(value, torch.Tensor):
-            parts.append(not operator.schema and value.requires_grad and torch.is_grad_enabled())
-            plain = value.layout == torch.strided and not value.is_nested
-            parts.append((value.dtype, value.device, plain and (value.shape, value.stride())))
-        elif isinstance(value, bool | str | torch.dtype | None):
+            parts += value.dtype, value.is_cpu or value.device
+            if value.layout is torch.strided and not value.is_nested:
+                parts += value.shape, value.stride()
+            if not operator.schema:
+                parts.append(value.requires_grad and torch.is_grad_enabled())
+        elif value is None or isinstance(value, (bool, str, torch.dtype)):
             parts.append(value)
         elif isinstance(value, int):  # As text, because -1 and -2 have the same hash.
             parts.append(str(value) if abs(value) <= _SMALL_INTEGER else "large")
     return tuple(parts)
 
 
-@contextmanager
-def _reading() -> Iterator[None]:
+def _finish(snapshot: Snapshot, operator: Operator, site: Site, result: object) -> Call:
     try:
-        yield
+        return snapshot.finish(site, result)
+    except Unreadable as error:
+        return _unreadable(operator, site, error)
     except (MemoryError, RuntimeError) as error:
-        pass_on_if_the_jobs(error)
-        raise Unreadable(f"reading it failed: {error!r}") from None
+        return _unreadable(operator, site, _failed_reading(error))
+
+
+def _failed_reading(error: Exception) -> Unreadable:
+    pass_on_if_the_jobs(error)
+    return Unreadable(f"reading it failed: {error!r}")
 
 
 def _unreadable(operator: Operator, site: Site, error: Unreadable) -> Call:

@@ -40,8 +40,9 @@ class _Thread(threading.local):
 
 
 class Labels:
-    def __init__(self) -> None:
-        self._places = Places()
+    def __init__(self, enclosing: bool = True) -> None:
+        """`enclosing` asks for all the modules around each kernel."""
+        self._places = Places(enclosing)
         self._thread = _Thread()
         self._home = threading.get_ident()
         self._counters: Counter[str] = Counter()

@@ -27,10 +27,14 @@ class _Entry(NamedTuple):
     module: "weakref.ref[torch.nn.Module]"
     path: str
     full_name: str
+    root: int
 
 
 class Places:
-    def __init__(self) -> None:
+    def __init__(self, enclosing: bool = True) -> None:
+        """Without `enclosing`, a place's `modules` may be left empty, which is much quicker."""
+        self._enclosing = enclosing
+        self._roots: set[int] = set()  # That were seen to be inside no other module in this step.
         self._entries: dict[int, _Entry] = {}
         self._strangers: set[type] = set()
         self._call = torch.nn.Module._call_impl.__code__
@@ -42,8 +46,11 @@ class Places:
     def begin_step(self) -> None:
         """Look again for modules that were added to the model."""
         self._strangers.clear()
+        self._roots.clear()
 
     def here(self) -> Place:
+        if not self._enclosing and self._roots and (place := self._nearby()):
+            return place
         source, modules = "", []
         recomputing = entered_backward = False
         frame: FrameType | None = sys._getframe(1)
@@ -58,9 +65,30 @@ class Places:
                 source = f"{name}:{frame.f_lineno}"
             frame = frame.f_back
         entries = self._look_up(modules)
+        if entries and entries[0].root == id(modules[-1]):
+            self._roots.add(entries[0].root)
         path = entries[0].path if entries else ""
         names = tuple(entry.full_name for entry in entries)
         return Place(path, source, names, recomputing, entered_backward)
+
+    def _nearby(self) -> Place | None:
+        """Look no further than the innermost module, in the forward pass of a known model."""
+        if torch._C._current_autograd_node() is not None:
+            return None
+        source, entry, call, file_names = "", None, self._call, self._file_names
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and not (source and entry):
+            code = frame.f_code
+            if code is call and entry is None:
+                entry = self._entries.get(id(frame.f_locals["self"]))
+                if entry is None or entry.root not in self._roots:
+                    return None
+            elif not source and (name := file_names.get(code.co_filename)) != "":
+                if name is None:
+                    return None
+                source = f"{name}:{frame.f_lineno}"
+            frame = frame.f_back
+        return Place(entry.path if entry else "", source)
 
     def _file_name(self, path: str) -> str:
         """Return the name to report, or nothing for a library's file."""
@@ -95,7 +123,7 @@ class Places:
                 # By id, because a module may define equality and then cannot be hashed.
                 forget = weakref.ref(module, lambda _, key=key: entries.pop(key, None))  # type: ignore[misc]
                 full_name = f"Module.{path}.{type(module).__name__}" if path else ""
-                entries[key] = _Entry(forget, path or type(inner).__name__, full_name)
+                entries[key] = _Entry(forget, path or type(inner).__name__, full_name, id(root))
 
 
 def _owner_on_stack(module: torch.nn.Module) -> torch.nn.Module:

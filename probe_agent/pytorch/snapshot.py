@@ -1,20 +1,29 @@
 """Copies what a kernel reads before it runs, and what it wrote afterwards."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from probe_agent.pytorch import devices
 from probe_agent.pytorch.guard_band import GuardBand, storage_key
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves
+from probe_agent.scratch import Copy, Scratch
+from probe_proto.call import Buffer, Call, Site, Tensor, Value, leaves
 from probe_proto.torch_precision import precision_flags
-from probe_proto.torch_values import read_elements, to_symbol
+from probe_proto.torch_values import dtype_name, elements_in_place, read_elements, to_symbol
+
+_PLAIN_VALUES = (bool, int, float, complex, str)
 
 
 class Unreadable(Exception):
     """A call holds something that the record cannot."""
+
+
+class _Input(NamedTuple):
+    live: torch.Tensor
+    declared_written: bool
+    copy: Copy
 
 
 class Snapshot:
@@ -25,31 +34,43 @@ class Snapshot:
         kwargs: Mapping[str, Any],
         device_type: str,
         busy_storages: set[Hashable],
+        scratch: Scratch | None = None,
     ) -> None:
-        """`busy_storages` may be written by something else while the kernel runs."""
-        if devices.forbids_waiting(device_type):
+        """`busy_storages` may be written by something else while the kernel runs.
+
+        With a `scratch` the call only borrows its bytes, from that and from the job's own tensors.
+        It must then be sent before either is used again.
+        """
+        if device_type != "cpu" and devices.forbids_waiting(device_type):
             raise Unreadable(
                 f'reading it waits, and torch.{device_type}\'s sync debug mode is "error"'
             )
         self._operator = operator
-        self._places = _places([args, list(kwargs.values())])
+        self._scratch = scratch
+        self._places = set() if device_type == "cpu" else _places([args, list(kwargs.values())])
         devices.wait_for(self._places)  # A non-blocking copy may still be filling a host tensor.
         self._storages: dict[Hashable, int] = {}
-        self._read: dict[Hashable, Tensor] = {}
-        self._inputs: list[tuple[torch.Tensor, Tensor, bool]] = []  # live, copy, declared written
-        self._args = tuple(self._argument(key, value) for key, value in enumerate(args))
-        self._kwargs = {key: self._argument(key, value) for key, value in kwargs.items()}
+        self._read: dict[Hashable, tuple[Tensor, Copy | None]] = {}
+        self._inputs: list[_Input] = []
+        written = operator.written
+        self._args = tuple([self._value(value, key in written) for key, value in enumerate(args)])
+        self._kwargs = {key: self._value(value, key in written) for key, value in kwargs.items()}
         self._precision = precision_flags(device_type)
-        written = [live for live, _, declared in self._inputs if declared]
-        self._guard = GuardBand([t for t in written if storage_key(t) not in busy_storages])
+        self._guard = None
+        if declared := [live for live, declared, _ in self._inputs if declared]:
+            idle = [t for t in declared if not busy_storages or storage_key(t) not in busy_storages]
+            self._guard = GuardBand(idle)
 
     def finish(self, site: Site, result: object) -> Call:
-        devices.wait_for(self._places | _places(result))
+        if self._places or not (isinstance(result, torch.Tensor) and result.is_cpu):
+            devices.wait_for(self._places | _places(result))
         self._read = {}
         writes = {}
-        for position, (live, before, declared) in enumerate(self._inputs):
-            after = self._tensor(live)
-            if declared or after.data != before.data:
+        for position, (live, declared, before) in enumerate(self._inputs):
+            if not declared and (now := elements_in_place(live)) and before.equals(now):
+                continue
+            after, _ = self._tensor(live, keep=False)
+            if declared or not before.equals(after.data):
                 writes[position] = after
         return Call(
             operator=self._operator.name,
@@ -57,10 +78,10 @@ class Snapshot:
             schema=self._operator.schema,
             args=self._args,
             kwargs=self._kwargs_as_run(result),
-            result=map_leaves(self._value, result),
+            result=self._value(result, None),
             writes=writes,
             precision=self._precision,
-            stray_bytes=self._guard.changed_bytes(),
+            stray_bytes=self._guard.changed_bytes() if self._guard else 0,
         )
 
     def _kwargs_as_run(self, result: object) -> Mapping[str, Value]:
@@ -74,42 +95,47 @@ class Snapshot:
             return {**self._kwargs, "dtype": to_symbol(torch.float32)}
         return self._kwargs
 
-    def _argument(self, key: int | str, value: object) -> Value:
-        declared = key in self._operator.written
-        for leaf in leaves(value):
-            if isinstance(leaf, torch.Tensor):
-                self._inputs.append((leaf, self._tensor(leaf), declared))
-        converted: Value = map_leaves(self._value, value)
-        return converted
-
-    def _value(self, value: object) -> Value:
-        if isinstance(value, torch.Tensor):
-            return self._tensor(value)
-        if value is None or isinstance(value, bool | int | float | complex | str):
+    def _value(self, value: object, declared_written: bool | None) -> Value:
+        """`declared_written` is None for a result."""
+        if value is None or isinstance(value, _PLAIN_VALUES):
             return value
+        if isinstance(value, torch.Tensor):
+            tensor, copy = self._tensor(value, keep=declared_written is not None)
+            if copy is not None:
+                self._inputs.append(_Input(value, bool(declared_written), copy))
+            return tensor
+        if isinstance(value, list | tuple):
+            items = [self._value(item, declared_written) for item in value]
+            return items if isinstance(value, list) else tuple(items)
         if symbol := to_symbol(value):
             return symbol
         raise Unreadable(f"a value of type {type(value).__name__} cannot be sent")
 
-    def _tensor(self, live: torch.Tensor) -> Tensor:
-        if live.layout != torch.strided or live.is_nested or live.is_quantized:
+    def _tensor(self, live: torch.Tensor, keep: bool) -> tuple[Tensor, Copy | None]:
+        """`keep` asks for a copy that outlasts the kernel."""
+        if live.layout is not torch.strided or live.is_nested or live.is_quantized:
             raise Unreadable("sparse, nested, quantized and mkldnn tensors cannot be sent")
         storage, shape, strides = storage_key(live), tuple(live.shape), live.stride()
-        offset = int(live.storage_offset())
-        marks = (live.is_conj(), live.is_neg(), live.requires_grad)
-        view = (storage, offset, shape, strides, live.dtype, marks)
-        if view not in self._read:
-            self._read[view] = Tensor(
-                dtype=str(live.dtype).removeprefix("torch."),
-                shape=shape,
-                strides=strides,
-                data=read_elements(live),
-                storage=self._storages.setdefault(storage, len(self._storages)),
-                offset=offset,
-                device=str(live.device),
-                requires_grad=live.requires_grad,
+        offset, dtype, requires_grad = int(live.storage_offset()), live.dtype, live.requires_grad
+        view = storage, offset, shape, strides, dtype, live.is_conj(), live.is_neg(), requires_grad
+        if (known := self._read.get(view)) is None:
+            data, copy = self._elements(live, keep)
+            number = self._storages.setdefault(storage, len(self._storages))
+            device = "cpu" if live.is_cpu else str(live.device)
+            tensor = Tensor(
+                dtype_name(dtype), shape, strides, data, number, offset, device, requires_grad
             )
-        return self._read[view]
+            known = self._read[view] = tensor, copy
+        return known
+
+    def _elements(self, live: torch.Tensor, keep: bool) -> tuple[Buffer, Copy | None]:
+        if self._scratch is None or (lent := elements_in_place(live)) is None:
+            data = read_elements(live)
+            return data, Copy(data, 0, len(data)) if keep else None
+        if not keep:
+            return lent, None
+        copy = self._scratch.keep(lent)
+        return copy.view, copy
 
 
 def _places(value: object) -> set[torch.device]:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import shutil
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,10 @@ def disk_room(path: Path) -> int:
     return usage.free - min(DISK_RESERVE_BYTES, usage.total // 10)
 
 
+class Overtaken(Exception):
+    """The bytes that were asked for are acknowledged, and gone."""
+
+
 class Backlog:
     """A window on the stream, kept as blocks of one chunk each. One thread writes, one reads."""
 
@@ -38,8 +42,9 @@ class Backlog:
         self._spool_blocks = spool // CHUNK_BYTES
         self._end = 0
         self._left = False
-        self._blocks: dict[int, bytearray] = {}
+        self._blocks: dict[int, memoryview] = {}
         self._on_disk: set[int] = set()
+        self._loaded: tuple[int, Buffer] = -1, b""
         self._made: list[Path] = []
         self._changed = threading.Condition()
 
@@ -69,7 +74,9 @@ class Backlog:
             with self._changed:
                 index, used = divmod(self._end, CHUNK_BYTES)
                 piece, rest = rest[: CHUNK_BYTES - used], rest[CHUNK_BYTES - used :]
-                self._blocks.setdefault(index, bytearray()).extend(piece)
+                if index not in self._blocks:  # Of its full size, since readers hold views of it.
+                    self._blocks[index] = memoryview(bytearray(CHUNK_BYTES))
+                self._blocks[index][used : used + len(piece)] = piece
                 self._end += len(piece)
                 if self._end % CHUNK_BYTES == 0 and len(self._blocks) > self._memory_blocks:
                     with contextlib.suppress(OSError):  # It stays in memory, and `has_room` knows.
@@ -88,7 +95,7 @@ class Backlog:
             if self._end == self.committed:
                 return
             last, used = divmod(self.committed, CHUNK_BYTES)
-            kept = bytearray(self._load(last)[:used])
+            kept = memoryview(bytearray(self._load(last)[:used]).ljust(CHUNK_BYTES))
             for index in range(last, self._end // CHUNK_BYTES + 1):
                 self._drop(index)
             self._blocks[last] = kept
@@ -100,12 +107,28 @@ class Backlog:
         The chunk is empty if nothing comes within `timeout`.
         """
         with self._changed:
-            self._changed.wait_for(lambda: offset < self.committed or self.delivered, timeout)
+            self.wait(offset, timeout)
             offset = max(offset, self.acknowledged)
             if self._left or offset >= self.committed:
                 return offset, b""
             index, start = divmod(offset, CHUNK_BYTES)
             return offset, bytes(self._load(index)[start : self.committed - index * CHUNK_BYTES])
+
+    def wait(self, offset: int, timeout: float) -> None:
+        """Return when there is something to read at `offset`, or nothing ever will be."""
+        with self._changed:
+            self._changed.wait_for(lambda: offset < self.committed or self.delivered, timeout)
+
+    def views(self, start: int, end: int) -> Iterator[memoryview]:
+        """Yield committed bytes, without copying those in memory. Raises Overtaken."""
+        while start < end:
+            index, at = divmod(start, CHUNK_BYTES)
+            with self._changed:
+                if self._left or start < self.acknowledged:
+                    raise Overtaken
+                view = memoryview(self._load(index))[at : at + end - start]
+            start += len(view)
+            yield view
 
     def release(self, offset: int) -> None:
         with self._changed:
@@ -163,17 +186,20 @@ class Backlog:
 
     def _load(self, index: int) -> Buffer:
         if index in self._on_disk:
-            return self._folder.segment(index * CHUNK_BYTES)
+            if self._loaded[0] != index:  # One block may hold a thousand calls.
+                self._loaded = index, self._folder.segment(index * CHUNK_BYTES)
+            return self._loaded[1]
         return self._blocks[index]
 
     def _drop(self, index: int) -> None:
         self._blocks.pop(index, None)
         if index in self._on_disk:
             self._on_disk.remove(index)
+            self._loaded = -1, b""
             self._folder.remove_segment(index * CHUNK_BYTES)
 
     def _spill(self, index: int) -> None:
-        block = self._blocks[index]
+        block = self._blocks[index][: self._end - index * CHUNK_BYTES]
         if len(self._on_disk) >= self._spool_blocks or disk_room(self._folder.path) < len(block):
             raise OSError(errno.ENOSPC, "the spool is full")
         self._make_folder()

@@ -11,6 +11,7 @@ import grpc
 from probe_agent.sidecar import handshake
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.diagnosis import diagnose
+from probe_agent.sidecar.packer import Packer
 from probe_agent.sidecar.progress import Diagnosis, Progress
 from probe_proto import tls
 from probe_proto.address import Address
@@ -55,6 +56,9 @@ class Link:
             try:
                 self._connect(look_first=failed)
             except (grpc.RpcError, OSError, handshake.Distrusted) as error:
+                if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.ABORTED:
+                    time.sleep(_GATHER_SECONDS)
+                    continue  # It has forgotten what a repeat referred to.
                 failed = True
                 if self._backlog.delivered:
                     return
@@ -94,13 +98,11 @@ class Link:
     def _connect(self, look_first: bool) -> None:
         channel, progress = self._channel(look_first), self._progress
         welcomed, ended = threading.Event(), threading.Event()
-        check = channel.stream_stream(
-            f"/{SERVICE}/{METHOD}", message("Upload").SerializeToString, message("Ack").FromString
-        )
-        work = None
+        check: Any = channel.stream_stream(f"/{SERVICE}/{METHOD}", None, message("Ack").FromString)
+        packer, work = Packer(self._backlog), None
         try:
-            for ack in check(self._uploads(welcomed, ended)):
-                progress.trouble = None
+            for ack in check(self._uploads(packer, welcomed, ended)):
+                packer.window, progress.trouble = ack.window, None
                 progress.counts = dict(ack.counts)
                 if ack.findings:
                     progress.findings = {**progress.findings, **ack.findings}
@@ -116,17 +118,18 @@ class Link:
             welcomed.set()
             channel.close()
 
-    def _uploads(self, welcomed: threading.Event, ended: threading.Event) -> Iterator[Any]:
+    def _uploads(
+        self, packer: Packer, welcomed: threading.Event, ended: threading.Event
+    ) -> Iterator[bytes]:
         upload, backlog = message("Upload"), self._backlog
-        yield upload(hello=message("Hello")(offset=backlog.acknowledged, **self._hello))
+        hello = message("Hello")(offset=packer.offset, **self._hello)
+        yield upload(hello=hello).SerializeToString()
         welcomed.wait()
-        offset = 0
         while not ended.is_set() and not backlog.delivered:
-            offset, chunk = backlog.read(offset, timeout=0.2)
-            if chunk:
-                yield upload(chunk=chunk, offset=offset)
-                offset += len(chunk)
-            if len(chunk) < _SMALL_CHUNK and (not chunk or offset == backlog.committed):
+            backlog.wait(packer.offset, timeout=0.2)
+            if packed := packer.next_upload():
+                yield packed
+            if len(packed) < _SMALL_CHUNK and (not packed or packer.offset == backlog.committed):
                 time.sleep(_GATHER_SECONDS)  # Each message costs 100 us, so let small calls gather.
         if backlog.delivered:
-            yield upload(goodbye=True)
+            yield upload(goodbye=True).SerializeToString()

@@ -19,7 +19,7 @@ from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.messenger import Messenger
 from probe_agent.sidecar.progress import Progress
 from probe_agent.sidecar.shared_folder import SharedFolder
-from probe_proto import stream
+from probe_proto import heap, stream
 from probe_proto.call import Buffer, Fate
 from probe_proto.errors import UsageError
 
@@ -35,11 +35,13 @@ _QUIET_SECONDS = 15.0
 _PROGRESS_SECONDS = 10.0
 # A line that is older than this is far up in the job's log.
 _FORGOTTEN_SECONDS = 60.0
+_HEAP_BYTES = 512 << 20  # An eighth of this is kept once freed.
 
 
 def main(brief: str) -> None:
     os.environ["GRPC_VERBOSITY"] = "NONE"  # Its C core would write into the job's log.
     os.environ.pop("GRPC_TRACE", None)
+    heap.reuse_freed_memory(_HEAP_BYTES)
     Sidecar(json.loads(brief)).run()
 
 

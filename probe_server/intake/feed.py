@@ -20,6 +20,7 @@ class Feed:
         self._call_bytes = facilities.limits.call_bytes
         self._reader = Reader(inflow.accepted, self._call_bytes)
         self._held = 0  # Of the budget, for the record under way.
+        self._repeated = 0
         inflow.connection = self
         inflow.wake()
 
@@ -35,16 +36,18 @@ class Feed:
     def within_a_record(self) -> bool:
         return bool(self._held)
 
-    async def take(self, offset: int, data: Buffer) -> None:
-        """Return when there is room for more. Raises WireError."""
+    async def take(self, offset: int, data: Buffer, repeat: bool = False) -> None:
+        """Return when there is room for more. A `repeat` did not travel. Raises WireError."""
         inflow = self.inflow
         if offset != self.offset:
             if offset > inflow.accepted:
                 raise WireError(f"bytes {inflow.accepted} to {offset} of the stream are missing")
             self._let_go()
-            self._reader = Reader(offset, self._call_bytes)
+            self._reader, self._repeated = Reader(offset, self._call_bytes), 0
         inflow.note_progress()
+        self._repeated += len(data) * repeat
         for record in self._reader.feed(data):
+            record.repeated, self._repeated = min(self._repeated, record.payload_size), 0
             await self._hold(len(record.header) + len(record.payload or b""))
             if not self.current:
                 return

@@ -73,7 +73,7 @@ class Inflow:
         kind, content = codec.outline(record.header)
         self._accepted_end = kind == "end"
         rows = self._verdict(content, record) if kind == "call" else None
-        self._queue(_Pending(kind, content, record.end, record.size, rows))
+        self._queue(_Pending(kind, content, record.end, record.size - record.repeated, rows))
         return rows if isinstance(rows, asyncio.Future) else None
 
     async def room(self) -> None:

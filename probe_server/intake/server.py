@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from probe_proto import heap
 from probe_proto.address import Address
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.tls import Credentials
-from probe_server.intake import heap
 from probe_server.intake.api_filter import ApiFilter
 from probe_server.intake.budget import Budget
 from probe_server.intake.cluster import ClusterPool

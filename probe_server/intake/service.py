@@ -16,9 +16,11 @@ from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import METHOD, SERVICE, message
 from probe_proto.tls import Credentials
 from probe_proto.tls_folder import RENEW
+from probe_proto.uploads import split
 from probe_server.intake.desk import Busy, Desk, Refusal
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.feed import Feed
+from probe_server.intake.window import MOST_BYTES, Forgotten, Window
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second server on the port would silently take half the ranks.
@@ -36,6 +38,7 @@ _OPTIONS = (
 _GREETING_SECONDS = 10.0  # For a Hello, or a goodbye.
 _ACK_SECONDS = 0.02  # Between acknowledgements, at least.
 _PROGRESS_SECONDS = 1.0
+_WINDOWS_PART = 8  # All connections' windows together, of a replay's memory.
 
 
 class _Revoked(Exception):
@@ -66,8 +69,9 @@ class Service:
         self._keys = keys
         self._accepting = True
         self._refreshed = 0.0
+        self._connections = 0
         check: Any = grpc.stream_stream_rpc_method_handler(
-            self._check, message("Upload").FromString, message("Ack").SerializeToString
+            self._check, None, message("Ack").SerializeToString
         )
         handlers = grpc.method_handlers_generic_handler(SERVICE, {METHOD: check})
         self.server.add_generic_rpc_handlers([handlers])
@@ -99,7 +103,7 @@ class Service:
             chain = _peer_chain(context) if self._keys else []
             self._require_unrevoked(chain, fresh=True)
             first = await asyncio.wait_for(context.read(), _GREETING_SECONDS)
-            if first is grpc.aio.EOF or not first.HasField("hello"):
+            if first is grpc.aio.EOF or not (first := split(first)[0]).HasField("hello"):
                 raise WireError("a stream must begin with a Hello")
             if not self._accepting:
                 await context.abort(codes.UNAVAILABLE, "the server is stopping")
@@ -109,6 +113,8 @@ class Service:
         except _Revoked as reason:
             self._facilities.totals["refusals"] += 1
             await context.abort(codes.PERMISSION_DENIED, str(reason))
+        except Forgotten as reason:
+            await context.abort(codes.ABORTED, str(reason))
         except Busy as reason:
             await context.abort(codes.RESOURCE_EXHAUSTED, str(reason))
         except Refusal as reason:
@@ -133,13 +139,16 @@ class Service:
     async def _serve(self, feed: Feed, chain: Sequence[x509.Certificate], context: Any) -> None:
         """Acknowledge until the sender has closed its side, or a newer connection takes over."""
         inflow, account = feed.inflow, feed.inflow.account
-        receiving = asyncio.ensure_future(self._receive(feed, context))
+        window = Window()
+        self._connections += 1
+        receiving = asyncio.ensure_future(self._receive(feed, window, context))
         receiving.add_done_callback(lambda _: inflow.wake())
         told, told_at = (-1, -1), 0.0
         suspects: dict[str, str] = {}
         try:
             while feed.current:
                 self._require_unrevoked(chain)
+                window.trim(self._window_bytes(1.0))
                 no_goodbye = inflow.done and time.monotonic() - told_at > _GREETING_SECONDS
                 if told != (inflow.acknowledged, inflow.progress):
                     told, told_at = (inflow.acknowledged, inflow.progress), time.monotonic()
@@ -151,7 +160,11 @@ class Service:
                     }
                     suspects = dict(account.suspects)
                     ack = message("Ack")(
-                        offset=told[0], progress=told[1], counts=account.counts, findings=findings
+                        offset=told[0],
+                        progress=told[1],
+                        counts=account.counts,
+                        findings=findings,
+                        window=self._window_bytes(0.5),
                     )
                     await context.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)
@@ -163,22 +176,33 @@ class Service:
                     with contextlib.suppress(asyncio.TimeoutError):
                         await asyncio.wait_for(inflow.change(), _PROGRESS_SECONDS)
         finally:
+            self._connections -= 1
             receiving.cancel()
             receiving.add_done_callback(lambda _: feed.close())
             receiving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Moot.
 
-    async def _receive(self, feed: Feed, context: Any) -> None:
+    def _window_bytes(self, part: float) -> int:
+        """A sender is offered less than is kept, so that more ranks can join without a miss."""
+        share = self._facilities.limits.replay_bytes // _WINDOWS_PART / self._connections
+        return min(int(share * part), MOST_BYTES)
+
+    async def _receive(self, feed: Feed, window: Window, context: Any) -> None:
         while True:
             # Half a record holds memory that other ranks may be waiting for.
             patience = self._facilities.limits.rank_seconds if feed.within_a_record else None
-            if (upload := await asyncio.wait_for(context.read(), patience)) is grpc.aio.EOF:
+            if (data := await asyncio.wait_for(context.read(), patience)) is grpc.aio.EOF:
                 return
+            upload, chunk = split(data)
             if upload.HasField("goodbye"):
                 feed.inflow.confirmed = feed.inflow.done
                 return
-            if not (feed.current and self._accepting):
-                return
-            await feed.take(upload.offset, upload.chunk)
+            offset = upload.offset
+            for piece, repeat in window.unpack(upload, chunk):
+                if not (feed.current and self._accepting):
+                    return
+                await feed.take(offset, piece, repeat)
+                offset += len(piece)
+            window.trim(self._window_bytes(1.0))
 
 
 def _peer_chain(context: Any) -> list[x509.Certificate]:

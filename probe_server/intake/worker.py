@@ -19,12 +19,11 @@ from pathlib import Path
 import numpy
 import torch
 
-from probe_proto import codec
+from probe_proto import codec, heap
 from probe_proto.call import Buffer, Call, Tensor, leaves
 from probe_proto.errors import WireError
 from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
-from probe_server.intake import heap
 from probe_server.intake.gpu import HOST_BYTES, Gpu
 from probe_server.intake.orders import HEAD, WITHDRAWN, Mark, Setup
 from probe_server.intake.process import bind_to_parent

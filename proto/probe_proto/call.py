@@ -13,7 +13,8 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 MINDSPORE = "mindspore"
 
 
-@dataclass(frozen=True)
+# The records here are never changed. They are not frozen, because that makes them slow to build.
+@dataclass(slots=True, unsafe_hash=True)
 class Tensor:
     """A tensor's elements, with the layout that they had on the device.
 
@@ -57,7 +58,7 @@ Value: TypeAlias = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Site:
     """Where in the job a call happened."""
 
@@ -72,12 +73,12 @@ class Site:
         return "backward" if self.backward else "forward"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """One run of an operator. probe.proto describes the fields."""
 
     operator: str
-    site: Site = Site()
+    site: Site = field(default_factory=Site)
     schema: str = ""
     args: tuple[Value, ...] = ()
     kwargs: Mapping[str, Value] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Calls to and from a protobuf header and the raw buffers that follow it."""
 
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ MAX_NESTING = 32
 MAX_DIMENSIONS = 64
 MAX_NAME = 1000
 _MAX_MARK_BYTES = 1 << 20
+_REMEMBERED = 4096  # Of each kind of part.
+_TENSOR_FIELDS = (
+    "dtype", "shape", "strides", "storage", "offset", "device", "requires_grad", "buffer",
+)  # fmt: skip
 
 
 class Label(NamedTuple):
@@ -22,33 +27,28 @@ class Label(NamedTuple):
 
 
 def encode(call: Call) -> tuple[bytes, list[Buffer]]:
-    """Return the header and the buffers. Tensors that share a `data` object share a buffer."""
-    record = message("Record")()
-    out = record.call
-    out.operator = _text(call.operator)
-    out.schema = _text(call.schema)
-    out.unreadable = _text(call.unreadable)
-    out.stray_bytes = call.stray_bytes
-    out.framework = call.framework
-    out.site.step = call.site.step
-    out.site.backward = call.site.backward
-    out.site.api = _text(call.site.api)
-    out.site.module = _text(call.site.module)
-    out.site.source = _text(call.site.source)
-    out.precision.update(call.precision)
+    """Return the header and the buffers. Tensors that share a `data` object share a buffer.
 
-    encoder = _Encoder()
-    for argument in call.args:
-        encoder.value(out.args.add(), argument)
-    for name, argument in call.kwargs.items():
-        encoder.value(out.kwargs.add(name=_text(name)).value, argument)
-    encoder.value(out.result, call.result)
-    encoder.value(out.outputs, call.outputs)
-    encoder.value(out.incoming, call.incoming)
-    for position, tensor in call.writes.items():
-        encoder.tensor(out.writes.add(position=position).after, tensor)
-    out.buffers.extend(len(buffer) for buffer in encoder.buffers)
-    return record.SerializeToString(), encoder.buffers
+    Protobuf reads messages that follow one another as one. So the header is put together from
+    parts, most of which earlier calls have had too.
+    """
+    encoder, site = _Encoder(), call.site
+    flags = tuple(call.precision.items())
+    parts = [
+        _kind(call.operator, call.schema, call.framework, flags),
+        _place(site.api, site.backward, site.module, site.source),
+        _step(site.step),
+        *[encoder.part("args", argument) for argument in call.args],
+        *[encoder.part("kwargs", value, name) for name, value in call.kwargs.items()],
+        *[encoder.part("writes", tensor, at) for at, tensor in call.writes.items()],
+        encoder.part("result", call.result),
+    ]
+    if call.outputs is not None or call.incoming is not None:
+        parts += encoder.part("outputs", call.outputs), encoder.part("incoming", call.incoming)
+    if call.unreadable or call.stray_bytes:
+        parts.append(_part(unreadable=_text(call.unreadable), stray_bytes=call.stray_bytes))
+    parts += map(_size, map(len, encoder.buffers))
+    return b"".join(parts), encoder.buffers
 
 
 def outline(header: Buffer) -> tuple[str | None, Any]:
@@ -63,6 +63,10 @@ def outline(header: Buffer) -> tuple[str | None, Any]:
     if len(content) > _MAX_MARK_BYTES:
         raise WireError(f"the end of a step or a stream is over {_MAX_MARK_BYTES >> 20} MiB")
     return kind, _parse("End" if kind == "end" else "StepEnd", content)
+
+
+def buffer_sizes(header: Buffer) -> list[int]:
+    return list(_parse("Contents", header).call.buffers)
 
 
 def decode(header: Buffer, payload: Buffer) -> Call:
@@ -114,25 +118,71 @@ def _text(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
+def _part(**fields: Any) -> bytes:
+    serialized: bytes = message("Record")(call=message("Call")(**fields)).SerializeToString()
+    return serialized
+
+
+@lru_cache(_REMEMBERED)
+def _kind(operator: str, schema: str, framework: str, flags: tuple[tuple[str, str], ...]) -> bytes:
+    return _part(
+        operator=_text(operator), schema=_text(schema), framework=framework, precision=dict(flags)
+    )
+
+
+@lru_cache(_REMEMBERED)
+def _place(api: str, backward: bool, module: str, source: str) -> bytes:
+    texts = {"api": _text(api), "module": _text(module), "source": _text(source)}
+    return _part(site=message("Site")(backward=backward, **texts))
+
+
+@lru_cache(1)
+def _step(step: int) -> bytes:
+    return _part(site=message("Site")(step=step))
+
+
+@lru_cache(_REMEMBERED)
+def _size(size: int) -> bytes:
+    return _part(buffers=[size])
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.buffers: list[Buffer] = []
         self._indices: dict[int, int] = {}
 
-    def value(self, out: Any, value: Value) -> None:
+    def part(self, field: str, value: Value, label: int | str = 0) -> bytes:
+        if isinstance(value, Tensor):
+            return _tensor_part(field, label, *self._described(value))
+        if value is None or isinstance(value, int):
+            return _plain_part(field, label, value)
+        return self.whole_part(field, value, label)
+
+    def whole_part(self, field: str, value: Value, label: int | str) -> bytes:
+        record = message("Record")()
+        self._value(_slot(record.call, field, label), value)
+        serialized: bytes = record.SerializeToString()
+        return serialized
+
+    def _described(self, t: Tensor) -> tuple[Any, ...]:
+        if (buffer := self._indices.setdefault(id(t.data), len(self.buffers))) == len(self.buffers):
+            self.buffers.append(t.data)
+        return t.dtype, t.shape, t.strides, t.storage, t.offset, t.device, t.requires_grad, buffer
+
+    def _value(self, out: Any, value: Value) -> None:
         match value:
             case None:
                 pass
+            case float():
+                out.real = value
             case Tensor():
-                self.tensor(out.tensor, value)
+                out.tensor.MergeFromString(_tensor_message(*self._described(value)))
             case bool():
                 out.boolean = value
             case int() if value >= 1 << 63:
                 out.unsigned = value
             case int():
                 out.integer = value
-            case float():
-                out.real = value
             case complex():
                 out.complex.real, out.complex.imag = value.real, value.imag
             case str():
@@ -143,21 +193,41 @@ class _Encoder:
                 values = out.list if isinstance(value, list) else out.tuple
                 values.SetInParent()
                 for item in value:
-                    self.value(values.items.add(), item)
+                    self._value(values.items.add(), item)
             case _:
                 raise TypeError(f"a call cannot hold a {type(value).__name__}")
 
-    def tensor(self, out: Any, tensor: Tensor) -> None:
-        out.buffer = self._indices.setdefault(id(tensor.data), len(self.buffers))
-        if out.buffer == len(self.buffers):
-            self.buffers.append(tensor.data)
-        out.dtype = tensor.dtype
-        out.shape.extend(tensor.shape)
-        out.strides.extend(tensor.strides)
-        out.storage = tensor.storage
-        out.offset = tensor.offset
-        out.device = tensor.device
-        out.requires_grad = tensor.requires_grad
+
+def _slot(call: Any, field: str, label: int | str) -> Any:
+    if field == "args":
+        return call.args.add()
+    return (
+        call.kwargs.add(name=_text(str(label))).value if field == "kwargs" else getattr(call, field)
+    )
+
+
+@lru_cache(_REMEMBERED, typed=True)
+def _plain_part(field: str, label: int | str, value: int | None) -> bytes:
+    return _Encoder().whole_part(field, value, label)
+
+
+@lru_cache(_REMEMBERED)
+def _tensor_part(field: str, label: int | str, *described: Any) -> bytes:
+    record = message("Record")()
+    if field == "writes":
+        out = record.call.writes.add(position=label).after
+    else:
+        out = _slot(record.call, field, label).tensor
+    out.MergeFromString(_tensor_message(*described))
+    serialized: bytes = record.SerializeToString()
+    return serialized
+
+
+@lru_cache(_REMEMBERED)
+def _tensor_message(*described: Any) -> bytes:
+    fields = dict(zip(_TENSOR_FIELDS, described, strict=True))
+    serialized: bytes = message("Tensor")(**fields).SerializeToString()
+    return serialized
 
 
 def _value(source: Any, buffers: list[memoryview], depth: int = 0) -> Value:

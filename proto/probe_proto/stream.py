@@ -42,6 +42,7 @@ class Record:
     payload: bytearray | None  # None if it was over the reader's limit.
     payload_size: int
     end: int  # The stream's offset after this record.
+    repeated: int = 0  # Its bytes that did not have to travel.
 
     @property
     def size(self) -> int:

@@ -6,7 +6,7 @@ import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ class _Staging(threading.local):
 
 
 _staging = _Staging()
+_READ_ONLY = 0x100  # PyBUF_READ
 
 
 def read_elements(tensor: torch.Tensor) -> bytes:
@@ -54,14 +55,38 @@ def read_elements(tensor: torch.Tensor) -> bytes:
         return b""
     if tensor._is_zerotensor():  # It has no memory behind it.
         return bytes(math.prod(stored_shape(tensor.shape, tensor.stride())) * tensor.element_size())
+    if (lent := elements_in_place(tensor)) is not None:
+        return bytes(lent)
     if tensor.is_cpu:
-        dense = _dense(tensor if tensor.is_contiguous() else _as_stored(tensor, tensor.stride()))
+        dense = _dense(_as_stored(tensor, tensor.stride()))
         return bytes(_memory(dense))
     data = io.BytesIO()
     for piece in _download(_toggled(tensor.detach(), tensor)):
         dense = _dense(_toggled(piece, tensor))
         data.write(_memory(dense))
     return data.getvalue()
+
+
+def elements_in_place(tensor: torch.Tensor) -> memoryview | None:
+    """Return the tensor's own memory, if that is just what `read_elements` would give.
+
+    The tensor must outlive it.
+    """
+    if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
+        return None
+    count = tensor.numel() if tensor.is_contiguous() else _gapless(tensor.shape, tensor.stride())
+    return _view_of(tensor.data_ptr(), count * tensor.element_size()) if count else None
+
+
+@lru_cache(maxsize=1024)
+def _gapless(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Return how many elements are stored, or 0 if there are gaps or overlaps among them."""
+    count = 1
+    for stride, size in sorted(zip(strides, stored_shape(shape, strides), strict=True)):
+        if size != 1 and stride != count:
+            return 0
+        count *= size
+    return count
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
@@ -89,8 +114,21 @@ def _dense(host: torch.Tensor) -> torch.Tensor:
 
 def _memory(dense: torch.Tensor) -> memoryview:
     """The tensor must outlive what this returns."""
-    size = dense.numel() * dense.element_size()
-    return memoryview((ctypes.c_char * size).from_address(dense.data_ptr()))
+    return _view_of(dense.data_ptr(), dense.numel() * dense.element_size())
+
+
+def _view_of(address: int, size: int) -> memoryview:
+    if not address:
+        raise RuntimeError("the tensor has no memory behind it")
+    view: memoryview = _view_maker()(address, size, _READ_ONLY)
+    return view
+
+
+@cache
+def _view_maker() -> Any:
+    """A ctypes array would need a new class for each size."""
+    kinds = (ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)
+    return ctypes.PYFUNCTYPE(*kinds)(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
 def _toggled(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -148,6 +186,11 @@ def _fill(tensor: torch.Tensor, data: Buffer) -> None:
     if data:
         memory = (ctypes.c_ubyte * len(data)).from_address(tensor.data_ptr())
         memoryview(memory).cast("B")[:] = data
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def to_symbol(value: object) -> Symbol | None:

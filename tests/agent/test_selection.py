@@ -17,7 +17,7 @@ CALLS = [
 
 
 def selection(**options):
-    return Selection(Settings(Address("", 0), "", "", **options))
+    return Selection(Settings(Address("", 0), "", "", **options), rank=0)
 
 
 @pytest.mark.parametrize(
@@ -38,14 +38,10 @@ def test_scope_and_list(options, taken):
     chooser = selection(coverage="all", **options)
     for _ in range(2):
         chooser.begin_step()
-        fates = [chooser.decide(Site(0, api, back), ms, tuple, True) for api, back, ms in CALLS]
+        fates = [
+            chooser.decide(Site(0, api, back), ms, tuple, api, None) for api, back, ms in CALLS
+        ]
         assert [index for index, fate in enumerate(fates) if fate is Fate.TAKEN] == taken
-
-
-def test_a_signature_that_met_a_full_ring_is_taken_next_time():
-    chooser = selection()
-    fates = [chooser.decide(Site(), [], tuple, room) for room in (False, True, True)]
-    assert fates == [Fate.RING_FULL, Fate.TAKEN, Fate.REPEAT]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from probe_server.replay.replay import Output
 from probe_server.replay.rule import NotJudged
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recorded(Call):
     inputs_after: bool = False  # Whether its inputs may have been recorded after it ran.
 
