@@ -14,7 +14,7 @@ MINDSPORE = "mindspore"
 
 
 # The records here are never changed. They are not frozen, because that makes them slow to build.
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class Tensor:
     """A tensor's elements, with the layout that they had on the device.
 
@@ -58,7 +58,7 @@ Value: TypeAlias = (
 )
 
 
-@dataclass(slots=True, unsafe_hash=True)
+@dataclass(unsafe_hash=True)
 class Site:
     """Where in the job a call happened."""
 
@@ -73,7 +73,7 @@ class Site:
         return "backward" if self.backward else "forward"
 
 
-@dataclass(slots=True)
+@dataclass
 class Call:
     """One run of an operator. probe.proto describes the fields."""
 
