@@ -33,7 +33,7 @@ class Budget:
         self._measured = False
         self._steps: deque[float] = deque(maxlen=64)
         self._step_seconds = 0.0
-        self._visit_seconds = _LEAST_VISIT_SECONDS
+        self._visits = deque([_LEAST_VISIT_SECONDS], maxlen=4)  # What each was expected to cost.
         self._limit = math.inf
 
     @property
@@ -77,10 +77,11 @@ class Budget:
         """
         if self.early:
             return True
-        pace = self._earned_per_step / self._visit_seconds
-        if not named and (step * _GOLDEN_RATIO) % 1 >= pace:
-            return False
-        return self._settle() >= (0 if named else self.hook_seconds)
+        credit, cost = self._settle(), self._visits[-1]
+        if named:
+            return credit >= 0
+        pace = self._earned_per_step / cost * (2 if credit > 2 * cost else 1)
+        return (step * _GOLDEN_RATIO) % 1 < pace and credit >= self.hook_seconds
 
     def allows_part(self) -> bool:
         """Whether to look in again, in a step that has outlasted the others."""
@@ -102,7 +103,7 @@ class Budget:
                 self._hooks.clear()
             self._hooks.append(hooks)
             self._measured = True
-        self._visit_seconds = max(self.hook_seconds + next_captures, _LEAST_VISIT_SECONDS)
+        self._visits.append(max(self.hook_seconds + next_captures, _LEAST_VISIT_SECONDS))
         self._settle()
         self._limit = math.inf
         self._early_visits += 1
@@ -125,7 +126,7 @@ class Budget:
         self._head_start -= free
         self._credit += (now - self._settled_at - cost) * self.percent / 100 - (cost - free)
         # Or a long pause would be followed by a long stall.
-        most = max(3 * self._visit_seconds, 2 * self._earned_per_step, 2 * _PART_SECONDS)
+        most = max(3 * max(self._visits), 2 * self._earned_per_step, 2 * _PART_SECONDS)
         self._credit = min(self._credit, most)
         self._settled_at, self._settled = now, self.spent
         return self._credit

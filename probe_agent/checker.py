@@ -132,7 +132,10 @@ class Checker:
             self._selection.sampler.note_size(outbox.send(call))
 
     def spend(self, seconds: float) -> None:
-        """Charge the budget for a hook's own time: not the call's, nor a wait for the device."""
+        """Charge the budget for a hook's own time: not the call's, nor a wait for the device.
+
+        An adapter's lifecycle derives from `online.Online`, which reports the other events.
+        """
         self._selection.budget.spent += seconds
         self._selection.sampler.note_time(seconds)
 

@@ -150,7 +150,7 @@ class Rota:
             steady = (item for item in list(self._signatures.items()) if item[1].steady)
             self._signatures = dict(islice(steady, MAX_SIGNATURES // 2))
         if operator not in self._unsteady:
-            self._unsteady[operator] = Group(operator, self._rank)
+            self._unsteady[operator] = Group(operator, self._rank + 1)
         self.signatures_seen += 1
         # Each rank begins at another layer.
         signature = self._signatures[key] = Group(operator, self._rank)

@@ -100,10 +100,9 @@ def test_ranks_sample_the_same_steps_and_begin_at_other_layers():
     first, second = Job().run(3000), Job(rank=3, hook_seconds=1.03e-3).run(3000)
     slowest = sum(max(first.costs[step], second.costs[step]) for step in range(20, 3000))
     assert slowest / 2980 < 0.0135
-    revisits = [
-        next(k.layer for s, k in j.taken if s and k.operator == "silu") for j in (first, second)
-    ]
-    assert revisits == [1, 4]
+    for rank in (0, 3):
+        job = Job(rank=rank, hook_seconds=1e-5).run(60, lambda step: model(step, 100))
+        assert next(k.layer for step, k in job.taken if step and k.operator == "silu") == 1 + rank
 
 
 def test_an_operator_of_every_other_step_is_revisited():
