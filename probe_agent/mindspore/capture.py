@@ -11,13 +11,13 @@ from typing import Any
 import mindspore
 import numpy
 
-from probe_agent.board import Heard
 from probe_agent.checker import Checker
 from probe_agent.interruptions import on_the_jobs_behalf
 from probe_agent.mindspore import cells, gradients, runtime, values
 from probe_agent.mindspore.hooks import ApiCall, Leave
 from probe_agent.mindspore.observer import TaskObserver
 from probe_agent.mindspore.values import Unreadable
+from probe_agent.online import Online
 from probe_agent.settings import Settings
 from probe_proto.call import MINDSPORE, Call, Fate, Site, Symbol, Tensor, Value, leaves, map_leaves
 
@@ -28,15 +28,11 @@ _SMALL_INTEGER = 16
 _NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
 
 
-class Capture(TaskObserver[Checker]):
+class Capture(Online, TaskObserver[Checker]):
     def __init__(self, settings: Settings, launched: bool = False, manual: bool = False) -> None:
         checker = Checker(settings, f"{MINDSPORE} {mindspore.__version__}", runtime.find_rank)
         self._held = 0
         super().__init__(checker, launched, manual)
-
-    @property
-    def heard(self) -> Heard:
-        return self._task.board.read() if self._task.board else Heard()
 
     def _begin_api(self, call: ApiCall) -> Leave | None:
         api = self._numbered(call.label)
