@@ -1,13 +1,18 @@
 """Gets what was staged onto the disk, and only then lets anyone say so."""
 
 import asyncio
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from probe_server.report.store import Store
 
 # Each batch costs a few syncs, whatever its size.
 _GATHER_SECONDS = 0.05
+# And a little for each rank in it, so those of many ranks are gathered for longer.
+_MOST_SHARE_OF_TIME = 0.1
+_LONGEST_GATHER_SECONDS = 2.0
 _MOST_STAGED_BYTES = 64 << 20
 
 
@@ -16,6 +21,7 @@ class Committer:
         self.failure: BaseException | None = None
         self._store = store
         self._after: dict[Hashable, Callable[[], None]] = {}
+        self._spent = 0.0  # CPU seconds, since the last pause.
         self._writing = asyncio.Lock()
         # Its own thread, which a shared folder that hangs cannot occupy.
         self._thread = ThreadPoolExecutor(1)
@@ -31,7 +37,8 @@ class Committer:
     async def run(self) -> None:
         while not self.failure:
             await asyncio.shield(self.commit())
-            await asyncio.sleep(_GATHER_SECONDS)
+            pause, self._spent = self._spent / _MOST_SHARE_OF_TIME, 0.0
+            await asyncio.sleep(min(max(pause, _GATHER_SECONDS), _LONGEST_GATHER_SECONDS))
 
     async def keep_pace(self) -> None:
         """Wait if the disk has fallen behind."""
@@ -44,10 +51,17 @@ class Committer:
                 return
             try:
                 actions, self._after = self._after, {}
-                if batch := self._store.take():
+                if batch := self._timed(self._store.take):
                     loop = asyncio.get_running_loop()
-                    await loop.run_in_executor(self._thread, self._store.write, batch)
+                    await loop.run_in_executor(self._thread, self._timed, self._store.write, batch)
                 for action in actions.values():
                     action()
             except Exception as error:
                 self.fail(error)
+
+    def _timed(self, work: Callable[..., Any], *arguments: object) -> Any:
+        began = time.thread_time()
+        try:
+            return work(*arguments)
+        finally:
+            self._spent += time.thread_time() - began

@@ -89,12 +89,15 @@ class Desk:
         now, patience = time.monotonic(), self._facilities.limits.rank_seconds
         busy = set()
         for inflow in self._inflows.values():
-            away = 0 if inflow.connection else now - inflow.disconnected_at
+            if inflow.connection:
+                busy.add(inflow.job)
+                continue
+            away = now - inflow.disconnected_at
             if not inflow.account.finished and away > patience and inflow.idle:
                 wait = f", and nothing more came for {patience} s" * math.isfinite(away)
                 inflow.job.abandon(inflow.start, inflow.cause + wait, inflow.last_tally)
             unsure = inflow.account.ended and not inflow.confirmed and away < _CONFIRM_SECONDS
-            if unsure or inflow.connection or not (inflow.account.finished and inflow.idle):
+            if unsure or not (inflow.account.finished and inflow.idle):
                 busy.add(inflow.job)
         for job in self._jobs.values():
             if job.open_starts or self._single:
@@ -173,9 +176,11 @@ class Desk:
             job = self._recent(scopes[-1])
         # An id such as the rendezvous address comes round again with the next run.
         if job is not None:
+            if job.open_starts:
+                return job
             late = job.idle_seconds < self._facilities.limits.absent_seconds
             late &= hello.rank not in job.finished_ranks
-            if job.open_starts or late or job.returning_ranks:
+            if late or job.returning_ranks:
                 return job
         name = re.sub(r"[^\w.-]", "_", hello.job).strip(".-")[:60] or "job"
         root = self._facilities.store.root

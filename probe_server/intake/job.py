@@ -7,7 +7,8 @@ import copy
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from probe_proto.call import Fate
@@ -25,8 +26,12 @@ from probe_server.verdict.outcome import Row, worst
 
 # The kinds of state by which a job can be found in the store.
 BY_NAME, BY_START, UNFINISHED = "job", "start", "unfinished"
-_HISTORY = "history"
+_HISTORY, _HISTORY_OF_A_RANK = "history", "history of a rank"
 _SUMMARY_SECONDS = 1.0
+# A summary lists every rank, so a large job's is made less often.
+_SUMMARYS_SHARE_OF_TIME = 0.02
+_FEW_STARTS = 64
+_BRIEF_SECONDS_A_START = 0.001
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,35 @@ class _Identity:
     three_way: bool
 
 
+class _Ledger(Ledger):
+    """A finding weighs all ranks and is told to each, so in a large job one is told for a while."""
+
+    def __init__(self, prefix: str) -> None:
+        super().__init__(prefix)
+        self._briefs: dict[tuple[str, bool], tuple[float, dict[str, Any] | None]] = {}
+
+    def brief(self, operator: str) -> dict[str, Any] | None:
+        if len(self.starts) <= _FEW_STARTS:
+            return super().brief(operator)
+        key = operator, operator in self.histories and self.histories[operator].erred
+        stale_at, brief = self._briefs.get(key, (0.0, None))
+        if brief is None or time.monotonic() > stale_at:
+            brief = super().brief(operator)
+            self._briefs[key] = time.monotonic() + len(self.starts) * _BRIEF_SECONDS_A_START, brief
+        return brief
+
+
 class Job:
     def __init__(self, identity: _Identity, shelf: Shelf, facilities: Facilities) -> None:
         self.name, self.shared = identity.name, identity.shared
         self.shelf = shelf
-        self.ledger = Ledger("" if shelf.scope == "." else f"{shelf.scope}/")
+        self.ledger = _Ledger("" if shelf.scope == "." else f"{shelf.scope}/")
         self.open_starts: dict[str, Start] = {}
         self.concluded = False
         self._folder = ResultsFolder(shelf, self.name, identity.stamp, identity.three_way)
         self._facilities = facilities
         self._stamp = identity.stamp
+        self._refresh_at = 0.0
         self._publisher = Publisher(shelf.path, facilities.page_thread)
 
     @classmethod
@@ -75,6 +99,9 @@ class Job:
         job = cls(identity, shelf, facilities)
         job.ledger.resume(shelf.load("totals")[""], shelf.load(BY_START))
         job.ledger.histories = {k: History(**v) for k, v in shelf.load(_HISTORY).items()}
+        for key, tally in shelf.load(_HISTORY_OF_A_RANK).items():
+            rank, _, operator = key.partition(" ")
+            job.ledger.histories[operator].ranks[rank] = tally
         for start, account in job.ledger.starts.items():
             job._folder.rank(account.rank, resumed=True)
             if not account.finished:
@@ -132,7 +159,10 @@ class Job:
         if finding := self.ledger.add(account, *label, rows):
             screen.say(terminal.first_error(finding, account.rank))
         if history := self.ledger.histories.get(operator := printable(label.operator)):
-            self.shelf.put(_HISTORY, operator, history)
+            # Apart, or each commit would write every rank's tally of every operator.
+            self.shelf.put(_HISTORY, operator, partial(replace, history, ranks={}))
+            tally = history.ranks.get(str(account.rank))
+            self.shelf.put(_HISTORY_OF_A_RANK, f"{account.rank} {operator}", tally)
         status = worst(row.status for row in rows)
         self._facilities.totals[status.value.lower()] += 1
         screen.count(status)
@@ -159,9 +189,12 @@ class Job:
         return account
 
     def refresh(self) -> None:
-        if not self.concluded:
-            self._folder.write_summary(self.ledger, unless_within=_SUMMARY_SECONDS)
+        if not self.concluded and time.monotonic() >= self._refresh_at:
+            began = time.thread_time()
+            self._folder.write_summary(self.ledger)
             self._publisher.refresh(self._summary)
+            pause = (time.thread_time() - began) / _SUMMARYS_SHARE_OF_TIME
+            self._refresh_at = time.monotonic() + max(pause, _SUMMARY_SECONDS)
 
     def _summary(self) -> dict[str, Any]:
         return copy.deepcopy(self._folder.summary(self.ledger))

@@ -44,6 +44,7 @@ def test_a_restarted_server_carries_on_in_the_middle_of_a_step(serve, ending_by,
         connection.send(FORWARD + REST)  # A sender may repeat what it is unsure of.
         connection.finish(len(FORWARD + REST))
     results = second.job("" if flags else "job")
+    assert results.summary["findings"][0]["checked"] == 4
     assert [
         (row["API Name"][10:], row["Status"], row["Operator"]) for row in results.details()
     ] == [

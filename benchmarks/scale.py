@@ -1,0 +1,232 @@
+"""How the server's cost grows with its work: python benchmarks/scale.py
+
+Light senders, each with a TLS connection of its own, feed one warm server with two workers. The
+cost is the CPU time of the server and its workers, from the first Hello to the job's report.
+Small and large runs alternate. It fails if a call is lost, or has another verdict than is due.
+"""
+
+import argparse
+import asyncio
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+import numpy
+
+from probe_proto import codec, stream, tls
+from probe_proto.call import Call, Site, Tensor
+from probe_proto.messages import CHUNK_BYTES, METHOD, SERVICE, VERSION, message
+from probe_server.commands import certs
+
+OPERATORS = {"neg": numpy.negative, "abs": numpy.abs, "floor": numpy.floor, "ceil": numpy.ceil}
+CALLS_A_STEP = 16
+IDLE_SECONDS = 5
+
+
+class Work(NamedTuple):
+    ranks: int = 1
+    calls: int = 8  # Of each rank. The last is wrong, so every rank is told of a finding.
+    elements: int = 1024
+
+
+PAIRS = {
+    "64 ranks against 8": (Work(ranks=8), Work(ranks=64)),
+    "640 ranks against 64": (Work(ranks=64, calls=2), Work(ranks=640, calls=2)),
+    "ten times the calls": (Work(calls=100), Work(calls=1000)),
+    "ten times the tensor size": (Work(elements=400_000), Work(elements=4_000_000)),
+}
+
+
+def records(work):
+    """Return one rank's stream."""
+    values = numpy.random.default_rng(0).standard_normal(work.elements, numpy.float32) * 100
+    parts = []
+    for number in range(work.calls):
+        name, function = list(OPERATORS.items())[number % len(OPERATORS)]
+        result, step = function(values), number // CALLS_A_STEP
+        result[0] += number == work.calls - 1
+        x, y = (
+            Tensor("float32", array.shape, (1,), array.tobytes(), storage)
+            for storage, array in enumerate([values, result])
+        )
+        site = Site(step, f"Torch.{name}.{number % CALLS_A_STEP}")
+        parts += stream.frame(
+            *codec.encode(Call(f"aten.{name}.default", site, args=(x,), result=y))
+        )
+        if (number + 1) % CALLS_A_STEP == 0:
+            parts += stream.step_end(step, {"taken": number + 1})
+    return b"".join([*parts, *stream.end({"taken": work.calls})])
+
+
+class Server:
+    def __init__(self, folder):
+        certs.write(folder)
+        self.folder, keys = folder, tls.load(folder, "client")
+        self._secrets = grpc.ssl_channel_credentials(keys.authorities, keys.key, keys.chain)
+        command = [Path(sys.executable).with_name("probe-server"), "--tls-path", folder, "-o"]
+        command += [folder, "--host", "127.0.0.1", "--port", "0", "--workers", "2"]
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log)
+
+    async def said(self, text):
+        """Return what follows `text`, once the server has printed it."""
+        while text not in (output := (self.folder / "log").read_text()):
+            assert self.process.poll() is None, output
+            await asyncio.sleep(0.05)
+        return output.partition(text)[2]
+
+    def seconds(self):
+        """Return the CPU time of the main process, and that of its children."""
+        pid = self.process.pid
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        own, *others = (time.clock_gettime(~int(each) << 3 | 2) for each in [pid, *children])
+        return numpy.array([own, sum(others)])
+
+    def memory(self):
+        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
+        return int(pages) * resource.getpagesize()
+
+    @asynccontextmanager
+    async def connected(self, job, ranks):
+        """Yield a stream for each rank, once the server has greeted them all."""
+        address = (await self.said("listening on ")).split()[0]
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        upload, ack = message("Upload"), message("Ack")
+
+        async def connect(rank):
+            async with handshakes:
+                channel = grpc.aio.secure_channel(address, self._secrets, options)
+                await stack.enter_async_context(channel)
+                path = f"/{SERVICE}/{METHOD}"
+                rpc = channel.stream_stream(path, upload.SerializeToString, ack.FromString)()
+                hello = {"version": VERSION, "job": job, "start": uuid.uuid4().hex, "rank": rank}
+                await rpc.write(upload(hello=message("Hello")(**hello)))
+                await rpc.read()
+                return rpc
+
+        handshakes = asyncio.Semaphore(64)
+        async with AsyncExitStack() as stack:
+            yield await asyncio.gather(*map(connect, range(ranks)))
+
+    async def check(self, data, ranks=1):
+        """Send `data` from each rank at once. Return the CPU times, and the job's counts."""
+        job, before = uuid.uuid4().hex, self.seconds()
+        async with self.connected(job, ranks) as streams:
+            await asyncio.gather(*(send(rpc, data) for rpc in streams))
+        await self.said(f"Results are in {self.folder / job}\n")
+        spent = self.seconds() - before
+        summary = json.loads((self.folder / job / "summary.json").read_text())
+        assert not summary["gaps"] and len(summary["ranks"]) == ranks, summary["gaps"]
+        return spent, +Counter(summary["counts"])
+
+    async def cost(self, work):
+        spent, counts = await self.check(records(work), work.ranks)
+        assert counts == {"pass": work.ranks * (work.calls - 1), "error": work.ranks}, counts
+        return spent
+
+
+async def send(rpc, data):
+    async def hear():
+        while (await rpc.read()).offset < len(data):
+            pass
+
+    hearing = asyncio.ensure_future(hear())
+    for at in range(0, len(data), CHUNK_BYTES):
+        await rpc.write(message("Upload")(chunk=data[at : at + CHUNK_BYTES], offset=at))
+    await hearing
+    await rpc.write(message("Upload")(goodbye=True))
+    while await rpc.read() is not grpc.aio.EOF:
+        pass
+
+
+def spread(values, unit=""):
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.2f}{unit} ({low:.2f} to {high:.2f})"
+
+
+async def growth(server, rounds):
+    print("Cost for each unit of work, large over small: median (range). 1 is linear.")
+    for name, (small, large) in PAIRS.items():
+        factor = numpy.prod(large) / numpy.prod(small)
+        await server.cost(small)
+        pairs = [(await server.cost(small), await server.cost(large)) for _ in range(rounds)]
+        both = [b.sum() / a.sum() / factor for a, b in pairs]
+        own = [b[0] / a[0] / factor for a, b in pairs]
+        a_call = numpy.median([b for _, b in pairs], 0) * 1000 / (large.ranks * large.calls)
+        print(
+            f"  {name}: {spread(both, 'x')}; main process alone {spread(own, 'x')}; "
+            f"{a_call[0]:.2f} ms a call there, and {a_call[1]:.2f} ms in a worker"
+        )
+
+
+async def idle(server, ranks):
+    job, memory, before = uuid.uuid4().hex, server.memory(), server.seconds()
+    async with server.connected(job, ranks) as streams:
+        await asyncio.sleep(2)
+        memory, connecting = server.memory() - memory, server.seconds()
+        await asyncio.sleep(IDLE_SECONDS)
+        share = (server.seconds() - connecting)[0] / IDLE_SECONDS
+        await asyncio.gather(*(send(rpc, b"".join(stream.end({}))) for rpc in streams))
+    await server.said(f"Results are in {server.folder / job}\n")
+    print(
+        f"{ranks:,} idle ranks: {share:.2f} of a core and {memory / 1e6:.0f} MB, "
+        f"after {(connecting - before)[0]:.1f} s of CPU to connect"
+    )
+
+
+async def real_step(server, rounds):
+    """Every call of one step of the Llama in online.py."""
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from benchmarks.online import make_step
+    from benchmarks.scorecard.recorder import record
+
+    (step := make_step())()
+    calls = record(step)
+    parts = [part for call in calls for part in stream.frame(*codec.encode(call))]
+    data = b"".join([*parts, *stream.end({"taken": len(calls)})])
+    runs = [await server.check(data) for _ in range(rounds + 1)][1:]
+    assert all(counts == {"pass": len(calls)} for _, counts in runs), runs
+    own, workers = numpy.transpose([spent for spent, _ in runs]) / len(data) * 1e9
+    print(
+        f"A training step, {len(calls)} calls in {len(data) / 1e6:.0f} MB. CPU seconds a GB: "
+        f"main process {spread(own)}, workers {spread(workers)}"
+    )
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--idle-ranks", type=int, default=1000)
+    parser.add_argument("--only", choices=["idle", "growth", "step"])
+    flags = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    parts = {
+        "idle": (idle, flags.idle_ranks),  # First, while the server holds no spare memory.
+        "growth": (growth, flags.rounds),
+        "step": (real_step, flags.rounds),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server(Path(folder))
+        try:
+            await server.said("listening on ")
+            for name, (measure, amount) in parts.items():
+                if flags.only in (None, name):
+                    await measure(server, amount)
+        finally:
+            server.process.kill()
+            server.process.wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
