@@ -1,24 +1,21 @@
-"""What the online check costs a job, as ratios within one run: python benchmarks/online.py
+"""What checking every call costs, and what not checking costs: python -m benchmarks.online
 
 It trains a two-layer Llama (width 256, batch 2 x 128, AdamW, float32) in this process, against a
-real server on loopback. Plain and checked steps alternate.
+warm server with two workers. Plain and checked steps alternate.
 """
 
-import json
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 import transformers
 
+from benchmarks.measuring import interval, serving, spread
 from probe_agent import Agent
-from probe_server.commands import certs
 
-ROUNDS = 5
+ROUNDS = 7
+IDLE_ROUNDS = 8
+SIDECAR_START_SECONDS = 0.7
 
 
 def make_step():
@@ -41,46 +38,52 @@ def make_step():
     return step
 
 
-def measure(step, address, folder, number):
-    def agent(name, **options):
-        return Agent(address, folder, job_id=f"{name}{number}", **options)
+def outside_the_chosen_steps(step, server):
+    ratios = []
+    for _ in range(IDLE_ROUNDS):
+        before = [step() for _ in range(4)][1:]
+        with Agent(server.address, server.tls, steps=[10**6]):
+            step()
+            time.sleep(SIDECAR_START_SECONDS)
+            inside = [step() for _ in range(8)][2:]
+        time.sleep(SIDECAR_START_SECONDS)  # For the server's report.
+        after = [step() for _ in range(5)][2:]
+        ratios += [a / b for a, b in zip(inside, before + after, strict=True)]
+    print(f"Outside the chosen steps, CPU time: {interval(ratios)}")
 
-    plain, figures = step(), {}
-    with agent("idle", steps=[9]):
-        step()  # The first starts the sidecar.
-        figures["a step that is not chosen"] = step() / plain
-    with agent("sample"):
-        step()
-        figures["sample, once every signature is known"] = step() / plain
-    start = time.perf_counter()
-    with agent("all", coverage="all"):
-        figures["all"] = step() / plain
-    figures["all, until the last verdict (wall time)"] = (time.perf_counter() - start) / plain
-    return plain, figures
+
+def every_call(step, server, name, chosen):
+    """Return a plain step's CPU time, the last chosen one's, its wait, and the job's summary."""
+    with Agent(server.address, server.tls, job_id=name, coverage="all", steps=chosen):
+        for number in range(chosen[-1] + 1):
+            if number == 1:
+                time.sleep(SIDECAR_START_SECONDS)
+            if number < chosen[0]:
+                plain = step()
+            else:
+                began, checked = time.perf_counter(), step()
+    return plain, checked, time.perf_counter() - began, server.job(name).summary
 
 
 def main():
     torch.set_num_threads(1)
     step = make_step()
-    for _ in range(3):
-        step()
-    with tempfile.TemporaryDirectory() as folder:
-        certs.write(Path(folder))
-        command = [Path(sys.executable).with_name("probe-server"), "--tls-path", folder]
-        command += ["--host", "127.0.0.1", "--port", "0", "-o", folder]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                address = server.stdout.readline().split()[-1]
-                rounds = [measure(step, address, folder, number) for number in range(ROUNDS)]
-            finally:
-                server.terminate()
-                server.communicate()
-        summary = json.loads(Path(folder, "all0", "summary.json").read_text())
-    print(f"plain step: {statistics.median(plain for plain, _ in rounds):.3f} s")
-    for name in rounds[0][1]:
-        ratios = [figures[name] for _, figures in rounds]
-        print(f"{name}: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
-    print(f"all: {summary['bytes_received'] / 1e6:.0f} MB sent, {summary['counts']}")
+    with serving("--workers", 2) as server:
+        runs = [every_call(step, server, f"one{n}", range(3, 4)) for n in range(ROUNDS + 1)][1:]
+        plain, checked, waits, summaries = zip(*runs, strict=True)
+        print(f"A plain step: {statistics.median(plain):.3f} s")
+        print("Every call of one step:")
+        print(f"  the job's CPU time: {spread([b / a for a, b, *_ in runs])}")
+        own = [summary["coverage"]["agent_seconds"] for summary in summaries]
+        print(f"  the agent's own account: {spread(own, ' s')}, of {spread(checked, ' s')}")
+        print(f"  until the last verdict: {spread(waits, ' s')}")
+        print(
+            f"  sent: {spread([summary['bytes_received'] / 1e6 for summary in summaries], ' MB')}"
+        )
+        print(f"  {summaries[-1]['counts']}")
+        runs = [every_call(step, server, f"two{n}", range(3, 5)) for n in range(3)]
+        print(f"The second of two such steps: {spread([b / a for a, b, *_ in runs])}")
+        outside_the_chosen_steps(step, server)
 
 
 if __name__ == "__main__":

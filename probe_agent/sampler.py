@@ -71,7 +71,10 @@ class Sampler:
             return
         budget = self._budget
         self.rota.end_visit()
-        self._seconds_per_byte = _typical_rate(visit.takes) or self._seconds_per_byte
+        if rate := _typical_rate(
+            visit.takes
+        ):  # A first call also pays for imports and fresh pages.
+            self._seconds_per_byte = min(rate, 2 * self._seconds_per_byte)
         hooks = _without_hiccups(visit.hooks)
         wish = self.rota.plan(budget.usual_capture_seconds / self._seconds_per_byte, self._memory)
         whole_step &= visit.whole_step
