@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from probe_server.compare import allowance, attributes, sensitivity
 from probe_server.compare.allowance import Noise, Path, loudest
 from probe_server.compare.distance import SINGLE_GRAIN, Distance, grain_of
+from probe_server.compare.lost_writes import lost_write
 from probe_server.compare.rows import Finding, Row
 from probe_server.compare.sensitivity import Operand
 from probe_server.dumps.elements import TensorRecord
@@ -97,11 +98,18 @@ class Judge:
         for row in outputs:
             lane = lanes.get(_lane(row))
             self._settle_output(name, row, self._gather(name, lane) if lane else whole, outputs)
+            if row.finding is Finding.AGREES and self._mode != "md5" and not self._coarse:
+                self._look_for_lost_write(name, lane or inputs, row)
         for row in rows:
             if row.finding is Finding.AGREES and row.damage:
                 row.settle(Finding.DAMAGED, f"only its statistics agree: {row.damage}")
             elif row.finding is Finding.AGREES and (remark := attributes.remark(row)):
                 row.settle(Finding.REMARK, f"{remark}; the values agree")
+
+    def _look_for_lost_write(self, name: Name, inputs: Sequence[Row], row: Row) -> None:
+        if message := lost_write(name, inputs, row):
+            row.settle(Finding.INHERITS if self._parted else Finding.PARTS, message)
+            self._parted = self._spreading = True
 
     def _settle_input(self, name: Name, row: Row, unread: bool) -> None:
         if self._is_settled(name, row, Finding.INHERITS if self._parted else Finding.PARTS):

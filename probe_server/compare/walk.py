@@ -13,7 +13,7 @@ from probe_server.compare.rows import Finding, Row, Side, is_ours
 from probe_server.compare.summary import Place, Table
 from probe_server.dumps import places
 from probe_server.dumps.dump import Dump
-from probe_server.dumps.elements import BadEntry, tensors_in
+from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
 from probe_server.dumps.names import Name, parse_name
 from probe_server.verdict.outcome import Status
 
@@ -87,9 +87,8 @@ class Walk:
             return [Row(target, bench, finding=Finding.DAMAGED, message=str(problem))]
         name = parse_name(text) or Name("", text, 0, "forward")
         apart = []
-        if self._mixed and name.direction == "backward" and not name.is_module and left and right:
-            apart = [row for row in found if row.side.role == "output"]
-            found = [row for row in found if row.side.role != "output"]
+        if self._mixed and name.direction == "backward" and left and right:
+            found, apart = _shared_with_msprobe(name, found)
         for row in found:
             rows.measure(row, self._target, self._bench, mode == "tensor")
             if excuse := self._excuse(row, left, right):
@@ -149,6 +148,27 @@ class Walk:
             return places.read_parents(self._target.path.with_name(places.CONSTRUCT_FILE))
         except UsageError:
             return {}
+
+
+def _shared_with_msprobe(name: Name, found: list[Row]) -> tuple[list[Row], list[Row]]:
+    """Split a backward's rows into those that mean the same in both tools' dumps, and the rest.
+
+    What leaves an API is, for msprobe, what leaves its last autograd node. Of a module it has no
+    gradient for a keyword argument, nor what one output passes to another that it was made from.
+    """
+
+    def is_tensor(side: Side | None) -> bool:
+        return side is not None and isinstance(side.value, TensorRecord)
+
+    inputs = (row for row in found if row.side.role == "input")
+    arriving = sum(is_tensor(row.target) or is_tensor(row.bench) for row in inputs)
+
+    def is_shared(row: Row) -> bool:
+        if not name.is_module:
+            return row.side.role != "output"
+        return arriving < 2 if row.side.role == "input" else row.records is not None
+
+    return [row for row in found if is_shared(row)], [row for row in found if not is_shared(row)]
 
 
 def _sides(dump: Dump, name: str | None) -> dict[str, Side]:

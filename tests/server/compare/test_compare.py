@@ -26,9 +26,9 @@ def plain(value):
     return {"type": type(value).__name__, "value": value}
 
 
-def write(folder, data, encoding="utf-8"):
+def write(folder, data, encoding="utf-8", **header):
     folder.mkdir(parents=True, exist_ok=True)
-    content = {"task": "statistics", "level": "L1", "data": data}
+    content = {"task": "statistics", "level": "L1", **header, "data": data}
     (folder / "dump.json").write_text(json.dumps(content), encoding)
     return folder / "dump.json"
 
@@ -207,6 +207,24 @@ def test_a_cut_or_foreign_file_is_refused_by_name(command, tmp_path, text):
 
 def test_nothing_compared_is_not_a_pass(compared):
     assert compared({}, {})[0].exit_status == 3
+
+
+def test_what_msprobe_records_otherwise_in_backward_is_not_compared(tmp_path):
+    def backward(arriving, leaving):
+        return {"input": arriving, "output": leaving}
+
+    one, other = tensor(), tensor(2.0)
+    ours = {
+        "Functional.linear.0.backward": backward([one], [other, other]),
+        "Module.body.Body.backward.0": backward([other, one], [one, one]),
+        "Module.head.Head.backward.0": backward([one], [other]),
+    }
+    theirs = dict.fromkeys(ours, backward([one], [one]))
+    theirs["Module.body.Body.backward.0"] = backward([None, one], [one])
+    paths = write(tmp_path / "a", ours, format=1), write(tmp_path / "b", theirs)
+    (table,) = compare({"npu_path": paths[0], "bench_path": paths[1]}, tmp_path).tables
+    assert table.parting.row == "Module.head.Head.backward.0.output.0"
+    assert table.counts == {"pass": 3, "SKIP": 5, "warning": 0, "error": 1}
 
 
 @pytest.mark.parametrize("release", ["msprobe-1.2.1", "msprobe-26.2.0"])

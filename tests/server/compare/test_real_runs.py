@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 
-def dump(folder, task, dtype, operator=None, kernel=None):
+def dump(folder, task, dtype, operator=None, kernel=None, update=False):
     torch.manual_seed(0)
     layers = [nn.Linear(64, 96), nn.BatchNorm1d(96), nn.ReLU(), nn.Linear(96, 96), nn.SiLU()]
     model, x = nn.Sequential(*layers).to(dtype), torch.randn(48, 64).to(dtype)
@@ -28,7 +28,7 @@ def dump(folder, task, dtype, operator=None, kernel=None):
         if operator is not None:
             honest = torch.library.get_kernel(operator, "CPU")
 
-            def replacement(keys, *args):
+            def replacement(keys, *args, **_):
                 with torch._C.DisableTorchFunction():
                     return kernel(lambda *given: honest.call_boxed(keys, *given), *args)
 
@@ -38,14 +38,17 @@ def dump(folder, task, dtype, operator=None, kernel=None):
             capture.name_modules(model)
             capture.resume()
             model(x).square().mean().backward()
+            if update:
+                torch.optim.AdamW(model.parameters(), 3e-4, eps=1e-4).step()
         finally:
             capture.close()
     return folder / "step0"
 
 
-def against_plain(tmp_path, *job):
-    runs = {"npu_path": dump(tmp_path / "a", *job), "bench_path": dump(tmp_path / "b", *job[:2])}
-    return compare(runs, tmp_path)
+def against_plain(tmp_path, *job, update=False):
+    tested = dump(tmp_path / "a", *job, update=update)
+    trusted = dump(tmp_path / "b", *job[:2], update=update)
+    return compare({"npu_path": tested, "bench_path": trusted}, tmp_path)
 
 
 def test_another_order_of_summation_is_no_alarm(tmp_path, task, dtype):
@@ -68,3 +71,9 @@ def test_a_fault_is_found_at_its_call(tmp_path, task, dtype, direction):
     parting = found.tables[0].parting
     assert (parting.row, parting.module) == (f"Functional.silu.0.{direction}.output.0", "4")
     assert (found.exit_status, found.tables[0].counts["error"]) == (1, 1)
+
+
+def test_a_lost_update_is_found_at_its_call(tmp_path, task, dtype):
+    lost = torch.ops.aten.addcdiv_.default, lambda honest, weight, *_: weight
+    found = against_plain(tmp_path, task, dtype, *lost, update=True)
+    assert found.tables[0].parting.row == "Tensor.addcdiv_.0.forward.output.0"
