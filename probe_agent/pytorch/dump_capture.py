@@ -62,6 +62,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self._module_calls = ModuleCalls(self._enter_module)
         self._unit: tuple[Module, str] | None = None
         self._joined_in: tuple[int, bool] | None = None
+        self._hooked_in: int | None = None  # The last step in which dumping was on.
         self._batches = Batches(self) if by_batches else None
         manual = manual or by_batches
         sees_apis = settings.dumps_apis or not manual  # Steps may have to be counted by them.
@@ -102,6 +103,8 @@ class DumpCapture(ModeLifecycle[Dumper]):
         call = self._contain(partial(self._begin_api, name, kind, args, kwargs, caller))
         if call is not None:
             self._running.apis.append(call)
+            if name.startswith("Aten."):
+                call.record.context["library"] = _library_of(function)
         return call is not None
 
     def exit_api(self, returned: Sequence[object]) -> None:
@@ -176,6 +179,8 @@ class DumpCapture(ModeLifecycle[Dumper]):
 
     def _set_hooks(self, installed: bool) -> None:
         super()._set_hooks(installed)
+        if installed:
+            self._hooked_in = self._task.step
         self._module_calls.set(
             installed and (self._settings.tracks_modules or self._unit is not None)
         )
@@ -189,7 +194,14 @@ class DumpCapture(ModeLifecycle[Dumper]):
         super()._end_step()
 
     def _count_compiled(self) -> None:
-        self._task.count(Skip.COMPILED)
+        if self._hooked_in == self._task.step:  # Or the step after the last would get a dump.
+            self._task.count(Skip.COMPILED)
+
+
+def _library_of(operator: Any) -> str:
+    """Any library's operator is named `Aten`, though it may only share a name with one of ATen."""
+    namespace: str = getattr(operator, "overloadpacket", operator)._qualified_op_name.split("::")[0]
+    return "" if namespace == "aten" else namespace
 
 
 def _only_slices(index: object) -> bool:

@@ -52,6 +52,8 @@ class _Check:
         self._entry = entry
         if arguments.context(entry).get("raised"):
             raise NotJudged("it raised an exception in the job")
+        if library := arguments.context(entry).get("library"):
+            raise NotJudged(f"it is an operator of the library {library!s:.80}, and not of ATen")
         self._readings = functions.readings(task.operator)
         self._tensors = arguments.Tensors(Path(setup.tensor_folder), task.name)
         self._inputs = arguments.build(task.operator, entry, self._tensors)

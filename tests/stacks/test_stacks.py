@@ -54,6 +54,23 @@ def test_distributed(shared_server, unit):
     assert any(r["Module"] == "0.up" and r["Shape"] == "(4, 16)" for r in results.details(1))
 
 
+def test_a_distributed_dump_changes_nothing_and_is_clean(tmp_path):
+    command, config = (*TORCHRUN, JOB, "ddp", "fsdp", "dtensor"), tmp_path / "config.json"
+    settings = {"task": "tensor", "level": "mix", "dump_path": str(tmp_path), "rank": [1]}
+    config.write_text(json.dumps(settings))
+    process = run("probe-agent", "--config", config, "--", BIN / command[0], *command[1:])
+    assert json.loads(process.stdout) == unchecked(*command), process.stderr
+    dumps = [json.loads(path.read_text()) for path in tmp_path.glob("step*/rank1/dump.json")]
+    assert len(dumps) == 9 and all(dump["complete"] for dump in dumps)
+
+    sharded = tmp_path / "step4"
+    assert run("probe", "run-ut", "-api_info", sharded, "-o", sharded).returncode == 0
+    summary = json.loads((sharded / "summary.json").read_text())
+    assert summary["findings"] == [] and summary["counts"]["pass"] > 100
+    skips = summary["reasons"]["skip"]
+    assert skips and all("distributed call" in why or "the library" in why for why in skips)
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_compiled_by_inductor(shared_server):
     summary, results = check(shared_server, ("python", JOB, "compiled"), "--steps", 1)

@@ -181,6 +181,22 @@ def test_training_is_unchanged(dumps, capfd, task, reentrant):
     assert any("is_recompute" in entry for entry in data.values()) == (task != "overflow_check")
 
 
+@pytest.mark.parametrize("level", ["L1", "mix"])
+def test_a_compiled_function_is_counted_and_left_whole(dumps, level):
+    graphs, model, x = [], Net().eval(), torch.randn(3, 4)
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    debugger = dumps.debugger(level=level)
+    debugger.start(model)
+    result = compiled(x).sin()
+    debugger.stop()
+    debugger.step()
+    dumps.close()
+    torch._dynamo.reset()
+    assert torch.equal(result, model(x).sin()) and len(graphs) == 1
+    assert dumps.read()["skipped"]["compiled"] and "Tensor.sin.0.forward" in dumps.read()["data"]
+    assert not dumps.folder(step=1).exists()
+
+
 def test_odd_calls_pass_through_and_are_accounted_for(dumps):
     x, loop = torch.ones(2, 2, requires_grad=True), []
     loop.append(loop)

@@ -1,0 +1,43 @@
+"""The free benchmark on the simulated device: a fresh task for each case, in one process."""
+
+import contextlib
+import csv
+import json
+import sys
+from pathlib import Path
+
+from probe_agent.pytorch import perturbation
+from probe_proto.config import Section
+from tests.npu.jobs import training
+
+CASES = {
+    "to_cpu": ("to_cpu", "forward", ""),
+    "to_cpu, backward": ("to_cpu", "backward", ""),
+    "improve_precision": ("improve_precision", "forward", ""),
+    "no_change": ("no_change", "backward", ""),
+    "faulty": ("to_cpu", "forward", "aten.gelu"),
+    "faulty, backward": ("to_cpu", "backward", "aten.gelu_backward"),
+}
+
+
+def train(fault):
+    import torch_npu
+
+    with torch_npu.planted(fault) if fault else contextlib.nullcontext():
+        return training.train("convnet", "bfloat16", "npu", steps=1)
+
+
+def benchmark(folder, mode, stage, fault):
+    plain = train(fault)
+    values = {"dump_path": str(folder), "free_benchmark": {"pert_mode": mode, "fuzz_stage": stage}}
+    session = perturbation.begin(Section(Path("config.json"), "", values), False, True)
+    session.resume()
+    unchanged = train(fault) == plain
+    session.close()
+    rows = csv.DictReader((folder / "free_benchmark.csv").read_text().splitlines())
+    counts = json.loads((folder / "free_benchmark_rank0.json").read_text())
+    return {**counts, "unchanged": unchanged, "names": [row["api_name"] for row in rows]}
+
+
+if __name__ == "__main__":
+    print(json.dumps({key: benchmark(Path(sys.argv[1], key), *CASES[key]) for key in CASES}))
