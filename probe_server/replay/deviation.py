@@ -55,8 +55,9 @@ class Deviations:
         One is infinite if no trial gave the element a finite value.
         """
         if self._derived is not None:
-            size = self._expected[output].take(indices).abs().nan_to_num(0, 0, 0)
-            return torch.hypot(self._derived[output].take(indices), size * self._arithmetic.working)
+            size = formats.taken(self._expected[output], indices).abs().nan_to_num_(0, 0, 0)
+            deviation = self._derived[output].deviation(indices)
+            return torch.hypot(deviation, size.mul_(self._arithmetic.working))
         if not self._baseline:
             self._find_baseline()
         while self._trials < trials:
@@ -65,13 +66,15 @@ class Deviations:
             return torch.zeros(len(indices), dtype=torch.float64)
         counts = self._counts[output]
         if self._only is None:
-            squares, counts = squares.take(indices), counts.take(indices)
+            squares, counts = formats.taken(squares, indices), formats.taken(counts, indices)
         return torch.sqrt(squares / counts).nan_to_num(torch.inf, torch.inf)
 
     def _picked(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or self._only is None or leaf.numel() <= 1:
             return leaf
         shape, indices = self._only
+        if leaf.shape == shape:
+            return formats.taken(leaf, indices)
         return leaf.expand(shape)[torch.unravel_index(indices, shape)]
 
     def _run(self, trial: int) -> list[Any]:
@@ -93,11 +96,13 @@ class Deviations:
             return  # The disturbance left the operator's domain.
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):
             if formats.holds_fractions(baseline) and output.shape == baseline.shape:
-                moved = (output - baseline).abs().square().masked_fill(~baseline.isfinite(), 0)
-                if self._only is not None:
-                    moved = moved.flatten()
-                self._counts[index] = self._counts[index] + moved.isfinite().to(torch.uint8)
-                earlier, moved = self._squares[index], moved.nan_to_num(0, 0)
+                moved = (output - baseline).abs().square_().flatten()
+                finite = torch.ones(len(moved), dtype=torch.uint8)
+                if not moved.sum().isfinite():
+                    moved = moved.masked_fill(~baseline.isfinite().flatten(), 0)
+                    finite, moved = moved.isfinite().to(torch.uint8), moved.nan_to_num(0, 0)
+                self._counts[index] = self._counts[index] + finite
+                earlier = self._squares[index]
                 self._squares[index] = moved if earlier is None else earlier + moved
 
 

@@ -6,10 +6,12 @@ shows the call's conditioning, and the cancellation inside its formula.
 """
 
 import math
+import random
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,7 +56,7 @@ class Noise(TorchDispatchMode):
         self._step = max(self._fine, arithmetic.working)
         self._open: set[Any] = set()
         self._sum_deviations: dict[int, Any] = {}  # The trials differ too little to redo these.
-        self._generator = torch.Generator()
+        self._random = random.Random()
         self._trial = self._sums_seen = 0
         self.met_linear_operator = False
 
@@ -65,15 +67,14 @@ class Noise(TorchDispatchMode):
 
     def trial(self, number: int, run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
         self._trial, self._sums_seen = number, 0
-        self._generator.manual_seed(number)
+        self._random.seed(number)
         arguments = arguments.mapped(lambda leaf: self._scalar(leaf, torch.float32))
         with self:
             return run(arguments)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        reshapes = schemas.is_view(func) or torch.Tag.inplace_view in func.tags
-        if reshapes or "empty" in schemas.base_name(func):
+        if _computes_nothing(func):
             return func(*args, **kwargs)
         arguments = schemas.bind(func, args, kwargs)
         if rule_for(schemas.base_name(func)).exact(arguments):
@@ -123,12 +124,11 @@ class Noise(TorchDispatchMode):
     def _arithmetic_step(self, func: Any, name: str, arguments: Arguments) -> Any:
         arguments = arguments.mapped(self._operand)
         result = schemas.invoke(func, arguments)
-        if name in ("add", "sub") and formats.holds_fractions(result):
+        if self._trial and name in ("add", "sub") and formats.holds_fractions(result):
             # A kernel may multiply out a bracket, and so round the terms apart.
-            second = abs(arguments.other * arguments.alpha)
-            deviation = (abs(arguments.self * 1.0) + second) * self._fine
-            if arguments.alpha not in (1, -1):
-                deviation = deviation + second * self._step
+            unit = self._fine + (0 if arguments.alpha in (1, -1) else self._step)
+            first, second = (_size(arguments[key]) for key in ("self", "other"))
+            deviation = first * self._fine + second * (abs(arguments.alpha) * unit)
             result = self._shifted(result, deviation)
         return self._rounded(result, self._step)
 
@@ -148,17 +148,13 @@ class Noise(TorchDispatchMode):
 
     def _linear(self, func: Any, kind: Any, arguments: Arguments) -> Any:
         result, self.met_linear_operator = schemas.invoke(func, arguments), True
-        deviations = iter(
-            self._remembered(
-                lambda: summation.of_linear(
-                    lambda a: schemas.invoke(func, a),
-                    arguments,
-                    list(leaves(result)),
-                    kind,
-                    self._arithmetic,
-                )
-            )
-        )
+
+        def derive() -> list[torch.Tensor | None]:
+            run, results = partial(schemas.invoke, func), list(leaves(result))
+            found = summation.of_linear(run, arguments, results, kind, self._arithmetic)
+            return [terms and terms.deviation() for terms in found]
+
+        deviations = iter(self._remembered(derive))
         return map_leaves(
             lambda leaf: self._rounded(self._shifted(leaf, next(deviations)), self._step), result
         )
@@ -220,29 +216,39 @@ class Noise(TorchDispatchMode):
     def _rounded(self, value: Any, unit: float) -> Any:
         if not self._trial or not formats.holds_fractions(value):
             return value
-        value = value * (1 + unit * self._errors(value.shape, value.is_complex()))
-        floor, small = self._format.floor, value.abs() < self._format.smallest_normal
-        if not small.any():
+        value = value * (self._errors(value.shape, value.is_complex()) * unit).add_(1)
+        sizes = np.abs(value.numpy(force=True))  # NumPy's comparisons are several times faster.
+        floor, small = self._format.floor, sizes < self._format.smallest_normal
+        if not (count := np.count_nonzero(small)) or count == np.count_nonzero(sizes == 0):
             return value
         if self._trial % 2:  # Flushing to zero is not random, so every other trial really does it.
-            return value.masked_fill(value.abs() < floor, 0)
-        return self._shifted(value, value.abs().clamp(max=floor) * small)
+            return value.masked_fill_(torch.as_tensor(sizes < floor), 0)
+        return self._shifted(value, value.abs().clamp_(max=floor) * torch.as_tensor(small))
 
     def _shifted(self, value: Any, deviation: Any) -> Any:
         if not self._trial or deviation is None:
             return value
         shift = deviation * self._errors(value.shape, value.is_complex())
-        return value + shift.nan_to_num(0, 0, 0)
+        return value + shift.nan_to_num_(0, 0, 0)
 
     def _errors(self, shape: Any, is_complex: bool) -> torch.Tensor:
         if is_complex:
             return torch.complex(self._errors(shape, False), self._errors(shape, False))
-        start = int(torch.randint(_TABLE_SIZE, (), generator=self._generator))
-        size = math.prod(shape)
-        errors = _table()[start : start + _TABLE_SIZE]
-        return (errors.repeat(-(-size // _TABLE_SIZE)) if size > _TABLE_SIZE else errors)[
-            :size
-        ].view(shape)
+        start, size = self._random.randrange(_TABLE_SIZE), math.prod(shape)
+        if size <= _TABLE_SIZE:
+            return _table()[start : start + size].view(shape)
+        errors = _table()[start : start + _TABLE_SIZE].repeat(-(-size // _TABLE_SIZE))
+        return errors[:size].view(shape)
+
+
+def _size(term: Any) -> Any:
+    return term.abs() if formats.holds_fractions(term) else abs(term * 1.0)
+
+
+@cache
+def _computes_nothing(func: Any) -> bool:
+    reshapes = schemas.is_view(func) or torch.Tag.inplace_view in func.tags
+    return reshapes or "empty" in schemas.base_name(func)
 
 
 @cache

@@ -33,21 +33,26 @@ def _parameters(operator: Any) -> list[Any]:
     return list(operator._schema.arguments)
 
 
+@cache
+def _signature(operator: Any) -> tuple[list[str], list[str], dict[str, Any]]:
+    """Return the positional names, the others, and the defaults. Asking the schema is slow."""
+    parameters = _parameters(operator)
+    positional = [p.name for p in parameters if not p.kwarg_only]
+    keywords = [p.name for p in parameters if p.kwarg_only]
+    return positional, keywords, {p.name: p.default_value for p in parameters}
+
+
 def bind(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    arguments = Arguments()
-    for position, parameter in enumerate(_parameters(operator)):
-        if position < len(args):
-            arguments[parameter.name] = args[position]
-        else:
-            arguments[parameter.name] = kwargs.get(parameter.name, parameter.default_value)
+    defaults = _signature(operator)[2]
+    arguments = Arguments({name: kwargs.get(name, value) for name, value in defaults.items()})
+    arguments.update(zip(defaults, args, strict=False))
     return arguments
 
 
 def spread(operator: Any, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
     """Undo `bind`. Arguments that `operator` does not take are left out."""
-    parameters = _parameters(operator)
-    args = [arguments[p.name] for p in parameters if not p.kwarg_only]
-    return args, {p.name: arguments[p.name] for p in parameters if p.kwarg_only}
+    positional, keywords, _ = _signature(operator)
+    return [arguments[name] for name in positional], {name: arguments[name] for name in keywords}
 
 
 def invoke(operator: Any, arguments: Arguments) -> Any:

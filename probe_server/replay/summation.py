@@ -80,10 +80,37 @@ def _drift(terms: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(np.nan_to_num(error, posinf=0.0).max(axis=-1))
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What a linear operator added up for one result. All tensors broadcast to its shape."""
+
+    result: torch.Tensor
+    squares: torch.Tensor
+    length: torch.Tensor
+    from_coordinates: torch.Tensor | None
+    kind: Sum
+    arithmetic: Arithmetic
+
+    def deviation(self, indices: torch.Tensor | None = None) -> torch.Tensor:
+        """Return that of the elements at flat `indices`, or of all."""
+
+        def picked(values: torch.Tensor) -> torch.Tensor:
+            if indices is None or not values.dim():
+                return values
+            return formats.taken(values.expand(self.result.shape), indices)
+
+        size, norm = picked(self.result).abs().nan_to_num_(0, 0, 0), picked(self.squares).abs()
+        length = picked(self.length).abs().clamp_(min=1)
+        deviation = _accumulated(size, norm.sqrt_(), length, self.kind, self.arithmetic)
+        if self.from_coordinates is not None:
+            deviation += picked(self.from_coordinates)
+        return deviation
+
+
 def of_linear(
     run: Any, arguments: Arguments, results: list[Any], kind: Sum, arithmetic: Arithmetic
-) -> list[torch.Tensor | None]:
-    """Return the deviation of each of `results`, which `run(arguments)` gave.
+) -> list[Terms | None]:
+    """Return the terms of each of `results`, which `run(arguments)` gave.
 
     The operator is linear in each floating input, so running it on their squares gives the sum of
     the squared terms.
@@ -98,8 +125,9 @@ def of_linear(
     least = 2.0**-14 if arithmetic.flags.get(f"{kind.unit}_fp32") == "fp16" else 0.0
 
     def squared(tensor: torch.Tensor) -> torch.Tensor:
-        size = tensor.abs().clamp(min=least) * (tensor != 0) if least else tensor.abs()
-        return size.square().nan_to_num(0, 0, 0).to(tensor.dtype)
+        size = tensor.abs() if least or tensor.is_complex() else tensor
+        size = size.clamp(min=least) * (tensor != 0) if least else size
+        return size.square().nan_to_num_(0, 0, 0).to(tensor.dtype)
 
     squares = on(squared, lambda c: abs(c) ** 2)
     lengths: list[Any]
@@ -107,17 +135,16 @@ def of_linear(
         lengths = [torch.as_tensor(kind.length(arguments), dtype=torch.float64)] * len(results)
     else:
         lengths = on(lambda t: (t != 0).to(t.dtype), lambda c: 1)
-    deviations: list[torch.Tensor | None] = []
+    found: list[Terms | None] = []
     for result, square, length in zip(results, squares, lengths, strict=True):
         if not formats.holds_fractions(result):
-            deviations.append(None)
+            found.append(None)
             continue
-        size, norm = result.abs().nan_to_num(0, 0, 0), square.abs().sqrt()
-        deviation = _accumulated(size, norm, length.abs().clamp(min=1), kind, arithmetic)
+        coordinates = None
         if kind.interpolates and result.numel():
-            deviation = deviation + _from_coordinates(arguments.tensors()[0], result, arithmetic)
-        deviations.append(deviation)
-    return deviations
+            coordinates = _from_coordinates(arguments.tensors()[0], result, arithmetic)
+        found.append(Terms(result, square, length, coordinates, kind, arithmetic))
+    return found
 
 
 def _accumulated(
@@ -132,12 +159,13 @@ def _accumulated(
         roundings += 4
     root = length.sqrt()
     wandering = norm * (root / 2).clamp(1, _MOST_ORDERED) if arithmetic.ordered else norm
-    deviation = torch.hypot(wandering, size) * (2 * unit * root)
+    deviation = torch.hypot(wandering, size).mul_(2 * unit * root)
     # Equal terms all round the same way. `alike` is 1 for those, and near 0 for mixed signs.
-    alike = (size / (norm * root)).nan_to_num(0, 0, 0).clamp(max=1) ** 4
-    deviation += size * alike * (length.clamp(max=_LONGEST_DRIFT) * unit / 8)
+    alike = (size / (norm * root)).nan_to_num_(0, 0, 0).clamp_(max=1).square_().square_()
+    deviation.addcmul_(alike.mul_(size), length.clamp(max=_LONGEST_DRIFT) * (unit / 8))
     floor = formats.number_format(arithmetic.working_dtype).floor
-    deviation += (norm * arithmetic.working + floor * root.clamp(max=4) / 2) * roundings**0.5
+    deviation.add_(norm, alpha=arithmetic.working * roundings**0.5)
+    deviation.add_(root.clamp(max=4), alpha=floor / 2 * roundings**0.5)
     if kind.unit != "matmul":
         few = _FEW_TERMS if kind.unit else _FEW_SCATTERED
         partial_sums = (length - 2).clamp(min=0).sqrt() * (length <= few)
