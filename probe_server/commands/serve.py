@@ -9,6 +9,7 @@ import re
 import stat
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -70,6 +71,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--health-port", metavar="P", help="answer gRPC health checks on --host, in plaintext")
     add("--metrics-port", metavar="P", help="serve Prometheus metrics on --host, in plaintext")
     add("--replay-mib", metavar="N", help="the most memory for one replay (default: half of all)")
+    add(
+        "--call-seconds", metavar="N", help="then a large call is left partly checked (default: 60)"
+    )
     add("--replay-seconds", metavar="N", help="for a replay without progress (default: 600)")
     add("--rank-seconds", metavar="N", help="the wait for a vanished or failed rank (default: 60)")
     add("--max-streams", metavar="N", help="the most ranks at once (default: 4096)")
@@ -118,6 +122,9 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
         raise UsageError(f"the rank list goes above {_HIGHEST_RANK:,}; name the ranks that run")
     standard = config.parse_choice(flags.standard, ("probe", "msprobe"), "--standard")
     method = Method(standard, flags.three_way, _devices(flags.device, flags.ray is not None))
+    if flags.call_seconds is not None:
+        seconds = config.parse_count(flags.call_seconds, "--call-seconds", 0, 10**8)
+        method = replace(method, call_seconds=seconds)
     workers, names = _workers(flags.workers, method.device), api_filter.from_config(section)
     limits, nfs_path = _limits(flags), _shared_folder(shared, shared_name)
     ray = None if flags.ray is None else cluster.reach(flags.ray)

@@ -87,7 +87,7 @@ def _spec(record: Tensor, records: list[Tensor], home: str) -> dict[str, Any]:
     first = min(r.offset * _item_size(r) for r in records if r.storage == record.storage)
     stored = replace(record, shape=tuple(stored_shape(record.shape, record.strides)))
     return {
-        "values": to_torch(stored),
+        "values": to_torch(stored, borrow=True),
         "shape": list(record.shape),
         "strides": list(record.strides),
         "storage": record.storage,
@@ -115,7 +115,7 @@ def _check(call: Call, fault: Fault, number: Any) -> dict[str, Any]:
         "kind": "form",
         "place": place,
         "position": position,
-        "shape": list(expected.shape),
+        "shape": list((fault.whole.actual if fault.whole else expected).shape),
         "dtype": fault.dtype and str(fault.dtype),
     }
     if actual is None or fault.dtype or tuple(actual.shape) != tuple(expected.shape):
@@ -136,6 +136,8 @@ def _check(call: Call, fault: Fault, number: Any) -> dict[str, Any]:
         kind, indices = "elements", off[:_MOST_WATCHED].clone()
     unit = formats.number_format(actual.dtype).unit if formats.holds_fractions(actual) else 0.0
     taken = {"expected": right.take(indices), "recorded": recorded.take(indices)}
+    if fault.whole and kind == "elements":
+        indices = fault.whole.placed(indices)
     return {**check, **taken, "kind": kind, "indices": indices, "rounding": 4 * unit}
 
 

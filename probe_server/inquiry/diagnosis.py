@@ -1,8 +1,9 @@
 """One sentence on how an output is wrong. Each test must fit the whole output, or say nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from probe_server.inquiry.case import is_contiguous
 from probe_server.replay import formats
 from probe_server.replay.rule import NotJudged
 from probe_server.replay.schemas import Arguments
-from probe_server.verdict.fault import Fault
+from probe_server.verdict.fault import Fault, Whole
 
 # A pattern in fewer elements could be chance.
 _ENOUGH = 16
@@ -21,6 +22,7 @@ _NEARLY_ALL = 0.98
 _NARROW = (torch.bfloat16, torch.float16)
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_VARIANTS = 16
+_ALL_ZEROS = "the output is all zeros"
 
 
 def diagnose(call: Call, fault: Fault) -> str:
@@ -32,11 +34,26 @@ def diagnose(call: Call, fault: Fault) -> str:
     if actual.shape != expected.shape or not located(fault):
         return ""
     scene = _Scene(call, fault, actual, off)
+    if fault.whole:
+        return _of_large_output(scene, fault.whole)
     tests = (
         scene.non_finite, scene.flipped_bit, scene.unwritten, scene.ignored_argument,
         scene.misread_strides, scene.region, scene.lower_precision, scene.scale, scene.lone,
     )  # fmt: skip
     return next(filter(None, (test() for test in tests)), "")
+
+
+def _of_large_output(scene: "_Scene", whole: Whole) -> str:
+    """`scene` is its worst block, which speaks for it only if all or none of the others failed."""
+    tests: list[Callable[[], str]] = [scene.non_finite, scene.flipped_bit] * (whole.failed == 1)
+    tests += [scene.ignored_argument] * whole.everywhere
+    tests += [partial(_region, whole.wrong, whole.actual, whole.checked)]
+    tests += [scene.lower_precision, scene.scale] * whole.everywhere
+    tests += [scene.lone] * (whole.failed == 1)
+    if not whole.actual.count_nonzero():
+        return _ALL_ZEROS
+    found = next(filter(None, (test() for test in tests)), "")
+    return f"{found}, in the part that was checked" if found and whole.checked < 1 else found
 
 
 def located(fault: Fault) -> bool:
@@ -87,7 +104,7 @@ class _Scene:
 
     def unwritten(self) -> str:
         if self._actual.numel() >= _ENOUGH and not self._actual.any():
-            return "the output is all zeros"
+            return _ALL_ZEROS
         before = self._fault.output.before
         if before is not None and before.shape == self._raw.shape and before.equal(self._raw):
             return "the output was never written"
@@ -119,17 +136,8 @@ class _Scene:
         return ""
 
     def region(self) -> str:
-        """All the wrong elements lie in one stretch of one axis, and fill much of it."""
-        shape, found = self._actual.shape, []
-        for axis, places in enumerate(torch.unravel_index(self._off, shape)):
-            first, last, size = int(places.min()), int(places.max()), shape[axis]
-            share = (last - first + 1) / size
-            inside = self._expected.narrow(axis, first, last - first + 1).count_nonzero()
-            if inside == self._expected.count_nonzero() > 0:  # The rest is zero, and shows nothing.
-                continue
-            if share <= 0.5 and len(self._off) >= max(4, share * shape.numel() / 4):
-                found.append((share, _stretch(first, last, size, _axis_name(axis, len(shape)))))
-        return f"only {min(found)[1]}" if found else ""
+        wrong = torch.zeros(self._actual.numel(), dtype=torch.bool).index_fill_(0, self._off, True)
+        return _region(wrong.view(self._actual.shape), self._expected)
 
     def lower_precision(self) -> str:
         if self._unit != formats.SINGLE_UNIT or self._actual.unique().numel() < _ENOUGH:
@@ -190,6 +198,22 @@ class _Scene:
             and float(explained.double().mean()) >= _NEARLY_ALL
             and float(harmless.double().mean()) >= _NEARLY_ALL
         )
+
+
+def _region(wrong: torch.Tensor, values: torch.Tensor, checked: float = 1.0) -> str:
+    """All the wrong elements lie in one stretch of one axis, and fill much of it."""
+    shape, count, found = wrong.shape, int(wrong.count_nonzero()), []
+    for axis, size in enumerate(shape if count else ()):
+        others = tuple(dim for dim in range(len(shape)) if dim != axis)
+        places = wrong.numpy().any(others).nonzero()[0]
+        first, last = int(places[0]), int(places[-1])
+        share = (last - first + 1) / size
+        if share > 0.5 or count < max(4, share * checked * shape.numel() / 4):
+            continue
+        inside = values.narrow(axis, first, last - first + 1).count_nonzero()
+        if not inside == values.count_nonzero() > 0:  # Or the rest is zero, and shows nothing.
+            found.append((share, _stretch(first, last, size, _axis_name(axis, len(shape)))))
+    return f"only {min(found)[1]}" if found else ""
 
 
 def _neutral(arguments: Arguments) -> Iterator[tuple[str, Any]]:

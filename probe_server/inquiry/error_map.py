@@ -15,17 +15,21 @@ def draw(fault: Fault) -> dict[str, Any] | None:
     actual, off = fault.output.actual, fault.decision.off
     if actual is None or off is None or not actual.numel() or not located(fault):
         return None
+    if fault.whole and fault.whole.checked < 1:  # What was not checked would look right.
+        return None
+    actual = fault.whole.actual if fault.whole else actual
     width = actual.shape[-1] if actual.dim() else 1
-    row, rows = _bins(off // width, actual.numel() // width)
-    column, columns = _bins(off % width, width)
-    wrong = torch.bincount(row * len(columns) + column, minlength=len(rows) * len(columns))
+    height = actual.numel() // width
+    rows, columns = _bin_sizes(height), _bin_sizes(width)
+    wrong = torch.zeros(len(rows) * len(columns), dtype=torch.long)
+    for some in fault.whole.wrong_indices() if fault.whole else [off]:
+        row, column = some // width * len(rows) // height, some % width * len(columns) // width
+        wrong += torch.bincount(row * len(columns) + column, minlength=len(wrong))
     shares = wrong.view(len(rows), len(columns)) / rows.outer(columns)
     cells = [[float(f"{share:.2g}") for share in line] for line in shares.tolist()]
     return {"shape": list(actual.shape), "cells": cells}
 
 
-def _bins(places: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the bin of each place, and the size of each bin."""
+def _bin_sizes(size: int) -> torch.Tensor:
     count = min(size, _MOST_CELLS)
-    edges = -(-torch.arange(count + 1) * size // count)
-    return places * count // size, edges.diff()
+    return (-(-torch.arange(count + 1) * size // count)).diff()

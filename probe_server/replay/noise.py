@@ -152,7 +152,7 @@ class Noise(TorchDispatchMode):
         def derive() -> list[torch.Tensor | None]:
             run, results = partial(schemas.invoke, func), list(leaves(result))
             found = summation.of_linear(run, arguments, results, kind, self._arithmetic)
-            return [terms and terms.deviation() for terms in found]
+            return [terms.deviation() if terms else None for terms in found]
 
         deviations = iter(self._remembered(derive))
         return map_leaves(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -11,6 +12,9 @@ from probe_proto.call import Call, Symbol, Tensor, leaves
 from probe_proto.torch_values import from_symbol, to_torch
 from probe_server.replay.replay import Output
 from probe_server.replay.schemas import Arguments
+
+# A replay changes no argument, so a large call need not be in memory twice.
+_read = partial(to_torch, borrow=True)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ def named(call: Call, names: Sequence[str]) -> Arguments:
 
 def values(operands: Arguments) -> Arguments:
     """Return the arguments as they were before the call."""
-    return operands.mapped(lambda o: to_torch(o.before) if isinstance(o, Operand) else o)
+    return operands.mapped(lambda o: _read(o.before) if isinstance(o, Operand) else o)
 
 
 def storages(operands: Arguments, keys: Sequence[str]) -> set[int]:
@@ -44,7 +48,7 @@ def storages(operands: Arguments, keys: Sequence[str]) -> set[int]:
 def written(operands: Arguments, arguments: Arguments, keys: Sequence[str]) -> list[Output]:
     """Return the tensors in the arguments `keys`, as outputs."""
     return [
-        Output(to_torch(operand.after) if operand.after else before, before, operand.before)
+        Output(_read(operand.after) if operand.after else before, before, operand.before)
         for key in keys
         for operand, before in _tensors(operands[key], arguments[key])
     ]
@@ -55,7 +59,7 @@ def overwritten(
 ) -> list[tuple[str, Output]]:
     """Return the inputs that changed, other than those in the `free` storages."""
     return [
-        (key, Output(to_torch(operand.after), before, operand.before))
+        (key, Output(_read(operand.after), before, operand.before))
         for key in operands
         for operand, before in _tensors(operands[key], arguments[key])
         if operand.after and operand.before.storage not in free
@@ -65,7 +69,7 @@ def overwritten(
 def results(result: Any) -> list[Output]:
     def convert(leaf: Any) -> Output:
         if isinstance(leaf, Tensor):
-            return Output(to_torch(leaf), record=leaf)
+            return Output(_read(leaf), record=leaf)
         return Output(torch.tensor(leaf) if isinstance(leaf, bool | int | float) else None)
 
     return [convert(leaf) for leaf in leaves(result)]

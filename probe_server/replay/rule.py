@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from probe_server.replay.cuts import Cuts
 from probe_server.replay.schemas import Arguments
 
 
@@ -72,6 +73,8 @@ class Rule:
     sum: Sum | None = None
     # Whether each element of each output depends only on the same element of the inputs.
     elementwise: bool = False
+    # How a large call is checked in blocks. An elementwise one needs none: it is cut anywhere.
+    cuts: Cuts | None = None
 
 
 def each(names: str, rule: Rule) -> list[tuple[str, Rule]]:

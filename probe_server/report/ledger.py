@@ -103,6 +103,7 @@ class Ledger:
         self.verdicts: Counter[Status] = Counter()
         self._filtered = 0
         self._skips: Counter[str] = Counter()
+        self._partial: Counter[str] = Counter()
         self._findings: dict[str, Finding] = {}
 
     def totals(self) -> dict[str, Any]:
@@ -112,6 +113,7 @@ class Ledger:
             "verdicts": self.verdicts,
             "filtered": self._filtered,
             "skips": self._skips,
+            "partial": self._partial,
             "findings": self._findings,
         }
 
@@ -121,6 +123,7 @@ class Ledger:
         self.bytes_received, self._filtered = totals["bytes_received"], totals["filtered"]
         self.verdicts = Counter({Status(word): n for word, n in totals["verdicts"].items()})
         self._skips = Counter(totals["skips"])
+        self._partial = Counter(totals.get("partial", {}))
         for operator, saved in totals["findings"].items():
             finding = self._findings[operator] = Finding(**saved)
             finding.status, finding.site = Status(saved["status"]), Site(**saved["site"])
@@ -143,6 +146,9 @@ class Ledger:
         if room and status is not Status.SKIP:
             history = self.histories.setdefault(operator, History())
             history.note(start.rank, site, status, rows[0].insight or {})
+        if any(row.checked < 1 for row in rows):
+            known = operator in self._partial or len(self._partial) < _MAX_REASONS
+            self._partial[operator if known else "other operators"] += 1
         if status is Status.SKIP:
             reason = printable(f"{operator}: {message}")
             known = reason in self._skips or len(self._skips) < _MAX_REASONS
@@ -216,6 +222,11 @@ class Ledger:
         )
 
     @property
+    def partly_checked(self) -> dict[str, int]:
+        """The large calls of which the time budget left a part unchecked, by operator."""
+        return dict(self._partial.most_common())
+
+    @property
     def gaps(self) -> list[str]:
         """Why the check does not cover all that it was meant to."""
         gaps = [f"rank {rank} never connected" for rank in self.absent_ranks]
@@ -241,6 +252,7 @@ class Ledger:
             "findings": [self.entry(finding) for finding in self.findings],
             "reasons": self.reasons,
             "coverage": self.coverage._asdict(),
+            "partly_checked": self.partly_checked,
             "ranks": [
                 {"rank": s.rank, "framework": s.framework, "steps_sampled": s.steps}
                 for s in sorted(self.starts.values(), key=lambda start: start.rank)

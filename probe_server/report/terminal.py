@@ -75,6 +75,8 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
         causes = list(reasons.get(name, {}).items())
         lines += [f"{'':>10}   {number:,}: {cause}" for cause, number in causes[:_MOST_LINES]]
         lines += _more(len(causes), " " * 13)
+    if partly := sum(ledger.partly_checked.values()):
+        lines.append(f"{partly:>10,} of those checked only in part; see --call-seconds")
     return "\n".join([*lines, f"Results are in {folder}"])
 
 

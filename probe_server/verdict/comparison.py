@@ -11,12 +11,30 @@ from probe_server.replay import formats
 from probe_server.verdict.outcome import Status
 
 
+class Flaw(NamedTuple):
+    """What a message says. The blocks of a large output are put together from these."""
+
+    cause: str
+    off: int
+    shape: torch.Size
+    worst: int  # A flat index.
+    values: str
+
+    def __str__(self) -> str:
+        index = [int(i) for i in torch.unravel_index(torch.tensor(self.worst), self.shape)]
+        return (
+            f"{self.cause}: {self.off:,} of {self.shape.numel():,} elements are off; "
+            f"worst at {index}: {self.values}"
+        )
+
+
 class Decision(NamedTuple):
     status: Status
     error_to_allowed: float = 0.0
     message: str = ""
     off: torch.Tensor | None = None  # The flat indices of the elements at fault, the worst first.
     pattern: str = ""  # A diagnosis, where the test that failed is one in itself.
+    flaw: Flaw | None = None
 
 
 class Comparison:
@@ -102,21 +120,21 @@ class Comparison:
         excess = excess.flatten()
         worst = excess.argmax()
         shape, indices = self.origin or (self.shape, None)
-        index = torch.unravel_index(worst if indices is None else indices[worst], shape)
         actual, expected = (
             _number(side.take(worst).item()) for side in (self.actual, self.expected)
         )
         allowance = 0.0 if allowed is None else allowed.take(worst).item()
         off = (excess > 1).nonzero().flatten()
-        message = (
-            f"{cause}: {len(off):,} of {shape.numel():,} elements are off; "
-            f"worst at {[int(i) for i in index]}: actual {actual}, expected {expected}, "
-            f"allowed error {allowance:.3g}"
+        values = f"actual {actual}, expected {expected}, allowed error {allowance:.3g}"
+        flaw = Flaw(
+            cause, len(off), shape, int(worst if indices is None else indices[worst]), values
         )
         if not len(off):  # It is off only as a whole.
             off = (excess >= excess[worst] / 2).nonzero().flatten()
         off = off[excess[off].argsort(descending=True, stable=True)]
-        return Decision(status, ratio, message, off if indices is None else indices[off])
+        return Decision(
+            status, ratio, str(flaw), off if indices is None else indices[off], flaw=flaw
+        )
 
 
 def same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from probe_server.replay.rule import Law
 from probe_server.verdict import distribution, metrics, msprobe, tolerance
 from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.evidence import Evidence
-from probe_server.verdict.fault import Fault, OnFault
+from probe_server.verdict.fault import Fault, Judgement
 from probe_server.verdict.metrics import Totals
 from probe_server.verdict.outcome import Method, Row, Status
 from probe_server.verdict.survey import survey
@@ -23,20 +23,29 @@ _MISSING = "the output is missing"
 
 
 class Examination:
+    """`has_witness` is false for a block that the server's own kernel would get wrong."""
+
     def __init__(
-        self, replay: Replay, method: Method, on_progress: Callable[[], None], on_fault: OnFault
+        self,
+        replay: Replay,
+        method: Method,
+        on_progress: Callable[[], None],
+        has_witness: bool = True,
     ) -> None:
-        self._on_fault = on_fault
         self._replay = replay
         self._on_progress = on_progress
         self._method = method
+        self._has_witness = has_witness
         self._exact = replay.rule.exact(replay.arguments)
         self._evidence = Evidence(replay, torch.device(method.device), on_progress)
 
-    def rows(self) -> list[Row]:
+    def judgements(self) -> dict[int, Judgement]:
+        """Return them by the outputs' positions."""
         judged = [index for index in range(len(self._replay.outputs)) if self._is_judged(index)]
-        rows = [row for index in judged if (row := self._misshapen(index))]
-        return rows or [self._row(i) for i in judged if self._evidence.expected[i] is not None]
+        misshapen = {index: found for index in judged if (found := self._misshapen(index))}
+        return misshapen or {
+            i: self._judge(i) for i in judged if self._evidence.expected[i] is not None
+        }
 
     @cached_property
     def _actual(self) -> list[Any]:
@@ -45,6 +54,8 @@ class Examination:
 
     @cached_property
     def _second_device(self) -> list[Any] | None:
+        if not self._has_witness:
+            return None
         outputs = self._replay.witness(torch.device(self._method.device))
         return outputs and self._evidence.comparable(outputs)
 
@@ -58,7 +69,7 @@ class Examination:
             return False
         return expected is not None and not (rule.unjudged and index in rule.unjudged(arguments))
 
-    def _misshapen(self, index: int) -> Row | None:
+    def _misshapen(self, index: int) -> Judgement | None:
         actual, expected = self._replay.outputs[index].actual, self._evidence.reference[index]
         if actual is None:
             decision = Decision(Status.ERROR, torch.inf, _MISSING, pattern=_MISSING)
@@ -73,15 +84,21 @@ class Examination:
         else:
             return None
         decision = Decision(Status.ERROR, torch.inf, problem, pattern=problem)
-        return self._noted(index, decision, _describe(actual, expected, decision), due)
+        return self._noted(index, decision, describe(actual, expected, decision), dtype=due)
 
     def _noted(
-        self, index: int, decision: Decision, row: Row, dtype: torch.dtype | None = None
-    ) -> Row:
-        if row.status in (Status.WARNING, Status.ERROR):
-            output, expected = self._replay.outputs[index], self._evidence.reference[index]
-            self._on_fault(Fault(row, decision, self._replay, output, expected, index, dtype))
-        return row
+        self,
+        index: int,
+        decision: Decision,
+        row: Row,
+        totals: Totals | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Judgement:
+        if row.status not in (Status.WARNING, Status.ERROR):
+            return Judgement(row, totals, None)
+        output, expected = self._replay.outputs[index], self._evidence.reference[index]
+        fault = Fault(row, decision, self._replay, output, expected, index, dtype)
+        return Judgement(row, totals, fault)
 
     def _other_dtype(self, index: int, actual: torch.Tensor) -> torch.dtype | None:
         """Return the dtype that output `index` should have had, if it has another."""
@@ -107,16 +124,18 @@ class Examination:
         shapes_only = self._replay.witness(torch.device("meta"))
         return shapes_only is not None and getattr(shapes_only[index], "dtype", None) == dtype
 
-    def _row(self, index: int) -> Row:
+    def _judge(self, index: int) -> Judgement:
         self._on_progress()
         output, expected = self._replay.outputs[index], self._evidence.expected[index]
         assert output.actual is not None
         if not output.actual.numel() or not math.prod(expected.shape):
-            return _describe(output.actual, expected, Decision(Status.PASS), Totals())
+            row = describe(output.actual, expected, Decision(Status.PASS), Totals())
+            return Judgement(row, Totals(), None)
         if isinstance(expected, Law):
             quantiles, decision = distribution.decide(output.actual, expected)
-            row = _describe(output.actual, quantiles.expected, decision, survey(quantiles).totals)
-            return self._noted(index, decision._replace(off=None), row)
+            totals = survey(quantiles).totals
+            row = describe(output.actual, quantiles.expected, decision, totals)
+            return self._noted(index, decision._replace(off=None, flaw=None), row, totals)
 
         actual, dtype = self._actual[index], output.actual.dtype
         if formats.holds_fractions(actual) and not formats.is_inexact(dtype):
@@ -134,7 +153,7 @@ class Examination:
             decision = self._decide_exact(index, comparison, found.totals)
         else:
             decision = tolerance.decide(comparison, found, self._evidence, index)
-        row = _describe(output.actual, expected, decision, found.totals)
+        row = describe(output.actual, expected, decision, found.totals)
         if self._method.three_way:
             second = self._second_device and self._second_device[index]
             row.three_way = msprobe.three_way(
@@ -142,7 +161,7 @@ class Examination:
             )
         if self._method.standard == "msprobe":
             row.status, row.message = msprobe.two_way(comparison, row)
-        return self._noted(index, decision, row)
+        return self._noted(index, decision, row, found.totals)
 
     def _decide_exact(self, index: int, comparison: Comparison, totals: Totals) -> Decision:
         """A scalar may be rounded to the tensor's dtype before it is compared, or may not be."""
@@ -160,7 +179,7 @@ class Examination:
         return comparison.failure(Status.ERROR, torch.inf, "not the exact result", excess)
 
 
-def _describe(
+def describe(
     actual: torch.Tensor, expected: Any, decision: Decision, totals: Totals | None = None
 ) -> Row:
     return Row(
@@ -172,23 +191,3 @@ def _describe(
         metrics=None if totals is None else metrics.from_totals(totals),
         error_to_allowed=decision.error_to_allowed,
     )
-
-
-def overwritten_inputs(replay: Replay, on_fault: OnFault) -> list[Row]:
-    """These need no reference, so they are found in a call that is skipped too."""
-    rows = []
-    for name, output in replay.overwritten:
-        assert output.actual is not None and output.before is not None
-        cause = f"the input `{name}` was overwritten"
-        after, before = formats.converted([output.actual, output.before])
-        decision, comparison = Decision(Status.ERROR, torch.inf, cause), None
-        if after.shape == before.shape:
-            comparison = Comparison(after, before, output.actual.dtype)
-            if comparison.right.all():  # Only the sign of a zero changed.
-                continue
-            decision = comparison.failure(Status.ERROR, torch.inf, cause, ~comparison.right * 2.0)
-        totals = survey(comparison).totals if comparison else None
-        rows.append(_describe(output.actual, before, decision, totals))
-        decision = decision._replace(pattern=f"it overwrites its input `{name}`")
-        on_fault(Fault(rows[-1], decision, replay, output, before))
-    return rows

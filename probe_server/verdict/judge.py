@@ -4,11 +4,14 @@ from collections.abc import Callable
 
 from probe_proto.call import Call
 from probe_proto.errors import WireError
-from probe_server.replay import templates
+from probe_server.replay import blocks, templates
+from probe_server.replay.replay import Replay
 from probe_server.replay.rule import NotJudged
-from probe_server.verdict.examination import Examination, overwritten_inputs
-from probe_server.verdict.fault import OnFault
+from probe_server.verdict import large
+from probe_server.verdict.examination import Examination
+from probe_server.verdict.fault import Judgement, OnFault
 from probe_server.verdict.outcome import Method, Row, Status, skipped
+from probe_server.verdict.overwriting import overwritten_inputs
 
 
 def judge(
@@ -19,13 +22,20 @@ def judge(
 ) -> list[Row]:
     """Return at least one row. A call that cannot be checked gets SKIP, with the reason."""
     rows: list[Row] = []
+
+    def add(judgements: list[Judgement]) -> None:
+        for row, _, fault in judgements:
+            rows.append(row)
+            if fault is not None:
+                on_fault(fault)
+
     try:
         for replay in templates.replays(call):
             try:
-                rows += Examination(replay.prepared(), method, on_progress, on_fault).rows()
+                add(_examined(replay, method, on_progress, call.site.step))
             except Exception as error:
                 rows += skipped(_reason(error))
-            rows += overwritten_inputs(replay, on_fault)
+            add(overwritten_inputs(replay))
     except Exception as error:
         rows += skipped(_reason(error))
     rows = rows or skipped("it has no output that can be judged")
@@ -35,6 +45,19 @@ def judge(
         first.status, first.error_to_allowed = Status.ERROR, float("inf")
         first.message = f"{cause}; {first.message}" if first.message else cause
     return rows
+
+
+def _examined(
+    replay: Replay, method: Method, on_progress: Callable[[], None], step: int
+) -> list[Judgement]:
+    if not (grids := blocks.grids(replay)):
+        return list(Examination(replay.prepared(), method, on_progress).judgements().values())
+
+    def examine(grid: blocks.Grid, block: blocks.Block) -> dict[int, Judgement]:
+        has_witness = grid.cut.told is None
+        return Examination(block.replay.prepared(), method, on_progress, has_witness).judgements()
+
+    return large.judgements(grids, examine, method.call_seconds, turn=step)
 
 
 def _reason(error: Exception) -> str:

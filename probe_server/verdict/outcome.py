@@ -78,6 +78,7 @@ class Row:
     error_to_allowed: float | None = None
     three_way: ThreeWay | None = None
     insight: Insight | None = None  # On a call's first row.
+    checked: float = 1.0  # The share of its elements. Below 1, `message` says so.
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class Method:
     standard: str = "probe"
     three_way: bool = False
     device: str = "cpu"
+    call_seconds: float = 60  # After this long, no further block of a large call is begun.
 
 
 def skipped(reason: str) -> list[Row]:

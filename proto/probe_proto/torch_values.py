@@ -5,6 +5,7 @@ import io
 import math
 import re
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -23,6 +24,7 @@ STAGING_BYTES = 16 << 20
 # than a second copy takes to start.
 _MOST_SPAN_PER_ELEMENT = 8
 _CHEAP_BYTES = 1 << 20
+_BORROWED_BYTES = 16 << 20
 
 
 class _Staging(threading.local):
@@ -167,19 +169,35 @@ def _download_block(
         yield from _download_block(owner, offset + start * steps[outer], part, steps)
 
 
-def to_torch(tensor: Tensor) -> torch.Tensor:
-    """Return a dense, row-major copy of `tensor` on the CPU."""
+def to_torch(tensor: Tensor, borrow: bool = False) -> torch.Tensor:
+    """Return a dense, row-major copy of `tensor` on the CPU.
+
+    With `borrow`, a large one may share the memory of `tensor.data`, and must only be read.
+    """
     dtype = from_symbol(Symbol("dtype", tensor.dtype))
     if len(tensor.data) != tensor.elements_stored * dtype.itemsize:
         raise WireError(f"{len(tensor.data)} bytes do not fill {tensor.dtype}{list(tensor.shape)}")
     order = memory_order(tensor.strides)
     sizes = stored_shape(tensor.shape, tensor.strides)
-    stored = torch.empty([sizes[dimension] for dimension in order], dtype=dtype)
-    _fill(stored, tensor.data)
+    shape = [sizes[dimension] for dimension in order]
+    stored = _borrowed(tensor.data, dtype) if borrow else None
+    if stored is None:
+        _fill(stored := torch.empty(shape, dtype=dtype), tensor.data)
+    else:
+        stored = stored.view(shape)
     if dtype == torch.bool:  # Any other byte than 0 or 1 is undefined behaviour in a kernel.
         stored = stored.view(torch.uint8) != 0
     logical = stored.permute([order.index(dimension) for dimension in range(len(order))])
     return logical.expand(tensor.shape).contiguous()
+
+
+def _borrowed(data: Buffer, dtype: torch.dtype) -> torch.Tensor | None:
+    if len(data) < _BORROWED_BYTES:
+        return None
+    with warnings.catch_warnings():  # Torch has no read-only tensors, and says so.
+        warnings.simplefilter("ignore")
+        flat = torch.frombuffer(data, dtype=dtype)
+    return None if flat.data_ptr() % dtype.itemsize else flat
 
 
 def _fill(tensor: torch.Tensor, data: Buffer) -> None:

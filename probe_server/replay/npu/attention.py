@@ -1,12 +1,13 @@
 """Fusion attention: `softmax(mask(scale * (Q K' + pse))) V`, in its three versions."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, float32
 
-from probe_server.replay.npu import attention_blocks
+from probe_server.replay.npu import attention_blocks, attention_cuts
 from probe_server.replay.npu.attention_blocks import Block, blocks, hidden
 from probe_server.replay.npu.attention_layout import Layout
 from probe_server.replay.reference import Dtype, Reference, takes
@@ -20,6 +21,8 @@ _CARES_FOR_BLIND_ROWS = 2  # A value of `inner_precise`.
 
 def _prepare(a: Arguments, observed: list[Any]) -> Arguments:
     """Add `layout`, and `blind`, which marks the queries that see no key and so have no value."""
+    if "cut" in a:  # A block of a call that was prepared whole.
+        return a
     a = Arguments({**_ONLY_IN_V2, **{_SYNONYMS.get(key, key): value for key, value in a.items()}})
     if a.keep_prob != 1:
         raise NotJudged("its dropout mask is made inside the kernel and is not returned")
@@ -27,8 +30,8 @@ def _prepare(a: Arguments, observed: list[Any]) -> Arguments:
     attention_blocks.check_mask(a, layout)
     attention_blocks.check_bias(a, layout)
     blind = torch.ones(layout.batch * layout.heads, layout.queries, 1, dtype=torch.bool)
-    for block in blocks(layout):
-        blind[block.rows, block.queries] = hidden(a, block).all(-1, keepdim=True)
+    for strip in attention_blocks.strips(layout):
+        blind[:, strip.queries][:, strip.part[0]] = hidden(a, strip).all(-1, keepdim=True)
     if blind.all():
         raise NotJudged("its mask hides everything, so no value is specified")
     if a.atten_mask is not None and not _is_finite(a, layout):
@@ -59,12 +62,12 @@ def _operands(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
 
 def _scores(a: Arguments, block: Block, query: Tensor, key: Tensor) -> Any:
     scores = query[block.rows, block.queries] @ key[block.rows, block.keys].mT
-    if a.pse is None:
+    if (bias := attention_blocks.bias(a, block)) is None:
         scores = scores * a.scale
     elif a.pse_type == 1:
-        scores = (scores + attention_blocks.bias(a, block)) * a.scale
+        scores = (scores + bias) * a.scale
     else:
-        scores = scores * a.scale + attention_blocks.bias(a, block)
+        scores = scores * a.scale + bias
     return scores.masked_fill(hidden(a, block).to(scores.device), -math.inf)
 
 
@@ -109,6 +112,8 @@ def _prepare_backward(a: Arguments, observed: list[Any]) -> Arguments:
 
     The kernel takes care of blind queries if it is told to, or if the sparse mode shows them.
     """
+    if "cut" in a:
+        return a
     a = _prepare(a, observed)
     if any(a[key] is None for key in ("softmax_max", "softmax_sum", "attention_in")):
         raise NotJudged("it was not given the forward call's output and statistics")
@@ -142,9 +147,11 @@ def _backward(a: Arguments) -> list[Any]:
         here, there = (block.rows, block.queries), (block.rows, block.keys)
         weights = (_scores(a, block, query, key) - peak[here]).exp() / total[here]
         grad_scores = weights * (grad[here] @ value[there].mT - common[here])
-        grad_query[here] = grad_scores @ key[there] * a.scale
-        grad_key[there] = grad_scores.mT @ query[here] * a.scale
-        grad_value[there] = weights.mT @ grad[here]
+        if a.get("cut") != "keys":
+            grad_query[here] = grad_scores @ key[there] * a.scale
+        if a.get("cut") != "queries":
+            grad_key[there] = grad_scores.mT @ query[here] * a.scale
+            grad_value[there] = weights.mT @ grad[here]
     grad_key, grad_value = (layout.groups(x).sum(1) for x in (grad_key, grad_value))
     size = layout.split(a.query, layout.heads).shape[-1]
     main = [layout.join(x) for x in (grad_query[..., :size], grad_key[..., :size], grad_value)]
@@ -168,7 +175,10 @@ def _specified_gradients(a: Arguments, outputs: list[Any]) -> list[Any]:
     marks = {0: a.blind, 1: a.spoilt, 2: a.spoilt}
     if a.query_rope is not None:
         marks |= {4: a.blind, 5: a.spoilt}
-    return [_without(marks[i], a.layout, x) if i in marks else x for i, x in enumerate(outputs)]
+    return [
+        _without(marks[i], a.layout, x) if i in marks and x is not None else x
+        for i, x in enumerate(outputs)
+    ]
 
 
 def _window(spelling: str) -> dict[str, int]:
@@ -201,6 +211,7 @@ def _forward_entry(extras: int, spelling: str, rotary: Any, last: Any) -> Refere
         prepare=_prepare,
         reference=lambda a: (*_forward(a), *[None] * extras),
         invariant=_seeing_rows,
+        cuts=partial(attention_cuts.forward, _prepare),
     )
     return _entry(parameters, ("query", float32, float32, *[None] * extras), rule)
 
@@ -215,6 +226,7 @@ def _backward_entry(spelling: str, rotary: Any, last: Any) -> Reference:
         prepare=_prepare_backward,
         reference=_backward if rotary else _backward_without_rotary,
         invariant=_specified_gradients,
+        cuts=partial(attention_cuts.backward, _prepare_backward, bool(rotary)),
     )
     return _entry(parameters, ("query", "key", "value", *[None] * (2 + len(rotary))), rule)
 

@@ -26,11 +26,19 @@ _WHOLE_MASKS = (_BANDED_MASK, _MASK, _PREFIX_MASK)
 class Block:
     """Some of the heads of one sequence."""
 
-    rows: slice  # Of batch x heads.
+    rows: slice | Tensor  # Of batch x heads.
     queries: slice
     keys: slice
     sequence: int
     layout: Layout
+    # Of the sequence's queries and keys, those that a mask or a bias is wanted for.
+    part: tuple[slice, slice] = (slice(None), slice(None))
+
+    @property
+    def positions(self) -> tuple[Tensor, Tensor]:
+        """The part's queries as a column, and its keys as a row."""
+        queries, keys = self.shape
+        return torch.arange(queries)[self.part[0], None], torch.arange(keys)[self.part[1]]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,12 +46,24 @@ class Block:
 
     @property
     def heads(self) -> Tensor:
-        return torch.arange(self.rows.start, self.rows.stop) % self.layout.heads
+        return self._numbers % self.layout.heads
 
     @property
     def batches(self) -> Tensor:
         """In TND each sequence counts as a batch."""
-        return torch.arange(self.rows.start, self.rows.stop) // self.layout.heads + self.sequence
+        return self._numbers // self.layout.heads + self.sequence
+
+    @property
+    def _numbers(self) -> Tensor:
+        return torch.arange(self.layout.batch * self.layout.heads)[self.rows]
+
+    def cropped(self, x: Tensor) -> Tensor:
+        """Pick its heads and its part from a mask or a bias."""
+        for dim, size, part in zip((-2, -1), self.shape, self.part, strict=True):
+            if x.shape[dim] > 1:
+                start, stop, _ = part.indices(size)
+                x = x.narrow(dim, start, stop - start)
+        return self.of(x)
 
     def of(self, x: Tensor) -> Tensor:
         """Pick this block's heads from a tensor that broadcasts to [batch, heads, ., .]."""
@@ -62,24 +82,42 @@ def blocks(layout: Layout) -> Iterator[Block]:
                 yield Block(slice(start, min(start + step, count)), queries, keys, sequence, layout)
 
 
+def strips(layout: Layout) -> Iterator[Block]:
+    """Yield some queries of all heads at a time, which is how a whole mask is best looked at."""
+    count = layout.batch * layout.heads
+    for sequence, (queries, keys) in enumerate(layout.sequences):
+        if width := keys.stop - keys.start:
+            step = max(_BLOCK_SCORES // (count * width), 1)
+            for start in range(0, queries.stop - queries.start, step):
+                part = slice(start, start + step), slice(None)
+                yield Block(slice(None), queries, keys, sequence, layout, part)
+
+
 def reads_whole_mask(a: Arguments) -> bool:
     return a.atten_mask is not None and a.sparse_mode in _WHOLE_MASKS
 
 
 def hidden(a: Arguments, block: Block) -> Tensor:
     """Return a mask that broadcasts to the block's scores. With none given, nothing is hidden."""
+    if "masks" in a:
+        return _spelt_out(a.masks, block)
     if a.atten_mask is None:
         return torch.zeros(1, 1, 1, dtype=torch.bool)
     if reads_whole_mask(a):
-        return block.of(a.atten_mask)[:, : block.shape[0], : block.shape[1]].bool()
+        return block.cropped(a.atten_mask).bool()
     return ~_pattern(a, block)
+
+
+def _spelt_out(sequences: list[Tensor], block: Block) -> Tensor:
+    """Pick from what a block of a large call was told."""
+    own = sequences[block.sequence]
+    return own if len(own) == 1 else own[block.rows]
 
 
 def _pattern(a: Arguments, block: Block) -> Tensor:
     """Return the keys that the sparse mode lets each query see."""
-    queries, keys = block.shape
-    key = torch.arange(keys)
-    ahead = (key - torch.arange(queries)[:, None])[None]
+    (queries, keys), (query, key) = block.shape, block.positions
+    ahead = (key - query)[None]
     mode = a.sparse_mode
     if mode in (_LAST_IS_BAND, _FIRST_IS_BAND):
         used = [i for i, (span, _) in enumerate(block.layout.sequences) if span.stop > span.start]
@@ -105,7 +143,7 @@ def check_mask(a: Arguments, layout: Layout) -> None:
     if mode in (_PREFIX_MASK, _PREFIX) and not a.prefix:
         raise NotJudged("its sparse mode needs a `prefix`, so no value is specified")
     if reads_whole_mask(a):
-        agrees = all((hidden(a, block) | _pattern(a, block)).all() for block in blocks(layout))
+        agrees = all((hidden(a, block) | _pattern(a, block)).all() for block in strips(layout))
     else:
         size = mask.shape[-1]
         due = torch.ones(size, size, dtype=torch.bool).triu(1)
@@ -121,13 +159,15 @@ def _is_compressed(a: Arguments, layout: Layout) -> bool:
     return layout.name == "TND" or (rows == _COMPRESSED_BIAS_ROWS and layout.queries > rows)
 
 
-def bias(a: Arguments, block: Block) -> Tensor:
-    pse = block.of(a.pse)
+def bias(a: Arguments, block: Block) -> Tensor | None:
+    if a.get("biases"):
+        return _spelt_out(a.biases, block)
+    if a.pse is None:
+        return None
     if not _is_compressed(a, block.layout):
-        return pse
-    queries, keys = block.shape
-    behind = (torch.arange(queries)[:, None] - torch.arange(keys)).clamp(min=0)
-    return pse[:, -1].flip(-1)[:, behind]
+        return block.cropped(a.pse)
+    behind = torch.sub(*block.positions).clamp(min=0)
+    return block.of(a.pse[..., -1:, :])[:, 0].flip(-1)[:, behind]
 
 
 def check_bias(a: Arguments, layout: Layout) -> None:
@@ -142,10 +182,10 @@ def check_bias(a: Arguments, layout: Layout) -> None:
     changes = (a.pse[..., 1:, 1:] != a.pse[..., :-1, :-1]).tril(columns - rows)
 
     def is_causal(block: Block) -> bool:
-        past = torch.ones(block.shape, dtype=torch.bool).tril()
+        past = torch.ge(*block.positions)
         return block.shape[0] == block.shape[1] <= columns and bool((hidden(a, block) | past).all())
 
-    if rows != _COMPRESSED_BIAS_ROWS or changes.any() or not all(map(is_causal, blocks(layout))):
+    if rows != _COMPRESSED_BIAS_ROWS or changes.any() or not all(map(is_causal, strips(layout))):
         raise NotJudged(
             "its `pse` is compressed, but is not a causal bias that depends on distance"
         )

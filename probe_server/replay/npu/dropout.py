@@ -13,6 +13,7 @@ from torch import Tensor
 
 from probe_proto import call as wire
 from probe_server.replay import formats
+from probe_server.replay.cuts import uncut
 from probe_server.replay.reference import Reference, takes
 from probe_server.replay.rule import Law, NotJudged, Rule
 from probe_server.replay.schemas import Arguments
@@ -106,7 +107,8 @@ def _returns_packed(call: wire.Call) -> bool:
 
 
 def _rule(prepare: Any, reference: Callable[[Arguments], Any]) -> Rule:
-    return Rule(prepare=prepare, reference=reference, elementwise=True)
+    # Its mask is packed into bits, and so cannot be cut like the other arguments.
+    return Rule(prepare=prepare, reference=reference, elementwise=True, cuts=uncut)
 
 
 REFERENCES = {

@@ -1,17 +1,21 @@
 """Cross entropy, and the backward kernels that torch_npu has for PyTorch's own losses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from probe_server.replay.cuts import Axis, Cut
 from probe_server.replay.npu.activations import sigmoid
 from probe_server.replay.reference import Dtype, Reference, takes
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
 
 _MEAN = 1  # ATen's code for that reduction.
+_BY_ROW = ("input", "labels", "counted")
+_STRIP = 1 << 20
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -22,6 +26,8 @@ def _log_softmax(logits: Tensor) -> Tensor:
 
 def _with_labels(a: Arguments, observed: list[Any]) -> Arguments:
     """Add `counted`, which marks the rows not ignored, and `labels`, which all index a class."""
+    if "labels" in a:  # A block of a call that was prepared whole.
+        return a
     if a.reduction not in ("mean", "sum", "none"):
         raise NotJudged(f"the reference does not know the reduction {a.reduction!r}")
     counted = a.target != a.ignore_index
@@ -40,13 +46,26 @@ def _weights(a: Arguments, log_prob: Tensor) -> tuple[Tensor, Tensor]:
     return classes, classes[a.labels].masked_fill(~a.counted, 0)
 
 
-def _cross_entropy(a: Arguments) -> tuple[Any, ...]:
+def _row_losses(a: Arguments) -> tuple[Tensor, Tensor]:
     log_prob, smoothing = _log_softmax(a.input), a.label_smoothing
     classes, rows = _weights(a, log_prob)
     loss = -log_prob.gather(-1, a.labels[:, None])[:, 0] * rows
     if smoothing:
         loss = loss * (1 - smoothing) - (log_prob * classes).mean(-1) * smoothing
-    loss = loss.masked_fill(~a.counted, 0)
+    return loss.masked_fill(~a.counted, 0), log_prob
+
+
+def _cross_entropy(a: Arguments) -> tuple[Any, ...]:
+    if a.get("cut") == "log_prob":
+        return None, _log_softmax(a.input), None, None
+    if a.get("cut") == "loss":  # It needs every row, but only a few of them at a time.
+        step = max(_STRIP // a.input.shape[-1], 1)
+        strips = zip(*(a[name].split(step) for name in _BY_ROW), strict=True)
+        parts = (a.replaced(**dict(zip(_BY_ROW, strip, strict=True))) for strip in strips)
+        loss, log_prob = torch.cat([_row_losses(part)[0] for part in parts]), None
+    else:
+        loss, log_prob = _row_losses(a)
+    rows = _weights(a, a.input)[1]
     if a.reduction != "none":
         loss = loss.sum(0, keepdim=True)
     return loss / rows.sum() if a.reduction == "mean" else loss, log_prob, None, None
@@ -54,7 +73,8 @@ def _cross_entropy(a: Arguments) -> tuple[Any, ...]:
 
 def _cross_entropy_backward(a: Arguments) -> Any:
     classes, rows = _weights(a, a.log_prob)
-    grad = a.grad_loss / rows.sum() if a.reduction == "mean" else a.grad_loss
+    total = _weights(a.replaced(**a.get("batch", {})), a.log_prob)[1].sum()
+    grad = a.grad_loss / total if a.reduction == "mean" else a.grad_loss
     wanted = torch.zeros_like(a.log_prob).scatter(-1, a.labels[:, None], rows[:, None])
     mass = rows[:, None]
     if smoothing := a.label_smoothing:
@@ -62,6 +82,24 @@ def _cross_entropy_backward(a: Arguments) -> Any:
         mass = wanted.sum(-1, keepdim=True)
     grad_input = (a.log_prob.exp() * mass - wanted) * grad.reshape(-1, 1)
     return grad_input.masked_fill(~a.counted[:, None], 0)
+
+
+def _by_row(a: Arguments, observed: list[Any], output: int, **told: Any) -> Cut:
+    names = dict.fromkeys((*_BY_ROW, "log_prob", "grad_loss"), 0)
+    axis = Axis(len(a.target), names, {output: 0})
+    return Cut([axis], (output,), added=lambda: _with_labels(a, observed) | told)
+
+
+def _forward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    loss = _by_row(a, observed, 0, cut="loss")
+    loss = loss if a.reduction == "none" else replace(loss, axes=())
+    return [loss, _by_row(a, observed, 1, cut="log_prob")]
+
+
+def _backward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    """A mean's divisor comes from the labels of the whole batch."""
+    whole = _with_labels(a, observed)
+    return [_by_row(a, observed, 0, batch={"labels": whole.labels, "counted": whole.counted})]
 
 
 def _per_element(a: Arguments) -> Any:
@@ -112,7 +150,7 @@ REFERENCES = {
     "npu.npu_cross_entropy_loss": Reference(
         takes("input target", weight=None, **_OPTIONS, return_zloss=False),
         ("input", "input", None, None),
-        Rule(prepare=_with_labels, reference=_cross_entropy),
+        Rule(prepare=_with_labels, reference=_cross_entropy, cuts=_forward_cuts),
         unsupported=("lse_square_scale_for_zloss", "return_zloss"),
     ),
     "npu.npu_cross_entropy_loss_backward": Reference(
@@ -124,7 +162,7 @@ REFERENCES = {
             **_OPTIONS,
         ),
         ("grad_loss",),
-        Rule(prepare=_with_labels, reference=_cross_entropy_backward),
+        Rule(prepare=_with_labels, reference=_cross_entropy_backward, cuts=_backward_cuts),
         unsupported=("lse_square_scale_for_zloss",),
     ),
     "npu.npu_softmax_cross_entropy_with_logits": _single(

@@ -1,11 +1,13 @@
 """Matrix products: linear layers, the backward of a whole `matmul`, and grouped products."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from probe_server.replay.cuts import Axis, Cut
 from probe_server.replay.npu.copies import dtype_of
 from probe_server.replay.reference import Reference, takes
 from probe_server.replay.rule import NotJudged, Rule, Sum
@@ -44,6 +46,30 @@ def _matmul_backward(a: Arguments) -> tuple[Tensor | None, Tensor | None]:
         product = product.squeeze(-1) if a.other.dim() == 1 else product
         grad_right = _summed(product, a.other.shape, a.shapes[1])
     return grad_left, grad_right
+
+
+def _matmul_backward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    """Only that of a linear layer, whose weight is one matrix, is cut."""
+    shapes = [
+        getattr(grad, "shape", ()) for grad, wanted in zip(observed, a.mask, strict=True) if wanted
+    ]
+    if a.self.dim() < 2 or a.other.dim() != 2 or not set(shapes) <= {a.self.shape, a.other.shape}:
+        return ()
+    terms = {"self": -1, "other": -2}
+    rows = [Axis(n, {"self": d, "grad": d}, {0: d}) for d, n in enumerate(a.self.shape[:-1])]
+    axes = (
+        [*rows, Axis(len(a.other), terms, {0: -1})],
+        [
+            Axis(len(a.other), terms, {1: -2}),
+            Axis(a.other.shape[1], {"grad": -1, "other": -1}, {1: -1}),
+        ],
+    )
+
+    def cut(output: int) -> Cut:
+        mask = [output == 0, output == 1]
+        return Cut(axes[output], (output,), share=1 / 2, added=lambda: {"mask": mask})
+
+    return [cut(output) for output in (0, 1) if a.mask[output]]
 
 
 def _summed(grad: Tensor, own: torch.Size, returned: tuple[int, ...] | None) -> Tensor:
@@ -149,6 +175,7 @@ REFERENCES = {
             prepare=_with_shapes,
             reference=_matmul_backward,
             sum=Sum(unit="matmul", term_roundings=1.0),
+            cuts=_matmul_backward_cuts,
         ),
     ),
     "npu.npu_grouped_matmul": Reference(

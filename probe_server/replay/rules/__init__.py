@@ -15,11 +15,13 @@ from probe_server.replay.rules import (
     optimizers,
     random,
     recurrent,
+    rows,
     sums,
 )
 
 _FAMILIES = (
-    attention, exact, factorizations, indices, irregular, optimizers, random, recurrent, sums,
+    attention, exact, factorizations, indices, irregular, optimizers, random, recurrent, rows,
+    sums,
 )  # fmt: skip
 
 

@@ -18,8 +18,7 @@ _COPIES = """
     _conj_physical conj_physical _pack_padded_sequence
 """
 _FILLS = """
-    fill zero zeros zeros_like new_zeros ones ones_like new_ones full full_like new_full eye
-    scalar_tensor tril_indices triu_indices
+    zeros new_zeros ones new_ones full new_full eye scalar_tensor tril_indices triu_indices
 """
 _SELECTIONS = """
     where masked_fill masked_select masked_scatter masked_scatter_backward index _unsafe_index
@@ -72,9 +71,10 @@ def _defined_casts(source: str) -> Any:
 
 RULES = [
     *each(_COPIES, Rule(exact=always)),
+    *each("fill zero zeros_like ones_like full_like", Rule(exact=always, elementwise=True)),
     *each(_FILLS + _SELECTIONS + _COMPARISONS + _SIGNS_AND_WHOLE_PARTS, Rule(exact=always)),
-    ("_to_copy", Rule(exact=always, invariant=_defined_casts("self"))),
-    ("copy", Rule(exact=always, invariant=_defined_casts("src"))),
+    ("_to_copy", Rule(exact=always, invariant=_defined_casts("self"), elementwise=True)),
+    ("copy", Rule(exact=always, invariant=_defined_casts("src"), elementwise=True)),
     ("nan_to_num", Rule(exact=always, prepare=_in_own_precision)),
     # For complex numbers these take a square root.
     *each("abs sgn", Rule(exact=_is_real)),

@@ -38,7 +38,7 @@ def _sampling(operator: Any) -> Rule:
 RULES = [
     # Masks of minus infinity pass through these.
     *each(
-        "add sub mul div exp log sum mean _softmax _log_softmax logsumexp",
+        "add sub mul div exp log sum mean logsumexp",
         Rule(strict_with_infinities=True),
     ),
     *(

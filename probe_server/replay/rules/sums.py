@@ -1,11 +1,13 @@
 """Operators that are plain sums. Their allowance follows from the terms, with no trial runs."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 
+from probe_server.replay.cuts import Axis, Cut
 from probe_server.replay.rule import NotJudged, Rule, Sum, each
 from probe_server.replay.schemas import Arguments
 
@@ -55,8 +57,29 @@ def _within_groups(a: Arguments, outputs: list[Any]) -> list[Any]:
     return [outputs[0].index_fill(dim, beyond, 0)]
 
 
+def _tiles(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    """A tile of a product needs some rows of one factor, and some columns of the other."""
+    *added, left, right = (
+        name for name in a if name != "out" and isinstance(a[name], torch.Tensor)
+    )
+    first, second = a[left], a[right]
+    if first.dim() != second.dim() or first.dim() < 2:
+        return ()
+
+    def axis(dim: int, *factors: str) -> Axis:
+        size = max(a[name].shape[dim] for name in factors)
+        return Axis(size, dict.fromkeys((*added, *factors, "out"), dim), {0: dim})
+
+    batches = [axis(dim, left, right) for dim in range(-first.dim(), -2)]
+    return [Cut([*batches, axis(-2, left), axis(-1, right)], share=1 / 2)]
+
+
+def _features(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    return [Cut([Axis(a.grad_output.shape[-1], {"grad_output": -1}, {0: -1})])]
+
+
 # A matrix unit never rounds a product, but a kernel may round the product before it adds a bias.
-_MATMUL = Rule(sum=Sum(_inner, "matmul", term_roundings=0.25))
+_MATMUL = Rule(sum=Sum(_inner, "matmul", term_roundings=0.25), cuts=_tiles)
 # Convolutions by im2col round each tap's partial result.
 _CONVOLUTION = Rule(sum=Sum(unit="conv", term_roundings=1.0))
 
@@ -97,7 +120,7 @@ RULES = [
         Rule(sum=Sum()),
     ),
     # Its terms may be divided by their number first.
-    ("embedding_dense_backward", Rule(sum=Sum(_occurrences, term_roundings=1.0))),
+    ("embedding_dense_backward", Rule(sum=Sum(_occurrences, term_roundings=1.0), cuts=_features)),
     # Its terms are scaled by `alpha` first.
     ("index_add", Rule(sum=Sum(term_roundings=1.0))),
     *each(

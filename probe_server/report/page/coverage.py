@@ -26,6 +26,7 @@ def render(summary: Summary, digest: Digest) -> Html:
     ranks = {start.rank for start in summary.starts}
     frameworks = sorted({start.framework for start in summary.starts} - {""})
     uneven = len({tuple(start.steps) for start in summary.starts}) > 1
+    partly = f"{several(summary.partly_checked, 'large call')} checked only in part"
     idle = summary.counts["not_computing"]
     sampled = wording.ranges(steps) + ", though not each on every rank" * uneven
     listed = sum(last - first + 1 for first, last in steps)
@@ -33,6 +34,7 @@ def render(summary: Summary, digest: Digest) -> Html:
     scope = [
         ("Share", " ".join(summary.coverage.sentences())),
         ("Steps", f"{sampled}{unlisted}. Calls in other steps were not seen." if steps else None),
+        ("In part", f"{partly}, for lack of time" * (summary.partly_checked > 0)),
         ("Ranks", wording.numbers(ranks)),
         ("Framework", cut(", ".join(frameworks))),
         (

@@ -71,6 +71,7 @@ class Summary:
     starts: list[Start]
     gaps: list[str]
     coverage: Coverage
+    partly_checked: int = 0
 
     @property
     def checked(self) -> int:
@@ -107,6 +108,7 @@ def parse(values: Mapping[str, Any]) -> Summary:
         starts=[_start(start) for start in values.get("ranks", [])],
         gaps=[_text(gap) for gap in values.get("gaps", [])],
         coverage=Coverage.from_summary(values.get("coverage", {})),
+        partly_checked=sum(map(int, values.get("partly_checked", {}).values())),
     )
 
 

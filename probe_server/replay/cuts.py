@@ -1,0 +1,64 @@
+"""How a large call falls into blocks that can be judged apart. A rule declares its cuts."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from probe_server.replay.schemas import Arguments
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A stretch of the outputs along it needs only the same stretch of the arguments."""
+
+    size: int
+    # Its dimension in each tensor. An argument that broadcasts along it is left whole.
+    arguments: Mapping[str, int]
+    outputs: Mapping[int, int]
+    # Whether a tensor may have several positions for each of the axis's, as query heads do.
+    grouped: bool = False
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The functions get one value for each of `axes`."""
+
+    axes: Sequence[Axis]
+    # The outputs that it is for, if another cut is for the rest.
+    outputs: Collection[int] | None = None
+    # How many elements the reference holds inside, given the block's extents.
+    inner: Callable[[Sequence[int]], int] = lambda extents: 0
+    # A block's size, as a share of the largest call that is not cut. Small ones stay in the cache,
+    # but large ones repeat less work on the arguments that blocks share.
+    share: float = 1 / 8
+    # Arguments to add before cutting, for what only the whole call shows.
+    added: Callable[[], Mapping[str, Any]] = dict
+    # Arguments that tell the reference where its block lies. The server's kernel cannot know that.
+    told: Callable[[Sequence[range]], Mapping[str, Any]] | None = None
+    # Puts an output's elements in an order in which they can be cut, within the same shape.
+    arranged: Mapping[int, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
+
+
+# From the arguments and the outputs observed. Between them the cuts cover every judged output.
+Cuts = Callable[[Arguments, list[Any]], Sequence[Cut]]
+
+
+def uncut(arguments: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    return ()
+
+
+def elementwise(arguments: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    try:
+        shape = torch.broadcast_shapes(*(tensor.shape for tensor in arguments.tensors()))
+    except RuntimeError:
+        return ()
+    return [along(shape, range(len(shape)), list(arguments), len(observed))]
+
+
+def along(shape: Sequence[int], dims: Collection[int], names: Sequence[str], outputs: int) -> Cut:
+    """Cut `dims` of `shape`, which the outputs have, and to which the arguments broadcast."""
+    ends = [dim - len(shape) for dim in dims]
+    every = range(outputs)
+    return Cut([Axis(shape[d], dict.fromkeys(names, d), dict.fromkeys(every, d)) for d in ends])
