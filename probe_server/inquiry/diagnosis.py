@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from probe_proto.call import Call, Tensor
@@ -205,7 +206,7 @@ def _region(wrong: torch.Tensor, values: torch.Tensor, checked: float = 1.0) -> 
     shape, count, found = wrong.shape, int(wrong.count_nonzero()), []
     for axis, size in enumerate(shape if count else ()):
         others = tuple(dim for dim in range(len(shape)) if dim != axis)
-        places = wrong.numpy().any(others).nonzero()[0]
+        places = np.flatnonzero(wrong.numpy().any(others))
         first, last = int(places[0]), int(places[-1])
         share = (last - first + 1) / size
         if share > 0.5 or count < max(4, share * checked * shape.numel() / 4):

@@ -98,6 +98,8 @@ class Noise(TorchDispatchMode):
                 return self._arithmetic_step(func, name, arguments)
             if name in _REDUCTIONS and formats.holds_fractions(arguments.self):
                 return self._reduction(func, name, arguments)
+            if name == "linalg_vector_norm" and self._is_long_norm(arguments):
+                return self._long_norm(func, arguments)
             if (kind := rule_for(name).sum) and arguments.get("reduce") in (None, "add"):
                 return self._linear(func, kind, arguments)
         if self._take_apart and name not in _LIBRARY_FUNCTIONS and func not in self._open:
@@ -145,6 +147,20 @@ class Noise(TorchDispatchMode):
             return total / rows.shape[-1] if name == "mean" else total
 
         return self._rounded(self._shifted(result, self._remembered(deviation)), self._step)
+
+    def _is_long_norm(self, arguments: Arguments) -> bool:
+        whole = arguments.ord == 2 and not arguments.dim and arguments.self.is_floating_point()
+        long = arguments.self.numel() > summation.LONGEST_CHAIN
+        return bool(whole and long and self._arithmetic.accumulator == formats.SINGLE_UNIT)
+
+    def _long_norm(self, func: Any, arguments: Arguments) -> Any:
+        """The roundings of so many squares cancel, so a trial need not make a copy of them."""
+        chains = arguments.self.reshape(-1).split(summation.LONGEST_CHAIN)
+        deviation = self._remembered(
+            lambda: summation.of_chains((c.square() for c in chains), formats.SINGLE_UNIT)
+        )
+        total = self._shifted(schemas.invoke(func, arguments).square(), deviation)
+        return self._rounded(self._rounded(total, self._step).sqrt(), self._step)
 
     def _linear(self, func: Any, kind: Any, arguments: Arguments) -> Any:
         result, self.met_linear_operator = schemas.invoke(func, arguments), True

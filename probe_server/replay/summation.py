@@ -5,7 +5,7 @@ unit. Real roundings err by about 0.4 of one. docs/verdict.md gives the reasonin
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ _SHORTENED = {"tf32": 2.0**-10, "hf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0*
 # Below this length the worst case is small enough to allow outright.
 _SHORT_SUM = 64
 # No kernel adds more terms than this in one chain. One that did would lose whole per cents.
-_LONGEST_CHAIN = 2**20
+LONGEST_CHAIN = 2**20
 # Matrix units add in blocks, so the drift of equal terms stops growing.
 _LONGEST_DRIFT = 2**14
 # Partial sums of ordered data can be sqrt(n)/2 times those of shuffled data.
@@ -56,16 +56,25 @@ def of_reduction(terms: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
     """Return the deviation of `terms.sum(-1)`."""
     if terms.is_complex():
         return of_reduction(terms.real, arithmetic) + of_reduction(terms.imag, arithmetic)
-    terms = terms.nan_to_num(0, 0, 0)
     length, unit = terms.shape[-1], arithmetic.accumulator
+    if length > _SHORT_SUM and unit >= formats.SINGLE_UNIT:
+        return of_chains(terms.split(LONGEST_CHAIN, dim=-1), unit)
+    terms = terms.nan_to_num(0, 0, 0)
     partial_sum = torch.hypot(terms.square().sum(-1).sqrt(), terms.sum(-1))
-    if length <= _SHORT_SUM or unit < formats.SINGLE_UNIT:
-        deviation = terms.abs().sum(-1) * (unit * max(math.sqrt(length), min(length / 4, 16)))
-        chained = max(length - 2, 0) if length <= _FEW_TERMS else 0
-        return deviation + partial_sum * (arithmetic.working * math.sqrt(chained / 2))
-    chains = terms.split(_LONGEST_CHAIN, dim=-1)
-    drift = sum(torch.maximum(_drift(chain), _drift(chain.flip(-1))) for chain in chains)
-    return partial_sum * (unit * math.sqrt(length)) + drift
+    deviation = terms.abs().sum(-1) * (unit * max(math.sqrt(length), min(length / 4, 16)))
+    chained = max(length - 2, 0) if length <= _FEW_TERMS else 0
+    return deviation + partial_sum * (arithmetic.working * math.sqrt(chained / 2))
+
+
+def of_chains(chains: Iterable[torch.Tensor], unit: float) -> torch.Tensor:
+    """The same for a long sum in float32, whose terms come `LONGEST_CHAIN` at a time."""
+    length, parts = 0, []
+    for chain in chains:
+        terms, length = chain.nan_to_num(0, 0, 0), length + chain.shape[-1]
+        drift = torch.maximum(_drift(terms), _drift(terms.flip(-1)))
+        parts.append(torch.stack([terms.square().sum(-1), terms.sum(-1), drift]))
+    squares, total, drift = torch.stack(parts).sum(0)
+    return torch.hypot(squares.sqrt(), total) * (unit * math.sqrt(length)) + drift
 
 
 def _drift(terms: torch.Tensor) -> torch.Tensor:
@@ -77,7 +86,7 @@ def _drift(terms: torch.Tensor) -> torch.Tensor:
     exact = terms.detach().numpy()
     with np.errstate(all="ignore"):
         error = np.abs(np.cumsum(exact, axis=-1, dtype=np.float32) - np.cumsum(exact, axis=-1))
-    return torch.as_tensor(np.nan_to_num(error, posinf=0.0).max(axis=-1))
+    return torch.from_numpy(error).nan_to_num_(0, 0).amax(-1)
 
 
 @dataclass(frozen=True)

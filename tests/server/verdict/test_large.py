@@ -236,6 +236,14 @@ def test_blocks_are_spread_over_the_output_and_differ_between_steps(cut_from):
         assert {place[axis] for place in first[:quarter]} == {place[axis] for place in first}
 
 
+@pytest.mark.parametrize(("gain", "status"), [(1 + 2e-5, "pass"), (1.01, "error")])
+def test_a_long_norm_is_allowed_the_error_of_its_sum(gain, status):
+    values = torch.randn(1100, 1000, generator=torch.Generator().manual_seed(0))
+    result = (values.double().norm() * gain).float()
+    (call,) = record(lambda: torch._foreach_norm([values]), lambda *_: [result])
+    assert [row.status for row in rows_of(call)] == [status]
+
+
 def test_a_large_tensor_is_borrowed_only_if_it_is_aligned():
     values = torch.arange(1 << 22, dtype=torch.float32)
     memory = memoryview(bytearray(b"\0" + read_elements(values)))
