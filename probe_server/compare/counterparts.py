@@ -1,4 +1,4 @@
-"""What MindSpore and PyTorch call the same operators, parameters and keywords."""
+"""What MindSpore and PyTorch call the same operators and parameters."""
 
 import re
 from functools import lru_cache
@@ -55,6 +55,16 @@ RULES = (
     ApiRule(("Primitive.Gather", "Functional.embedding")),
     ApiRule(("Functional.gather", "Functional.embedding")),
 )
+_SCRATCH = re.compile(
+    r"Primitive\.\S+\.(?:BatchNorm\.\d+\.forward\.output\.[1-4]"
+    r"|FlashAttentionScore\.\d+\.forward\.output\.2"
+    r"|(?:Adam\w*|Apply\w+|SGD|Assign\w*)\.\d+\.forward\.output\.\d)"
+)
+
+
+def is_scratch(row: str) -> bool:
+    """Whether it is an output that is kept for backward, or stands in for a write."""
+    return bool(_SCRATCH.fullmatch(row))
 
 
 @lru_cache(maxsize=4096)

@@ -85,7 +85,8 @@ def of_statistics(one: TensorRecord, other: TensorRecord, coarse: bool) -> Dista
     return Distance(max(rms, peak / root), peak, scale, size, top, slack)
 
 
-def of_elements(one: torch.Tensor, other: torch.Tensor) -> Distance:
+def of_elements(one: torch.Tensor, other: torch.Tensor, any_mask: bool = False) -> Distance:
+    """`any_mask` is for two implementations, which may each write a mask in their own way."""
     import torch
 
     if one.is_complex() or other.is_complex():
@@ -100,6 +101,7 @@ def of_elements(one: torch.Tensor, other: torch.Tensor) -> Distance:
         if not exact and not size.max() < -_MASK:
             alike = (a.isnan() & b.isnan()) | ((a == b) & (a.isinf() | (a < _MASK)))
             deepest = _LOWEST if torch.float16 in (one.dtype, other.dtype) else -1e30
+            deepest = _MASK if any_mask else deepest
             alike |= (a < deepest) & (b < deepest)
             broken = broken or bool((~size.isfinite() & ~alike).any())
             a, b, size = (side.masked_fill(alike | ~size.isfinite(), 0) for side in (a, b, size))

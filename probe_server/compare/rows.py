@@ -102,7 +102,7 @@ def measure(row: Row, target: Dump, bench: Dump, by_elements: bool) -> None:
     if by_elements and one.size and (one.file or other.file):
         try:
             loaded = load_tensor(target.tensor_folder, one), load_tensor(bench.tensor_folder, other)
-            row.distance = distance.of_elements(*loaded)
+            row.distance = distance.of_elements(*loaded, any_mask=row.crossed)
             return
         except BadEntry as problem:
             row.damage = str(problem)

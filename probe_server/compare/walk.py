@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_server.compare import cells, data_mapping, pairing, rows
+from probe_server.compare import cells, counterparts, data_mapping, pairing, rows
 from probe_server.compare.crossing import Crossing
 from probe_server.compare.judge import Judge
 from probe_server.compare.rows import Finding, Row, Side, is_ours
@@ -72,7 +72,8 @@ class Walk:
                 if row.finding.status is Status.SKIP:
                     table.reasons[row.message] += 1
                 if row.finding is not Finding.AGREES and row.finding not in table.firsts:
-                    table.firsts[row.finding] = self._place(left or right or "", row)
+                    call = (left if row.target else right) or ""
+                    table.firsts[row.finding] = self._place(call, row)
                 if self._crossing and row.target:
                     self.derived.append((row.target.name, row.bench and row.bench.name))
                 yield cells.cells(row, table.mode, frames)
@@ -104,6 +105,8 @@ class Walk:
         if told := self._mapping.alone & {left, row.side.name} if row.target else None:
             self.used.update(told)
             return "the mapping gives it no partner"
+        if counterparts.is_scratch(row.side.name):
+            return "MindSpore leaves this output unwritten on some devices"
         return self._crossing.excuse(row, left, right) if self._crossing else ""
 
     def _paired(self, left: str | None, right: str | None) -> list[Row]:

@@ -44,3 +44,10 @@ def parse_name(text: str) -> Name | None:
     if match := _API.fullmatch(text):
         return Name(match[1], match[2], int(match[3]), match[4])
     return None
+
+
+def operator_of(call: str) -> str:
+    """Return `Torch.add` for `Torch.add.3`, and `Primitive.MatMul` for `Primitive.mm.MatMul.3`."""
+    operator = call.rpartition(".")[0] or call
+    kind, _, api = operator.partition(".")
+    return f"{kind}.{api.rpartition('.')[2]}" if kind == "Primitive" else operator

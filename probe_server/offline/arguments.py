@@ -41,6 +41,8 @@ class Tensors:
         if record.file is None:
             return generation.generate(record, self.random)
         tensor = load_tensor(self._folder, record)
+        if record.dtype == "BFloat16" and tensor.dtype == torch.float32:  # NumPy lacks it.
+            tensor = tensor.bfloat16()
         if tensor.dtype != generation.dtype_of(record):
             raise BadEntry(f"the tensor file {record.file} does not hold {record.dtype}")
         return tensor.contiguous()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 
-from probe_proto.call import Call
+from probe_proto.call import MINDSPORE, Call
 from probe_proto.errors import WireError
 from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
-from probe_server.offline import arguments, figures, functions, recorded
+from probe_server.offline import arguments, figures, functions, mindspore, recorded
 from probe_server.offline.device import Device
 from probe_server.offline.examiner import Examiner
 from probe_server.offline.execution import Run, autocast_flag
@@ -28,10 +28,9 @@ def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Itera
     """Yield the forward's answer, and then the backward's if the task has one."""
     try:
         entry = parse_entry(task.name, task.forward)
-        if functions.computes_nothing(task.operator, task.backward is not None):
+        if (check := _check_for(task, entry, setup, device, examine)) is None:
             yield from map(Answer, task.directions)
             return
-        check = _Check(task, entry, setup, device, examine)
         forward = check.forward()
     except Exception as error:  # Whatever one entry holds, it costs only its own call.
         yield from (Answer.skipped(each, _reason(error)) for each in task.directions)
@@ -42,6 +41,17 @@ def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Itera
             yield check.backward(parse_entry(task.name, task.backward))
         except Exception as error:
             yield Answer.skipped(True, _reason(error))
+
+
+def _check_for(
+    task: Task, entry: Entry, setup: Setup, device: Device, examine: Examine
+) -> "_Check | mindspore.Check | None":
+    """Return None for a call that computes nothing."""
+    if setup.framework == MINDSPORE:
+        idle = mindspore.computes_nothing(task.operator)
+        return None if idle else mindspore.Check(task, entry, setup, examine)
+    idle = functions.computes_nothing(task.operator, task.backward is not None)
+    return None if idle else _Check(task, entry, setup, device, examine)
 
 
 class _Check:

@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from probe_server.dumps.names import operator_of
 from probe_server.verdict import outcome
 from probe_server.verdict.outcome import Row
 
@@ -28,6 +29,7 @@ class Setup:
     standard: str = "probe"
     error_data: str = ""  # The folder for `-save_error_data`.
     threads: int = 1
+    framework: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Task:
 
     @property
     def operator(self) -> str:
-        return self.name.rpartition(".")[0]
+        return operator_of(self.name)
 
     @property
     def directions(self) -> tuple[bool, ...]:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from probe_proto.call import MINDSPORE
 from probe_proto.errors import UsageError
 from probe_server.dumps import places
 from probe_server.dumps.dump import Dump
@@ -13,7 +14,10 @@ from probe_server.dumps.names import parse_name
 from probe_server.intake.api_filter import ApiFilter
 from probe_server.offline.messages import Answer, Task
 
-_REPLAYED = ("Functional", "Tensor", "Torch", "VF", "Aten", "NPU")
+_REPLAYED = {
+    "pytorch": ("Functional", "Tensor", "Torch", "VF", "Aten", "NPU"),
+    MINDSPORE: ("Functional", "Tensor", "Mint", "MintFunctional", "Primitive"),
+}
 # What `-f` compares. All else describes values, or where the call was made.
 _SIGNATURE = ("type", "dtype", "shape", "strides", "requires_grad", "value", "format")
 
@@ -30,10 +34,10 @@ class Plan:
 
 def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str]) -> Plan:
     """`done` are the calls that an earlier run has judged."""
-    if dump.framework != "pytorch":
+    if (replayed := _REPLAYED.get(dump.framework)) is None:
         raise UsageError(
-            f"{dump.path} is a dump of {dump.framework}, and only PyTorch's can be run again; "
-            "compare it with `probe compare`"
+            f"{dump.path} is a dump of {dump.framework}, and only PyTorch's and MindSpore's can be "
+            "checked; compare it with `probe compare`"
         )
     plan, seen = Plan(), set[bytes]()
     for text, content in dump.data.items():
@@ -54,19 +58,24 @@ def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str
             plan.repeats += calls
         elif name.call in done:
             continue
-        elif name.kind not in _REPLAYED or backward:
+        elif name.kind not in replayed or backward:
             directions = (backward, True)[:calls]
-            answers = [Answer.skipped(each, _why_not(name.kind)) for each in directions]
+            answers = [Answer.skipped(each, _why_not(name.kind, replayed)) for each in directions]
             plan.skips.append((name.call, answers))
         else:
             plan.tasks.append(Task(name.call, content, partner))
     if dump.level == "L0":
         plan.remarks.append("modules cannot be run again; dump at the level L1 or mix")
+    elif dump.framework == MINDSPORE and dump.task == "statistics":
+        plan.remarks.append(
+            "MindSpore's calls are not run again, so statistics can show a fault but pass no "
+            "call; dump with the task `tensor`"
+        )
     return plan
 
 
-def _why_not(kind: str) -> str:
-    if kind in _REPLAYED:
+def _why_not(kind: str, replayed: Collection[str]) -> str:
+    if kind in replayed:
         return "the dump lacks the forward of this backward"
     if kind == "Distributed":
         return "a distributed call needs its peers, so it is not run again"

@@ -8,6 +8,7 @@ from typing import Any
 
 from probe_proto.call import Fate, Site
 from probe_server.dumps.dump import Dump
+from probe_server.dumps.names import operator_of
 from probe_server.offline.messages import RECORDED, Answer, Part
 from probe_server.offline.plan import Places, Plan
 from probe_server.offline.shelf import PlainShelf
@@ -45,7 +46,7 @@ class Results:
 
     def add(self, call: str, answers: list[Answer]) -> list[str]:
         """Write one call's rows. Return a line for each operator's first error."""
-        operator, lines = call.rpartition(".")[0] or call, []
+        operator, lines = operator_of(call), []
         for answer in answers:
             if not answer.rows:
                 self._start.tally[Fate.NOT_COMPUTING] += 1

@@ -14,6 +14,7 @@ from pathlib import Path
 from probe_proto.call import Site
 from probe_proto.errors import UsageError
 from probe_server.dumps.json_files import read_large_text
+from probe_server.dumps.names import operator_of
 from probe_server.report import tables
 from probe_server.verdict.outcome import Row, Status
 
@@ -38,7 +39,7 @@ class Earlier:
         for name, forward, backward, message, _, module, source in self.results:
             for direction, word in (("forward", forward), ("backward", backward)):
                 if word:
-                    operator = name.rpartition(".")[0] or name
+                    operator = operator_of(name)
                     site = Site(step, name, direction == "backward", module, source)
                     own = re.search(rf"{direction}, \S+: (.*?)( \| backward, |$)", message)
                     yield operator, site, [Row(Status(word), own[1] if own else message)]

@@ -26,6 +26,17 @@ def flat(value: Any) -> list[Any]:
     return [value]
 
 
+def run_primitive(primitive: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """MindSpore's own layers may pass a primitive's attributes after its inputs."""
+    names = list(inspect.signature(primitive.__init__).parameters)[1:]
+    attributes = {key: kwargs.pop(key) for key in names if key in kwargs}
+    inputs = inspect.signature(primitive.__call__).parameters
+    if not attributes and "args" not in inputs:
+        attributes = dict(zip(names, args[len(inputs) - 1 :], strict=False))
+        args = args[: len(inputs) - 1]
+    return primitive(**attributes)(*args, **kwargs)
+
+
 class Case:
     def __init__(self, path: Path) -> None:
         self.np, self.ms = map(importlib.import_module, ("numpy", "mindspore"))
@@ -70,10 +81,10 @@ class Case:
             owners = {"Mint": ms.mint, "MintFunctional": ms.mint.nn.functional, "Tensor": ms.Tensor}
             result = getattr(owners.get(family, ms.ops), name)(*args, **kwargs)
         else:
-            homes = (ms.ops, ms.ops.auto_generate, ms.ops.operations.nn_ops)
+            inner = ms.ops.operations
+            homes = (ms.ops, ms.ops.auto_generate, inner.nn_ops, inner._inner_ops)
             primitive = next(getattr(home, name) for home in homes if hasattr(home, name))
-            attributes = kwargs.keys() & inspect.signature(primitive.__init__).parameters.keys()
-            result = primitive(**{key: kwargs.pop(key) for key in attributes})(*args, **kwargs)
+            result = run_primitive(primitive, args, kwargs)
         return flat(args[0] if result is None else result)
 
     def run(self) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from probe_proto.call import map_leaves
+from probe_server.replay.formats import holds_fractions
 from probe_server.replay.mindspore.meaning import (
     ALL,
     Entries,
@@ -178,8 +180,13 @@ MEANINGS = [
     *means(
         "Functional.cast Primitive.Cast Tensor.astype|to|type",
         takes("input dtype", copy=Only(True, False), non_blocking=Only(False, True)),
-        lambda a: a.input.to(a.dtype),
+        lambda a: as_tensor(a.input).to(a.dtype),
         applies=lambda a: a.dtype is not None,
+    ),
+    *means(
+        "Primitive.MixedPrecisionCast",
+        takes("dtype input"),
+        lambda a: map_leaves(lambda v: v.to(a.dtype) if holds_fractions(v) else v, a.input),
     ),
     *means("Tensor.type_as", _TWO, lambda a: a.input.to(a.other.dtype), constants=("other",)),
     *(e for name, dtype in _CASTS.items() for e in means(f"Tensor.{name}", _ONE, _cast(dtype))),

@@ -8,7 +8,7 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
 from probe_server.replay import formats
-from probe_server.replay.api import backward, forward
+from probe_server.replay.api import backward, forward, recorded
 from probe_server.replay.mindspore.meaning import Compute, Meaning
 from probe_server.replay.operands import Operand
 from probe_server.replay.replay import Replay
@@ -21,17 +21,24 @@ _HALVES = ("bfloat16", "float16")
 def replay(call: Call, meaning: Meaning, given: Arguments) -> Replay:
     """An output's dtype is not judged: it follows MindSpore's own promotion, and its `amp`."""
     direction = _backward if call.site.backward else _forward
+    if any(tensor.device.startswith("npu") for tensor in call.inputs):  # MindSpore's default.
+        call = replace(call, precision={"conv_fp32": "hf32", **call.precision})
     return replace(direction(_under_amp(call, given), meaning, given), dtypes="unknown")
 
 
 def _under_amp(call: Call, given: Arguments) -> Call:
-    """`amp` and `to_float` round an operator's inputs inside the call. Its result shows that."""
+    """`amp` and `to_float` cast inside a call. Its result's dtype shows that."""
     shown = leaves(call.incoming if call.site.backward else call.result)
-    dtype = next((tensor.dtype for tensor in shown if isinstance(tensor, Tensor)), "")
-    wider = any(tensor.dtype == "float32" and tensor.shape for tensor in call.inputs)
-    if dtype in _HALVES and wider and given.get("dtype") is None:
-        return replace(call, precision={"autocast": dtype, **call.precision})
-    return call
+    result = next((tensor.dtype for tensor in shown if isinstance(tensor, Tensor)), "")
+    inputs = {tensor.dtype for tensor in call.inputs if tensor.shape}
+    if result in _HALVES:
+        half = result if "float32" in inputs else None
+    else:
+        raised = result == "float32" and result not in inputs
+        half = next((dtype for dtype in _HALVES if raised and dtype in inputs), None)
+    if half is None or given.get("dtype") is not None:
+        return call
+    return replace(call, precision={"autocast": half, **call.precision})
 
 
 def _forward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
@@ -40,9 +47,13 @@ def _forward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
     seen = call.result is None or getattr(given[first], "after", None)
     writes = (meaning.in_place or given.get("inplace")) and seen
     observed = list(leaves(call.result))
+    if meaning.in_place or given.get("inplace"):
+        recorded.require_inputs(call)
 
     def run(a: Arguments) -> Any:
         result = meaning.compute(a)
+        if isinstance(call, recorded.Recorded) and all(value is None for value in leaves(result)):
+            raise NotJudged("the dump does not hold the arguments that it writes")
         for expected, actual in zip(leaves(result), observed, strict=False):
             _require_same_kind(expected, actual)
         return a[first].copy_(result) if writes else result

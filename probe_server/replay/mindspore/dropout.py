@@ -28,7 +28,7 @@ def _replays(call: Call, given: Arguments) -> Iterator[Replay]:
         return (dropped, None) if "keep_prob" in a else dropped  # Each device packs its own mask.
 
     replay = directions.replay(call, Meaning(given, compute), given)
-    yield replay
+    yield replace(replay, overwritten=[]) if "offset" in given else replay  # A generator's state.
     if not call.site.backward and 0 < chance < 1 and telling.any():
         drawn = kept[telling]
         rule = Rule(reference=lambda a: coin(chance, tuple(drawn.shape)))
@@ -68,5 +68,6 @@ def _random(names: str, parameters: dict[str, Any]) -> Any:
 MEANINGS = [
     *_random("MintFunctional.dropout", takes("input", p=0.5, training=True, inplace=False)),
     *_random("Functional.dropout", takes("input", p=0.5, training=True, seed=None)),
+    *_random("Primitive.FuncDropoutExt", takes("input p training inplace seed offset")),
     *_random("Primitive.Dropout", takes("input keep_prob", Seed0=0, Seed1=0)),
 ]

@@ -187,7 +187,11 @@ MEANINGS = [
     *means("Primitive.Stack", takes("tensors dim"), in_order(torch.stack)),
     *means(f"{ALL}.split", takes("input split_size_or_sections", dim=0), in_order(torch.split)),
     *means(f"{ALL}.chunk", takes("input chunks", dim=0), in_order(torch.chunk)),
-    *means("Primitive.Split", takes("input output_num dim"), in_order(torch.chunk)),
+    *means(
+        "Primitive.Split",
+        takes("input dim output_num"),
+        lambda a: a.input.chunk(a.output_num, a.dim),
+    ),
     *means(f"{ALL}.unbind Functional.unstack", takes("input", dim=0), in_order(torch.unbind)),
     *means(f"{ALL}.narrow", takes("input dim start length"), in_order(torch.narrow)),
     *means(f"{ALL}.flip", takes("input dims"), _with_list(torch.flip)),

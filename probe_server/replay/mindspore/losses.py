@@ -63,7 +63,9 @@ MEANINGS = [
         constants=_LABELS,
     ),
     *means(f"{_BOTH}.mse_loss", _MEAN, _loss(functional.mse_loss, broadcasts=True)),
-    *means(f"{_BOTH}.l1_loss", _MEAN, _loss(functional.l1_loss, broadcasts=True)),
+    *means(
+        f"{_BOTH}.l1_loss Primitive.L1LossExt", _MEAN, _loss(functional.l1_loss, broadcasts=True)
+    ),
     *means("MintFunctional.smooth_l1_loss", _MEAN | {"beta": 1.0}, _SMOOTH),
     *means("Functional.smooth_l1_loss", takes("input target", beta=1.0, reduction="none"), _SMOOTH),
     *means("Primitive.SmoothL1Loss", takes("input target beta reduction"), _SMOOTH),
@@ -92,6 +94,18 @@ MEANINGS = [
         takes("input target", weight=None, pos_weight=None, reduction="mean"),
         _WITH_LOGITS,
         constants=(*_LABELS, "pos_weight"),
+    ),
+    *means(
+        "Primitive.BCEWithLogitsLoss",
+        takes("input target", weight=None, pos_weight=None) | takes("reduction"),
+        _WITH_LOGITS,
+        constants=(*_LABELS, "pos_weight"),
+    ),
+    *means(
+        "Primitive.NLLLoss",
+        takes("input target weight reduction ignore_index"),
+        lambda a: (_loss(functional.nll_loss)(a), None),
+        constants=_LABELS,
     ),
     *means(
         "Primitive.SigmoidCrossEntropyWithLogits",

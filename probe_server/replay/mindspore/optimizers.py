@@ -1,9 +1,10 @@
-"""Updates of parameters. What they return is not specified, so only what they write is judged."""
+"""Clipping of gradients, and updates. What an update returns is not specified, or judged."""
 
 from typing import Any
 
 import torch
 
+from probe_proto.call import leaves
 from probe_server.replay.mindspore.meaning import Only, as_tensor, means
 from probe_server.replay.reference import takes
 from probe_server.replay.schemas import Arguments
@@ -29,6 +30,20 @@ def _adam_with_decay(a: Arguments) -> Any:
     _moments(a)
     a.var.copy_(a.var - a.lr * (a.m / (a.v.sqrt() + a.epsilon) + a.decay * a.var))
     return None, None, None
+
+
+def _adamw(a: Arguments) -> Any:
+    """`step` counts the updates before this one."""
+    _moments(a.replaced(gradient=-a.gradient) if a.maximize else a)
+    first, second = (1 - beta ** (a.step.item() + 1) for beta in (a.beta1, a.beta2))
+    spread = a.v.sqrt() / second**0.5 + a.eps
+    a.var.copy_(a.var * (1 - a.lr * a.decay) - a.m / spread * (a.lr / first))
+    return None, None, None
+
+
+def _clipped(a: Arguments, limit: float, margin: float) -> Any:
+    total = torch.stack([tensor.square().sum() for tensor in leaves(a.input)]).sum().sqrt()
+    return [tensor * (limit / (total + margin)).clamp(max=1) for tensor in leaves(a.input)]
 
 
 def _momentum(a: Arguments) -> None:
@@ -70,6 +85,25 @@ MEANINGS = [
         "Primitive.AdamWeightDecay",
         takes("var m v lr beta1 beta2 epsilon decay gradient", **_LOCKING),
         _adam_with_decay,
+    ),
+    *means(
+        "Primitive.AdamW",
+        takes(
+            "var m v max_v gradient step lr beta1 beta2 decay eps",
+            amsgrad=Only(False),
+            maximize=False,
+        ),
+        _adamw,
+    ),
+    *means(
+        "Functional.clip_by_global_norm",
+        takes("input", clip_norm=1.0, use_norm=Only(None)),
+        lambda a: _clipped(a, a.clip_norm, 0.0),
+    ),
+    *means(
+        "Functional.clip_by_norm",
+        takes("input max_norm", norm_type=Only(2.0), error_if_nonfinite=False),
+        lambda a: _clipped(a, a.max_norm, 1e-6),
     ),
     *means(
         "Primitive.ApplyMomentum",

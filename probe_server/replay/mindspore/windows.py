@@ -136,6 +136,15 @@ def _pad(a: Arguments) -> Any:
     return functional.pad(a.input, plain(widths), mode, plain(value))
 
 
+def _mirror(a: Arguments) -> Any:
+    value = a.input
+    for axis, (first, last) in enumerate(plain(a.paddings)):
+        end = value.shape[axis] - 1
+        places = torch.arange(-first, end + last + 1).abs()
+        value = value.index_select(axis, end - (end - places).abs())
+    return value
+
+
 def _resample(a: Arguments) -> Any:
     options = {key: value for key, value in a.items() if key != "input"}
     if a.mode in ("nearest", "area"):
@@ -151,7 +160,7 @@ def _by_dimensions(count: int) -> Entries:
     counting = {"padding": 0, "ceil_mode": False, "count_include_pad": True}
     return [
         *means(
-            f"MintFunctional.conv{count}d",
+            f"MintFunctional.conv{count}d Primitive.Conv{count}DExt|Conv{count}DPadding",
             takes("input weight", bias=None, stride=1, padding=0, dilation=1, groups=1),
             in_order(convolve),
         ),
@@ -164,7 +173,7 @@ def _by_dimensions(count: int) -> Entries:
             _convolve,
         ),
         *means(
-            f"MintFunctional.avg_pool{count}d",
+            f"MintFunctional.avg_pool{count}d" + " Primitive.AvgPool2D" * (count == 2),
             takes("input kernel_size", stride=None, **counting)
             | ({"divisor_override": None} if divides else {}),
             lambda a: average(*a.replaced(stride=a.stride or a.kernel_size).values()),
@@ -236,6 +245,17 @@ MEANINGS = [
     *means("MintFunctional.pad", takes("input pad", mode="constant", value=None), _pad),
     *means("Functional.pad", takes("input padding", mode="constant", value=None), _pad),
     *means("Primitive.Pad", takes("input paddings"), lambda a: _padded(a.input, a.paddings)),
+    *means(
+        "Primitive.MirrorPad",
+        takes("input paddings mode"),
+        _mirror,
+        applies=lambda a: a.mode == "REFLECT",
+    ),
+    *means(
+        "Primitive.UpsampleNearest2D",
+        takes("input", output_size=None, scales=None),
+        in_order(functional.interpolate),
+    ),
     *means("MintFunctional.interpolate", _RESAMPLING, _resample),
     # With a factor, or in its other modes, `ops` places its samples differently from PyTorch.
     *means(

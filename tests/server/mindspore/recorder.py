@@ -52,7 +52,7 @@ class Recorder:
         if family != "Primitive":
             return getattr(self.owners[family], name, None)
         ops = self.ms.ops
-        homes = (ops, ops.auto_generate, ops.operations.nn_ops)
+        homes = (ops, ops.auto_generate, ops.operations.nn_ops, ops.operations._inner_ops)
         return next((getattr(home, name) for home in homes if hasattr(home, name)), None)
 
     def signature(self, operator):
@@ -127,7 +127,7 @@ class Recorder:
         ms, seen = self.ms, {}
         tensors = [v for v in leaves(values) if isinstance(v, ms.Tensor)]
         # The outputs after a norm's or a loss's first are only for MindSpore's own use.
-        first_only = call.operator.endswith(("Norm", "WithLogits", "Dropout"))
+        first_only = call.operator.endswith(("Norm", "WithLogits", "NLLLoss", "Dropout"))
 
         def loss(*inputs):
             remaining, random = iter(inputs), np.random.default_rng(0)

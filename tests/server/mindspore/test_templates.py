@@ -92,7 +92,25 @@ def attention(query, key, value, head_num, scalar_value=1.0, attn_mask=None):
     return mixed.transpose(1, 2).flatten(2)
 
 
+def adamw(weight, mean, square, _, gradient, step, lr, beta1, beta2, decay, eps):
+    torch._fused_adamw_(
+        [weight], [gradient], [mean], [square], [], [step[0] + 1], lr=lr, beta1=beta1, beta2=beta2,
+        weight_decay=decay, eps=eps, amsgrad=False, maximize=False,
+    )  # fmt: skip
+    return weight, mean, square
+
+
 STAND_INS = {
+    **{
+        f"Primitive.Conv{count}D{kind}": getattr(functional, f"conv{count}d")
+        for count in (1, 2, 3)
+        for kind in ("Ext", "Padding")
+    },
+    "Primitive.AdamW": adamw,
+    "Primitive.AvgPool2D": functional.avg_pool2d,
+    "Primitive.UpsampleNearest2D": functional.interpolate,
+    "Primitive.L1LossExt": lambda x, target, how: functional.l1_loss(x, target, reduction=how),
+    "Primitive.FuncDropoutExt": lambda x, p, *_: functional.dropout(x, p),
     "Functional.swiglu": swiglu,
     "Primitive.Swiglu": swiglu,
     "Functional.rms_norm": rms_norm,
@@ -119,8 +137,13 @@ STAND_INS = {
 
 def test_honest_calls_pass(honest):
     """The CPU's `exp` is good to only about 3e-6, so some are rightly reported, but only just."""
-    imprecise = []
+    imprecise, gradients = [], set()
     for call in honest:
+        if call.site.backward:  # One of a meaning's names stands for all, to save time.
+            args = CASES[int(call.site.api.rpartition(".")[2])].args
+            if (key := (id(bind(call, registry()[call.operator])[0]), id(args))) in gradients:
+                continue
+            gradients.add(key)
         for row in rows_of(call):
             if row.status.value != "pass" and row.message != NO_GRADIENT:
                 assert row.metrics and row.metrics.max_error < 5e-4, (call.site, row.message)
