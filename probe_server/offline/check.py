@@ -114,7 +114,8 @@ class _Check:
         without touching this call.
         """
         runs, failures = [], []
-        for autocast in (None, *self._narrow_dtypes()):
+        ways = [None, *self._narrow_dtypes()]
+        for autocast in reversed(ways) if self._was_lowered() else ways:
             for function in self._readings:
                 if function.run is None:
                     continue
@@ -128,6 +129,13 @@ class _Check:
         if failures:
             self._failure = _DeviceFailure(failures[0], self._device)
         return runs[0] if runs else None
+
+    def _was_lowered(self) -> bool:
+        """A device may take mixed dtypes without autocast too, and then rounds no input."""
+        entry, stated = self._entry, arguments.context(self._entry).get("autocast")
+        results = {t.plain_dtype for t in tensors_in(entry.output)}
+        given = {t.plain_dtype for t in tensors_in([entry.args, entry.kwargs]) if t.shape}
+        return list(results) == [stated] and "float32" in given
 
     def _start(self, function: Function, autocast: torch.dtype | None) -> Run:
         outputs = tensors_in(self._entry.output)

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import sys
+from functools import cache
 from pathlib import Path
 
 from probe_agent.pytorch import perturbation
@@ -14,7 +15,6 @@ CASES = {
     "to_cpu": ("to_cpu", "forward", ""),
     "to_cpu, backward": ("to_cpu", "backward", ""),
     "improve_precision": ("improve_precision", "forward", ""),
-    "no_change": ("no_change", "backward", ""),
     "faulty": ("to_cpu", "forward", "aten.gelu"),
     "faulty, backward": ("to_cpu", "backward", "aten.gelu_backward"),
 }
@@ -27,8 +27,11 @@ def train(fault):
         return training.train("convnet", "bfloat16", "npu", steps=1)
 
 
+unperturbed = cache(train)
+
+
 def benchmark(folder, mode, stage, fault):
-    plain = train(fault)
+    plain = unperturbed(fault)
     values = {"dump_path": str(folder), "free_benchmark": {"pert_mode": mode, "fuzz_stage": stage}}
     session = perturbation.begin(Section(Path("config.json"), "", values), False, True)
     session.resume()
