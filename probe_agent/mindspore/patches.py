@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -29,6 +30,9 @@ class Patch:
         if found is not self._found:
             # MindSpore's compiler follows `__wrapped__`, so the job may keep a wrapper and jit it.
             self._wrapper = functools.wraps(found)(self._wrap(found))
+            if isinstance(self._owner, ModuleType):  # So that it pickles, as the public name.
+                self._wrapper.__module__ = self._owner.__name__
+                self._wrapper.__qualname__ = self._name
         self._own, self._found = own, found
         setattr(self._owner, self._name, self._wrapper)
 

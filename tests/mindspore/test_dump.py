@@ -85,7 +85,7 @@ def test_values_of_every_kind(worker, dump):
     config = dump.config("tensor", {"summary_mode": "md5"}, risk_level="ALL")
     assert worker("dumping.values", config) == worker("dumping.values", None) is not None
     entries = dump.entries()
-    (half,) = entries["Tensor.__mul__.0.forward"]["output"]
+    (half,) = entries["Tensor.astype.0.forward"]["output"]
     assert (half["dtype"], dump.array(half).tolist()) == ("BFloat16", [3, -4])
     assert half["md5"] == f"{zlib.crc32(bytes([0x40, 0x40, 0x80, 0xC0])):08x}"
     odd = entries["Mint.abs.0.forward"]["input_args"][0]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import pickle
 import sys
 import threading
 from contextlib import contextmanager
@@ -83,13 +84,14 @@ def values(config):
     early, add = mint.tanh, mint.add  # As after `from mindspore.mint import tanh, add`.
     x = ms.Tensor([[1.0, 2.0], [3.0, 4.0]])
     with dumping(config):
-        ms.Tensor([1.5, -2.0], ms.bfloat16) * 2
+        ms.Tensor([3.0, -4.0]).astype(ms.bfloat16)
         mint.abs(ms.Tensor([1.0, float("nan"), float("-inf")]))
         mint.neg(x.T)
         ops.zeros((0, 2), ms.float16)
         x[ms.Tensor([1]), ...] = 0.0
         _ = x > 1
         early(x), add(x, x)
+        assert pickle.loads(pickle.dumps(ops.relu)) is ops.relu
         thread = threading.Thread(target=lambda: mint.cos(x))
         thread.start()
         thread.join()
