@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "OMPI_MCA_ess_base_jobid")
+_RENDEZVOUS_VARIABLES = (("MASTER_ADDR", "MASTER_PORT"), ("MS_SCHED_HOST", "MS_SCHED_PORT"))
 
 
 class Rank(NamedTuple):
@@ -49,8 +50,9 @@ def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.envir
             return Job(environment[variable], shared=True)
     if (run := environment.get("TORCHELASTIC_RUN_ID", "none")) not in ("", "none"):
         return Job(run, shared=True)
-    if environment.get("MASTER_ADDR") and environment.get("MASTER_PORT"):
-        return Job(f"{environment['MASTER_ADDR']}-{environment['MASTER_PORT']}", shared=True)
+    for host, port in _RENDEZVOUS_VARIABLES:
+        if environment.get(host) and environment.get(port):
+            return Job(f"{environment[host]}-{environment[port]}", shared=True)
     return Job(made_up, shared=False)
 
 

@@ -2,8 +2,9 @@
 
 import numbers
 import re
+import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,18 +12,21 @@ from typing import Any
 import mindspore
 import numpy
 
+from probe_agent import waits
 from probe_agent.checker import Checker
-from probe_agent.interruptions import on_the_jobs_behalf
+from probe_agent.lifecycle import Lifecycle
 from probe_agent.mindspore import cells, gradients, runtime, values
-from probe_agent.mindspore.hooks import ApiCall, Leave
-from probe_agent.mindspore.observer import TaskObserver
+from probe_agent.mindspore.hooks import ApiCall, Leave, switchboard
+from probe_agent.mindspore.observer import Result, TaskObserver
 from probe_agent.mindspore.values import Unreadable
 from probe_agent.online import Online
 from probe_agent.settings import Settings
+from probe_agent.waits import working_time
 from probe_proto.call import MINDSPORE, Call, Fate, Site, Symbol, Tensor, Value, leaves, map_leaves
 
 # Forward's inputs wait in the job's memory for backward.
 _MOST_HELD_BYTES = 2 << 30
+_CALLS_PER_TICK = 32
 _SMALL_INTEGER = 16
 # Their backward is replayed from what forward returned: a mask, or the softmax's sums.
 _NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
@@ -31,15 +35,44 @@ _NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
 class Capture(Online, TaskObserver[Checker]):
     def __init__(self, settings: Settings, launched: bool = False, manual: bool = False) -> None:
         checker = Checker(settings, f"{MINDSPORE} {mindspore.__version__}", runtime.find_rank)
-        self._held = 0
+        self._held = self._calls = 0
+        self._filters = bool(settings.scope or settings.names)
         super().__init__(checker, launched, manual)
+
+    def enter_api(self, call: ApiCall) -> Leave | None:
+        self._calls += 1
+        if self._calls % _CALLS_PER_TICK == 0:
+            self._between_calls()
+        return super().enter_api(call)
+
+    def _between_calls(self) -> None:
+        """Within a backward pass, a call could be left with only some of its gradients."""
+        if not self._passes:
+            self._tick()
+
+    def _contain(self, action: Callable[[], Result]) -> Result | None:
+        began = working_time()
+        result = super()._contain(action)
+        self._task.spend(working_time() - began)
+        return result
+
+    def _update_hooks(self) -> None:
+        began, installed = working_time(), self._hooks.installed
+        super()._update_hooks()
+        if Lifecycle.current is self and switchboard.thread == threading.get_ident():
+            resting = self._task.resting and not self._paused
+            switchboard.bell = self._between_calls if resting else None
+            switchboard.refresh()
+        if installed != self._hooks.installed:
+            self._task.spend(working_time() - began)
 
     def _begin_api(self, call: ApiCall) -> Leave | None:
         api = self._numbered(call.label)
-        site = Site(self._task.step, api, False, self._cells.module, cells.source())
-        if not self._task.decide(site, self._cells.names, partial(_signature, call)):
+        site = Site(self._task.step, api, False, self._cells.module)
+        around = self._cells.names if self._filters else ()
+        if not self._task.decide(site, around, partial(_signature, call), call.api.name):
             return None
-        record = Call(call.api.name, site, framework=MINDSPORE)
+        record = Call(call.api.name, replace(site, source=cells.source()), framework=MINDSPORE)
         try:
             if call.api.kind.collective:
                 raise Unreadable("a collective cannot be replayed from one rank's data")
@@ -181,5 +214,5 @@ def _signature(call: ApiCall) -> Hashable:
             elif isinstance(value, int):  # As text, because -1 and -2 have the same hash.
                 parts.append(str(value) if abs(value) <= _SMALL_INTEGER else "large")
 
-    on_the_jobs_behalf(collect)  # Asking for a shape waits for the operator that makes it.
+    waits.wait(collect)  # Asking for a shape waits for the operator that makes it.
     return tuple(parts)

@@ -6,7 +6,7 @@ another order, and the job's weights would differ in their last bits.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -161,6 +161,7 @@ class _Watch:
         self._waiting = nodes
         self._last_pass: int | None = None
         self._open = False
+        self._whole = True  # Some of the parts of a gradient would look like a wrong one.
         self._incoming: list[Tensor | None] = [None] * outputs
         self._outgoing: list[list[Tensor]] = [[] for _ in shapes]
 
@@ -178,12 +179,13 @@ class _Watch:
         elif self._last_pass != self._passes.number:
             self._receiver.repeat()
         self._last_pass = self._passes.number
-        for position, copy in _copies(entries if self._open else (), gradients):
-            self._incoming[position] = copy
+        for slot, position in entries if self._open else ():
+            self._incoming[position] = self._copy(gradients[slot])
 
     def _leave(self, exits: Sequence[tuple[int, int]], gradients: Any) -> None:
-        for position, copy in _copies(exits, gradients):
-            if copy.shape == self._shapes[position]:
+        for index, position in exits:
+            if index < len(gradients) and (copy := self._copy(gradients[index])) is not None:
+                self._whole &= copy.shape == self._shapes[position]
                 self._outgoing[position].append(copy)
         self._waiting -= 1
         if not self._waiting:
@@ -191,16 +193,16 @@ class _Watch:
 
     def _finish(self) -> None:
         if self._open:
-            incoming, outgoing = self._incoming, self._outgoing
+            incoming = self._incoming
+            outgoing = [parts if self._whole else [] for parts in self._outgoing]
             self._open, self._incoming, self._outgoing = False, [], []
             self._receiver.end(incoming, outgoing)
 
-
-def _copies(places: Sequence[tuple[int, int]], gradients: Any) -> list[tuple[int, Tensor]]:
-    found = []
-    for index, position in places:
-        if index < len(gradients) and values.is_tensor(gradients[index]):
+    def _copy(self, gradient: Any) -> Tensor | None:
+        if values.is_tensor(gradient):
             runtime.wait()
-            with suppress(values.Unreadable):
-                found.append((position, values.read(gradients[index])))
-    return found
+            try:
+                return values.read(gradient)
+            except values.Unreadable:
+                self._whole = False
+        return None

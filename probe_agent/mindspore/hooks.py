@@ -44,9 +44,6 @@ class ApiCall(NamedTuple):
 
 
 class Observer(Protocol):
-    def wake(self) -> None:
-        """A Cell, a jitted function or a gradient function is about to run."""
-
     def enter_api(self, call: ApiCall) -> Leave | None: ...
     def enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> Leave | None: ...
     def enter_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None:
@@ -70,6 +67,8 @@ class Switchboard:
     def __init__(self) -> None:
         self.observer: Observer | None = None
         self.steps: StepSigns | None = None
+        # It rings before a Cell, a jitted function or a gradient function.
+        self.bell: Callable[[], None] | None = None
         self.thread = get_ident()
         self.inside = False  # Of a call that is seen as a whole.
         self._compiling = 0
@@ -84,18 +83,19 @@ class Switchboard:
         return not self.inside and get_ident() == self.thread and not self._compiling
 
     def wake(self) -> None:
-        if self.observer is not None:
-            self.observer.wake()
+        if self.bell is not None:
+            self.bell()
 
     def refresh(self, renew: bool = False) -> None:
-        """Install the wrappers that `observer` and `steps` need, and no others."""
+        """Install the wrappers that `observer`, `steps` and `bell` need, and no others."""
         observed = self.observer is not None and not self._compiling
         counted = self.steps is not None and not self._compiling
         awaited = counted and self.steps is not None and self.steps.awaits_forward
-        self._compilers.set(self.observer is not None or self.steps is not None)
+        rung = self.bell is not None and not self._compiling
+        self._compilers.set(any((self.observer, self.steps, self.bell)))
         self._apis.set(observed, renew)
-        self._cells.set(observed or awaited)
-        self._runs.set(observed or counted)
+        self._cells.set(observed or awaited or rung)
+        self._runs.set(observed or counted or rung)
         self._updates.set(counted)
 
     def set_compiling(self, compiling: bool) -> None:

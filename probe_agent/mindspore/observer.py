@@ -28,7 +28,7 @@ class _Wrappers:
         if installed or self.installed:
             self.installed = installed
             switchboard.observer = self._observer if installed else None
-            switchboard.refresh(renew=True)
+            switchboard.refresh()
 
 
 class TaskObserver(Lifecycle[AnyTask]):
@@ -42,7 +42,8 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._joined = False
         self.make_room()
         Lifecycle.current = self
-        switchboard.observer, switchboard.thread = None, threading.get_ident()
+        switchboard.observer = switchboard.bell = None
+        switchboard.thread = threading.get_ident()
         switchboard.refresh()
         super().__init__(task, _Wrappers(self), launched, manual)
 
@@ -57,9 +58,6 @@ class TaskObserver(Lifecycle[AnyTask]):
             self._cells.use(model)
 
     # What the wrappers report.
-
-    def wake(self) -> None:
-        """It is awake."""
 
     def enter_api(self, call: ApiCall) -> Leave | None:
         return self._contained(self._contain(partial(self._sort, call)))
@@ -135,8 +133,11 @@ class TaskObserver(Lifecycle[AnyTask]):
         """Work on the job's tensors, unseen by the wrappers, if calls are wanted."""
         try:
             if self.active and self._task.wanted:
-                with switchboard.unseen():
+                inside, switchboard.inside = switchboard.inside, True
+                try:
                     return action()
+                finally:
+                    switchboard.inside = inside
         except Exception as error:
             self.fail(error)
             with self._guard():
@@ -164,6 +165,11 @@ class TaskObserver(Lifecycle[AnyTask]):
 
     def _find_rank(self) -> Rank:
         return runtime.find_rank()
+
+    def _begin_step(self, step: int) -> None:
+        super()._begin_step(step)
+        if self._task.wanted:
+            switchboard.refresh(renew=True)
 
     def _end_step(self) -> None:
         self._step_hooks.end()

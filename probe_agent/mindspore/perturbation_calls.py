@@ -85,14 +85,14 @@ class Forward:
             fixed = map_leaves(
                 lambda old: _cast(next(better), old.dtype) if values.is_tensor(old) else old, result
             )
-            runtime.executor.sync()
+            runtime.wait_for_our_own()
         return fixed
 
     def run(self, inputs: Sequence[Copy], way: str = "same") -> list[Copy]:
         with attempt(f"it cannot run {_WAYS[way]}"), runtime.graphs._no_grad():
             given = self.uploaded(inputs, way, as_parameters=True)
             outputs = self.outputs(self.call_with(given, way), given)
-            runtime.executor.sync()
+            runtime.wait_for_our_own()
         return copies_of(outputs)
 
     def uploaded(self, inputs: Sequence[Copy], way: str, as_parameters: bool) -> list[Any]:
@@ -144,7 +144,7 @@ class Backward:
             differentiate = mindspore.ops.GradOperation(get_all=True, sens_param=True)
             try:
                 gradients = differentiate(outputs)(*(plain[at] for at in self._slots), arriving)
-                runtime.executor.sync()
+                runtime.wait_for_our_own()
             except BaseException:
                 runtime.forget_graph()
                 raise

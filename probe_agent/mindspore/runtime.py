@@ -3,13 +3,14 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import mindspore
 from mindspore.communication import management
 
-from probe_agent import identity
-from probe_agent.interruptions import on_the_jobs_behalf
+from probe_agent import identity, waits
 
 
 def _module(name: str, older_name: str) -> Any:
@@ -27,7 +28,20 @@ tracer = graphs.jit_context
 
 def wait() -> None:
     """Operators run in the background. One that fails does so here, and the error is the job's."""
-    on_the_jobs_behalf(executor.sync)
+    waits.wait(_waiting())
+
+
+def wait_for_our_own() -> None:
+    """After `wait`, only an operator that the agent ran can fail here."""
+    _waiting()()
+
+
+@cache
+def _waiting() -> Callable[[], object]:
+    """Other streams are left alone: a collective on one may wait for what the job does next."""
+    if device_target() == "CPU":
+        return lambda: executor.sync()
+    return lambda: mindspore.runtime.current_stream().synchronize()
 
 
 def records_gradients() -> bool:

@@ -24,11 +24,12 @@ class Standby:
         self._begin = begin
         self._process = os.getpid()
         switchboard.observer, switchboard.thread = self, threading.get_ident()
+        switchboard.bell = self.wake
         switchboard.refresh()
 
     def cancel(self) -> None:
         if switchboard.observer is self:
-            switchboard.observer = None
+            switchboard.observer = switchboard.bell = None
             switchboard.refresh()
 
     def wake(self) -> None:

@@ -16,7 +16,6 @@ from probe_agent.lifecycle import Lifecycle
 from probe_agent.online import Online
 from probe_agent.pytorch import process
 from probe_agent.pytorch.api_names import api_name
-from probe_agent.pytorch.devices import working_time
 from probe_agent.pytorch.doorbell import Doorbell
 from probe_agent.pytorch.kernels import Kernels
 from probe_agent.pytorch.labels import Labels
@@ -25,6 +24,7 @@ from probe_agent.pytorch.modes import Modes
 from probe_agent.pytorch.operators import Operator
 from probe_agent.pytorch.whole_calls import WholeCalls
 from probe_agent.settings import Settings
+from probe_agent.waits import working_time
 from probe_proto.call import Fate
 
 # PyTorch's way into a mode and out again cannot be timed from inside. It is Python too, so it keeps

@@ -1,26 +1,12 @@
 """What the job's devices are, and how to wait for them."""
 
-import threading
-import time
 from collections.abc import Iterable
 
 import torch
 
-from probe_agent.interruptions import on_the_jobs_behalf
+from probe_agent import waits
 
 _SYNC_IS_AN_ERROR = 2
-
-
-class _Waits(threading.local):
-    seconds = 0.0
-
-
-_waits = _Waits()
-
-
-def working_time() -> float:
-    """A clock that stands still in `wait_for`, when the device is doing the job's own work."""
-    return time.perf_counter() - _waits.seconds
 
 
 def has_accelerator() -> bool:
@@ -55,9 +41,7 @@ def wait_for(places: Iterable[torch.device]) -> None:
         if (kind := place.type) == "cpu":
             continue
         if current_stream := getattr(getattr(torch, kind, None), "current_stream", None):
-            began = time.perf_counter()
-            on_the_jobs_behalf(current_stream(place).synchronize)
-            _waits.seconds += time.perf_counter() - began
+            waits.wait(current_stream(place).synchronize)
 
 
 def on_side_stream(device_type: str) -> bool:

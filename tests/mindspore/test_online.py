@@ -50,6 +50,12 @@ def test_a_wrong_gradient_is_found_and_the_rest_is_counted(worker, shared_server
     assert (counts["not_sampled"], counts["not_computing"]) == (1, 1)
 
 
+def test_the_wrappers_follow_a_change_of_coverage(worker, shared_server, options):
+    assert worker("checking.adjusted", options) == [[False, True, False], []]
+    operators = [row["Operator"] for row in shared_server.job(options["job_id"]).details()]
+    assert operators == ["Mint.neg", "Primitive.Tanh", "Mint.square"]
+
+
 def test_msprobes_config_asks_for_the_online_check(worker, plain, shared_server, dump, options):
     host, _, port = options["server"].rpartition(":")
     section = {"online_run_ut": True, "host": host, "port": port, "tls_path": options["tls_path"]}

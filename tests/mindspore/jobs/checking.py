@@ -136,3 +136,16 @@ def with_cann(path, library):
 def trained_in(variables, path):
     with mock.patch.dict(os.environ, variables):
         return dumping.trained(path, "Vision")
+
+
+def adjusted(options):
+    """All in one step, since there is no optimizer."""
+    layer, x, wrapped = nn.Tanh(), ms.Tensor([0.0]), []
+    before = dumping.attributes()
+    with probe_agent.Agent(**options) as agent:
+        for name, coverage in ("neg", "off"), ("abs", "sample"), ("square", "off"):
+            getattr(mint, name)(x)
+            agent.adjust(coverage=coverage)
+            layer(x)
+            wrapped.append(len(dumping.changed_since(before)) > 1000)
+    return wrapped, dumping.changed_since(before)
