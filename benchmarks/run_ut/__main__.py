@@ -1,6 +1,6 @@
 """Checks dumps with `probe run-ut`, and prints each one's counts and CPU time.
 
-python -m benchmarks.run_ut [--msprobe FOLDER] DUMP...
+python -m benchmarks.run_ut [--msprobe FOLDER] [--first N] DUMP...
 
 With `--msprobe`, the release that is installed in FOLDER checks each dump too, and then its
 `api_precision_compare` is given our details file as both of its inputs.
@@ -55,15 +55,29 @@ def race(release, dump, ours, folder):
     return seconds
 
 
+def first_apis(dump, count, folder):
+    """Return a copy of a statistics dump with its first APIs, and their backward entries."""
+    content = json.loads(dump.read_text())
+    calls = {name: name.rpartition(".")[0] for name in content["data"]}
+    kept = set(list(dict.fromkeys(calls.values()))[:count])
+    content["data"] = {name: e for name, e in content["data"].items() if calls[name] in kept}
+    (copy := folder / dump.name).write_text(json.dumps(content))
+    copy.chmod(0o640)
+    return copy
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--msprobe", metavar="FOLDER")
+    parser.add_argument("--first", type=int, metavar="N", help="only the first N APIs")
     parser.add_argument("dumps", nargs="+", type=Path)
     flags = parser.parse_args()
     for given in flags.dumps:
         dump = read_dump(given).path
         with tempfile.TemporaryDirectory() as scratch:
             ours = Path(scratch, "ours")
+            if flags.first:
+                dump = first_apis(dump, flags.first, Path(scratch))
             seconds = timed("probe_server.commands.probe", "run-ut", "-api_info", dump, "-o", ours)
             summary = json.loads((ours / "summary.json").read_text())
             counts = {key: count for key, count in summary["counts"].items() if count}
