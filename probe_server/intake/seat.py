@@ -16,6 +16,7 @@ from probe_server.verdict.outcome import Row
 _MOST_LOAD = 10 << 20
 _LOAD_OF_A_CALL = 384 << 10  # A replay's fixed cost is about that of so many bytes.
 _ALIGNMENT = 64
+_SILENT_SECONDS = 4.0  # Until then, the CPU time that a worker used may be an earlier call's.
 
 
 @dataclass(eq=False)
@@ -82,7 +83,8 @@ class Seat:
         if mark is not Mark.COMPUTING:
             self.progressed = time.monotonic()
         if mark in (Mark.PROGRESS, Mark.COMPUTING):
-            if task := self.current:
+            telling = mark is Mark.PROGRESS or time.monotonic() - self.began > _SILENT_SECONDS
+            if telling and (task := self.current):
                 task.on_progress()
             return None
         order = self._orders.popleft()

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probe_proto.stream import Record
+from probe_server.intake import seat as seats
 from probe_server.intake.limits import Limits
 from probe_server.intake.orders import HEAD, Mark
 from probe_server.intake.pool import Pool
@@ -89,6 +90,19 @@ def test_a_payload_stays_whole_until_its_call_is_answered(steps):
     tray, written, given_out = mmap.mmap(-1, 1000), bytearray(), deque()
     seat = Seat(SimpleNamespace(tray=tray, write=write))
     asyncio.run(scenario())
+
+
+def test_cpu_time_counts_as_progress_only_for_a_long_call(monkeypatch):
+    async def scenario():
+        seat.give(Task(0, 0, Record(b"", b"", 0, 0), b"", lambda: heard.append(now), None))
+
+    now, heard = 0, []
+    monkeypatch.setattr(seats, "time", SimpleNamespace(monotonic=lambda: now))
+    seat = Seat(SimpleNamespace(tray=None, write=lambda parts: asyncio.sleep(0)))
+    asyncio.run(scenario())
+    for now in 1, 9:  # noqa: B007
+        seat.hear(Mark.COMPUTING)
+    assert (heard, seat.progressed) == ([9], 0)  # A loop that never ends uses CPU time too.
 
 
 def test_jobs_take_turns_and_so_do_their_ranks():
