@@ -14,6 +14,7 @@ import numpy
 
 from probe_agent import waits
 from probe_agent.checker import Checker
+from probe_agent.dump.kinds import Risk
 from probe_agent.lifecycle import Lifecycle
 from probe_agent.mindspore import cells, gradients, runtime, values
 from probe_agent.mindspore.hooks import ApiCall, Leave, switchboard
@@ -79,7 +80,8 @@ class Capture(Online, TaskObserver[Checker]):
             runtime.wait()
             copies = _Copies()
             kwargs = {key: copies.of(value) for key, value in call.keywords.items()}
-            taken = replace(record, args=copies.of(tuple(call.args)), kwargs=kwargs)
+            args = copies.of(tuple(call.args))
+            taken = replace(record, args=args, kwargs=kwargs, precision=_precision(call))
         except Unreadable as reason:
             return partial(self._send_unread, record, str(reason))
         inputs = values.tensors_in([*call.args, *call.keywords.values()])
@@ -194,6 +196,12 @@ class _Copies:
             if all(bound is None or isinstance(bound, numbers.Integral) for bound in bounds):
                 return Symbol("slice", ":".join("" if b is None else str(int(b)) for b in bounds))
         raise Unreadable(f"a value of type {type(value).__name__} cannot be sent")
+
+
+def _precision(call: ApiCall) -> dict[str, str]:
+    """`amp` may lower a product inside a function, such as `addmm`, whose dtypes do not show it."""
+    hidden = call.primitive is None and call.api.kind.risk is Risk.CORE
+    return {"autocast": runtime.amp_dtype()} if hidden and runtime.has_amp_strategy() else {}
 
 
 def _unread(call: Call, reason: str) -> Call:

@@ -47,6 +47,7 @@ _NOT_COMPUTING = re.compile(
     r"|item|tolist|(as)?numpy|value|data(ptr|sync)|getbytes|todlpack|initdata|assignvalue\w*"
     r"|stopgradient|depend|identity|load|updatestate|\w*hooks?|insertgradientof|requiresgrad|set"
     r"|flushfromcache|waitpipeline|offload\w*|pinmemory|delete|generator|print|\w*summary|assert"
+    r"|partial"
 )
 _FILLS = r"(inplace)?(copy|fill(scalar|tensor)?|zero|uniform|normal|random|exponential)"
 _REARRANGES = re.compile(
@@ -122,6 +123,13 @@ def primitive_classes() -> Iterator[type]:
                 yield cls
 
 
+def primitive_of(instance: Any) -> Api:
+    """Some have no class of their own, as `Primitive("typeof")`."""
+    if instance.__class__ is mindspore.ops.Primitive:
+        return _api(f"{PRIMITIVE}.{instance.name}", False)
+    return primitive(instance.__class__)
+
+
 @cache
 def primitive(cls: type) -> Api:
     """The job's own class may have a built-in's name, and must not be judged by its template."""
@@ -160,6 +168,7 @@ def _is_collective(member: Any) -> bool:
     return bool(communicates or _COLLECTIVE.fullmatch(plain_name(member.__name__)))
 
 
+@cache
 def _api(name: str, collective: bool) -> Api:
     plain = plain_name(name)
     if collective or _CORE.fullmatch(plain):

@@ -144,7 +144,7 @@ def _seeing_primitive(original: Function) -> Function:
     def call(primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (observer := switchboard.observer) is None or not switchboard.sees:
             return original(primitive, *args, **kwargs)
-        api, bound = catalog.primitive(primitive.__class__), partial(original, primitive)
+        api, bound = catalog.primitive_of(primitive), partial(original, primitive)
         return _observed(observer, ApiCall(api, bound, args, kwargs, primitive))
 
     return call

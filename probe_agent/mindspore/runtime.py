@@ -52,6 +52,10 @@ def has_amp_strategy() -> bool:
     return mindspore._c_expression.amp.get_curr_amp_strategy() is not None
 
 
+def amp_dtype() -> str:
+    return str(mindspore._c_expression.amp.get_curr_amp_strategy().get_amp_dtype()).lower()
+
+
 def forget_graph() -> None:
     """A gradient function that raised leaves its graph behind, and the next would build on it."""
     executor.clear_res()

@@ -21,24 +21,24 @@ _HALVES = ("bfloat16", "float16")
 def replay(call: Call, meaning: Meaning, given: Arguments) -> Replay:
     """An output's dtype is not judged: it follows MindSpore's own promotion, and its `amp`."""
     direction = _backward if call.site.backward else _forward
-    if any(tensor.device.startswith("npu") for tensor in call.inputs):  # MindSpore's default.
-        call = replace(call, precision={"conv_fp32": "hf32", **call.precision})
-    return replace(direction(_under_amp(call, given), meaning, given), dtypes="unknown")
+    on_npu = any(tensor.device.startswith("npu") for tensor in call.inputs)
+    flags = {"conv_fp32": "hf32"} if on_npu else {}  # MindSpore's default.
+    if half := _cast_inside(call, given):
+        flags["autocast"] = half
+    found = direction(replace(call, precision={**flags, **call.precision}), meaning, given)
+    working = getattr(torch, half) if half else found.working_dtype
+    return replace(found, dtypes="unknown", working_dtype=working)
 
 
-def _under_amp(call: Call, given: Arguments) -> Call:
-    """`amp` and `to_float` cast inside a call. Its result's dtype shows that."""
+def _cast_inside(call: Call, given: Arguments) -> str:
+    """`amp` and `to_float` cast inside a call. Return the 16-bit dtype, if its result shows one."""
     shown = leaves(call.incoming if call.site.backward else call.result)
     result = next((tensor.dtype for tensor in shown if isinstance(tensor, Tensor)), "")
     inputs = {tensor.dtype for tensor in call.inputs if tensor.shape}
-    if result in _HALVES:
-        half = result if "float32" in inputs else None
-    else:
-        raised = result == "float32" and result not in inputs
-        half = next((dtype for dtype in _HALVES if raised and dtype in inputs), None)
-    if half is None or given.get("dtype") is not None:
-        return call
-    return replace(call, precision={"autocast": half, **call.precision})
+    if given.get("dtype") is not None or (result == "float32") == ("float32" in inputs):
+        return ""
+    narrow = inputs if result == "float32" else {result}
+    return next((dtype for dtype in _HALVES if dtype in narrow), "")
 
 
 def _forward(call: Call, meaning: Meaning, given: Arguments) -> Replay:

@@ -51,7 +51,7 @@ def calls(operator, kernel, /, *args, **kwargs):
     after = enumerate(map(wire, tensors))
     writes = {at: tensor for at, tensor in after if tensor.data != call.inputs[at].data}
     found = [replace(call, result=map_leaves(wire, result), writes=writes)]
-    if writes or "batch_norm" in operator:
+    if writes or result is None or "batch_norm" in operator:
         return found
 
     def fresh(value):

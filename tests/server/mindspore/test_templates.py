@@ -317,6 +317,28 @@ def test_amp_may_round_the_inputs():
     assert [status_of(call) for call in calls] == ["pass", "pass"]
 
 
+def test_amp_may_raise_a_call_halfway():
+    def raised(x, dim):
+        peak = x.amax(dim, True)
+        return (x - peak).float().exp().sum(dim).log() + peak.squeeze(dim)
+
+    assert status_of(only("Tensor.logsumexp", raised, torch.randn(40, 20).half(), -1)) == "pass"
+
+
+def test_an_npu_s_convolution_may_use_hf32():
+    def shortened(x, weight):
+        return functional.conv2d(x.half().float(), weight.half().float())
+
+    call = only("MintFunctional.conv2d", shortened, *torch.randn(2, 4, 4, 6, 6))
+    on_npu = replace(call, args=tuple(replace(tensor, device="npu:0") for tensor in call.args))
+    assert (status_of(call), status_of(on_npu)) == ("error", "pass")
+
+
+def test_an_assignment_that_changes_nothing_passes():
+    call = only("Tensor.__setitem__", torch.Tensor.__setitem__, torch.zeros(3, 4), 1, 0)
+    assert (call.writes, status_of(call)) == ({}, "pass")
+
+
 @pytest.mark.parametrize(
     ("kernel", "status"),
     [
