@@ -13,6 +13,7 @@ from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import devices, statistics, tensor_files
 from probe_proto.torch_values import PLAIN_TYPES, to_symbol
 
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _text = cache(str)
 
 
@@ -87,7 +88,7 @@ def _outline(tensor: torch.Tensor, unread: str) -> Element:
 
 
 def _is_lazy(tensor: torch.Tensor) -> bool:
-    return issubclass(type(tensor), torch.nn.parameter.UninitializedTensorMixin)
+    return issubclass(type(tensor), _LAZY)
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -87,7 +87,7 @@ class Walk:
             target, bench = (Side(name, "input", None) if name else None for name in (left, right))
             return [Row(target, bench, finding=Finding.DAMAGED, message=str(problem))]
         name = parse_name(text) or Name("", text, 0, "forward")
-        apart = []
+        apart: list[Row] = []
         if self._mixed and name.direction == "backward" and left and right:
             found, apart = _shared_with_msprobe(name, found)
         for row in found:
