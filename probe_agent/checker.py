@@ -44,7 +44,7 @@ class Checker:
         if self._finished or not self._chosen or step not in self._settings.steps:
             return False
         if self._foreseen[0] != step:
-            self._foreseen = step, self._selection.allows(step, self._in_flight)
+            self._foreseen = step, self._selection.allows(step, self._in_flight, self._lag)
         return self._foreseen[1]
 
     @property
@@ -68,6 +68,10 @@ class Checker:
     @property
     def _in_flight(self) -> int:
         return self._outbox.ring.in_flight if self._outbox else 0
+
+    @property
+    def _lag(self) -> float:
+        return self._outbox.lag if self._outbox else 0.0
 
     def join(self) -> None:
         """Note that the process computes, which makes it a rank."""
@@ -150,7 +154,7 @@ class Checker:
         self._take_orders(within_step=True)
         if self.wanted and self._selection.overrun:
             self._look_away(whole_step=self.step > 0)
-        elif self.resting and self._selection.allows_part(self._in_flight):
+        elif self.resting and self._selection.allows_part(self._in_flight, self._lag):
             self._begin_visit(whole_step=False)
         self._publish()
         return self.wanted != before
@@ -230,6 +234,8 @@ class Checker:
         if self.wanted:
             self.wanted = False
             self._selection.sampler.end_visit(whole_step)
+            if self._outbox is not None:
+                self._outbox.mark()
 
     def _take_orders(self, within_step: bool) -> None:
         """`probe-agent adjust` leaves them in the ring."""

@@ -35,6 +35,7 @@ class Outbox:
         self._rank = rank
         self._lock = threading.RLock()  # Backward may run on several threads.
         self._queue: deque[tuple[list[Buffer], ring.Flag]] = deque()
+        self._marks: deque[tuple[int, float]] = deque(maxlen=1000)
         self._writing = self._killed = False
         self._beat, self._beat_at = 0, 0.0
         start = identity.new_id()
@@ -80,6 +81,18 @@ class Outbox:
         record = stream.frame(*codec.encode(call))
         self._put(record, ring.Flag.CALL)
         return sum(map(len, record))
+
+    @property
+    def lag(self) -> float:
+        """For how many seconds the server has owed an answer to what came before a `mark`."""
+        acknowledged = self.ring.written - self.ring.in_flight
+        while self._marks and self._marks[0][0] <= acknowledged:
+            self._marks.popleft()
+        return time.monotonic() - self._marks[0][1] if self._marks else 0.0
+
+    def mark(self) -> None:
+        if not self.lag or time.monotonic() - self._marks[-1][1] > 1:
+            self._marks.append((self.ring.written, time.monotonic()))
 
     def end_step(self, step: int) -> None:
         self._put(stream.step_end(step, self.ring.tally()), ring.Flag(0))

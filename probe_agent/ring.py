@@ -100,6 +100,10 @@ class Writer(_End):
         self._words[_SLOTS[gauge]] = value
 
     @property
+    def written(self) -> int:
+        return self._head
+
+    @property
     def in_flight(self) -> int:
         """The bytes that have no acknowledgement yet."""
         return self._head - self._words[_TAIL] + self._words[_PENDING]

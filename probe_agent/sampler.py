@@ -13,6 +13,8 @@ from probe_proto.call import Fate
 _EARLY_BYTES = 1 << 30
 _NEW_OPERATOR_BYTES = 2 << 30
 _NEW_OPERATOR_PATIENCE_SECONDS = 1.0
+# Small calls can be hours of replay, and hardly any bytes.
+_MOST_LAG_SECONDS = 10.0
 _FIRST_GUESS_SECONDS_PER_BYTE = 1e-9
 
 
@@ -54,8 +56,10 @@ class Sampler:
         self._visit: _Visit | None = None
         self._taking: _Take | None = None
 
-    def server_keeps_up(self, in_flight: int) -> bool:
-        return in_flight < (self._early_bytes if self._budget.early else self._memory // 2)
+    def server_keeps_up(self, in_flight: int, lag: float = 0.0) -> bool:
+        if self._budget.early:
+            return in_flight < self._early_bytes
+        return in_flight < self._memory // 2 and lag < _MOST_LAG_SECONDS
 
     def begin_visit(self, whole_step: bool, in_flight: int, suspects: Collection[str]) -> None:
         budget = self._budget

@@ -60,15 +60,16 @@ class Selection:
         self.budget.forgive()
         self.coverage, self.budget.percent = coverage, coverage.budget
 
-    def allows(self, step: int, in_flight: int) -> bool:
+    def allows(self, step: int, in_flight: int, lag: float) -> bool:
         if self.coverage.calls != "sample":
             return self.coverage.calls == "all"
         named = step in self._named_steps
-        return self.budget.allows(step, named) and self.sampler.server_keeps_up(in_flight)
+        keeps_up = self.sampler.server_keeps_up(in_flight, 0.0 if named else lag)
+        return keeps_up and self.budget.allows(step, named)
 
-    def allows_part(self, in_flight: int) -> bool:
-        sampling = self.coverage.calls == "sample"
-        return sampling and self.budget.allows_part() and self.sampler.server_keeps_up(in_flight)
+    def allows_part(self, in_flight: int, lag: float) -> bool:
+        keeps_up = self.coverage.calls == "sample" and self.sampler.server_keeps_up(in_flight, lag)
+        return keeps_up and self.budget.allows_part()
 
     def begin_step(self) -> None:
         self._scope.begin_step()

@@ -148,6 +148,7 @@ def test_a_server_that_is_behind_gets_no_more_until_it_catches_up():
     job.in_flight = 150 * MIB
     assert max(job.run(300).costs) < 20
     job.in_flight = 0
+    assert job.sampler.server_keeps_up(1, lag=1) and not job.sampler.server_keeps_up(1, lag=60)
     assert max(job.run(100).costs) >= 320
 
 

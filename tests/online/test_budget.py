@@ -54,13 +54,13 @@ def test_a_fault_that_starts_late_is_found(shared_server, tmp_path):
         import sys, time, torch, probe_agent
         library, x = torch.library.Library("aten", "IMPL"), torch.ones(4)
         with probe_agent.Agent(*sys.argv[1:], budget=20) as agent:
-            for step in range(10**5):
+            for step in range(2000):
                 if step == 30:
                     library.impl("exp2", lambda x: x * 3, "CPU")
                 if agent.findings:
                     break
                 x.exp2()
-                time.sleep(0.002)
+                time.sleep(0.002 if step < 30 else 0.1)
                 agent.step()
         print(agent.findings[0]["operator"], agent.findings[0]["first_step"] >= 30)
         """,
