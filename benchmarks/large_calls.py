@@ -17,12 +17,11 @@ import numpy
 import torch
 
 from benchmarks.scorecard.recorder import record
-from probe_proto import codec
+from probe_proto import codec, heap
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
 from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
-from probe_server.intake import heap
 from probe_server.verdict.outcome import Method, worst
 
 aten = torch.ops.aten

@@ -44,6 +44,11 @@ def _table() -> torch.Tensor:
     return ((2 * uniform - 1) * 3**0.5).repeat(2)
 
 
+@cache
+def _factors(unit: float) -> torch.Tensor:
+    return _table() * unit + 1
+
+
 class Noise(TorchDispatchMode):
     """Enter it once for each trial. Trial 0 adds no error, and is the baseline for the others."""
 
@@ -232,7 +237,10 @@ class Noise(TorchDispatchMode):
     def _rounded(self, value: Any, unit: float) -> Any:
         if not self._trial or not formats.holds_fractions(value):
             return value
-        value = value * (self._errors(value.shape, value.is_complex()) * unit).add_(1)
+        if unit == self._step and not value.is_complex():
+            value = value * self._cut(_factors(unit), value.shape)
+        else:
+            value = value * (self._errors(value.shape, value.is_complex()) * unit).add_(1)
         sizes = np.abs(value.numpy(force=True))  # NumPy's comparisons are several times faster.
         floor, small = self._format.floor, sizes < self._format.smallest_normal
         if not (count := np.count_nonzero(small)) or count == np.count_nonzero(sizes == 0):
@@ -250,10 +258,13 @@ class Noise(TorchDispatchMode):
     def _errors(self, shape: Any, is_complex: bool) -> torch.Tensor:
         if is_complex:
             return torch.complex(self._errors(shape, False), self._errors(shape, False))
+        return self._cut(_table(), shape)
+
+    def _cut(self, table: torch.Tensor, shape: Any) -> torch.Tensor:
         start, size = self._random.randrange(_TABLE_SIZE), math.prod(shape)
         if size <= _TABLE_SIZE:
-            return _table()[start : start + size].view(shape)
-        errors = _table()[start : start + _TABLE_SIZE].repeat(-(-size // _TABLE_SIZE))
+            return table[start : start + size].view(shape)
+        errors = table[start : start + _TABLE_SIZE].repeat(-(-size // _TABLE_SIZE))
         return errors[:size].view(shape)
 
 

@@ -20,6 +20,7 @@ class Evidence:
         self, replay: Replay, device: torch.device, on_progress: Callable[[], None]
     ) -> None:
         self.reference = replay.expected(device)
+        self.jumps = replay.rule.jumps
         self._replay = replay
         self._on_progress = on_progress
         self._deviations: dict[bool, Deviations] = {}
@@ -57,7 +58,7 @@ class Evidence:
     def excuses(self, index: int, part: Comparison) -> tuple[torch.Tensor, torch.Tensor]:
         """Mark the elements that differ for an honest reason, and those that overflowed."""
         excused = overflowed = torch.zeros(part.actual.shape, dtype=torch.bool)
-        if self._replay.rule.jumps:
+        if self.jumps:
             excused = self.seconded(index, part, _SAME_SIDE_UNITS)
         odd = ~(part.actual.isfinite() & part.nearest.isfinite()) & ~part.right
         if odd.any():

@@ -50,13 +50,15 @@ def decide(comparison: Comparison, survey: Survey, evidence: Evidence, index: in
     if _may_fail_in_bulk(sample):
         chosen |= sampled.index_fill_(0, _sample(size), True)
     part = comparison.part(indices := torch.from_numpy(np.flatnonzero(chosen.numpy())))
-    excused, overflowed = evidence.excuses(index, part)
-    error = part.error().masked_fill_(excused, 0)
+    error, overflowed = part.error(), None
+    if survey.totals.non_finite or evidence.jumps:
+        excused, overflowed = evidence.excuses(index, part)
+        error.masked_fill_(excused, 0)
     if error.max().isinf():
         cause = "NaN or infinity differs from the reference"
         return part.failure(Status.ERROR, torch.inf, cause, error.isinf() * 2.0)
     decision = _weigh(part, error, formats.taken(sampled, indices), sample, evidence, index)
-    if decision.status is Status.PASS and overflowed.any():
+    if decision.status is Status.PASS and overflowed is not None and overflowed.any():
         cause = "float32 overflows or underflows on the way to this result, on the server too"
         return part.failure(Status.WARNING, torch.inf, cause, overflowed * 2.0)
     return decision
