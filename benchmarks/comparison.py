@@ -1,4 +1,4 @@
-"""What comparing 16M elements costs, over reading them: python benchmarks/comparison.py
+"""What comparing 16M elements costs, over reading them: python -m benchmarks.comparison
 
 Reading is the faster of torch's and NumPy's maximum over both arrays as integers. Reads and
 comparisons alternate on one thread, and each figure is a median of the pairs' CPU times.

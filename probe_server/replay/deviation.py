@@ -73,7 +73,7 @@ class Deviations:
         if not isinstance(leaf, torch.Tensor) or self._only is None or leaf.numel() <= 1:
             return leaf
         shape, indices = self._only
-        if leaf.shape == shape:
+        if leaf.shape == shape and formats.holds_fractions(leaf):
             return formats.taken(leaf, indices)
         return leaf.expand(shape)[torch.unravel_index(indices, shape)]
 
