@@ -1,5 +1,6 @@
 """Decides which job a stream belongs to, and when a job, or the server's work, is over."""
 
+import asyncio
 import math
 import re
 import time
@@ -22,6 +23,8 @@ from probe_server.report.tables import printable
 _ONLY = "."
 # How long a rank that may have missed its last acknowledgement has to ask for it again.
 _CONFIRM_SECONDS = 10.0
+_PULSE_SECONDS = 1.0
+_QUIET_STREAMS_A_PULSE = 100
 
 
 class Refusal(Exception):
@@ -109,6 +112,21 @@ class Desk:
         if self._single and self._jobs and not busy:
             self._over = self._all_ranks_came(self._jobs[_ONLY])
         return self._over
+
+    async def pulse(self) -> None:
+        """Let each connection tell of its progress. Quiet ones only mind the time, in turn."""
+        told: dict[Inflow, int] = {}
+        for beat in count():
+            await asyncio.sleep(_PULSE_SECONDS)
+            turns = 1 + len(self._inflows) // _QUIET_STREAMS_A_PULSE
+            for place, inflow in enumerate(self._inflows.values()):
+                if inflow.progress != told.get(inflow) or (place + beat) % turns == 0:
+                    inflow.wake()
+            told = {inflow: inflow.progress for inflow in self._inflows.values()}
+
+    def wake_all(self) -> None:
+        for inflow in self._inflows.values():
+            inflow.wake()
 
     def close(self) -> Exit:
         """Stage every report, and return the exit status."""

@@ -113,6 +113,7 @@ class _Server:
                 self._keep(task)
             desk.resume()
             self._keep(committer.run())
+            self._keep(desk.pulse())
             await self._open()
             while not (committer.failure or desk.tick() or signals):
                 await asyncio.sleep(_TICK_SECONDS)

@@ -1,7 +1,6 @@
 """The gRPC service."""
 
 import asyncio
-import contextlib
 import json
 import socket
 import time
@@ -93,6 +92,7 @@ class Service:
 
     def stop_accepting(self) -> None:
         self._accepting = False
+        self._desk.wake_all()
 
     async def close(self) -> None:
         await self.server.stop(grace=2 * _PROGRESS_SECONDS)  # For the last acknowledgements.
@@ -173,8 +173,7 @@ class Service:
                 elif inflow.idle and (receiving.done() or not self._accepting or no_goodbye):
                     return
                 else:
-                    with contextlib.suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(inflow.change(), _PROGRESS_SECONDS)
+                    await inflow.change()  # The desk wakes it at each pulse.
         finally:
             self._connections -= 1
             receiving.cancel()

@@ -1,7 +1,6 @@
 """A job's results folder."""
 
 import json
-import time
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -32,7 +31,6 @@ class ResultsFolder:
         self._stamp = stamp
         self._three_way = three_way
         self._ranks: dict[int, RankFiles] = {}
-        self._summarised = 0.0
 
     def rank(self, rank: int, resumed: bool = False) -> RankFiles:
         if rank not in self._ranks:
@@ -42,11 +40,7 @@ class ResultsFolder:
     def summary(self, ledger: Ledger) -> dict[str, Any]:
         return {**ledger.summary(self._job), "stamp": self._stamp}
 
-    def write_summary(self, ledger: Ledger, unless_within: float = 0.0) -> None:
-        """Replace summary.json, unless it is less than `unless_within` seconds old."""
-        if time.monotonic() - self._summarised < unless_within:
-            return
-        self._summarised = time.monotonic()
+    def write_summary(self, ledger: Ledger) -> None:
         text = json.dumps(self.summary(ledger), indent=2, ensure_ascii=False)
         self._shelf.replace(_SUMMARY, f"{text}\n".encode(errors="backslashreplace"))
 
