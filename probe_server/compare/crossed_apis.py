@@ -4,6 +4,7 @@ They need not make the same calls, and one that looks alike may play another par
 factor is scaled before it in one, and after it in the other. So values are the evidence.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from probe_server.dumps.names import Name, operator_of
 
 # How far from its place in the order a call's partner is looked for.
 _REACH = 16
+_TRIED = 4
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "pow")
 
 
@@ -90,7 +92,8 @@ def _matched(
         open_, alone, last = dict(enumerate(right)), [], -1
         for one in left:
             near = (at for at in range(last - _REACH, last + _REACH + 1) if at in open_)
-            if (found := next((at for at in near if _agree(one, open_[at])), None)) is None:
+            likeliest = sorted((_apart(one, open_[at]), at) for at in near)[:_TRIED]
+            if (found := next((at for _, at in likeliest if _agree(one, open_[at])), None)) is None:
                 alone.append(one)
                 last += len(left) == len(right)
             else:
@@ -98,6 +101,18 @@ def _matched(
         if len(alone) == len(open_):
             rest += zip(alone, open_.values(), strict=True)
     return agreeing, rest
+
+
+def _apart(one: Api, other: Api) -> float:
+    """In 16 bits the calls of neighbouring layers may agree too, so the nearest comes first."""
+    pairs = zip(one.output, other.output, strict=False)
+    gaps = [
+        abs(a - b)
+        for ours, theirs in pairs
+        for a, b in ((ours.max, theirs.max), (ours.min, theirs.min), (ours.mean, theirs.mean))
+        if a is not None and b is not None
+    ]
+    return sum(filter(math.isfinite, gaps))
 
 
 def _agree(one: Api, other: Api) -> bool:

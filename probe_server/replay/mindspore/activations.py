@@ -16,6 +16,7 @@ from probe_server.replay.mindspore.meaning import (
 )
 from probe_server.replay.npu.activations import swish
 from probe_server.replay.reference import REQUIRED, takes
+from probe_server.replay.rule import NotJudged
 from probe_server.replay.schemas import Arguments
 
 _BOTH = "MintFunctional|Functional"
@@ -29,9 +30,11 @@ def _at(*corners: float) -> Any:
 
 
 def _axis(a: Arguments) -> int:
-    """With no `dim`, `mint` chooses as PyTorch does. `Softmax` holds its axis in a tuple."""
+    """`Softmax` holds its axis in a tuple."""
+    if a.dim is None and a.input.dim() > 2:
+        raise NotJudged("it gives no `dim`, for which releases of MindSpore choose different axes")
     if a.dim is None:
-        return 0 if a.input.dim() in (0, 1, 3) else 1
+        return -1
     return int(a.dim[0] if isinstance(a.dim, tuple | list) else a.dim)
 
 

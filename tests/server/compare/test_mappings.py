@@ -174,6 +174,19 @@ def test_without_layers_the_parting_is_found_among_the_apis(tmp_path):
     assert table.parting.row == "Primitive.relu.ReLU.0.forward.input.0"
 
 
+def test_of_calls_that_agree_the_nearest_is_the_partner(tmp_path):
+    def relu(size):
+        return call(*[tensor(size, dtype="BFloat16")] * 2)
+
+    write(
+        tmp_path,
+        {"Functional.relu.0.forward": relu(1.0)},
+        {"Functional.relu.0.forward": relu(1.02), "Functional.relu.1.forward": relu(1.001)},
+    )
+    pairs = paired(crossed(tmp_path, tmp_path).tables[0].path)
+    assert pairs["Functional.relu.0.forward.input.0"] == "Functional.relu.1.forward.input.0"
+
+
 def test_parameters_are_paired_whatever_they_are_called(tmp_path):
     ours = {"scale": tensor(3.0), "beta": tensor(4.0, (4, 1, 8)), "extra": tensor(5.0)}
     write(

@@ -127,8 +127,8 @@ STAND_INS = {
     "Mint.floor_divide": lambda x, y: (x / y).floor(),
     "Tensor.floor_divide": lambda x, y: (x / y).floor(),
     "Primitive.Embedding": functional.embedding,
-    "Primitive.LogSoftmaxExt": lambda x: x.log_softmax(0),
-    "MintFunctional.log_softmax": lambda x, dim=0: x.log_softmax(dim),
+    "Primitive.LogSoftmaxExt": lambda x: x.log_softmax(1),
+    "MintFunctional.log_softmax": lambda x, dim=1: x.log_softmax(dim),
     "MintFunctional.kl_div": lambda x, target, reduction: {
         "none": lambda terms: terms, "sum": torch.sum, "mean": torch.mean,
     }[reduction](target * (target.log() - x)),
