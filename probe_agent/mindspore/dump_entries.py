@@ -3,32 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from probe_agent.dump import stacks
 from probe_agent.dump.dumper import Dumper, Skip
 from probe_agent.dump.elements import Describer, Element, elements_in
-from probe_agent.dump.folder import Stack
 from probe_agent.dump.kinds import Kind
 from probe_agent.dump.names import Names
+from probe_agent.dump.record import Record
 from probe_agent.mindspore import catalog, cells, gradients, runtime, tensor_elements, values
 from probe_agent.mindspore.hooks import Leave
 from probe_proto.call import Tensor
-
-
-@dataclass
-class Record:
-    """An entry in the making."""
-
-    names: tuple[str, ...]
-    context: dict[str, Any]
-    stack: Stack = ()
-    entry: dict[str, Any] = field(default_factory=dict)
-    # Under `overflow_check`, tensors wait on the host until the call is known to be wanted.
-    files: list[tuple[Element, str, Tensor]] = field(default_factory=list)
-    written: bool = False
 
 
 @dataclass
@@ -74,7 +61,7 @@ class Entries:
     def copied(self, record: Record, tensor: Tensor, path: str) -> Element:
         element = tensor_elements.describe(tensor, self.dumper.settings.checksums)
         if self.dumper.settings.task != "statistics":
-            record.files.append((element, f"{record.names[0]}.{path}", tensor))
+            record.seen.append((element, f"{record.names[0]}.{path}", tensor))
             if not self._hunts:
                 self._save(record)
         return element
@@ -144,24 +131,15 @@ class Entries:
         return Describer(special)
 
     def _describe_inputs(self, call: Subject, record: Record, inputs: Sequence[Any]) -> None:
-        places, count = [id(tensor) for tensor in inputs], 0
         overwrites = call.kind is not None and call.kind.overwrites
 
         def special(value: object, path: str) -> Element | None:
-            nonlocal count
             if not values.is_tensor(value):
                 return tensor_elements.describe_constant(value)
             garbage = overwrites and path == "input.0"
-            element = self.live(record, value, path, "overwritten" if garbage else "")
-            if id(value) in places[:count]:
-                element["same_as"] = places.index(id(value))
-            count += 1
-            return element
+            return self.live(record, value, path, "overwritten" if garbage else "")
 
-        describer = Describer(special)
-        record.entry["input_args"] = describer.items(call.args, "input")
-        record.entry["input_kwargs"] = describer.members(call.kwargs, "kwargs")
-        record.context["tuples"] = describer.tuples
+        record.describe_inputs(call.args, call.kwargs, inputs, special)
 
     def _judge(self, record: Record, api: str, given: list[Element], first: Record | None) -> None:
         """`first` is the forward of a backward, which is replayed from it."""
@@ -175,16 +153,13 @@ class Entries:
             self.dumper.found_overflow(record.names[0], record.context)
 
     def _save(self, record: Record) -> None:
-        while record.files:
-            element, stem, tensor = record.files.pop()
+        while record.seen:
+            element, stem, tensor = record.seen.pop()
             element["data_name"] = self.dumper.save(stem, ".npy", tensor_elements.as_file(tensor))
 
     def _write(self, record: Record) -> None:
         self._save(record)
-        context = {key: value for key, value in record.context.items() if value}
-        name, parent = record.names[0], record.names[1] if record.names[1:] else None
-        self.dumper.write(name, {**record.entry, "context": context}, parent, record.stack)
-        record.written = True
+        record.write(self.dumper)
 
 
 class _Backward:
@@ -222,7 +197,7 @@ class _Backward:
                     for at, gradient in enumerate(side)
                 ]
         entries.end_backward(forward, record)
-        forward.files.clear()
+        forward.seen.clear()
 
 
 def own_parameters(cell: Any) -> dict[str, Any]:

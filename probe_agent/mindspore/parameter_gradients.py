@@ -6,13 +6,19 @@ The hooks last only as long as the pass, since the compiler would try to compile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore
 
+from probe_agent.dump.record import WeightGradients
 from probe_agent.mindspore import runtime
-from probe_agent.mindspore.dump_entries import Entries, Record, own_parameters
+from probe_agent.mindspore.dump_entries import Entries, own_parameters
 from probe_agent.mindspore.gradients import Contain
+
+
+class _Cell(NamedTuple):
+    weights: dict[str, Any]
+    entry: WeightGradients
 
 
 class ParameterGradients:
@@ -26,7 +32,8 @@ class ParameterGradients:
         if stem not in self._cells and {"backward", "output"} <= self._entries.parts:
             weights = {name: w for name, w in own_parameters(cell).items() if w.requires_grad}
             if weights:
-                self._cells[stem] = _Cell(self._entries, stem, weights)
+                entry = WeightGradients(self._entries.dumper, stem, self._entries.live)
+                self._cells[stem] = _Cell(weights, entry)
 
     def forget(self) -> None:
         self._cells = {}
@@ -49,37 +56,12 @@ class ParameterGradients:
             for handle in handles:
                 base.remove_hook(handle)
         for cell in cells:  # Some may have got no gradient.
-            self._contain(cell.finish)
+            self._contain(cell.entry.finish)
 
-    def _arrived(self, cell: "_Cell", name: str, gradient: Any) -> None:
-        if gradient is not None:
-            self._contain(partial(cell.take, name, gradient))
-
-
-class _Cell:
-    def __init__(self, entries: Entries, stem: str, weights: dict[str, Any]) -> None:
-        self.weights = weights
-        self._entries = entries
-        self._stem = f"{stem}.parameters_grad"
-        self._record: Record | None = None
-        self._missing: set[str] = set()
-
-    def take(self, name: str, gradient: Any) -> None:
-        dumper = self._entries.dumper
-        if name not in self._missing:
-            self.finish()
-            self._missing = set(self.weights)
-            names = (f"{self._stem}.{dumper.number(self._stem)}",)
-            if dumper.chooses(names, "backward"):
-                self._record = Record(names, {}, entry={key: [None] for key in self.weights})
-        if self._record is not None:
+    def _arrived(self, cell: _Cell, name: str, gradient: Any) -> None:
+        def take() -> None:
             runtime.wait()
-            self._record.entry[name] = [self._entries.live(self._record, gradient, name)]
-        self._missing.discard(name)
-        if not self._missing:
-            self.finish()
+            cell.entry.take(cell.weights, name, gradient)
 
-    def finish(self) -> None:
-        record, self._record, self._missing = self._record, None, set()
-        if record is not None:  # With no context, which a reader would take for a parameter.
-            self._entries.dumper.write(record.names[0], record.entry, None)
+        if gradient is not None:
+            self._contain(take)

@@ -11,9 +11,9 @@ import torch
 from probe_agent.dump import stacks
 from probe_agent.dump.dumper import Dumper, Skip
 from probe_agent.dump.elements import Describer, Element, leaves_in
-from probe_agent.dump.folder import Stack
 from probe_agent.dump.kinds import Kind
 from probe_agent.dump.names import Names
+from probe_agent.dump.record import Record
 from probe_agent.pytorch import devices, gradients
 from probe_agent.pytorch.places import Places
 from probe_agent.pytorch.tensor_elements import TensorElements, autocast_dtype, describe_constant
@@ -26,18 +26,6 @@ class Seen(NamedTuple):
     element: Element
     file: str
     tensor: Callable[[], torch.Tensor | None]
-
-
-@dataclass
-class Record:
-    """An entry in the making. It holds no tensor, so that it can wait for backward."""
-
-    names: tuple[str, ...]
-    context: dict[str, Any]
-    stack: Stack = ()
-    entry: dict[str, Any] = field(default_factory=dict)
-    seen: list[Seen] = field(default_factory=list)
-    written: bool = False
 
 
 @dataclass
@@ -136,17 +124,11 @@ class Entries:
         file = f"{record.names[0]}.{path}" if self._saves else ""
         return self._elements.describe(tensor, file, unread)
 
-    def write(self, record: Record) -> None:
-        context = {key: value for key, value in record.context.items() if value}
-        name, parent = record.names[0], record.names[1] if record.names[1:] else None
-        self.dumper.write(name, {**record.entry, "context": context}, parent, record.stack)
-        record.written = True
-
     def end_backward(self, forward: Record, backward: Record) -> None:
-        self.write(backward)
+        backward.write(self.dumper)
 
     def _end_forward(self, call: OpenCall) -> None:
-        self.write(call.record)
+        call.record.write(self.dumper)
 
     def _reads_inputs(self, call: OpenCall) -> bool:
         return call.chosen and "input" in self.parts
@@ -163,27 +145,17 @@ class Entries:
         )
 
     def _describe_inputs(self, call: OpenCall) -> None:
-        record, places = call.record, [id(tensor) for tensor in call.inputs]
         overwritten: tuple[str, ...] = ()
         if call.kind:
             overwritten = ("kwargs.out.", "input.0.") if call.kind.overwrites else ("kwargs.out.",)
-        count = 0
 
         def special(value: object, path: str) -> Element | None:
-            nonlocal count
             if not isinstance(value, torch.Tensor):
                 return describe_constant(value)
             garbage = f"{path}.".startswith(overwritten)
-            element = self.tensor(record, value, path, "overwritten" if garbage else "")
-            if (first := places.index(id(value))) < count:
-                element["same_as"] = first
-            count += 1
-            return element
+            return self.tensor(call.record, value, path, "overwritten" if garbage else "")
 
-        describer = Describer(special)
-        record.entry["input_args"] = describer.items(call.args, "input")
-        record.entry["input_kwargs"] = describer.members(call.kwargs, "kwargs")
-        record.context["tuples"] = describer.tuples
+        call.record.describe_inputs(call.args, call.kwargs, call.inputs, special)
 
     def _watch_backward(self, call: OpenCall, outputs: list[torch.Tensor], numbers: range) -> None:
         if not any(tensor.requires_grad for tensor in outputs):

@@ -8,8 +8,9 @@ import torch
 
 from probe_agent.dump.dumper import Skip
 from probe_agent.dump.elements import Element, elements_in
+from probe_agent.dump.record import Record
 from probe_agent.pytorch import statistics
-from probe_agent.pytorch.dump_entries import Entries, OpenCall, Record, Seen
+from probe_agent.pytorch.dump_entries import Entries, OpenCall, Seen
 from probe_agent.pytorch.tensor_elements import local_part
 
 _INPUTS = ("input_args", "input_kwargs")
@@ -88,7 +89,7 @@ class OverflowEntries(Entries):
                 saved = self._elements.describe(tensor, file)
                 if "data_name" in saved:
                     element["data_name"] = saved["data_name"]
-        self.write(record)
+        record.write(self.dumper)
 
     def _unchanged(self, tensor: torch.Tensor, before: Element) -> bool:
         if str(tensor.device) != before["device"]:  # It is our own copy.

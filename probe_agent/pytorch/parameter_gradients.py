@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from probe_agent.pytorch.dump_entries import Entries, Record
+from probe_agent.dump.record import WeightGradients
+from probe_agent.pytorch.dump_entries import Entries
 
 
 class ParameterGradients:
@@ -29,11 +30,9 @@ class ParameterGradients:
 class _Module:
     def __init__(self, entries: Entries, stem: str, path: str) -> None:
         self._entries = entries
-        self._stem = stem
+        self._entry = WeightGradients(entries.dumper, stem, entries.tensor)
         self._path = path
         self._hooks: dict[str, tuple[int, RemovableHandle]] = {}
-        self._record: Record | None = None
-        self._missing: set[str] = set()
 
     def attach(self, module: torch.nn.Module) -> None:
         for name, parameter in module.named_parameters(recurse=False):
@@ -54,23 +53,6 @@ class _Module:
             self._entries.contain(partial(self._take, name, gradient))
 
     def _take(self, name: str, gradient: torch.Tensor) -> None:
-        entries = self._entries
-        if name not in self._missing:
-            self._finish()
-            self._missing = set(self._hooks)
-            stem = f"{self._stem}.parameters_grad"
-            names = (f"{stem}.{entries.dumper.number(stem)}",)
-            if entries.dumper.chooses(names, "backward"):
-                self._record = Record(names, {}, entry={key: [None] for key in self._hooks})
+        if self._entry.take(self._hooks, name, gradient):
             engine = torch.autograd.Variable._execution_engine  # Some may get no gradient.
-            engine.queue_callback(partial(entries.contain, self._finish))
-        if self._record is not None:
-            self._record.entry[name] = [entries.tensor(self._record, gradient, name)]
-        self._missing.discard(name)
-        if not self._missing:
-            self._finish()
-
-    def _finish(self) -> None:
-        record, self._record, self._missing = self._record, None, set()
-        if record is not None:  # With no context, which a reader would take for a parameter.
-            self._entries.dumper.write(record.names[0], record.entry, None)
+            engine.queue_callback(partial(self._entries.contain, self._entry.finish))
