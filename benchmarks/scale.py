@@ -1,4 +1,4 @@
-"""How the server's cost grows with its work: python benchmarks/scale.py
+"""How the server's cost grows with its work: python -m benchmarks.scale
 
 Light senders, each with a TLS connection of its own, feed one warm server with two workers. The
 cost is the CPU time of the server and its workers, from the first Hello to the job's report.
@@ -9,11 +9,9 @@ import argparse
 import asyncio
 import json
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -23,6 +21,7 @@ from typing import NamedTuple
 import grpc
 import numpy
 
+from benchmarks.measuring import cpu_seconds, spread
 from probe_proto import codec, stream, tls
 from probe_proto.call import Call, Site, Tensor
 from probe_proto.messages import CHUNK_BYTES, METHOD, SERVICE, VERSION, message
@@ -89,7 +88,7 @@ class Server:
         """Return the CPU time of the main process, and that of its children."""
         pid = self.process.pid
         children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        own, *others = (time.clock_gettime(~int(each) << 3 | 2) for each in [pid, *children])
+        own, *others = (cpu_seconds(int(each)) for each in [pid, *children])
         return numpy.array([own, sum(others)])
 
     def memory(self):
@@ -149,11 +148,6 @@ async def send(rpc, data):
         pass
 
 
-def spread(values, unit=""):
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:.2f}{unit} ({low:.2f} to {high:.2f})"
-
-
 async def growth(server, rounds):
     print("Cost for each unit of work, large over small: median (range). 1 is linear.")
     for name, (small, large) in PAIRS.items():
@@ -164,7 +158,7 @@ async def growth(server, rounds):
         own = [b[0] / a[0] / factor for a, b in pairs]
         a_call = numpy.median([b for _, b in pairs], 0) * 1000 / (large.ranks * large.calls)
         print(
-            f"  {name}: {spread(both, 'x')}; main process alone {spread(own, 'x')}; "
+            f"  {name}: {spread(both)}; main process alone {spread(own)}; "
             f"{a_call[0]:.2f} ms a call there, and {a_call[1]:.2f} ms in a worker"
         )
 
@@ -186,7 +180,6 @@ async def idle(server, ranks):
 
 async def real_step(server, rounds):
     """Every call of one step of the Llama in online.py."""
-    sys.path.insert(0, str(Path(__file__).parents[1]))
     from benchmarks.online import make_step
     from benchmarks.scorecard.recorder import record
 
@@ -199,7 +192,7 @@ async def real_step(server, rounds):
     own, workers = numpy.transpose([spent for spent, _ in runs]) / len(data) * 1e9
     print(
         f"A training step, {len(calls)} calls in {len(data) / 1e6:.0f} MB. CPU seconds a GB: "
-        f"main process {spread(own)}, workers {spread(workers)}"
+        f"main process {spread(own, '')}, workers {spread(workers, '')}"
     )
 
 

@@ -1,4 +1,4 @@
-"""python -m fuzz record|spool [libFuzzer's options, such as -runs=1000000]
+"""python -m fuzz record|spool|connection [libFuzzer's options, such as -runs=1000000]
 
 It needs `pip install atheris`. An input that crashes, takes over 5 s or needs over 512 MB ends the
 run, and is saved in the working folder.
@@ -13,9 +13,9 @@ import atheris
 
 
 def main():
-    if sys.argv[1:2] not in (["record"], ["spool"]):
+    if sys.argv[1:2] not in (["record"], ["spool"], ["connection"]):
         sys.exit(__doc__)
-    with atheris.instrument_imports(include=["probe_proto"]):
+    with atheris.instrument_imports(include=["probe_proto", "probe_server.intake.window"]):
         from fuzz import targets
 
     # libFuzzer never returns, so the folder is left to the system.
@@ -25,6 +25,7 @@ def main():
     target, seeds = {
         "record": (targets.record, targets.record_seeds),
         "spool": (partial(targets.spool_folder, path=scratch / "spool"), targets.spool_seeds),
+        "connection": (targets.connection, targets.connection_seeds),
     }[sys.argv[1]]
     for number, seed in enumerate(seeds()):
         (scratch / "corpus" / str(number)).write_bytes(seed)

@@ -5,12 +5,13 @@ import json
 import os
 from pathlib import Path
 
-from probe_proto import codec, spool, stream
+from probe_proto import codec, spool, stream, uploads
 from probe_proto.call import Call, Site, Symbol, Tensor, leaves
 from probe_proto.errors import WireError
 from probe_proto.messages import message
+from probe_server.intake.window import Forgotten, Window
 
-# Between the files of a spool, in one input.
+# Between the files of a spool, or the messages of a connection, in one input.
 SEPARATOR = b"\xf0NEXT\xf0"
 
 
@@ -41,6 +42,17 @@ def spool_folder(data, path: Path):
                 _read(found.header, found.payload or b"")
 
 
+def connection(data):
+    """Put a stream together from uploads, which may refer to earlier ones."""
+    window, reader = Window(), stream.Reader(0, 1 << 20)
+    with contextlib.suppress(WireError, Forgotten):
+        for part in data.split(SEPARATOR):
+            for piece, _ in window.unpack(*uploads.split(part)):
+                for found in reader.feed(piece):
+                    _read(found.header, found.payload or b"")
+            window.trim(1024)
+
+
 def _read(header, payload):
     kind, _ = codec.outline(header)
     if kind == "call":
@@ -69,6 +81,13 @@ def _records():
 def record_seeds():
     size = stream.PREFIX.size
     return [bytes([stream.PREFIX.unpack_from(r)[1]]) + r[size:] for r in _records()]
+
+
+def connection_seeds():
+    first, *others = _records()
+    again = [{"at": 0, "source": 0, "size": len(first)}]
+    parts = uploads.join([first], keep=True), uploads.join(others, repeats=again)
+    return [SEPARATOR.join(parts)]
 
 
 def spool_seeds():

@@ -12,7 +12,7 @@ from probe_agent.board import Board
 from probe_agent.identity import Rank
 from probe_agent.outbox import Outbox
 from probe_agent.ring import SidecarGone
-from probe_agent.selection import Selection
+from probe_agent.selection.selection import Selection
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Call, Fate, Gauge, Site
 

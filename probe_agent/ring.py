@@ -23,6 +23,7 @@ CAPACITY = 64 << 20
 # How long the job waits for a sidecar that shows no sign of life.
 STALL_SECONDS = 20.0
 
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _PIECE = 4 << 20
 _HEADER = mmap.PAGESIZE
 _TAIL, _BEAT, _GAVE_UP, _PENDING, _ORDER = range(5)
@@ -65,7 +66,8 @@ def new_memory() -> int:
 
 class _End:
     def __init__(self, memory: int, channel: socket.socket) -> None:
-        shared = memoryview(mmap.mmap(memory, _HEADER + CAPACITY))
+        # All pages at once cost far less than a fault for each.
+        shared = memoryview(mmap.mmap(memory, _HEADER + CAPACITY, mmap.MAP_SHARED | _POPULATE))
         self._words = shared[:_HEADER].cast("Q")
         self._bytes = shared[_HEADER:]
         self._channel = channel

@@ -12,7 +12,7 @@ from probe_agent.dump.elements import Element
 from probe_agent.dump.folder import Folder, Stack
 from probe_agent.dump.settings import DumpSettings
 from probe_agent.identity import Rank
-from probe_agent.selection import Scope
+from probe_agent.selection.selection import Scope
 
 
 class Skip(str, Enum):

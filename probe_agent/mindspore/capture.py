@@ -21,6 +21,7 @@ from probe_agent.mindspore.hooks import ApiCall, Leave, switchboard
 from probe_agent.mindspore.observer import Result, TaskObserver
 from probe_agent.mindspore.values import Unreadable
 from probe_agent.online import Online
+from probe_agent.selection.rota import integer_in_signature
 from probe_agent.settings import Settings
 from probe_agent.waits import working_time
 from probe_proto.call import MINDSPORE, Call, Fate, Site, Symbol, Tensor, Value, leaves, map_leaves
@@ -28,7 +29,6 @@ from probe_proto.call import MINDSPORE, Call, Fate, Site, Symbol, Tensor, Value,
 # Forward's inputs wait in the job's memory for backward.
 _MOST_HELD_BYTES = 2 << 30
 _CALLS_PER_TICK = 32
-_SMALL_INTEGER = 16
 # Their backward is replayed from what forward returned: a mask, or the softmax's sums.
 _NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
 
@@ -209,7 +209,6 @@ def _unread(call: Call, reason: str) -> Call:
 
 
 def _signature(call: ApiCall) -> Hashable:
-    """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel."""
     parts: list[Hashable] = [call.api.name, differentiated := runtime.records_gradients()]
 
     def collect() -> None:
@@ -219,8 +218,8 @@ def _signature(call: ApiCall) -> Hashable:
                 parts.append((layout, differentiated and values.requires_grad(value)))
             elif isinstance(value, bool | str | None) or values.is_dtype(value):
                 parts.append(str(value))
-            elif isinstance(value, int):  # As text, because -1 and -2 have the same hash.
-                parts.append(str(value) if abs(value) <= _SMALL_INTEGER else "large")
+            elif isinstance(value, int):
+                parts.append(integer_in_signature(value))
 
     waits.wait(collect)  # Asking for a shape waits for the operator that makes it.
     return tuple(parts)

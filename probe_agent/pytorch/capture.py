@@ -127,9 +127,8 @@ class Capture(Online, ModeLifecycle[Checker]):
     def _at_the_door(self) -> None:
         if self._in_training_loop():
             self._tick()
-            if (
-                self._modes.installed != self.active
-            ):  # It changed inside a mode, which cannot leave.
+            # It may have changed inside a mode, which cannot leave.
+            if self._modes.installed != self.active:
                 with self._guard():
                     pass
 

@@ -16,10 +16,10 @@ from probe_agent.pytorch.operators import Operator
 from probe_agent.pytorch.snapshot import Snapshot, Unreadable
 from probe_agent.pytorch.whole_calls import Finish, WholeCalls
 from probe_agent.scratch import Scratch
+from probe_agent.selection.rota import integer_in_signature
 from probe_proto.call import Call, Fate, Site, leaves
 
 _MAX_BUSY_STORAGES = 100_000
-_SMALL_INTEGER = 16
 _CALLS_PER_JOIN = 64
 _WITHOUT_VALUES = ("FakeTensor", "FunctionalTensor")
 
@@ -184,7 +184,6 @@ def _device_type(tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> 
 
 
 def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
-    """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel."""
     parts: list[Hashable] = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -195,8 +194,8 @@ def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
                 parts.append(value.requires_grad and torch.is_grad_enabled())
         elif value is None or isinstance(value, (bool, str, torch.dtype)):
             parts.append(value)
-        elif isinstance(value, int):  # As text, because -1 and -2 have the same hash.
-            parts.append(str(value) if abs(value) <= _SMALL_INTEGER else "large")
+        elif isinstance(value, int):
+            parts.append(integer_in_signature(value))
     return tuple(parts)
 
 

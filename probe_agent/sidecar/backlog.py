@@ -74,9 +74,12 @@ class Backlog:
             with self._changed:
                 index, used = divmod(self._end, CHUNK_BYTES)
                 piece, rest = rest[: CHUNK_BYTES - used], rest[CHUNK_BYTES - used :]
-                if index not in self._blocks:  # Of its full size, since readers hold views of it.
-                    self._blocks[index] = memoryview(bytearray(CHUNK_BYTES))
-                self._blocks[index][used : used + len(piece)] = piece
+                if len(piece) == CHUNK_BYTES:
+                    self._blocks[index] = memoryview(bytes(piece))
+                else:
+                    if index not in self._blocks:  # At its full size, since readers hold views.
+                        self._blocks[index] = memoryview(bytearray(CHUNK_BYTES))
+                    self._blocks[index][used : used + len(piece)] = piece
                 self._end += len(piece)
                 if self._end % CHUNK_BYTES == 0 and len(self._blocks) > self._memory_blocks:
                     with contextlib.suppress(OSError):  # It stays in memory, and `has_room` knows.

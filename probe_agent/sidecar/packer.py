@@ -16,7 +16,6 @@ from probe_proto.messages import CHUNK_BYTES
 
 # Anything smaller is sent again, which costs less than remembering it.
 _LEAST_BYTES = 4 << 10
-_MOST_REPEATS = 1000  # In one upload.
 
 
 class _Stretch(NamedTuple):
@@ -51,7 +50,7 @@ class Packer:
         repeats: list[dict[str, Any]] = []
         while self._sent and next(iter(self._sent.values())) < self._kept - self.window:
             self._sent.popitem(last=False)
-        while size < CHUNK_BYTES and len(repeats) < _MOST_REPEATS:
+        while size < CHUNK_BYTES and len(repeats) < uploads.MOST_REPEATS:
             if not self._stretches:
                 if self.offset >= self._backlog.committed:
                     break

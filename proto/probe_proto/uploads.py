@@ -7,6 +7,7 @@ from probe_proto.call import Buffer
 from probe_proto.errors import WireError
 from probe_proto.messages import message
 
+MOST_REPEATS = 1000  # In one upload.
 _CHUNK_TAG = b"\x12"  # Field 2, with a length.
 _LONGEST_LENGTH = 5
 
@@ -39,4 +40,6 @@ def split(data: bytes) -> tuple[Any, Buffer]:
         upload = message("Upload").FromString(data[end:])
     except (DecodeError, UnicodeDecodeError) as error:
         raise WireError(f"a message is damaged: {error}") from None
+    if len(upload.repeats) > MOST_REPEATS:
+        raise WireError(f"a message has over {MOST_REPEATS:,} repeats")
     return upload, upload.chunk if upload.WhichOneof("kind") else memoryview(data)[start:end]

@@ -7,7 +7,8 @@ import uuid
 import pytest
 import torch
 
-from probe_agent import Agent, UsageError, budget
+from probe_agent import Agent, UsageError
+from probe_agent.selection import budget
 from tests.processes import BIN, ENVIRONMENT, run, script, wait_for
 
 

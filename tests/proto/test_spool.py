@@ -77,9 +77,10 @@ def test_the_fuzz_targets_reach_the_decoder_and_survive_damage(tmp_path, monkeyp
     monkeypatch.setattr(codec, "decode", lambda *a: decoded.append(decode(*a)) or decoded[-1])
     cases = [(targets.record, seed, ()) for seed in targets.record_seeds()]
     cases += [(targets.spool_folder, seed, (tmp_path,)) for seed in targets.spool_seeds()]
+    cases += [(targets.connection, seed, ()) for seed in targets.connection_seeds()]
     for target, seed, more in cases:
         target(seed, *more)
-    assert len(decoded) == 6
+    assert len(decoded) == 10
     for target, seed, more in cases * 200:
         damaged = bytearray(seed)
         damaged[noise.randrange(len(seed))] = noise.randrange(256)

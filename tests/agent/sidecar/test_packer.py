@@ -92,6 +92,13 @@ def test_a_repeat_of_what_is_not_there_is_refused(repeat, error):
         list(window.unpack(message("Upload")(repeats=[repeat]), b""))
 
 
+def test_a_message_cannot_ask_for_repeats_without_end():
+    repeats = [{"size": 1}] * uploads.MOST_REPEATS
+    assert len(uploads.split(uploads.join([b"x"], repeats=repeats))[0].repeats) == len(repeats)
+    with pytest.raises(WireError, match="over 1,000 repeats"):
+        uploads.split(uploads.join([b"x"], repeats=[*repeats, {}]))
+
+
 @given(st.sampled_from([0, 1, 127, 128, 16383, 16384, CHUNK_BYTES]), st.integers(0, 1 << 62))
 def test_an_upload_is_what_protobuf_writes(size, offset):
     chunk = CONTENTS[-1][:size]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from probe_agent import ring
-from probe_agent.budget import Budget
-from probe_agent.sampler import Pipe, Sampler
+from probe_agent.selection.budget import Budget
+from probe_agent.selection.sampler import Pipe, Sampler
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Fate, Gauge, Site
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_agent import rota
-from probe_agent.budget import HEAD_START_SECONDS, Budget
-from probe_agent.sampler import Sampler
+from probe_agent.selection import rota
+from probe_agent.selection.budget import HEAD_START_SECONDS, Budget
+from probe_agent.selection.sampler import Sampler
 from probe_proto.call import Fate
 
 MIB = 1 << 20

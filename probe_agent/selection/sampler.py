@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from probe_agent.budget import Budget
-from probe_agent.rota import Candidate, Claim, Rota, weight
+from probe_agent.selection.budget import Budget
+from probe_agent.selection.rota import Candidate, Claim, Rota, weight
 from probe_proto.call import Fate
 
 # What may be unacknowledged before a call is left, beside what fits in memory: for a new signature
@@ -75,9 +75,8 @@ class Sampler:
             return
         budget = self._budget
         self.rota.end_visit()
-        if rate := _typical_rate(
-            visit.takes
-        ):  # A first call also pays for imports and fresh pages.
+        if rate := _typical_rate(visit.takes):
+            # A first call also pays for imports and fresh pages.
             self._seconds_per_byte = min(rate, 2 * self._seconds_per_byte)
         hooks = _without_hiccups(visit.hooks)
         wish = self.rota.plan(budget.usual_capture_seconds / self._seconds_per_byte, self._memory)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 MAX_SIGNATURES = 50_000
 # Beside its bytes, a call costs about as much as copying this many.
 _BYTES_PER_CALL = 256 << 10
+_SMALL_INTEGER = 16
 
 
 class Claim(Enum):
@@ -47,6 +48,14 @@ class Candidate(NamedTuple):
     claim: Claim
     signature: Group
     group: Group
+
+
+def integer_in_signature(value: int) -> str:
+    """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel.
+
+    It is text, because -1 and -2 have the same hash.
+    """
+    return str(value) if abs(value) <= _SMALL_INTEGER else "large"
 
 
 def weight(size: int) -> int:

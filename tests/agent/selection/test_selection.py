@@ -1,7 +1,7 @@
 import pytest
 
 from probe_agent import identity
-from probe_agent.selection import Selection
+from probe_agent.selection.selection import Selection
 from probe_agent.settings import Settings
 from probe_proto.address import Address
 from probe_proto.call import Fate, Site
