@@ -18,6 +18,10 @@ _LEAST_VISIT_SECONDS = 0.005
 # A step's hooks are cut short after this long, or after twice what they took before.
 _LONG_STEP_SECONDS = 2.0
 _PART_SECONDS = 0.05
+# A quick job earns a visit only every thousand steps. So at these steps, if it has had none since
+# the one before, it may borrow against its next minute.
+_MILESTONES = frozenset(64 * 4**power for power in range(8))
+_BORROWED_SECONDS = 60.0
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -35,6 +39,8 @@ class Budget:
         self._step_seconds = 0.0
         self._visits = deque([_LEAST_VISIT_SECONDS], maxlen=4)  # What each was expected to cost.
         self._limit = math.inf
+        self._last_step = 0  # That was allowed.
+        self._borrows = False
 
     @property
     def early(self) -> bool:
@@ -75,13 +81,12 @@ class Budget:
         Ranks wait for each other, so their costs would add up if each had its own steps. They all
         draw from one sequence, which is evenly spread and follows no period of the job's.
         """
-        if self.early:
-            return True
-        credit, cost = self._settle(), self._visits[-1]
-        if named:
-            return credit >= 0
-        pace = self._earned_per_step / cost * (2 if credit > 2 * cost else 1)
-        return (step * _GOLDEN_RATIO) % 1 < pace and credit >= self.hook_seconds
+        allowed = self.early or self._affords(step, named)
+        overdue = step in _MILESTONES and self._last_step <= step // 4
+        self._borrows = overdue and self._settle() > -_BORROWED_SECONDS * self.percent / 100
+        if allowed or self._borrows:
+            self._last_step = step
+        return allowed or self._borrows
 
     def allows_part(self) -> bool:
         """Whether to look in again, in a step that has outlasted the others."""
@@ -90,7 +95,8 @@ class Budget:
 
     def begin_visit(self, whole_step: bool) -> float:
         """Return the seconds that it may spend on capturing, beside the head start."""
-        credit = max(self._settle(), 0.0)
+        borrowed = self.hook_seconds + self.usual_capture_seconds / 2 if self._borrows else 0.0
+        credit, self._borrows = max(self._settle(), borrowed), False
         hooks = self.hook_seconds if whole_step else credit / 2
         grace = max(_LONG_STEP_SECONDS, 2 * hooks) if whole_step else 0.0
         self._limit = self.spent + self._head_start + credit + grace
@@ -115,6 +121,13 @@ class Budget:
         """Start afresh, after a time in which the budget did not apply."""
         self._settle()
         self._credit = 0.0
+
+    def _affords(self, step: int, named: bool) -> bool:
+        credit, cost = self._settle(), self._visits[-1]
+        if named:
+            return credit >= 0
+        pace = self._earned_per_step / cost * (2 if credit > 2 * cost else 1)
+        return (step * _GOLDEN_RATIO) % 1 < pace and credit >= self.hook_seconds
 
     @property
     def _earned_per_step(self) -> float:

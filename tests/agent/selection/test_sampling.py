@@ -85,6 +85,14 @@ def test_the_budget_is_held_and_used(percent, step_seconds, hook_seconds):
     assert 0.4 * percent < job.share_after(20) < 1.1 * percent
 
 
+def test_a_quick_job_borrows_for_its_first_visits_and_pays_it_back():
+    job = Job(step_seconds=0.002).run(2000, lambda step: model(step)[:-2])
+    assert {step for step, kernel in job.taken if kernel.operator == "silu"} >= {64, 256, 1024}
+    assert job.share_after(20) > 2
+    assert job.run(60_000, lambda step: model(step)[:-2]).share_after(20) < 1.05
+    assert len(Job(0.001, step_seconds=0.002).run(2000).costs) <= 4
+
+
 def test_the_first_step_takes_each_signature_once():
     job = Job().run(1)
     assert [kernel[:2] for _, kernel in job.taken] == list(dict.fromkeys(k[:2] for k in model(0)))
