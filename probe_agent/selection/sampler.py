@@ -39,7 +39,7 @@ class _Visit:
     spare: float  # For new signatures, which no plan can foresee.
     takes: list[_Take] = field(default_factory=list)
     hooks: list[float] = field(default_factory=list)
-    saw_calls: bool = False
+    calls: int = 0
     found_new: bool = False
 
 
@@ -71,24 +71,24 @@ class Sampler:
     def end_visit(self, whole_step: bool) -> None:
         """`whole_step` is false if its calls say nothing of what another step's hooks cost."""
         visit, self._visit, self._taking = self._visit, None, None
-        if visit is None or not visit.saw_calls:
+        if visit is None or not visit.calls:
             return
         budget = self._budget
         self.rota.end_visit()
         if rate := _typical_rate(visit.takes):
             # A first call also pays for imports and fresh pages.
             self._seconds_per_byte = min(rate, 2 * self._seconds_per_byte)
-        hooks = _without_hiccups(visit.hooks)
+        hooks = None
+        # Only the calls that were left show what the hooks alone cost.
+        if whole_step and visit.whole_step and (left := visit.calls - len(visit.takes)):
+            hooks = _without_hiccups(visit.hooks) * visit.calls / left
         wish = self.rota.plan(budget.usual_capture_seconds / self._seconds_per_byte, self._memory)
-        whole_step &= visit.whole_step
-        budget.end_visit(
-            hooks if whole_step else None, wish * self._seconds_per_byte, visit.found_new
-        )
+        budget.end_visit(hooks, wish * self._seconds_per_byte, visit.found_new)
 
     def decide(self, operator: str, key: int, pipe: Pipe) -> Fate:
         if (visit := self._visit) is None:
             return Fate.OVER_BUDGET
-        visit.saw_calls, self._taking = True, None
+        visit.calls, self._taking = visit.calls + 1, None
         candidate = self.rota.look(operator, key)
         if (claim := candidate.claim) is Claim.NONE:
             return Fate.REPEAT

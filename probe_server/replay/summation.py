@@ -74,7 +74,7 @@ def of_chains(chains: Iterable[torch.Tensor], unit: float) -> torch.Tensor:
         drift = torch.maximum(_drift(terms), _drift(terms.flip(-1)))
         parts.append(torch.stack([terms.square().sum(-1), terms.sum(-1), drift]))
     squares, total, drift = torch.stack(parts).sum(0)
-    return torch.hypot(squares.sqrt(), total) * (unit * math.sqrt(length)) + drift
+    return torch.add(torch.hypot(squares.sqrt(), total) * (unit * math.sqrt(length)), drift)
 
 
 def _drift(terms: torch.Tensor) -> torch.Tensor:
