@@ -27,11 +27,10 @@ from probe_server.inquiry.keeping import Keeping
 from probe_server.intake.gpu import HOST_BYTES, Gpu
 from probe_server.intake.orders import HEAD, WITHDRAWN, Mark, Setup
 from probe_server.intake.process import bind_to_parent
+from probe_server.replay.memory import RAN_OUT
 from probe_server.verdict import outcome
 
 _PROGRESS_SECONDS = 1.0
-# How PyTorch, C++, NumPy and `judge` say that an allocation failed.
-_NO_MEMORY = ("can't allocate memory", "bad_alloc", "Unable to allocate", "ran out of memory")
 
 
 class _KeptElsewhere(Keeping):
@@ -119,9 +118,10 @@ def _rows(
     too_large = f"its replay needs more than the server's limit of {memory >> 20:,} MiB"
     try:
         call = codec.decode(header, payload)
-        # A broadcast tensor is a few bytes on the wire, and its whole size in float64.
+        # A broadcast tensor is a few bytes on the wire, and its whole size in float64. A dense
+        # one is within the limit of a call, and its blocks may fit.
         tensors = [v for v in leaves([call.inputs, call.result]) if isinstance(v, Tensor)]
-        if any(8 * math.prod(tensor.shape) > memory for tensor in tensors):
+        if any(math.prod(t.shape) > max(memory // 8, len(t.data)) for t in tensors):
             return outcome.skipped(too_large)
         rows = judge(call)
     except WireError as error:
@@ -129,8 +129,7 @@ def _rows(
     except MemoryError:
         return outcome.skipped(too_large)
     for row in rows:
-        if row.status is outcome.Status.SKIP and any(sign in row.message for sign in _NO_MEMORY):
-            row.message = too_large
+        row.message = row.message.replace(RAN_OUT, too_large)
     return rows
 
 

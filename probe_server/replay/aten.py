@@ -93,9 +93,15 @@ def _replay(
         outputs=outputs,
         working_dtype=_working_dtype(operator, arguments, outputs),
         precision=call.precision,
-        elementwise=rule.elementwise or torch.Tag.pointwise in operator.tags,
+        elementwise=rule.elementwise or _is_pointwise(operator),
         overwritten=operands.overwritten(given, arguments, free),
     )
+
+
+def _is_pointwise(operator: Any) -> bool:
+    """`equal` has the tag too, though it gives one answer for all the elements."""
+    tags = operator.tags
+    return torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
 
 
 def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -> torch.dtype:

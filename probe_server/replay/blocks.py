@@ -119,7 +119,7 @@ class Grid:
     @cached_property
     def _counts(self) -> list[int]:
         pairs = zip(self.cut.axes, self._extents, strict=True)
-        return [-(-axis.size // extent) for axis, extent in pairs]
+        return [-(-axis.size // extent) if extent else 1 for axis, extent in pairs]
 
     def _place(self, number: int) -> tuple[int, ...]:
         counts = self._counts

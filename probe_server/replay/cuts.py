@@ -35,8 +35,10 @@ class Cut:
     share: float = 1 / 8
     # Arguments to add before cutting, for what only the whole call shows.
     added: Callable[[], Mapping[str, Any]] = dict
-    # Arguments that tell the reference where its block lies. The server's kernel cannot know that.
+    # Arguments that tell the reference where its block lies.
     told: Callable[[Sequence[range]], Mapping[str, Any]] | None = None
+    # False if the server's own kernel, which is told nothing, would get a block wrong.
+    has_witness: bool = True
     # Puts an output's elements in an order in which they can be cut, within the same shape.
     arranged: Mapping[int, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
 
@@ -50,8 +52,9 @@ def uncut(arguments: Arguments, observed: list[Any]) -> Sequence[Cut]:
 
 
 def elementwise(arguments: Arguments, observed: list[Any]) -> Sequence[Cut]:
+    """An empty argument has no say in the shape: it may be an `out=` that the call resizes."""
     try:
-        shape = torch.broadcast_shapes(*(tensor.shape for tensor in arguments.tensors()))
+        shape = torch.broadcast_shapes(*(t.shape for t in arguments.tensors() if t.numel()))
     except RuntimeError:
         return ()
     return [along(shape, range(len(shape)), list(arguments), len(observed))]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay import formats, summation
+from probe_server.replay import formats, memory, summation
 from probe_server.replay.noise import Noise
 from probe_server.replay.replay import Replay
 from probe_server.replay.summation import Arithmetic
@@ -92,7 +92,9 @@ class Deviations:
         self._trials += 1
         try:
             outputs = self._run(self._trials)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError) as error:
+            if memory.ran_out(error):
+                raise
             return  # The disturbance left the operator's domain.
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):
             if formats.holds_fractions(baseline) and output.shape == baseline.shape:

@@ -17,7 +17,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import leaves, map_leaves
-from probe_server.replay import formats, schemas, summation
+from probe_server.replay import formats, memory, schemas, summation
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.summation import Arithmetic
@@ -123,7 +123,10 @@ class Noise(TorchDispatchMode):
                 if func.namespace == "prims" or name.startswith("_foreach_"):
                     return func._op_dk(_COMPOSITE, *args, **kwargs)
                 return func.decompose(*args, **kwargs)
-        except Exception:  # Decompositions cover fewer cases than kernels, and fail in many ways.
+        except Exception as error:
+            if memory.ran_out(error):
+                raise
+            # Decompositions cover fewer cases than kernels, and fail in many ways.
             return NotImplemented
         finally:
             self._open.remove(func)

@@ -1,14 +1,14 @@
 """A call, or one slot of a foreach call, made ready to run on the server."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from probe_proto.call import Tensor, leaves
-from probe_server.replay import formats, retreats
+from probe_server.replay import formats, memory, retreats
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
 
@@ -59,23 +59,26 @@ class Replay:
         arguments = self.wide_arguments()
         if device.type != "cpu" and self.rule.reference:
             retreats.note()
-        elif device.type != "cpu":
-            try:
-                return self._on(device, self.evaluate, arguments)
-            except RuntimeError as error:  # It does not fit, or has no kernel there.
-                retreats.note(error)
+        elif device.type != "cpu" and (outputs := self._away(device, self.evaluate, arguments)):
+            return outputs
         return self.evaluate(arguments)
 
     def witness(self, device: torch.device) -> list[Any] | None:
         """Run the server's kernel at the call's own precision. None if it cannot."""
-        with suppress(*_CANNOT_RUN), _default_dtype(self._job_default_dtype()):
-            return self._on(device, lambda a: self._aligned(self.kernel(a)), self.arguments)
+
+        def run(arguments: Arguments) -> list[Any]:
+            return self._aligned(self.kernel(arguments))
+
+        with memory.suppress_others(*_CANNOT_RUN), _default_dtype(self._job_default_dtype()):
+            if device.type in ("cpu", "meta"):
+                return self._on(device, run, self.arguments)
+            return self._away(device, run, self.arguments) or self.witness(torch.device("cpu"))
         return None
 
     def in_single(self) -> list[Any] | None:
         """Run the reference in float32. None if it cannot."""
         arguments = self.arguments.mapped(lambda leaf: formats.converted(leaf, torch.float32))
-        with suppress(*_CANNOT_RUN):
+        with memory.suppress_others(*_CANNOT_RUN):
             return self.evaluate(arguments, torch.float32)
         return None
 
@@ -83,6 +86,16 @@ class Replay:
         """Return `outputs` widened, in the form in which they are unique."""
         wide: list[Any] = formats.converted(outputs)
         return self.rule.invariant(arguments, wide) if self.rule.invariant else wide
+
+    def _away(
+        self, gpu: torch.device, run: Callable[[Arguments], list[Any]], arguments: Arguments
+    ) -> list[Any] | None:
+        """None if it does not fit there or has no kernel, which is counted."""
+        try:
+            return self._on(gpu, run, arguments)
+        except _CANNOT_RUN as error:
+            retreats.note(error)
+        return None
 
     def _on(
         self, device: torch.device, run: Callable[[Arguments], list[Any]], arguments: Arguments

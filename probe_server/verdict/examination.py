@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from probe_server.replay import formats
+from probe_proto.errors import WireError
+from probe_server.replay import formats, memory
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import Law
+from probe_server.replay.rule import Law, NotJudged
 from probe_server.verdict import distribution, metrics, msprobe, tolerance
 from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.evidence import Evidence
@@ -20,6 +22,7 @@ from probe_server.verdict.survey import survey
 
 _MASKS = ("output_mask", "grad_input_mask")
 _MISSING = "the output is missing"
+_NO_WITNESS = "the server's own kernel cannot run a block of this large call"
 
 
 class Examination:
@@ -43,9 +46,21 @@ class Examination:
         """Return them by the outputs' positions."""
         judged = [index for index in range(len(self._replay.outputs)) if self._is_judged(index)]
         misshapen = {index: found for index in judged if (found := self._misshapen(index))}
-        return misshapen or {
-            i: self._judge(i) for i in judged if self._evidence.expected[i] is not None
-        }
+        return misshapen or self._judge_each(judged)
+
+    def _judge_each(self, indices: list[int]) -> dict[int, Judgement]:
+        """A failure skips the whole call, unless another output has a fault to be told."""
+        found: dict[int, Judgement] = {}
+        failure = None
+        for index in [i for i in indices if self._evidence.expected[i] is not None]:
+            try:
+                found[index] = self._judge(index)
+            except Exception as error:
+                failure = reason_of(error)
+                found[index] = Judgement(Row(Status.SKIP, failure), Totals(), None)
+        if failure is not None and not any(judgement.fault for judgement in found.values()):
+            raise NotJudged(failure)
+        return found
 
     @cached_property
     def _actual(self) -> list[Any]:
@@ -54,10 +69,11 @@ class Examination:
 
     @cached_property
     def _second_device(self) -> list[Any] | None:
-        if not self._has_witness:
-            return None
-        outputs = self._replay.witness(torch.device(self._method.device))
-        return outputs and self._evidence.comparable(outputs)
+        if self._has_witness:
+            with suppress(RuntimeError, MemoryError, NotJudged):  # The verdict does not need it.
+                outputs = self._replay.witness(torch.device(self._method.device))
+                return outputs and self._evidence.comparable(outputs)
+        return None
 
     def _is_judged(self, index: int) -> bool:
         arguments, rule = self._replay.arguments, self._replay.rule
@@ -159,6 +175,8 @@ class Examination:
             row.three_way = msprobe.three_way(
                 self._replay.name, self._exact, comparison, row, second
             )
+            if row.three_way.status is Status.SKIP and not self._has_witness:
+                row.three_way.message = _NO_WITNESS
         if self._method.standard == "msprobe":
             row.status, row.message = msprobe.two_way(comparison, row)
         return self._noted(index, decision, row, found.totals)
@@ -177,6 +195,18 @@ class Examination:
         ).abs()
         excess = (gap.nan_to_num(torch.inf) + 2).masked_fill(right, 0)
         return comparison.failure(Status.ERROR, torch.inf, "not the exact result", excess)
+
+
+def reason_of(error: Exception) -> str:
+    """Word why a call is skipped. Our own failure must not read as the device's."""
+    if memory.ran_out(error):
+        return memory.RAN_OUT
+    if isinstance(error, NotJudged):
+        return str(error)
+    if isinstance(error, WireError):
+        return f"the call cannot be read: {error}"
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"the replay failed on the server: {type(error).__name__}: {first_line}"
 
 
 def describe(

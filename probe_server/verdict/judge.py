@@ -3,12 +3,10 @@
 from collections.abc import Callable
 
 from probe_proto.call import Call
-from probe_proto.errors import WireError
 from probe_server.replay import blocks, templates
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import NotJudged
 from probe_server.verdict import large
-from probe_server.verdict.examination import Examination
+from probe_server.verdict.examination import Examination, reason_of
 from probe_server.verdict.fault import Judgement, OnFault
 from probe_server.verdict.outcome import Method, Row, Status, skipped
 from probe_server.verdict.overwriting import overwritten_inputs
@@ -34,10 +32,10 @@ def judge(
             try:
                 add(_examined(replay, method, on_progress, call.site.step))
             except Exception as error:
-                rows += skipped(_reason(error))
+                rows += skipped(reason_of(error))
             add(overwritten_inputs(replay))
     except Exception as error:
-        rows += skipped(_reason(error))
+        rows += skipped(reason_of(error))
     rows = rows or skipped("it has no output that can be judged")
     if call.stray_bytes:
         first = rows[0]
@@ -54,19 +52,7 @@ def _examined(
         return list(Examination(replay.prepared(), method, on_progress).judgements().values())
 
     def examine(grid: blocks.Grid, block: blocks.Block) -> dict[int, Judgement]:
-        has_witness = grid.cut.told is None
-        return Examination(block.replay.prepared(), method, on_progress, has_witness).judgements()
+        prepared = block.replay.prepared()
+        return Examination(prepared, method, on_progress, grid.cut.has_witness).judgements()
 
     return large.judgements(grids, examine, method.call_seconds, turn=step)
-
-
-def _reason(error: Exception) -> str:
-    """Our own failure must not read as the device's."""
-    if isinstance(error, NotJudged):
-        return str(error)
-    if isinstance(error, WireError):
-        return f"the call cannot be read: {error}"
-    if isinstance(error, MemoryError):
-        return "the server ran out of memory in the replay"
-    first_line = str(error).strip().partition("\n")[0][:200]
-    return f"the replay failed on the server: {type(error).__name__}: {first_line}"

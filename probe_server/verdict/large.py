@@ -10,9 +10,10 @@ import torch
 
 from probe_server.replay.blocks import Block, Grid
 from probe_server.verdict import metrics
+from probe_server.verdict.examination import reason_of
 from probe_server.verdict.fault import Fault, Judgement, Whole
 from probe_server.verdict.metrics import Totals
-from probe_server.verdict.outcome import Status, ThreeWay
+from probe_server.verdict.outcome import Row, Status, ThreeWay
 
 Examine = Callable[[Grid, Block], dict[int, Judgement]]
 # The first blocks of a cut touch every edge of the output, so they are checked whatever they take.
@@ -24,6 +25,7 @@ def judgements(grids: list[Grid], examine: Examine, seconds: float, turn: int) -
     """No block is begun after `seconds`. Each `turn` chooses other blocks."""
     end, stop = time.monotonic() + seconds, f"in the time budget of {seconds:g} s"
     tallies: dict[int, _Tally] = {}
+    unreached: list[Judgement] = []
     try:
         for number, grid in enumerate(grids):
             allowed = (end - time.monotonic()) / (len(grids) - number)
@@ -33,11 +35,13 @@ def judgements(grids: list[Grid], examine: Examine, seconds: float, turn: int) -
                     return [_of_whole_form(grid, *pair) for pair in misshapen]
                 for index, judgement in found.items():
                     tallies.setdefault(index, _Tally(grid, index)).add(block, judgement)
-    except Exception:  # A small call would be skipped. But a fault that was found must be told.
+    except Exception as error:  # It skips the call, unless there is a fault to be told.
         if not any(tally.failed for tally in tallies.values()):
             raise
         stop = "before a block that could not be"
-    return [tallies[index].joined(stop) for index in sorted(tallies)]
+        if not any(tally.grid is grids[-1] for tally in tallies.values()):
+            unreached.append(Judgement(Row(Status.SKIP, reason_of(error)), None, None))
+    return [*(tallies[index].joined(stop) for index in sorted(tallies)), *unreached]
 
 
 def _blocks(grid: Grid, end: float, turn: int) -> Iterator[Block]:
@@ -69,19 +73,26 @@ class _Tally:
     def __init__(self, grid: Grid, index: int) -> None:
         actual = grid.whole.outputs[index].actual
         assert actual is not None
-        self._grid, self._index, self._actual = grid, index, actual
+        self.grid, self._index, self._actual = grid, index, actual
         self._totals = Totals()
         self._worst: tuple[Judgement, list[int]] | None = None
         self._three_way: ThreeWay | None = None
         self._patterns: set[str] = set()
-        self._blocks = self.failed = self._checked = self._off = 0
+        self._starts: set[tuple[int, ...]] = set()
+        self.failed = self._checked = self._off = 0
+
+    @property
+    def _blocks(self) -> int:
+        return len(self._starts)
 
     def add(self, block: Block, judgement: Judgement) -> None:
         row, fault, start = judgement.row, judgement.fault, block.starts[self._index]
         part = block.replay.outputs[self._index].actual
         assert part is not None and judgement.totals is not None
+        if tuple(start) in self._starts:  # Every block has all of an optimizer's step count.
+            return
+        self._starts.add(tuple(start))
         self._totals = self._totals.joined(judgement.totals)
-        self._blocks += 1
         self._checked += part.numel()
         if self._worst is None or _rank(judgement) > _rank(self._worst[0]):
             self._worst = judgement, start
@@ -101,7 +112,7 @@ class _Tally:
         row = replace(judgement.row, shape=str(tuple(self._actual.shape)))
         row.metrics, row.three_way = metrics.from_totals(self._totals), self._three_way
         fault = judgement.fault and self._placed(judgement.fault._replace(row=row), start)
-        if self._blocks < len(self._grid):
+        if self._checked < self._actual.numel():
             row.checked = self._checked / self._actual.numel()
             share = f"{math.floor(row.checked * 1e4) / 100:g}%"
             note = f"only {share} of it was checked, {stop}"
@@ -114,14 +125,13 @@ class _Tally:
 
     @cached_property
     def _places(self) -> torch.Tensor | None:
-        arrange = self._grid.cut.arranged.get(self._index)
+        arrange = self.grid.cut.arranged.get(self._index)
         return (
             arrange(torch.arange(self._actual.numel()).view_as(self._actual)) if arrange else None
         )
 
     def _whole(self, start: list[int], part: torch.Tensor) -> Whole:
-        checked = min(self._checked / self._actual.numel(), 1)
-        counts = (checked, self._blocks, self.failed)
+        counts = (self._checked / self._actual.numel(), self._blocks, self.failed)
         return Whole(self._actual, self._wrong, start, part.shape, self._places, *counts)
 
     def _placed(self, fault: Fault, start: list[int]) -> Fault:

@@ -1,4 +1,4 @@
-"""msprobe's standards, for those who must report in them. docs/verdict.md lists the departures."""
+"""msprobe's standards, for those who must report in them. docs/msprobe.md lists the departures."""
 
 import math
 from typing import Any

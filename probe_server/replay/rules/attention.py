@@ -134,6 +134,7 @@ def _cut(a: Arguments, kind: str, outputs: tuple[int, ...]) -> Cut:
         share=1 / 4,
         added=lambda: {} if by_query else _swamped_rows(a),
         told=lambda spans: {"cut": kind, "ahead": spans[2].start * (1 if by_query else -1)},
+        has_witness=not a.is_causal,
     )
 
 

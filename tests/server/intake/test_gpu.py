@@ -18,7 +18,7 @@ from probe_server.intake.pool import Pool
 from probe_server.intake.process import Process
 from probe_server.verdict.outcome import Method
 from tests.processes import first_on_path, script
-from tests.server.intake.pools import at_work, judge, statuses
+from tests.server.intake.pools import at_work, judge
 from tests.wire import framed
 
 TROUBLES = """
@@ -35,8 +35,8 @@ TROUBLES = """
             raise RuntimeError("CUDA error: device-side assert triggered")
         if name == "exp":
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
-        if name == "sin":
-            raise NotImplementedError("sin is not implemented for 'Double'")
+        if name in ("sin", "histc"):
+            raise NotImplementedError(f"{name} is not implemented for 'Double'")
         if name == "tanh":
             tf32 = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
             with pathlib.Path(__file__).with_name("ran").open("a") as log:
@@ -64,11 +64,14 @@ def record(name, off=0.0):
 
 def test_what_the_device_cannot_replay_the_cpu_does(troubled_device, tmp_path):
     said = []
-    pool = Pool(1, Method(device="npu:0"), Limits(), said.append)
+    pool = Pool(1, Method(three_way=True, device="npu:0"), Limits(), said.append)
     data = record("tanh") + record("exp") + record("exp", off=0.1) + record("sin") + record("cos")
-    found = at_work(pool, lambda: statuses(judge(pool, data + record("tanh"))))
-    assert found == ["pass", "pass", "error", "pass", "pass", "pass"]
-    assert pool.retreats == {Mark.DID_NOT_FIT: 2, Mark.NO_KERNEL: 1, Mark.DEVICE_BROKE: 1}
+    one, count = (Tensor("float32", (1,), (1,), struct.pack("<f", 1), n) for n in range(2))
+    data += framed(Call("aten.histc.default", args=(one, 1), result=count))  # No decomposition.
+    found = at_work(pool, lambda: asyncio.gather(*judge(pool, data + record("tanh"))))
+    due = ["pass", "pass", "error", *["pass"] * 4]
+    assert [row.status for (row,) in found] == [row.three_way.status for (row,) in found] == due
+    assert pool.retreats == {Mark.DID_NOT_FIT: 2, Mark.NO_KERNEL: 2, Mark.DEVICE_BROKE: 1}
     assert len(said) == 3 and "did not fit" in said[0]
     workers, tf32 = zip(*map(str.split, (tmp_path / "ran").read_text().splitlines()), strict=True)
     assert len(set(workers)) == 2 and set(tf32) == {"False"}  # The second after the assert.

@@ -97,6 +97,59 @@ def test_blocks_give_the_verdict_and_the_figures_of_the_whole(names, cut_from):
         assert_cut_changes_nothing(call, cut_from, 2000)
 
 
+def test_an_out_that_is_resized_does_not_keep_a_call_whole(cut_from):
+    x = torch.randn(40, 50)
+    call = record(lambda: torch.add(x, x[0], out=torch.empty(0)))[-1]
+    assert_cut_changes_nothing(call, cut_from, 2000)
+
+
+def test_one_answer_for_all_elements_is_not_asked_of_each_block(cut_from):
+    x = torch.randn(40, 50)
+    other = x.index_fill(0, torch.tensor([3]), 0)
+    cut_from(2000)
+    assert [row.status for row in rows_of(*record(lambda: torch.equal(x, other)))] == ["pass"]
+
+
+def test_an_expert_without_tokens_has_its_gradient_checked(cut_from):
+    x, w, dy = torch.randn(0, 60), torch.randn(60, 50), torch.randn(0, 50)
+    call = calls.make_call("matmul_backward", lambda *_: (x, w * 0), dy, x, w, [True, True])
+    assert_cut_changes_nothing(call, cut_from, 2000)
+
+
+def test_an_output_that_every_block_has_whole_counts_once(cut_from):
+    weight = leaf(50, 41)
+    weight.grad = torch.randn_like(weight)
+    call = record(torch.optim.Adagrad([weight], fused=True).step)[-1]
+    cut_from(2000)
+    first, *_, step = rows_of(call, call_seconds=0)
+    assert first.checked < 1 and (step.shape, step.checked, step.message) == ("()", 1, "")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_in_blocks_has_a_second_device_unless_it_is_causal(causal, cut_from):
+    call = next(c for c in record(lambda: attend(is_causal=causal)) if "attention" in c.operator)
+    cut_from(5000)
+    row = rows_of(call, three_way=True)[0]
+    assert grids_of(call) and row.status == "pass"
+    assert (row.three_way.status == "SKIP") == ("block of this" in row.three_way.message) == causal
+
+
+def test_outputs_that_a_failure_keeps_from_being_checked_are_told_of(cut_from):
+    def work():
+        query, key, value = leaf(2, 2, 13, 8), leaf(2, 2, 11, 8), leaf(2, 2, 11, 8)
+        functional.scaled_dot_product_attention(query, key, value, left_padding()).sum().backward()
+
+    def wrong(operator, args, kwargs):
+        result = operator(*args, **kwargs)
+        return (result[0] + 1, *result[1:]) if "backward" in str(operator) else result
+
+    call = next(call for call in record(work, wrong) if "cpu_backward" in call.operator)
+    cut_from(2000)
+    query, others = rows_of(call)
+    assert query.status == "error" and "before a block that could not be" in query.message
+    assert others.status == "SKIP" and "every key is masked" in others.message
+
+
 @pytest.mark.parametrize("direction", [Case.forward, Case.backward])
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_each_block_of_fusion_attention_has_its_part_of_the_reference(case, direction, cut_from):
