@@ -73,7 +73,7 @@ def of_chains(chains: Iterable[torch.Tensor], unit: float) -> torch.Tensor:
         terms, length = chain.nan_to_num(0, 0, 0), length + chain.shape[-1]
         drift = torch.maximum(_drift(terms), _drift(terms.flip(-1)))
         parts.append(torch.stack([terms.square().sum(-1), terms.sum(-1), drift]))
-    squares, total, drift = torch.stack(parts).sum(0)
+    squares, total, drift = torch.stack(parts).sum(0).unbind()
     return torch.hypot(squares.sqrt(), total) * (unit * math.sqrt(length)) + drift
 
 

@@ -232,6 +232,20 @@ def test_each_kind_of_fault_is_found_in_blocks(kind, cut_from):
     assert found
 
 
+def test_an_overwritten_input_is_found_in_blocks(cut_from):
+    def clobbering(operator, args, kwargs):
+        result = operator(*args, **kwargs)
+        args[0][41, 7] = 5
+        return result
+
+    (call,) = record(torch.randn(30, 64).T.neg, clobbering)
+    whole = rows_of(call)[1].message
+    cut_from(2000)
+    output, changed = rows_of(call)
+    assert output.status == "pass" and "[41, 7]" in whole
+    assert changed.message.startswith(f"{whole}; in 1 of the")
+
+
 @pytest.mark.parametrize("shape", [(63, 96), (64, 97), (6144,), (1, 96), (64, 96, 1)])
 def test_a_wrong_shape_is_stated_for_the_whole_output(shape, cut_from):
     cut_from(2000)
