@@ -54,7 +54,10 @@ class _Collector:
 
     def __init__(self):
         self.calls = []
-        self.send = self.calls.append
+
+    def send(self, call):
+        """Its bytes may be only borrowed."""
+        self.calls.append(_over_the_wire(call))
 
     def decide(self, *call):
         return True
@@ -79,10 +82,14 @@ def record_apis(function):
     return collector.calls
 
 
-def rows_of(call, **method):
+def _over_the_wire(call):
     header, buffers = codec.encode(call)
+    return codec.decode(header, b"".join(buffers))
+
+
+def rows_of(call, **method):
     with torch.random.fork_rng():
-        return judge(codec.decode(header, b"".join(buffers)), Method(**method))
+        return judge(_over_the_wire(call), Method(**method))
 
 
 def status_of(call, **method):

@@ -20,6 +20,7 @@ from probe_server.intake.orders import Mark, Setup
 from probe_server.report.tables import printable
 
 PULSE_SECONDS = 1.0
+_DYING_SECONDS = 5.0
 _PR_SET_PDEATHSIG = 1
 _TUNING = {
     "THP_MEM_ALLOC_ENABLE": "1",  # Or a replay spends half its time touching fresh memory.
@@ -127,7 +128,8 @@ class Process:
     def close(self) -> None:
         self._timer.cancel()
         self._child.kill()
-        self._child.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in a GPU's driver.
+            self._child.wait(_DYING_SECONDS)
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay import formats, summation
+from probe_server.replay import formats, memory, summation
 from probe_server.replay.noise import Noise
 from probe_server.replay.replay import Replay
 from probe_server.replay.summation import Arithmetic
@@ -63,7 +63,8 @@ class Deviations:
         while self._trials < trials:
             self._add_trial()
         if (squares := self._squares[output]) is None:
-            return torch.zeros(len(indices), dtype=torch.float64)
+            all_failed = self._trials and formats.holds_fractions(self._baseline[output])
+            return torch.full((len(indices),), torch.inf if all_failed else 0, dtype=torch.float64)
         counts = self._counts[output]
         if self._only is None:
             squares, counts = formats.taken(squares, indices), formats.taken(counts, indices)
@@ -92,7 +93,9 @@ class Deviations:
         self._trials += 1
         try:
             outputs = self._run(self._trials)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError) as error:
+            if memory.ran_out(error):
+                raise
             return  # The disturbance left the operator's domain.
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):
             if formats.holds_fractions(baseline) and output.shape == baseline.shape:
