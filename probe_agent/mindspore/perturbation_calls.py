@@ -27,8 +27,11 @@ _DRAWS = re.compile(
     r"|laplace|^gamma|poisson|sampler?$(?<!gridsample)|choice|exponential|fractional|cauchy"
 )
 _SEEDS = re.compile(r"seed|generator", re.IGNORECASE)
-# Their later outputs are for their backward, and may hold whatever was in the memory.
-_WORKSPACES = re.compile(r"Primitive\.(BatchNorm|LSTM|FlashAttention)\w*")
+# Their later outputs are for their backward. They may hold whatever was in the memory, or the mean
+# of an input that is already centred, which is all rounding.
+_WORKSPACES = re.compile(
+    r"Primitive\.((Batch|Layer|Group|Instance)Norm|LSTM|GRU|FlashAttention)\w*"
+)
 _LOWEST_HALF = -65504.0
 _CHANCES = ("dropout", "dropout_p", "keep_prob")
 

@@ -83,3 +83,9 @@ def test_a_call_that_writes_a_parameter_does_so_once(worker, dump, handler):
 def test_a_perturbation_that_only_pytorch_has_is_refused(worker, dump):
     config = dump.config("free_benchmark", {"pert_mode": "to_cpu"})
     assert "change_value" in worker("dumping.refusal", config)
+
+
+def test_the_mean_that_a_norm_keeps_for_backward_is_not_judged(worker, dump):
+    config = dump.config("free_benchmark", {"pert_mode": "add_noise"})
+    worker("benchmarking.normalised_twice", config)
+    assert (rows(dump), account(dump)["counts"]["consistent"]) == ([], 1)

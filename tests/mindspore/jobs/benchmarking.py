@@ -6,7 +6,7 @@ from unittest import mock
 import mindspore as ms
 import numpy as np
 from dumping import dumping
-from mindspore import mint, ops
+from mindspore import mint, nn, ops
 
 _EXP = mint.exp
 
@@ -48,3 +48,10 @@ def stateful(config):
     with dumping(config):
         ops.assign_add(weight, ms.Tensor([1.0, 1.0], ms.float16))
     return weight.asnumpy().tolist()
+
+
+def normalised_twice(config):
+    norm = nn.LayerNorm((16,))
+    x = norm(ms.Tensor(np.random.default_rng(0).normal(size=(12, 16)), ms.float32))
+    with dumping(config):
+        norm(x)
