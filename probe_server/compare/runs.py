@@ -89,6 +89,8 @@ def compare(
         ) from None
     found.gaps += [f"the mapping's `{a}: {b}` matches nothing" for a, b in unused.items()]
     found.gaps += [f"{line} matches nothing" for line in names.unused()]
+    if names.children and names.used.isdisjoint(names.children):
+        found.gaps.append("no line of the layer mapping matches; its left side is that of -tp")
     lines = list(found.lines())
     if str(settings.get("is_print_compare_log")).lower() == "false":
         lines = [line for line in lines if not line.startswith(" ")]

@@ -1,10 +1,13 @@
 """A mapping file as YAML nodes. No tag builds an object, and no alias is expanded."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_proto.text_files import read_text
+
+_SPACES = str.maketrans("\t\N{NO-BREAK SPACE}", "  ")
 
 
 class YamlFile:
@@ -14,12 +17,16 @@ class YamlFile:
         import yaml  # type: ignore[import-untyped]
 
         self._path, self._form = path, form
+        text = read_text(path)
         try:
-            self.root = yaml.compose(read_text(path).replace("\t", " "), Loader=yaml.SafeLoader)
+            self.root = yaml.compose(text.translate(_SPACES), Loader=yaml.SafeLoader)
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
             where = f" at line {mark.line + 1}" if mark else ""
-            raise UsageError(f"{path} is not valid YAML{where}; {form}") from None
+            cause = f" ({problem})" if (problem := getattr(error, "problem", None)) else ""
+            if re.search(r"^ *\t", text, re.MULTILINE) and re.search(r"^ ", text, re.MULTILINE):
+                cause = " (it is indented with both tabs and spaces)"
+            raise UsageError(f"{path} is not valid YAML{where}{cause}; {form}") from None
         if self.root is None or self.root.id == "scalar":
             raise UsageError(f"{path} holds no mapping; {form}")
 

@@ -219,7 +219,9 @@ def test_a_layer_of_another_shape_is_an_error(tmp_path):
     [
         ("-lm", "a: b", "line 1: this is not a mapping; under each"),
         ("-lm", "A:\n  b: c\n  b: d", "line 3: b is mapped twice"),
-        ("-lm", "A: {b: c", "not valid YAML"),
+        ("-lm", "A: {b: c", "not valid YAML at line 1 (expected ','"),
+        ("-lm", "A:\n\tb: c\n  d: e", "both tabs and spaces"),
+        ("-lm", "A:\n  b:\xa0c\n  b: d", "line 3: b is mapped twice"),
         ("-lm", "A: {b: c}", "holds no layers to map; dump at level mix or L0"),
         ("-lm", "", "holds no mapping"),
         ("-cm", "a.A: [b]", "line 1: this is not a pair of names"),
