@@ -1,5 +1,6 @@
 """MindSpore's APIs: where each is found, its name in msprobe, and what kind of work it does."""
 
+import inspect
 import re
 import sys
 from collections.abc import Iterator
@@ -136,6 +137,21 @@ def primitive(cls: type) -> Api:
     name = re.sub(r"^_Pyboost(\w+)Prim$", r"\1", cls.__name__)
     built_in = cls.__module__.startswith("mindspore.")
     return _api(f"{PRIMITIVE}.{name if built_in else f'Custom{name}'}", _is_collective(cls))
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """Return the arguments of a primitive's constructor."""
+    given: dict[str, Any] = getattr(instance, "init_attrs", {})
+    if given.keys() != {"name"}:
+        return given
+    # A constructor that calls its base's, as `Dropout2D`'s does, wipes the record of them.
+    held = {**vars(instance), **instance.attrs}
+    return {key: held[key] for key in _parameters(instance.__class__) if key in held}
+
+
+@cache
+def _parameters(cls: Any) -> list[str]:
+    return [key for key in inspect.signature(cls.__init__).parameters if key != "name"]
 
 
 def computes(api: Api, args: Any) -> bool:

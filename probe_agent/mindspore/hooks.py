@@ -40,7 +40,7 @@ class ApiCall(NamedTuple):
     @property
     def keywords(self) -> Mapping[str, Any]:
         """With a primitive's attributes, as its constructor was given them."""
-        return {**getattr(self.primitive, "init_attrs", {}), **self.kwargs}
+        return {**catalog.attributes_of(self.primitive), **self.kwargs}
 
 
 class Observer(Protocol):

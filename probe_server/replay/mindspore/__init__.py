@@ -13,11 +13,13 @@ from probe_server.replay.mindspore import (
     attention,
     directions,
     dropout,
+    indexing,
     layout,
     losses,
     norms,
     optimizers,
     products,
+    recurrent,
     reductions,
     windows,
 )
@@ -27,8 +29,8 @@ from probe_server.replay.replay import Replay
 from probe_server.replay.rule import NotJudged
 
 _KINDS = (
-    activations, arithmetic, attention, dropout, layout, losses, norms, optimizers, products,
-    reductions, windows,
+    activations, arithmetic, attention, dropout, indexing, layout, losses, norms, optimizers,
+    products, recurrent, reductions, windows,
 )  # fmt: skip
 
 

@@ -140,6 +140,18 @@ MEANINGS = [
         lambda a: functional.hardtanh(a.input, a.min_val, a.max_val),
         corners=lambda a: _at(a.min_val, a.max_val)(a),
     ),
+    *means(
+        f"{_BOTH}.hardshrink Primitive.HShrink",
+        takes("input", lambd=0.5),
+        in_order(functional.hardshrink),
+    ),
+    *means(
+        f"{_BOTH}.softshrink Primitive.SoftShrink",
+        takes("input", lambd=0.5),
+        in_order(functional.softshrink),
+    ),
+    *means("Functional.tanhshrink", _ONE, lambda a: a.input - a.input.tanh()),
+    *means("Functional.threshold", takes("input thr value"), in_order(functional.threshold)),
     *means(f"{_BOTH}.glu", takes("input", dim=-1), in_order(functional.glu)),
     *means("Functional.swiglu Primitive.Swiglu", takes("input", dim=-1), _swiglu),
 ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,16 @@ from probe_server.replay.rules.random import coin
 from probe_server.replay.schemas import Arguments
 
 
-def _replays(call: Call, given: Arguments) -> Iterator[Replay]:
+def _replays(call: Call, given: Arguments, shared: int) -> Iterator[Replay]:
+    """The elements along the last `shared` axes are kept or dropped together."""
     chance = given.keep_prob if "keep_prob" in given else 1 - given.p * given.training
     kept, telling = _mask(call, given, chance)
+    if shared:
+        kept, telling = (
+            marks.flatten(-shared).any(-1)[(..., *[None] * shared)] for marks in (kept, telling)
+        )
     if call.site.backward and not telling.all():
-        call = _without_gradients_at(call, ~telling)
+        call = _without_gradients_at(call, ~telling.expand(given.input.before.shape))
 
     def compute(a: Arguments) -> Any:
         dropped = a.input if chance == 1 else a.input * kept * (1 / chance if chance else 0.0)
@@ -61,8 +67,8 @@ def _without_gradients_at(call: Call, unknown: torch.Tensor) -> Call:
     )
 
 
-def _random(names: str, parameters: dict[str, Any]) -> Any:
-    return means(names, parameters, lambda a: None, template=_replays)
+def _random(names: str, parameters: dict[str, Any], shared: int = 0) -> Any:
+    return means(names, parameters, lambda a: None, template=partial(_replays, shared=shared))
 
 
 MEANINGS = [
@@ -70,4 +76,9 @@ MEANINGS = [
     *_random("Functional.dropout", takes("input", p=0.5, training=True, seed=None)),
     *_random("Primitive.FuncDropoutExt", takes("input p training inplace seed offset")),
     *_random("Primitive.Dropout", takes("input keep_prob", Seed0=0, Seed1=0)),
+    *_random("Functional.dropout1d", takes("input", p=0.5, training=True), shared=1),
+    *_random("Functional.dropout2d", takes("input", p=0.5, training=True), shared=2),
+    *_random("Functional.dropout3d", takes("input", p=0.5, training=True), shared=3),
+    *_random("Primitive.Dropout2D", takes("input keep_prob"), shared=2),
+    *_random("Primitive.Dropout3D", takes("input keep_prob"), shared=3),
 ]

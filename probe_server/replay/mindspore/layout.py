@@ -117,9 +117,11 @@ def _arange(a: Arguments) -> Any:
 _ROWS = takes("input input_indices dim", batch_dims=Only(0))
 _AT = takes("input dim index")
 _FLATTENING = {"order": Only("C"), "start_dim": 0, "end_dim": -1}
+_NEW = takes("input size", dtype=None)
 _LIKE = takes("input", dtype=None)
 _FIXED = {"constants": ("input",)}
 _HOT: dict[str, Any] = {"compute": _one_hot, "constants": ("on_value", "off_value")}
+
 
 MEANINGS = [
     *means(
@@ -195,6 +197,7 @@ MEANINGS = [
     *means(f"{ALL}.unbind Functional.unstack", takes("input", dim=0), in_order(torch.unbind)),
     *means(f"{ALL}.narrow", takes("input dim start length"), in_order(torch.narrow)),
     *means(f"{ALL}.flip", takes("input dims"), _with_list(torch.flip)),
+    *means("Functional.reverse Primitive.ReverseV2", takes("input dim"), _with_list(torch.flip)),
     *means(
         f"{ALL}.roll",
         takes("input shifts", dims=None),
@@ -288,6 +291,18 @@ MEANINGS = [
     *means("Mint|Functional.ones_like Primitive.OnesLike", _LIKE, _filled(1), **_FIXED),
     *means(
         "Mint|Functional.full_like", takes("input fill_value", dtype=None), _filled(None), **_FIXED
+    ),
+    *means("Tensor.new_zeros", _NEW, lambda a: a.input.new_zeros(a.size, dtype=a.dtype), **_FIXED),
+    *means("Tensor.new_ones", _NEW, lambda a: a.input.new_ones(a.size, dtype=a.dtype), **_FIXED),
+    *means(
+        "Functional.fill",
+        takes("type shape value"),
+        lambda a: torch.full(plain(a.shape), plain(a.value), dtype=a.type),
+    ),
+    *means(
+        "Mint|Functional.eye",
+        takes("n", m=None, dtype=None),
+        lambda a: torch.eye(a.n, a.n if a.m is None else a.m, dtype=a.dtype),
     ),
     *means("Mint|Functional.arange", takes("", start=0, end=None, step=1, dtype=None), _arange),
 ]

@@ -218,6 +218,16 @@ MEANINGS = [
         in_order(functional.conv_transpose2d),
     ),
     *means("Primitive.MaxPool", _POOL, _pool_maximum),
+    *means(
+        "Primitive.MaxPool3D",
+        _POOL | takes("pad_list", ceil_mode=Only(None, False)),
+        lambda a: _pool_maximum(a.replaced(pad=a.pad_list)),
+    ),
+    *means(
+        "Functional.adaptive_max_pool2d",
+        takes("input output_size", return_indices=Only(False)),
+        in_order(functional.adaptive_max_pool2d),
+    ),
     *means("Primitive.AvgPool", _POOL, _pool_average),
     *means(
         "Primitive.AvgPool3D",
@@ -245,6 +255,14 @@ MEANINGS = [
     *means("MintFunctional.pad", takes("input pad", mode="constant", value=None), _pad),
     *means("Functional.pad", takes("input padding", mode="constant", value=None), _pad),
     *means("Primitive.Pad", takes("input paddings"), lambda a: _padded(a.input, a.paddings)),
+    *means(
+        "Primitive.PadV3",
+        takes("input paddings", constant_value=None)
+        | takes("mode", paddings_contiguous=Only(True)),
+        lambda a: functional.pad(
+            a.input, plain(a.paddings), a.mode.replace("edge", "replicate"), plain(a.constant_value)
+        ),
+    ),
     *means(
         "Primitive.MirrorPad",
         takes("input paddings mode"),

@@ -6,51 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-
-class T:
-    """A tensor, drawn anew for each dtype. With `dtype` given it is the same for all."""
-
-    def __init__(self, *shape, low=-2.0, high=2.0, dtype=None, values=None, parameter=False):
-        self.shape, self.low, self.high, self.dtype = shape, low, high, dtype
-        self.values, self.parameter = values, parameter
-
-    def drawn(self, random, dtype):
-        if self.values is not None:
-            return np.array(self.values, self.dtype or dtype)
-        values = random.uniform(self.low, self.high, self.shape)
-        if self.dtype == "bool":
-            return np.array(values > 0)
-        return np.array(np.floor(values) if self.dtype else values).astype(self.dtype or dtype)
-
-
-class Dtype(NamedTuple):
-    name: str
+from tests.server.mindspore.drawn import Dtype, T, below, fraction, positive, scalar, state
 
 
 class Case(NamedTuple):
     operator: str
     args: tuple
     kwargs: dict
-
-
-def positive(*shape, **options):
-    return T(*shape, low=0.2, high=3.0, **options)
-
-
-def fraction(*shape):
-    return T(*shape, low=0.05, high=0.95)
-
-
-def below(limit, *shape, dtype="int32"):
-    return T(*shape, low=0, high=limit, dtype=dtype)
-
-
-def state(*shape):
-    return positive(*shape, parameter=True)
-
-
-def scalar(value):
-    return T(values=value)
 
 
 CASES = []
@@ -238,6 +200,10 @@ case("Primitive.AdaptiveAvgPool2D", IMAGE, output_size=1)
 case("Primitive.AdaptiveAvgPool3D", VOLUME, output_size=2)
 case(f"{BOTH}.pad", IMAGE, (1, 2, 0, 1), value=0.5)
 case(f"{BOTH}.pad", IMAGE, (1, 2, 0, 1), "reflect")
+for mode in ("reflect", "edge"):
+    case("Primitive.PadV3", IMAGE, T(values=[1, 2, 0, 3], dtype="int64"), mode=mode)
+case("Primitive.MaxPool3D", T(1, 2, 5, 5, 6), kernel_size=3, strides=2, pad_mode="same")
+case("Functional.adaptive_max_pool2d", IMAGE, (3, 2))
 case("Primitive.Pad", X, paddings=((1, 2), (0, 3)))
 case(f"{BOTH}.interpolate", IMAGE, (14, 16))
 case(f"{BOTH}.interpolate", IMAGE, (9, 11), mode="bilinear")
@@ -308,7 +274,11 @@ case(f"{ALL}.split", X, [2, 4])
 case("Primitive.Split", X, axis=1, output_num=2)
 case(f"{ALL}.unbind Functional.unstack", CUBE)
 case(f"{ALL}.narrow", X, 1, 2, 3)
-case(f"{ALL}.flip", X, (1,))
+case(f"{ALL}.flip Functional.reverse", X, (1,))
+case("Primitive.ReverseV2", CUBE, axis=[0, 2])
+case("Functional.reverse_sequence", CUBE, T(values=[3, 5], dtype="int32"), 1)
+case("Primitive.ReverseSequence", CUBE, T(5, low=1, high=3, dtype="int32"), seq_dim=0, batch_dim=1)
+case("Functional.gather_nd Primitive.GatherNd", CUBE, below(2, 3, 2))
 case(f"{ALL}.roll", X, 2, 1)
 case(f"{ALL}.tril|triu Primitive.Tril|Triu", X, diagonal=1)
 case("Functional.slice Primitive.Slice", X, (1, 2), (3, 4))
@@ -332,6 +302,16 @@ case("Tensor.where", X, MASK, X)
 case("Functional|Tensor.masked_fill Tensor.masked_fill_", CUBE, T(5, 8, dtype="bool"), -1e4)
 case("Primitive.MaskedFill", X, MASK, scalar(-math.inf))
 case(f"{ALL}.masked_select", X, MASK)
+ROWS = T(values=[[4], [1], [2]], dtype="int32")
+case("Primitive.TensorScatterUpdate", X, ROWS, T(3, 8))
+case("Functional.tensor_scatter_add Primitive.TensorScatterAdd", X, below(3, 5, 1), T(5, 8))
+case("Functional.tensor_scatter_elements", X, PLACES, T(6, 2), 1)
+case("Functional.tensor_scatter_elements", X, below(8, 6, 4), T(6, 4), 1, "add")
+case("Functional.unsorted_segment_sum Primitive.UnsortedSegmentSum", X, below(3, 6), 4)
+case(f"{ALL}.nonzero", MASK)
+case("Tensor.new_zeros|new_ones", X, (2, 3))
+case("Functional.fill", Dtype("float32"), (2, 3), 0.3)
+case("Mint|Functional.eye", 3, 4)
 case("Tensor.copy_", X, X)
 case("Mint|Functional.zeros|ones", (2, 3))
 case("Mint|Functional.full", (2, 3), 0.3, dtype=Dtype("float32"))
@@ -339,6 +319,9 @@ case("Mint|Functional.zeros_like|ones_like Primitive.ZerosLike|OnesLike", X)
 case("Mint|Functional.full_like", X, 0.3)
 case("Mint|Functional.arange", 7)
 case("Mint|Functional.arange", 0, 16, 2, dtype=Dtype("float32"))
+
+case(f"{BOTH}.hardshrink|softshrink Primitive.HShrink|SoftShrink Functional.tanhshrink", X)
+case("Functional.threshold", X, 0.3, -1.0)
 
 # Updates
 WEIGHT, MOMENT, RATE = T(6, 8, parameter=True), state(6, 8), scalar(0.1)
@@ -365,6 +348,12 @@ case(f"{BOTH}.dropout", T(40, 50), 0.3)
 case("Functional.dropout", TIED, 0.3)
 case(f"{BOTH}.dropout", X, 0.3, False)
 case("Primitive.Dropout", T(40, 50), keep_prob=0.8)
+case("Functional.dropout1d", T(8, 20, 3), 0.3)
+for count in (2, 3):
+    case(f"Functional.dropout{count}d", T(8, 20, *[2] * count), 0.3)
+    case(f"Primitive.Dropout{count}D", T(8, 20, *[2] * count), keep_prob=0.8)
+case("Primitive.LSTM", CUBE, T(1, 5, 3), T(1, 5, 3), T(144, 1, 1, low=-0.5, high=0.5), input_size=8,
+     hidden_size=3, num_layers=1, has_bias=True, bidirectional=False, dropout=0.0)  # fmt: skip
 case("Functional.flash_attention_score", CUBE, CUBE, CUBE, 2, scalar_value=0.5)
 case("Primitive.FlashAttentionScore", CUBE, CUBE, CUBE, head_num=2)
 ANGLES = T(1, 1, 7, 8)

@@ -14,7 +14,8 @@ import numpy as np
 
 from probe_proto import codec
 from probe_proto.call import MINDSPORE, Call, Site, Symbol, Tensor, leaves
-from tests.server.mindspore.cases import CASES, Dtype, T
+from tests.server.mindspore.cases import CASES
+from tests.server.mindspore.drawn import Dtype, T
 
 SIZES = struct.Struct("<QQ")
 
@@ -37,7 +38,9 @@ class Recorder:
     def __init__(self):
         import mindspore as ms
 
-        self.ms = ms
+        from probe_agent.mindspore.catalog import attributes_of
+
+        self.ms, self.attributes = ms, attributes_of
         self.owners = {
             "Mint": ms.mint, "MintFunctional": ms.mint.nn.functional, "Functional": ms.ops,
             "Tensor": ms.Tensor,
@@ -98,7 +101,7 @@ class Recorder:
         spec = (args, tuple(kwargs.values()))
         if operator.startswith("Primitive."):
             function, keys, spec = function(**kwargs), [], (args, ())
-            attributes = {key: mapped(self.wire, v) for key, v in function.init_attrs.items()}
+            attributes = {key: mapped(self.wire, v) for key, v in self.attributes(function).items()}
 
         def run(values):
             return function(*values[0], **dict(zip(keys, values[1], strict=True)))
@@ -127,7 +130,8 @@ class Recorder:
         ms, seen = self.ms, {}
         tensors = [v for v in leaves(values) if isinstance(v, ms.Tensor)]
         # The outputs after a norm's or a loss's first are only for MindSpore's own use.
-        first_only = call.operator.endswith(("Norm", "WithLogits", "NLLLoss", "Dropout"))
+        first_only = call.operator.endswith(("Norm", "WithLogits", "NLLLoss", "LSTM"))
+        first_only |= call.operator.startswith("Primitive.Dropout")
 
         def loss(*inputs):
             remaining, random = iter(inputs), np.random.default_rng(0)

@@ -8,7 +8,7 @@ import torch
 
 from probe_proto.call import MINDSPORE, Call, Site, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_symbol
-from tests.server.mindspore.cases import Dtype, T
+from tests.server.mindspore.drawn import Dtype, T
 from tests.server.mindspore.recorder import mapped
 
 _storages = count()
