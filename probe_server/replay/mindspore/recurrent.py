@@ -22,11 +22,12 @@ def _lstm(a: Arguments) -> Any:
     driven = functional.linear(a.input, of_input.view(gates, width))
     if biases:
         driven = driven + bias.view(-1, gates).sum(0)
-    h, c, outputs = a.h[0], a.c[0], []
+    h, c, outputs, feedback = a.h[0], a.c[0], [], of_state.view(gates, size).T
     for step in driven:
-        i, f, g, o = (step + functional.linear(h, of_state.view(gates, size))).chunk(4, -1)
-        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-        h = o.sigmoid() * c.tanh()
+        total = step + h @ feedback
+        i, f, _, o = total.sigmoid().chunk(4, -1)  # Each kernel of a replay costs milliseconds.
+        c = f * c + i * total.narrow(-1, 2 * size, size).tanh()
+        h = o * c.tanh()
         outputs.append(h)
     return torch.stack(outputs), h[None], c[None], None, None
 
