@@ -36,6 +36,8 @@ class Session:
             return
         before, rank = self._rank, self._find_rank()
         self._rank = rank
+        if before is None:
+            notices.mark(notices.JOINED)
         if rank.number not in self._settings.ranks:
             self._record, self.over = None, rank.certain
         elif self._record is None or before is None or before.number != rank.number:

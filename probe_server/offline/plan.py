@@ -79,6 +79,8 @@ def _why_not(kind: str, replayed: Collection[str]) -> str:
         return "the dump lacks the forward of this backward"
     if kind == "Distributed":
         return "a distributed call needs its peers, so it is not run again"
+    if kind == "Jit":
+        return "compiled code is not checked"
     return "calls of this kind are not run again"
 
 

@@ -1,6 +1,7 @@
 """What every command shares: its exit statuses, and refusals without a traceback."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from enum import IntEnum
@@ -31,9 +32,14 @@ class Parser(argparse.ArgumentParser):
 def run(program: str, command: Callable[[], int]) -> int:
     """Return the exit status of `command`."""
     try:
-        return command()
+        status = command()
+        print(end="", flush=True)
+        return status
     except UsageError as error:
         print(f"{program}: {error}", file=sys.stderr)
         return Exit.COULD_NOT_RUN
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # As under `| head`. Python would flush again at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
