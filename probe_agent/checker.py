@@ -133,15 +133,14 @@ class Checker:
     def send(self, call: Call) -> None:
         if (outbox := self._outbox) is not None:
             outbox.ring.count(Fate.TAKEN)  # First, so that a call that never arrives is missed.
-            self._selection.sampler.note_size(outbox.send(call))
+            self._selection.note_sent(outbox.send(call))
 
     def spend(self, seconds: float) -> None:
         """Charge the budget for a hook's own time: not the call's, nor a wait for the device.
 
         An adapter's lifecycle derives from `online.Online`, which reports the other events.
         """
-        self._selection.budget.spent += seconds
-        self._selection.sampler.note_time(seconds)
+        self._selection.spend(seconds)
 
     def tick(self) -> bool:
         """Return whether `wanted` has changed within a step, as it may in a very long one.

@@ -5,6 +5,7 @@ with the hooks installed: one step, or part of a very long one.
 """
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -22,7 +23,14 @@ _PART_SECONDS = 0.05
 # the one before, it may borrow against its next minute.
 _MILESTONES = frozenset(64 * 4**power for power in range(8))
 _BORROWED_SECONDS = 60.0
+_FEW_CORES = 4
+_SIDECAR_SECONDS_PER_BYTE = 1.5e-9
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+def sidecar_seconds_per_byte() -> float:
+    """What sending costs the job. With few cores, the sidecar's time comes out of the job's."""
+    return _SIDECAR_SECONDS_PER_BYTE if len(os.sched_getaffinity(0)) <= _FEW_CORES else 0.0
 
 
 class Budget:

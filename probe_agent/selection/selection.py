@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from probe_agent import ring
-from probe_agent.selection.budget import Budget
+from probe_agent.selection.budget import Budget, sidecar_seconds_per_byte
 from probe_agent.selection.sampler import Pipe, Sampler
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Fate, Gauge, Site
@@ -47,6 +47,7 @@ class Selection:
         self.budget = Budget(settings.budget)
         memory = max((settings.memory_mib << 20) - ring.CAPACITY, ring.CAPACITY)
         self.sampler = Sampler(self.budget, rank, memory, settings.spool_mib << 20)
+        self._sending = sidecar_seconds_per_byte()
         self._named_steps = {first for first, _ in settings.steps.ranges}
         self._scope = Scope([_MODULE_COUNTER.sub(r"\1", name) for name in settings.scope])
         self._substrings = [_MODULE_COUNTER.sub(r"\1", name) for name in settings.names]
@@ -94,6 +95,15 @@ class Selection:
         if self.coverage.calls == "all":
             return Fate.TAKEN
         return self.sampler.decide(operator, hash((operator, signature())), pipe)
+
+    def spend(self, seconds: float) -> None:
+        self.budget.spent += seconds
+        self.sampler.note_time(seconds)
+
+    def note_sent(self, size: int) -> None:
+        if self.coverage.calls == "sample":
+            self.sampler.note_size(size)
+            self.spend(size * self._sending)
 
     def gauges(self, seconds: float) -> dict[Gauge, int]:
         rota = self.sampler.rota
