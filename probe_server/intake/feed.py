@@ -21,6 +21,7 @@ class Feed:
         self._reader = Reader(inflow.accepted, self._call_bytes)
         self._held = 0  # Of the budget, for the record under way.
         self._repeated = 0
+        self._waiting_since: float | None = None  # For the sender, and not for room.
         inflow.connection = self
         inflow.wake()
 
@@ -33,12 +34,14 @@ class Feed:
         return self._reader.offset
 
     @property
-    def within_a_record(self) -> bool:
-        return bool(self._held)
+    def seconds_stalled(self) -> float:
+        """For how long the sender has left a record half sent."""
+        since = self._waiting_since
+        return time.monotonic() - since if self._held and since is not None else 0.0
 
     async def take(self, offset: int, data: Buffer, repeat: bool = False) -> None:
         """Return when there is room for more. A `repeat` did not travel. Raises WireError."""
-        inflow = self.inflow
+        inflow, self._waiting_since = self.inflow, None
         if offset != self.offset:
             if offset > inflow.accepted:
                 raise WireError(f"bytes {inflow.accepted} to {offset} of the stream are missing")
@@ -56,6 +59,7 @@ class Feed:
             self._let_go()
             await inflow.room()
         await self._hold(self._reader.upcoming)
+        self._waiting_since = time.monotonic()
 
     def close(self, since: float | None = None) -> None:
         """`since` is when the sender was last heard of, if that is not now."""

@@ -149,6 +149,9 @@ class Service:
             while feed.current:
                 self._require_unrevoked(chain)
                 window.trim(self._window_bytes(1.0))
+                # Half a record holds memory that other ranks may be waiting for.
+                if feed.seconds_stalled > self._facilities.limits.rank_seconds:
+                    raise asyncio.TimeoutError
                 no_goodbye = inflow.done and time.monotonic() - told_at > _GREETING_SECONDS
                 if told != (inflow.acknowledged, inflow.progress):
                     told, told_at = (inflow.acknowledged, inflow.progress), time.monotonic()
@@ -187,9 +190,7 @@ class Service:
 
     async def _receive(self, feed: Feed, window: Window, context: Any) -> None:
         while True:
-            # Half a record holds memory that other ranks may be waiting for.
-            patience = self._facilities.limits.rank_seconds if feed.within_a_record else None
-            if (data := await asyncio.wait_for(context.read(), patience)) is grpc.aio.EOF:
+            if (data := await context.read()) is grpc.aio.EOF:
                 return
             upload, chunk = split(data)
             if upload.HasField("goodbye"):
