@@ -1,1 +1,1 @@
-"""Fuzzes the call decoder and the spool reader. docs/security.md says how to run it."""
+"""Fuzzes what reads calls, spools and connections. docs/security.md says how to run it."""

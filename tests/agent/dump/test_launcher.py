@@ -1,3 +1,4 @@
+import json
 import sys
 
 from tests.processes import run, script
@@ -27,3 +28,11 @@ def test_an_unedited_job_is_dumped(dumps, tmp_path):
 def test_a_flag_of_the_online_check_is_refused(dumps):
     process = run("probe-agent", "--config", dumps.configure(), "--unit", "api", "--", "true")
     assert process.returncode == 2 and "--unit is for the online check" in process.stderr
+
+
+def test_a_launched_free_benchmark_is_not_said_to_have_checked_nothing(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"task": "free_benchmark", "dump_path": str(tmp_path)}))
+    job = "import torch; torch.ones(4, dtype=torch.bfloat16).exp()"
+    process = run("probe-agent", "--config", config, "--", sys.executable, "-c", job)
+    assert "1 consistent" in process.stderr and "nothing was checked" not in process.stderr
