@@ -33,7 +33,7 @@ def test_with_no_server_the_spool_is_checked_later(serve, job, tls, tmp_path):
         tmp_path / "spool",
     ]
     ranks = [BIN / "torchrun", "--standalone", "--nproc-per-node", 2, job()]
-    process = run("probe-agent", *flags, "--", *ranks)
+    process = run("probe-agent", *flags, "--coverage", "all", "--", *ranks)
     assert process.returncode == 0
     assert process.stdout.count(run("python", job()).stdout.strip()) == 2
     (notice,) = notices(process)
