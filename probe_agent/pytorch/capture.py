@@ -28,7 +28,7 @@ from probe_agent.waits import working_time
 from probe_proto.call import Fate
 
 # PyTorch's way into a mode and out again cannot be timed from inside. It is Python too, so it keeps
-# in proportion to a hook that takes nothing. `benchmarks.left_on` checks the factor.
+# in proportion to a hook that takes nothing. See `benchmarks.left_on` for the true cost.
 _WITH_THE_WAY_IN = 2.2
 _CALLS_PER_TICK = 32
 

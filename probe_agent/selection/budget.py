@@ -23,13 +23,14 @@ _PART_SECONDS = 0.05
 # the one before, it may borrow against its next minute.
 _MILESTONES = frozenset(64 * 4**power for power in range(8))
 _BORROWED_SECONDS = 60.0
+# With no more than these, the sidecar has no core of its own.
 _FEW_CORES = 4
-_SIDECAR_SECONDS_PER_BYTE = 1.5e-9
+_SIDECAR_SECONDS_PER_BYTE = 1.5e-9  # About what `benchmarks.transport` measures.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def sidecar_seconds_per_byte() -> float:
-    """What sending costs the job. With few cores, the sidecar's time comes out of the job's."""
+    """What sending costs the job."""
     return _SIDECAR_SECONDS_PER_BYTE if len(os.sched_getaffinity(0)) <= _FEW_CORES else 0.0
 
 

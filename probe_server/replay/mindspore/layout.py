@@ -122,7 +122,6 @@ _LIKE = takes("input", dtype=None)
 _FIXED = {"constants": ("input",)}
 _HOT: dict[str, Any] = {"compute": _one_hot, "constants": ("on_value", "off_value")}
 
-
 MEANINGS = [
     *means(
         f"{ALL}.reshape Tensor.view Primitive.Reshape",
