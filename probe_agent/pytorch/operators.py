@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from probe_proto.torch_schemas import written_arguments
+
 # Their schemas look like computing, but no value comes of them.
 _BOOKKEEPING = frozenset({
     "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided",
@@ -42,8 +44,9 @@ def describe(overload: Any) -> Operator:
     schema = overload._schema
     namespace, _, name = schema.name.partition("::")
     written: set[int | str] = set()
+    written_names = written_arguments(schema)
     for position, argument in enumerate(schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
+        if argument.name in written_names:
             written.update((position, argument.name))
     aliases = [result.alias_info for result in schema.returns]
     is_view = any(alias is not None and not alias.is_write for alias in aliases)

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -55,6 +56,32 @@ def _cube_format(unit: str) -> Callable[[], str]:
     return read
 
 
+def _chip() -> str:
+    """Return the SoC's name. Asking torch_npu for it earlier would initialise the device."""
+    if not _backend("npu.is_initialized")():
+        raise RuntimeError("no NPU is in use yet")
+    return _name_of_chip()
+
+
+@cache
+def _name_of_chip() -> str:
+    return str(_backend("npu.get_device_name")())
+
+
+class _CompatibleImpl:
+    """Whether torch_npu's kernels are sure to follow PyTorch's, as its switch asks them to.
+
+    Each of its wrappers reads the switch at its own first call, and keeps the answer. So once the
+    switch has been off, turning it on may change nothing.
+    """
+
+    _always_on = True
+
+    def __call__(self) -> str:
+        self._always_on &= bool(_backend("npu.are_compatible_impl_enabled")())
+        return str(self._always_on).lower()
+
+
 _FLAGS: dict[str, dict[str, Callable[[], str]]] = {
     "cpu": {
         "matmul_fp32": _fp32_format("mkldnn.matmul"),
@@ -78,6 +105,8 @@ _FLAGS: dict[str, dict[str, Callable[[], str]]] = {
         "conv_fp32": _cube_format("conv"),
         "saturation": lambda: str(not _backend("npu.utils.is_support_inf_nan")()).lower(),
         "jit_compile": lambda: str(not _backend("npu.is_jit_compile_false")()).lower(),
+        "chip": _chip,
+        "compatible_impl": _CompatibleImpl(),
     },
 }
 
