@@ -2,6 +2,9 @@
 
 The schema that came with the call names the arguments and says which are written. It may be from
 any release, so it may have more or fewer arguments and results than the reference knows.
+
+torch_npu's build changes each schema that op-plugin declares: `self` becomes `input`, and several
+`out` arguments become one list. A reference may be written for either form.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,11 +15,14 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
+from probe_proto.torch_schemas import written_arguments
 from probe_server.replay import formats, operands
 from probe_server.replay.reference import REQUIRED, Dtype, Reference
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import NotJudged, ignoring, refusing
 from probe_server.replay.schemas import Arguments
+
+_SYNONYMS = {"input": "self", "self": "input"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class _Place:
 
 
 def replays(call: Call, reference: Reference) -> Iterator[Replay]:
-    schema = _parse(call.schema) if call.schema else _assumed(call, reference)
+    call, schema = _restated(call, reference)
     given = _bind(call, schema, reference)
     values = operands.values(given)
     places, unknown = _places(call, schema, reference, given, values)
@@ -68,6 +74,59 @@ def replays(call: Call, reference: Reference) -> Iterator[Replay]:
         yield replace(replay, rule=refusing(reason), outputs=unknown, overwritten=[])
 
 
+def named_operands(call: Call, reference: Reference) -> Arguments:
+    """Return the arguments that `call` gave, by the names that `reference` has for them."""
+    call, schema = _restated(call, reference)
+    return operands.named(call, list(schema.parameters))
+
+
+def _restated(call: Call, reference: Reference) -> tuple[Call, _Schema]:
+    """Return the call and its schema in the reference's terms. The tensors keep their order."""
+    schema = _parse(call.schema) if call.schema else _assumed(call, reference)
+    if call.operator.partition(".")[0].lower() != "npu":
+        return call, schema
+    for theirs, ours in _SYNONYMS.items():
+        if ours in reference.parameters and theirs not in reference.parameters:
+            call, schema = _renamed(call, schema, theirs, ours)
+    return _with_outputs_apart(call, schema, reference)
+
+
+def _renamed(call: Call, schema: _Schema, old: str, new: str) -> tuple[Call, _Schema]:
+    def name(key: Any) -> Any:
+        return new if key == old else key
+
+    if new in call.kwargs or {old, new} <= schema.parameters.keys():
+        return call, schema
+    return replace(call, kwargs={name(key): v for key, v in call.kwargs.items()}), _Schema(
+        {name(key): default for key, default in schema.parameters.items()},
+        tuple(map(name, schema.written)),
+        tuple(map(name, schema.results)),
+    )
+
+
+def _with_outputs_apart(call: Call, schema: _Schema, reference: Reference) -> tuple[Call, _Schema]:
+    """Give each tensor of an `out` list a name, and make it the result in its position.
+
+    A reference that reads them, as an optimizer's does, has them as its last parameters.
+    """
+    tensors = call.kwargs.get("out")
+    if not isinstance(tensors, list | tuple) or (call.schema and "out" not in schema.written):
+        return call, schema
+    if len(tensors) != len(schema.results):
+        return call, schema
+    if reference.variadic or "out" in reference.parameters:
+        return call, replace(schema, written=("out",), results=("out",) * len(tensors))
+    given = {*list(schema.parameters)[: len(call.args)], *call.kwargs}
+    names = [key for key, v in reference.parameters.items() if v is REQUIRED and key not in given]
+    if len(names) != len(tensors):
+        names = [f"out[{at}]" for at in range(len(tensors))]
+    kwargs: dict[str, Any] = {}
+    for key, value in call.kwargs.items():
+        kwargs.update(zip(names, tensors, strict=True) if key == "out" else [(key, value)])
+    others = [key for key in schema.written if key != "out"]
+    return replace(call, kwargs=kwargs), _Schema(schema.parameters, (*others, *names), (*names,))
+
+
 @lru_cache(maxsize=1024)
 def _parse(text: str) -> _Schema:
     try:
@@ -75,9 +134,9 @@ def _parse(text: str) -> _Schema:
     except RuntimeError:
         raise NotJudged(f"the server's torch {torch.__version__} cannot read its schema") from None
     written = {
-        p.name: p.alias_info.before_set
+        p.name: p.alias_info.before_set if p.alias_info else set()
         for p in schema.arguments
-        if p.alias_info and p.alias_info.is_write
+        if p.name in written_arguments(schema)
     }
 
     def target(result: Any) -> str | None:
@@ -136,7 +195,7 @@ def _places(
         if schema.results[position] is None
     ]
     for key in schema.written:
-        position = schema.results.index(key) if key in schema.results else None
+        position = schema.results.index(key) if schema.results.count(key) == 1 else None
         places.append(_Place(operands.written(given, values, [key]), position, key))
     count = len(results if reference.results is None else reference.results)
     later = [place for place in places if (place.result or 0) >= max(count, 1)]

@@ -7,7 +7,7 @@ import torch
 
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay import formats, npu, operands
+from probe_server.replay import foreign, formats, npu
 from probe_server.replay.api.functions import Function
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import NotJudged
@@ -16,12 +16,9 @@ from probe_server.replay.schemas import Arguments
 
 def bind(call: Call) -> tuple[Function, Arguments]:
     """`call` is a backward. Return the function, and its operands."""
-    forward = next(npu.replays(replace(call, result=call.outputs))).prepared()
+    reference, forward_call = npu.reference_for(call), replace(call, result=call.outputs)
+    forward = next(foreign.replays(forward_call, reference)).prepared()
     _require_specified(forward, next(leaves(call.incoming), None))
-    if call.schema:
-        names = [parameter.name for parameter in torch._C.parse_schema(call.schema).arguments]
-    else:
-        names = list(forward.arguments)
     settled = forward.wide_arguments()
 
     def run(arguments: Arguments) -> list[Any]:
@@ -33,7 +30,7 @@ def bind(call: Call) -> tuple[Function, Arguments]:
         pairs = zip(leaves(call.outputs), forward.evaluate(settled.replaced(**live)), strict=False)
         return [value for seen, value in pairs if isinstance(seen, Tensor)]
 
-    return run, operands.named(call, names)
+    return run, foreign.named_operands(forward_call, reference)
 
 
 def _require_specified(forward: Replay, incoming: object) -> None:

@@ -49,9 +49,14 @@ def find(call: Call) -> Reference | None:
     return reference if reference and reference.applies(call) else None
 
 
+def reference_for(call: Call) -> Reference:
+    """Return the built-in reference, or else a plugin's. Raises NotJudged."""
+    return find(call) or plugins.find(call)
+
+
 def replays(call: Call) -> Iterator[Replay]:
     """Yield the replays of `npu.npu_rms_norm.default` or `NPU.npu_rms_norm`. Raises NotJudged.
 
     The first holds the outputs. A second, which is a SKIP, holds any that only a later release has.
     """
-    return foreign.replays(call, find(call) or plugins.find(call))
+    return foreign.replays(call, reference_for(call))

@@ -1,4 +1,4 @@
-"""Adam and AdamW. The weight and both moments come in `out=`, and are inputs as well."""
+"""Adam and AdamW. The weight and both moments come in the list `out`, and are inputs as well."""
 
 from collections.abc import Callable
 from typing import Any
