@@ -18,7 +18,7 @@ class Gpu:
 
     def __init__(self, name: str) -> None:
         self._device = torch.device(name)
-        self._api = torch.get_device_module(self._device)
+        self._api = getattr(torch, self._device.type)
         self._api.set_device(self._device)  # Or it takes memory on the first GPU too.
         # With TF32, the float32 replay of `--three-way` would excuse errors in the tenth bit.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -31,7 +31,7 @@ class Gpu:
             self._api.synchronize(self._device)
             if any(errors):
                 self._exercise()
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             pass
         except RuntimeError:  # After a device-side assert, every later call would fail.
             return Mark.DEVICE_BROKE

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from probe_proto.call import Call, Site, Value, leaves, map_leaves, stored_shape
 from probe_server.dumps.elements import TensorRecord
@@ -38,7 +37,8 @@ class Run:
         self._reader = Reader()
         args, kwargs = _placed(inputs, device, tracks)
         self._inputs = tensors_among(args, list(kwargs.values()))
-        self._edges = [get_gradient_edge(t) if t.requires_grad else None for t in self._inputs]
+        # Each is an `_Attached`. It stays the input's own if the call writes in place.
+        self._nodes: list[Any] = [tensor.grad_fn for tensor in self._inputs]
         call = Call(function.operator, Site(), "", *self._reader.arguments(args, kwargs))
         lowered = torch.autocast(device.place.type, autocast) if autocast else nullcontext()
         self.watch = Watch(device, copies=not function.whole)
@@ -70,34 +70,31 @@ class Run:
         node = next((output.grad_fn for output in self.outputs if output.grad_fn), None)
         if node is None:
             return None
-        places: dict[Any, int] = {
-            (e.node, e.output_nr): at for at, e in enumerate(self._edges) if e is not None
-        }
-        edges = [edge if edge[0] is not None else None for edge in node.next_functions]
-        if any(edge is not None and edge not in places for edge in edges):
+        places = {own: at for at, own in enumerate(self._nodes) if own is not None}
+        following = [each for each, _ in node.next_functions]
+        if any(each is not None and each not in places for each in following):
             return None
-        return [None if edge is None else places[edge] for edge in edges]
+        return [places.get(each) for each in following]
 
     def backward(self, incoming: Sequence[torch.Tensor | None]) -> list[Call]:
         """`incoming` has a gradient or None for each of `outputs`. Empty if nothing computes."""
         pairs = [(o, g) for o, g in zip(self.outputs, incoming, strict=True) if g is not None]
-        edges: dict[int, GradientEdge] = {}
-        for at, edge in enumerate(self._edges):
-            if edge is not None and not any(self._inputs[at] is t for t in self._inputs[:at]):
-                edges[at] = edge
-        if not edges or not pairs or not all(output.requires_grad for output, _ in pairs):
+        nodes: dict[int, Any] = {}
+        for at, node in enumerate(self._nodes):
+            if node is not None and not any(self._inputs[at] is t for t in self._inputs[:at]):
+                nodes[at] = node
+        if not nodes or not pairs or not all(output.requires_grad for output, _ in pairs):
             raise NotJudged("no gradient passes through it when it is run again")
         sent = [gradient.to(output.dtype).to(output.device) for output, gradient in pairs]
         entering = iter([self._reader.tensor(gradient) for gradient in sent])
         watch = Watch(self._device, copies=not self.function.whole)
+        anchors = [node.anchor for node in nodes.values()]
         with watch:
-            found = torch.autograd.grad(
-                [output for output, _ in pairs], list(edges.values()), sent, allow_unused=True
-            )
+            torch.autograd.grad([output for output, _ in pairs], anchors, sent, allow_unused=True)
         self._device.synchronize()
         if not self.function.whole or not watch.kernels:
             return watch.calls
-        gradients = dict(zip(edges, found, strict=True))
+        gradients = {at: node.gradient for at, node in nodes.items()}
         leaving = [tensors_among(gradients.get(at)) for at in range(len(self._inputs))]
         arrived: list[Value] = [None if g is None else next(entering) for g in incoming]
         return [as_backward(self.call, arrived, self._reader.value(leaving))]
@@ -164,9 +161,19 @@ def _on_device(
 
 
 class _Attached(torch.autograd.Function):
-    """Gives a tensor a history without copying it. No backward gets as far as this node."""
+    """A node that gives a tensor a history without copying it, and keeps the gradient that comes.
+
+    Asking for the gradient of `anchor` runs it. torch 2.1 cannot be asked for that of an edge.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
         ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        ctx.anchor, ctx.gradient = anchor, None
         return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None]:
+        ctx.gradient = gradient
+        return None, None

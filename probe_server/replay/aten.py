@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 
 from probe_proto.call import Call, leaves, map_leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay import formats, operands, permitted, schemas
+from probe_server.replay import formats, operands, permitted, releases, schemas
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import NotJudged, refusing
 from probe_server.replay.rules import rule_for
@@ -100,16 +100,15 @@ def _replay(
 
 def _is_pointwise(operator: Any) -> bool:
     """`equal` has the tag too, though it gives one answer for all the elements."""
-    tags = operator.tags
-    return torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
+    return releases.is_pointwise(operator) and torch.Tag.data_dependent_output not in operator.tags
 
 
 def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -> torch.dtype:
     """Where type promotion applies, a kernel computes as finely as its results."""
     tensors = [output.actual for output in outputs if output.actual is not None]
     promotes = (
-        torch.Tag.pointwise in operator.tags
-        or torch.Tag.reduction in operator.tags
+        releases.is_pointwise(operator)
+        or releases.is_reduction(operator)
         or schemas.base_name(operator).startswith("_foreach_")
         or "half_to_float" in arguments
         or arguments.get("dtype") is not None

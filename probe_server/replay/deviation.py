@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay import formats, memory, summation
+from probe_server.replay import formats, memory, releases, summation
 from probe_server.replay.noise import Noise
 from probe_server.replay.replay import Replay
 from probe_server.replay.summation import Arithmetic
@@ -76,7 +76,7 @@ class Deviations:
         shape, indices = self._only
         if leaf.shape == shape and formats.holds_fractions(leaf):
             return formats.taken(leaf, indices)
-        return leaf.expand(shape)[torch.unravel_index(indices, shape)]
+        return leaf.expand(shape)[releases.unravel_index(indices, shape)]
 
     def _run(self, trial: int) -> list[Any]:
         outputs = self._noise.trial(trial, self._replay.evaluate, self._arguments)

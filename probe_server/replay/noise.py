@@ -17,7 +17,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import leaves, map_leaves
-from probe_server.replay import formats, memory, schemas, summation
+from probe_server.replay import formats, memory, releases, schemas, summation
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.summation import Arithmetic
@@ -186,10 +186,10 @@ class Noise(TorchDispatchMode):
     def _opaque(self, func: Any, arguments: Arguments) -> Any:
         """Assume only that it is stable: its result is right for inputs that are nearly right."""
         accumulator, written = self._arithmetic.accumulator, schemas.written(func)
-        tags = _tags(func)
-        if torch.Tag.pointwise in tags:
+        namesakes = _namesakes(func)
+        if any(map(releases.is_pointwise, namesakes)):
             inward, outward, overall = self._fine, _FUNCTION_UNITS * accumulator, 0.0
-        elif torch.Tag.reduction in tags:
+        elif any(map(releases.is_reduction, namesakes)):
             outward = (_FUNCTION_UNITS + _reduced_length(arguments) ** 0.5) * accumulator
             inward, overall = max(outward, self._step), 0.0
         else:  # Solvers and transforms take many steps, and are accurate only as a whole.
@@ -282,12 +282,12 @@ def _computes_nothing(func: Any) -> bool:
 
 
 @cache
-def _tags(func: Any) -> list[Any]:
+def _namesakes(func: Any) -> list[Any]:
     """A primitive has no tags of its own, so it takes those of its namesake in ATen."""
     packet = getattr(torch.ops.aten, schemas.base_name(func), None)
     if func.namespace != "prims" or packet is None:
-        return list(func.tags)
-    return [tag for overload in packet.overloads() for tag in getattr(packet, overload).tags]
+        return [func]
+    return [getattr(packet, overload) for overload in packet.overloads()]
 
 
 def _reduced_length(arguments: Arguments) -> int:

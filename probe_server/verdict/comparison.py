@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from probe_server.replay import formats
+from probe_server.replay import formats, releases
 from probe_server.verdict.outcome import Status
 
 
@@ -21,7 +21,7 @@ class Flaw(NamedTuple):
     values: str
 
     def __str__(self) -> str:
-        index = [int(i) for i in torch.unravel_index(torch.tensor(self.worst), self.shape)]
+        index = [int(i) for i in releases.unravel_index(torch.tensor(self.worst), self.shape)]
         return (
             f"{self.cause}: {self.off:,} of {self.shape.numel():,} elements are off; "
             f"worst at {index}: {self.values}"

@@ -2,7 +2,7 @@
 
 import torch
 
-from probe_server.replay import formats
+from probe_server.replay import formats, releases
 from probe_server.replay.rule import Law
 from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.outcome import Status
@@ -41,7 +41,7 @@ def decide(actual: torch.Tensor, law: Law) -> tuple[Comparison, Decision]:
     quantiles = Comparison(expected.clamp(*bounds), expected, torch.float64)
     if not possible.all():
         flat = int((~possible).flatten().int().argmax())
-        index = [int(i) for i in torch.unravel_index(torch.tensor(flat), values.shape)]
+        index = [int(i) for i in releases.unravel_index(torch.tensor(flat), values.shape)]
         message = (
             f"outside the range of its distribution: {int((~possible).sum()):,} of {count:,} "
             f"elements are off; first at {index}: actual {values.flatten()[flat].item():.9g}"

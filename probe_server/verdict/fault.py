@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from probe_server.replay import releases
 from probe_server.replay.replay import Output, Replay
 from probe_server.verdict.comparison import Decision
 from probe_server.verdict.metrics import Totals
@@ -38,7 +39,7 @@ class Whole(NamedTuple):
     def placed(self, indices: torch.Tensor) -> torch.Tensor:
         """Turn flat indices in the block into flat indices in the output."""
         flat, shape = torch.zeros_like(indices), self.actual.shape
-        for dim, within in enumerate(torch.unravel_index(indices, self.block_shape)):
+        for dim, within in enumerate(releases.unravel_index(indices, self.block_shape)):
             flat += (within + self.start[dim]) * math.prod(shape[dim + 1 :])
         return flat if self.places is None else self.places.take(flat)
 

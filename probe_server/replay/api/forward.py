@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
-from probe_server.replay import formats, operands
+from probe_server.replay import formats, operands, releases
 from probe_server.replay.api import recorded
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Kernel, Trace, address
@@ -95,8 +95,10 @@ def _working_dtype(
 ) -> torch.dtype:
     """A lone kernel that promotes its inputs computes as finely as its result."""
     tensors = [output.actual for output in outputs]
-    tags = [set(kernel.operator.tags) for kernel in kernels if not kernel.exact]
-    promotes = len(tags) == 1 and bool(tags[0] & {torch.Tag.pointwise, torch.Tag.reduction})
+    inexact = [kernel.operator for kernel in kernels if not kernel.exact]
+    promotes = len(inexact) == 1 and (
+        releases.is_pointwise(inexact[0]) or releases.is_reduction(inexact[0])
+    )
     if "out" in arguments or not (promotes or arguments.get("dtype") is not None):
         return autocast_dtype(call) or formats.coarsest([*tensors, *arguments.tensors()])
     return formats.coarsest(tensors)
