@@ -18,7 +18,7 @@ def run(flags: argparse.Namespace) -> int:
     seconds, jit_compile = dump_flags.replay_seconds(flags), dump_flags.jit_compile(flags)
     dump = dump_flags.dump(flags)
 
-    # These need the server extra, which `probe --help` does not.
+    # These are slow to import, and `probe --help` needs none.
     from probe_server.intake.api_filter import ApiFilter
     from probe_server.offline import plan, session
     from probe_server.offline.overflows import Overflows
@@ -36,7 +36,7 @@ def run(flags: argparse.Namespace) -> int:
     setup = session.setup_for(dump, folder, stamp, jit_compile)
     count = min(len(devices), len(work.tasks))
     with dump_flags.writing(folder), session.workers(setup, devices, count, seconds) as pool:
-        overflows = Overflows(folder, stamp, places, setup.step)
+        overflows = Overflows(dump, folder, stamp, places, setup.step)
         session.carry_out(work, pool, overflows.add)
     Terminal().say(overflows.summary(pool.devices))
     return overflows.exit_status

@@ -18,6 +18,7 @@ from probe_server.intake.turns import Turns
 from probe_server.verdict import outcome
 from probe_server.verdict.outcome import Method, Row
 
+_TRIAL = "import torch; torch.ones(1).numpy()"
 RETREATS = {
     Mark.DID_NOT_FIT: "did not fit on the GPU",
     Mark.NO_KERNEL: "had no working kernel on the GPU",
@@ -86,7 +87,7 @@ class Pool:
         return await Process.worker(Setup(method, threads, self._limits.replay_bytes))
 
     def _cannot_start(self, cause: str) -> UsageError:
-        remedy = f"see above, and check that `{sys.executable} -c 'import torch, numpy'` works"
+        remedy = f"see above, and check that `{sys.executable} -c '{_TRIAL}'` works"
         if self._method.device != "cpu":
             remedy = "give fewer --workers, or another --device"
         return UsageError(f"a replay worker could not start ({cause}); {remedy}")

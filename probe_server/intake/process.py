@@ -121,8 +121,9 @@ class Process:
             for _ in range(100):  # For its own exit status.
                 if not self._cause and self._child.poll() is None:
                     await asyncio.sleep(0.01)
+            code = self._child.poll()
             self.close()
-            raise Lost(self._cause or _cause(self._child.returncode))
+            raise Lost(self._cause or _cause(code))
         return lines
 
     def close(self) -> None:
@@ -179,7 +180,9 @@ class CpuMeter:
         return earlier not in ([], self._spent)
 
 
-def _cause(code: int) -> str:
+def _cause(code: int | None) -> str:
+    if code is None:  # It was still there, so the signal that ended it was ours.
+        return "it stopped answering"
     if code == -signal.SIGKILL:
         return "killed, perhaps for lack of memory"
     return signal.strsignal(-code) or str(code) if code < 0 else f"exit status {code}"

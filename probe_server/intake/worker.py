@@ -45,6 +45,7 @@ class _KeptElsewhere(Keeping):
 def main(setup: Setup, descriptor: int, tray_descriptor: int | None = None) -> None:
     warnings.simplefilter("ignore")  # Operators' deprecation notices are meant for the job.
     torch.set_num_threads(setup.threads)
+    torch.ones(1).numpy()  # It fails beside a NumPy that torch was not built for.
     heap.reuse_freed_memory(setup.memory)
     bind_to_parent()
     channel = socket.socket(fileno=descriptor)

@@ -15,6 +15,7 @@ from probe_server.offline import arguments, figures, functions, mindspore, recor
 from probe_server.offline.device import Device
 from probe_server.offline.examiner import Examiner
 from probe_server.offline.execution import Run, autocast_flag
+from probe_server.offline.failures import is_failure
 from probe_server.offline.functions import Function
 from probe_server.offline.messages import RECORDED, Answer, Part, Setup, Task
 from probe_server.replay.rule import NotJudged
@@ -203,12 +204,14 @@ class _Check:
         try:
             part = self._examiner.of_record((make(f) for f in (*first, *others)), answer.backward)
         except NotJudged as error:
-            answer.not_recorded = str(error)
-            return
+            if not is_failure(str(error)):
+                answer.not_recorded = str(error)
+                return
+            part = Part(RECORDED, skipped(str(error)))
         except BadEntry as error:
             part = Part(RECORDED, skipped(_reason(error)))
         else:
-            if all(row.status is Status.SKIP for row in part.rows):
+            if all(r.status is Status.SKIP and not is_failure(r.message) for r in part.rows):
                 answer.not_recorded = part.rows[0].message
                 return
         answer.parts.append(part)

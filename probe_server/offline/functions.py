@@ -12,6 +12,13 @@ from probe_proto.call import Call
 from probe_server.replay import npu, permitted, plugins
 from probe_server.replay.rule import NotJudged
 
+_OWNERS = {
+    "Torch": torch,
+    "VF": torch._C._VariableFunctions,
+    "Tensor": torch.Tensor,
+    "Functional": torch.nn.functional,
+    "Aten": torch.ops.aten,
+}
 _NAMESPACES = ("linalg", "special", "fft")
 _CASTS = "to type type_as bool byte char short int long double cfloat cdouble"
 # Written in Python, over operators of another name.
@@ -60,6 +67,8 @@ def readings(operator: str) -> tuple[Function, ...]:
         names += [f"Torch.{namespace}.{bare}" for namespace in _NAMESPACES]
     if found := tuple(function for name in names if (function := _find(name))):
         return found
+    if kind in _OWNERS and all(_look_up(name) is None for name in names):
+        raise NotJudged(f"torch {torch.__version__} lacks this API; check under the job's release")
     raise NotJudged(f"torch {torch.__version__} has no such API among those that compute")
 
 
@@ -74,25 +83,23 @@ def _fused(operator: str, bare: str) -> Function:
 def _find(name: str) -> Function | None:
     if (function := torch_apis.resolve(name)) is not None:
         return Function(name, function, whole=True)
+    if not (name in _WRAPPERS or _is_permitted("_".join(name.split(".")[1:]))):
+        return None
+    function = _look_up(name)
+    if not callable(function) or isinstance(function, type):
+        return None
+    return Function(name, function, whole=False)
+
+
+def _look_up(name: str) -> Any:
+    """Return what this torch has under the name, or None. It may not be fit to run."""
     kind, *path = name.split(".")
-    owners = {
-        "Torch": torch,
-        "VF": torch._C._VariableFunctions,
-        "Tensor": torch.Tensor,
-        "Functional": torch.nn.functional,
-        "Aten": torch.ops.aten,
-    }
-    owner: Any = owners.get(kind)
+    owner: Any = _OWNERS.get(kind)
     if kind == "Torch" and len(path) == 2 and path[0] in _NAMESPACES:
         owner = getattr(torch, path[0])
     elif len(path) != 1:
         return None
-    if owner is None or not (name in _WRAPPERS or _is_permitted("_".join(path))):
-        return None
-    function = getattr(owner, path[-1], None)
-    if not callable(function) or isinstance(function, type):
-        return None
-    return Function(name, function, whole=False)
+    return None if owner is None else getattr(owner, path[-1], None)
 
 
 def _is_permitted(bare: str) -> bool:

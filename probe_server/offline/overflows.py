@@ -5,6 +5,8 @@ from enum import Enum
 from pathlib import Path
 
 from probe_proto.command_line import Exit
+from probe_server.dumps.dump import Dump
+from probe_server.offline.failures import gaps, is_failure
 from probe_server.offline.messages import RECORDED, Answer, Part
 from probe_server.offline.plan import Places
 from probe_server.offline.shelf import PlainShelf
@@ -67,14 +69,15 @@ def _overflows(row: Row) -> bool:
 
 
 class Overflows:
-    def __init__(self, folder: Path, stamp: str, places: Places, step: int) -> None:
+    def __init__(self, dump: Dump, folder: Path, stamp: str, places: Places, step: int) -> None:
         name = f"overflow_check_result_{stamp}.csv"
         self._path = folder / name
         self._table = Table(PlainShelf(folder, 0), name, COLUMNS, resumed=False)
-        self._places, self._step = places, step
+        self._dump, self._places, self._step = dump, places, step
         self._causes: Counter[Cause] = Counter()
         self._firsts: dict[Cause, str] = {}
         self._skips: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
         self._finite = 0
         self._unexplained = 0
 
@@ -83,6 +86,9 @@ class Overflows:
             name = f"{call}.{'backward' if answer.backward else 'forward'}"
             found = [(part, *verdict) for part in answer.parts if (verdict := classify(part))]
             self._finite += bool(answer.parts and not found)
+            reasons = (row.message for row in answer.rows if row.status is Status.SKIP)
+            if failure := next(filter(is_failure, reasons), None):
+                self._failures[failure] += 1
             place = (self._step, *self._places.of(call)) if found else ()
             for part, cause, message in found:
                 status, meaning = _MEANINGS[cause]
@@ -105,7 +111,9 @@ class Overflows:
         if self._causes[Cause.DEVICE]:
             return Exit.FAULT
         checked = self._finite + self._causes.total() - self._causes[Cause.UNKNOWN]
-        return Exit.NO_FAULT if checked and not self._unexplained else Exit.INCOMPLETE
+        if not checked or self._unexplained or gaps(self._dump, self._failures):
+            return Exit.INCOMPLETE
+        return Exit.NO_FAULT
 
     def summary(self, devices: set[str]) -> str:
         answer = {
@@ -119,4 +127,5 @@ class Overflows:
             reasons = self._skips.most_common(_MOST_LINES) if cause is Cause.UNKNOWN else []
             notes = [f"{n:,}: {why}" for why, n in reasons] or [f"first at {self._firsts[cause]}"]
             lines += [f"{'':>13}{printable(note)}" for note in notes]
+        lines += [f"Incomplete: {gap}" for gap in gaps(self._dump, self._failures)]
         return "\n".join([*lines, f"Results are in {self._path}"])

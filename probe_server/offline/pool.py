@@ -21,6 +21,7 @@ _START = (
     "worker.main(os.fdopen(int(sys.argv[1]), 'w'), worker.Setup(**json.loads(sys.argv[2])))"
 )
 _START_SECONDS = 300.0  # Importing torch from a cold network disk is slow.
+_DYING_SECONDS = 5.0  # For the exit status of a worker that has closed its end.
 
 
 class _Worker:
@@ -64,13 +65,16 @@ class _Worker:
 
     def stop(self, grace: float = 0.0) -> str:
         """Return how it ended."""
+        code = None
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
+            code = self._process.wait(grace)
         self._process.kill()
-        code = self._process.wait()
+        self._process.wait()
         os.close(self.events)
         with contextlib.suppress(OSError):
             self._process.stdin.close()  # type: ignore[union-attr]
+        if code is None:  # The signal was ours, and tells nothing.
+            return "it stopped answering"
         if code == -signal.SIGKILL:
             return "killed, perhaps for lack of memory"
         return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
@@ -115,7 +119,8 @@ class Pool:
         for key, _ in self._selector.select(timeout=1):
             worker: _Worker = key.data
             if (events := worker.read()) is None:
-                self._replace(worker, f"it crashed the process ({self._stop(worker, grace=1)})")
+                ending = self._stop(worker, _DYING_SECONDS)
+                self._replace(worker, f"it crashed the process ({ending})")
             for event in events or ():
                 self._hear(worker, event)
         for worker in list(self._workers):

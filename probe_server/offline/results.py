@@ -9,6 +9,7 @@ from typing import Any
 from probe_proto.call import Fate, Site
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.names import operator_of
+from probe_server.offline.failures import gaps, is_failure
 from probe_server.offline.messages import RECORDED, Answer, Part
 from probe_server.offline.plan import Places, Plan
 from probe_server.offline.shelf import PlainShelf
@@ -32,9 +33,7 @@ class Results:
         self._stamp = stamp
         rank, self.step = position(dump)
         self._start = self.ledger.starts[_START] = Start(rank, dump.framework)
-        if dump.header.get("complete") is False:
-            cause = dump.header.get("problem") or "its job ended while dumping"
-            self._start.problem = f"the dump is incomplete: {cause}"
+        self._failures: Counter[str] = Counter()
         self._start.tally = {Fate.REPEAT: plan.repeats, Fate.NOT_COMPUTING: 0}
         for _ in range(plan.filtered):
             self.ledger.add_filtered(self._start)
@@ -62,12 +61,16 @@ class Results:
 
     def count(self, operator: str, site: Site, rows: list[Row]) -> str | None:
         """Count a call whose rows are written already."""
+        reasons = (row.message for row in rows if row.status is Status.SKIP)
+        if failure := next(filter(is_failure, reasons), None):
+            self._failures[failure] += 1
         finding = self.ledger.add(self._start, operator, site, rows)
         return terminal.first_error(finding, self._start.rank) if finding else None
 
     def close(self, finished: bool, devices: set[str]) -> str:
         """Write summary.json, and return the closing summary."""
         self._start.finished = finished
+        self._start.problem = "; ".join(gaps(self._dump, self._failures))
         job = str(self._dump.path)
         origins: dict[str, Any] = {
             "devices": sorted(devices),
