@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import tarfile
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,7 +44,7 @@ def load_tensor(folder: Path, record: TensorRecord) -> torch.Tensor:
 
                 tensor = torch.from_numpy(numpy.load(path, allow_pickle=False))
             else:
-                tensor = torch.load(path, map_location="cpu", weights_only=True)
+                tensor = _load_weights(path)
     except Exception as error:  # A damaged archive can fail in any way.
         raise BadEntry(
             f"the tensor file {record.file} is damaged, or holds more than a tensor "
@@ -53,3 +55,21 @@ def load_tensor(folder: Path, record: TensorRecord) -> torch.Tensor:
     if tensor.is_nested or tuple(tensor.shape) != record.shape:
         raise BadEntry(f"the tensor file {record.file} has not the shape {list(record.shape)}")
     return tensor.detach()
+
+
+def _load_weights(path: Path) -> object:
+    """Old releases of torch run the code in two kinds of file in spite of `weights_only`.
+
+    Those are its first format, a tar archive (CVE-2025-32434), and TorchScript. Each is told here
+    by the test that torch itself applies, on the very bytes that it then gets.
+    """
+    import torch
+
+    content = path.read_bytes()
+    if tarfile.is_tarfile(io.BytesIO(content)):
+        raise ValueError("a tar archive")
+    if content.startswith(b"PK"):
+        archive = torch._C.PyTorchFileReader(io.BytesIO(content))
+        if "constants.pkl" in archive.get_all_records():
+            raise ValueError("a TorchScript archive")
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
