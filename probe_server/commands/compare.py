@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_server.commands.requirements import require_server_extra, writable_folder
+from probe_server.commands.requirements import COMPARISON, require, writable_folder
 
 NAMES = ("compare",)
 SUMMARY = "compare two runs' dumps, and name the first call where they part"
@@ -43,7 +43,7 @@ def run(flags: argparse.Namespace) -> int:
     paths = {"npu_path": flags.target_path, "bench_path": flags.golden_path}
     if not (all(paths.values()) if flags.input_path is None else not any(paths.values())):
         raise UsageError("give either -i, or both -tp and -gp")
-    require_server_extra()
+    require(*COMPARISON)
     folder = writable_folder("." if flags.output_path is None else flags.output_path, "-o")
     from probe_server.compare import compare
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_server.commands import certs
-from probe_server.commands.requirements import require_server_extra, writable_folder
+from probe_server.commands.requirements import SERVER, require, writable_folder
 
 PLANTED = "aten.gelu_backward.default"
 _SERVER_SECONDS = 60
 
 
 def run(name: str) -> Exit:
-    require_server_extra()
+    require(*SERVER)
     output = writable_folder(name, "-o").absolute()
     with tempfile.TemporaryDirectory(prefix="probe-demo-") as scratch:
         _announce("Making certificates, and starting probe-server.")

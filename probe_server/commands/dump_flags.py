@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probe_proto import config
 from probe_proto.errors import UsageError
-from probe_server.commands.requirements import require_server_extra
+from probe_server.commands.requirements import REPLAY, require
 from probe_server.dumps.dump import Dump, read_dump
 from probe_server.intake.limits import Limits
 
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def dump(flags: argparse.Namespace) -> Dump:
-    require_server_extra()
+    require(*REPLAY)
     if not flags.api_info_file:
         raise UsageError("-api_info is empty; give the path of a dump.json")
     return read_dump(Path(flags.api_info_file).expanduser())

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from probe_proto.errors import UsageError
-from probe_server.commands.requirements import require_server_extra, writable_folder
+from probe_server.commands.requirements import REPLAY, require, writable_folder
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Status
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    require_server_extra()
+    require(*REPLAY)
     folder = writable_folder(flags.out_path, "-o")
     from probe_server.compare.three_way import compare_details
 

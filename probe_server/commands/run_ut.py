@@ -58,7 +58,7 @@ def run(flags: argparse.Namespace) -> int:
     seconds, jit_compile = dump_flags.replay_seconds(flags), dump_flags.jit_compile(flags)
     settings, dump = _settings(flags.config_path), dump_flags.dump(flags)
 
-    # These need the server extra, which `probe --help` does not.
+    # These are slow to import, and `probe --help` needs none.
     from probe_server.intake import api_filter
     from probe_server.offline import plan, resume, session
     from probe_server.offline.results import Results

@@ -18,7 +18,7 @@ from probe_proto.address import Address, parse_host, parse_port
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
-from probe_server.commands.requirements import require_server_extra, writable_folder
+from probe_server.commands.requirements import SERVER, require, writable_folder
 from probe_server.intake import api_filter
 from probe_server.intake.limits import Limits
 from probe_server.verdict.outcome import Method
@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _serve(arguments: Sequence[str]) -> int:
     flags = _parser().parse_args(arguments)
-    require_server_extra()
+    require(*SERVER)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log every refused handshake.
     from probe_server.intake.server import serve
 

@@ -1,11 +1,12 @@
 """What an operator's tools can ask: the standard gRPC health service, and Prometheus metrics."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import grpc
 import prometheus_client
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from probe_proto.address import Address
@@ -15,16 +16,29 @@ from probe_server.intake.desk import Desk
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.pool import RETREATS
 
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+
 
 class Health:
-    """Both the whole server, "", and its one service are SERVING until it begins to stop."""
+    """Both the whole server, "", and its one service are SERVING until it begins to stop.
+
+    grpcio-health-checking would bring the newest grpcio and protobuf into a job's environment. On
+    the wire, a request of `grpc.health.v1` is a StringValue, and its answer an Int32Value.
+    """
 
     def __init__(self) -> None:
-        self._servicer = health.aio.HealthServicer()
+        self._status = _SERVING
+        self._changed = asyncio.Condition()
         self._own: Any = None
 
     def add_to(self, server: Any) -> None:
-        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+        codec = StringValue.FromString, Int32Value.SerializeToString
+        methods: dict[str, Any] = {
+            "Check": grpc.unary_unary_rpc_method_handler(self._check, *codec),
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codec),
+        }
+        handler = grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
+        server.add_generic_rpc_handlers([handler])
 
     async def listen(self, address: Address) -> Address:
         """Answer in plaintext on a port of its own, since Kubernetes' probes speak no TLS."""
@@ -38,13 +52,28 @@ class Health:
         return Address(address.host, port)
 
     async def set(self, serving: bool) -> None:
-        answers = health_pb2.HealthCheckResponse
-        for name in ("", SERVICE):
-            await self._servicer.set(name, answers.SERVING if serving else answers.NOT_SERVING)
+        async with self._changed:
+            self._status = _SERVING if serving else _NOT_SERVING
+            self._changed.notify_all()
 
     async def close(self) -> None:
         if self._own is not None:
             await self._own.stop(grace=None)
+
+    def _status_of(self, request: StringValue) -> int:
+        return self._status if request.value in ("", SERVICE) else _SERVICE_UNKNOWN
+
+    async def _check(self, request: StringValue, context: Any) -> Int32Value:
+        if (status := self._status_of(request)) == _SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND)
+        return Int32Value(value=status)
+
+    async def _watch(self, request: StringValue, context: Any) -> AsyncIterator[Int32Value]:
+        while True:
+            yield Int32Value(value=(told := self._status_of(request)))
+            async with self._changed:
+                while self._status_of(request) == told:
+                    await self._changed.wait()
 
 
 class Metrics:
