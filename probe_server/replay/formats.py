@@ -9,6 +9,13 @@ import torch
 from probe_proto.call import map_leaves
 
 SINGLE_UNIT = 2.0**-24
+# In torch 2.1, `dtype.to_real` and `to_complex` each drop a reference, until the process crashes.
+_COMPLEX = {
+    torch.float16: torch.complex32,
+    torch.float32: torch.complex64,
+    torch.float64: torch.complex128,
+}
+_REAL = {whole: part for part, whole in _COMPLEX.items()}
 
 
 class Format(NamedTuple):
@@ -28,7 +35,7 @@ def holds_fractions(value: object) -> bool:
 
 @cache
 def number_format(dtype: torch.dtype) -> Format:
-    info = torch.finfo(dtype.to_real() if dtype.is_complex else dtype)
+    info = torch.finfo(_REAL.get(dtype, dtype))
     # Devices flush float32's subnormals to zero. Those of the narrow formats are in everyday use.
     flushed = info.smallest_normal < 1e-30
     floor = info.smallest_normal if flushed else info.smallest_normal * info.eps
@@ -43,7 +50,7 @@ def coarsest(tensors: Iterable[object]) -> torch.dtype:
 
 def at_precision(dtype: torch.dtype, real: torch.dtype = torch.float64) -> torch.dtype:
     if dtype.is_complex:
-        return real.to_complex()
+        return _COMPLEX[real]
     return real if dtype.is_floating_point else dtype
 
 

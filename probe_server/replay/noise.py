@@ -33,7 +33,6 @@ _LIBRARY_FUNCTIONS = frozenset(
     {"exp", "log", "pow", "tanh", "erf", "sin", "cos", "var", "var_mean"}
 )
 _TABLE_SIZE = (1 << 18) + 3
-_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 @cache
@@ -121,7 +120,7 @@ class Noise(TorchDispatchMode):
                 if func in decomposition_table and func.namespace == "aten":
                     return decomposition_table[func](*args, **kwargs)
                 if func.namespace == "prims" or name.startswith("_foreach_"):
-                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+                    return func._op_dk(releases.key_of_parts(func), *args, **kwargs)
                 return func.decompose(*args, **kwargs)
         except Exception as error:
             if memory.ran_out(error):

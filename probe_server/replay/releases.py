@@ -36,6 +36,18 @@ def is_reduction(operator: Any) -> bool:
     return _is_among(operator, _REDUCTIONS) and not is_pointwise(operator)  # As `max` of two is.
 
 
+@cache
+def key_of_parts(operator: Any) -> Any:
+    """Return the dispatch key at which a primitive or a `foreach` calls other operators.
+
+    torch 2.1 has a `foreach`'s loop at the CPU's key, and crashes at a key with no kernel.
+    """
+    for key in (torch._C.DispatchKey.CompositeExplicitAutograd, torch._C.DispatchKey.CPU):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+            return key
+    raise NotImplementedError(f"{operator} has no kernel for the CPU")
+
+
 def unravel_index(indices: torch.Tensor, shape: Any) -> tuple[torch.Tensor, ...]:
     """As `torch.unravel_index`, which came with 2.2."""
     coordinates = []
