@@ -1,3 +1,4 @@
+import functools
 import signal
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from probe_server.commands import certs
+from tests.cann import build
 from tests.processes import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -42,6 +44,19 @@ def shared_server(tls, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("shared") / "results", tls)
     yield server
     server.kill()
+
+
+@pytest.fixture(scope="session")
+def npu_environment():
+    """Return a function from a chip to the variables that give a job torch_npu and that NPU."""
+    if not (build.TORCH_NPU / "torch_npu").is_dir():
+        pytest.skip("torch_npu is not installed for the tests; run scripts/setup-npu")
+    return functools.cache(functools.partial(build.environment, build.TORCH_NPU))
+
+
+@pytest.fixture(scope="session")
+def with_npu(npu_environment):
+    return npu_environment("910B")
 
 
 def shared_folder(name, contents):

@@ -1,15 +1,11 @@
 import json
-import os
 import uuid
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from tests.processes import run
-
-ROOT = Path(__file__).parents[2]
 
 
 class Scene(NamedTuple):
@@ -28,20 +24,13 @@ class Scene(NamedTuple):
 
 
 @pytest.fixture(scope="session")
-def with_npu():
-    """The environment in which `import torch_npu` gives the simulated device."""
-    folders = [ROOT / "tests" / "simulated", ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(map(str, folders))}
-
-
-@pytest.fixture(scope="session")
-def play(shared_server, with_npu):
+def play(shared_server, npu_environment):
     """Return a function that runs a job of `jobs/stage.py`, and gives its scenes by name."""
 
-    def start(module):
+    def start(module, chip="910B", **variables):
         name = uuid.uuid4().hex
         arguments = ["-m", module.__name__, shared_server.address, shared_server.tls, name]
-        process = run("python", *arguments, env=with_npu)
+        process = run("python", *arguments, env={**npu_environment(chip), **variables})
         assert process.returncode == 0, process.stderr
         assert "checking is off" not in process.stderr, process.stderr
         rows = defaultdict(list)

@@ -95,8 +95,35 @@ class ConvNet(nn.Module):
         )
 
     def forward(self, device, dtype):
-        images, labels = torch.randn(4, 3, 16, 16).to(device, dtype), torch.randint(10, (4,))
+        images, labels = torch.randn(4, 3, 32, 32).to(device, dtype), torch.randint(10, (4,))
         return functional.cross_entropy(self.layers(images), labels.to(device))
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        self.residual = nn.Sequential(
+            *(nn.Conv2d(inputs, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)),
+            nn.ReLU(inplace=True),
+            *(nn.Conv2d(width, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)),
+        )
+        self.shortcut = nn.Identity()
+        if stride > 1:
+            shrink = nn.Conv2d(inputs, width, 1, stride, bias=False)
+            self.shortcut = nn.Sequential(shrink, nn.BatchNorm2d(width))
+
+    def forward(self, x):
+        return (self.residual(x) + self.shortcut(x)).relu_()
+
+
+class ResNet(ConvNet):
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.layers = nn.Sequential(
+            *(nn.Conv2d(3, 8, 7, 2, 3, bias=False), nn.BatchNorm2d(8), nn.ReLU(inplace=True)),
+            *(nn.MaxPool2d(3, 2, 1), Block(8, 8, 1), Block(8, 16, 2)),
+            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)),
+        )
 
 
 class FusedAdamW(torch.optim.Optimizer):
@@ -111,16 +138,17 @@ class FusedAdamW(torch.optim.Optimizer):
         for weight in group["params"]:
             if not (moments := self.state[weight]):
                 moments.update(m=torch.zeros_like(weight), v=torch.zeros_like(weight))
-            npu.npu_apply_adam_w(*scalars, weight.grad, None, False, False, var=weight, **moments)
+            state = [weight, moments["m"], moments["v"]]
+            npu.npu_apply_adam_w(*scalars, weight.grad, None, False, False, out=state)
         self.steps += 1
 
 
-MODELS = {"llama": Llama, "transformer": Transformer, "convnet": ConvNet}
+MODELS = {"llama": Llama, "transformer": Transformer, "convnet": ConvNet, "resnet": ResNet}
 
 
 def train(name, precision, device, steps):
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
     model = MODELS[name]().to(device, dtype)
     optimizer = (FusedAdamW if name == "llama" else torch.optim.AdamW)(model.parameters(), lr=1e-2)
     for _ in range(steps):
@@ -149,13 +177,15 @@ def spoil_the_cpus_gelu():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", metavar="MODEL:float32|bfloat16|autocast")
-    parser.add_argument("--device", default="npu")
+    parser.add_argument("runs", nargs="+", metavar="MODEL:float32|bfloat16|float16|autocast")
+    parser.add_argument("--device", default="npu", help="cuda is the NPU, by transfer_to_npu")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--cpu-fault", action="store_true")
     options = parser.parse_args()
-    if options.device == "npu":
+    if options.device != "cpu":
         importlib.import_module("torch_npu")
+    if options.device == "cuda":
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")
     fault = options.cpu_fault and spoil_the_cpus_gelu()
     runs = {run: train(*run.split(":"), options.device, options.steps) for run in options.runs}
     print(json.dumps(runs))

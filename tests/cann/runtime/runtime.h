@@ -1,0 +1,29 @@
+// What the parts of the stand-in's libascendcl.so share.
+#pragma once
+#include <cstdint>
+#include <functional>
+#include <string>
+
+// CANN's own codes.
+constexpr int kOk = 0, kInvalidParameter = 100000, kNoContext = 107002, kStreamCaptured = 107027,
+              kOutOfMemory = 207001, kKernelFailed = 507015, kWaitTimedOut = 507046;
+
+// Keeps `message` for aclGetRecentErrMsg, and returns `code`.
+int fail(int code, const std::string& message);
+
+// The file that holds device memory and pinned memory.
+int memory_file();
+// Where `address` lies in that file, or -1.
+int64_t file_offset(const void* address);
+
+// Puts `work` at the end of a stream. It returns a code, which the next wait for the stream gives.
+int enqueue(void* stream, std::function<int()> work);
+int synchronize(void* stream);
+
+// What tests/cann/control.py reads.
+struct Counters {
+  int64_t kernels, waits, pending, downloads, pinned_downloads, longest_download, download_target;
+};
+extern "C" Counters cann_counters;
+extern bool saturates;
+extern "C" const char* aclrtGetSocName();
