@@ -257,7 +257,8 @@ _KINDS = {
 }
 _ABSENT = {
     **dict.fromkeys(("sink", "query_rope", "q_scale", "query_ends", "key_ends")),
-    **{"query_start": None, "key_start": None, "pse_type": 1, "softmax_layout": ""},
+    "pse_type": 1,
+    "softmax_layout": "",
 }
 _PLAIN, _WITH_ROPE = "query key value", "query query_rope key key_rope value"
 _MASKS = "pse drop_mask padding mask"

@@ -1,13 +1,11 @@
-"""The fused cross entropies."""
+"""The fused cross entropies, and the losses whose gradients are operators of torch_npu's own."""
 
 import numpy as np
 
-from tests.cann.registry import Out, kernel
+from tests.cann.kernels.fused_activations import log_softmax, sigmoid
+from tests.cann.registry import Out, aclop, kernel
 
-
-def log_softmax(x):
-    shifted = x - x.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+NONE, MEAN, SUM, BATCH_MEAN = range(4)
 
 
 def _targets(target, weight, classes, ignored):
@@ -51,3 +49,71 @@ def aclnnCrossEntropyLossGrad(
         spread = grad[:, None] * (smoothing / classes) * weight
         gradient += probability * spread.sum(-1, keepdims=True) - spread
     return gradient
+
+
+@aclop
+def SoftmaxCrossEntropyWithLogits(x, labels):
+    """The second output is the gradient, provided that each row of labels sums to 1."""
+    logs = log_softmax(x)
+    return -(labels * logs).sum(-1), np.exp(logs) - labels
+
+
+def _divisor(terms, reduction):
+    return {MEAN: terms.size, BATCH_MEAN: len(np.atleast_1d(terms))}.get(reduction, 1)
+
+
+def _reduced(terms, reduction):
+    return terms if reduction == NONE else terms.sum() / _divisor(terms, reduction)
+
+
+@kernel
+def aclnnL1Loss(x, target, reduction: int, out: Out):
+    return _reduced(np.abs(x - target), reduction)
+
+
+@kernel
+def aclnnL1LossBackward(grad, x, target, reduction: int, out: Out):
+    signs = np.sign(x - target)
+    return signs * grad / _divisor(signs, reduction)
+
+
+@kernel
+def aclnnKlDiv(x, target, reduction: int, is_log: bool, out: Out):
+    if is_log:
+        return _reduced(np.exp(target) * (target - x), reduction)
+    return _reduced(np.where(target == 0, 0, target * (np.log(target) - x)), reduction)
+
+
+@kernel
+def aclnnKlDivBackward(grad, x, target, reduction: int, is_log: bool, out: Out):
+    return -(np.exp(target) if is_log else target) * grad / _divisor(x, reduction)
+
+
+@kernel
+def aclnnKlDivTargetBackward(grad, x, target, reduction: int, is_log: bool, out: Out):
+    if x.shape != target.shape:
+        raise NotImplementedError("a target that is broadcast")
+    grad = grad / _divisor(x, reduction)
+    if is_log:
+        return grad * (target - x) * np.exp(target) + grad * np.exp(target)
+    return grad * np.log(target) - grad * x + grad * target / target
+
+
+def _positive_share(target, positive_weight):
+    return target if positive_weight is None else target * positive_weight
+
+
+@kernel
+def aclnnBinaryCrossEntropyWithLogits(x, target, weight, positive_weight, reduction: int, out: Out):
+    positive = _positive_share(target, positive_weight)
+    terms = positive * np.logaddexp(-x, 0) + (1 - target) * np.logaddexp(x, 0)
+    return _reduced(terms if weight is None else terms * weight, reduction)
+
+
+@kernel
+def aclnnBinaryCrossEntropyWithLogitsBackward(
+    grad, x, target, weight, positive_weight, reduction: int, out: Out
+):
+    positive = _positive_share(target, positive_weight)
+    slope = (positive + 1 - target) * sigmoid(x) - positive
+    return (slope if weight is None else slope * weight) * grad / _divisor(x, reduction)

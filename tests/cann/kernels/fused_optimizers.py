@@ -37,3 +37,19 @@ def aclnnApplyAdamW(
 @aclop
 def ApplyAdamW(*inputs, amsgrad=False, maximize=False):
     return aclnnApplyAdamW(*(*inputs, None)[:12], amsgrad, maximize)
+
+
+@kernel
+def aclnnApplyAdam(
+    var: Ref, m: Ref, v: Ref, power1, power2, lr, beta1, beta2, epsilon, grad, locks: bool,
+    nesterov: bool,
+):  # fmt: skip
+    """The powers are those of this step, and epsilon is added before the correction."""
+    m, v = _moments(m, v, grad, beta1, beta2)
+    direction = m * beta1 + grad * (1 - beta1) if nesterov else m
+    return var - lr * np.sqrt(1 - power2) / (1 - power1) * direction / (np.sqrt(v) + epsilon), m, v
+
+
+@aclop
+def ApplyAdamD(*inputs, use_locking=False, use_nesterov=False):
+    return aclnnApplyAdam(*inputs, use_locking, use_nesterov)
