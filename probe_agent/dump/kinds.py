@@ -18,6 +18,7 @@ class Kind(NamedTuple):
     in_place: bool
     overwrites: bool  # What its first argument held before is of no account, and may be garbage.
     collective: bool
+    updates_out: bool = False  # It reads its `out` before it writes it.
 
 
 def writes_first_argument(bare: str) -> bool:

@@ -12,6 +12,8 @@ from probe_proto import torch_apis
 _BOOKKEEPING = re.compile(r"requires_grad_|detach_|pin_memory|_is_\w+|_make_dual|_\w*assert\w*")
 _FILLS = r"copy_|fill_|zero_|_foreach_(zero|copy)_|(uniform|normal|random|exponential)_"
 _RECEIVES = r"_?(all_gather|reduce_scatter|all_to_all)\w*|i?recv|scatter"
+# The weights and moments of a fused optimizer, and an encoder's statistics, are passed as `out`.
+_UPDATES_OUT = re.compile(r"NPU\.npu_(\w*apply_adam\w*|hans_encode)")
 _REARRANGES = re.compile(
     r"to|type|type_as|cpu|cuda|npu|contiguous|clone|float|double|half|bfloat16|int|long|short|char"
     r"|byte|bool|cfloat|cat|concat|concatenate|(|h|v|d|column_|row_)stack|repeat|repeat_interleave"
@@ -53,7 +55,8 @@ def _classify(name: str, function: Any) -> Kind:
     else:
         risk = Risk.CORE if family == "NPU" or _CORE.fullmatch(bare) else Risk.FOCUS
     overwrites = bool(re.fullmatch(_RECEIVES if collective else _FILLS, bare))
-    return Kind(risk, writes_first_argument(bare), overwrites, collective)
+    updates_out = bool(_UPDATES_OUT.fullmatch(name))
+    return Kind(risk, writes_first_argument(bare), overwrites, collective, updates_out)
 
 
 def _computes(name: str, function: Any) -> bool:

@@ -1,21 +1,37 @@
 """What the job's devices are, and how to wait for them."""
 
+import warnings
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 
-from probe_agent import waits
+from probe_agent import notices, waits
+from probe_agent.pytorch import npu_graphs
+from probe_proto.torch_precision import fuses_lazily
 
 _SYNC_IS_AN_ERROR = 2
 
 
+class CannotWait(RuntimeError):
+    """Waiting for the device now would harm the job. The text says why."""
+
+
 def has_accelerator() -> bool:
-    """`device_count` is asked, because `is_available` starts CUDA, which breaks a later fork."""
-    for name in ("cuda", "xpu", torch._C._get_privateuse1_backend_name()):
-        count = getattr(getattr(torch, name, None), "device_count", None)
-        if count is not None and count() > 0:
-            return True
-    return False
+    """Answer without `device_count` or `is_available`.
+
+    Both start the runtime in some releases, or keep their answer for good, though the job may
+    yet fork or choose its visible devices.
+    """
+    if hasattr(torch, torch._C._get_privateuse1_backend_name()):
+        return True  # Such as torch_npu, which is loaded only where its runtime is.
+    if getattr(torch._C, "_has_xpu", False) or torch.version.hip:
+        return True
+    if not torch.backends.cuda.is_built():
+        return False
+    with warnings.catch_warnings():  # It remarks on a missing driver.
+        warnings.simplefilter("ignore")
+        return torch.cuda._device_count_nvml() > 0
 
 
 def is_recording_graph(device_type: str) -> bool:
@@ -24,10 +40,16 @@ def is_recording_graph(device_type: str) -> bool:
     return capturing is not None and bool(capturing())
 
 
-def forbids_waiting(device_type: str) -> bool:
-    """Whether the job has asked for an exception whenever the host waits for the device."""
+def obstacle(device_type: str) -> str:
+    """Return why the host must neither wait for such a device now nor read from it, or nothing."""
+    if device_type == "cpu":
+        return ""
+    if is_recording_graph(device_type):
+        return "the call was only recorded into a device graph"
     mode = getattr(getattr(torch, device_type, None), "get_sync_debug_mode", None)
-    return mode is not None and bool(mode() == _SYNC_IS_AN_ERROR)
+    if mode is not None and mode() == _SYNC_IS_AN_ERROR:
+        return f'reading it waits, and torch.{device_type}\'s sync debug mode is "error"'
+    return npu_graphs.obstacle() if device_type == "npu" else ""
 
 
 def wait_for(places: Iterable[torch.device]) -> None:
@@ -36,12 +58,29 @@ def wait_for(places: Iterable[torch.device]) -> None:
     A kernel's failure surfaces at a later wait, and perhaps at only one. What is raised here
     therefore belongs to the job, unlike a failure of the copies that follow. Other streams are
     left alone: a collective on one of them may be waiting for what the job does next.
+
+    Raises CannotWait.
     """
     for place in places:
         if (kind := place.type) == "cpu":
             continue
+        if reason := obstacle(kind):
+            raise CannotWait(reason)
+        if kind == "npu":
+            _mention_lazy_fusion()
         if current_stream := getattr(getattr(torch, kind, None), "current_stream", None):
             waits.wait(current_stream(place).synchronize)
+
+
+@cache
+def _mention_lazy_fusion() -> None:
+    if fuses_lazily():
+        notices.say_once(
+            "lazy-fusion",
+            "TORCH_NPU_LAZY_FUSION is on, and reading a tensor ends a fusion. Calls that are read "
+            "run unfused, so the fused kernels are not checked, and the job's last bits may "
+            "change. Unset it for results that are the same with and without the agent",
+        )
 
 
 def on_side_stream(device_type: str) -> bool:

@@ -100,10 +100,13 @@ class Entries:
         if call.chosen and not returned:
             record.context["raised"] = True
         elif call.chosen and "output" in self.parts:
-            # A non-blocking copy may still be filling a result on the host.
-            devices.wait_for({tensor.device for tensor in call.inputs if not tensor.is_cpu})
             pending = call.kind and call.kind.collective and returned[0] is not None
-            describer = self.describer(record, "in flight" if pending else "")
+            unread = "in flight" if pending else ""
+            try:  # A non-blocking copy may still be filling a result on the host.
+                devices.wait_for({tensor.device for tensor in call.inputs if not tensor.is_cpu})
+            except devices.CannotWait as reason:
+                unread = str(reason)
+            describer = self.describer(record, unread)
             record.entry["output"] = describer.items(results, "output")
         if call.chosen and parameters and "input" in self.parts:
             record.entry["parameters"] = self.describer(record).members(parameters, "parameters")
@@ -146,7 +149,7 @@ class Entries:
 
     def _describe_inputs(self, call: OpenCall) -> None:
         overwritten: tuple[str, ...] = ()
-        if call.kind:
+        if call.kind and not call.kind.updates_out:
             overwritten = ("kwargs.out.", "input.0.") if call.kind.overwrites else ("kwargs.out.",)
 
         def special(value: object, path: str) -> Element | None:

@@ -16,11 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from probe_agent import notices
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import operators
+from probe_agent.pytorch.dispatch_keys import leans_on_autograd, run_in_parts, run_kernel
+from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
-from probe_agent.pytorch.modes import run_in_parts, unseen, unwraps
+from probe_agent.pytorch.modes import unseen, unwraps
 from probe_agent.pytorch.process import find_rank
 from probe_proto.call import leaves, map_leaves
-from probe_proto.torch_values import PLAIN_TYPES
+from probe_proto.torch_values import PLAIN_TYPES, is_swapped
 
 # They round nothing, and would mean something else in another dtype.
 _DEPEND_ON_DTYPE = ("eq", "ne", "lt", "le", "gt", "ge", "nan_to_num", "nextafter")
@@ -69,25 +71,26 @@ class _Fallback(TorchDispatchMode):
         if any(map(unwraps, types)):
             return NotImplemented  # The subclass runs first, and its local kernels come here.
         if not self._replaces(func) or any(cls not in PLAIN_TYPES for cls in types):
-            return self._pass_on(func, args, kwargs)
+            return self._pass_on(func, types, args, kwargs)
         with torch._C.DisableTorchFunction():
-            for way, run in _WAYS:
+            needs_graph = _needs_the_kernels_graph(func, args, kwargs)
+            for way, run in _WAYS if _can_go_round(func, args, kwargs, needs_graph) else ():
                 try:
                     result = run(func, args, kwargs)
                 except (RuntimeError, TypeError, LookupError, AssertionError) as error:
                     pass_on_if_the_jobs(error)
                 else:
                     self._say(f"--fallback runs {func} {way}, which changes the job's results")
-                    return result
-        result = func(*args, **kwargs)
+                    return _with_graph(result, func, args, kwargs) if needs_graph else result
+        result = run_kernel(func, types, args, kwargs)
         self._say(f"--fallback has no other way to run {func}, so the device's kernel runs")
         return result
 
-    def _pass_on(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _pass_on(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Inference mode shows a composite whole, and the kernel to replace may be inside."""
         operator = isinstance(func, torch._ops.OpOverload) and operators.describe(func)
         if not (operator and operator.composite and operator.computes):
-            return func(*args, **kwargs)
+            return run_kernel(func, types, args, kwargs)
         return run_in_parts(self, func, args, kwargs)
 
     def _replaces(self, func: Any) -> bool:
@@ -103,6 +106,31 @@ class _Fallback(TorchDispatchMode):
         if text not in self._said:
             self._said.add(text)
             notices.say(text, find_rank().number)
+
+
+def _can_go_round(func: Any, args: Any, kwargs: Any, needs_graph: bool) -> bool:
+    if needs_graph and operators.describe(func).written:
+        return False  # Its kernel has to run as well, and would write a second time.
+    # Every way copies the tensors.
+    return not any(t.layout == torch.strided and is_swapped(t) for t in _tensors(args, kwargs))
+
+
+def _needs_the_kernels_graph(func: Any, args: Any, kwargs: Any) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and any(tensor.requires_grad for tensor in _tensors(args, kwargs))
+        and leans_on_autograd(func, args, kwargs)
+    )
+
+
+def _with_graph(values: Any, func: Any, args: Any, kwargs: Any) -> Any:
+    """Run the device's kernel for the graph that it records, and overwrite what it computed."""
+    result = run_kernel(func, (), args, kwargs)
+    inputs = {storage_key(tensor) for tensor in _tensors(args, kwargs)}
+    for tensor, better in zip(leaves(result), leaves(values), strict=True):
+        if isinstance(better, torch.Tensor) and storage_key(tensor) not in inputs:
+            tensor.detach().copy_(better)
+    return result
 
 
 def _by_decomposition(func: Any, args: Any, kwargs: Any) -> Any:

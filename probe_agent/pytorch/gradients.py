@@ -260,7 +260,8 @@ class GradientWatch(SpanHooks):
 
 def _readable(gradient: torch.Tensor) -> bool:
     """A vectorised Jacobian's gradients have no memory of their own."""
-    return gradient.layout == torch.strided and torch._C._has_storage(gradient)
+    has_memory = gradient.layout == torch.strided and torch._C._has_storage(gradient)
+    return has_memory and not devices.obstacle(gradient.device.type)
 
 
 def copy_to_host(tensor: torch.Tensor) -> Tensor:

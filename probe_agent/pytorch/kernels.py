@@ -120,8 +120,6 @@ class Kernels:
     ) -> Snapshot:
         if operator.collective:
             raise Unreadable("a collective cannot be replayed from one rank's data")
-        if device_type != "cpu" and devices.is_recording_graph(device_type):
-            raise Unreadable("the call was only recorded into a device graph")
         try:
             return Snapshot(operator, args, kwargs, device_type, self._busy_storages, scratch)
         except (MemoryError, RuntimeError) as error:
@@ -210,6 +208,8 @@ def _finish(snapshot: Snapshot, operator: Operator, site: Site, result: object) 
 
 def _failed_reading(error: Exception) -> Unreadable:
     pass_on_if_the_jobs(error)
+    if isinstance(error, devices.CannotWait):
+        return Unreadable(str(error))
     return Unreadable(f"reading it failed: {error!r}")
 
 

@@ -9,7 +9,7 @@ import torch
 
 from probe_agent.identity import Rank
 from probe_agent.lifecycle import AnyTask, Lifecycle
-from probe_agent.pytorch import process
+from probe_agent.pytorch import npu_graphs, process
 from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.modes import Modes, unseen
 from probe_agent.pytorch.steps import StepWatcher, compiled_functions
@@ -47,6 +47,10 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         except Exception as error:
             self.fail(error)
         return None
+
+    def _update_hooks(self) -> None:
+        npu_graphs.watch()  # Also in steps that are left alone, where a graph may be captured.
+        super()._update_hooks()
 
     def _watch_steps(self) -> StepWatcher:
         return StepWatcher(self._on_training, self._in_training_loop, self.fail)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from probe_agent.pytorch import operators
+from probe_agent.pytorch.dispatch_keys import run_in_parts, run_kernel
 from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, FUNCTION_MODES
 from probe_proto.torch_values import PLAIN_TYPES
 
@@ -172,16 +173,16 @@ class _KernelMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._thread.in_own_kernel:
-            return func(*args, **(kwargs or {}))
+            return run_kernel(func, types, args, kwargs or {})
         if any(unwraps(cls) for cls in types):
             return NotImplemented  # The subclass runs first, and we then see its local kernels.
         outer, self._thread.in_kernel = self._thread.in_kernel, True
         try:
-            return self._observe(func, args, kwargs or {})
+            return self._observe(func, types, args, kwargs or {})
         finally:
             self._thread.in_kernel = outer
 
-    def _observe(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         observer, after, composite = self._observer, None, False
         if observer.active and isinstance(func, torch._ops.OpOverload):
             try:
@@ -194,7 +195,7 @@ class _KernelMode(TorchDispatchMode):
                 observer.fail(error)
         if composite:
             return run_in_parts(self, func, args, kwargs)
-        result = func(*args, **kwargs)
+        result = run_kernel(func, types, args, kwargs)
         if after is not None:
             try:
                 with torch._C.DisableTorchFunction():
@@ -202,15 +203,6 @@ class _KernelMode(TorchDispatchMode):
             except Exception as error:
                 observer.fail(error)
         return result
-
-
-def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """From inside `mode`, run a composite so that `mode` sees the kernels that it calls."""
-    DISPATCH_MODES.push(mode)
-    try:
-        return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    finally:
-        DISPATCH_MODES.pop()
 
 
 def unwraps(cls: type) -> bool:

@@ -1,5 +1,6 @@
 """What the agent needs to know of an operator, worked out once for each."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -22,8 +23,13 @@ _SILENT_NAMESPACES = ("profiler", "prim", "streams", "debug_mode_ops")
 _COLLECTIVE_NAMESPACES = (
     "c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "npu_custom_dist",
 )  # fmt: skip
-# An NPU's operators that fuse a collective with a computation name their group in such a string.
-_COMMUNICATORS = ("hcom", "group", "group_ep")
+# A library's operator that has a collective inside mostly names its group in such a string.
+_COMMUNICATOR = re.compile(r"hcom\w*|group(_?(name|ep|tp))?", re.IGNORECASE)
+# The rest show it in their name: vLLM's find their group by themselves, and the kernels of
+# attention and FFN workers poll for another machine's data.
+_COMMUNICATES = re.compile(
+    r"all_?(reduce|gather|to_?all)|reduce_?scatter|_and_reduce|moe_forward|(attention|ffn)_worker"
+)
 _ANSWERS_IN_PYTHON = ("equal", "allclose")
 _BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 
@@ -51,10 +57,7 @@ def describe(overload: Any) -> Operator:
     aliases = [result.alias_info for result in schema.returns]
     is_view = any(alias is not None and not alias.is_write for alias in aliases)
     gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-    collective = namespace in _COLLECTIVE_NAMESPACES or (
-        namespace == "npu"
-        and any(a.name in _COMMUNICATORS and str(a.type) == "str" for a in schema.arguments)
-    )
+    collective = _is_collective(schema)
     computes = (
         (gives_tensors or bool(written) or collective or name in _ANSWERS_IN_PYTHON)
         and not is_view
@@ -71,6 +74,14 @@ def describe(overload: Any) -> Operator:
         composite=namespace == "aten" and _is_composite(overload.name()),
         written=frozenset(written),
     )
+
+
+def _is_collective(schema: Any) -> bool:
+    namespace, _, name = schema.name.partition("::")
+    if namespace == "aten" or namespace in _COLLECTIVE_NAMESPACES:
+        return bool(namespace != "aten")
+    texts = (a.name for a in schema.arguments if str(a.type) in ("str", "Optional[str]"))
+    return bool(_COMMUNICATES.search(name)) or any(map(_COMMUNICATOR.fullmatch, texts))
 
 
 def _is_composite(name: str) -> bool:

@@ -53,10 +53,12 @@ class OverflowEntries(Entries):
 
     def _describe_inputs(self, call: OpenCall) -> None:
         super()._describe_inputs(call)
-        first, seen = f"{call.names.forward[0]}.input.0.", call.record.seen
-        in_place = call.kind is not None and call.kind.in_place
-        for at, (element, file, reference) in enumerate(seen if in_place else ()):
-            if f"{file}.".startswith(first) and (tensor := reference()) is not None:
+        if call.kind is None or not (call.kind.in_place or call.kind.updates_out):
+            return
+        path = "kwargs.out" if call.kind.updates_out else "input.0"
+        written, seen = f"{call.names.forward[0]}.{path}.", call.record.seen
+        for at, (element, file, reference) in enumerate(seen):
+            if f"{file}.".startswith(written) and (tensor := reference()) is not None:
                 values = local_part(tensor).detach()
                 copy = values.clone() if values.is_cpu else statistics.on_host(values)
                 seen[at] = Seen(element, file, _Copy(copy))

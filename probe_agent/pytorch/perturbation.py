@@ -102,7 +102,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
         try:
             with unseen():
                 yield
-        except NotChecked as reason:
+        except (NotChecked, devices.CannotWait) as reason:
             if record := self._task.record:
                 record.not_checked(str(reason))
         except Exception as error:

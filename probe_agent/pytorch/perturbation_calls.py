@@ -14,7 +14,7 @@ from probe_agent.pytorch.perturbation_tensors import exact_copy
 from probe_proto import torch_apis
 from probe_proto.call import leaves, map_leaves
 from probe_proto.torch_precision import precision_flags
-from probe_proto.torch_values import PLAIN_TYPES
+from probe_proto.torch_values import PLAIN_TYPES, SWAPPED, is_swapped
 
 _SPECIAL = "it has a sparse, nested, distributed or otherwise special tensor"
 _WAYS = {
@@ -74,10 +74,8 @@ class Forward:
         _require_repeatable(api, function, values, originals, named)
         places = {tensor.device for tensor in originals}
         self._device_type = min({place.type for place in places} - {"cpu"}, default="cpu")
-        if devices.is_recording_graph(self._device_type):
-            raise NotChecked("it was only recorded into a device graph")
-        if devices.forbids_waiting(self._device_type):
-            raise NotChecked("the job forbids waiting for the device")
+        if reason := devices.obstacle(self._device_type):
+            raise NotChecked(reason)
         self.places = places
         self.inner_format = _inner_format(api, self._device_type)
         self.differentiable = [t.requires_grad for t in originals]
@@ -216,6 +214,8 @@ def _require_repeatable(
         raise NotChecked("it runs under a transform such as vmap")
     if not all(map(_is_plain, tensors)):
         raise NotChecked(_SPECIAL)
+    if any(map(is_swapped, tensors)):
+        raise NotChecked(SWAPPED)
     # cuDNN keeps the state of a recurrent layer's dropout to itself.
     drops_out = api.startswith("VF.") and any(isinstance(v, float) and v > 0 for v in values)
     if drops_out or any(isinstance(value, torch.Generator) for value in values):

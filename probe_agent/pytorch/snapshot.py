@@ -11,7 +11,14 @@ from probe_agent.pytorch.operators import Operator
 from probe_agent.scratch import Copy, Scratch
 from probe_proto.call import Buffer, Call, Site, Tensor, Value, leaves
 from probe_proto.torch_precision import precision_flags
-from probe_proto.torch_values import dtype_name, elements_in_place, read_elements, to_symbol
+from probe_proto.torch_values import (
+    SWAPPED,
+    dtype_name,
+    elements_in_place,
+    is_swapped,
+    read_elements,
+    to_symbol,
+)
 
 _PLAIN_VALUES = (bool, int, float, complex, str)
 
@@ -41,10 +48,6 @@ class Snapshot:
         With a `scratch` the call only borrows its bytes, from that and from the job's own tensors.
         It must then be sent before either is used again.
         """
-        if device_type != "cpu" and devices.forbids_waiting(device_type):
-            raise Unreadable(
-                f'reading it waits, and torch.{device_type}\'s sync debug mode is "error"'
-            )
         self._operator = operator
         self._scratch = scratch
         self._places = set() if device_type == "cpu" else _places([args, list(kwargs.values())])
@@ -115,6 +118,8 @@ class Snapshot:
         """`keep` asks for a copy that outlasts the kernel."""
         if live.layout is not torch.strided or live.is_nested or live.is_quantized:
             raise Unreadable("sparse, nested, quantized and mkldnn tensors cannot be sent")
+        if not live.is_cpu and is_swapped(live):
+            raise Unreadable(SWAPPED)
         storage, shape, strides = storage_key(live), tuple(live.shape), live.stride()
         offset, dtype, requires_grad = int(live.storage_offset()), live.dtype, live.requires_grad
         view = storage, offset, shape, strides, dtype, live.is_conj(), live.is_neg(), requires_grad

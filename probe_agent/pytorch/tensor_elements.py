@@ -11,7 +11,7 @@ from probe_agent.dump.elements import Element
 from probe_agent.dump.figures import NOTHING
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import devices, statistics, tensor_files
-from probe_proto.torch_values import PLAIN_TYPES, to_symbol
+from probe_proto.torch_values import PLAIN_TYPES, is_swapped, to_symbol
 
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _text = cache(str)
@@ -33,9 +33,8 @@ class TensorElements:
         if "unread" in element:
             return element
         tensor = local_part(tensor)
-        if not tensor.is_cpu:
-            devices.wait_for([tensor.device])
         try:
+            devices.wait_for([tensor.device])
             with torch._C._DisableAutocast():
                 self._read(tensor.detach(), element, file, measured)
         except (MemoryError, RuntimeError) as error:
@@ -114,9 +113,9 @@ def why_unreadable(tensor: torch.Tensor) -> str:
             return "freed"
     except (NotImplementedError, RuntimeError):
         return "no memory of its own"
-    if not tensor.is_cpu and devices.forbids_waiting(tensor.device.type):
-        return "the sync debug mode forbids waiting"
-    return ""
+    if tensor.is_cpu:
+        return ""
+    return "swapped" if is_swapped(tensor) else devices.obstacle(tensor.device.type)
 
 
 def describe_constant(value: object) -> Element | None:

@@ -1,6 +1,7 @@
 """The precision that PyTorch's devices are set to, as a call's `precision` states it."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -66,6 +67,13 @@ def _chip() -> str:
 @cache
 def _name_of_chip() -> str:
     return str(_backend("npu.get_device_name")())
+
+
+@cache
+def fuses_lazily() -> bool:
+    """Whether torch_npu was asked to fuse neighbouring kernels, which needs its task queue."""
+    asked = os.environ.get("TORCH_NPU_LAZY_FUSION", "").lower().split()
+    return bool({"true", "on", "1"} & set(asked)) and os.environ.get("TASK_QUEUE_ENABLE") != "0"
 
 
 class _CompatibleImpl:

@@ -4,6 +4,7 @@ import ctypes
 import io
 import math
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ STAGING_BYTES = 16 << 20
 _MOST_SPAN_PER_ELEMENT = 8
 _CHEAP_BYTES = 1 << 20
 _BORROWED_BYTES = 16 << 20
+_PAGE_BYTES = 4096  # At least.
+SWAPPED = "it has a tensor in swapped memory, which supports no copy"
 
 
 class _Staging(threading.local):
@@ -62,6 +65,8 @@ def read_elements(tensor: torch.Tensor) -> bytes:
     if tensor.is_cpu:
         dense = _dense(_as_stored(tensor, tensor.stride()))
         return bytes(_memory(dense))
+    if is_swapped(tensor):
+        raise RuntimeError(SWAPPED)
     data = io.BytesIO()
     for piece in _download(_toggled(tensor.detach(), tensor)):
         dense = _dense(_toggled(piece, tensor))
@@ -97,6 +102,27 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
         return tensor.device.type in ("cpu", "cuda", "xpu")
     find_format = getattr(torch.ops.npu, "get_npu_format", None)
     return find_format is not None and find_format(tensor) in _PLAIN_NPU_FORMATS
+
+
+def is_swapped(tensor: torch.Tensor) -> bool:
+    """Whether it is from `torch_npu.empty_with_swapped_memory`: on an NPU, in the host's pages.
+
+    Nothing marks such a tensor. But its storage alone has an allocator, and so can be resized,
+    without that being the NPU's own.
+    """
+    if tensor.device.type != "npu" or not tensor.numel():
+        return False
+    storage = tensor.untyped_storage()
+    if storage.data_ptr() % _PAGE_BYTES or not storage.nbytes():
+        return False
+    # Every build that has swapped memory has this too.
+    is_own = getattr(sys.modules["torch_npu"]._C, "_has_Standard_Deleter", None)
+    return is_own is not None and not is_own(storage._cdata) and _is_resizable(storage)
+
+
+def _is_resizable(storage: torch.UntypedStorage) -> bool:
+    ask = getattr(storage, "resizable", None)  # Old releases cannot tell, so caution wins.
+    return ask is None or bool(ask())
 
 
 def _as_stored(host: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
