@@ -11,6 +11,7 @@ from probe_server.inquiry.bundle import NotKept
 from probe_server.inquiry.case import case_of
 from probe_server.inquiry.diagnosis import diagnose
 from probe_server.inquiry.keeping import Keeping
+from probe_server.replay.chip import Chip
 from probe_server.verdict.fault import Fault
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Insight, Method, Row, Status, worst
@@ -35,8 +36,11 @@ class Inquirer:
 
         rows = judge(call, self._method, self._on_progress, note)
         insight = rows[0].insight = Insight(case=case_of(call))
-        if (status := worst(row.status for row in rows)) in (Status.WARNING, Status.ERROR):
-            row = next(row for row in rows if row.status is status)
+        if (chip := Chip.of(call)) and chip.is_surely_npu:
+            insight["chip"], insight["switches"] = chip.name, chip.switches
+        status = worst(row.status for row in rows)
+        row = next((row for row in rows if row.status is status and not row.habit), None)
+        if row is not None and status in (Status.WARNING, Status.ERROR):
             fault = None if call.stray_bytes else faults.get(status)
             self._explain(call, row, fault, keeping, insight)
             _keep(call, row, fault, keeping, insight)

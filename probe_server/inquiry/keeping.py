@@ -17,7 +17,7 @@ from probe_proto.call import MINDSPORE, Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
 from probe_server.inquiry import bundle, mindspore_bundle
 from probe_server.inquiry.bundle import NotKept
-from probe_server.replay import templates
+from probe_server.replay import habits, templates
 from probe_server.replay.rule import NotJudged
 from probe_server.verdict.fault import Fault
 from probe_server.verdict.outcome import Row
@@ -77,7 +77,8 @@ class Keeping:
         with suppress(NotJudged):
             for replay in templates.replays(call):
                 parts["output.device"] += [output.actual for output in replay.outputs]
-                parts["output.bench"] += replay.prepared().expected(torch.device("cpu"))
+                likeliest = habits.readings(call, replay)[-1].replay
+                parts["output.bench"] += likeliest.prepared().expected(torch.device("cpu"))
         folder = Path(self.folder, f"ut_error_data{self.stamp}")
         values = {
             f"{stem}.{part}.{at}.pt": value

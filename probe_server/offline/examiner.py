@@ -15,11 +15,13 @@ from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
 from probe_server.offline import arguments
 from probe_server.offline.messages import RECORDED, Part, Setup, Task
+from probe_server.replay.chip import MAYBE_NPU
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method, Row, Status, worst
 
 # msprobe does not record a job's precision flags. These are on by default, on an NPU or a GPU...
 _USUAL = {
+    "chip": MAYBE_NPU,
     "conv_fp32": "tf32",
     "rnn_fp32": "tf32",
     "float16_partial_sums": "true",

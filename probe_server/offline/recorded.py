@@ -15,7 +15,7 @@ from probe_server.dumps.elements import Element, TensorRecord, tensors_in, walk
 from probe_server.offline.arguments import Inputs, Tensors
 from probe_server.offline.execution import Run, as_backward
 from probe_server.offline.functions import Function
-from probe_server.offline.values import Reader
+from probe_server.offline.values import Reader, tensors_among
 from probe_server.replay.api.recorded import Recorded
 from probe_server.replay.api.trace import address
 from probe_server.replay.rule import NotJudged
@@ -89,7 +89,12 @@ class Recording:
             return replace(self._reader.tensor(tensor), requires_grad=requires_grad)
 
         fused = function.operator.startswith("NPU.")
-        if fused and ("out" in self._inputs.kwargs or (run is not None and run.call.writes)):
+        # An operator of torch_npu returns each tensor that it is given in `out`.
+        out = tensors_among(self._inputs.kwargs.get("out")) if fused else []
+        given = tensors_among(self._inputs.args, list(self._inputs.kwargs.values()))
+        places = [next(at for at, t in enumerate(given) if t is target) for target in out]
+        hidden = run is not None and run.call.writes.keys() - set(places)
+        if fused and (hidden or (out and (self._inputs_after or len(out) != len(outputs)))):
             raise NotJudged("the dump does not hold the arguments that it writes")
         return Recorded(
             function.operator,
@@ -97,6 +102,7 @@ class Recording:
             args=tuple(map_leaves(wanted, self._inputs.args)),
             kwargs={key: map_leaves(wanted, v) for key, v in self._inputs.kwargs.items()},
             result=self._reader.value(outputs[0] if len(outputs) == 1 else outputs),
+            writes=dict(zip(places, map(self._reader.tensor, outputs), strict=False)),
             inputs_after=self._inputs_after,
         )
 

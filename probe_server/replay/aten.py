@@ -19,6 +19,8 @@ from probe_server.replay.schemas import Arguments
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 # Scratch memory that forward hands to backward, which may use it up.
 _SCRATCH = ("workspace", "reserve", "reserveSpace")
+# Their `dtype` overloads multiply narrow factors into a wider result.
+_WIDENING_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
 
 
@@ -103,9 +105,15 @@ def _is_pointwise(operator: Any) -> bool:
     return releases.is_pointwise(operator) and torch.Tag.data_dependent_output not in operator.tags
 
 
+def _widens(operator: Any, arguments: Arguments) -> bool:
+    return "out_dtype" in arguments and schemas.base_name(operator) in _WIDENING_PRODUCTS
+
+
 def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -> torch.dtype:
     """Where type promotion applies, a kernel computes as finely as its results."""
     tensors = [output.actual for output in outputs if output.actual is not None]
+    if _widens(operator, arguments):
+        return formats.coarsest(tensors)
     promotes = (
         releases.is_pointwise(operator)
         or releases.is_reduction(operator)
@@ -135,6 +143,9 @@ def _clone(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _invoke(operator: Any, arguments: Arguments) -> Any:
+    if _widens(operator, arguments):  # The CPU has no kernel for that.
+        operator, dtype = operator.overloadpacket.default, arguments.out_dtype
+        arguments = arguments.mapped(lambda v: v.to(dtype) if formats.holds_fractions(v) else v)
     try:
         return schemas.invoke(operator, arguments)
     except NotImplementedError:  # No kernel for the CPU, or none for float64.

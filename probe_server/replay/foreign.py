@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from probe_proto.call import Call, leaves
+from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_schemas import written_arguments
 from probe_server.replay import formats, operands
 from probe_server.replay.reference import REQUIRED, Dtype, Reference
@@ -42,6 +42,7 @@ class _Place:
 
 
 def replays(call: Call, reference: Reference) -> Iterator[Replay]:
+    own_names = {*call.kwargs, *(_parse(call.schema).parameters if call.schema else ())}
     call, schema = _restated(call, reference)
     given = _bind(call, schema, reference)
     values = operands.values(given)
@@ -66,7 +67,10 @@ def replays(call: Call, reference: Reference) -> Iterator[Replay]:
         precision=call.precision,
         elementwise=rule.elementwise,
         dtypes="exact",
-        overwritten=operands.overwritten(given, values, free),
+        overwritten=[
+            (_SYNONYMS[key] if _SYNONYMS.get(key) in own_names - given.keys() else key, output)
+            for key, output in operands.overwritten(given, values, free)
+        ],
     )
     yield replay
     if any(o.actual is not None and o.actual.dim() and o.actual.numel() for o in unknown):
@@ -110,6 +114,8 @@ def _with_outputs_apart(call: Call, schema: _Schema, reference: Reference) -> tu
     A reference that reads them, as an optimizer's does, has them as its last parameters.
     """
     tensors = call.kwargs.get("out")
+    if isinstance(tensors, Tensor) and not call.schema:
+        tensors = [tensors]
     if not isinstance(tensors, list | tuple) or (call.schema and "out" not in schema.written):
         return call, schema
     if len(tensors) != len(schema.results):

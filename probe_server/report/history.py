@@ -9,7 +9,7 @@ from typing import Any
 
 from probe_proto.call import Site
 from probe_server.report.tables import printable
-from probe_server.verdict.outcome import Insight, Status
+from probe_server.verdict.outcome import Insight, Row, Status, worst
 
 _MOST_CASES = 64
 _MOST_MODULES = 20
@@ -38,6 +38,11 @@ class History:
     diagnoses: dict[str, int] = field(default_factory=dict)
     evidence: dict[str, Any] = field(default_factory=dict)
     unsaved: dict[str, int] = field(default_factory=dict)
+    habit: str = ""
+    habitual: int = (
+        0  # The calls whose only warning is of that habit. The rest count them as passed.
+    )
+    within_cann_bar: int = 0  # Of the calls that failed.
 
     def note(self, rank: int, site: Site, status: Status, insight: Insight) -> None:
         failed = status is not Status.PASS
@@ -57,6 +62,14 @@ class History:
             self._note_failure(site, status is Status.ERROR, insight)
         else:
             self.last_pass = max(self.last_pass, site.step)
+
+    def note_rows(self, rank: int, site: Site, rows: list[Row]) -> None:
+        status = worst(row.status for row in rows)
+        failing = [row for row in rows if row.status in (Status.WARNING, Status.ERROR)]
+        if failing and all(row.habit for row in failing):
+            self.habit, self.habitual, status = failing[0].habit, self.habitual + 1, Status.PASS
+        self.within_cann_bar += bool(failing) and all(row.within_cann_bar for row in failing)
+        self.note(rank, site, status, rows[0].insight or {})
 
     def _note_failure(self, site: Site, erred: bool, insight: Insight) -> None:
         if not 0 <= self.first_failure <= site.step:
@@ -86,10 +99,13 @@ class History:
         """Return its part of a finding. `prefix` leads from `-o` to the job's folder."""
         script = self.evidence.get("reproducer")
         cases = sorted(self.cases.items(), key=lambda item: -item[1][1])
+        why_none = self.evidence.get("no_reproducer")
+        if self.habit and self.first_failure < 0:
+            cases, why_none = [], "a healthy device does the same"
         return {
             "diagnosis": self.diagnosis,
             "reproducer": script and prefix + script,
-            "no_reproducer": None if script else self.evidence.get("no_reproducer"),
+            "no_reproducer": None if script else why_none,
             "checked": sum(_total(self.ranks.values())),
             "modules": self.modules,
             "cases": [
@@ -104,6 +120,9 @@ class History:
             ],
             "map": self.evidence.get("map"),
             "unsaved": self.unsaved,
+            "habit": self.habit or None,
+            "habitual": self.habitual,
+            "within_cann_bar": self.within_cann_bar,
         }
 
     def _how(self) -> str:

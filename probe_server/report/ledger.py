@@ -7,10 +7,11 @@ from typing import Any
 
 from probe_proto.call import Fate, Gauge, Site
 from probe_proto.command_line import Exit
+from probe_server.report.chips import Chips
 from probe_server.report.coverage import Coverage
 from probe_server.report.history import History
 from probe_server.report.tables import printable
-from probe_server.verdict.outcome import Row, Status, worst
+from probe_server.verdict.outcome import HABIT, Row, Status, worst
 
 SUMMARY_FORMAT = 1
 
@@ -42,6 +43,11 @@ class Finding:
     first_step: int
     count: int = 0
     ranks: set[int] = field(default_factory=set)
+
+    @property
+    def order(self) -> tuple[bool, int]:
+        """A device's habit is the example only while there is nothing else to tell."""
+        return self.message.startswith(HABIT), self.site.step
 
 
 @dataclass
@@ -105,6 +111,7 @@ class Ledger:
         self._skips: Counter[str] = Counter()
         self._partial: Counter[str] = Counter()
         self._findings: dict[str, Finding] = {}
+        self.chips = Chips()
 
     def totals(self) -> dict[str, Any]:
         """Return what a restarted server needs beside `starts`."""
@@ -115,6 +122,7 @@ class Ledger:
             "skips": self._skips,
             "partial": self._partial,
             "findings": self._findings,
+            "chips": self.chips.entries,
         }
 
     def resume(self, totals: Mapping[str, Any], starts: Mapping[str, Any]) -> None:
@@ -124,6 +132,7 @@ class Ledger:
         self.verdicts = Counter({Status(word): n for word, n in totals["verdicts"].items()})
         self._skips = Counter(totals["skips"])
         self._partial = Counter(totals.get("partial", {}))
+        self.chips = Chips(totals.get("chips", []))
         for operator, saved in totals["findings"].items():
             finding = self._findings[operator] = Finding(**saved)
             finding.status, finding.site = Status(saved["status"]), Site(**saved["site"])
@@ -138,6 +147,7 @@ class Ledger:
         operator = printable(operator)
         start.received += 1
         start.note_step(site.step)
+        self.chips.note(start.rank, rows)
         status = worst(row.status for row in rows)
         self.verdicts[status] += 1
         message = next(row.message for row in rows if row.status is status)
@@ -145,7 +155,7 @@ class Ledger:
         room = operator in self.histories or len(self.histories) < _MAX_FINDINGS
         if room and status is not Status.SKIP:
             history = self.histories.setdefault(operator, History())
-            history.note(start.rank, site, status, rows[0].insight or {})
+            history.note_rows(start.rank, site, rows)
         if any(row.checked < 1 for row in rows):
             known = operator in self._partial or len(self._partial) < _MAX_REASONS
             self._partial[operator if known else "other operators"] += 1
@@ -160,7 +170,7 @@ class Ledger:
         fresh = Finding(operator, status, site, message, site.step)
         finding = self._findings.setdefault(operator, fresh)
         first_error = status is Status.ERROR and (finding is fresh or finding.status is not status)
-        if first_error or (status is finding.status and site.step < finding.site.step):
+        if first_error or (status is finding.status and fresh.order < finding.order):
             finding.status, finding.site, finding.message = status, site, message
         finding.count += 1
         finding.ranks.add(start.rank)
@@ -258,6 +268,7 @@ class Ledger:
                 for s in sorted(self.starts.values(), key=lambda start: start.rank)
             ],
             "gaps": self.gaps,
+            "chips": self.chips.entries,
         }
 
     def entry(self, finding: Finding) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from probe_proto.indices import Indices
+from probe_server.report.chips import described, remarks
 from probe_server.report.ledger import Finding, Ledger
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Status
@@ -67,6 +68,7 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
     steps = str(Indices(tuple(runs[:_MOST_LINES]))) + " and more" * (len(runs) > _MOST_LINES)
     lines += [
         "",
+        *(f"On {described(chip)}" for chip in ledger.chips.entries[:_MOST_LINES]),
         *ledger.coverage.sentences(),
         f"{_several(sum(counts.values()), 'call')} seen; steps sampled: {steps or 'none'}",
     ]
@@ -83,6 +85,7 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
 def _advice(ledger: Ledger, finding: Finding, folder: Path) -> list[str]:
     entry = ledger.entry(finding)
     lines = [f"  diagnosis: {entry['diagnosis']}"] if entry["diagnosis"] else []
+    lines += [f"  {remark}" for remark in remarks(entry)]
     if script := entry["reproducer"]:
         path = folder / script.removeprefix(ledger.prefix)
         lines.append(f"  reproduce it: python {shlex.quote(str(path))}")

@@ -12,7 +12,7 @@ from probe_proto.errors import WireError
 from probe_server.replay import formats, memory
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import Law, NotJudged
-from probe_server.verdict import distribution, metrics, msprobe, tolerance
+from probe_server.verdict import cann_bar, distribution, metrics, msprobe, patterns, tolerance
 from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.evidence import Evidence
 from probe_server.verdict.fault import Fault, Judgement
@@ -34,11 +34,13 @@ class Examination:
         method: Method,
         on_progress: Callable[[], None],
         has_witness: bool = True,
+        on_npu: bool = False,
     ) -> None:
         self._replay = replay
         self._on_progress = on_progress
         self._method = method
         self._has_witness = has_witness
+        self._on_npu = on_npu
         self._exact = replay.rule.exact(replay.arguments)
         self._evidence = Evidence(replay, torch.device(method.device), on_progress)
 
@@ -131,7 +133,8 @@ class Examination:
         return None if dtype == actual.dtype else dtype
 
     def _is_usual_dtype(self, index: int, dtype: torch.dtype) -> bool:
-        asked, tensors = self._replay.arguments.get("dtype"), self._replay.arguments.tensors()
+        arguments = self._replay.arguments
+        asked, tensors = arguments.get("dtype", arguments.get("out_dtype")), arguments.tensors()
         given = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
         if dtype == asked or (asked is None and given == {dtype}):
             return True
@@ -179,6 +182,10 @@ class Examination:
                 row.three_way.message = _NO_WITNESS
         if self._method.standard == "msprobe":
             row.status, row.message = msprobe.two_way(comparison, row)
+        if self._on_npu and row.status in (Status.WARNING, Status.ERROR) and not self._exact:
+            # A small update that is lost meets the bar too, but not for lack of accuracy.
+            lost = patterns.lost_write(comparison)
+            row.within_cann_bar = lost is None and cann_bar.is_met(comparison)
         return self._noted(index, decision, row, found.totals)
 
     def _decide_exact(self, index: int, comparison: Comparison, totals: Totals) -> Decision:

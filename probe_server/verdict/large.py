@@ -79,6 +79,7 @@ class _Tally:
         self._three_way: ThreeWay | None = None
         self._patterns: set[str] = set()
         self._starts: set[tuple[int, ...]] = set()
+        self._within_cann_bar = True
         self.failed = self._checked = self._off = 0
 
     @property
@@ -100,6 +101,7 @@ class _Tally:
         self._three_way = max(rows, key=lambda r: _SEVERITY.index(r.status), default=None)
         if fault is not None:
             self.failed += 1
+            self._within_cann_bar &= row.within_cann_bar
             self._patterns.add(fault.decision.pattern)
             if (flaw := fault.decision.flaw) and fault.decision.off is not None:
                 self._off += flaw.off
@@ -111,6 +113,7 @@ class _Tally:
         judgement, start = self._worst
         row = replace(judgement.row, shape=str(tuple(self._actual.shape)))
         row.metrics, row.three_way = metrics.from_totals(self._totals), self._three_way
+        row.within_cann_bar &= self._within_cann_bar
         fault = judgement.fault and self._placed(judgement.fault._replace(row=row), start)
         if self._checked < self._actual.numel():
             row.checked = self._checked / self._actual.numel()

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
+# How the message of a warning begins, if it is only of a device's habit.
+HABIT = "a documented habit: "
+
 
 class Status(str, Enum):
     """From best to worst, in msprobe's words."""
@@ -63,6 +66,8 @@ class Insight(TypedDict, total=False):
     reproducer: str  # A script's path in the job's folder.
     no_reproducer: str
     unsaved: str  # Why `--save-error-data` did not keep it.
+    chip: str  # On an NPU. Empty if the call does not name it.
+    switches: dict[str, str]
 
 
 @dataclass
@@ -79,6 +84,8 @@ class Row:
     three_way: ThreeWay | None = None
     insight: Insight | None = None  # On a call's first row.
     checked: float = 1.0  # The share of its elements. Below 1, `message` says so.
+    habit: str = ""  # The documented habit of the device that it is a warning of.
+    within_cann_bar: bool = False  # Whether it fails, on an NPU, but meets CANN's published bar.
 
 
 @dataclass(frozen=True)

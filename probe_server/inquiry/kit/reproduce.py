@@ -174,6 +174,10 @@ def set_precision(flags: dict[str, str], device: torch.device) -> None:
         npu.matmul.allow_hf32, npu.conv.allow_hf32 = matmul, conv
         with suppress(AttributeError, KeyError):
             npu.set_compile_mode(jit_compile=flags["jit_compile"] == "true")
+        with suppress(AttributeError, KeyError):
+            npu.use_compatible_impl(flags["compatible_impl"] == "true")
+        if flags.get("chip", "?") not in ("?", here := npu.get_device_name(device)):
+            print(f"it was found on {flags['chip']}; {here} may rightly compute it in another form")
     with suppress(KeyError):
         torch.set_default_dtype(getattr(torch, flags["default_dtype"]))
 

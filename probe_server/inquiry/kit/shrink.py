@@ -93,6 +93,8 @@ def shrink(case: Case, run: Callable[[Case], dict[str, list[Any]]]) -> None:
             output = found[check["place"]][check["position"]]
             if output.shape != expected.shape or not expected.numel():
                 return 0.0, trial
+            if trial is case and not is_reference(script, check, expected.to(output.dtype)):
+                return 0.0, trial
             actual, expected = script["wide"](output), script["wide"](expected.to(output.dtype))
             error = script["distance"](actual, expected).flatten()
             indices = (error >= error.max() / 2).nonzero().flatten()
@@ -117,6 +119,13 @@ def shrink(case: Case, run: Callable[[Case], dict[str, list[Any]]]) -> None:
     target = HERE / "shrunk.pt"
     torch.save(smallest, target)
     print(f"run that with: python {HERE / 'reproduce.py'} --file {target}")
+
+
+def is_reference(script: dict[str, Any], check: dict[str, Any], output: torch.Tensor) -> bool:
+    """Whether the CPU means by the call what the device does. An NPU's batch norm differs."""
+    ours = script["wide"](output).take(check["indices"])
+    gap, error = (script["distance"](side, check["expected"]) for side in (ours, check["recorded"]))
+    return bool((gap <= error / 4).double().mean() >= 0.5)
 
 
 def widened(value: Any) -> Any:

@@ -37,6 +37,9 @@ def bind(call: Call) -> tuple[Function, Arguments]:
         key = "#3" if "#3" in given else "eps"
         given[key] = torch.finfo(torch.float64 if wide else torch.float32).eps
         keywords = [key for key in given if key not in positions]
+    if call.operator == "Functional.gelu" and "approximate" not in given:
+        given["approximate"] = "none"  # So that a device's habit can replace it.
+        keywords.append("approximate")
 
     def run(arguments: Arguments) -> Any:
         with _with_plain_attention():

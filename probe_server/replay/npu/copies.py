@@ -51,13 +51,22 @@ def _copy_into(a: Arguments) -> Any:
     return a.self if a.src is None else a.src.to(a.self.dtype).expand(a.self.shape)
 
 
+def _unpacked(a: Arguments, observed: list[Any]) -> Arguments:
+    """With a dtype given, the bytes of any tensor but a 16-bit float may be a packed format."""
+    plain = a.self.dtype in (torch.float16, torch.bfloat16)
+    if a.input_dtype is not None:
+        plain &= dtype_of(a.input_dtype) == a.self.dtype
+    if not plain and (a.customize_dtype is not None or a.input_dtype is not None):
+        raise NotJudged("the reference does not cover a packed format of 4 or 8 bits")
+    return a
+
+
 def _format_cast(reference: Callable[[Arguments], Any], **overloads: None) -> Reference:
     """The values stay. Only the way that the device stores them changes."""
     return Reference(
         takes("self", acl_format=None, **overloads, customize_dtype=None, input_dtype=None),
         ("self",),
-        Rule(exact=always, reference=reference),
-        unsupported=("customize_dtype", "input_dtype"),
+        Rule(exact=always, prepare=_unpacked, reference=reference),
     )
 
 

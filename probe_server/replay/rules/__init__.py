@@ -8,6 +8,7 @@ from functools import cache
 from probe_server.replay.rule import Rule
 from probe_server.replay.rules import (
     attention,
+    batch_norms,
     exact,
     factorizations,
     indices,
@@ -20,8 +21,8 @@ from probe_server.replay.rules import (
 )
 
 _FAMILIES = (
-    attention, exact, factorizations, indices, irregular, optimizers, random, recurrent, rows,
-    sums,
+    attention, batch_norms, exact, factorizations, indices, irregular, optimizers, random,
+    recurrent, rows, sums,
 )  # fmt: skip
 
 

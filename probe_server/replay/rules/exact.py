@@ -15,7 +15,8 @@ _COPIES = """
     diagonal_copy expand_copy lift_fresh_copy narrow_copy permute_copy select_copy slice_copy
     split_copy split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy
     unsqueeze_copy view_copy _reshape_copy view_as_real_copy view_as_complex_copy complex
-    _conj_physical conj_physical _pack_padded_sequence
+    _conj_physical conj_physical _pack_padded_sequence _pad_packed_sequence fft_fftshift
+    fft_ifftshift fill_diagonal
 """
 _FILLS = """
     zeros new_zeros ones new_ones full new_full eye scalar_tensor tril_indices triu_indices
@@ -27,8 +28,7 @@ _SELECTIONS = """
     maximum minimum fmax fmin clamp clamp_min clamp_max relu hardtanh hardtanh_backward threshold
     threshold_backward hardshrink hardshrink_backward softshrink_backward heaviside
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d _unique _unique2 unique_dim
-    unique_consecutive unique_dim_consecutive
+    _upsample_nearest_exact2d _upsample_nearest_exact3d one_hot
 """
 _COMPARISONS = """
     eq ne lt le gt ge equal allclose isnan isinf isposinf isneginf isin signbit all any nonzero

@@ -1,11 +1,12 @@
 """Operators whose answer depends on an order that nobody promises: ties, and repeated indices."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
+from probe_server.replay import cuts
 from probe_server.replay.rule import Rule, Sum, always, each
 from probe_server.replay.schemas import Arguments
 
@@ -53,13 +54,47 @@ def _ranking(a: Arguments, outputs: list[Any]) -> list[Any]:
     return [values, picked.gather(a.dim, order)]
 
 
+def _arg_ranking(a: Arguments, outputs: list[Any]) -> list[Any]:
+    return _ranking(a, [a.self, outputs[0]])[1:]
+
+
+def _unrequested(a: Arguments) -> Collection[int]:
+    """Each device leaves these empty, or fills them, as it likes."""
+    return [at for at, key in ((1, "return_inverse"), (2, "return_counts")) if not a.get(key)]
+
+
+def _in_order(a: Arguments, outputs: list[Any]) -> list[Any]:
+    """Unless it is to sort them, a device may give the distinct values in any order."""
+    values, dim = outputs[0], a.get("dim", 0)
+    if a.sorted or not values.numel() or (values != values).any():
+        return outputs
+    ordered, places = values.unique(dim=dim, return_inverse=True)
+    if ordered.shape != values.shape:
+        return outputs
+    outputs = [ordered, *outputs[1:]]
+    if a.return_inverse:
+        known = (outputs[1] >= 0) & (outputs[1] < len(places))
+        outputs[1] = torch.where(known, places[outputs[1] * known], -1)
+    if a.get("return_counts"):
+        outputs[2] = outputs[2][places.argsort()]
+    return outputs
+
+
+def _planes(dimensions: int) -> cuts.Cuts:
+    def cut(a: Arguments, observed: list[Any]) -> Sequence[cuts.Cut]:
+        shape = a.self.shape
+        return [cuts.along(shape, range(len(shape) - dimensions), list(a), len(observed))]
+
+    return cut
+
+
 def _pooled(dimensions: int) -> Rule:
     def invariant(a: Arguments, outputs: list[Any]) -> list[Any]:
         values, index = outputs
         picked = _selected(a.self.flatten(-dimensions), -1, index.flatten(-dimensions))
         return [values, picked.reshape(index.shape)]
 
-    return Rule(exact=always, invariant=invariant)
+    return Rule(exact=always, invariant=invariant, cuts=_planes(dimensions))
 
 
 def _any_writer(
@@ -132,6 +167,18 @@ RULES = [
     ),
     *each("argmax argmin", Rule(exact=always, invariant=_arg_by_value)),
     *each("sort topk", Rule(exact=always, invariant=_ranking)),
+    # An NPU shows this composite whole in inference mode.
+    ("argsort", Rule(exact=always, invariant=_arg_ranking)),
+    *each(
+        "_unique _unique2 unique_dim",
+        Rule(exact=always, unjudged=_unrequested, invariant=_in_order),
+    ),
+    *each("unique_consecutive unique_dim_consecutive", Rule(exact=always, unjudged=_unrequested)),
+    *(
+        (f"{name}_backward", Rule(sum=Sum(), cuts=_planes(n)))
+        for n in (2, 3)
+        for name in (f"max_pool{n}d_with_indices", f"adaptive_max_pool{n}d")
+    ),
     *each("max_pool2d_with_indices adaptive_max_pool2d", _pooled(2)),
     *each("max_pool3d_with_indices adaptive_max_pool3d", _pooled(3)),
     *each("max_unpool2d max_unpool3d", Rule(exact=always, invariant=_unpooled)),

@@ -1,17 +1,11 @@
 """Operators with a jump, a default that depends on the dtype, or an output that means nothing."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from probe_server.replay.rule import Rule, each, ignoring
 from probe_server.replay.schemas import Arguments, invoke
-
-
-def _saved_statistics(a: Arguments) -> Collection[int]:
-    """In evaluation the saved mean and deviation are empty or stale."""
-    return () if a.get("training") else (1, 2)
 
 
 def _own_epsilon(a: Arguments, observed: list[Any]) -> Arguments:
@@ -45,18 +39,11 @@ RULES = [
         (name, _sampling(getattr(torch.ops.aten, name).default))
         for name in (f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))
     ),
-    *each(
-        "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training",
-        Rule(unjudged=_saved_statistics),
-    ),
-    *each(
-        "cudnn_batch_norm _batch_norm_no_update",
-        Rule(unjudged=lambda a: (*_saved_statistics(a), 3)),
-    ),
-    ("_batch_norm_with_update", Rule(unjudged=ignoring(3))),
     *each("rms_norm _fused_rms_norm", Rule(prepare=_own_epsilon)),
     # The CPU has no float64 kernel for it.
     ("_scaled_mm", Rule(reference=_scaled_matmul)),
+    # The CPU has no kernel for it.
+    ("_masked_scale", Rule(reference=lambda a: a.self * a.mask * a.scale, elementwise=True)),
     # The second result is a buffer for backward, which each backend fills in its own way.
     *each("_ctc_loss log_sigmoid_forward", Rule(unjudged=ignoring(1))),
     # Bookkeeping for backward, whose very shape depends on the dtype.

@@ -102,15 +102,13 @@ RULES = [
         """
         convolution _convolution convolution_backward convolution_overrideable
         convolution_backward_overrideable conv_tbc mkldnn_convolution _slow_conv2d_forward
-        _slow_conv2d_backward slow_conv3d_forward _conv_depthwise2d
+        _slow_conv2d_backward slow_conv3d_forward _conv_depthwise2d conv_tbc_backward
         """,
         _CONVOLUTION,
     ),
     *each(
         """
-        cumsum trace scatter_add col2im unfold_backward
-        max_pool2d_with_indices_backward max_pool3d_with_indices_backward
-        adaptive_max_pool2d_backward adaptive_max_pool3d_backward reflection_pad1d_backward
+        cumsum trace scatter_add col2im unfold_backward reflection_pad1d_backward
         reflection_pad2d_backward reflection_pad3d_backward replication_pad1d_backward
         replication_pad2d_backward replication_pad3d_backward upsample_nearest1d_backward
         upsample_nearest2d_backward upsample_nearest3d_backward _upsample_nearest_exact1d_backward

@@ -10,7 +10,10 @@ from probe_server.report.page.wording import cut, several
 
 _MEANINGS = {
     "pass": ("Passed", "within what rounding explains"),
-    "warning": ("Warning", "further off than usual, but an honest kernel could be"),
+    "warning": (
+        "Warning",
+        "further off than usual, but an honest kernel could be so, or a documented habit",
+    ),
     "error": ("Error", "no honest kernel gives this"),
     "skip": ("Skipped", "received, but could not be checked"),
     "not_sampled": ("Not sampled", "seen, but not chosen for checking"),
@@ -37,6 +40,7 @@ def render(summary: Summary, digest: Digest) -> Html:
         ("In part", f"{partly}, for lack of time" * (summary.partly_checked > 0)),
         ("Ranks", wording.numbers(ranks)),
         ("Framework", cut(", ".join(frameworks))),
+        *(("Chip", cut(chip, 400)) for chip in summary.chips),
         (
             "Left aside",
             f"{several(idle, 'call')} with nothing to compute, such as views" * (idle > 0),

@@ -58,6 +58,7 @@ def _description(finding: Finding, all_ranks: int) -> Html:
         tag("header", tag("span.badge", finding.status), tag("h3", code(cut(finding.operator)))),
         finding.diagnosis and tag("p.diagnosis", _sentence(cut(finding.diagnosis, 600))),
         finding.message and tag("p.message", cut(finding.message, 1000)),
+        *(note(_sentence(cut(remark, 600))) for remark in finding.remarks),
         tag("div.evidence", known, wrong_map.render(finding.map) if finding.map else None),
     )
 

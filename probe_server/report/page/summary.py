@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_proto.text_files import read_text
+from probe_server.report.chips import described, remarks
 from probe_server.report.coverage import Coverage
 from probe_server.report.ledger import SUMMARY_FORMAT
 from probe_server.report.tables import printable
@@ -52,6 +53,7 @@ class Finding:
     map: Map | None
     reproducer: str
     no_reproducer: str
+    remarks: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Summary:
     gaps: list[str]
     coverage: Coverage
     partly_checked: int = 0
+    chips: list[str] = field(default_factory=list)
 
     @property
     def checked(self) -> int:
@@ -109,6 +112,7 @@ def parse(values: Mapping[str, Any]) -> Summary:
         gaps=[_text(gap) for gap in values.get("gaps", [])],
         coverage=Coverage.from_summary(values.get("coverage", {})),
         partly_checked=sum(map(int, values.get("partly_checked", {}).values())),
+        chips=[described(chip) for chip in values.get("chips", [])],
     )
 
 
@@ -124,6 +128,7 @@ def _finding(values: Mapping[str, Any]) -> Finding:
         modules=[_text(name) for name in (values.get("modules") or [])[:MAX_MODULES] if name],
         cases=[_case(case) for case in (values.get("cases") or [])[:MAX_CASES]],
         map=_map(values["map"]) if values.get("map") else None,
+        remarks=remarks(values),
         **{key: _text(values.get(key)) for key in texts},
     )
 

@@ -12,18 +12,24 @@ from probe_server.replay import templates
 from probe_server.verdict.outcome import worst
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+BUILDS = ["2.1.0.post8", "2.5.1", "2.7.1", "2.9.0", "2.13.0", "2.14.0"]
 
 
 @cache
-def schemas():
-    lines = Path(__file__).with_name("npu_schemas.txt").read_text().splitlines()[1:]
+def schemas(build=BUILDS[-1]):
+    """Return what a build of torch_npu registers, for the operators that have a reference."""
+    lines = []
+    for line in Path(__file__).with_name("npu_schemas.txt").read_text().splitlines()[1:]:
+        first, last, schema = line.split(" ", 2)
+        if BUILDS.index(first) <= BUILDS.index(build) <= BUILDS.index(last):
+            lines.append(schema)
     for name in ("matmul_backward", "native_dropout", "native_dropout_backward"):
         lines.append(str(getattr(torch.ops.aten, name).default._schema))
     return {line.partition("(")[0].partition("::")[2]: line for line in lines}
 
 
 def make_call(name, kernel, *args, **kwargs):
-    """`name` is an operator of `schemas`, or a schema."""
+    """`name` is an operator of `schemas`, or a schema. Its tensors are said to be on an NPU."""
     schema = schemas().get(name, name)
     operator = schema.partition("(")[0].replace("::", ".")
     live = [v for v in leaves([args, list(kwargs.values())]) if torch.is_tensor(v)]
@@ -35,7 +41,8 @@ def make_call(name, kernel, *args, **kwargs):
         dtype = str(value.dtype).removeprefix("torch.")
         return Tensor(
             dtype, tuple(value.shape), value.stride(), read_elements(value),
-            storage=storages.get(id(value), len(live)), requires_grad=value.requires_grad,
+            storage=storages.get(id(value), len(live)), device="npu:0",
+            requires_grad=value.requires_grad,
         )  # fmt: skip
 
     before = [wire(tensor) for tensor in live]

@@ -5,16 +5,83 @@ from dataclasses import replace
 import pytest
 import torch
 
-from probe_server.replay import npu
+from probe_proto.call import Call, Site, Tensor
+from probe_server.replay import foreign, npu
+from probe_server.replay.reference import REQUIRED
+from tests.server.replay import calls
 from tests.server.replay.calls import altered, check, judged, make_call
 from tests.server.replay.npu_cases import rms_norm
 
-RMS_NORM = "npu::npu_rms_norm(Tensor self, Tensor gamma{}) -> ({})"
+RMS_NORM = "npu::npu_rms_norm(Tensor input, Tensor gamma{}) -> ({})"
 BOTH = "Tensor, Tensor"
 
 
 def norm(x, gamma, *others):
     return rms_norm(x, gamma)
+
+
+def placeholder_call(text, by_keyword):
+    """Return a call that gives each required argument, and leaves the others at their defaults."""
+    schema, tensor = torch._C.parse_schema(text), Tensor("float32", (), (), bytes(4))
+    given = {}
+    for p in schema.arguments:
+        if not p.has_default_value():
+            kinds = {"List[Tensor]": [tensor] * len(schema.returns), "bool": False}
+            given[p] = kinds.get(str(p.type), tensor)
+    kwargs = {p.name: value for p, value in given.items() if p.kwarg_only or by_keyword}
+    return Call(
+        f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}",
+        schema=text,
+        args=tuple(value for p, value in given.items() if p.name not in kwargs),
+        kwargs=kwargs,
+        result=(tensor,) * len(schema.returns) if schema.returns[1:] else tensor,
+    )
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+@pytest.mark.parametrize("build", calls.BUILDS)
+def test_every_reference_binds_to_what_a_real_build_registers(build, by_keyword):
+    for name, text in calls.schemas(build).items():
+        if name in ("npu_apply_adam", "npu_apply_adam_w"):  # Without `out` they only raise.
+            continue
+        call = placeholder_call(text, by_keyword)
+        reference = npu.registry()[call.operator.rpartition(".")[0]]
+        (replay,) = foreign.replays(call, reference)  # A refusal raises.
+        assert replay.arguments.keys() == reference.parameters.keys(), text
+        assert REQUIRED not in [v for v in replay.arguments.values() if not torch.is_tensor(v)]
+        schema = torch._C.parse_schema(text)
+        assert len(replay.outputs) == len(schema.returns) <= len(reference.results), text
+        unknown = {p.name for p in schema.arguments} - {*reference.parameters, "input", "out"}
+        assert not unknown, text
+
+
+def test_every_reference_is_for_a_real_operator():
+    real = {name.partition(".")[0] for name in calls.schemas()}
+    assert {name.partition(".")[2] for name in npu.registry()} == real
+
+
+@pytest.mark.parametrize("has_schema", [True, False])
+@pytest.mark.parametrize(("gain", "status"), [(1, "pass"), (1.01, "error")])
+def test_the_input_may_come_by_keyword(gain, status, has_schema):
+    def kernel(gamma, input):
+        return rms_norm(input, gamma * gain)
+
+    call = make_call("npu_rms_norm", kernel, gamma=torch.randn(40), input=torch.randn(9, 40))
+    call = call if has_schema else replace(call, operator="NPU.npu_rms_norm", schema="")
+    assert judged(call)[0] == status
+
+
+@pytest.mark.parametrize(("gain", "status"), [(1, "pass"), (1.01, "error")])
+def test_the_backward_of_a_whole_api(gain, status):
+    x, gamma, grad = torch.randn(9, 40), torch.randn(40), torch.randn(9, 40)
+    call = make_call("npu_rms_norm", rms_norm, x, gamma)
+    dx, dgamma = calls.gradients(rms_norm, grad, x, gamma)
+    wired = make_call("npu_rms_norm", lambda _: [[dx * gain], [dgamma]], grad)
+    backward = replace(
+        call, operator="NPU.npu_rms_norm", site=Site(backward=True), outputs=call.result,
+        incoming=[wired.args[0], None], result=wired.result,
+    )  # fmt: skip
+    assert judged(backward)[0] == status
 
 
 @pytest.mark.parametrize(
@@ -35,7 +102,7 @@ def norm(x, gamma, *others):
         ("", BOTH, (), lambda x, g: (norm(x, g)[0], None), "error", "missing"),
         ("", BOTH, (), altered(norm, 1, torch.squeeze), "error", "wrong shape"),
         ("", BOTH, (), altered(norm, 1, torch.Tensor.half), "error", "wrong dtype"),
-        ("", BOTH, (), lambda x, g: (norm(x, g), x.zero_())[0], "error", "`self` was overwritten"),
+        ("", BOTH, (), lambda x, g: (norm(x, g), x.zero_())[0], "error", "`input` was overwritten"),
         ("", BOTH, (1e-6,), norm, "SKIP", "more arguments than its schema"),
         (", Nonsense x", BOTH, (), norm, "SKIP", "cannot read its schema"),
     ],

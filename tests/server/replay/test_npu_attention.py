@@ -1,6 +1,7 @@
 """The kernel here is PyTorch's own attention, one sequence and one spelt-out mask at a time."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 
 import pytest
@@ -295,19 +296,27 @@ def test_a_compressed_bias(slope, status, monkeypatch):
 def test_results_may_go_to_out_arguments():
     case = CASES["v3"]
     args, options = case.arguments(torch.float32)
-    names = ("attention_score", "softmax_max", "softmax_sum", "softmax_out", "seed", "offset")
-    results = dict(zip(names, case.attend(*args, **options), strict=True))
+    results = case.attend(*args, **options)
 
-    def status(gain):
-        def kernel(*args, workspace, **given):
+    def status(name, results, gain, *args, **options):
+        def kernel(*args, workspace, out, **given):
             workspace.add_(1)
-            return tuple(given[name].copy_(results[name] * gain) for name in names)
+            return tuple(t.copy_(y * gain) for t, y in zip(out, results, strict=True))
 
-        out = {name: torch.ones_like(y) for name, y in results.items()}
-        out["workspace"] = torch.zeros(9)
-        return calls.check("npu_fusion_attention_v3.out", kernel, *args, **options, **out)[0]
+        results = [torch.empty(0) if y is None else y for y in results]
+        out = [torch.ones_like(y) for y in results]
+        return calls.check(name, kernel, *args, **options, workspace=torch.zeros(9), out=out)[0]
 
-    assert (status(1), status(1.01)) == ("pass", "error")
+    forward = partial(status, "npu_fusion_attention_v3.out", results)
+    assert [forward(gain, *args, **options) for gain in (1, 1.01)] == ["pass", "error"]
+
+    dy = torch.randn_like(results[0])
+    backward = partial(
+        status, "npu_fusion_attention_grad_v3.out", case.differentiate(*args, dy, **options)
+    )
+    options |= {"attention_in": results[0], "softmax_max": results[1], "softmax_sum": results[2]}
+    options["scale_value"] = options.pop("scale")
+    assert [backward(gain, *args, dy, **options) for gain in (1, 1.01)] == ["pass", "error"]
 
 
 @pytest.mark.parametrize(

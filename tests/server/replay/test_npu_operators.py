@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from probe_proto.call import leaves
-from probe_server.replay import npu
 from tests.server.replay import calls
 from tests.server.replay.calls import DTYPES, altered, check, honest, judged, make_call
 from tests.server.replay.npu_cases import CASES, gating, masked_softmax, rotary_backward
@@ -22,19 +21,6 @@ def call_of(case, dtype, fault=None):
 def judged_outputs(case):
     replay = calls.replay_of(call_of(case, torch.float32))
     return [i for i, v in enumerate(replay.evaluate(replay.wide_arguments())) if v is not None]
-
-
-@pytest.mark.parametrize("name", calls.schemas())
-def test_every_argument_of_the_real_schema_is_known(name):
-    schema = torch._C.parse_schema(calls.schemas()[name])
-    reference = npu.registry()[schema.name.replace("::", ".")]
-    assert {p.name for p in schema.arguments if not p.is_out} <= reference.parameters.keys()
-    assert len(schema.returns) == len(reference.results)
-
-
-def test_every_reference_is_for_a_real_operator():
-    real = {name.partition(".")[0] for name in calls.schemas()}
-    assert {name.partition(".")[2] for name in npu.registry()} == real
 
 
 @each_case
@@ -213,3 +199,12 @@ def test_operators_in_place(name, kernel, others):
     x = torch.randn(64).half()
     assert check(name, kernel, x.clone(), *others) == ("pass", "")
     assert check(name, lambda *args: kernel(*args).mul_(1.1), x, *others)[0] == "error"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain", "status"),
+    [(torch.bfloat16, 1, "pass"), (torch.bfloat16, 2, "error"), (torch.float32, 1, "SKIP")],
+)
+def test_a_format_cast_with_a_dtype_is_judged_unless_it_may_be_packed(dtype, gain, status):
+    x = torch.randn(16, 16).to(dtype)
+    assert check("_npu_format_cast.aclnn", lambda x, *_: x * gain, x, 29, 15)[0] == status

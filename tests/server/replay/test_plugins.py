@@ -46,6 +46,24 @@ def scale_rows(x, out, eps):
     return norms
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        "lambda self: (self + 1, self * 2)",
+        "lambda input, low, high: (input + 1, input * 2)",
+        "lambda input, out: (out[0].copy_(input + 1), out[1].copy_(input * 2))",
+    ],
+)
+@pytest.mark.parametrize(("factor", "status"), [(2, "pass"), (3, "error")])
+def test_an_operator_of_torch_npu_in_either_form(install, function, factor, status):
+    def kernel(x, out):
+        return out[0].copy_(x + 1), out[1].copy_(x * factor)
+
+    install(f"REFERENCES = {{'npu.npu_pair': {function}}}")
+    schema = "npu::npu_pair.out(Tensor input, *, Tensor[] out) -> (Tensor, Tensor)"
+    assert check(schema, kernel, torch.randn(64), out=[*torch.zeros(2, 64)])[0] == status
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_custom_operator(install, dtype):
     x = (torch.randn(500) * 20).to(dtype)
