@@ -8,7 +8,8 @@ process of `device`. `registry` says how to write one.
 
 A fault is planted by `CANN_FAULT=FAULT,...`, or for a block by `with control.planted(FAULT)`:
 
-    aclnnRmsNorm          Its first output is 3% too large. An aclop operator is named likewise.
+    aclnnRmsNorm          Its first output is 3% too large, in any version (`V2`) of it.
+    ApplyAdamW            The same in an aclop operator.
     aclnnRmsNorm:1.001@1  Its second output is multiplied by 1.001.
     aclnnExp:crash        It fails, which the job hears at its next wait.
     aclnnExp:stray        It also clears the element after its output.

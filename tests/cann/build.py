@@ -58,10 +58,9 @@ def _unwritten_functions(site, files):
     written = re.findall(
         r"^\w[^(\n]* (acl\w+)\(", "".join(file.read_text() for file in files), re.M
     )
-    return "".join(
-        f'extern "C" int {name}() {{ return {0 if name in _WITHOUT_EFFECT else _NOT_SUPPORTED}; }}\n'
-        for name in sorted({*linked, *_WITHOUT_EFFECT} - set(written))
-    )
+    codes = dict.fromkeys(linked, _NOT_SUPPORTED) | dict.fromkeys(_WITHOUT_EFFECT, 0)
+    missing = sorted(codes.keys() - set(written))
+    return "".join(f'extern "C" int {name}() {{ return {codes[name]}; }}\n' for name in missing)
 
 
 def _kernel_functions():

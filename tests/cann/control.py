@@ -20,7 +20,7 @@ class Counters(ctypes.Structure):
 
 
 def _runtime():
-    """Return it once the task queue has handed it all that was launched. No stream is waited for."""
+    """Return it once the task queue is empty. No stream is waited for."""
     torch.npu.current_stream().npu_stream  # noqa: B018
     return ctypes.CDLL("libascendcl.so")
 

@@ -8,6 +8,7 @@ import inspect
 import json
 import mmap
 import os
+import re
 import socket
 import traceback
 from dataclasses import replace
@@ -48,7 +49,7 @@ def _fault(request):
     for planted in request["faults"].split(","):
         planted, _, output = planted.partition("@")
         name, _, kind = planted.partition(":")
-        if name == request["name"]:
+        if re.fullmatch(rf"{name}(V\d+)?", request["name"]):
             return kind or _USUAL_FAULT, int(output or 0)
     return "", 0
 
@@ -70,10 +71,14 @@ def _run_aclnn(request, fault):
 def _run_aclop(request):
     if (function := registry.ACLOPS.get(request["name"])) is None:
         raise NotImplementedError("the stand-in has no such aclop operator")
-    attributes = dict(request["attributes"])
-    if "outputs" in inspect.signature(function).parameters:
+    # Those that begin with an underscore steer CANN's compiler.
+    attributes = {name: value for name, value in request["attributes"] if name[0] != "_"}
+    parameters = inspect.signature(function).parameters
+    if "outputs" in parameters:
         attributes["outputs"] = request["outputs"]
-    return request["outputs"], function(*_read(request["inputs"]), **attributes)
+    inputs = zip(parameters.values(), request["inputs"], strict=False)
+    written = [value for parameter, value in inputs if parameter.annotation is Ref]
+    return written + request["outputs"], function(*_read(request["inputs"]), **attributes)
 
 
 def _write(output, values, fault):
@@ -120,8 +125,8 @@ def main():
         for line in runtime:
             try:
                 answer = run(json.loads(line, object_hook=decode))
-            except Exception:
-                answer = f"{line[:60]}: {' '.join(traceback.format_exc(-2).split())}"
+            except Exception as error:
+                answer = f"{line[:40]}: {error!r} {traceback.extract_tb(error.__traceback__)[-2:]}"
             print(answer, file=runtime, flush=True)
 
 

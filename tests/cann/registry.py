@@ -12,7 +12,8 @@ floating dtype), a number, a list of those, or None. The kernel returns a value 
 `Ref`, in their order, or None to leave one unwritten. It computes in float32, as the hardware does.
 
 An operator of the older aclop interface takes its inputs by position and its attributes by
-keyword. It returns its outputs, whose `Tensor`s it gets if it has the keyword `outputs`.
+keyword. It returns its `Ref`s and then its outputs, whose `Tensor`s it gets if it has the keyword
+`outputs`.
 """
 
 import importlib

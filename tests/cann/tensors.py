@@ -113,7 +113,7 @@ class Tensor:
         return np.lib.stride_tricks.as_strided(flat[self.offset :], self.shape, steps)
 
     def _matrix_shape(self):
-        """The last two dimensions of the tensor that was tiled, of which this may be a transpose."""
+        """The last two dimensions of what was tiled, of which this may be a transpose."""
         rows, columns = (1, 1, *self.shape)[-2:]
         return (columns, rows) if columns > 1 and self.strides[-1] > 1 else (rows, columns)
 

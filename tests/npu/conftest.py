@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.processes import run
+from tests.processes import Results, run
 
 
 class Scene(NamedTuple):
@@ -13,6 +13,7 @@ class Scene(NamedTuple):
 
     returned: object
     rows: list
+    results: Results  # The whole job's.
 
     def operators(self, *statuses):
         return {row["Operator"] for row in self.rows if not statuses or row["Status"] in statuses}
@@ -33,10 +34,10 @@ def play(shared_server, npu_environment):
         process = run("python", *arguments, env={**npu_environment(chip), **variables})
         assert process.returncode == 0, process.stderr
         assert "checking is off" not in process.stderr, process.stderr
-        rows = defaultdict(list)
-        for row in shared_server.job(name).details():
+        rows, results = defaultdict(list), shared_server.job(name)
+        for row in results.details():
             rows[int(row["Step"])].append(row)
         returned = json.loads(process.stdout)
-        return {key: Scene(returned[key], rows[step]) for step, key in enumerate(returned)}
+        return {key: Scene(returned[key], rows[step], results) for step, key in enumerate(returned)}
 
     return start

@@ -6,7 +6,7 @@ import torch
 from probe_agent.pytorch import operators
 from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import STAGING_BYTES
-from tests.npu.jobs import ways
+from tests.npu.jobs import saturating, ways
 
 LAYER_LINE = f"ways.py:{inspect.getsourcelines(ways.Mlp.forward)[1] + 1}"
 
@@ -25,12 +25,11 @@ def labels(scene, operator):
     ("name", "returned", "checked"),
     [
         ("private_format", {"right": True, "tiled": True, "restrided": False}, "aten.mul_.Tensor"),
-        ("faults_above_the_kernels", [True, True], "aten.matmul_backward.default"),
+        ("lagging", [2, 0], "aten.exp.default"),
+        ("another_stream_is_not_waited_for", 1, "aten.cos.default"),
         ("non_blocking_copies", True, "aten.copy_.default"),
         ("float64", ["torch.float32", "torch.float64"], "aten._to_copy.default"),
-        ("saturation", [65504, True, False], "aten.gt.Scalar"),
-        ("random_state", True, "npu._npu_dropout.default"),
-        ("first_chip", ["fp16", "fp16"], "aten.matmul.default"),
+        ("random_state", True, "aten.native_dropout.default"),
         ("transfer_to_npu", [True, "npu"], "aten.convolution.default"),
     ],
 )
@@ -39,6 +38,16 @@ def test_the_job_is_unchanged_and_every_call_passes(scenes, name, returned, chec
     assert (scene.returned, scene.not_passed) == (returned, [])
     assert checked in scene.operators()
     assert all(row["Source"].startswith("ways.py:") for row in scene.rows)
+
+
+def test_the_first_910_saturates_and_multiplies_in_float16(play):
+    scenes = play(saturating, "910")
+    assert {name: (scene.returned, scene.not_passed) for name, scene in scenes.items()} == {
+        "products": (["fp16", "fp16"], []),
+        "overflow": ([65504, True, False], []),
+        "scaler": ([1.0, 2.0**15], []),
+    }
+    assert "aten.gt.Scalar" in scenes["overflow"].operators()
 
 
 def test_reading_runs_no_kernel_and_reuses_one_pinned_buffer(scenes):

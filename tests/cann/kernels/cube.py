@@ -6,15 +6,13 @@ from tests.cann.registry import Int8, Out, in_place, kernel
 from tests.cann.tensors import chip, rounded, shortened
 
 KEEP_DTYPE, ALLOW_FP32_DOWN_PRECISION, USE_FP16, USE_HF32 = range(4)
-_FIRST_910 = ("Ascend910A", "Ascend910B", "Ascend910Pr")
 
 
 def factor(values, cube_math_type):
     """Return an operand as the cube unit takes it. HF32 changes no float16 or bfloat16."""
     if cube_math_type == KEEP_DTYPE:
         return values
-    has_hf32 = chip.name not in _FIRST_910 and not chip.name.startswith(_FIRST_910[-1])
-    if cube_math_type == USE_FP16 or not has_hf32:
+    if cube_math_type == USE_FP16 or chip.name == "Ascend910A":  # That chip has no HF32.
         return rounded(values, "float16")
     return np.where(np.isfinite(values), shortened(values, 10 if chip.is_950 else 11), values)
 

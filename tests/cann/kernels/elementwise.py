@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from tests.cann.registry import Handle, Int32, Out, Ref, in_place, kernel, register
+from tests.cann.registry import ACLOPS, Handle, Int32, Out, Ref, in_place, kernel, register
 from tests.cann.tensors import Tensor, rounded
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -125,6 +125,8 @@ for _names, _count, _formula in _FORMULAS:
     for _name in _names.split():
         register(f"aclnn{_name}", [*[Handle] * _count, Out], lambda *a, f=_formula: f(*a[:-1]))
         register(f"aclnnInplace{_name}", [Ref, *[Handle] * (_count - 1)], _formula)
+# torch_npu gives a tensor in a private format to these.
+ACLOPS.update(Sin=np.sin, Cos=np.cos, Mul=operator.mul, Muls=lambda x, value: x * value)
 
 
 def _comparison(compare):

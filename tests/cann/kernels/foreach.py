@@ -64,6 +64,18 @@ def aclnnForeachNonFiniteCheckAndUnscale(grads: Ref, found_inf: Out, inverse_sca
     return [grad * inverse_scale.ravel()[0] for grad in grads], None if finite else 1
 
 
+@kernel
+def aclnnAmpUpdateScale(
+    scale, tracker, found_inf, growth: float, backoff: float, interval: int,
+    new_scale: Out, new_tracker: Out,
+):  # fmt: skip
+    if found_inf.any():
+        return scale * backoff, 0
+    if tracker.item() + 1 != interval:
+        return scale, tracker + 1
+    return np.where(np.isfinite(scale * growth), scale * growth, scale), 0
+
+
 @aclop
 def NPUAllocFloatStatus():
     return 0
@@ -77,3 +89,14 @@ def NPUGetFloatStatusV2():
 @aclop
 def NPUClearFloatStatusV2():
     chip.overflowed = False
+
+
+@aclop
+def NPUGetFloatStatus(status: Ref):
+    """The first 910's form, which writes into its input."""
+    return NPUGetFloatStatusV2(), None
+
+
+@aclop
+def NPUClearFloatStatus(status):
+    NPUClearFloatStatusV2()

@@ -16,9 +16,31 @@ def aclnnCast(self, dtype: Dtype, out: Out):
 
 
 @aclop
-def Identity(x):
-    """torch_npu changes a tensor's format with it."""
+def Identity(x, outputs):
+    """torch_npu changes a format with it. Where the output is a view, all its storage is meant."""
+    outputs[0].shape, outputs[0].strides = x.shape, [step // x.itemsize for step in x.strides]
     return x
+
+
+@aclop
+def Slice(x, starts, sizes):
+    return x[tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))]
+
+
+def _strided(storage, shape, strides, offset):
+    steps = [int(step) * storage.itemsize for step in strides]
+    return np.lib.stride_tricks.as_strided(storage.reshape(-1)[int(offset.item()) :], shape, steps)
+
+
+@aclop
+def AsStrided(x, shape, strides, offset):
+    return _strided(x, shape, strides, offset)
+
+
+@aclop
+def ViewCopy(target, shape, strides, offset, source, *source_layout, outputs):
+    _strided(target, shape, strides, offset)[...] = _strided(source, *source_layout)
+    return Identity(target, outputs)
 
 
 @kernel

@@ -148,15 +148,22 @@ MODELS = {"llama": Llama, "transformer": Transformer, "convnet": ConvNet, "resne
 
 def train(name, precision, device, steps):
     torch.manual_seed(0)
-    dtype = torch.float32 if precision == "autocast" else getattr(torch, precision)
+    mixed = {"autocast": torch.bfloat16, "scaled": torch.float16}.get(precision)
+    dtype = torch.float32 if mixed else getattr(torch, precision)
+    scaler = torch.amp.GradScaler("npu", 2.0**18) if precision == "scaled" else None
     model = MODELS[name]().to(device, dtype)
     optimizer = (FusedAdamW if name == "llama" else torch.optim.AdamW)(model.parameters(), lr=1e-2)
     for _ in range(steps):
-        with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
+        with torch.autocast(device, mixed or torch.bfloat16, enabled=bool(mixed)):
             loss = model(device, dtype)
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        if scaler:  # Its first step overflows.
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
         optimizer.zero_grad()
     weights = torch.cat([t.cpu().float().flatten() for t in model.state_dict().values()])
     assert weights.isfinite().all()
@@ -177,7 +184,7 @@ def spoil_the_cpus_gelu():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", metavar="MODEL:float32|bfloat16|float16|autocast")
+    parser.add_argument("runs", nargs="+", metavar="MODEL:float32|bfloat16|autocast|scaled")
     parser.add_argument("--device", default="npu", help="cuda is the NPU, by transfer_to_npu")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--cpu-fault", action="store_true")

@@ -1,7 +1,6 @@
 """What a device does that the CPU does not. Each scene returns what the job itself saw."""
 
 import contextlib
-import ctypes
 import functools
 import importlib
 import threading
@@ -15,11 +14,19 @@ from torch.utils.checkpoint import checkpoint
 from probe_agent.pytorch.modes import DISPATCH_MODES
 from probe_proto import torch_values
 from probe_proto.torch_precision import precision_flags
+from tests.cann import control
 from tests.npu.jobs.stage import perform
 
 npu = torch.ops.npu
 ND, FRACTAL_NZ = 2, 29
 SCENES = {}
+USUAL_OPTIONS = {
+    "ALLOW_CONV_HF32": "enable",
+    "ALLOW_MATMUL_HF32": "disable",
+    "CUBE_MATH_TYPE": "",
+    "ACL_PRECISION_MODE": "must_keep_origin_dtype",
+    "ALLOW_INTERNAL_FORMAT": "disable",
+}
 
 
 def scene(function):
@@ -27,20 +34,18 @@ def scene(function):
     return function
 
 
-def simulator(module):
-    return importlib.import_module(f"torch_npu.{module}")
-
-
 def randn(*shape):
     return torch.randn(shape).npu()
 
 
+@contextlib.contextmanager
 def options(**values):
-    return mock.patch.dict(simulator("chip").options, values)
-
-
-def saturating():
-    return mock.patch.multiple(simulator("chip"), saturates=True, overflowed=False)
+    extension = importlib.import_module("torch_npu")._C
+    extension._npu_setOption(values)
+    try:
+        yield
+    finally:
+        extension._npu_setOption({name: USUAL_OPTIONS[name] for name in values})
 
 
 @contextlib.contextmanager
@@ -54,8 +59,9 @@ def outside_the_agent():
 
 
 @scene
+@options(ALLOW_INTERNAL_FORMAT="enable")
 def private_format():
-    host = torch.randn(20, 24)
+    host = torch.randn(20, 24).half()
     tiled = npu.npu_format_cast(host.npu(), FRACTAL_NZ)
     as_strided, formats = torch.Tensor.as_strided, set()
 
@@ -70,22 +76,38 @@ def private_format():
     host[3:9, 2:5] *= 2
     return {
         "right": torch.equal(tiled.cpu(), host),
-        "tiled": ctypes.string_at(tiled.data_ptr(), host.nbytes) != host.numpy().tobytes(),
+        "tiled": npu.get_npu_format(tiled) == FRACTAL_NZ,
         "restrided": FRACTAL_NZ in formats,
     }
 
 
 @scene
 def stray_write():
-    def fill_too_much(tensor):
-        host = simulator("memory").to_host(tensor)
-        host.as_strided([len(host) + 1], [1]).zero_()
-        return tensor
-
     x = torch.ones(12).npu()
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("zero_", fill_too_much, "PrivateUse1")
+    with control.planted("aclnnInplaceZero:stray"):
         x[2:7].zero_()
+
+
+@scene
+def lagging():
+    """Return how many tasks are pending after a call that is not seen, and after one that is."""
+    x = randn(64)
+    with outside_the_agent():
+        y = x.sin().cos()
+    behind = control.counters().pending
+    y.exp()
+    return behind, control.counters().pending
+
+
+@scene
+def another_stream_is_not_waited_for():
+    x, side = randn(64), torch.npu.Stream()
+    with outside_the_agent(), torch.npu.stream(side):
+        x.sin()
+    x.cos()
+    pending = control.counters().pending
+    side.synchronize()
+    return pending
 
 
 @scene
@@ -97,29 +119,21 @@ def reading():
         lambda x: x[5, 3].expand(4, 4), lambda x: x[0].unfold(0, 5, 2), lambda x: x[:9, :7] > 0,
         lambda x: torch.view_as_complex(x[:4, :2]).conj(), lambda x: torch._neg_view(x[1:3, 4:8]),
     ]  # fmt: skip
-    copies, pinned, dispatch = [], simulator("pinned"), simulator("dispatch")
-    copy = torch.Tensor.copy_
-
-    def note(target, source):
-        if source.is_npu:
-            copies.append((target.nbytes, pinned.is_pinned(target), target.data_ptr()))
-        return copy(target, source)
-
+    right, targets = [], set()
     with outside_the_agent():
         x = host.npu()
         pairs = [(view(x), torch_values.read_elements(view(host))) for view in views]
-        with (
-            mock.patch.object(dispatch, "launch", wraps=dispatch.launch) as launch,
-            mock.patch.object(torch.Tensor, "copy_", note),
-        ):
-            right = [torch_values.read_elements(view) == expected for view, expected in pairs]
-    sizes, in_pinned_memory, addresses = zip(*copies, strict=True)
+        before = control.counters()
+        for view, expected in pairs:
+            right.append(torch_values.read_elements(view) == expected)
+            targets.add((after := control.counters()).download_target)
+    pinned = after.pinned_downloads - before.pinned_downloads
     return {
         "right": right,
-        "kernels": launch.call_count,
-        "longest": max(sizes),
-        "pinned": all(in_pinned_memory),
-        "buffers": len(set(addresses)),
+        "kernels": after.kernels - before.kernels,
+        "longest": after.longest_download,
+        "pinned": pinned == after.downloads - before.downloads,
+        "buffers": len(targets),
     }
 
 
@@ -153,14 +167,14 @@ def _failures_heard(action):
 @scene
 def failure_of_a_checked_kernel():
     x = randn(4)
-    with simulator("faults").planted("crash:aten.exp"):
+    with control.planted("aclnnExp:crash"):
         return _failures_heard(x.exp)
 
 
 @scene
 def failure_of_an_earlier_kernel():
     x = randn(4)
-    with simulator("faults").planted("crash:aten.exp"), outside_the_agent():
+    with control.planted("aclnnExp:crash"), outside_the_agent():
         x.exp()
     return _failures_heard(x.cos)
 
@@ -195,7 +209,7 @@ def graph():
     return y.neg().tolist()
 
 
-def _products():
+def products():
     functional.conv2d(randn(2, 8, 9, 9), randn(4, 8, 3, 3))
     randn(16, 64) @ randn(64, 16)
     flags = precision_flags("npu")
@@ -204,7 +218,7 @@ def _products():
 
 def _products_with(**values):
     with options(**values):
-        return _products()
+        return products()
 
 
 # torch_npu's options, and then the formats of convolutions and of matrix products.
@@ -221,30 +235,9 @@ for _name, (_values, _, _) in PRECISIONS.items():
 
 
 @scene
-def first_chip():
-    with mock.patch.object(simulator("chip"), "soc_version", 101):
-        return _products()
-
-
-@scene
 def hf32_against_the_flag():
-    chip = simulator("chip")
-    shorten = chip.cube_input
-    with mock.patch.object(chip, "cube_input", lambda tensor, unit: shorten(tensor, "CONV")):
-        return _products()
-
-
-@scene
-def saturation():
-    with saturating():
-        large = torch.full((40,), 6e4).half().npu()
-        clamped = large * 2
-        clamped.sqrt()
-        raised = torch.npu.get_npu_overflow_flag()
-        torch.npu.clear_npu_overflow_flag()
-        infinite = torch.full((8, 8), torch.inf).npu()
-        infinite[:, ::2].gt(0)
-        return clamped[0].item(), raised, torch.npu.get_npu_overflow_flag()
+    with control.planted("aclnnMatmul:hf32"):
+        return products()
 
 
 @scene
@@ -257,21 +250,6 @@ def random_state():
     with outside_the_agent():
         expected = draw()
     return all(map(torch.equal, draw(), expected))
-
-
-@scene
-def faults_above_the_kernels():
-    """Return whether each changes the gradient."""
-
-    def gradient(fault):
-        x = torch.linspace(-2, 2, 128).sin().view(1, 2, 8, 8).npu().requires_grad_()
-        seen = (torch.arange(64).view(8, 8) % 3 == 0).npu()
-        with simulator("faults").planted(fault):
-            (functional.scaled_dot_product_attention(x, x, x, seen) @ x).sum().backward()
-        return x.grad.cpu()
-
-    honest = gradient("none")
-    return [not honest.allclose(gradient(f)) for f in ("inverted_mask", "derivative:aten.matmul")]
 
 
 class Mlp(nn.Module):
@@ -348,7 +326,7 @@ def second_derivative():
 @scene
 def transfer_to_npu():
     """It patches PyTorch for good, so it comes last."""
-    simulator("contrib.transfer_to_npu")
+    importlib.import_module("torch_npu.contrib.transfer_to_npu")
     x = torch.randn(16, 64, device="cuda")
     noise = torch.rand(16, 64, generator=torch.Generator())
     functional.conv1d(x[None], noise.cuda()[..., None].mT.reshape(16, 16, 4))

@@ -1,4 +1,4 @@
-"""Replay on a device. The simulated NPU stands in for a GPU, and is given a GPU's troubles."""
+"""Replay on a device. `python_gpu` stands in for a GPU."""
 
 import asyncio
 import math
@@ -22,28 +22,11 @@ from tests.server.intake.pools import at_work, judge
 from tests.wire import framed
 
 TROUBLES = """
-    import os, pathlib, torch
-    from torch_npu import dispatch
+    import pathlib, torch
+    from tests.server.intake import python_gpu
 
     torch.backends.cuda.matmul.allow_tf32 = True
-    execute, poisoned = dispatch._execute, []
-
-    def troubled(overload, *rest):
-        name = overload.overloadpacket.__name__
-        if name == "cos" or poisoned:
-            poisoned.append(name)
-            raise RuntimeError("CUDA error: device-side assert triggered")
-        if name == "exp":
-            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB")
-        if name in ("sin", "histc"):
-            raise NotImplementedError(f"{name} is not implemented for 'Double'")
-        if name == "tanh":
-            tf32 = torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32
-            with pathlib.Path(__file__).with_name("ran").open("a") as log:
-                print(os.getpid(), tf32, file=log)
-        return execute(overload, *rest)
-
-    dispatch._execute = troubled
+    python_gpu.install(pathlib.Path(__file__).with_name("ran"))
 """
 
 
@@ -51,7 +34,7 @@ TROUBLES = """
 def troubled_device(tmp_path, monkeypatch):
     script(tmp_path, TROUBLES, "sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "simulated"), os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), os.pathsep)
 
 
 def record(name, off=0.0):
@@ -64,7 +47,7 @@ def record(name, off=0.0):
 
 def test_what_the_device_cannot_replay_the_cpu_does(troubled_device, tmp_path):
     said = []
-    pool = Pool(1, Method(three_way=True, device="npu:0"), Limits(), said.append)
+    pool = Pool(1, Method(three_way=True, device="gpu:0"), Limits(), said.append)
     data = record("tanh") + record("exp") + record("exp", off=0.1) + record("sin") + record("cos")
     one, count = (Tensor("float32", (1,), (1,), struct.pack("<f", 1), n) for n in range(2))
     data += framed(Call("aten.histc.default", args=(one, 1), result=count))  # No decomposition.
