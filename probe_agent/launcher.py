@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         "`probe-agent adjust` changes the coverage of a running job.",
         usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...\n"
         "       %(prog)s --config DUMP_CONFIG [--ranks ...] [--steps ...] -- COMMAND...\n"
-        "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR]\n"
+        "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR] [--report FILE]\n"
         "       %(prog)s adjust [--coverage sample|all|off] [--budget PERCENT]",
     )
     add = parser.add_argument

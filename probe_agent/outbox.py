@@ -54,6 +54,8 @@ class Outbox:
                 "start": start,
                 "framework": framework,
             }
+            if settings.wants_verdicts:
+                hello["wants_verdicts"] = True
             brief = {
                 "settings": settings.to_json(),
                 "hello": hello,

@@ -63,6 +63,7 @@ class Settings:
     nfs_path: str = ""
     memory_mib: int = 256  # For each rank, the ring included.
     spool_mib: int = 32 << 10
+    wants_verdicts: bool = False  # Each output's, for the doctor.
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

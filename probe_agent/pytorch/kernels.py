@@ -29,6 +29,7 @@ class Kernels:
         self, checker: Checker, labels: Labels, join: Callable[[], bool], whole: WholeCalls | None
     ) -> None:
         """`join` is called when the process computes, and returns whether to go on."""
+        self.seen = 0  # Computing calls on the device that is checked.
         self._checker = checker
         self._labels = labels
         self._join = join
@@ -58,6 +59,7 @@ class Kernels:
         if not self._checks(device_type, tensors, backward or bool(place.module)):
             self._checker.count(Fate.ON_HOST)
             return None
+        self.seen += 1
         if _writes_in_background(operator, args, device_type):
             self._note_busy(tensors)
         site = Site(self._checker.step, api, backward, place.module, place.source)

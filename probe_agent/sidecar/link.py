@@ -104,6 +104,8 @@ class Link:
             for ack in check(self._uploads(packer, welcomed, ended)):
                 packer.window, progress.trouble = ack.window, None
                 progress.counts = dict(ack.counts)
+                if ack.verdicts:
+                    progress.verdicts = list(ack.verdicts)
                 if ack.findings:
                     progress.findings = {**progress.findings, **ack.findings}
                 if ack.offset > self._backlog.acknowledged and self._backlog.pending:

@@ -240,6 +240,9 @@ class Sidecar:
                 "errors": self._messenger.errors,
                 "complete": complete,
             }
+            if self._settings.wants_verdicts:
+                outcome["warnings"] = self._messenger.warnings
+                outcome["verdicts"] = [json.loads(text) for text in self._progress.verdicts]
             with contextlib.suppress(OSError):
                 Path(path).write_text(json.dumps(outcome))
         os._exit(0)  # Closing a channel to a frozen server can hang.

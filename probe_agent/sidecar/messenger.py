@@ -12,6 +12,7 @@ from probe_agent import board, notices
 class Messenger:
     def __init__(self, descriptor: int, rank: int) -> None:
         self.errors: dict[str, str] = {}  # Each operator's first.
+        self.warnings: dict[str, str] = {}  # Of the operators that have no error.
         self._descriptor = descriptor
         self._rank = rank
         self._passed_on: Mapping[str, str] = {}
@@ -21,7 +22,10 @@ class Messenger:
         fresh = {k: json.loads(v) for k, v in findings.items() if self._passed_on.get(k) != v}
         self._passed_on = findings
         for operator, finding in fresh.items():
-            if finding["status"] == "error" and operator not in self.errors:
+            if finding["status"] == "warning":
+                self.warnings[operator] = finding["message"]
+            elif finding["status"] == "error" and operator not in self.errors:
+                self.warnings.pop(operator, None)
                 self.errors[operator] = finding["message"]
                 topic = f"error-{hashlib.sha256(operator.encode()).hexdigest()}"
                 notices.say_once(topic, _line(finding), self._rank)

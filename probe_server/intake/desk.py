@@ -16,6 +16,7 @@ from probe_server.intake.facilities import Facilities
 from probe_server.intake.feed import Feed
 from probe_server.intake.inflow import BROKEN, Inflow
 from probe_server.intake.job import BY_NAME, BY_START, UNFINISHED, Job
+from probe_server.intake.verdict_table import VerdictTable
 from probe_server.report.store import Shelf
 from probe_server.report.tables import printable
 
@@ -84,6 +85,8 @@ class Desk:
         if inflow.account.finished and not inflow.account.ended:  # It has come back after all.
             inflow.job.reopen(inflow.start)
         inflow.cause, inflow.last_tally = BROKEN, {}
+        if hello.wants_verdicts and inflow.verdicts is None:
+            inflow.verdicts = VerdictTable()
         inflow.skip_to(hello.offset)
         return Feed(inflow, self._facilities)
 

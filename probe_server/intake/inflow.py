@@ -12,12 +12,14 @@ from probe_proto.errors import WireError
 from probe_proto.stream import Record
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.job import Job
+from probe_server.intake.verdict_table import VerdictTable
 from probe_server.verdict.outcome import Row, skipped
 
 BROKEN = "its connection broke"
 # Beyond either, the server stops reading from this rank. So no rank can crowd out the others.
 _WINDOW_BYTES_A_WORKER = 24 << 20
 _WINDOW_CALLS_A_WORKER = 64
+_FILTERED = "the server's black_list or white_list leaves it out"
 
 
 class _Pending(NamedTuple):
@@ -41,6 +43,7 @@ class Inflow:
         # For the report, should it never come back: why, and its last tally if that is known.
         self.cause = BROKEN
         self.last_tally: Mapping[str, int] = {}
+        self.verdicts: VerdictTable | None = None  # If the sender has asked for them.
         self._accepted_end = self.account.ended
         self._facilities = facilities
         self._pending: deque[_Pending] = deque()
@@ -138,6 +141,8 @@ class Inflow:
         match kind:
             case "call":
                 self.job.add_call(self.start, content, rows)
+                if self.verdicts is not None:
+                    self.verdicts.add(content, rows or skipped(_FILTERED))
             case "step_end":
                 self.job.end_step(self.start, content.step, content.tally)
             case "end":

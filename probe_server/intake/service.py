@@ -168,6 +168,9 @@ class Service:
                         counts=account.counts,
                         findings=findings,
                         window=self._window_bytes(0.5),
+                        verdicts=inflow.verdicts.encoded()
+                        if inflow.done and inflow.verdicts
+                        else (),
                     )
                     await context.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)

@@ -9,7 +9,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import metadata
@@ -17,6 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from probe_agent import settings
+from probe_agent.doctor.answer import answer, device_lines
+from probe_agent.doctor.record import Outcome, Record
+from probe_agent.doctor.report import Report, require_writable
 from probe_agent.settings import Settings
 from probe_agent.sidecar.diagnosis import diagnose
 from probe_proto import command_line, tls
@@ -26,6 +30,7 @@ from probe_proto.indices import Indices
 
 _OLDEST = {"torch": (2, 1), "grpcio": (1, 49), "protobuf": (3, 20), "cryptography": (40,)}
 _CONNECT_SECONDS = 3.0
+_SIDECAR_SECONDS = 25.0  # Longer than a sidecar outlives its job.
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,31 +45,55 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", metavar="FILE", help="msprobe's config.json; flags override it")
     add("--insecure", action="store_true", help="send the calls in plaintext")
     add("--unit", metavar="kernel|api", help="check kernels (the default) or whole APIs")
+    add(
+        "--report",
+        metavar="FILE",
+        help="write what was seen as JSON, with no host name, user name, path or address in it",
+    )
     return parser
 
 
 def main(arguments: Sequence[str]) -> int:
     options = vars(_parser().parse_args(arguments))
+    report, name = Report(), options.pop("report")
+    path = None if name is None else require_writable(name)
     try:
-        _check_versions()
-        with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probe-doctor-")))
-            if not (options["server"] or options["config"]):
-                if options["tls_path"]:
-                    _check_certificates(options["tls_path"])
-                address = stack.enter_context(_own_server(scratch))
-                options.update(server=address, insecure=True, tls_path=None)
-            chosen = settings.resolve({**options, "spool": scratch / "spool"}, as_flags=True)
-            if chosen.nfs_path:
-                raise UsageError(
-                    "no verdict comes back through a shared folder; give --server, or no flag to "
-                    "check this machine alone"
-                )
-            _check_the_way(chosen)
-            return _report(_exercise(chosen, scratch))
+        status = _examine(options, report)
     except UsageError as error:
         _say("PROBLEM", str(error))
-        return Exit.COULD_NOT_RUN
+        status = Exit.COULD_NOT_RUN
+    if path is not None:
+        report.write(path, status)
+    return status
+
+
+def _examine(options: dict[str, Any], report: Report) -> Exit:
+    found = {name: _version(name) for name in ("npu-probe", *_OLDEST, "torch-npu")}
+    report.versions = {"python": platform.python_version(), **found}
+    _check_versions(found)
+    report.stage = "connection"
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probe-doctor-")))
+        if own_server := not (options["server"] or options["config"]):
+            if options["tls_path"]:
+                _check_certificates(options["tls_path"])
+            address = stack.enter_context(_own_server(scratch))
+            options.update(server=address, insecure=True, tls_path=None)
+        chosen = settings.resolve({**options, "spool": scratch / "spool"}, as_flags=True)
+        report.server, report.unit = "" if own_server else chosen.server.host, chosen.unit
+        if chosen.nfs_path:
+            raise UsageError(
+                "no verdict comes back through a shared folder; give --server, or no flag to "
+                "check this machine alone"
+            )
+        _check_the_way(chosen)
+        report.stage = "exercises"
+        _exercise(chosen, scratch, report)
+    report.stage = "verdicts"
+    lines, status = answer(report.record, report.heard)
+    for line in lines:
+        _say(*line)
+    return status
 
 
 def _say(state: str, text: str) -> None:
@@ -82,8 +111,7 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _check_versions() -> None:
-    found = {name: _version(name) for name in ("npu-probe", *_OLDEST, "torch-npu")}
+def _check_versions(found: Mapping[str, str]) -> None:
     for name, oldest in _OLDEST.items():
         if _numbers(found[name]) < oldest:
             state = f"is {found[name]}" if found[name] else "is not installed"
@@ -122,6 +150,7 @@ def _own_server(scratch: Path) -> Iterator[str]:
     with subprocess.Popen(
         [*command, "--host", "127.0.0.1", "--workers", "1", "-o", "results"],
         cwd=scratch,
+        env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},  # It has no use for torch_npu.
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -140,36 +169,38 @@ def _own_server(scratch: Path) -> Iterator[str]:
             server.kill()
 
 
-def _exercise(chosen: Settings, scratch: Path) -> dict[str, Any]:
-    """Return what the server told the sidecar."""
+def _exercise(chosen: Settings, scratch: Path, report: Report) -> None:
+    """Put what the exercises recorded into `report`, and what the server told their sidecar."""
     job = f"doctor-{platform.node()}-{chosen.launch_id}"[:200]
     everything = replace(
         chosen, ranks=Indices(), steps=Indices(), scope=(), names=(), coverage="all", job_id=job
     )
-    outcome = scratch / "outcome.json"
+    handed = replace(everything, wants_verdicts=True).to_json()
+    outcome, saved = scratch / "outcome.json", scratch / "record.json"
     status = subprocess.call(
-        [sys.executable, "-m", "probe_agent.pytorch.exercises", everything.to_json()],
+        [sys.executable, "-m", "probe_agent.pytorch.exercise_process", handed, saved],
         cwd=scratch,
         env={**os.environ, settings.OUTCOME_VARIABLE: str(outcome)},
     )
-    if status:
+    record = report.record = Record.load(saved)
+    if record.problem:
+        raise UsageError(record.problem)
+    for line in device_lines(record.device) if record.device else ():
+        _say(*line)
+    # After a crash the sidecar still delivers what came before it.
+    deadline = time.monotonic() + (_SIDECAR_SECONDS if status and record.runs else 0)
+    while not (heard := _read_outcome(outcome)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    report.heard = heard
+    if status and not (heard and any(run.outcome is Outcome.FAILED for run in record.runs)):
         raise UsageError(f"the built-in calls ended with status {status}; see the lines above")
-    if not outcome.exists():
+    if not heard:
         raise UsageError("the check did not run; see the agent's line above")
-    result: dict[str, Any] = json.loads(outcome.read_text())
-    return result
 
 
-def _report(outcome: dict[str, Any]) -> Exit:
-    counts = outcome["counts"]
-    totals = ", ".join(f"{count:,} {status}" for status, count in counts.items())
-    for operator, message in outcome["errors"].items():
-        _say("FAULT", f"{operator}: {message}")
-    if counts["error"]:
-        _say("FAULT", f"check: {totals}. The way works, and this device has the faults above")
-        return Exit.FAULT
-    if not outcome["complete"] or not counts["pass"]:
-        _say("PROBLEM", f"check: {totals}, and it is incomplete; see the server's output")
-        return Exit.INCOMPLETE
-    _say("ok", f"check: {totals}")
-    return Exit.NO_FAULT
+def _read_outcome(path: Path) -> dict[str, Any]:
+    try:
+        outcome: dict[str, Any] = json.loads(path.read_text())
+    except (OSError, ValueError):  # It is not there, or not all there, yet.
+        return {}
+    return outcome
