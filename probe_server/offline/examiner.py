@@ -144,7 +144,7 @@ def _extremes(values: Any, saturates: bool) -> list[float]:
     for value in leaves(values):
         if isinstance(value, Tensor) and value.data and "float" in value.dtype:
             tensor = to_torch(value)
-            wide = tensor if tensor.element_size() > 1 else tensor.float()
+            wide = tensor if tensor.element_size() > 2 else tensor.float()  # For any torch's CPU.
             low, high = (float(end) for end in wide.aminmax())
             full = saturates and high == torch.finfo(tensor.dtype).max
             found += [low, math.inf if full else high]

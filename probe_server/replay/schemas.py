@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import leaves, map_leaves
+from probe_proto.torch_schemas import written_arguments
 
 
 class Arguments(dict[str, Any]):
@@ -69,7 +70,7 @@ def base_name(operator: Any) -> str:
 
 @cache
 def written(operator: Any) -> tuple[str, ...]:
-    return tuple(p.name for p in _parameters(operator) if p.alias_info and p.alias_info.is_write)
+    return written_arguments(operator._schema)
 
 
 @cache

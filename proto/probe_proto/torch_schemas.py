@@ -11,6 +11,8 @@ def written_arguments(schema: Any) -> tuple[str, ...]:
 def _is_written(schema: Any, argument: Any) -> bool:
     if argument.alias_info is not None and argument.alias_info.is_write:
         return True
+    if argument.name == "noise" and schema.name.rstrip("_") == "aten::rrelu_with_noise":
+        return True  # Old releases of torch do not mark it.
     # torch_npu's build joins an operator's several outputs into one list, and drops their marks.
     return (
         schema.name.startswith("npu::")
