@@ -55,7 +55,7 @@ class Process:
         with theirs, contextlib.ExitStack() as stack:
             descriptors = [theirs.fileno()]
             with contextlib.suppress(OSError):  # Such as `ulimit -f`. The socket will do.
-                if tray:
+                if tray and hasattr(os, "memfd_create"):  # Some conda builds of Python lack it.
                     stack.callback(os.close, memory := os.memfd_create("probe-tray"))
                     os.ftruncate(memory, _TRAY_BYTES)
                     self.tray = mmap.mmap(memory, _TRAY_BYTES)
