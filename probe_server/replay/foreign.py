@@ -63,7 +63,8 @@ def replays(call: Call, reference: Reference) -> Iterator[Replay]:
         kernel=partial(_at_own_precision, reference, run, places),
         arguments=known,
         outputs=outputs,
-        working_dtype=formats.coarsest([*known.tensors(), *(output.actual for output in outputs)]),
+        working_dtype=reference.working_dtype
+        or formats.coarsest([*known.tensors(), *(output.actual for output in outputs)]),
         precision=call.precision,
         elementwise=rule.elementwise,
         dtypes="exact",

@@ -34,6 +34,9 @@ class Reference:
     scratch: tuple[str, ...] = ()
     # Outputs that are filled only if the argument named requires a gradient.
     on_demand: Mapping[int, str] = field(default_factory=dict)
+    # What the kernel holds every intermediate in, where its source shows that. By default it may
+    # use the coarsest dtype among its tensors.
+    working_dtype: torch.dtype | None = None
     # Whether it takes arguments of any name.
     variadic: bool = False
     # Which calls it is for, where others of the same name are left to the server's torch.

@@ -25,7 +25,7 @@ def labels(scene, operator):
     ("name", "returned", "checked"),
     [
         ("private_format", {"right": True, "tiled": True, "restrided": False}, "aten.mul_.Tensor"),
-        ("lagging", [2, 0], "aten.exp.default"),
+        ("lagging", [[2, False], [0, True]], "aten.exp.default"),
         ("another_stream_is_not_waited_for", 1, "aten.cos.default"),
         ("non_blocking_copies", True, "aten.copy_.default"),
         ("float64", ["torch.float32", "torch.float64"], "aten._to_copy.default"),

@@ -122,9 +122,15 @@ def _kl_div_target_backward(a: Arguments) -> Any:
     return (slope * _per_element(a)).sum_to_size(a.target.shape)
 
 
+def _without_zero_targets(a: Arguments, outputs: list[Any]) -> list[Any]:
+    """There is no derivative at 0. CANN's kernels divide 0 by 0 there, as PyTorch does."""
+    return outputs if a.log_target else [outputs[0].masked_fill(a.target == 0, 0)]
+
+
 def _l1_loss_backward(a: Arguments) -> Any:
     grad = _per_element(a)
-    return torch.where(a.self < a.target, -grad, grad).masked_fill(a.self == a.target, 0)
+    below, above = a.self < a.target, a.self > a.target  # A NaN is neither.
+    return torch.where(below, -grad, grad).masked_fill(~(below | above), 0)
 
 
 def _binary_cross_entropy_backward(a: Arguments) -> Any:
@@ -152,6 +158,7 @@ REFERENCES = {
         ("input", "input", None, None),
         Rule(prepare=_with_labels, reference=_cross_entropy, cuts=_forward_cuts),
         unsupported=("lse_square_scale_for_zloss", "return_zloss"),
+        working_dtype=torch.float32,  # ops-nn's loss/cross_entropy_loss casts only its outputs.
     ),
     "npu.npu_cross_entropy_loss_backward": Reference(
         takes(
@@ -175,7 +182,11 @@ REFERENCES = {
         lambda a: (a.self.softmax(-1) - a.labels) * a.grad[..., None],
     ),
     "npu.kl_div_backward": _single(_KL_DIV, "self", _kl_div_backward),
-    "npu.kl_div_target_backward": _single(_KL_DIV, "target", _kl_div_target_backward),
+    "npu.kl_div_target_backward": Reference(
+        _KL_DIV,
+        ("target",),
+        Rule(reference=_kl_div_target_backward, invariant=_without_zero_targets),
+    ),
     # Its dtype is the input's or the promoted one, by the kernel that the release chooses.
     "npu.l1_loss_backward": _single(
         takes("grad_output self target reduction"), None, _l1_loss_backward

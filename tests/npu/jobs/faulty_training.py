@@ -19,8 +19,8 @@ from tests.npu.jobs.stage import perform
 LLAMA, RESNET = ("llama", "bfloat16"), ("resnet", "float32")
 # By the operator that is to be blamed.
 FAULTS = {
-    "npu.npu_fusion_attention": (LLAMA, "aclnnFlashAttentionScore@3"),
-    "npu.npu_fusion_attention_grad": (LLAMA, "aclnnFlashAttentionScoreGrad"),
+    "npu.npu_fusion_attention_v3": (LLAMA, "aclnnFlashAttentionScore@3"),
+    "npu.npu_fusion_attention_grad_v3": (LLAMA, "aclnnFlashAttentionScoreGrad"),
     "npu.npu_rms_norm": (LLAMA, "aclnnRmsNorm"),
     "npu.npu_rms_norm_backward": (LLAMA, "aclnnRmsNormGrad"),
     "npu.npu_rotary_mul": (LLAMA, "aclnnRotaryPositionEmbedding"),
@@ -29,7 +29,7 @@ FAULTS = {
     "npu.npu_swiglu_backward": (LLAMA, "aclnnSwiGluGrad"),
     "npu.npu_cross_entropy_loss": (LLAMA, "aclnnCrossEntropyLoss"),
     "npu.npu_cross_entropy_loss_backward": (LLAMA, "aclnnCrossEntropyLossGrad"),
-    "npu.npu_apply_adam_w": (LLAMA, "aclnnApplyAdamW"),
+    "npu.npu_apply_adam_w": (LLAMA, "ApplyAdamW"),
     "aten.convolution": (RESNET, "aclnnConvolution"),
     "aten.convolution_backward": (RESNET, "aclnnConvolutionBackward@1"),
     "aten.native_batch_norm": (RESNET, "aclnnBatchNorm@2"),
@@ -60,7 +60,7 @@ def reproduce(folder):
     for finding in json.loads((folder / "summary.json").read_text())["findings"]:
         operator, script = finding["operator"].rpartition(".")[0], finding["reproducer"]
         if operator in FAULTS and script:
-            script = str(folder / script)
+            script = str(folder.parent / script)
             statuses[operator] = status_of(script, FAULTS[operator][1]), status_of(script)
     print(json.dumps(statuses))
 

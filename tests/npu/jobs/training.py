@@ -150,7 +150,7 @@ def train(name, precision, device, steps):
     torch.manual_seed(0)
     mixed = {"autocast": torch.bfloat16, "scaled": torch.float16}.get(precision)
     dtype = torch.float32 if mixed else getattr(torch, precision)
-    scaler = torch.amp.GradScaler("npu", 2.0**18) if precision == "scaled" else None
+    scaler = torch.amp.GradScaler("npu", 2.0**16) if precision == "scaled" else None
     model = MODELS[name]().to(device, dtype)
     optimizer = (FusedAdamW if name == "llama" else torch.optim.AdamW)(model.parameters(), lr=1e-2)
     for _ in range(steps):

@@ -90,13 +90,14 @@ def stray_write():
 
 @scene
 def lagging():
-    """Return how many tasks are pending after a call that is not seen, and after one that is."""
-    x = randn(64)
+    """Return whether a copy has arrived, after calls that are not seen and after one that is."""
+    x, pinned = torch.ones(64).npu(), torch.zeros(64, pin_memory=True)
     with outside_the_agent():
-        y = x.sin().cos()
-    behind = control.counters().pending
-    y.exp()
-    return behind, control.counters().pending
+        pinned.copy_(x + x, non_blocking=True)
+        early = control.counters().pending, pinned.numpy().tolist() == [2] * 64
+    x.exp()
+    with outside_the_agent():
+        return [early, (control.counters().pending, pinned.numpy().tolist() == [2] * 64)]
 
 
 @scene
