@@ -13,7 +13,7 @@ DTYPES = {
 }  # fmt: skip
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
 _PLAIN_FORMATS = (0, 1, 2, 30, 47)  # NCHW, NHWC, ND, NCDHW and NCL.
-FRACTAL_NZ = 29
+NC1HWC0, FRACTAL_NZ = 3, 29
 
 
 class Chip:
@@ -92,9 +92,9 @@ class Tensor:
         return np.clip(np.nan_to_num(np.asarray(values, np.float32)), -largest, largest)
 
     def _is_plain(self):
-        if self.format not in (*_PLAIN_FORMATS, FRACTAL_NZ):
+        if self.format not in (*_PLAIN_FORMATS, NC1HWC0, FRACTAL_NZ):
             raise NotImplementedError(f"the stand-in has no format {self.format}")
-        return self.format != FRACTAL_NZ
+        return self.format in _PLAIN_FORMATS
 
     def _storage(self):
         dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
@@ -118,7 +118,14 @@ class Tensor:
         return (columns, rows) if columns > 1 and self.strides[-1] > 1 else (rows, columns)
 
     def _untiled(self):
-        """FRACTAL_NZ is [..., column tiles, row tiles, 16 rows, a tile's columns]."""
+        """FRACTAL_NZ is [..., column tiles, row tiles, 16 rows, a tile's columns].
+
+        NC1HWC0 is [images, groups of channels, rows, columns, a group's channels].
+        """
+        if self.format == NC1HWC0:
+            images, _, rows, columns, _ = self.storage_shape
+            grouped = np.moveaxis(self._storage().reshape(self.storage_shape), -1, 2)
+            return grouped.reshape(images, -1, rows, columns)[:, : self.shape[1]].copy()
         *_, across, down, height, width = self.storage_shape
         tiles = self._storage().reshape(-1, across, down * height, width)
         padded = tiles.swapaxes(1, 2).reshape(-1, down * height, across * width)
@@ -126,6 +133,13 @@ class Tensor:
         return padded[:, :rows, :columns].copy()
 
     def _tile(self, whole):
+        if self.format == NC1HWC0:
+            images, groups, rows, columns, width = self.storage_shape
+            padded = np.zeros((images, groups * width, rows, columns), whole.dtype)
+            padded[:, : whole.shape[1]] = whole
+            grouped = padded.reshape(images, groups, width, rows, columns)
+            self._storage()[:] = np.moveaxis(grouped, 2, -1).ravel()
+            return
         *_, across, down, height, width = self.storage_shape
         padded = np.zeros((len(whole), down * height, across * width), whole.dtype)
         padded[:, : whole.shape[1], : whole.shape[2]] = whole

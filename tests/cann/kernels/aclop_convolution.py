@@ -1,7 +1,6 @@
 """The aclop convolutions, which torch_npu 2.7 runs by default, since it allows private formats.
 
-Strides and dilations are given for all of NCHW, and pads as top, bottom, left and right. Only
-float32 comes in a plain format.
+Strides and dilations are given for all of NCHW, and pads as top, bottom, left and right.
 """
 
 from tests.cann.kernels.windows import _Convolution
