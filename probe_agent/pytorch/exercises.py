@@ -137,7 +137,8 @@ _FUSED: dict[str, Callable[[Make], Any]] = {
     "npu_swiglu": lambda make: _npu.npu_swiglu(make(16, 64)),
     "npu_gelu with erf": lambda make: _npu.npu_gelu(make(33, 17)),
     "npu_gelu with tanh": lambda make: _npu.npu_gelu(make(33, 17), approximate="tanh"),
-    "npu_fast_gelu": lambda make: _npu.npu_fast_gelu(make(33, 17)),
+    # Up to 2.7, torch_npu.npu_fast_gelu calls this one, and only this one has a derivative.
+    "npu_fast_gelu": lambda make: _npu.fast_gelu(make(33, 17)),
     "npu_geglu": lambda make: _npu.npu_geglu(make(16, 64))[0],
     "npu_scaled_masked_softmax": _masked_softmax,
     "npu_cross_entropy_loss": _fused_loss,
