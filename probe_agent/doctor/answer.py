@@ -21,7 +21,7 @@ def answer(record: Record, heard: Mapping[str, Any]) -> tuple[list[Line], Exit]:
         lines += [Line(state, f"{name}: {text}") for name, text in sorted(heard[key].items())]
     counts = heard["counts"]
     totals = "check: " + ", ".join(f"{count:,} {status}" for status, count in counts.items())
-    if left := sum(run.outcome is not Outcome.RAN for run in record.runs):
+    if left := sum(run.outcome not in (Outcome.RAN, Outcome.FORWARD_ONLY) for run in record.runs):
         totals += f"; {left} of the {len(record.runs)} exercises were not checked"
     if counts["error"]:
         last = Line("FAULT", f"{totals}. The way works, and this device has the faults above")
@@ -55,6 +55,8 @@ def _exercises(runs: Sequence[Run]) -> Iterator[Line]:
         what = f"{name} in {', '.join(run.dtype for run in (first, *others))}"
         if outcome is Outcome.ABSENT:
             yield Line("note", f"this build of torch_npu has no {name.split()[0]}")
+        elif outcome is Outcome.FORWARD_ONLY:
+            yield Line("note", f"this build of torch_npu has no backward for {name}")
         elif outcome is Outcome.UNSUPPORTED:
             state = "note" if first.fused or name in worked else "PROBLEM"
             yield Line(state, f"the device cannot run {what}: {first.cause}")

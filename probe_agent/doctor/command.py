@@ -177,8 +177,9 @@ def _exercise(chosen: Settings, scratch: Path, report: Report) -> None:
     )
     handed = replace(everything, wants_verdicts=True).to_json()
     outcome, saved = scratch / "outcome.json", scratch / "record.json"
+    python = [sys.executable, "-X", "faulthandler"]  # Or a crash would say nothing.
     status = subprocess.call(
-        [sys.executable, "-m", "probe_agent.pytorch.exercise_process", handed, saved],
+        [*python, "-m", "probe_agent.pytorch.exercise_process", handed, saved],
         cwd=scratch,
         env={**os.environ, settings.OUTCOME_VARIABLE: str(outcome)},
     )

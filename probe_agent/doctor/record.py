@@ -10,6 +10,7 @@ from pathlib import Path
 
 class Outcome(str, Enum):
     RAN = "ran"
+    FORWARD_ONLY = "forward_only"  # This build of torch_npu has no derivative for it.
     ABSENT = "absent"  # This build of torch_npu lacks the operator.
     UNSUPPORTED = "unsupported"  # The device refused it, and went on working.
     FAILED = "failed"

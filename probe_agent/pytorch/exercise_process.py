@@ -31,7 +31,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _REFUSAL = re.compile(
     r"support|not implemented|not in libopapi|cannot find bin|AclNN_Parameter_Error", re.IGNORECASE
 )
-_LONGEST_CAUSE = 300
+_WORDS_AT_EACH_END = 25
 
 
 class _CountingCapture(Capture):
@@ -107,7 +107,11 @@ def _is_sound(place: torch.device) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:_LONGEST_CAUSE] or type(error).__name__
+    """torch_npu begins with the call that failed, and ends with what CANN said of it."""
+    words = str(error).split() or [type(error).__name__]
+    if len(words) > 2 * _WORDS_AT_EACH_END:
+        words[_WORDS_AT_EACH_END:-_WORDS_AT_EACH_END] = ["..."]
+    return " ".join(words)
 
 
 def _perform(
@@ -125,16 +129,22 @@ def _perform(
         result = exercise.run(lambda *shape: values(*shape).requires_grad_())
         if (forward := capture.kernels) == before:
             return Outcome.UNSEEN, "forward"
-        if result is not None:
+        lacks_backward = result is not None and exercise.fused and not _has_derivative(result)
+        if result is not None and not lacks_backward:
             result.backward(values(*result.shape, dtype=result.dtype))
             if capture.kernels == forward:
                 return Outcome.UNSEEN, "backward"
         _synchronize(place)
     except Exception as error:
         refused = isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))
-        refused = refused and _is_sound(place)
-        return Outcome.UNSUPPORTED if refused else Outcome.FAILED, _cause(error)
-    return Outcome.RAN, ""
+        return Outcome.UNSUPPORTED if refused and _is_sound(place) else Outcome.FAILED, _cause(
+            error
+        )
+    return Outcome.FORWARD_ONLY if lacks_backward else Outcome.RAN, ""
+
+
+def _has_derivative(result: torch.Tensor) -> bool:
+    return result.grad_fn is not None and "NotImplemented" not in result.grad_fn.name()
 
 
 def _perform_all(settings: Settings, record: Record, path: Path) -> None:

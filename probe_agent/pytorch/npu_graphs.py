@@ -21,24 +21,18 @@ _BLOCKED = "a stream is waiting for an event that the job has yet to record"
 
 @dataclass(eq=False)
 class _Event:
-    """An external event. Each round is a record by the host, a wait, and a reset."""
+    """An external event. Each wait uses up a record, since newer CANN clears the event with it."""
 
-    records: int = 0
-    resets: int = 0
-    records_awaited: int = 0
+    spare_records: int = 0  # Below zero while a stream waits for the job to record it.
 
     def record(self) -> None:
-        self.records = min(self.records, self.resets) + 1
+        self.spare_records = min(self.spare_records + 1, 1)
 
     def wait(self) -> None:
-        self.records_awaited = self.resets + 1
+        self.spare_records -= 1
 
     def reset(self) -> None:
-        self.resets = min(self.resets + 1, max(self.records, self.records_awaited))
-
-    @property
-    def blocks(self) -> bool:
-        return self.records < self.records_awaited
+        self.spare_records = min(self.spare_records, 0)
 
 
 _Action = tuple[Callable[[_Event], None], _Event]
@@ -71,7 +65,16 @@ class _Graphs:
         if self._updating:
             return _UPDATING
         # Any other stream may be queued behind one that is blocked.
-        return _BLOCKED if _any_busy(self._waiting) or _any_busy(self._unknown_replays) else ""
+        for event, stream in list(self._waiting.items()):
+            if _is_busy(stream):
+                return _BLOCKED
+            event.spare_records = 0  # The stream is idle, so it needed no record after all.
+            self._waiting.pop(event, None)
+        for key, stream in list(self._unknown_replays.items()):
+            if _is_busy(stream):
+                return _BLOCKED
+            self._unknown_replays.pop(key, None)
+        return ""
 
     def _begin_update(self, *_: object, **__: object) -> None:
         self._updating = True
@@ -108,7 +111,7 @@ class _Graphs:
     def _run(self, actions: list[_Action], stream: Any) -> None:
         for action, event in actions:
             action(event)
-            if not event.blocks:
+            if event.spare_records >= 0:
                 self._waiting.pop(event, None)
             elif action is _Event.wait:
                 self._waiting[event] = stream
@@ -133,17 +136,12 @@ def _current() -> _Graphs | None:
 _graphs_of = functools.cache(_Graphs)
 
 
-def _any_busy(streams: dict[Any, Any]) -> bool:
-    """Forget the streams that are idle, since they wait for nothing."""
-    for key, stream in list(streams.items()):
-        try:
-            if not stream.query():
-                return True
-        except RuntimeError as error:  # A stream that another library made cannot be asked.
-            pass_on_if_the_jobs(error)
-            return True
-        streams.pop(key, None)
-    return False
+def _is_busy(stream: Any) -> bool:
+    try:
+        return not stream.query()
+    except RuntimeError as error:  # A stream that another library made cannot be asked.
+        pass_on_if_the_jobs(error)
+        return True
 
 
 def _before(owner: object, name: str, note: Callable[..., None]) -> None:

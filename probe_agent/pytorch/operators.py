@@ -78,8 +78,8 @@ def describe(overload: Any) -> Operator:
 
 def _is_collective(schema: Any) -> bool:
     namespace, _, name = schema.name.partition("::")
-    if namespace == "aten" or namespace in _COLLECTIVE_NAMESPACES:
-        return bool(namespace != "aten")
+    if namespace in _COLLECTIVE_NAMESPACES:
+        return True
     texts = (a.name for a in schema.arguments if str(a.type) in ("str", "Optional[str]"))
     return bool(_COMMUNICATES.search(name)) or any(map(_COMMUNICATOR.fullmatch, texts))
 
