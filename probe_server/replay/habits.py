@@ -86,6 +86,14 @@ def _tanh_gelu(replay: Replay) -> Replay | None:
     return _given(replay, approximate="tanh") if asks_for_erf else None
 
 
+def _product_into_tanh_gelu(replay: Replay) -> Replay | None:
+    def kernel(a: Arguments) -> torch.Tensor:
+        product = torch.addmm(a.self, a.mat1, a.mat2, beta=a.beta, alpha=a.alpha)
+        return torch.nn.functional.gelu(product, approximate="tanh")
+
+    return replace(replay, kernel=kernel) if replay.arguments.get("use_gelu") else None
+
+
 def _saving_variance(replay: Replay) -> Replay | None:
     def kernel(a: Arguments) -> list[Any]:
         outputs, x = list(leaves(replay.kernel(a))), a.tensors()[0]
@@ -201,6 +209,10 @@ def _reading_padded_paths(replay: Replay) -> Replay:
 _POOLS = "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
 _POOL_GRADIENTS = " ".join(f"{name}_backward" for name in _POOLS.split())
 _SWITCH = "set TORCH_NPU_USE_COMPATIBLE_IMPL=1, where torch_npu has that switch"
+_TANH_GELU = (
+    "an NPU before the Ascend 950 computes GELU's tanh form where the erf form is asked for; "
+    f"for the erf form, call torch_npu.npu_gelu, or {_SWITCH}"
+)
 
 HABITS = (
     Habit(
@@ -209,8 +221,14 @@ HABITS = (
         _tanh_gelu,
         "op-plugin: GeluOutKernelNpuOpApi.cpp, GeluBackwardKernelNpuOpApi.cpp, "
         "torch_npu-npu_gelu.md",
-        warning="an NPU before the Ascend 950 computes GELU's tanh form where the erf form is "
-        f"asked for; for the erf form, call torch_npu.npu_gelu, or {_SWITCH}",
+        warning=_TANH_GELU,
+    ),
+    Habit(
+        "_addmm_activation",
+        lambda chip: chip.has_own_forms,
+        _product_into_tanh_gelu,
+        "op-plugin: AddmmActivationOutKernelNpuOpApi.cpp",
+        warning=_TANH_GELU,
     ),
     Habit(
         "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional",

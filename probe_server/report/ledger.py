@@ -47,7 +47,7 @@ class Finding:
     @property
     def order(self) -> tuple[bool, int]:
         """A device's habit is the example only while there is nothing else to tell."""
-        return self.message.startswith(HABIT), self.site.step
+        return HABIT in self.message, self.site.step
 
 
 @dataclass

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
-# How the message of a warning begins, if it is only of a device's habit.
+# It marks the message of a warning that is only of a device's habit.
 HABIT = "a documented habit: "
 
 

@@ -23,7 +23,7 @@ def best(
                 _warned(judgements, failed[0], reading.warning) if reading.warning else judgements
             )
         failed.append(judgements)
-    return min(reversed(failed), key=_distance)
+    return min(failed[::-1], key=_distance)
 
 
 def _failing(judgements: list[Judgement]) -> list[Judgement]:
@@ -48,7 +48,7 @@ def _warned(habitual: list[Judgement], asked: list[Judgement], warning: str) -> 
             row,
             status=Status.WARNING,
             message=HABIT + warning,
-            three_way=same and same.three_way,
+            three_way=same.three_way if same else None,
             habit=warning,
             within_cann_bar=False,
         )

@@ -72,8 +72,9 @@ def _gradient_sums(a: Arguments) -> list[Tensor | None]:
 def _input_gradient(a: Arguments) -> Tensor:
     count = a["count"].sum()
     slope = _spread(a, a.sum_dy_xmu / count * a.invstd * a.invstd)
+    along_input: Tensor = (a.input - _spread(a, a.mean)) * slope
     centred: Tensor = a.grad_out - _spread(a, a.sum_dy / count)
-    return (centred - (a.input - _spread(a, a.mean)) * slope) * _gain(a)
+    return (centred - along_input) * _gain(a)
 
 
 RULES = [

@@ -87,6 +87,15 @@ def test_only_the_habit_itself_is_excused(kernel, dtype, status):
     assert status_on(A2, aten.gelu.default, honest(kernel, dtype), x) == status
 
 
+@pytest.mark.parametrize(("chip", "status"), [(A2, "warning"), (A5, "error")])
+def test_a_product_with_a_gelu_after_it(chip, status):
+    def kernel(*args, use_gelu):
+        return tanh_gelu(torch.addmm(*args))
+
+    args = torch.randn(3, 16, 16) / 2
+    assert status_on(chip, aten._addmm_activation.default, kernel, *args, use_gelu=True) == status
+
+
 @pytest.mark.parametrize("method", [Method("msprobe"), Method(three_way=True)])
 def test_msprobes_standards_go_by_the_habit_too(method):
     (row,) = judge(call_on(A2, aten.gelu.default, tanh_gelu, torch.randn(4000)), method)
