@@ -47,8 +47,8 @@ def load_tensor(folder: Path, record: TensorRecord) -> torch.Tensor:
                 tensor = _load_weights(path)
     except Exception as error:  # A damaged archive can fail in any way.
         raise BadEntry(
-            f"the tensor file {record.file} is damaged, or holds more than a tensor "
-            f"({type(error).__name__})"
+            f"the tensor file {record.file} is damaged, holds more than a tensor, or needs a newer "
+            f"torch ({type(error).__name__})"
         ) from None
     if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise BadEntry(f"the tensor file {record.file} holds no dense tensor")

@@ -1,6 +1,8 @@
 import json
 import math
 import os
+import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -148,3 +150,17 @@ def test_tensor_files_run_nothing_and_stay_inside(tmp_path):
         with pytest.raises(BadEntry, match=words):
             load_tensor(folder, TensorRecord("torch.float32", (2,), file=name))
     assert not Path(tmp_path / "sprung").exists()
+
+
+def test_torch_is_not_given_a_file_whose_code_old_releases_would_run(tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "tar.pt", "w") as archive:
+        archive.addfile(tarfile.TarInfo("storages"))
+    torch.save(torch.ones(2), tmp_path / "script.pt")
+    with zipfile.ZipFile(tmp_path / "script.pt", "a") as archive:
+        archive.writestr("script/constants.pkl", b"")
+    loaded = []
+    monkeypatch.setattr(torch, "load", lambda *arguments, **options: loaded.append(arguments))
+    for name in ("tar.pt", "script.pt"):
+        with pytest.raises(BadEntry, match=r"more than a tensor.*ValueError"):
+            load_tensor(tmp_path, TensorRecord("torch.float32", (2,), file=name))
+    assert not loaded

@@ -21,6 +21,16 @@ OWNERS = {
 }
 
 
+def check_here(path, device_name, drop_repeats=False):
+    """Check a dump in this process, and return each answer with its task."""
+    dump = read_dump(path)
+    setup = session.setup_for(dump, dump.path.parent, "0", False)
+    examine = partial(Examiner, setup, Inquirer(Method()), lambda: None)
+    tasks = plan.make(dump, ApiFilter(), drop_repeats, ()).tasks
+    chosen = device.select(device_name, False)
+    return [(task, each) for task in tasks for each in check.answers(task, setup, chosen, examine)]
+
+
 class Writer:
     def __init__(self, folder, tensors=True, old=False):
         self.folder, self.tensors, self.old = folder, tensors, old
@@ -74,13 +84,7 @@ class Writer:
         return path
 
     def answers(self):
-        """Check the dump in this process."""
-        dump = read_dump(self.write())
-        setup = session.setup_for(dump, self.folder, "0", False)
-        examine = partial(Examiner, setup, Inquirer(Method()), lambda: None)
-        tasks = plan.make(dump, ApiFilter(), False, ()).tasks
-        host = device.select("cpu", False)
-        return [answer for task in tasks for answer in check.answers(task, setup, host, examine)]
+        return [answer for _, answer in check_here(self.write(), "cpu")]
 
     def verdicts(self):
         """For each direction of each call, the status by origin."""

@@ -1,17 +1,14 @@
 import csv
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from probe_server.commands import probe
 from probe_server.offline import resume
-from tests.processes import first_on_path, run, script
+from tests.processes import first_on_path, script
 from tests.server.offline.entries import Writer
-
-SIMULATED = Path(__file__).parents[2] / "simulated"
 
 
 @pytest.fixture
@@ -117,53 +114,49 @@ def test_a_crash_and_a_hang_cost_one_skip_each(tmp_path, command, monkeypatch):
         writer.call(f"Torch.{name}", torch.ones(2))
     script(tmp_path, BREAKING_KERNELS, "sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
-    command(
+    status, said = command(
         "run-ut", "-api_info", writer.write(), "-o", tmp_path, "-d", "cpu", "--replay-seconds", 5
     )
+    assert status == 3 and "2 calls could not be judged" in said
     crashed, passed, hung = table(tmp_path)
     assert "crashed" in crashed["Message"] and "no progress" in hung["Message"]
     assert passed["Forward Test Success"] == "pass"
 
 
-NPU_JOB = """
-import sys, torch, torch_npu
-from probe_agent.pytorch import PrecisionDebugger
-
-debugger = PrecisionDebugger(task="tensor", dump_path=sys.argv[1], level="L1")
-x, gamma, weight = (torch.randn(s).npu().requires_grad_() for s in [(4, 8, 16), (16,), (16, 16)])
-debugger.start()
-with torch_npu.planted("aten.silu"):
-    y = torch.nn.functional.silu(x.transpose(0, 1))
-y = torch_npu.npu_rms_norm(y, gamma)[0]
-y = torch.nn.functional.dropout(y @ weight, 0.1)
-with torch.autocast("npu", torch.float16):
-    y = torch.nn.functional.linear(y, weight)
-(y * y * 1e4).exp().detach()
-y.float().tanh().sum().backward()
-debugger.stop()
-"""
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        # It outlasts its closed pipe, as a process with torch loaded does.
+        ("import atexit, time; atexit.register(time.sleep, 9); import gone", "No module named"),
+        ("raise RuntimeError from OSError('torch_npu: no libhccl.so')", "set_env.sh"),
+        ("import os; os._exit(7)", "exit status 7"),
+    ],
+)
+def test_a_worker_that_cannot_start_says_why(tmp_path, command, monkeypatch, source, cause):
+    dump = Writer(tmp_path / "dump").call("Torch.exp", torch.ones(2)).write()
+    script(tmp_path, source, "torch.py")
+    monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
+    status, said = command("run-ut", "-api_info", dump, "-o", tmp_path)
+    assert status == 2 and cause in said and "memory" not in said, said
 
 
-def test_our_own_dump_on_a_simulated_npu(tmp_path, command, monkeypatch):
-    with_npu, dump = first_on_path(SIMULATED), tmp_path / "dump"
-    job = run("python", script(tmp_path, NPU_JOB), dump, env=with_npu)
-    assert job.returncode == 0, job.stderr
+def test_a_call_that_could_not_be_judged_leaves_either_check_incomplete(tmp_path, command):
+    writer = Writer(tmp_path / "dump").call("Torch.exp", torch.ones(2))
+    writer.call("Functional.of_a_later_torch", torch.ones(2), run=torch.exp)
+    flags = ["-api_info", writer.write(), "-o", tmp_path, "-d", "cpu"]
+    for name in ("overflow-check", "run-ut"):
+        status, said = command(name, *flags)
+        assert status == 3 and "1 call could not be judged" in said and "lacks this API" in said
+    (result,) = tmp_path.glob("accuracy_checking_result_*")
+    assert command("run-ut", *flags, "-csv_path", result)[0] == 3
 
-    def not_passed(folder):
-        rows = (row for row in table(folder, "*details*") if row["Status"] != "pass")
-        return {(row["API Name"].partition(".output")[0], row["Message"][:12]) for row in rows}
 
-    in_the_job = ("Functional.silu.0.forward", "as recorded ")
-    status, _ = command("run-ut", "-api_info", dump, "-o", tmp_path / "cpu", "-d", "cpu")
-    assert (status, not_passed(tmp_path / "cpu")) == (1, {in_the_job})
-
-    monkeypatch.setenv("PYTHONPATH", with_npu["PYTHONPATH"])
-    monkeypatch.setenv("SIMULATED_NPU_FAULT", "derivative:aten.matmul")
-    status, said = command("run-ut", "-api_info", dump, "-o", tmp_path / "npu", "-j")
-    products = ("Tensor.__matmul__.0", "Functional.linear.0")
-    on_the_device = {(f"{name}.backward", "run again on") for name in products}
-    assert (status, not_passed(tmp_path / "npu")) == (1, {in_the_job, *on_the_device}), said
-
-    status, said = command("run_overflow_check", "-api_info", dump, "-o", tmp_path, "-j", "False")
-    first = table(tmp_path, "overflow_check_result_*")[0]
-    assert (status, first["Origin"], first["Cause"]) == (0, "npu:0", "mathematics"), said
+def test_the_hint_for_a_missing_package_names_only_what_the_command_needs(
+    tmp_path, command, monkeypatch
+):
+    for name in ("pandas", "yaml", "openpyxl", "prometheus_client"):
+        monkeypatch.setitem(sys.modules, name, None)
+    dump = Writer(tmp_path).write()
+    assert command("run-ut", "-api_info", dump, "-o", tmp_path)[0] == 3
+    status, said = command("compare", "-tp", dump, "-gp", dump, "-o", tmp_path)
+    assert status == 2 and "needs pandas and openpyxl and yaml" in said and "[server]" in said

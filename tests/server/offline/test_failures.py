@@ -1,0 +1,65 @@
+"""Each reason is provoked for real, so that a change of its wording shows."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from benchmarks.scorecard.recorder import rows_of
+from probe_proto.call import Call
+from probe_server.dumps.dump import read_dump
+from probe_server.offline.failures import gaps, is_failure
+from probe_server.offline.values import Reader
+from probe_server.replay import formats, memory
+from tests.server.offline.entries import Writer
+
+X = Reader().tensor(torch.ones(2))
+SWIGLU = "npu::npu_swiglu(Tensor input, int dim, {}) -> Tensor"
+
+
+@pytest.mark.parametrize(
+    ("call", "failed"),
+    [
+        (Call("aten.of_a_later_torch.default"), True),
+        (Call("aten.exp.default", args=(X,), kwargs={"later": 1}, result=X), True),
+        (Call("aten.exp.default", args=(X, X), result=X), True),
+        (Call("aten.mm.default", args=(X, X), result=X), True),
+        (Call("Torch.exp", args=(X,), result=[X, X]), True),
+        (Call("npu.npu_swiglu.default", schema="npu::npu_swiglu() -> Tensor", result=X), True),
+        (Call("npu.npu_swiglu.default", schema=SWIGLU.format("int later"), args=(X, 0, 1)), True),
+        (Call("npu.without_reference.default", args=(X,), result=X), False),
+        (Call("aten.empty.memory_format"), False),
+        (Call("Torch.load"), False),
+    ],
+)
+def test_a_failure_is_told_from_a_deliberate_skip(call, failed):
+    (row,) = rows_of(call)
+    assert (row.status, is_failure(row.message)) == ("SKIP", failed), row.message
+
+
+def test_a_lack_of_memory_is_a_failure():
+    assert is_failure(memory.RAN_OUT)
+
+
+def test_a_damaged_entry_and_a_call_that_fails_again_are_failures(tmp_path):
+    writer = Writer(tmp_path, tensors=False)
+    writer.call("Torch.mm", torch.arange(2.0), torch.arange(3.0), run=lambda a, b: a)
+    writer.data["Torch.tan.0.forward"] = {"input_args": [{"type": "torch.Tensor"}]}
+    assert [is_failure(answer.rows[0].message) for answer in writer.answers()] == [True, True]
+
+
+def test_a_record_whose_replay_fails_is_not_hidden_by_the_other_origin(tmp_path, monkeypatch):
+    writer = Writer(tmp_path).call("Torch.exp", torch.ones(2) / torch.arange(1, 3), spoil=torch.neg)
+
+    def fail_on_the_record(tensor, indices):
+        raise AttributeError("module 'torch' has no attribute 'later'")
+
+    monkeypatch.setattr(formats, "taken", fail_on_the_record)
+    assert writer.verdicts() == [{"cpu": "pass", "recorded": "SKIP"}]
+
+
+def test_an_unfinished_dump_is_a_gap(tmp_path):
+    (path := tmp_path / "dump.json").write_text('{"task": "tensor", "complete": false, "data": {}}')
+    assert gaps(read_dump(path), Counter()) == [
+        "the dump is incomplete: its job ended while dumping"
+    ]
