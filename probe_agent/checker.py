@@ -4,6 +4,7 @@ Nothing here knows a framework. An adapter reports events, and installs its hook
 """
 
 import contextlib
+import hashlib
 import time
 from collections.abc import Callable, Hashable, Sequence
 
@@ -33,6 +34,7 @@ class Checker:
         self._draining: list[Outbox] = []
         self._joined = self._finished = self._trains = self._visited = False
         self._not_computing_before_joining = 0
+        self._gaps: list[str] = []
         self._foreseen = (-1, False)
         self._began = self._ticked = time.monotonic()
         self._look_in()
@@ -92,6 +94,8 @@ class Checker:
             for _ in range(self._not_computing_before_joining):
                 self._outbox.ring.count(Fate.NOT_COMPUTING)
             self._not_computing_before_joining = 0
+            for reason in self._gaps:
+                self._outbox.note_gap(reason)
         if not self._joined:
             self._joined = True
             notices.mark(notices.JOINED)
@@ -104,6 +108,16 @@ class Checker:
             self._trains = True
             self._selection.budget.renew_head_start()
             self._ticked = 0.0
+
+    def note_gap(self, reason: str) -> None:
+        """Tell the server and the job's log, once, of computing that cannot be seen."""
+        if reason in self._gaps or not self._in_chosen_step:
+            return
+        self._gaps.append(reason)
+        topic = f"gap-{hashlib.sha256(reason.encode()).hexdigest()}"
+        notices.say_once(topic, f"the check is incomplete: {reason}", self._rank.number)
+        if self._outbox is not None:
+            self._outbox.note_gap(reason)
 
     def decide(
         self,

@@ -5,7 +5,12 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from probe_proto.messages import VERSION
+
+if TYPE_CHECKING:
+    from probe_agent.settings import Settings
 
 _RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 _SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "OMPI_MCA_ess_base_jobid")
@@ -54,6 +59,24 @@ def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.envir
         if environment.get(host) and environment.get(port):
             return Job(f"{environment[host]}-{environment[port]}", shared=True)
     return Job(made_up, shared=False)
+
+
+def hello(settings: "Settings", rank: int, start: str, framework: str) -> dict[str, Any]:
+    """Return the fields of the `Hello` with which a start of a rank introduces itself."""
+    job = find_job(settings.job_id, settings.launch_id)
+    return {
+        "version": VERSION,
+        "job": job.name,
+        "job_is_shared": job.shared,
+        "rank": rank,
+        "start": start,
+        "framework": framework,
+        "wants_verdicts": settings.wants_verdicts,
+        "ranks": str(settings.ranks) if settings.ranks.ranges else "",
+        "steps": str(settings.steps) if settings.steps.ranges else "",
+        "coverage": settings.coverage,
+        "budget": settings.budget,
+    }
 
 
 def will_be_restarted(environment: Mapping[str, str] = os.environ) -> bool:

@@ -17,7 +17,6 @@ from probe_agent.board import Board
 from probe_agent.settings import Settings
 from probe_proto import codec, spool, stream
 from probe_proto.call import Buffer, Call
-from probe_proto.messages import VERSION
 
 # How long the job's exit waits while delivery makes no progress, whatever state the sidecar is in.
 DRAIN_SECONDS = 28.0
@@ -45,20 +44,9 @@ class Outbox:
         memory = ring.new_memory()
         try:
             self.ring = ring.Writer(memory, ours)
-            job = identity.find_job(settings.job_id, settings.launch_id)
-            hello = {
-                "version": VERSION,
-                "job": job.name,
-                "job_is_shared": job.shared,
-                "rank": rank,
-                "start": start,
-                "framework": framework,
-            }
-            if settings.wants_verdicts:
-                hello["wants_verdicts"] = True
             brief = {
                 "settings": settings.to_json(),
-                "hello": hello,
+                "hello": identity.hello(settings, rank, start, framework),
                 "folder": self._spool.name,
                 "memory": memory,
                 "board": self.board.descriptor,
@@ -98,6 +86,9 @@ class Outbox:
 
     def end_step(self, step: int) -> None:
         self._put(stream.step_end(step, self.ring.tally()), ring.Flag(0))
+
+    def note_gap(self, reason: str) -> None:
+        self._put(stream.gap(reason), ring.Flag(0))
 
     def finish(self, problem: str = "", withdrawn: bool = False) -> None:
         """End the stream. The sidecar goes on delivering while the job does."""

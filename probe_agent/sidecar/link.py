@@ -104,6 +104,7 @@ class Link:
             for ack in check(self._uploads(packer, welcomed, ended)):
                 packer.window, progress.trouble = ack.window, None
                 progress.counts = dict(ack.counts)
+                progress.gaps = list(ack.gaps)
                 if ack.verdicts:
                     progress.verdicts = list(ack.verdicts)
                 if ack.findings:

@@ -231,7 +231,9 @@ class Sidecar:
         self._ring.give_up()
         heard = self._progress.counts
         checked = any(heard.get(key) for key in ("pass", "warning", "error"))
-        complete = delivered and checked and not (self._dropped or self._cut_short)
+        # A server of the first release names no gaps.
+        incomplete = self._progress.gaps or self._dropped or self._cut_short
+        complete = delivered and checked and not incomplete
         with contextlib.suppress(Exception):  # This may be the way out of an error in just that.
             self._messenger.pass_on(self._progress.findings, complete)
         if path := os.environ.get(OUTCOME_VARIABLE):

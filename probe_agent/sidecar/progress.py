@@ -21,6 +21,7 @@ class Progress:
     trouble: Diagnosis | None = None
     counts: dict[str, int] = field(default_factory=dict)
     findings: dict[str, str] = field(default_factory=dict)  # Replaced whole, never changed.
+    gaps: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)  # As JSON, if they were asked for.
 
     def advance(self) -> None:

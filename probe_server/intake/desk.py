@@ -185,7 +185,7 @@ class Desk:
         if self.streams >= (most := self._facilities.limits.streams):
             raise Busy(f"it serves {most:,} ranks already; raise --max-streams, or add a server")
         job = self._only_job(hello) if self._single else self._one_of_many(hello)
-        job.begin(hello.start, hello.rank, hello.framework)
+        job.begin(hello)
         inflow = self._inflows[hello.start] = Inflow(hello.start, job, self._facilities)
         self._screen.say(f"rank {hello.rank} of job {printable(hello.job)} connected")
         return inflow

@@ -26,6 +26,7 @@ class Facilities:
     budget: Budget
     screen: Terminal
     error_data: bool = False
+    accepted: tuple[str, ...] = ()  # Operators whose errors the user knows of.
     page_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     pages: "set[asyncio.Future[str]]" = field(default_factory=set)  # Final ones being written.
     # Since the server started, for its metrics: each verdict, `bytes` and `refusals`.

@@ -145,6 +145,8 @@ class Inflow:
                     self.verdicts.add(content, rows or skipped(_FILTERED))
             case "step_end":
                 self.job.end_step(self.start, content.step, content.tally)
+            case "gap":
+                self.account.note_unseen(content.reason)
             case "end":
                 self.job.end(self.start, content)
 

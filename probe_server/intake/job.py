@@ -46,8 +46,8 @@ class _Identity:
 class _Ledger(Ledger):
     """A finding weighs all ranks and is told to each, so in a large job one is told for a while."""
 
-    def __init__(self, prefix: str) -> None:
-        super().__init__(prefix)
+    def __init__(self, prefix: str, accepted: tuple[str, ...]) -> None:
+        super().__init__(prefix, accepted)
         self._briefs: dict[tuple[str, bool], tuple[float, dict[str, Any] | None]] = {}
 
     def brief(self, operator: str) -> dict[str, Any] | None:
@@ -65,7 +65,7 @@ class Job:
     def __init__(self, identity: _Identity, shelf: Shelf, facilities: Facilities) -> None:
         self.name, self.shared = identity.name, identity.shared
         self.shelf = shelf
-        self.ledger = _Ledger("" if shelf.scope == "." else f"{shelf.scope}/")
+        self.ledger = _Ledger("" if shelf.scope == "." else f"{shelf.scope}/", facilities.accepted)
         self.open_starts: dict[str, Start] = {}
         self.concluded = False
         self._folder = ResultsFolder(shelf, self.name, identity.stamp, identity.three_way)
@@ -128,10 +128,18 @@ class Job:
         place = {"folder": str(self.shelf.path.absolute()), "stamp": self._stamp, "rank": rank}
         return json.dumps({**place, "error_data": self._facilities.error_data}).encode()
 
-    def begin(self, start: str, rank: int, framework: str) -> None:
-        self.ledger.starts[start] = Start(rank, framework[:100])
-        self._folder.rank(rank)
-        self.reopen(start)
+    def begin(self, hello: Any) -> None:
+        self.ledger.starts[hello.start] = Start(
+            hello.rank,
+            hello.framework[:100],
+            world_size=hello.world_size,
+            chosen_ranks=hello.ranks[:1000],
+            chosen_steps=hello.steps[:1000],
+            coverage=hello.coverage[:100],
+            budget=hello.budget,
+        )
+        self._folder.rank(hello.rank)
+        self.reopen(hello.start)
 
     def reopen(self, start: str) -> None:
         account = self.open_starts[start] = self.ledger.starts[start]

@@ -167,6 +167,7 @@ class Service:
                         progress=told[1],
                         counts=account.counts,
                         findings=findings,
+                        gaps=account.gaps if inflow.done else (),
                         window=self._window_bytes(0.5),
                         verdicts=inflow.verdicts.encoded()
                         if inflow.done and inflow.verdicts

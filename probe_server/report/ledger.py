@@ -28,6 +28,7 @@ _NOT_SAMPLED = {
 _MAX_REASONS = 1000
 _MAX_FINDINGS = 10_000
 _MAX_SUSPECTS_TOLD = 100
+_MAX_UNSEEN = 20
 # Of a start's runs of sampled steps, the first and the latest this many are listed.
 _STEP_RUNS_AT_EACH_END = 50
 
@@ -69,6 +70,30 @@ class Start:
     problem: str = ""
     counts: dict[str, int] = field(default_factory=lambda: {s.value.lower(): 0 for s in Status})
     suspects: dict[str, str] = field(default_factory=dict)  # Each one's worst, for the agent.
+    # What the agent was told to check. An agent of the first release does not say.
+    world_size: int = 0
+    chosen_ranks: str = ""
+    chosen_steps: str = ""
+    coverage: str = ""
+    budget: float = 0.0
+    unseen: list[str] = field(default_factory=list)  # What computed out of the agent's sight.
+    failed: int = 0  # Of its skipped calls, those that we failed to judge.
+    first_failure: str = ""
+
+    @property
+    def gaps(self) -> list[str]:
+        gaps = [*self.unseen]
+        if self.problem or not self.finished:
+            gaps.append(self.problem or "it has not finished")
+        if self.failed:
+            calls = f"{self.failed:,} call{'' if self.failed == 1 else 's'}"
+            gaps.append(f"{calls} could not be judged, first {self.first_failure}")
+        return gaps
+
+    def note_unseen(self, reason: str) -> None:
+        reason = printable(reason[:500])
+        if reason not in self.unseen and len(self.unseen) < _MAX_UNSEEN:
+            self.unseen.append(reason)
 
     def note_verdict(self, operator: str, status: Status) -> None:
         self.counts[status.value.lower()] += 1
@@ -99,9 +124,10 @@ class Start:
 
 
 class Ledger:
-    def __init__(self, prefix: str = "") -> None:
+    def __init__(self, prefix: str = "", accepted: tuple[str, ...] = ()) -> None:
         """`prefix` leads from `-o` to the job's folder."""
         self.prefix = prefix
+        self.accepted = accepted
         self.histories: dict[str, History] = {}
         self.bytes_received = 0
         self.starts: dict[str, Start] = {}
@@ -152,6 +178,9 @@ class Ledger:
         self.verdicts[status] += 1
         message = next(row.message for row in rows if row.status is status)
         start.note_verdict(operator, status)
+        if failure := next((row.message for row in rows if row.failed), None):
+            start.failed += 1
+            start.first_failure = start.first_failure or printable(f"{operator}: {failure}")
         room = operator in self.histories or len(self.histories) < _MAX_FINDINGS
         if room and status is not Status.SKIP:
             history = self.histories.setdefault(operator, History())
@@ -241,8 +270,7 @@ class Ledger:
         """Why the check does not cover all that it was meant to."""
         gaps = [f"rank {rank} never connected" for rank in self.absent_ranks]
         for start in self.starts.values():
-            if start.problem or not start.finished:
-                gaps.append(f"rank {start.rank}: {start.problem or 'it has not finished'}")
+            gaps += [f"rank {start.rank}: {gap}" for gap in start.gaps]
         if lost := self.counts["lost"]:
             gaps.append(f"{lost:,} calls were lost")
         return gaps if self.checked else [*gaps, "no call was checked"]

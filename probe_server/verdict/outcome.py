@@ -83,6 +83,7 @@ class Row:
     error_to_allowed: float | None = None
     three_way: ThreeWay | None = None
     insight: Insight | None = None  # On a call's first row.
+    failed: bool = False  # Whether it is a SKIP through a failure, and not on purpose.
     checked: float = 1.0  # The share of its elements. Below 1, `message` says so.
     habit: str = ""  # The documented habit of the device that it is a warning of.
     within_cann_bar: bool = False  # Whether it fails, on an NPU, but meets CANN's published bar.

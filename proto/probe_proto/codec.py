@@ -52,7 +52,7 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
 
 
 def outline(header: Buffer) -> tuple[str | None, Any]:
-    """Return a record's kind, with its `Label`, `StepEnd` or `End`. No value is built."""
+    """Return a record's kind, with its `Label`, `StepEnd`, `Gap` or `End`. No value is built."""
     record = _parse("Outline", header)
     kind = record.WhichOneof("kind")
     if kind is None:
@@ -62,7 +62,7 @@ def outline(header: Buffer) -> tuple[str | None, Any]:
         return kind, Label(content.operator[:MAX_NAME], _site(content.site, MAX_NAME))
     if len(content) > _MAX_MARK_BYTES:
         raise WireError(f"the end of a step or a stream is over {_MAX_MARK_BYTES >> 20} MiB")
-    return kind, _parse("End" if kind == "end" else "StepEnd", content)
+    return kind, _parse({"step_end": "StepEnd", "gap": "Gap", "end": "End"}[kind], content)
 
 
 def buffer_sizes(header: Buffer) -> list[int]:

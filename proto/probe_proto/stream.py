@@ -29,6 +29,10 @@ def step_end(step: int, tally: Mapping[str, int]) -> list[Buffer]:
     return frame(message("Record")(step_end=mark).SerializeToString())
 
 
+def gap(reason: str) -> list[Buffer]:
+    return frame(message("Record")(gap=message("Gap")(reason=reason)).SerializeToString())
+
+
 def end(
     tally: Mapping[str, int], problem: str = "", withdrawn: bool = False, may_return: bool = False
 ) -> list[Buffer]:
