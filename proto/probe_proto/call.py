@@ -124,6 +124,7 @@ class Gauge(str, Enum):
     SIGNATURES_TAKEN = "signatures_taken"
     AGENT_MICROSECONDS = "agent_microseconds"
     JOB_MICROSECONDS = "job_microseconds"
+    ENDED_EARLY = "ended_early"  # 1 if the stream ended while the job went on, so STEPS may be more.
 
 
 def leaves(value: Any) -> Iterator[Any]:
