@@ -51,6 +51,7 @@ class ServerSettings:
     health: Address | None
     metrics: Address | None
     error_data: bool
+    accepted: tuple[str, ...] = ()  # Operators whose faults the user knows of.
 
 
 async def serve(settings: ServerSettings) -> Exit:
@@ -96,6 +97,7 @@ class _Server:
             Budget(settings.limits.call_bytes),
             self._screen,
             settings.error_data,
+            settings.accepted,
         )
         self._desk = Desk(settings.rank_list, self._facilities)
         self._health = Health()
