@@ -17,7 +17,7 @@ RUN python3 -m venv /opt/probe \
 WORKDIR /results
 # The agents, gRPC health, and Prometheus.
 EXPOSE 59208 59209 59210
-HEALTHCHECK --start-period=2m CMD ["python3", "-c", "import grpc; from grpc_health.v1 import health_pb2 as h, health_pb2_grpc as g; c = grpc.insecure_channel('127.0.0.1:59209', [('grpc.enable_http_proxy', 0)]); raise SystemExit(g.HealthStub(c).Check(h.HealthCheckRequest(), timeout=10).status != 1)"]
+HEALTHCHECK --start-period=2m CMD ["python3", "-c", "import grpc; from google.protobuf.wrappers_pb2 import Int32Value as V; c = grpc.insecure_channel('127.0.0.1:59209', [('grpc.enable_http_proxy', 0)]); raise SystemExit(V.FromString(c.unary_unary('/grpc.health.v1.Health/Check')(b'', timeout=10)).value != 1)"]
 ENTRYPOINT ["probe-server", "-o", "/results", "--health-port", "59209", "--metrics-port", "59210"]
 
 # PyPI's torch brings CUDA's libraries, and the NVIDIA container runtime brings the driver.

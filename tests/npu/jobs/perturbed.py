@@ -1,7 +1,7 @@
-"""The free benchmark on the simulated device: a fresh task for each case, in one process."""
+"""The free benchmark on the stand-in: a fresh task for each case, in one process."""
 
-import contextlib
 import csv
+import importlib
 import json
 import sys
 from functools import cache
@@ -9,21 +9,20 @@ from pathlib import Path
 
 from probe_agent.pytorch import perturbation
 from probe_proto.config import Section
+from tests.cann import control
 from tests.npu.jobs import training
 
 CASES = {
     "to_cpu": ("to_cpu", "forward", ""),
     "to_cpu, backward": ("to_cpu", "backward", ""),
     "improve_precision": ("improve_precision", "forward", ""),
-    "faulty": ("to_cpu", "forward", "aten.gelu"),
-    "faulty, backward": ("to_cpu", "backward", "aten.gelu_backward"),
+    "faulty": ("to_cpu", "forward", "aclnnGelu"),
+    "faulty, backward": ("to_cpu", "backward", "aclnnGeluBackward"),
 }
 
 
 def train(fault):
-    import torch_npu
-
-    with torch_npu.planted(fault) if fault else contextlib.nullcontext():
+    with control.planted(fault):
         return training.train("convnet", "bfloat16", "npu", steps=1)
 
 
@@ -43,4 +42,5 @@ def benchmark(folder, mode, stage, fault):
 
 
 if __name__ == "__main__":
+    importlib.import_module("torch_npu")
     print(json.dumps({key: benchmark(Path(sys.argv[1], key), *CASES[key]) for key in CASES}))

@@ -47,8 +47,12 @@ def test_streams_health_and_metrics(serve, call):
     plain = server.output.partition("health on ")[2].split()[0]
     for way in channel(server), grpc.insecure_channel(plain, [("grpc.enable_http_proxy", 0)]):
         with way:
-            answer = health_pb2_grpc.HealthStub(way).Check(health_pb2.HealthCheckRequest())
-        assert answer.status == answer.SERVING
+            health, ask = health_pb2_grpc.HealthStub(way), health_pb2.HealthCheckRequest
+            answer = health.Check(ask())
+            assert answer.status == next(health.Watch(ask())).status == answer.SERVING
+            assert next(health.Watch(ask(service="other"))).status == answer.SERVICE_UNKNOWN
+            with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+                health.Check(ask(service="other"))
     with Connection(server) as first:
         next(first.acks)
         with pytest.raises(grpc.RpcError, match="raise --max-streams") as refusal:
