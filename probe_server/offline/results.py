@@ -17,7 +17,7 @@ from probe_server.report import terminal
 from probe_server.report.ledger import Ledger, Start
 from probe_server.report.rank_files import RankFiles
 from probe_server.report.tables import printable
-from probe_server.verdict.outcome import Metrics, Row, Status
+from probe_server.verdict.outcome import Metrics, Row, Status, worst
 
 _START = "dump"
 _MOST_REASONS = 100
@@ -64,7 +64,7 @@ class Results:
         reasons = (row.message for row in rows if row.status is Status.SKIP)
         if failure := next(filter(is_failure, reasons), None):
             self._failures[failure] += 1
-        finding = self.ledger.add(self._start, operator, site, rows)
+        finding = self.ledger.add(self._start, operator, site, _led_by_the_worst(rows))
         return terminal.first_error(finding, self._start.rank) if finding else None
 
     def close(self, finished: bool, devices: set[str]) -> str:
@@ -120,6 +120,14 @@ def position(dump: Dump) -> tuple[int, int]:
         rank if type(rank) is int else dump.rank or 0,
         step if type(step) is int else dump.step or 0,
     )
+
+
+def _led_by_the_worst(rows: list[Row]) -> list[Row]:
+    """The ledger reads the first row's insight, and here each kernel and origin has its own."""
+    status = worst(row.status for row in rows)
+    end = next(at for at, row in enumerate(rows) if row.status is status) + 1
+    insight = next((row.insight for row in reversed(rows[:end]) if row.insight), None)
+    return [replace(rows[0], insight=insight), *rows[1:]]
 
 
 def _labelled(part: Part) -> list[Row]:

@@ -64,6 +64,8 @@ def test_a_mixed_dump_with_msprobes_flags_and_then_resumed(tmp_path, command):
         table(out, "*details*"),
     )
     assert (counts["skip"], counts["not_sampled"]) == (4, 2)
+    (only_recorded,) = json.loads((out / "summary.json").read_text())["findings"]
+    assert (out / only_recorded["reproducer"]).exists()
     assert [row["Backward Test Success"] for row in table(out)][-2:] == ["SKIP", "SKIP"]
 
     (result,) = out.glob("*result*")
