@@ -15,6 +15,7 @@ from probe_server.intake.orders import Mark, Setup
 from probe_server.intake.process import PULSE_SECONDS, Lost, Process
 from probe_server.intake.seat import Seat, Task
 from probe_server.intake.turns import Turns
+from probe_server.replay.failure import failed
 from probe_server.verdict import outcome
 from probe_server.verdict.outcome import Method, Row
 
@@ -96,11 +97,13 @@ class Pool:
         self._finish(task, rows)
 
     def _crashed(self, task: Task, cause: str) -> None:
-        self._finish(task, outcome.skipped(f"the replay crashed the server's worker ({cause})"))
+        self._finish(
+            task, outcome.skipped(failed(f"the replay crashed the server's worker ({cause})"))
+        )
 
     def _hung(self, task: Task) -> None:
         seconds = self._limits.replay_seconds
-        self._finish(task, outcome.skipped(f"the replay made no progress for {seconds} s"))
+        self._finish(task, outcome.skipped(failed(f"the replay made no progress for {seconds} s")))
 
     def _finish(self, task: Task, rows: list[Row]) -> None:
         self.waiting -= 1
@@ -108,7 +111,7 @@ class Pool:
         task.rows.set_result(rows)
 
     def _do_without_workers(self) -> None:
-        reason = "the server could not start a worker to replay it"
+        reason = failed("the server could not start a worker to replay it")
         self._finish(self._turns.take(), outcome.skipped(reason))
 
     def _hand_out(self) -> None:

@@ -27,6 +27,7 @@ from probe_server.inquiry.keeping import Keeping
 from probe_server.intake.gpu import HOST_BYTES, Gpu
 from probe_server.intake.orders import HEAD, WITHDRAWN, Mark, Setup
 from probe_server.intake.process import bind_to_parent
+from probe_server.replay.failure import failed
 from probe_server.replay.memory import RAN_OUT
 from probe_server.verdict import outcome
 
@@ -123,12 +124,12 @@ def _rows(
         # one is within the limit of a call, and its blocks may fit.
         tensors = [v for v in leaves([call.inputs, call.result]) if isinstance(v, Tensor)]
         if any(math.prod(t.shape) > max(memory // 8, len(t.data)) for t in tensors):
-            return outcome.skipped(too_large)
+            return outcome.skipped(failed(too_large))
         rows = judge(call)
     except WireError as error:
-        return outcome.skipped(f"the call cannot be read: {error}")
+        return outcome.skipped(failed(f"the call cannot be read: {error}"))
     except MemoryError:
-        return outcome.skipped(too_large)
+        return outcome.skipped(failed(too_large))
     for row in rows:
         row.message = row.message.replace(RAN_OUT, too_large)
     return rows

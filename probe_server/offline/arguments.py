@@ -15,6 +15,7 @@ from probe_server.dumps.elements import BadEntry, Element, Opaque, TensorRecord,
 from probe_server.dumps.tensor_files import load_tensor
 from probe_server.intake.limits import usable_memory
 from probe_server.offline import generation, repairs
+from probe_server.replay.failure import failed
 from probe_server.replay.rule import NotJudged
 
 # The reference, the comparison and the trials each hold a tensor in float64.
@@ -37,7 +38,7 @@ class Tensors:
         if record.fields.get("unread") in ("sparse", "nested", "quantized"):
             raise NotJudged("sparse, nested and quantized tensors are not in the dump")
         if record.size > (1 << 24) and record.size * _BYTES_PER_ELEMENT > usable_memory():
-            raise NotJudged("a tensor is too large to replay in this machine's memory")
+            raise NotJudged(failed("a tensor is too large to replay in this machine's memory"))
         if record.file is None:
             return generation.generate(record, self.random)
         tensor = load_tensor(self._folder, record)

@@ -15,9 +15,9 @@ from probe_server.offline import arguments, figures, functions, mindspore, recor
 from probe_server.offline.device import Device
 from probe_server.offline.examiner import Examiner
 from probe_server.offline.execution import Run, autocast_flag
-from probe_server.offline.failures import is_failure
 from probe_server.offline.functions import Function
 from probe_server.offline.messages import RECORDED, Answer, Part, Setup, Task
+from probe_server.replay.failure import failed, is_failure, log_first
 from probe_server.replay.rule import NotJudged
 from probe_server.verdict.outcome import Status, skipped
 
@@ -238,15 +238,16 @@ class _Check:
 
 class _DeviceFailure(NotJudged):
     def __init__(self, error: Exception, device: Device) -> None:
-        super().__init__(f"it fails when run again on {device.place}: {_first_line(error)}")
+        super().__init__(failed(f"it fails when run again on {device.place}: {_first_line(error)}"))
 
 
 def _reason(error: Exception) -> str:
     if isinstance(error, NotJudged):
         return str(error)
     if isinstance(error, BadEntry | WireError):
-        return f"the entry cannot be used: {error}"
-    return f"it could not be replayed: {_first_line(error)}"
+        return failed(f"the entry cannot be used: {error}")
+    log_first(error)
+    return failed(f"it could not be replayed: {_first_line(error)}")
 
 
 def _first_line(error: Exception) -> str:

@@ -1,41 +1,10 @@
-"""Tells a call that could not be judged from one that is skipped on purpose.
+"""Why the check of a dump is incomplete."""
 
-It goes by the reason, since that is all that a result file keeps for `-csv_path`.
-"""
-
-import re
 from collections import Counter
 
 from probe_server.dumps.dump import Dump
+from probe_server.replay.failure import is_failure as is_failure
 from probe_server.report.tables import printable
-
-_FAILURES = (
-    # Our own code failed, or memory ran out.
-    r"the replay failed on the server",
-    r"it could not be replayed",
-    r"ran out of memory",
-    r"too large to replay",
-    r"the plugin \S+.* (failed|returned a)",
-    # A reference does not fit the operator that it was written for.
-    r"the reference (needs the|does not know its) argument",
-    r"(outputs|results), and the (replay|reference) \d",
-    r"(more arguments|another number of results) than its schema",
-    r"it returned nothing, but the reference",
-    # This machine's torch or device failed.
-    r"it fails when run again",
-    r"run again, it (crashed|made no progress)",
-    r"torch \S+ (has no such operator|lacks this API|cannot read its schema)",
-    r"torch does not know its argument",
-    # The dump is damaged.
-    r"the entry cannot be used",
-    r"the call cannot be read",
-    r"it is not the name of (a call|an operator)",
-)
-_ANY = re.compile("|".join(_FAILURES))
-
-
-def is_failure(reason: str) -> bool:
-    return _ANY.search(reason) is not None
 
 
 def gaps(dump: Dump, failures: Counter[str]) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 from probe_proto import torch_apis
 from probe_proto.call import Call
 from probe_server.replay import npu, permitted, plugins
+from probe_server.replay.failure import failed
 from probe_server.replay.rule import NotJudged
 
 _OWNERS = {
@@ -68,13 +69,15 @@ def readings(operator: str) -> tuple[Function, ...]:
     if found := tuple(function for name in names if (function := _find(name))):
         return found
     if kind in _OWNERS and all(_look_up(name) is None for name in names):
-        raise NotJudged(f"torch {torch.__version__} lacks this API; check under the job's release")
+        raise NotJudged(
+            failed(f"torch {torch.__version__} lacks this API; check under the job's release")
+        )
     raise NotJudged(f"torch {torch.__version__} has no such API among those that compute")
 
 
 def _fused(operator: str, bare: str) -> Function:
     if not re.fullmatch(r"\w+", bare, re.ASCII):
-        raise NotJudged("it is not the name of an operator")
+        raise NotJudged(failed("it is not the name of an operator"))
     if npu.registry().get(f"npu.{bare}") is None:
         plugins.find(Call(operator))
     return Function(operator, getattr(torch.ops.npu, bare, None), whole=True)

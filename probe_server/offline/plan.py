@@ -13,6 +13,7 @@ from probe_server.dumps.dump import Dump
 from probe_server.dumps.names import parse_name
 from probe_server.intake.api_filter import ApiFilter
 from probe_server.offline.messages import Answer, Task
+from probe_server.replay.failure import failed
 
 _REPLAYED = {
     "pytorch": ("Functional", "Tensor", "Torch", "VF", "Aten", "NPU"),
@@ -43,7 +44,9 @@ def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str
     for text, content in dump.data.items():
         if (name := parse_name(text)) is None:
             if text not in done:
-                plan.skips.append((text, [Answer.skipped(False, "it is not the name of a call")]))
+                plan.skips.append(
+                    (text, [Answer.skipped(False, failed("it is not the name of a call"))])
+                )
             continue
         if name.is_module:
             continue

@@ -14,6 +14,7 @@ from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_server.offline.messages import Answer, Setup, Task
+from probe_server.replay.failure import failed
 
 # Without the working folder on the path, where a user's file could shadow a module.
 _START = (
@@ -151,7 +152,9 @@ class Pool:
             )
         if worker.job is not None:
             unanswered = worker.job[1].directions[len(worker.answers) :]
-            worker.answers += [Answer.skipped(each, f"run again, {cause}") for each in unanswered]
+            worker.answers += [
+                Answer.skipped(each, failed(f"run again, {cause}")) for each in unanswered
+            ]
             self._finish(worker)
         self._start(worker.setup)
 

@@ -10,6 +10,7 @@ from torch._decomp import decomposition_table
 from probe_proto.call import Call, leaves, map_leaves
 from probe_proto.torch_values import to_torch
 from probe_server.replay import formats, operands, permitted, releases, schemas
+from probe_server.replay.failure import failed
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import NotJudged, refusing
 from probe_server.replay.rules import rule_for
@@ -50,10 +51,10 @@ def _bind(operator: Any, call: Call) -> Arguments:
     if call.schema and call.schema != str(ours):
         theirs = torch._C.parse_schema(call.schema)
     if len(call.args) > len(theirs.arguments):
-        raise NotJudged("the call has more arguments than its schema")
+        raise NotJudged(failed("the call has more arguments than its schema"))
     given = operands.named(call, [parameter.name for parameter in theirs.arguments])
     if unknown := given.keys() - {parameter.name for parameter in ours.arguments}:
-        raise NotJudged(f"the server's torch does not know its argument {min(unknown)}")
+        raise NotJudged(failed(f"the server's torch does not know its argument {min(unknown)}"))
     return schemas.bind(operator, (), given)
 
 

@@ -17,6 +17,7 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_schemas import written_arguments
 from probe_server.replay import formats, operands
+from probe_server.replay.failure import failed
 from probe_server.replay.reference import REQUIRED, Dtype, Reference
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import NotJudged, ignoring, refusing
@@ -139,7 +140,9 @@ def _parse(text: str) -> _Schema:
     try:
         schema = torch._C.parse_schema(text)
     except RuntimeError:
-        raise NotJudged(f"the server's torch {torch.__version__} cannot read its schema") from None
+        raise NotJudged(
+            failed(f"the server's torch {torch.__version__} cannot read its schema")
+        ) from None
     written = {
         p.name: p.alias_info.before_set if p.alias_info else set()
         for p in schema.arguments
@@ -166,7 +169,7 @@ def _assumed(call: Call, reference: Reference) -> _Schema:
 
 def _bind(call: Call, schema: _Schema, reference: Reference) -> Arguments:
     if len(call.args) > len(schema.parameters):
-        raise NotJudged("the call has more arguments than its schema")
+        raise NotJudged(failed("the call has more arguments than its schema"))
     declared = {key: value for key, value in schema.parameters.items() if value is not REQUIRED}
     given = Arguments(
         {**reference.parameters, **declared, **operands.named(call, list(schema.parameters))}
@@ -174,12 +177,14 @@ def _bind(call: Call, schema: _Schema, reference: Reference) -> Arguments:
     for key in (*given, *schema.written):
         value = given.get(key, REQUIRED)
         if value is REQUIRED:
-            raise NotJudged(f"the reference needs the argument `{key}`, which the call lacks")
+            raise NotJudged(
+                failed(f"the reference needs the argument `{key}`, which the call lacks")
+            )
         if key in reference.unsupported and not _is_default(value, reference.parameters[key]):
             raise NotJudged(f"the reference does not cover its argument `{key}`")
         known = reference.variadic or key in reference.parameters or key in schema.results
         if not known and not (key in declared and _is_default(value, declared[key])):
-            raise NotJudged(f"the reference does not know its argument `{key}`")
+            raise NotJudged(failed(f"the reference does not know its argument `{key}`"))
     return given
 
 
@@ -195,7 +200,7 @@ def _places(
     result: Any = call.result
     results = [result] if len(schema.results) == 1 else list(result or ())
     if len(results) != len(schema.results):
-        raise NotJudged("the call has another number of results than its schema")
+        raise NotJudged(failed("the call has another number of results than its schema"))
     places = [
         _Place(operands.results(value), position)
         for position, value in enumerate(results)
@@ -227,10 +232,12 @@ def _run(reference: Reference, count: int, places: list[_Place], arguments: Argu
             value = [tensor for tensor in held if isinstance(tensor, torch.Tensor)] or None
         found = [None] * len(place.outputs) if value is None else list(leaves(value))
         if len(found) != len(place.outputs):
-            raise NotJudged(f"it gave {len(place.outputs)} outputs, and the reference {len(found)}")
+            raise NotJudged(
+                failed(f"it gave {len(place.outputs)} outputs, and the reference {len(found)}")
+            )
         returns_nothing = count == 1 and all(output.actual is None for output in place.outputs)
         if reference.results is None and returns_nothing and found and value is not None:
-            raise NotJudged("it returned nothing, but the reference returns a value")
+            raise NotJudged(failed("it returned nothing, but the reference returns a value"))
         values += found
     return values
 
@@ -242,7 +249,7 @@ def _spread(returned: Any, count: int) -> list[Any]:
     if returned is None:
         results = [None] * count
     if len(results) != count:
-        raise NotJudged(f"it has {count} results, and the reference {len(results)}")
+        raise NotJudged(failed(f"it has {count} results, and the reference {len(results)}"))
     return results
 
 

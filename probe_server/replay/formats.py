@@ -43,8 +43,12 @@ def number_format(dtype: torch.dtype) -> Format:
 
 
 def coarsest(tensors: Iterable[object]) -> torch.dtype:
-    """Return the least precise floating dtype among `tensors`, or float32 if they have none."""
+    """Return the least precise floating dtype among `tensors`, or float32 if they have none.
+
+    No kernel computes in 8 bits. Those dtypes count as bfloat16, the coarsest that one may use.
+    """
     dtypes = [t.dtype for t in tensors if isinstance(t, torch.Tensor) and is_inexact(t.dtype)]
+    dtypes = [torch.bfloat16 if dtype.itemsize == 1 else dtype for dtype in dtypes]
     return max(dtypes, key=lambda dtype: number_format(dtype).unit, default=torch.float32)
 
 

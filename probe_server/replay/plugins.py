@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
+from probe_server.replay.failure import failed
 from probe_server.replay.reference import REQUIRED, Reference
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
@@ -36,9 +37,12 @@ def find(call: Call) -> Reference:
     found = plugins.references.get(call.operator) or plugins.references.get(name)
     if not found:
         reason = "the server has no reference for it, and no plugin gives one"
-        raise NotJudged("; ".join([reason, *plugins.failures]))
+        reason = "; ".join([reason, *plugins.failures])
+        raise NotJudged(failed(reason) if plugins.failures else reason)
     if len(found) > 1:
-        raise NotJudged(f"the plugins {' and '.join(sorted(found))} each give a reference for it")
+        raise NotJudged(
+            failed(f"the plugins {' and '.join(sorted(found))} each give a reference for it")
+        )
     return next(iter(found.values()))
 
 
@@ -90,10 +94,12 @@ def _run(label: str, function: Callable[..., Any], arguments: Arguments) -> Any:
     except NotImplementedError as error:
         raise NotJudged(f"the plugin {label} declines it: {_describe(error)}") from None
     except (Exception, SystemExit) as error:
-        raise NotJudged(f"the plugin {label} failed: {_describe(error)}") from None
+        raise NotJudged(failed(f"the plugin {label} failed: {_describe(error)}")) from None
     for leaf in leaves(returned):
         if not (leaf is None or isinstance(leaf, torch.Tensor | bool | int | float)):
-            raise NotJudged(f"the plugin {label} returned a {type(leaf).__name__}, not a tensor")
+            raise NotJudged(
+                failed(f"the plugin {label} returned a {type(leaf).__name__}, not a tensor")
+            )
     return returned
 
 

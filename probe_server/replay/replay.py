@@ -9,6 +9,7 @@ import torch
 
 from probe_proto.call import Tensor, leaves
 from probe_server.replay import formats, memory, retreats
+from probe_server.replay.failure import failed
 from probe_server.replay.rule import NotJudged, Rule
 from probe_server.replay.schemas import Arguments
 
@@ -114,7 +115,9 @@ class Replay:
             torch.tensor(v) if isinstance(v, bool | int | float) else v for v in leaves(result)
         ]
         if len(values) != len(self.outputs):
-            raise NotJudged(f"it gave {len(self.outputs)} outputs, and the replay {len(values)}")
+            raise NotJudged(
+                failed(f"it gave {len(self.outputs)} outputs, and the replay {len(values)}")
+            )
         return values
 
     def _job_default_dtype(self) -> torch.dtype:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from probe_proto.call import MINDSPORE, Call
 from probe_server.replay import api, aten, foreign, mindspore, npu, plugins
+from probe_server.replay.failure import failed
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import NotJudged
 
@@ -20,7 +21,7 @@ def replays(call: Call) -> Iterator[Replay]:
     if call.framework == MINDSPORE:
         return mindspore.replays(call)
     if call.framework:
-        raise NotJudged("the server does not know the job's framework")
+        raise NotJudged(failed("the server does not know the job's framework"))
     family = call.operator.partition(".")[0]
     reference = None if family in api.FAMILIES else npu.find(call)
     if reference is None and family in TEMPLATES:

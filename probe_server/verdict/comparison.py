@@ -22,10 +22,10 @@ class Flaw(NamedTuple):
 
     def __str__(self) -> str:
         index = [int(i) for i in releases.unravel_index(torch.tensor(self.worst), self.shape)]
-        return (
-            f"{self.cause}: {self.off:,} of {self.shape.numel():,} elements are off; "
-            f"worst at {index}: {self.values}"
-        )
+        count = f"{self.off:,} of {self.shape.numel():,} elements are off"
+        if not self.off:
+            count = f"its {self.shape.numel():,} elements are off together, though none is alone"
+        return f"{self.cause}: {count}; worst at {index}: {self.values}"
 
 
 class Decision(NamedTuple):
@@ -78,6 +78,8 @@ class Comparison:
     def least_share(self) -> float:
         """Enough for most outputs: two roundings in 16 bits, or one library function in more."""
         unit = formats.number_format(self.dtype).unit
+        if self.dtype.itemsize == 1:  # One rounding, after those in 16 bits.
+            return unit + 2 * formats.number_format(torch.bfloat16).unit
         return unit * (2 if unit > formats.SINGLE_UNIT else 8)
 
     def least_allowance(self) -> torch.Tensor:

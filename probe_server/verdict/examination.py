@@ -10,6 +10,7 @@ import torch
 
 from probe_proto.errors import WireError
 from probe_server.replay import formats, memory
+from probe_server.replay.failure import failed, log_first
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import Law, NotJudged
 from probe_server.verdict import cann_bar, distribution, metrics, msprobe, patterns, tolerance
@@ -207,13 +208,14 @@ class Examination:
 def reason_of(error: Exception) -> str:
     """Word why a call is skipped. Our own failure must not read as the device's."""
     if memory.ran_out(error):
-        return memory.RAN_OUT
+        return failed(memory.RAN_OUT)
     if isinstance(error, NotJudged):
         return str(error)
     if isinstance(error, WireError):
-        return f"the call cannot be read: {error}"
+        return failed(f"the call cannot be read: {error}")
+    log_first(error)
     first_line = str(error).strip().partition("\n")[0][:200]
-    return f"the replay failed on the server: {type(error).__name__}: {first_line}"
+    return failed(f"the replay failed on the server: {type(error).__name__}: {first_line}")
 
 
 def describe(

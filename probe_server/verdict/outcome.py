@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
+from probe_server.replay.failure import is_failure
+
 # It marks the message of a warning that is only of a device's habit.
 HABIT = "a documented habit: "
 
@@ -83,10 +85,14 @@ class Row:
     error_to_allowed: float | None = None
     three_way: ThreeWay | None = None
     insight: Insight | None = None  # On a call's first row.
-    failed: bool = False  # Whether it is a SKIP through a failure, and not on purpose.
     checked: float = 1.0  # The share of its elements. Below 1, `message` says so.
     habit: str = ""  # The documented habit of the device that it is a warning of.
     within_cann_bar: bool = False  # Whether it fails, on an NPU, but meets CANN's published bar.
+
+    @property
+    def failed(self) -> bool:
+        """Whether we failed to judge it, and did not skip it on purpose."""
+        return is_failure(self.message)
 
 
 @dataclass(frozen=True)

@@ -140,5 +140,6 @@ def _cause(part: Comparison, telling: torch.Tensor) -> str:
     relative = (part.actual / part.expected - 1)[telling]
     gain = float(relative.real.median())
     if (relative - gain).abs().median() < abs(gain) / 4:
-        return f"about {abs(gain):.3%} too {'large' if gain > 0 else 'small'} throughout"
+        size = f"{abs(gain):.3%}" if abs(gain) >= 1e-4 else f"{abs(gain) * 1e6:.2g} in a million"
+        return f"about {size} too {'large' if gain > 0 else 'small'} throughout"
     return "beyond what rounding explains, in much of the output"

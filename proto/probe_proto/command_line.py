@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from enum import IntEnum
 from importlib import metadata
@@ -43,3 +44,7 @@ def run(program: str, command: Callable[[], int]) -> int:
     except BrokenPipeError:  # As under `| head`. Python would flush again at its exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception:  # Python would exit with 1, which means a fault.
+        traceback.print_exc()
+        print(f"{program}: it failed with the error above; please report this", file=sys.stderr)
+        return Exit.COULD_NOT_RUN

@@ -15,6 +15,7 @@ from probe_server.replay import formats
 from probe_server.replay.api import forward, recorded
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace
+from probe_server.replay.failure import failed
 from probe_server.replay.operands import Operand, values
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import NotJudged, Rule
@@ -26,7 +27,7 @@ _INCOMING = "#incoming"
 def replay(call: Call, function: Function, given: Arguments) -> Replay:
     """`function` returns the tensors that `call.incoming` are the gradients of."""
     if not isinstance(call.result, list) or len(call.result) != len(call.inputs):
-        raise NotJudged("it does not list a gradient for each input")
+        raise NotJudged(failed("it does not list a gradient for each input"))
     parts: dict[Hashable, list[torch.Tensor]] = defaultdict(list)
     for source, gradients in zip(call.inputs, call.result, strict=True):
         for gradient in leaves(gradients):
@@ -105,7 +106,7 @@ def _total(parts: list[torch.Tensor], source: torch.Tensor) -> torch.Tensor:
 def _gradients(outputs: list[Any], incoming: list[Any], inputs: list[torch.Tensor]) -> list[Any]:
     pairs = [(o, g) for o, g in zip(outputs, incoming, strict=False) if g is not None]
     if any(output is None or not output.requires_grad for output, _ in pairs):
-        raise NotJudged("an output that has a gradient has none on the server")
+        raise NotJudged(failed("an output that has a gradient has none on the server"))
     return list(
         torch.autograd.grad(
             [output for output, _ in pairs],

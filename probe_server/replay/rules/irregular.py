@@ -42,6 +42,7 @@ RULES = [
     *each("rms_norm _fused_rms_norm", Rule(prepare=_own_epsilon)),
     # The CPU has no float64 kernel for it.
     ("_scaled_mm", Rule(reference=_scaled_matmul)),
+    ("_weight_int8pack_mm", Rule(reference=lambda a: a.self @ a.mat2.T.to(a.self) * a.scales)),
     # The CPU has no kernel for it.
     ("_masked_scale", Rule(reference=lambda a: a.self * a.mask * a.scale, elementwise=True)),
     # The second result is a buffer for backward, which each backend fills in its own way.

@@ -1,4 +1,4 @@
-"""Each reason is provoked for real, so that a change of its wording shows."""
+"""Calls of a dump that could not be judged."""
 
 from collections import Counter
 
@@ -8,9 +8,11 @@ import torch
 from benchmarks.scorecard.recorder import rows_of
 from probe_proto.call import Call
 from probe_server.dumps.dump import read_dump
-from probe_server.offline.failures import gaps, is_failure
+from probe_server.offline.failures import gaps
 from probe_server.offline.values import Reader
-from probe_server.replay import formats, memory
+from probe_server.replay import formats
+from probe_server.replay.failure import is_failure
+from probe_server.verdict.examination import reason_of
 from tests.server.offline.entries import Writer
 
 X = Reader().tensor(torch.ones(2))
@@ -38,7 +40,7 @@ def test_a_failure_is_told_from_a_deliberate_skip(call, failed):
 
 
 def test_a_lack_of_memory_is_a_failure():
-    assert is_failure(memory.RAN_OUT)
+    assert is_failure(reason_of(MemoryError()))
 
 
 def test_a_damaged_entry_and_a_call_that_fails_again_are_failures(tmp_path):
