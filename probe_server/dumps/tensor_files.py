@@ -36,6 +36,7 @@ def load_tensor(folder: Path, record: TensorRecord) -> torch.Tensor:
     if record.file is None:
         raise BadEntry("the dump holds only the statistics of a tensor")
     path = tensor_path(folder, record.file)
+    tensor: object
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
