@@ -4,7 +4,7 @@ from typing import Any
 
 
 def written_arguments(schema: Any) -> tuple[str, ...]:
-    """The names of the arguments that an operator writes, in the order of its `torch.FunctionSchema`."""
+    """The names of the arguments that an operator writes, in its `torch.FunctionSchema`'s order."""
     return tuple(argument.name for argument in schema.arguments if _is_written(schema, argument))
 
 
