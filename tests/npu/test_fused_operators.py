@@ -1,34 +1,77 @@
-"""The simulated kernels and the server's references are independent, so each checks the other."""
+"""The stand-in's kernels and the server's references are independent, so each checks the other."""
 
 import pytest
 
+from probe_server.replay.npu import registry
 from tests.npu.jobs import fused
+
+CHIPS = ("910B", "950")
+each_dtype = pytest.mark.parametrize("dtype", fused.DTYPES)
+# A 950's wrapper gives the forward kernel no sink, which is a true fault.
+LOSES_THE_SINK = [("950", "attention_sink"), ("950", "attention_packed_sink")]
+DROPS_SCORES = [(chip, "attention_dropout") for chip in CHIPS]
+HONEST = [
+    (chip, case)
+    for chip in CHIPS
+    for case in fused.cases(chip)
+    if (chip, case) not in LOSES_THE_SINK + DROPS_SCORES
+]
 
 
 @pytest.fixture(scope="module")
-def scenes(play):
-    return play(fused)
+def on_910b(play):
+    return play(fused, "910B", FUSED_CHIP="910B")
+
+
+@pytest.fixture(scope="module")
+def on_950(play):
+    return play(fused, "950", FUSED_CHIP="950")
+
+
+@pytest.fixture
+def scenes(request, chip):
+    return request.getfixturevalue(f"on_{chip.lower()}")
 
 
 def without_overloads(operators):
     return {operator.rpartition(".")[0] for operator in operators}
 
 
-@pytest.mark.parametrize("dtype", fused.DTYPES)
-@pytest.mark.parametrize("case", fused.CASES)
+@each_dtype
+@pytest.mark.parametrize(("chip", "case"), HONEST)
 def test_an_honest_kernel_passes(scenes, case, dtype):
     scene = scenes[f"{case} {dtype}"]
-    assert without_overloads(scene.operators()) & fused.FAULTS.keys()
+    assert without_overloads(scene.operators()) & {f.operator for f in fused.FAULTS.values()}
     assert scene.not_passed == []
 
 
-@pytest.mark.parametrize("dtype", fused.DTYPES[:2])
-@pytest.mark.parametrize("operator", fused.FAULTS)
-def test_a_fault_is_blamed_on_its_operator_alone(scenes, operator, dtype):
-    scene = scenes[f"{operator} {dtype}"]
-    assert without_overloads(scene.operators("error")) == {operator}, scene.not_passed
+@pytest.mark.parametrize(
+    ("chip", "fault", "dtype"), [(chip, *fault) for chip in CHIPS for fault in fused.faults(chip)]
+)
+def test_a_fault_in_any_output_is_blamed_on_its_operator_alone(scenes, fault, dtype):
+    scene, guilty = scenes[f"{fault} {dtype}"], {fused.FAULTS[fault].operator}
+    assert without_overloads(scene.operators("error")) == guilty, scene.not_passed
+    assert without_overloads(scene.operators("error", "warning", "SKIP")) == guilty
 
 
-def test_a_fault_is_tried_in_every_fused_operator_that_runs(scenes):
-    seen = without_overloads(set().union(*(scene.operators() for scene in scenes.values())))
-    assert {name for name in seen if name.startswith("npu.")} <= fused.FAULTS.keys()
+@each_dtype
+@pytest.mark.parametrize(("chip", "case"), LOSES_THE_SINK)
+def test_the_sink_that_a_wrapper_loses_is_found(scenes, case, dtype):
+    scene = scenes[f"{case} {dtype}"]
+    assert scene.operators("error") == {"npu.npu_fusion_attention.default"}
+
+
+@each_dtype
+@pytest.mark.parametrize(("chip", "case"), DROPS_SCORES)
+def test_attention_with_dropout_is_skipped_with_its_reason(scenes, case, dtype):
+    outcomes = scenes[f"{case} {dtype}"].not_passed
+    assert {(status, "dropout mask" in why) for _, status, why in outcomes} == {("SKIP", True)}
+
+
+def test_a_fault_is_tried_in_every_fused_operator_that_has_a_reference():
+    untried = registry().keys() - {fault.operator for fault in fused.FAULTS.values()}
+    # Format casts belong to the tests of private formats. This release runs the public unpermute
+    # at the autograd key, so a hook sees only the private one that it calls.
+    assert {name for name in untried if "format_cast" not in name} == {
+        "npu.npu_moe_token_unpermute"
+    }

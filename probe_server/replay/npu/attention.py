@@ -17,6 +17,9 @@ from probe_server.replay.schemas import Arguments
 _SYNONYMS = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
 _ONLY_IN_V2 = {"query_rope": None, "key_rope": None, "pse_type": 1}
 _CARES_FOR_BLIND_ROWS = 2  # A value of `inner_precise`.
+# The kernel silences a blind query by saving the largest float32 as its sum, which leaves each key
+# a weight of 3e-39 in backward. Adding this to both sides hides that where a gradient should be 0.
+_BLIND_ROWS_FLOOR = 2.0**-70
 
 
 def _prepare(a: Arguments, observed: list[Any]) -> Arguments:
@@ -175,6 +178,11 @@ def _specified_gradients(a: Arguments, outputs: list[Any]) -> list[Any]:
     marks = {0: a.blind, 1: a.spoilt, 2: a.spoilt}
     if a.query_rope is not None:
         marks |= {4: a.blind, 5: a.spoilt}
+    if a.blind.any():
+        outputs = [
+            x + _BLIND_ROWS_FLOOR if i in (1, 2, 5) and x is not None else x
+            for i, x in enumerate(outputs)
+        ]
     return [
         _without(marks[i], a.layout, x) if i in marks and x is not None else x
         for i, x in enumerate(outputs)

@@ -19,6 +19,10 @@ _COMPRESSED_BIAS_ROWS = 1024
 # The values of `sparse_mode`.
 _BANDED_MASK, _MASK, _TOP_LEFT, _BOTTOM_RIGHT, _BAND = range(5)
 _PREFIX_MASK, _PREFIX, _LAST_IS_BAND, _FIRST_IS_BAND = range(5, 9)
+_LINEAR_SLOPES, _ROOT_SLOPES = (
+    2,
+    3,
+)  # The values of `pse_type` for which `pse` holds ALiBi's slopes.
 _WHOLE_MASKS = (_BANDED_MASK, _MASK, _PREFIX_MASK)
 
 
@@ -164,6 +168,10 @@ def bias(a: Arguments, block: Block) -> Tensor | None:
         return _spelt_out(a.biases, block)
     if a.pse is None:
         return None
+    if a.pse_type in (_LINEAR_SLOPES, _ROOT_SLOPES):
+        distance = torch.sub(*block.positions).abs().double()
+        distance = distance.sqrt() if a.pse_type == _ROOT_SLOPES else distance
+        return block.of(a.pse[..., None, None]) * -distance.to(a.pse)
     if not _is_compressed(a, block.layout):
         return block.cropped(a.pse)
     behind = torch.sub(*block.positions).clamp(min=0)
@@ -173,6 +181,11 @@ def bias(a: Arguments, block: Block) -> Tensor | None:
 def check_bias(a: Arguments, layout: Layout) -> None:
     """The last rows of a bias stand for all only if it depends on distance, under a causal mask."""
     if a.pse is None:
+        return
+    if a.pse_type in (_LINEAR_SLOPES, _ROOT_SLOPES):
+        is_square = all(block.shape[0] == block.shape[1] for block in blocks(layout))
+        if a.pse.dim() not in (1, 2) or not is_square:
+            raise NotJudged("its `pse` is not a slope for each head, over as many keys as queries")
         return
     if a.pse_type not in (0, 1) or a.pse.dim() != 4:
         raise NotJudged("the reference covers `pse` only as a bias of four dimensions")

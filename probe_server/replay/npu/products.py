@@ -98,7 +98,9 @@ def _with_groups(a: Arguments, observed: list[Any]) -> Arguments:
         return a.replaced(groups=None)
     if a.group_type not in (None, -1, _ALONG_ROWS, _ALONG_TERMS):
         raise NotJudged(f"the reference does not know `group_type={a.group_type}`")
-    numbers, kind = list(range(len(listed))), a.group_list_type or _ENDS
+    # The overload that takes a Python list does not pass `group_list_type` on to its kernel.
+    kind = (a.group_list_type or _ENDS) if torch.is_tensor(a.group_list) else _ENDS
+    numbers = list(range(len(listed)))
     if kind == _NUMBERED_SIZES and a.group_type != _ALONG_TERMS:
         numbers, listed = [pair[0] for pair in listed], [pair[1] for pair in listed]
     elif kind not in (_ENDS, _SIZES):

@@ -36,13 +36,12 @@ def _with_choices(a: Arguments, observed: list[Any]) -> Arguments:
     return a.replaced(choices=torch.where(right, theirs, best))
 
 
-def _gating(a: Arguments) -> tuple[Tensor, Tensor, Tensor | None]:
+def _gating(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     experts = a.choices
     if a.finished is not None:
         experts = experts.masked_fill(a.finished[..., None], a.x.shape[-1])
-    rows = None  # The manual defines them only for a matrix.
-    if a.x.dim() == 2:
-        rows = torch.arange(experts.numel(), dtype=int32).reshape(a.k, len(a.x)).T
+    # The kernel takes a batch as one matrix, and numbers all first choices before any second one.
+    rows = torch.arange(experts.numel(), dtype=int32).reshape(a.k, *a.x.shape[:-1]).movedim(0, -1)
     return a.x.softmax(-1).gather(-1, a.choices), experts.to(int32), rows
 
 

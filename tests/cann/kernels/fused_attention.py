@@ -67,7 +67,9 @@ class Batch:
             key_ends = members * call.key.shape[call.layout.index("S")]
         row = column = scores = 0
         for index, (query_end, key_end) in enumerate(zip(query_ends, key_ends, strict=True)):
-            if query_end > row and key_end > column:
+            if query_end > row:
+                if key_end <= column:
+                    raise NotImplementedError("queries without keys")
                 yield Sequence(index, slice(row, query_end), slice(column, key_end), scores)
                 scores += self.heads * (query_end - row) * (key_end - column)
             row, column = max(row, query_end), max(column, key_end)

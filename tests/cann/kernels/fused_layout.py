@@ -56,3 +56,8 @@ def aclnnRepeatInterleaveIntWithDim(x, repeats: int, dim: int, size: int, out: O
 def aclnnRepeatInterleaveGrad(grad, repeats, axis: int, out: Out):
     runs = np.split(grad, np.cumsum(repeats)[:-1], axis)
     return np.stack([run.sum(axis) for run in runs], axis)
+
+
+@aclop
+def Cast(x, *, dst_type):
+    return x

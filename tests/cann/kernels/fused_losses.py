@@ -73,7 +73,7 @@ def aclnnL1Loss(x, target, reduction: int, out: Out):
 
 @kernel
 def aclnnL1LossBackward(grad, x, target, reduction: int, out: Out):
-    signs = np.sign(x - target)
+    signs = np.float32(x > target) - np.float32(x < target)
     return signs * grad / _divisor(signs, reduction)
 
 
@@ -91,6 +91,7 @@ def aclnnKlDivBackward(grad, x, target, reduction: int, is_log: bool, out: Out):
 
 @kernel
 def aclnnKlDivTargetBackward(grad, x, target, reduction: int, is_log: bool, out: Out):
+    """A target of 0 gives NaN."""
     if x.shape != target.shape:
         raise NotImplementedError("a target that is broadcast")
     grad = grad / _divisor(x, reduction)

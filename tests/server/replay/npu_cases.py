@@ -78,6 +78,11 @@ def rotary(x, cos, sin, mode="half", rotate=None):
     """Multiplying by i turns a pair of features."""
     if rotate is not None:
         return x * cos + torch.einsum("...i,ij", x, rotate) * sin
+    if mode == "quarter":
+        halves = (tensor.unflatten(-1, (2, -1)) for tensor in (x, cos, sin))
+        return rotary(*halves).flatten(-2)
+    if mode == "interleave-half":
+        return rotary(x.unflatten(-1, (-1, 2)).mT.flatten(-2), cos, sin)
     axis, shape = (-2, (2, -1)) if mode == "half" else (-1, (-1, 2))
     turned = torch.complex(*x.unflatten(-1, shape).unbind(axis)) * 1j
     return x * cos + torch.stack([turned.real, turned.imag], axis).flatten(-2) * sin
@@ -272,7 +277,7 @@ CASES = [
              lambda x, w, b: group_norm_swish(x, n, w, b, slope=1.5), grad, x, w, b),
          group_norm_backward_arguments),
 
-    *(case for mode in ("half", "interleave") for case in (
+    *(case for mode in ("half", "interleave", "quarter", "interleave-half") for case in (
         Case("npu_rotary_mul", rotary, lambda t, m=mode: (t(2, 6, 3, 16), *angles(t), m)),
         Case("npu_rotary_mul_backward", rotary_backward,
              lambda t, m=mode: (t(2, 6, 3, 16), t(2, 6, 3, 16), *angles(t), m)))),

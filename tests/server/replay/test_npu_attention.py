@@ -73,7 +73,11 @@ class Case:
         for b, (q, k, v) in enumerate(zip(self.unpack(query, HEADS, 0), keys, values, strict=True)):
             k, v = (x[torch.arange(HEADS) * self.key_heads // HEADS] for x in (k, v))
             bias = q.new_zeros(HEADS, q.shape[1], k.shape[1])
-            if pse is not None:
+            if pse is not None and pse.dim() < 4:
+                places = torch.arange(q.shape[1], dtype=q.dtype)
+                distance = (places[:, None] - places).abs() ** (1 / (self.options["pse_type"] - 1))
+                bias = -pse.expand(2, -1)[b, :, None, None] * distance
+            elif pse is not None:
                 bias = bias + pse[b % len(pse)] * (SCALE if self.options.get("pse_type", 1) else 1)
             bias = bias.masked_fill(~self.visible(b), -torch.inf)
             if sink is not None:  # A key and a value of zeros, with the sink as their bias.
@@ -173,6 +177,12 @@ CASES = {
     ),
     "v2, pse not scaled": Case(
         options={"pse_type": 0}, extras={"pse": (1, HEADS, 6, 9)}, version="_v2"
+    ),
+    "v2, slopes": Case(
+        lengths=((7, 7), (7, 7)), options={"pse_type": 2}, extras={"pse": (HEADS,)}, version="_v2"
+    ),
+    "v2, slopes of the root": Case(
+        "TND", ((3, 3), (7, 7)), options={"pse_type": 3}, extras={"pse": (2, HEADS)}, version="_v2"
     ),
     "v3": Case("TND", UNEVEN, version="_v3"),
 }  # fmt: skip

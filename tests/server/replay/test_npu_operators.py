@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -151,6 +153,20 @@ def test_losses_that_an_npu_runs_whole(name):
     loss, args = getattr(torch.ops.aten, name).default, torch.rand(2, 9, 40)
     assert check(str(loss._schema), loss, *args) == ("pass", "")
     assert check(str(loss._schema), lambda *args: loss(*args) * 1.001, *args)[0] == "error"
+
+
+def test_a_target_of_zero_has_no_gradient_to_judge():
+    def kernel(gain, grad, x, target):
+        return gain * grad * (target.log() - x + target / target) / x.numel()
+
+    args = torch.tensor(0.7), torch.randn(6, 6), torch.eye(6)
+    statuses = [check("kl_div_target_backward", partial(kernel, g), *args)[0] for g in (1, 1.01)]
+    assert statuses == ["pass", "error"]
+
+
+def test_the_l1_gradient_at_a_nan_is_zero():
+    args = torch.tensor(0.5), torch.tensor([1.0, torch.nan]), torch.zeros(2), 2
+    assert check("l1_loss_backward", lambda *_: torch.tensor([0.5, 0.0]), *args) == ("pass", "")
 
 
 def test_rows_beyond_the_last_group_are_not_judged():
