@@ -117,19 +117,19 @@ def _rows(
     memory: int,
     judge: Callable[[Call], list[outcome.Row]],
 ) -> list[outcome.Row]:
-    too_large = f"its replay needs more than the server's limit of {memory >> 20:,} MiB"
+    too_large = failed(f"its replay needs more than the server's limit of {memory >> 20:,} MiB")
     try:
         call = codec.decode(header, payload)
         # A broadcast tensor is a few bytes on the wire, and its whole size in float64. A dense
         # one is within the limit of a call, and its blocks may fit.
         tensors = [v for v in leaves([call.inputs, call.result]) if isinstance(v, Tensor)]
         if any(math.prod(t.shape) > max(memory // 8, len(t.data)) for t in tensors):
-            return outcome.skipped(failed(too_large))
+            return outcome.skipped(too_large)
         rows = judge(call)
     except WireError as error:
         return outcome.skipped(failed(f"the call cannot be read: {error}"))
     except MemoryError:
-        return outcome.skipped(failed(too_large))
+        return outcome.skipped(too_large)
     for row in rows:
         row.message = row.message.replace(RAN_OUT, too_large)
     return rows

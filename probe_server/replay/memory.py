@@ -6,7 +6,9 @@ Evidence that is missing for lack of memory might have acquitted the device, so 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-RAN_OUT = "the server ran out of memory in the replay"
+from probe_server.replay.failure import failed
+
+RAN_OUT = failed("the server ran out of memory in the replay")
 # How PyTorch, C++ and NumPy say it, also in the reason that a plugin's failure is given.
 _SIGNS = ("can't allocate memory", "bad_alloc", "Unable to allocate", "MemoryError")
 

@@ -208,7 +208,7 @@ class Examination:
 def reason_of(error: Exception) -> str:
     """Word why a call is skipped. Our own failure must not read as the device's."""
     if memory.ran_out(error):
-        return failed(memory.RAN_OUT)
+        return memory.RAN_OUT
     if isinstance(error, NotJudged):
         return str(error)
     if isinstance(error, WireError):

@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import sys
 
 import pytest
@@ -151,6 +152,16 @@ def test_a_call_that_could_not_be_judged_leaves_either_check_incomplete(tmp_path
         assert status == 3 and "1 call could not be judged" in said and "lacks this API" in said
     (result,) = tmp_path.glob("accuracy_checking_result_*")
     assert command("run-ut", *flags, "-csv_path", result)[0] == 3
+
+
+def test_a_tensor_file_that_is_cut_short_leaves_either_check_incomplete(tmp_path, command):
+    writer = (
+        Writer(tmp_path / "dump").call("Torch.exp", torch.ones(2)).call("Torch.sin", torch.ones(2))
+    )
+    os.truncate(tmp_path / "dump" / "dump_tensor_data" / "4.pt", 200)
+    for name in ("overflow-check", "run-ut"):
+        status, said = command(name, "-api_info", writer.write(), "-o", tmp_path, "-d", "cpu")
+        assert status == 3 and "4.pt is damaged" in said
 
 
 def test_the_hint_for_a_missing_package_names_only_what_the_command_needs(

@@ -1,6 +1,7 @@
 """Calls of a dump that could not be judged."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -65,3 +66,14 @@ def test_an_unfinished_dump_is_a_gap(tmp_path):
     assert gaps(read_dump(path), Counter()) == [
         "the dump is incomplete: its job ended while dumping"
     ]
+
+
+def test_any_tensor_file_that_is_cut_short_is_a_failure(tmp_path):
+    torch.manual_seed(0)
+    x = partial(torch.randn, 4, 4, requires_grad=True)
+    writer = Writer(tmp_path).call("Torch.mul", x(), x()).call("Functional.silu", x())
+    assert not any(row.failed for answer in writer.answers() for row in answer.rows)
+    for path in (tmp_path / "dump_tensor_data").iterdir():
+        path.write_bytes((whole := path.read_bytes())[:-100])
+        assert any(row.failed for answer in writer.answers() for row in answer.rows), path.name
+        path.write_bytes(whole)
