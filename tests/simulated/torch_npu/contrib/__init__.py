@@ -1,1 +1,0 @@
-"""Modules that patch PyTorch when they are imported."""
