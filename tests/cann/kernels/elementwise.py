@@ -170,3 +170,8 @@ def aclnnGeluBackwardV2(grad, self, approximate: str, grad_input: Out):
 @kernel
 def aclnnLogSigmoidForward(self, out: Out, buffer: Out):
     return -np.logaddexp(0, -self), None
+
+
+@kernel
+def aclnnIsClose(self, other, rtol: float, atol: float, equal_nan: bool, out: Out):
+    return np.isclose(self, other, rtol, atol, equal_nan)
