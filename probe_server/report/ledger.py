@@ -132,6 +132,7 @@ class Ledger:
         self.bytes_received = 0
         self.starts: dict[str, Start] = {}
         self.absent_ranks: list[int] = []
+        self.expected_ranks: frozenset[int] = frozenset()  # The server's --rank-list.
         self.verdicts: Counter[Status] = Counter()
         self._filtered = 0
         self._skips: Counter[str] = Counter()
@@ -268,7 +269,9 @@ class Ledger:
     @property
     def gaps(self) -> list[str]:
         """Why the check does not cover all that it was meant to."""
-        gaps = [f"rank {rank} never connected" for rank in self.absent_ranks]
+        came = {start.rank for start in self.starts.values() if not start.withdrawn}
+        absent = sorted({*self.absent_ranks, *self.expected_ranks - came})
+        gaps = [f"rank {rank} never connected" for rank in absent]
         for start in self.starts.values():
             gaps += [f"rank {start.rank}: {gap}" for gap in start.gaps]
         if lost := self.counts["lost"]:
@@ -285,6 +288,7 @@ class Ledger:
         return {
             "format": SUMMARY_FORMAT,
             "job": job,
+            "answer": {"status": int(self.exit_status), "gaps": self.gaps},
             "counts": self.counts,
             "bytes_received": self.bytes_received,
             "findings": [self.entry(finding) for finding in self.findings],
