@@ -31,7 +31,7 @@ def contents():
 
 def ours(server, outbox):
     def clocks():
-        return [cpu_seconds(pid) for pid in (outbox._sidecar.pid, server.process.pid)]
+        return [cpu_seconds(pid) for pid in (outbox.sidecar.pid, server.process.pid)]
 
     before = clocks()
     for data in contents():

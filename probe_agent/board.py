@@ -6,7 +6,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from probe_agent import ring
+from probe_proto import host
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Board:
     """A file with no name, of one JSON line for each posting."""
 
     def __init__(self) -> None:
-        self.descriptor = ring.nameless_file()
+        self.descriptor = host.nameless_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     def read(self) -> Heard:

@@ -5,18 +5,23 @@ job's own. The agent gets in through a `sitecustomize` module on PYTHONPATH.
 """
 
 import argparse
+import contextlib
 import os
+import select
 import shutil
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from probe_agent import adjustment, autostart, notices, operator_names, settings
-from probe_proto import command_line, tls
+from probe_agent import adjustment, autostart, detached, notices, operator_names, settings
+from probe_proto import command_line
 from probe_proto.errors import CertificateError, UsageError
 from probe_proto.messages import DEFAULT_PORT
+
+_WATCH_SECONDS = 0.1
 
 
 def main() -> int:
@@ -96,6 +101,8 @@ def _launch(arguments: Sequence[str]) -> int:
         environment.update(_bootstrap(), **{operator_names.FALLBACK_VARIABLE: " ".join(fallback)})
     try:
         if tls_path:
+            from probe_proto import tls  # Here, where a failure to load it gives status 2.
+
             tls.load(Path(tls_path), "client")
     except CertificateError as error:
         notices.say(f"the job runs unchecked: {error}")
@@ -124,7 +131,8 @@ def _injection(handed: str) -> dict[str, str]:
     variables = {**_bootstrap(), settings.SETTINGS_VARIABLE: handed}
     try:
         folder = tempfile.mkdtemp(prefix="probe-agent-")
-        _leave_watcher(folder)
+        if os.getpid() != 1:  # A watcher would be this job's child, and be killed when it ends.
+            _leave_watcher(folder)
     except OSError:  # Then each rank speaks for itself.
         return variables
     return {**variables, notices.LAUNCH_FOLDER: folder}
@@ -132,27 +140,45 @@ def _injection(handed: str) -> dict[str, str]:
 
 def _leave_watcher(folder: str) -> None:
     """Leave a process that tidies up after the job, and speaks up if nothing in it was a rank."""
-    job_ended, job_runs = os.pipe()
-    if child := os.fork():
-        os.waitpid(child, 0)
-        os.close(job_ended)
-        os.set_inheritable(job_runs, True)
-        return
-    try:
-        os.setsid()
-        if os.fork() == 0:  # A grandchild, so that the job finds no child that it did not start.
-            for descriptor in (0, 1, job_runs):
-                os.close(descriptor)
-            os.read(job_ended, 1)
-            if not os.path.exists(os.path.join(folder, notices.JOINED)):
-                notices.say(
-                    "nothing was checked: no process of this command computed with PyTorch or "
-                    "MindSpore under the agent. If one should have, see that it keeps PYTHONPATH "
-                    "(no `python -I`, `-E` or `export PYTHONPATH=` that drops the old value)"
-                )
-            shutil.rmtree(folder, ignore_errors=True)
-    finally:
-        os._exit(0)
+    job = detached.JobProcess.describe()
+    all_ended, any_runs = os.pipe()
+    with detached.adopting_no_orphans():
+        if child := os.fork():
+            with contextlib.suppress(ChildProcessError):  # If SIGCHLD is ignored.
+                os.waitpid(child, 0)
+            os.set_inheritable(any_runs, True)
+            return
+        try:
+            os.setsid()
+            if os.fork() == 0:  # A grandchild, so the job finds no child that it did not start.
+                detached.settle(keep=(job, all_ended))
+                _watch(folder, detached.JobProcess(job), all_ended)
+        finally:
+            os._exit(0)
+
+
+def _watch(folder: str, job: detached.JobProcess, all_ended: int) -> None:
+    """The pipe `all_ended` closes once the command and all that it left running have ended."""
+    ending, alone = select.poll(), False
+    ending.register(all_ended, select.POLLIN)
+    while job.runs():
+        job.follow_stderr()
+        if alone:  # The job has closed the pipe itself.
+            time.sleep(_WATCH_SECONDS)
+        alone = bool(ending.poll(_WATCH_SECONDS * 1000))
+    joined = Path(folder, notices.JOINED)
+    if job.shares_stream and not ending.poll(_WATCH_SECONDS * 1000):
+        if not joined.exists():
+            notices.say("nothing is checked so far, but the command has left a process running")
+        job.release_stderr()
+    ending.poll()
+    if not joined.exists():
+        notices.say(
+            "nothing was checked: no process of this command computed with PyTorch or "
+            "MindSpore under the agent. If one should have, see that it keeps PYTHONPATH "
+            "(no `python -I`, `-E` or `export PYTHONPATH=` that drops the old value)"
+        )
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -14,23 +13,29 @@ from pathlib import Path
 import probe_proto
 from probe_agent import identity, notices, ring
 from probe_agent.board import Board
+from probe_agent.detached import Detached, JobProcess
+from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.settings import Settings
-from probe_proto import codec, spool, stream
+from probe_proto import codec, host, spool, stream
 from probe_proto.call import Buffer, Call
+from probe_proto.errors import UsageError
 
 # How long the job's exit waits while delivery makes no progress, whatever state the sidecar is in.
 DRAIN_SECONDS = 28.0
+# Its own session comes first: Ctrl-C is for the job, and the sidecar then drains.
 _START = (
-    "import sys; sys.path += sys.argv[2:]; "
-    "from probe_agent.sidecar.main import main; main(sys.argv[1])"
+    "import os, sys; os.setsid(); sys.path += sys.argv[1:3]; "
+    "from probe_agent.sidecar.main import main; main(sys.argv[3], *map(int, sys.argv[4:]))"
 )
 
 
 class Outbox:
-    """One start of one rank. Methods that write raise `ring.SidecarGone`."""
+    """One start of one rank. Methods that write raise `ring.SidecarGone`.
+
+    Making one raises UsageError if a limit of the host's is in the way.
+    """
 
     def __init__(self, settings: Settings, rank: int, framework: str) -> None:
-        self.board = Board()
         self._rank = rank
         self._lock = threading.RLock()  # Backward may run on several threads.
         self._queue: deque[tuple[list[Buffer], ring.Flag]] = deque()
@@ -39,32 +44,36 @@ class Outbox:
         self._beat, self._beat_at = 0, 0.0
         start = identity.new_id()
         self._spool = Path(settings.spool, f"rank{rank}-{start}")
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        ours.settimeout(None)  # The job may have set a default, which would make sends wait.
-        memory = ring.new_memory()
+        brief = {
+            "settings": settings.to_json(),
+            "hello": identity.hello(settings, rank, start, framework),
+            "folder": self._spool.name,
+            "process": os.getpid(),  # For the process list, where nothing else shows whose it is.
+        }
         try:
+            self._start(json.dumps(brief))
+        except (MemoryError, OSError) as error:
+            pass_on_if_the_jobs(error)
+            if remedy := host.limit_behind(error):
+                raise UsageError(f"the sidecar process cannot start: {remedy}") from None
+            raise
+
+    def _start(self, brief: str) -> None:
+        self.board = Board()
+        with contextlib.ExitStack() as handed, contextlib.ExitStack() as on_failure:
+            ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            on_failure.enter_context(ours)
+            handed.enter_context(theirs)
+            ours.settimeout(None)  # The job may have set a default, which would make sends wait.
+            handed.callback(os.close, memory := ring.new_memory())
+            handed.callback(os.close, job := JobProcess.describe())
             self.ring = ring.Writer(memory, ours)
-            brief = {
-                "settings": settings.to_json(),
-                "hello": identity.hello(settings, rank, start, framework),
-                "folder": self._spool.name,
-                "memory": memory,
-                "board": self.board.descriptor,
-                "channel": theirs.fileno(),
-                "job": os.getpid(),
-            }
             roots = [str(Path(file).parents[1]) for file in (__file__, probe_proto.__file__)]
-            self._sidecar = subprocess.Popen(
-                [sys.executable, "-c", _START, json.dumps(brief), *roots],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=(memory, theirs.fileno(), self.board.descriptor),
-                cwd="/",  # Or the job's own files could shadow the modules that it imports.
-                start_new_session=True,  # Ctrl-C is for the job; the sidecar then drains.
+            self.sidecar = Detached(
+                [sys.executable, "-c", _START, *roots, brief],
+                (memory, theirs.fileno(), self.board.descriptor, job),
             )
-        finally:
-            os.close(memory)
-            theirs.close()
+            on_failure.pop_all()
 
     def send(self, call: Call) -> int:
         """Return the record's size."""
@@ -122,20 +131,25 @@ class Outbox:
         if self.ring.gave_up:
             return
         if not self._killed:
-            fate = "has died" if ended else f"has not moved for {DRAIN_SECONDS:.0f} s"
+            fate = f"has not moved for {DRAIN_SECONDS:.0f} s"
+            if ended:
+                fate = f"has died{host.suspected_limits()}"
             notices.say(f"the last calls are lost: the sidecar process {fate}", self._rank)
             self.kill()
-        # Without what the sidecar held in memory, nothing can read what it had spooled.
-        spool.StreamFolder(self._spool).remove()
+        if os.path.exists(self._spool / spool.MANIFEST):
+            notices.say(
+                f"the calls that had reached the spool are kept in {self._spool.parent}, which "
+                "`probe-server --nfs-path` can check later",
+                self._rank,
+            )
 
     def _end_sidecar(self) -> None:
         if not self.ring.gave_up:  # Or it may be writing the spool.
-            self._sidecar.kill()
+            self.sidecar.kill()
 
     def _wait(self) -> bool:
         while time.monotonic() - self._beat_at < DRAIN_SECONDS:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._sidecar.wait(0.1)
+            if self.sidecar.wait(0.1):
                 return True
             if self._beat != (beat := self.ring.beat):
                 self._beat, self._beat_at = beat, time.monotonic()

@@ -12,11 +12,11 @@ import os
 import select
 import socket
 import struct
-import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from probe_agent.interruptions import pass_on_if_the_jobs
+from probe_proto import host
 from probe_proto.call import Buffer, Fate, Gauge
 
 CAPACITY = 64 << 20
@@ -49,18 +49,14 @@ class SidecarGone(Exception):
     pass
 
 
-def nameless_file() -> int:
-    """Return the descriptor of a file that has no name, and so cannot be left behind."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("probe")
-    with tempfile.TemporaryFile() as file:  # Some conda builds of Python lack the call.
-        return os.dup(file.fileno())
-
-
 def new_memory() -> int:
     """Return the descriptor of a ring's memory."""
-    descriptor = nameless_file()
-    os.ftruncate(descriptor, _HEADER + CAPACITY)
+    descriptor = host.nameless_file()
+    try:
+        os.ftruncate(descriptor, _HEADER + CAPACITY)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor
 
 
@@ -178,7 +174,7 @@ class Writer(_End):
             return False
         except OSError as error:
             pass_on_if_the_jobs(error)  # An alarm's TimeoutError is an OSError.
-            raise SidecarGone("the sidecar process has died") from None
+            raise SidecarGone(f"the sidecar process has died{host.suspected_limits()}") from None
         return True
 
     def _fits(self, size: int) -> bool:
@@ -192,7 +188,7 @@ class Writer(_End):
         while waited < STALL_SECONDS:
             began = time.monotonic()
             if self._poll.poll(1):
-                raise SidecarGone("the sidecar process has died")
+                raise SidecarGone(f"the sidecar process has died{host.suspected_limits()}")
             waited += min(time.monotonic() - began, 1.0)  # Longer, and the job was suspended too.
             yield
         raise SidecarGone(f"the sidecar process has not moved for {STALL_SECONDS:.0f} s")
@@ -205,13 +201,14 @@ class Reader(_End):
         super().__init__(memory, channel)
         self._poll.register(channel, select.POLLIN)
 
-    def pieces(self, job: int) -> Iterator[tuple[Flag, list[Buffer]]]:
-        """Yield pieces until process `job` lets go. Each is valid until the next is asked for."""
+    def pieces(self, job_runs: Callable[[], bool]) -> Iterator[tuple[Flag, list[Buffer]]]:
+        """Yield pieces until the job lets go. Each is valid until the next is asked for."""
         while True:
             if not self._poll.poll(0):
                 time.sleep(_NAP_SECONDS)
             if not self._poll.poll(500):
-                if os.getppid() != job:  # A child of the job may still hold the socket open.
+                # A child of the job may still hold the socket open.
+                if not job_runs() and not self._poll.poll(0):
                     return
                 continue
             if not (notice := self._channel.recv(1 << 16)):

@@ -175,8 +175,16 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
             f'{root.path} does not ask for the online check; set "task": "tensor", and '
             '"online_run_ut": true in the "tensor" section'
         )
-    if root.choice("level", ("L0", "L1", "L2", "mix", "debug"), "L1") in ("L2", "debug"):
+    level = root.choice("level", ("L0", "L1", "L2", "mix", "debug"), "L1")
+    if level in ("L2", "debug"):
         raise UsageError(f"{root.where('level')} has no online check; choose L0, L1 or mix")
+    for section, key, asks in (
+        (root, "level", level == "L0"),
+        (root, "risk_level", str(root.get("risk_level", "all")).lower() != "all"),
+        (online, "data_mode", str(online.get("data_mode") or ["all"]).lower() != "['all']"),
+    ):
+        if asks:
+            notices.say(f"{section.where(key)} is for dumps; choose calls with scope and list")
     values = {
         "ranks": root.indices("rank"),
         "steps": root.indices("step"),

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta, timezone
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 PEM = serialization.Encoding.PEM
 
@@ -16,17 +16,18 @@ def day(number):
 class Party:
     """A key and its certificate, which is self-signed if there is no `issuer`."""
 
-    def __init__(self, name, issuer=None, hosts=(), until=9):
-        self.key = ec.generate_private_key(ec.SECP256R1())
+    def __init__(self, name, issuer=None, hosts=(), until=9, key=None, authority=False):
+        self.key = key or ec.generate_private_key(ec.SECP256R1())
         self.name = x509.Name.from_rfc4514_string(f"CN={name}")
         signer, serial = issuer or self, x509.random_serial_number()
         builder = x509.CertificateBuilder(
             signer.name, self.name, self.key.public_key(), serial, day(-9), day(until)
-        ).add_extension(x509.BasicConstraints(issuer is None, None), critical=True)
+        ).add_extension(x509.BasicConstraints(authority or issuer is None, None), critical=True)
         if hosts:
             names = x509.SubjectAlternativeName(map(x509.DNSName, hosts))
             builder = builder.add_extension(names, critical=False)
-        self.certificate = builder.sign(signer.key, hashes.SHA256())
+        digest = None if isinstance(signer.key, ed25519.Ed25519PrivateKey) else hashes.SHA256()
+        self.certificate = builder.sign(signer.key, digest)
         self.pem = self.certificate.public_bytes(PEM)
 
     def key_pem(self, password=None, form=serialization.PrivateFormat.PKCS8):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from probe_server.commands import certs
 from tests.processes import BIN, ENVIRONMENT, Server, children, free_port, wait_for
+from tests.sidecars import sidecars
 
 
 class Job:
@@ -43,8 +44,8 @@ class Job:
 
     @property
     def sidecars(self):
-        own = children(self.process.pid)
-        return own if self.ranks == 1 else [pid for rank in own for pid in children(rank)]
+        ranks = [self.process.pid] if self.ranks == 1 else children(self.process.pid)
+        return [pid for rank in ranks for pid in sidecars(rank)]
 
     def allow(self, steps, last=False):
         (self.folder / "draft").write_text(f"{steps} {'last' * last}")

@@ -4,8 +4,7 @@ import contextlib
 import errno
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
-from itertools import count
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from probe_proto.spool import Manifest, StreamFolder
 
 # The job's checkpoints come first: this much of a disk stays free, or a tenth of a small one.
 DISK_RESERVE_BYTES = 4 << 30
+_SAVED_AT_ONCE = 16  # Blocks. The job's next call may be waiting meanwhile.
 
 
 def disk_room(path: Path) -> int:
@@ -31,9 +31,23 @@ class Overtaken(Exception):
 
 
 class Backlog:
-    """A window on the stream, kept as blocks of one chunk each. One thread writes, one reads."""
+    """A window on the stream, kept as blocks of one chunk each. One thread writes, one reads.
 
-    def __init__(self, folder: Path, memory: int, spool: int) -> None:
+    The oldest blocks go to the spool, and its manifest follows each change. So the spool can be
+    checked from its first record on, even if this process is killed.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        memory: int,
+        spool: int,
+        hello: Mapping[str, Any] | None = None,
+        tally: Callable[[], Mapping[str, int]] = dict,
+    ) -> None:
+        self._hello, self._tally = hello or {}, tally
+        self._described: Manifest | None = None
+        self._spooled = 0  # Where the blocks on the disk end.
         self.acknowledged = 0
         self.committed = 0  # The end of the last whole record.
         self.closed = False
@@ -83,13 +97,16 @@ class Backlog:
                 self._end += len(piece)
                 if self._end % CHUNK_BYTES == 0 and len(self._blocks) > self._memory_blocks:
                     with contextlib.suppress(OSError):  # It stays in memory, and `has_room` knows.
-                        self._spill(index)
+                        self._spill(min(self._blocks))
+                        self._describe()
 
     def commit(self, close: bool = False) -> None:
         """Make what was appended readable. `close` says that nothing will follow."""
         with self._changed:
             self.committed = self._end
             self.closed = close
+            if self._described and self._described.end != self._readable_end:
+                self._keep_described()
             self._changed.notify_all()
 
     def roll_back(self) -> None:
@@ -103,6 +120,8 @@ class Backlog:
                 self._drop(index)
             self._blocks[last] = kept
             self._end = self.committed
+            self._spooled = min(self._spooled, last * CHUNK_BYTES)
+            self._keep_described()
 
     def read(self, offset: int, timeout: float) -> tuple[int, bytes]:
         """Return up to a chunk, and where it begins: at `offset`, or past what is acknowledged.
@@ -138,33 +157,39 @@ class Backlog:
             if self._left:
                 return
             offset = max(self.acknowledged, min(offset, self.committed))
-            for index in range(self.acknowledged // CHUNK_BYTES, offset // CHUNK_BYTES):
-                self._drop(index)
+            spent = range(self.acknowledged // CHUNK_BYTES, offset // CHUNK_BYTES)
             self.acknowledged = offset
+            if spent:
+                self._keep_described()  # First, so that it never names what is gone.
+            for index in spent:
+                self._drop(index)
             self._changed.notify_all()
 
-    def leave(self, hello: Mapping[str, Any], tally: Mapping[str, int]) -> int:
+    def save(self) -> None:
+        """Move some whole blocks to the spool though memory has room, in case of a kill."""
+        with self._changed, contextlib.suppress(OSError):
+            if self._left:
+                return
+            for index in sorted(self._blocks)[:_SAVED_AT_ONCE]:
+                if (index + 1) * CHUNK_BYTES <= self.committed:
+                    self._spill(index)
+            self._describe()
+
+    def leave(self) -> int:
         """Put what is pending into the spool for good. Return how many bytes did not fit."""
         with self._changed:
             self._left = True
-            hello, end = {**hello, "offset": self.acknowledged}, self.committed
-            try:
-                self._make_folder()
-                self._folder.write_manifest(Manifest(hello, end, tally))
+            with contextlib.suppress(OSError):
+                self._describe()  # While the disk has room for it.
                 for index in sorted(self._blocks):
-                    if not self._spill_in_place_of_later_blocks(index):
-                        break
-                gap = next(
-                    i for i in count(self.acknowledged // CHUNK_BYTES) if i not in self._on_disk
-                )
-                end = min(end, gap * CHUNK_BYTES)
-                if self.acknowledged < end < self.committed:
-                    self._folder.write_manifest(Manifest(hello, end, tally))
-            except OSError:
-                end = self.acknowledged
-            if end <= self.acknowledged:
+                    if index * CHUNK_BYTES < self.committed:
+                        self._spill(index)
+            with contextlib.suppress(OSError):
+                self._describe(final=True)
+            end = max((self._described and self._described.end) or 0, self.acknowledged)
+            if end == self.acknowledged:
                 self.discard()
-            return self.committed - max(end, self.acknowledged)
+            return self.committed - end
 
     def discard(self) -> None:
         with self._changed:
@@ -174,18 +199,22 @@ class Backlog:
                 with contextlib.suppress(OSError):  # Other ranks may still use the outer one.
                     folder.rmdir()
 
-    def _spill_in_place_of_later_blocks(self, index: int) -> bool:
-        """A stream can be read only up to its first gap, so earlier blocks are worth more."""
-        later = None
-        while True:
-            try:
-                self._spill(index)
-                return True
-            except OSError:
-                later = later or sorted(known for known in self._on_disk if known > index)
-                if not later:
-                    return False
-                self._drop(later.pop())
+    @property
+    def _readable_end(self) -> int:
+        return max(min(self._spooled, self.committed), self.acknowledged)
+
+    def _describe(self, final: bool = False) -> None:
+        hello = {**self._hello, "offset": self.acknowledged}
+        manifest = Manifest(hello, self._readable_end, self._tally(), unfinished=not final)
+        if manifest != self._described:
+            self._make_folder()
+            self._folder.write_manifest(manifest)
+            self._described = manifest
+
+    def _keep_described(self) -> None:
+        if self._described and not self._left:
+            with contextlib.suppress(OSError):
+                self._describe()
 
     def _load(self, index: int) -> Buffer:
         if index in self._on_disk:
@@ -208,6 +237,7 @@ class Backlog:
         self._make_folder()
         self._folder.write_segment(index * CHUNK_BYTES, block)
         self._on_disk.add(index)
+        self._spooled = index * CHUNK_BYTES + len(block)
         del self._blocks[index]
 
     def _make_folder(self) -> None:

@@ -11,9 +11,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.x509.oid import NameOID
 
-from probe_agent.ring import nameless_file
 from probe_proto.address import Address
-from probe_proto.tls import Credentials
+from probe_proto.host import nameless_file
+from probe_proto.tls import Credentials, unusable_key
 
 TIMEOUT_SECONDS = 3.0
 
@@ -30,6 +30,8 @@ def connect(
     context.check_hostname = check_name
     context.set_alpn_protocols(["h2"])
     if credentials:
+        # As gRPC does, trust an issuing authority without its root.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         context.load_verify_locations(cadata=credentials.authorities.decode())
         _load_own(context, credentials)
     with (
@@ -53,6 +55,8 @@ def trusted_name(secure: ssl.SSLSocket, server: Address, credentials: Credential
                 f"the certificate of {server} was revoked on {when}, says crl.pem; give the server "
                 "a new one"
             )
+        if problem := unusable_key(certificate):
+            raise Distrusted(f"the certificate of {server} {problem}")
         if any(isinstance(e.value, x509.SubjectAlternativeName) for e in certificate.extensions):
             return None
         names = [

@@ -1,5 +1,6 @@
 """The gRPC transport: sends the backlog, releases what is acknowledged, and reconnects."""
 
+import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -88,8 +89,13 @@ class Link:
         options: list[tuple[str, int | str]] = list(_OPTIONS)
         # gRPC neither shows the server's certificate, nor reads revocation lists.
         if look_first or keys.revocations:
-            with handshake.connect(self._server, keys) as secure:
-                name = handshake.trusted_name(secure, self._server, keys)
+            try:
+                with handshake.connect(self._server, keys) as secure:
+                    name = handshake.trusted_name(secure, self._server, keys)
+            except ssl.SSLError:
+                if keys.revocations:
+                    raise
+                name = None  # Python's OpenSSL is stricter than gRPC's, which verifies for itself.
             if name:
                 options.append(("grpc.ssl_target_name_override", name))
         secrets = grpc.ssl_channel_credentials(keys.authorities, keys.key, keys.chain)

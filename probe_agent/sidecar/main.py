@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from probe_agent import adjustment, notices, ring
+from probe_agent import adjustment, detached, notices, ring
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.messenger import Messenger
 from probe_agent.sidecar.progress import Progress
 from probe_agent.sidecar.shared_folder import SharedFolder
-from probe_proto import heap, stream
+from probe_proto import heap, host, stream
 from probe_proto.call import Buffer, Fate
 from probe_proto.errors import UsageError
 
@@ -30,6 +30,8 @@ PATIENCE_SECONDS = 25.0
 _HURRIED_SECONDS = 5.0
 _LAST_SECONDS = 20.0
 _GRACE_SECONDS = 3.0
+# For so long after the job's process is gone, whoever reads its stderr is kept waiting.
+_LAST_WORD_SECONDS = 1.0
 # A server that was started together with the job needs this long to begin listening.
 _QUIET_SECONDS = 15.0
 _PROGRESS_SECONDS = 10.0
@@ -38,31 +40,38 @@ _FORGOTTEN_SECONDS = 60.0
 _HEAP_BYTES = 512 << 20  # An eighth of this is kept once freed.
 
 
-def main(brief: str) -> None:
+def main(brief: str, memory: int, channel: int, board: int, job: int, life: int) -> None:
+    detached.settle(keep=(memory, channel, board, job, life))
     os.environ["GRPC_VERBOSITY"] = "NONE"  # Its C core would write into the job's log.
     os.environ.pop("GRPC_TRACE", None)
+    # Its own resolver reads only /etc/hosts and DNS, and so misses LDAP, NIS, mDNS and the like.
+    os.environ["GRPC_DNS_RESOLVER"] = "native"
     heap.reuse_freed_memory(_HEAP_BYTES)
-    Sidecar(json.loads(brief)).run()
+    shared = ring.Reader(memory, socket.socket(fileno=channel))
+    Sidecar(json.loads(brief), shared, board, detached.JobProcess(job)).run()
 
 
 class Sidecar:
-    def __init__(self, brief: dict[str, Any]) -> None:
+    def __init__(
+        self, brief: dict[str, Any], shared: ring.Reader, board: int, job: detached.JobProcess
+    ) -> None:
         settings = self._settings = Settings.from_json(brief["settings"])
         self._hello = brief["hello"]
         self._rank: int = self._hello["rank"]
-        self._job: int = brief["job"]
+        self._job = job
         self._name: str = brief["folder"]
-        self._ring = ring.Reader(brief["memory"], socket.socket(fileno=brief["channel"]))
+        self._ring = shared
         memory = (settings.memory_mib << 20) - ring.CAPACITY
-        self._backlog = Backlog(Path(settings.spool, self._name), memory, settings.spool_mib << 20)
+        folder, room = Path(settings.spool, self._name), settings.spool_mib << 20
+        self._backlog = Backlog(folder, memory, room, self._hello, shared.tally)
         self._progress = Progress()
-        self._messenger = Messenger(brief["board"], self._rank)
+        self._messenger = Messenger(board, self._rank)
         self._transport_done = threading.Event()
         self._appending = threading.RLock()
         self._leaving = threading.RLock()
         self._keeping = True
         self._job_left = self._terminated = self._dropped = self._cut_short = False
-        self._hurried = math.inf  # Since when.
+        self._hurried = self._orphaned = math.inf  # Since when.
         self._told = -math.inf  # When.
         self._shown = self._beaten = self._ended = time.monotonic()
 
@@ -73,7 +82,7 @@ class Sidecar:
             self._deliver,
             partial(adjustment.serve, self._hello, self._ring),
         ):
-            threading.Thread(target=self._guard, args=(task,), daemon=True).start()
+            self._guard(threading.Thread(target=self._guard, args=(task,), daemon=True).start)
         while True:
             if self._transport_done.wait(0.1) or self._backlog.delivered:
                 self._guard(self._finish)
@@ -85,12 +94,13 @@ class Sidecar:
         except UsageError as error:
             self._give_up(str(error))
         except Exception as error:
-            self._give_up(f"the sidecar failed with {error!r}")
+            remedy = host.limit_behind(error)
+            self._give_up(remedy or f"the sidecar failed with {error!r}{host.suspected_limits()}")
 
     # From the ring into the backlog.
 
     def _receive(self) -> None:
-        for flags, parts in self._ring.pieces(self._job):
+        for flags, parts in self._ring.pieces(self._job.runs):
             with self._appending:
                 if ring.Flag.CONTROL in flags:
                     self._close(**json.loads(bytes(parts[0])))
@@ -160,12 +170,15 @@ class Sidecar:
         if self._terminated and not self._backlog.closed:
             self._close("its sidecar was told to stop", may_return=True)
             notices.say_once("gave-up", "checking is off: the sidecar was told to stop", self._rank)
-        if self._terminated or os.getppid() != self._job:
+        self._follow_job(now)
+        if self._terminated or self._orphaned <= now:
             self._hurried = min(self._hurried, now)
         trouble, quiet = progress.trouble, now - progress.advanced
         hopeless = trouble is not None and trouble.certain
         if trouble and (hopeless or quiet > _QUIET_SECONDS) and self._told < 0:
             self._tell("server", trouble.text)
+        if trouble and self._told > 0:  # The user has been told that they are in the spool.
+            self._backlog.save()
         if not (self._job_left or self._terminated):
             self._shown = self._ended = now
             return
@@ -178,6 +191,24 @@ class Sidecar:
             self._shown = now
             waiting = f"{self._backlog.pending / 1e6:,.1f} MB"
             notices.say(f"waiting to deliver the last {waiting}", self._rank)
+
+    def _follow_job(self, now: float) -> None:
+        """Hold the job's stderr hardly longer than the job does, since a pipe ends only then."""
+        if self._job.runs():
+            self._job.follow_stderr()
+            return
+        self._orphaned = min(self._orphaned, now)
+        if self._job.shares_stream and now - self._orphaned > _LAST_WORD_SECONDS:
+            if (trouble := self._progress.trouble) and self._told < 0:
+                self._tell("server", trouble.text)
+            elif self._backlog.pending:
+                notices.say(
+                    f"waiting to deliver the last {self._backlog.pending / 1e6:,.1f} MB in the "
+                    f"background. What cannot be delivered is kept in {self._settings.spool}, "
+                    "which `probe-server --nfs-path` can check later",
+                    self._rank,
+                )
+            self._job.release_stderr()
 
     def _tell(self, topic: str, cause: str) -> None:
         self._told = time.monotonic()
@@ -211,7 +242,7 @@ class Sidecar:
                 self._tell("server" if progress.trouble and not progress.counts else "left", cause)
             elif self._told < max(progress.advanced, time.monotonic() - _FORGOTTEN_SECONDS):
                 self._tell("left", cause)
-            if lost := self._backlog.leave(self._hello, self._ring.tally()):
+            if lost := self._backlog.leave():
                 notices.say(
                     f"{lost:,} bytes of calls are lost: the spool {self._settings.spool} is full "
                     "or cannot be written; give it more room with --spool or --spool-mib",

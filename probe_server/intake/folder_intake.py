@@ -6,7 +6,7 @@ import math
 import time
 from pathlib import Path
 
-from probe_proto.errors import WireError
+from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import message
 from probe_proto.spool import MANIFEST, PULSE_SECONDS, Manifest, StreamFolder
 from probe_server.intake.desk import Busy, Desk, Refusal
@@ -18,6 +18,10 @@ _POLL_SECONDS = 0.25
 _SCAN_SECONDS = 0.5
 # A stream that is this quiet is let go until it stirs, so it holds no memory.
 _QUIET_SECONDS = 5 * PULSE_SECONDS
+_NO_MANIFEST = (
+    f"{MANIFEST} is missing; copy the spool again. If the original has none either, its sidecar "
+    "was killed before writing one, and the job must be run again"
+)
 
 
 def find_streams(root: Path) -> list[Path]:
@@ -31,18 +35,25 @@ def _may_be_stream(folder: Path) -> bool:
     try:
         (folder / MANIFEST).lstat()
     except OSError as error:
-        return isinstance(error, PermissionError)  # Reading it will then say so.
+        if isinstance(error, PermissionError):  # Reading it will then say so.
+            return True
+        with contextlib.suppress(OSError):
+            return StreamFolder(folder).lacks_manifest()
+        return False
     return True
 
 
 class FolderIntake:
     """All reading is in threads, since a network file system can hang."""
 
-    def __init__(self, root: Path, desk: Desk, facilities: Facilities) -> None:
+    def __init__(self, root: Path, desk: Desk, facilities: Facilities, one_job: bool) -> None:
         self._root = root
+        self._one_job = one_job
         self._desk = desk
         self._facilities = facilities
         self._followers: dict[Path, asyncio.Task[None]] = {}
+        self._empty_since = time.monotonic()
+        self._hopeless: set[Path] = set()
 
     async def run(self) -> None:
         try:
@@ -55,16 +66,32 @@ class FolderIntake:
                         if task.done() and path not in paths:
                             del self._followers[path]
                     for path in sorted(paths - self._followers.keys()):
-                        follower = _Follower(path, self._desk, self._facilities)
+                        follower = _Follower(path, self._desk, self._facilities, self._hopeless)
                         self._followers[path] = asyncio.ensure_future(follower.run())
+                    self._mind_the_wait(paths)
                 await asyncio.sleep(_SCAN_SECONDS)
         finally:
             for task in self._followers.values():
                 task.cancel()
 
+    def _mind_the_wait(self, paths: set[Path]) -> None:
+        """Say so if nothing has come, and stop if nothing that is there can ever be checked."""
+        if paths:
+            self._empty_since = math.inf
+        elif time.monotonic() - self._empty_since > _QUIET_SECONDS:
+            self._empty_since = math.inf
+            self._facilities.screen.say(
+                printable(f"{self._root} holds no calls so far, and the server waits for some")
+            )
+        if self._one_job and paths and paths <= self._hopeless and self._desk.idle:
+            self._facilities.committer.fail(
+                UsageError(printable(f"nothing in {self._root} can be checked: {_NO_MANIFEST}"))
+            )
+
 
 class _Follower:
-    def __init__(self, path: Path, desk: Desk, facilities: Facilities) -> None:
+    def __init__(self, path: Path, desk: Desk, facilities: Facilities, hopeless: set[Path]) -> None:
+        self._hopeless = hopeless  # The spools that have long been without a manifest.
         self._folder = StreamFolder(path)
         self._desk = desk
         self._facilities = facilities
@@ -79,6 +106,8 @@ class _Follower:
         """Return when the stream is checked or refused. Until then, whatever is wrong may mend."""
         while True:
             try:
+                if await asyncio.to_thread(self._folder.lacks_manifest):
+                    await self._wait_for_manifest()
                 if await self._has_stirred() and await self._follow():
                     return
             except Busy as reason:
@@ -95,6 +124,16 @@ class _Follower:
                     self._signs = None  # NFS has passing errors, so try again unprompted.
                 self._say(f"cannot be read: {_describe(error)}")
             await asyncio.sleep(_QUIET_SECONDS if self._given_up else _SCAN_SECONDS)
+
+    async def _wait_for_manifest(self) -> None:
+        """A copy may be under way, and the manifest's name comes last."""
+        self._say(f"cannot be read: {_NO_MANIFEST}")
+        self._failed = True
+        while await asyncio.to_thread(self._folder.lacks_manifest):
+            await self._has_stirred()
+            (self._hopeless.add if self._given_up else self._hopeless.discard)(self._folder.path)
+            await asyncio.sleep(_SCAN_SECONDS)
+        self._hopeless.discard(self._folder.path)
 
     @property
     def _given_up(self) -> bool:
@@ -137,6 +176,8 @@ class _Follower:
         while feed.current and not inflow.account.ended:
             if manifest.end is not None and feed.offset >= manifest.end:
                 inflow.cause = "its spool had no room for the last calls"
+                if manifest.unfinished:
+                    inflow.cause = "its sidecar was killed before the last calls were in the spool"
                 return
             if data := await asyncio.to_thread(self._folder.read, offset := feed.offset):
                 await feed.take(offset, data[: manifest.end and manifest.end - offset])

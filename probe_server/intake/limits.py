@@ -1,24 +1,10 @@
 """What the server lets a sender ask for. docs/server.md states each limit."""
 
-import contextlib
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from probe_proto.host import usable_cores, usable_memory
 
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def usable_memory() -> int:
-    """Return the machine's memory, or the container's if that is less."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path(path).read_text()))
-    return min(sizes)
+__all__ = ["Limits", "usable_cores", "usable_memory"]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from probe_proto import host
 from probe_proto.call import Buffer
 from probe_server.intake.orders import Mark, Setup
 from probe_server.report.tables import printable
@@ -55,8 +56,8 @@ class Process:
         with theirs, contextlib.ExitStack() as stack:
             descriptors = [theirs.fileno()]
             with contextlib.suppress(OSError):  # Such as `ulimit -f`. The socket will do.
-                if tray and hasattr(os, "memfd_create"):  # Some conda builds of Python lack it.
-                    stack.callback(os.close, memory := os.memfd_create("probe-tray"))
+                if tray:
+                    stack.callback(os.close, memory := host.nameless_file())
                     os.ftruncate(memory, _TRAY_BYTES)
                     self.tray = mmap.mmap(memory, _TRAY_BYTES)
                     descriptors.append(memory)
@@ -90,12 +91,15 @@ class Process:
         try:
             process = cls(module, request, defaults, tray)
         except OSError as error:
-            raise Lost(str(error)) from None
+            raise Lost(host.limit_behind(error) or str(error)) from None
         deadline = process._loop.time() + _START_SECONDS
         try:
             while (ready := Mark.PROGRESS.line()) not in (lines := await process.read()):
                 if process._loop.time() > deadline:
                     raise Lost("timed out")
+        except Lost as cause:
+            process.close()
+            raise Lost(f"{cause}{host.suspected_limits()}") from None
         except BaseException:
             process.close()
             raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import resource
 import signal
 import sqlite3
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from probe_proto import heap
+from probe_proto import heap, host
 from probe_proto.address import Address
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
@@ -58,19 +59,27 @@ async def serve(settings: ServerSettings) -> Exit:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # Each rank takes one, and 1,024 is usual.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.environ["GRPC_DNS_RESOLVER"] = "native"  # Its own knows only /etc/hosts and DNS.
     heap.reuse_freed_memory(settings.limits.call_bytes)
     try:
         with contextlib.closing(Store(settings.output)) as store:
             return await _Server(settings, store).run()
-    except OSError as error:
-        raise UsageError(
-            f"cannot go on writing results in {settings.output}: {error.strerror}; make room and "
-            "start again on the same -o. The agents keep the calls that were not acknowledged"
-        ) from None
-    except sqlite3.Error as error:
-        raise UsageError(
-            f"{settings.output / STATE} is damaged ({error}); choose another -o"
-        ) from None
+    except Exception as error:
+        if explanation := _explain(error, settings.output):
+            raise UsageError(explanation) from None
+        raise
+
+
+def _explain(error: Exception, output: Path) -> str | None:
+    again = "start again on the same -o. The agents keep the calls that were not acknowledged"
+    if remedy := host.limit_behind(error):
+        return f"cannot go on: {remedy}, and {again}"
+    if isinstance(error, OSError):
+        cause = f"{error.strerror}{host.suspected_limits()}"
+        return f"cannot go on writing results in {output}: {cause}; make room and {again}"
+    if isinstance(error, sqlite3.Error):
+        return f"{output / STATE} is damaged ({error}); choose another -o"
+    return None
 
 
 def _pool(settings: ServerSettings, say: Callable[[str], None]) -> Pool:
@@ -155,7 +164,8 @@ class _Server:
             self._health.add_to(self._service.server)
             say(f"listening on {await self._service.listen(settings.address)}")
         if settings.nfs_path:
-            intake = FolderIntake(settings.nfs_path, self._desk, self._facilities)
+            one_job = bool(settings.rank_list.ranges)
+            intake = FolderIntake(settings.nfs_path, self._desk, self._facilities, one_job)
             self._following = self._keep(intake.run())
             say(f"listening on {settings.nfs_path}")
 

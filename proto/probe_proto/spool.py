@@ -38,6 +38,7 @@ class Manifest:
     hello: Mapping[str, Any]  # The fields of a Hello. Its offset is that of the first record.
     end: int | None = None  # Set in a spool. In a shared folder the stream may still grow.
     tally: Mapping[str, int] = field(default_factory=dict)  # For a spool that lost its End.
+    unfinished: bool = False  # A spool whose sidecar still runs, or was killed.
 
 
 class StreamFolder:
@@ -62,7 +63,7 @@ class StreamFolder:
                 end, tally = values["end"], dict(message("End")(tally=values["tally"]).tally)
                 first = message("Hello")(**hello).offset
                 if end is None or (type(end) is int and end >= first):
-                    return Manifest(hello, end, tally)
+                    return Manifest(hello, end, tally, values.get("unfinished") is True)
         except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
             version = FORMAT
         if version != FORMAT:
@@ -80,6 +81,11 @@ class StreamFolder:
         """Return the offsets at which the segments begin, in order."""
         matches = map(_SEGMENT.fullmatch, os.listdir(self.path))
         return sorted(int(match[1]) for match in matches if match)
+
+    def lacks_manifest(self) -> bool:
+        """Whether this is a spool's folder with segments, and nothing to say whose they are."""
+        described = any(os.path.lexists(self.path / name) for name in (MANIFEST, _PULSE))
+        return not described and bool(self.segments())
 
     def segment(self, offset: int) -> memoryview:
         name = segment_name(offset)

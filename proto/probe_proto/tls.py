@@ -13,6 +13,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from probe_proto.certificate_dates import date_of
@@ -23,6 +24,7 @@ from probe_proto.tls_folder import REMEDY, RENEW, Side, require_files
 
 PASSWORD_VARIABLE = "PROBE_KEY_PASSWORD"
 _PURPOSES = {"client": ExtendedKeyUsageOID.CLIENT_AUTH, "server": ExtendedKeyUsageOID.SERVER_AUTH}
+_CURVES = {f"secp{bits}r1": f"P-{bits}" for bits in (224, 256, 384, 521)}
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Credentials:
 
 
 def load(folder: Path, side: Side) -> Credentials:
-    """Read `side`'s files and check dates, chain, purpose and key. Errors name the file."""
+    """Read `side`'s files and check dates, chain, purpose and keys. Errors name the file."""
     require_files(folder, side)
     authority_path, chain_path = folder / "ca.crt", folder / f"{side}.crt"
     with warnings.catch_warnings():  # The library's remarks on old certificates are not the job's.
@@ -46,7 +48,11 @@ def load(folder: Path, side: Side) -> Credentials:
             _check_dates(certificate, chain_path)
         # msprobe's are self-signed, and then only the other side's ca.crt need hold them.
         if not _signed(chain[0], chain[0]):
-            _check_dates(_find_authority(chain, authorities, chain_path), authority_path)
+            authority = _find_authority(chain, authorities, chain_path)
+            _check_dates(authority, authority_path)
+            _check_key_type(authority, authority_path, authority=True)
+        for link in chain:
+            _check_key_type(link, chain_path, authority=link is not chain[0])
         _check_purpose(chain[0], side, chain_path)
         key = _private_key(folder / f"{side}.key", chain[0], chain_path)
         revocations = Revocations(folder / "crl.pem", [*authorities, *chain[1:]])
@@ -97,6 +103,35 @@ def _signed(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
     except (InvalidSignature, TypeError, UnsupportedAlgorithm, ValueError):
         return False
     return True
+
+
+def unusable_key(certificate: x509.Certificate, authority: bool = False) -> str | None:
+    """Return what is wrong with a key that gRPC would fail on without saying why.
+
+    It takes more kinds of key in an authority than in a handshake.
+    """
+    try:
+        key = certificate.public_key()
+    except (UnsupportedAlgorithm, ValueError):  # Such as SM2.
+        kind = "an unknown kind"
+    else:
+        if isinstance(key, rsa.RSAPublicKey):
+            return None
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            kind = _CURVES.get(key.curve.name, key.curve.name)
+        else:
+            kind = type(key).__name__.strip("_").removesuffix("PublicKey")
+        if kind in ("P-256", "P-384") or (authority and kind in ("P-224", "P-521", "Ed25519")):
+            return None
+    return (
+        f"has a key that gRPC cannot use ({kind}); ask its authority for one with an RSA, P-256 "
+        f"or P-384 key, or {REMEDY}"
+    )
+
+
+def _check_key_type(certificate: x509.Certificate, path: Path, authority: bool) -> None:
+    if problem := unusable_key(certificate, authority):
+        raise CertificateError(f"{path} {problem}")
 
 
 def _check_purpose(certificate: x509.Certificate, side: Side, path: Path) -> None:

@@ -25,7 +25,7 @@ def test_records_of_any_size_pass_whole_and_in_order(ends):
     received = []
 
     def receive():
-        for flags, parts in reader.pieces(os.getppid()):
+        for flags, parts in reader.pieces(lambda: True):
             if ring.Flag.FIRST in flags:
                 received.append(bytearray())
             received[-1] += b"".join(parts)

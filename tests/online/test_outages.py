@@ -13,7 +13,6 @@ from probe_server.commands import certs
 from tests.processes import (
     BIN,
     ENVIRONMENT,
-    children,
     free_port,
     is_running,
     notices,
@@ -21,6 +20,7 @@ from tests.processes import (
     wait_for,
 )
 from tests.relay import Relay
+from tests.sidecars import sidecars
 
 
 def test_with_no_server_the_spool_is_checked_later(serve, job, tls, tmp_path):
@@ -104,7 +104,7 @@ def test_a_server_that_starts_late_gets_everything(serve, job, tls):
 
 def test_a_killed_sidecar(shared_server, job):
     process = start(job, shared_server.agent_flags())
-    (sidecar,) = children(process.pid)
+    (sidecar,) = sidecars(process.pid)
     os.kill(sidecar, signal.SIGKILL)
     output, errors = process.communicate("\n", timeout=120)
     assert (process.returncode, output) == (0, run("python", job()).stdout)
@@ -141,7 +141,7 @@ def test_a_cut_link_and_a_killed_server_lose_and_repeat_nothing(serve, job, tls)
 def test_a_killed_job_leaves_a_spool_and_no_process(job, tls, tmp_path):
     flags = ["--server", f"127.0.0.1:{free_port()}", "--tls-path", tls, "--spool", tmp_path / "s"]
     process = start(job, flags)
-    (sidecar,) = children(process.pid)
+    (sidecar,) = sidecars(process.pid)
     process.kill()
     assert str(tmp_path / "s") in process.communicate(timeout=120)[1]
     wait_for(lambda: not is_running(sidecar))

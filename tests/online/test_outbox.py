@@ -9,7 +9,7 @@ from probe_agent import outbox as outbox_module
 from probe_agent import settings
 from probe_agent.outbox import Outbox
 from probe_proto.call import Call
-from tests.processes import children, is_running, wait_for
+from tests.processes import is_running, wait_for
 
 
 @pytest.fixture
@@ -17,10 +17,8 @@ def opened(shared_server, tmp_path):
     """Return an outbox, its sidecar's id, and the name of its job."""
     options = {"server": shared_server.address, "tls_path": shared_server.tls}
     chosen = settings.resolve({**options, "job_id": tmp_path.name, "spool": tmp_path / "spool"})
-    before = set(children(os.getpid()))
     outbox = Outbox(chosen, 0, "none")
-    (sidecar,) = set(children(os.getpid())) - before
-    return outbox, sidecar, tmp_path.name
+    return outbox, outbox.sidecar.pid, tmp_path.name
 
 
 def test_a_call_made_in_the_middle_of_sending_another_follows_it(opened, shared_server):

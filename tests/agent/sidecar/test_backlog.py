@@ -28,6 +28,11 @@ def test_what_is_pending_reads_back_from_memory_and_from_disk(actions):
                 model += DATA[:amount]
             else:
                 backlog.roll_back()
+            if list(Path(root).glob("spool/rank0/*.bytes")):  # As a kill would leave it.
+                manifest = StreamFolder(path := Path(root, "spool", "rank0")).manifest()
+                first, end = manifest.hello["offset"], manifest.end
+                assert manifest.unfinished and first <= backlog.acknowledged
+                assert spooled(path)[: end - first] == model[first:end] and end <= len(model)
         read = b""
         while chunk := backlog.read(backlog.acknowledged + len(read), timeout=0)[1]:
             assert len(chunk) <= CHUNK_BYTES
@@ -37,8 +42,8 @@ def test_what_is_pending_reads_back_from_memory_and_from_disk(actions):
         assert not list(Path(root).iterdir())
 
 
-def filled(folder, data, memory=8, spool=8):
-    backlog = Backlog(folder, memory * CHUNK_BYTES, spool * CHUNK_BYTES)
+def filled(folder, data, memory=8, spool=8, **about):
+    backlog = Backlog(folder, memory * CHUNK_BYTES, spool * CHUNK_BYTES, **about)
     backlog.append(data)
     backlog.commit()
     return backlog
@@ -69,15 +74,15 @@ def test_the_spool_has_a_cap(tmp_path):
 def test_nothing_goes_into_the_disks_reserve(tmp_path, monkeypatch):
     monkeypatch.setattr(backlog_module, "disk_room", lambda path: -1)
     assert not filled(tmp_path / "empty", b"", memory=1).has_room(2 * CHUNK_BYTES)
-    assert filled(tmp_path / "rank0", DATA).leave({}, {}) == len(DATA)
+    assert filled(tmp_path / "rank0", DATA).leave() == len(DATA)
     assert not list(tmp_path.iterdir())
 
 
 def test_a_spool_that_is_left_is_whole_and_private(tmp_path):
     path = tmp_path / "spool" / "rank0"
-    backlog = filled(path, DATA[:-5])
+    backlog = filled(path, DATA[:-5], hello={"rank": 0}, tally=lambda: {"taken": 3})
     backlog.release(CHUNK_BYTES + 7)
-    assert backlog.leave({"rank": 0}, {"taken": 3}) == 0
+    assert backlog.leave() == 0
     backlog.release(len(DATA))  # An answer that comes too late takes nothing away.
     hello = {"rank": 0, "offset": CHUNK_BYTES + 7}
     assert StreamFolder(path).manifest() == Manifest(hello, len(DATA) - 5, {"taken": 3})
@@ -87,6 +92,6 @@ def test_a_spool_that_is_left_is_whole_and_private(tmp_path):
 
 def test_a_spool_that_is_too_small_keeps_the_beginning(tmp_path):
     backlog = filled(tmp_path / "rank0", DATA, memory=1, spool=2)
-    assert backlog.leave({}, {}) == CHUNK_BYTES
+    assert backlog.leave() == CHUNK_BYTES
     assert StreamFolder(tmp_path / "rank0").manifest().end == 2 * CHUNK_BYTES
     assert spooled(tmp_path / "rank0") == DATA[: 2 * CHUNK_BYTES]
