@@ -66,19 +66,21 @@ bool is_truncated(const char* path, uint64_t size) {
   return false;
 }
 
+bool ends_in_so(const std::string& name) {
+  return name.size() >= 3 && !name.compare(name.size() - 3, 3, ".so");
+}
+
 // The result is absolute, since dlopen would search the system's folders for a bare name.
 std::string vetted(const std::string& path) {
   struct stat status;
-  if (lstat(path.c_str(), &status)) {
+  if (stat(path.c_str(), &status)) {
     throw Refusal(errno == ENOENT ? "the file does not exist" : last_error());
   }
-  if (S_ISLNK(status.st_mode)) throw Refusal("it is a symbolic link; name the library itself");
   if (!S_ISREG(status.st_mode)) throw Refusal("it is not a regular file");
-  if (path.size() < 3 || path.compare(path.size() - 3, 3, ".so")) {
-    throw Refusal("its name does not end in .so");
-  }
   char absolute[PATH_MAX];
   if (!realpath(path.c_str(), absolute)) throw Refusal(last_error());
+  // Either will do: an install often links tool.so to tool.so.1.
+  if (!ends_in_so(path) && !ends_in_so(absolute)) throw Refusal("its name does not end in .so");
   if (is_truncated(absolute, status.st_size)) throw Refusal("it is truncated; copy it again");
   return absolute;
 }

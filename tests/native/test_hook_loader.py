@@ -11,8 +11,7 @@ from probe_agent.mindspore.hook_loader import HookError, HookLoader
 HERE = Path(__file__).parent
 REFUSALS = {
     "absent.so": "the file does not exist",
-    "link.so": "symbolic link",
-    "dangling.so": "symbolic link",
+    "dangling.so": "the file does not exist",
     "tool": "does not end in .so",
     "tool.so.1": "does not end in .so",
     "folder.so": "not a regular file",
@@ -34,6 +33,8 @@ def tools(tmp_path_factory):
     for name in "tool", "tool.so.1":
         shutil.copy(tool, folder / name)
     (folder / "link.so").symlink_to(tool)
+    (folder / "link").symlink_to(tool)
+    (folder / "versioned.so").symlink_to("tool.so.1")
     (folder / "dangling.so").symlink_to(folder / "absent.so")
     (folder / "folder.so").mkdir()
     os.mkfifo(folder / "pipe.so")
@@ -81,6 +82,12 @@ def test_a_refusal_has_its_reason_and_leaves_nothing_loaded(loader, tools, name)
     assert loader.find("MS_DbgOnStepBegin") is None
     assert f"{tools / name}\n".encode() not in Path("/proc/self/maps").read_bytes()
     loader.load(tools / "tool.so")
+
+
+@pytest.mark.parametrize("name", ["link.so", "link", "versioned.so"])
+def test_a_symbolic_link_is_followed(loader, tools, name):
+    loader.load(tools / name)
+    assert loader.find("MS_DbgOnStepBegin")
 
 
 def test_one_library_is_loaded_at_a_time(loader, tools):
