@@ -8,6 +8,7 @@ from typing import Any
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
+from probe_proto.paths import as_path
 from probe_server.compare import cells, sheets
 from probe_server.compare.crossing import Crossing
 from probe_server.compare.data_mapping import read_mapping, write_mapping
@@ -21,6 +22,7 @@ from probe_server.compare.walk import Walk, mode_of
 from probe_server.dumps.dump import read_dump
 from probe_server.dumps.places import STACK_FILE
 from probe_server.report.tables import printable
+from probe_server.report.terminal import Terminal
 
 PathName = str | os.PathLike[str]
 _KEYS = ("npu_path", "bench_path", "stack_path", "is_print_compare_log")
@@ -51,9 +53,13 @@ def compare(
     found. `layer_mapping`, `cell_mapping` and `api_mapping` are each a file, or True for the
     built-in rules alone. Input that cannot be used raises UsageError, which is a ValueError.
     """
-    settings, base = _settings(input_param)
+    file = None
+    if isinstance(input_param, str | os.PathLike):
+        file = config.load(Path(input_param).expanduser())
+    settings = _settings(dict(file.items()) if file else input_param)
+    base = file.path if file else None
     target, bench = (_path(settings, key, base) for key in _KEYS[:2])
-    found = Comparison(notes=list(_remarks(settings)))
+    found = Comparison(notes=[*_remarks(settings), *(file.guesses() if file else ())])
     mapping = {} if data_mapping is None else read_mapping(Path(data_mapping).expanduser())
     names = NameMappings.read(layer_mapping, cell_mapping, api_mapping)
     chosen = Indices.parse(ranks, "--rank"), Indices.parse(steps, "--step")
@@ -94,7 +100,7 @@ def compare(
     lines = list(found.lines())
     if str(settings.get("is_print_compare_log")).lower() == "false":
         lines = [line for line in lines if not line.startswith(" ")]
-    print("\n".join(map(printable, lines)))
+    Terminal().say("\n".join(map(printable, lines)))
     return found
 
 
@@ -125,21 +131,15 @@ def _prepare(
     return walk, Table(Path(), pair.label, mode)
 
 
-def _settings(input_param: object) -> tuple[dict[str, Any], Path | None]:
-    """Return the settings, and the file that held them. Before 1.1, a key had `_json` in it."""
-    source = None
-    if isinstance(input_param, str | os.PathLike):
-        source = Path(input_param).expanduser()
-        file = config.load(source)
-        keys = [*_KEYS, *(key.replace("_path", "_json_path") for key in _KEYS)]
-        input_param = {key: file.get(key) for key in keys if file.get(key) is not None}
+def _settings(input_param: object) -> dict[str, Any]:
+    """Before 1.1, a key had `_json` in it."""
     if not isinstance(input_param, Mapping):
         raise UsageError('input_param must be like {"npu_path": ..., "bench_path": ...}')
-    return {str(key).replace("_json_", "_"): value for key, value in input_param.items()}, source
+    return {str(key).replace("_json_", "_"): value for key, value in input_param.items()}
 
 
 def _remarks(settings: Mapping[str, Any]) -> Iterable[str]:
-    for key in settings.keys() - set(_KEYS):
+    for key in sorted(settings.keys() - set(_KEYS)):
         yield f"{key} is not a setting and is ignored{config.suggestion(key, _KEYS)}"
 
 
@@ -152,7 +152,7 @@ def _path(settings: Mapping[str, Any], key: str, source: Path | None) -> Path:
         raise UsageError(f"{where}{key} is {state}; give the path of a dump.json or a step folder")
     if "\0" in os.fspath(value):
         raise UsageError(f"{key} holds a null character; correct the path")
-    path = Path(os.path.expanduser(os.fspath(value).strip()))
+    path = Path(os.path.expanduser(as_path(os.fspath(value).strip())))
     if source and not os.path.exists(path) and os.path.exists(source.parent / path):
         return source.parent / path
     return path

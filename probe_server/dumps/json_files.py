@@ -1,16 +1,19 @@
 """The JSON files of a dump, which can be far larger than any file that a person edits."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from probe_proto import text_files
 from probe_proto.errors import UsageError
 
+_OPENING = re.compile(rb"[^!-~]*\{")  # After any byte-order mark and white space.
+
 
 def read_object(path: Path) -> dict[str, Any]:
     """Return the object that `path` holds. `NaN` and `Infinity` are numbers here."""
-    text = read_large_text(path, starts="{")
+    text = _read(path)
     try:
         content = json.loads(text)
     except RecursionError:
@@ -28,22 +31,16 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_large_text(path: Path, starts: str = "") -> str:
-    """A large file that does not begin with `starts` is refused before it is read."""
+def _read(path: Path) -> str:
+    """A large file that does not begin as an object is refused before it is read."""
     try:
-        if not path.is_file() or path.stat().st_size <= text_files.MAX_BYTES:
-            return text_files.read_text(path)
-        with path.open("rb") as file:
-            start = file.read(4096)
-        encoding = json.detect_encoding(start)
-        if not start.decode(encoding, "ignore").lstrip().startswith(starts):
-            raise UsageError(f"{path} is not JSON; check that it is the right file")
-        try:
-            return path.read_text(encoding)
-        except UnicodeDecodeError:
-            return path.read_text("gb18030", errors="replace")
+        if large := path.is_file() and path.stat().st_size > text_files.MAX_BYTES:
+            with path.open("rb") as file:
+                if not _OPENING.match(file.read(4096)):
+                    raise UsageError(f"{path} is not JSON; check that it is the right file")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
+    return text_files.read(path, any_size=large).text
 
 
 def _why_not_json(path: Path, text: str, error: json.JSONDecodeError) -> str:

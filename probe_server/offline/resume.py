@@ -3,8 +3,8 @@
 Both are written again in their first form, since new rows cannot be added to any other.
 """
 
+import contextlib
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -13,15 +13,14 @@ from pathlib import Path
 
 from probe_proto.call import Site
 from probe_proto.errors import UsageError
-from probe_server.dumps.json_files import read_large_text
 from probe_server.dumps.names import operator_of
-from probe_server.report import tables
+from probe_server.report import table_reader, tables
+from probe_server.report.table_reader import FIGURES, STATUSES, TableReader
 from probe_server.verdict.outcome import Row, Status
 
 _NAME = re.compile(r"accuracy_checking_result_(\d{14})\.csv")
-_STATUSES = {status.value.lower(): status for status in Status}
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+([eE][-+]?\d+)?")
-_HEADER_WITHIN = 50  # Lines: people put titles above it.
+_NUMBERS = (*FIGURES, "Error/Allowed")
+_VERDICTS = ("Forward Test Success", "Backward Test Success", "Status")
 
 
 @dataclass(frozen=True)
@@ -64,71 +63,47 @@ def read(path: Path) -> Earlier:
             "run's result file, under its own name"
         )
     results: dict[str, list[str]] = {}
-    for line, row in _table(path, tables.RESULT, required=3):
-        for at in (1, 2):
-            if row[at] and row[at].lower() not in _STATUSES:
-                raise UsageError(
-                    f"{path}, line {line}: {row[at]!r} is no verdict; write pass, warning, error "
-                    "or SKIP, or delete the row to check that call again"
-                )
-            row[at] = row[at] and _STATUSES[row[at].lower()].value
+    for row in _table(path, tables.RESULT, required=3):
         if row[1] or row[2]:
             results[row[0]] = row
     other = path.with_name(path.name.replace("result", "details"))
     details = [
         row
-        for _, row in _table(other, tables.DETAILS, required=23)
+        for row in _table(other, tables.DETAILS, required=23)
         if re.sub(r"\.(forward|backward)(\.output\.\d+)?$", "", row[0]) in results
     ]
     return Earlier(path.parent, match[1], list(results.values()), details)
 
 
-def _table(path: Path, columns: Sequence[str], required: int) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row's line number and its cells for `columns`, found by their headers."""
-    text = read_large_text(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text.replace("\0", ""), newline=None), delimiter=delimiter)
-        try:
-            rows = (
-                [_key(cell) for cell in row] for row in itertools.islice(reader, _HEADER_WITHIN)
-            )
-            header = next(
-                (row for row in rows if {_key(columns[0]), _key(columns[1])} <= set(row)), []
-            )
-        except csv.Error:
+def _table(path: Path, columns: Sequence[str], required: int) -> list[list[str]]:
+    """Return the rows as they were first written. One that is cut short is checked again."""
+    reader = TableReader(columns, columns[:required])
+    rows = []
+    for cells in reader.read(path):
+        if not cells[0].strip():
             continue
-        if header:
-            break
-    keys = [_key(column) for column in columns]
-    if missing := [
-        c for c, key in zip(columns[:required], keys, strict=False) if key not in header
-    ]:
+        row = list(map(_restored, columns, map(str.strip, cells)))
+        for column, word in zip(columns, row, strict=True):
+            if column in _VERDICTS[:2] and word and word.lower() not in STATUSES:
+                raise UsageError(
+                    f"{path}, line {reader.line}: {word!r} is no verdict; write pass, warning, "
+                    "error or SKIP, or delete the row to check that call again"
+                )
+        rows.append(row)
+    if added := [name for name in reader.header if name and name not in columns]:
         raise UsageError(
-            f"{path} has no column {missing[0]!r}; give the file that run-ut wrote, and if you "
-            "save it again keep its headers and choose CSV UTF-8"
+            f"{path} has the added column {added[0]!r}, which resuming would lose; remove it"
         )
-    if foreign := [key for key in header if key and key not in keys]:
-        raise UsageError(
-            f"{path} has the added column {foreign[0]!r}, which resuming would lose; remove it"
-        )
-    places = [header.index(key) if key in header else None for key in keys]
-    try:
-        numbered = [(reader.line_num, row) for row in reader]
-    except csv.Error as error:
-        raise UsageError(f"{path}, line {reader.line_num}: {error}; delete that row") from None
-    # A run that was killed in the middle of its last row has that call checked again. msprobe's
-    # result rows lack their last cell anyway.
-    whole = len(header) - (len(header) == len(tables.RESULT) - 3)
-    if numbered and not text.endswith(("\n", "\r")) and len(numbered[-1][1]) < whole:
-        numbered.pop()
-    for line, row in numbered:
-        cells = [row[at].strip() if at is not None and at < len(row) else "" for at in places]
-        if cells[0] and _key(cells[0]) != keys[0]:
-            yield line, [c.replace(",", ".") if _DECIMAL_COMMA.fullmatch(c) else c for c in cells]
+    return rows
 
 
-def _key(header: str) -> str:
-    return re.sub(r"[\s_]+", " ", header.strip().lower())
+def _restored(column: str, text: str) -> str:
+    if column in _VERDICTS and text.lower() in STATUSES:
+        return STATUSES[text.lower()].value
+    if column in _NUMBERS and ("," in text or "%" in text):
+        with contextlib.suppress(ValueError):
+            return tables.cell(table_reader.number(text))
+    return table_reader.plain_step(text) if column == "Step" else text
 
 
 def _cell(text: str) -> str:

@@ -6,13 +6,15 @@ import difflib
 import json
 import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from probe_proto import text_files
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
-from probe_proto.text_files import read_text
+from probe_proto.paths import as_path
 
 TASKS = (
     "statistics", "tensor", "overflow_check", "free_benchmark", "run_ut", "acc_check",
@@ -41,15 +43,32 @@ _KNOWN_KEYS = {
     "run_ut": _CHECKER,
     "acc_check": _CHECKER,
 }  # fmt: skip
+# Keys that act in msprobe and not here: the value that asks for nothing, and what to do instead.
+_WITHOUT_EFFECT = {
+    "seed": (None, "call seed_all(seed) in the script"),
+    "is_deterministic": (False, "call seed_all(seed, mode=True) in the script"),
+    "async_dump": (False, "remove it"),
+    "precision": ("low", "remove it"),
+    "acl_config": ("", "remove it"),
+    "backward_input": ([], "remove it"),
+    "tensor_list": ([], 'dump those calls with the task "tensor" and its list'),
+    "check_mode": ("all", "remove it"),
+    "if_preheat": (False, "remove it"),
+}
 
 
 class Section:
     """One JSON object of the file. Each getter checks its value, and takes null as absent."""
 
-    def __init__(self, path: Path, name: str, values: dict[str, Any]) -> None:
+    def __init__(self, path: Path, name: str, values: dict[str, Any], guess: str = "") -> None:
+        """`guess` is the file's encoding, if that is not certain."""
         self.path = path
         self._name = name
         self._values = values
+        self._guess = guess
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return ((key, value) for key, value in self._values.items() if value is not None)
 
     def where(self, key: str) -> str:
         return f"{self.path}: {self._name}.{key}" if self._name else f"{self.path}: {key}"
@@ -60,14 +79,15 @@ class Section:
 
     def overridden(self, **values: Any) -> Section:
         given = {key: value for key, value in values.items() if value is not None}
-        return Section(self.path, self._name, {**self._values, **given})
+        return Section(self.path, self._name, {**self._values, **given}, self._guess)
 
     def section(self, key: str) -> Section:
-        return Section(self.path, key, self._typed(key, {}, dict, "an object, { ... }"))
+        values = self._typed(key, {}, dict, "an object, { ... }")
+        return Section(self.path, key, values, self._guess)
 
     def text(self, key: str, default: str = "") -> str:
         value: str = self._typed(key, default, str, "text in double quotes")
-        return value
+        return as_path(value) if key.endswith("_path") else value
 
     def flag(self, key: str) -> bool:
         return self.choice(key, ("true", "false"), "false") == "true"
@@ -85,11 +105,25 @@ class Section:
         return tuple(name.strip() for name in value)
 
     def remarks(self) -> Iterator[str]:
-        """Yield a line for each key that nothing reads, since it is probably misspelt."""
+        """Yield a line for each key that is unknown, has no effect, or may have been misread."""
         known = _KNOWN_KEYS[self._name]
-        for key in self._values:
+        for key, value in self._values.items():
             if key not in known:
                 yield f"{self.where(key)} is not a setting and is ignored{suggestion(key, known)}"
+            elif key in _WITHOUT_EFFECT and value is not None:
+                idle, remedy = _WITHOUT_EFFECT[key]
+                if str(value).strip().lower() != str(idle).lower():
+                    yield f"{self.where(key)} has no effect in npu-probe; {remedy}"
+        yield from self.guesses()
+
+    def guesses(self) -> Iterator[str]:
+        """Yield a line for each value whose spelling depends on the encoding that was guessed."""
+        for key, value in self.items() if self._guess else ():
+            if not isinstance(value, dict) and not str(value).isascii():
+                yield (
+                    f"{self.where(key)} was read as {value!r}, in {self._guess}; if that is "
+                    "wrong, save the file as UTF-8"
+                )
 
     def _typed(self, key: str, default: Any, kind: type, wanted: str) -> Any:
         value = self.get(key, default)
@@ -109,20 +143,25 @@ def load(path: str | os.PathLike[str]) -> Section:
                 raise UsageError(f"{path}: {key} is set twice, to different values; remove one")
         return values
 
+    file = text_files.read(path)
     try:
-        values = json.loads(read_text(path), object_pairs_hook=build)
+        values = json.loads(file.text, object_pairs_hook=build)
     except UsageError:
         raise
     except json.JSONDecodeError as error:
+        where = f"{path}, line {error.lineno}, column {error.colno}"
+        if not (sign := file.text[error.pos : error.pos + 1]).isascii():
+            name = unicodedata.name(sign, "unknown character").lower()
+            raise UsageError(f"{where}: JSON has no {name}; type its signs in ASCII") from None
         raise UsageError(
-            f"{path}, line {error.lineno}, column {error.colno}: {error.msg}; correct the JSON "
-            "(it has no comments, single quotes or trailing commas)"
+            f"{where}: {error.msg}; correct the JSON (it has no comments, single quotes or "
+            "trailing commas)"
         ) from None
     except (RecursionError, ValueError):
         raise UsageError(f"{path} is nested too deeply or has a huge number; check it") from None
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold one JSON object, {{ ... }}")
-    return Section(path, "", values)
+    return Section(path, "", values, "" if file.encoding in text_files.CERTAIN else file.encoding)
 
 
 def parse_choice(value: object, choices: Collection[str], name: str) -> str:

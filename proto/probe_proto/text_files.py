@@ -1,29 +1,50 @@
-"""Small text files, in whichever encoding an editor saved them."""
+"""Text files, in whichever encoding an editor saved them."""
 
-import codecs
-import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from probe_proto.errors import UsageError
 
 MAX_BYTES = 16 << 20
+# These prove themselves, by their form or by a byte-order mark. The others are a guess.
+CERTAIN = ("utf_8", "utf_16", "utf_32")
+ENCODINGS = (*CERTAIN, "utf_16_le", "utf_16_be", "gb18030", "cp1252")
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, or else GBK."""
+class Decoded(NamedTuple):
+    text: str
+    encoding: str
+
+
+def decode(data: bytes, encodings: Sequence[str] = ENCODINGS) -> Decoded | None:
+    """Return `data` in the likeliest of `encodings`, or None if it is text in none of them."""
+    from charset_normalizer import from_bytes  # A job that reads no file does without it.
+
+    # These files are not prose, so neither punctuation nor letter frequencies count against one.
+    match = from_bytes(
+        data, cp_isolation=list(encodings), threshold=math.inf, language_threshold=math.inf
+    ).best()
+    return None if match is None else Decoded(str(match).lstrip("\ufeff"), match.encoding)
+
+
+def read(path: Path, encodings: Sequence[str] = ENCODINGS, any_size: bool = False) -> Decoded:
+    """Raises UsageError."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(-1 if any_size else MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
-    if len(data) > MAX_BYTES:
+    if len(data) > MAX_BYTES and not any_size:
         raise UsageError(f"{path} is over {MAX_BYTES >> 20} MiB; check that it is the right file")
-    for encoding in (json.detect_encoding(data), "gb18030", "cp1252"):
-        try:
-            return codecs.decode(data, encoding).lstrip("\ufeff")
-        except UnicodeDecodeError:
-            continue
-    raise UsageError(f"{path} is not text; save it as UTF-8")
+    if (decoded := decode(data, encodings)) is None:
+        raise UsageError(f"{path} is not text; save it as UTF-8")
+    return decoded
+
+
+def read_text(path: Path, encodings: Sequence[str] = ENCODINGS) -> str:
+    return read(path, encodings).text
 
 
 def read_pem(path: Path) -> bytes:

@@ -8,6 +8,7 @@ from probe_proto import command_line
 from probe_server.commands import report as command
 from probe_server.report.page import Page
 from probe_server.report.page import details as reader
+from probe_server.report.tables import DETAILS
 from tests.server.page.results import (
     HEADER,
     STAMP,
@@ -36,7 +37,8 @@ def test_a_file_that_grows_by_odd_pieces_counts_each_row_once(tmp_path):
     for end in [*range(0, len(HEADER), 41), *range(len(HEADER), len(whole), 7), len(whole)]:
         path.write_bytes(whole[:end])
         report = written(tmp_path, page=page)
-        assert report.outputs == max(whole[:end].count(b"\r") - 1, 0)
+        lines = whole[:end].decode(errors="ignore").splitlines()[1:]
+        assert report.outputs == sum(len(cells) == len(DETAILS) for cells in csv.reader(lines))
     assert report.rows == written(tmp_path).rows
     assert sorted(file.name for file in tmp_path.iterdir()) == [path.name, "report.html"]
 
@@ -85,7 +87,7 @@ def test_a_foreign_file_does_not_stop_a_servers_page(tmp_path):
     details(tmp_path, rank=1).write_text("a,b\n")
     report = written(tmp_path)
     assert report.outputs == 1
-    assert "_rank1.csv is not a details file" in report.text
+    assert "_rank1.csv has no header" in report.text
 
 
 @pytest.mark.parametrize(
