@@ -79,7 +79,9 @@ class Checker:
         """Note that the process computes, which makes it a rank."""
         if self._finished:
             return
-        before, self._rank = self._rank, self._find_rank()
+        before, rank = self._rank, self._find_rank()
+        if not before.in_group or rank.in_group:  # A rank outlasts its process group.
+            self._rank = rank
         if self._rank.number != before.number:
             coverage = self._selection.coverage
             self._close(withdrawn=True)
@@ -88,7 +90,8 @@ class Checker:
             self._foreseen = (-1, False)
             self._look_in()
         if self._outbox is None and self._chosen:
-            self._outbox = Outbox(self._settings, self._rank.number, self._framework)
+            number, size = self._rank.number, self._rank.world_size
+            self._outbox = Outbox(self._settings, number, self._framework, size)
             self._outbox.ring.order = self._selection.coverage.packed()
             self.board = self._outbox.board
             for _ in range(self._not_computing_before_joining):
@@ -96,6 +99,8 @@ class Checker:
             self._not_computing_before_joining = 0
             for reason in self._gaps:
                 self._outbox.note_gap(reason)
+        if self._outbox is not None:
+            self._outbox.ring.measure(Gauge.WORLD_SIZE, self._rank.world_size)
         if not self._joined:
             self._joined = True
             notices.mark(notices.JOINED)
@@ -167,8 +172,10 @@ class Checker:
         self._take_orders(within_step=True)
         if self.wanted and self._selection.overrun:
             self._look_away(whole_step=self.step > 0)
+            self._note_partial_step()
         elif self.resting and self._selection.allows_part(self._in_flight, self._lag):
             self._begin_visit(whole_step=False)
+            self._note_partial_step()
         self._publish()
         return self.wanted != before
 
@@ -187,6 +194,8 @@ class Checker:
         self.step = step
         self._selection.begin_step()
         if self._settings.steps.ends_before(step):
+            if self._outbox is not None:
+                self._outbox.ring.measure(Gauge.ENDED_EARLY, 1)
             self.finish()
         else:
             self._take_orders(within_step=False)
@@ -263,8 +272,14 @@ class Checker:
         if coverage.calls != before.calls:
             self._foreseen = (-1, False)
             self._look_away(whole_step=False)
+            if within_step and "off" in (coverage.calls, before.calls):
+                self._note_partial_step()
             if within_step and self._in_chosen_step and coverage.calls != "off":
                 self._begin_visit(whole_step=False)
+
+    def _note_partial_step(self) -> None:
+        if self._outbox is not None:
+            self._outbox.ring.measure(Gauge.PARTIAL_STEPS, 1)
 
     def _publish(self) -> None:
         if self._outbox is not None:

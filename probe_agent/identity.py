@@ -12,7 +12,16 @@ from probe_proto.messages import VERSION
 if TYPE_CHECKING:
     from probe_agent.settings import Settings
 
-_RANK_VARIABLES = ("RANK", "RANK_ID", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+# Each rank's variable, and those that give the number of such ranks. SLURM_NTASKS is not among
+# them, because a batch script has it too, whatever it runs.
+_RANK_VARIABLES = {
+    "RANK": ("WORLD_SIZE",),
+    "RANK_ID": ("RANK_SIZE", "MS_WORKER_NUM"),
+    "OMPI_COMM_WORLD_RANK": ("OMPI_COMM_WORLD_SIZE",),
+    "PMI_RANK": ("PMI_SIZE",),
+    "PMIX_RANK": ("SLURM_STEP_NUM_TASKS",),
+    "SLURM_PROCID": ("SLURM_STEP_NUM_TASKS",),
+}
 _SCHEDULER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "OMPI_MCA_ess_base_jobid")
 _RENDEZVOUS_VARIABLES = (("MASTER_ADDR", "MASTER_PORT"), ("MS_SCHED_HOST", "MS_SCHED_PORT"))
 
@@ -21,6 +30,8 @@ class Rank(NamedTuple):
     number: int
     # False while a process group may still say otherwise, as in a child of `mp.spawn`.
     certain: bool
+    world_size: int = 0  # 0 if it is not known.
+    in_group: bool = False  # Whether a process group says so.
 
 
 class Job(NamedTuple):
@@ -29,11 +40,16 @@ class Job(NamedTuple):
 
 
 def rank_from_environment(environment: Mapping[str, str] = os.environ) -> Rank:
-    for variable in _RANK_VARIABLES:
-        value = environment.get(variable, "").strip()
-        if value.isdecimal() and len(value) < 10:
-            return Rank(int(value), certain=variable in ("RANK", "RANK_ID"))
+    for variable, sizes in _RANK_VARIABLES.items():
+        if (number := _count(environment, variable)) is not None:
+            size = next(filter(None, (_count(environment, name) for name in sizes)), 0)
+            return Rank(number, variable in ("RANK", "RANK_ID"), size if size > number else 0)
     return Rank(0, certain=False)
+
+
+def _count(environment: Mapping[str, str], variable: str) -> int | None:
+    value = environment.get(variable, "").strip()
+    return int(value) if value.isdecimal() and len(value) < 10 else None
 
 
 def is_undecided(trains: bool, find_rank: Callable[[], Rank]) -> bool:
@@ -61,7 +77,9 @@ def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.envir
     return Job(made_up, shared=False)
 
 
-def hello(settings: "Settings", rank: int, start: str, framework: str) -> dict[str, Any]:
+def hello(
+    settings: "Settings", rank: int, start: str, framework: str, world_size: int = 0
+) -> dict[str, Any]:
     """Return the fields of the `Hello` with which a start of a rank introduces itself."""
     job = find_job(settings.job_id, settings.launch_id)
     return {
@@ -69,6 +87,7 @@ def hello(settings: "Settings", rank: int, start: str, framework: str) -> dict[s
         "job": job.name,
         "job_is_shared": job.shared,
         "rank": rank,
+        "world_size": world_size,
         "start": start,
         "framework": framework,
         "wants_verdicts": settings.wants_verdicts,

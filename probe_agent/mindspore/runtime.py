@@ -64,7 +64,8 @@ def forget_graph() -> None:
 
 def find_rank() -> identity.Rank:
     if management.GlobalComm.INITED and not is_scheduler():
-        return identity.Rank(management.get_rank(), certain=True)
+        number, size = management.get_rank(), management.get_group_size()
+        return identity.Rank(number, certain=True, world_size=size, in_group=True)
     return identity.rank_from_environment()
 
 

@@ -11,5 +11,6 @@ def has_group() -> bool:
 
 def find_rank() -> identity.Rank:
     if has_group():
-        return identity.Rank(torch.distributed.get_rank(), certain=True)
+        number, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return identity.Rank(number, certain=True, world_size=size, in_group=True)
     return identity.rank_from_environment()

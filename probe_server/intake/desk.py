@@ -41,6 +41,7 @@ class Desk:
 
     def __init__(self, rank_list: Indices, facilities: Facilities) -> None:
         self._rank_list = rank_list
+        self._listed = frozenset(rank_list.listed())
         self._single = bool(rank_list.ranges)
         self._facilities = facilities
         self._screen = facilities.screen
@@ -133,10 +134,8 @@ class Desk:
 
     def close(self) -> Exit:
         """Stage every report, and return the exit status."""
-        if self._single:
-            job = self._jobs.get(_ONLY) or self._create("(none)", False, _ONLY)
-            seen = {start.rank for start in job.open_starts.values()} | job.finished_ranks
-            job.ledger.absent_ranks = sorted(set(self._rank_list.listed()) - seen)
+        if self._single and not self._jobs:
+            self._create("(none)", False, _ONLY)
         for job in self._jobs.values():
             if not job.concluded:
                 self._conclude(job, for_good=self._over if self._single else not job.open_starts)
@@ -151,9 +150,9 @@ class Desk:
 
     def _all_ranks_came(self, job: Job) -> bool:
         limits, returning = self._facilities.limits, job.returning_ranks
-        absent = set(self._rank_list.listed()) - job.finished_ranks
+        absent = self._listed - job.finished_ranks
         if job.idle_seconds > limits.absent_seconds:
-            absent = set()
+            absent = frozenset()
         ranks = ",".join(map(str, sorted(absent or returning)[:20]))
         wait = (
             f"waiting up to {limits.absent_seconds} s for rank {ranks}"
@@ -250,6 +249,7 @@ class Desk:
             shelf.forget()
             return None
         job.concluded = not (self._single or shelf.load(UNFINISHED) or job.open_starts)
+        job.ledger.expected_ranks = self._listed
         self._jobs[scope] = job
         for start in job.ledger.starts:
             self._inflows[start] = Inflow(start, job, self._facilities)
@@ -257,8 +257,9 @@ class Desk:
 
     def _create(self, name: str, shared: bool, scope: str) -> Job:
         shelf = Shelf(self._facilities.store, scope)
-        self._jobs[scope] = Job.create(name, shared, shelf, self._facilities)
-        return self._jobs[scope]
+        job = self._jobs[scope] = Job.create(name, shared, shelf, self._facilities)
+        job.ledger.expected_ranks = self._listed
+        return job
 
     def _put_away(self, job: Job) -> None:
         """Free the memory of a job that is over, and all on disk."""

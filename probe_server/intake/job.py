@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
-from probe_proto.call import Fate
+from probe_proto.call import Fate, Gauge
 from probe_proto.codec import Label
 from probe_proto.errors import UsageError
 from probe_server.intake.facilities import Facilities
@@ -161,7 +161,7 @@ class Job:
         """`rows` is None for a call that the server's lists leave out."""
         account, screen = self.open_starts[start], self._facilities.screen
         if rows is None:
-            self.ledger.add_filtered(account)
+            self.ledger.add_filtered(account, label.operator)
             return
         self._folder.rank(account.rank).add(start, *label, rows)
         if finding := self.ledger.add(account, *label, rows):
@@ -179,7 +179,7 @@ class Job:
         account = self.open_starts[start]
         if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):
             account.note_step(step)  # Otherwise it is the empty step after the last `step()`.
-        account.note_tally(tally)
+        _note_tally(account, tally)
         self._folder.rank(account.rank).end_step(start)
 
     def end(self, start: str, end: Any) -> None:
@@ -192,17 +192,28 @@ class Job:
         account = self.open_starts.pop(start)
         account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
         if tally:
-            account.note_tally(tally)
+            _note_tally(account, tally)
         self.shelf.put(BY_START, start, account)
         return account
 
     def refresh(self) -> None:
         if not self.concluded and time.monotonic() >= self._refresh_at:
             began = time.thread_time()
+            self._note_file_gaps()
             self._folder.write_summary(self.ledger)
             self._publisher.refresh(self._summary)
             pause = (time.thread_time() - began) / _SUMMARYS_SHARE_OF_TIME
             self._refresh_at = time.monotonic() + max(pause, _SUMMARY_SECONDS)
+
+    def gaps_for(self, account: Start) -> list[str]:
+        self._note_file_gaps()
+        return self.ledger.gaps_for(account)
+
+    def _note_file_gaps(self) -> None:
+        told, self.ledger.file_gaps = self.ledger.file_gaps, self.shelf.gaps
+        for gap in self.ledger.file_gaps:
+            if gap not in told:
+                self._facilities.screen.say(printable(f"in {self.shelf.path}, {gap}"))
 
     def _summary(self) -> dict[str, Any]:
         return copy.deepcopy(self._folder.summary(self.ledger))
@@ -216,6 +227,8 @@ class Job:
         self.concluded = True
         for account in self.open_starts.values():
             account.problem = "the server was stopped before it finished"
+        self.shelf.inspect()
+        self._note_file_gaps()
         self._folder.draft_open_steps()
         self._folder.write_summary(self.ledger)
         text = terminal.closing_summary(self.name, self.ledger, self.shelf.path)
@@ -230,3 +243,8 @@ class Job:
                 self.shelf.put(UNFINISHED, "", None)
 
         self._facilities.committer.after(self, announce)
+
+
+def _note_tally(account: Start, tally: Mapping[str, int]) -> None:
+    account.note_tally(tally)
+    account.world_size = tally.get(Gauge.WORLD_SIZE) or account.world_size

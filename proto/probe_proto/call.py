@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 # A call's `framework`, where that is not PyTorch.
+# `Call.unreadable` begins with this if the agent failed, and did not decline.
+READ_FAILED = "reading it failed: "
 MINDSPORE = "mindspore"
 
 
@@ -124,7 +126,9 @@ class Gauge(str, Enum):
     SIGNATURES_TAKEN = "signatures_taken"
     AGENT_MICROSECONDS = "agent_microseconds"
     JOB_MICROSECONDS = "job_microseconds"
-    ENDED_EARLY = "ended_early"  # 1 if the stream ended while the job went on, so STEPS may be more.
+    PARTIAL_STEPS = "partial_steps"  # 1 if the hooks were out for a part of any sampled step.
+    ENDED_EARLY = "ended_early"  # 1 if the stream ended before the job, so STEPS may be more.
+    WORLD_SIZE = "world_size"  # Which a rank may learn after its Hello.
 
 
 def leaves(value: Any) -> Iterator[Any]:
