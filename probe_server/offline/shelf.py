@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from probe_proto.errors import UsageError
 from probe_server.report.store import Shelf
 
 
@@ -12,6 +13,7 @@ class PlainShelf(Shelf):
     def __init__(self, path: Path, rank: int) -> None:
         self.scope, self.path = "", path
         self._suffix = f"_rank{rank}.csv"
+        self._sizes: dict[Path, int] = {}  # As we left each file.
 
     def put(self, kind: str, key: str, value: object) -> None:
         """No state is kept."""
@@ -20,9 +22,14 @@ class PlainShelf(Shelf):
         return {}
 
     def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
-        if rows:
-            with (self.path / name.replace(self._suffix, ".csv")).open("ab") as file:
-                file.write(rows)
+        if not rows:
+            return
+        path = self.path / name.replace(self._suffix, ".csv")
+        if path in self._sizes and not (path.exists() and path.stat().st_size == self._sizes[path]):
+            raise UsageError(f"{path} was removed or edited during the check; look at a copy")
+        with path.open("ab") as file:
+            file.write(rows)
+            self._sizes[path] = file.tell()
 
     def replace(self, name: str, content: bytes) -> None:
         (draft := self.path / f".{name}.new").write_bytes(content)

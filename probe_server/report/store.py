@@ -14,18 +14,15 @@ import dataclasses
 import json
 import os
 import sqlite3
-import stat
 import threading
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_proto.paths import as_path
-from probe_proto.spool import sync_folder
+from probe_server.report.growing_file import Damage, GrowingFile, Tail
 
 STATE = ".probe-state.sqlite"
 STATE_FORMAT = 1
@@ -46,59 +43,9 @@ _PUT = (
     "INSERT INTO state VALUES (?, ?, ?, ?) "
     "ON CONFLICT (scope, kind, key) DO UPDATE SET value = excluded.value"
 )
-_SEALED_BYTES = 256
 _DAMAGE = "damage"
-_REMOVED, _EDITED = "removed", "edited"
-
-
-class _Tail(NamedTuple):
-    """The last write to a file. The next one goes `kept` bytes after its start."""
-
-    start: int
-    kept: int
-    seal: int  # A checksum of what comes before it, to notice a file that someone has edited.
-    data: bytes
-
-
-@dataclass
-class _File:
-    """A CSV as we left it."""
-
-    path: Path
-    header: bytes
-    end: int = 0  # Of the rows that are there for good.
-    checksum: int = 0  # Of those.
-    last_bytes: bytes = b""  # Of those, for the next seal.
-    draft: bytes = b""
-    signature: tuple[int, ...] | None = None
-
-    def extend(self, rows: bytes) -> None:
-        self.end += len(rows)
-        self.checksum = zlib.crc32(rows, self.checksum)
-        self.last_bytes = (self.last_bytes + rows[-_SEALED_BYTES:])[-_SEALED_BYTES:]
-
-    def damage(self) -> str:
-        """Return what has happened to it, if anything. Being saved unchanged does no harm."""
-        if not self.end:
-            return ""
-        if (signature := _signature(self.path)) is None:
-            return _REMOVED
-        if signature != self.signature:
-            if signature[:2] != (stat.S_IFREG, self.end + len(self.draft)):
-                return _EDITED
-            found = _File(self.path, self.header)
-            with contextlib.suppress(FileNotFoundError):
-                found.read(signature[1])
-            if found.checksum != zlib.crc32(self.draft, self.checksum):
-                return _EDITED
-            self.signature = signature
-        return ""
-
-    def read(self, end: int) -> None:
-        with self.path.open("rb") as file:
-            while data := file.read(min(1 << 20, end - self.end)):
-                self.header = self.header or _first_line(data)
-                self.extend(data)
+# What someone can do to one job's folder. Any other error, such as a full disk, concerns all jobs.
+_BLOCKS = (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryError)
 
 
 @dataclass
@@ -111,10 +58,11 @@ class Batch:
     rows: dict[tuple[str, str], bytearray] = field(default_factory=dict)
     drafts: dict[tuple[str, str], bytes] = field(default_factory=dict)
     files: dict[tuple[str, str], bytes] = field(default_factory=dict)
+    damage: list[tuple[str, Damage, str]] = field(default_factory=list)  # With scope and file.
     size: int = 0
 
     def __bool__(self) -> bool:
-        return bool(self.forgotten or self.values or self.rows or self.files)
+        return bool(self.forgotten or self.values or self.rows or self.files or self.damage)
 
 
 class Store:
@@ -152,26 +100,29 @@ class Store:
         """Return once `batch` is on disk. After an OSError, nothing more may be written."""
         with self._files_lock:
             self._restore_state()
-            tails = self._next_tails(batch)
-            self._commit(batch, tails)
-            for key, tail in tails.items():
-                _append(batch.owners[key].files[key[1]], tail)
+            _add_idle_files(batch)
+            rest = batch
+            while rest:
+                rest = self._write_rows(rest)
             for key, content in batch.files.items():
-                _replace(batch.owners[key].path / key[1], content)
+                with _noting_blocks(batch.owners[key], key, rest):
+                    _replace(batch.owners[key].path / key[1], content)
+            if rest:
+                self._commit(rest, {})
 
     def repair(self, shelf: Shelf) -> bool:
         """Complete the shelf's last batch. If a file is gone or was edited, just return False."""
         query = "SELECT name, start, kept, seal, data FROM tails WHERE scope = ?"
-        tails = {name: _Tail(*tail) for name, *tail in self.query(query, shelf.scope)}
-        if any(_seal(shelf.path / name, tail.start) != tail.seal for name, tail in tails.items()):
+        tails = {name: Tail(*tail) for name, *tail in self.query(query, shelf.scope)}
+        try:
+            if not all(tail.fits(shelf.path / name) for name, tail in tails.items()):
+                return False
+            for name, tail in tails.items():
+                shelf.files[name] = GrowingFile(shelf.path / name)
+                shelf.files[name].resume(tail)
+        except _BLOCKS:
             return False
-        for name, tail in tails.items():
-            file = shelf.files[name] = _File(shelf.path / name, b"")
-            if tail.start:
-                file.read(tail.start)
-            file.signature = _signature(file.path)
-            _append(file, tail)
-        shelf.damaged = shelf.load(_DAMAGE)
+        shelf.damaged = frozenset((Damage[d], name) for d, name in shelf.load(_DAMAGE).values())
         return True
 
     def inspect(self, shelf: Shelf) -> None:
@@ -179,7 +130,7 @@ class Store:
         with self._files_lock:
             for name, file in shelf.files.items():
                 if damage := file.damage():
-                    shelf.damaged = {**shelf.damaged, name: damage}
+                    _note(damage, shelf, (shelf.scope, name), self.staged)
 
     def _restore_state(self) -> None:
         """If `-o` itself was deleted, the state lives on only in the connection. Save it again."""
@@ -195,38 +146,41 @@ class Store:
         except (sqlite3.Error, UsageError) as error:
             raise OSError(0, f"{STATE} was removed, and cannot be made again: {error}") from None
 
-    def _next_tails(self, batch: Batch) -> dict[tuple[str, str], _Tail]:
-        """A summary speaks for all of a job's files, so with one the idle ones are checked too."""
-        for shelf in {batch.owners[key] for key in batch.files}:
-            idle = {(shelf.scope, name): shelf for name in shelf.files}
-            batch.owners.update(idle)
-            if shelf.scope in batch.forgotten:  # The new job has written no file yet.
-                batch.retired.update(idle)
-        tails = {}
+    def _write_rows(self, batch: Batch) -> Batch:
+        """Return what is left to write, because a file was damaged just then."""
+        tails, rest = {}, Batch(retired=batch.retired)
         for key, shelf in batch.owners.items():
             if key in batch.files:
                 continue
-            name, rows = key[1], bytes(batch.rows.get(key, b""))
-            if (file := shelf.files.get(name)) is None:
-                file = shelf.files[name] = _File(shelf.path / name, _first_line(rows))
-            draft = batch.drafts.get(key, file.draft)
-            if damage := file.damage():
-                _set_aside(file.path)
-                shelf.damaged = {**shelf.damaged, name: damage}
-                if key not in batch.retired:
-                    batch.values[shelf.scope, _DAMAGE, name] = json.dumps(damage)
-                file = shelf.files[name] = _File(file.path, file.header)
-                rows = file.header + rows
-            if damage or key in batch.rows:
-                tails[key] = _Tail(file.end, len(rows), zlib.crc32(file.last_bytes), rows + draft)
-        return tails
+            if (file := shelf.files.get(key[1])) is None:
+                file = shelf.files[key[1]] = GrowingFile(shelf.path / key[1])
+            with _noting_blocks(shelf, key, batch):
+                if damage := file.damage():
+                    _note(damage, shelf, key, batch)
+                    if damage is Damage.BLOCKED:
+                        continue
+                    file.begin_again()
+                if damage or key in batch.rows:
+                    rows = bytes(batch.rows.get(key, b""))
+                    tails[key] = file.next_tail(rows, batch.drafts.get(key, file.draft))
+        self._commit(batch, tails)
+        for key, tail in tails.items():
+            shelf = batch.owners[key]
+            with _noting_blocks(shelf, key, rest):
+                if not shelf.files[key[1]].append(tail):
+                    rest.owners[key], rest.rows[key] = shelf, bytearray(tail.data[: tail.kept])
+                    rest.drafts[key] = tail.data[tail.kept :]
+        return rest
 
-    def _commit(self, batch: Batch, tails: dict[tuple[str, str], _Tail]) -> None:
+    def _commit(self, batch: Batch, tails: dict[tuple[str, str], Tail]) -> None:
         try:
             with self._lock, self._database as database:
                 for scope in batch.forgotten:
                     database.execute("DELETE FROM state WHERE scope = ?", [scope])
                     database.execute("DELETE FROM tails WHERE scope = ?", [scope])
+                for scope, damage, name in batch.damage:
+                    value = json.dumps([damage.name, name])
+                    database.execute(_PUT, [scope, _DAMAGE, value, value])
                 values = batch.values.items()
                 database.executemany(_PUT, [(*key, v) for key, v in values if v is not None])
                 database.executemany(
@@ -247,22 +201,19 @@ class Shelf:
     def __init__(self, store: Store, scope: str) -> None:
         self.scope = scope
         self.path = store.root / as_path(scope)
-        # The writing thread keeps these, by name. It replaces `damaged` whole, for others read it.
-        self.files: dict[str, _File] = {}
-        self.damaged: dict[str, str] = {}
+        # The writing thread keeps these. It replaces `damaged` whole, since others read it.
+        self.files: dict[str, GrowingFile] = {}
+        self.damaged: frozenset[tuple[Damage, str]] = frozenset()
         self._store = store
 
     @property
     def gaps(self) -> list[str]:
         """What the job's report lacks because someone removed or edited its files."""
         gaps, damaged = [], self.damaged
-        for damage, loss in (
-            (_REMOVED, "the earlier rows are lost, as is any reproducer that went with them"),
-            (_EDITED, "the earlier rows are only in the edited copy, named edited<N>_..."),
-        ):
-            if names := sorted(name for name in damaged if damaged[name] == damage):
-                more = f" and {len(names) - 1:,} more were" if names[1:] else " was"
-                gaps.append(f"{names[0]}{more} {damage} while the job ran, and begun again: {loss}")
+        for damage in Damage:
+            if names := sorted(name for kind, name in damaged if kind is damage):
+                more = f"and {len(names) - 1:,} more were" if names[1:] else "was"
+                gaps.append(f"{names[0]} {more} {damage.value}")
         return gaps
 
     def inspect(self) -> None:
@@ -286,6 +237,7 @@ class Shelf:
         batch.forgotten.add(self.scope)
         batch.retired.update(key for key in batch.rows if key[0] == self.scope)
         batch.values = {key: value for key, value in batch.values.items() if key[0] != self.scope}
+        batch.damage = [noted for noted in batch.damage if noted[0] != self.scope]
 
     def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
         """Add `rows` to a file for good. `draft` follows them until the next append."""
@@ -330,88 +282,37 @@ def _plain(value: Any) -> Any:
     return vars(value) if dataclasses.is_dataclass(value) else value()
 
 
-def _seal(path: Path, end: int) -> int | None:
-    """Return the checksum of the bytes just before `end`, or None if the file lacks them."""
-    if not (size := min(end, _SEALED_BYTES)):
-        return 0
+def _add_idle_files(batch: Batch) -> None:
+    """A summary speaks for all of a job's files, so with one the idle ones are looked at too."""
+    for shelf in {batch.owners[key] for key in batch.files}:
+        idle = {(shelf.scope, name): shelf for name in shelf.files}
+        batch.owners.update(idle)
+        if shelf.scope in batch.forgotten:  # The new job has written no file yet.
+            batch.retired.update(idle)
+
+
+def _note(damage: Damage, shelf: Shelf, key: tuple[str, str], batch: Batch) -> None:
+    """Tell the shelf, and have `batch` keep it for a server that starts again."""
+    if (damage, key[1]) not in shelf.damaged:
+        shelf.damaged |= {(damage, key[1])}
+        if key not in batch.retired:
+            batch.damage.append((shelf.scope, damage, key[1]))
+
+
+@contextlib.contextmanager
+def _noting_blocks(shelf: Shelf, key: tuple[str, str], batch: Batch) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            data = os.pread(file.fileno(), size, end - size)
-    except FileNotFoundError:
-        return None
-    return zlib.crc32(data) if len(data) == size else None
-
-
-def _first_line(data: bytes) -> bytes:
-    return data[: data.find(b"\n") + 1]
-
-
-def _signature(path: Path) -> tuple[int, ...] | None:
-    try:
-        return _signature_of(path.lstat())
-    except FileNotFoundError:
-        return None
-
-
-def _signature_of(found: os.stat_result) -> tuple[int, ...]:
-    """Return the kind of file, its size, and what else an edit changes."""
-    return stat.S_IFMT(found.st_mode), found.st_size, found.st_ino, found.st_mtime_ns
-
-
-def _set_aside(path: Path) -> None:
-    """Keep what someone has edited, under a name that no reader of results takes for one."""
-    names = (path.with_name(f"edited{number}_{path.name}") for number in count(1))
-    with contextlib.suppress(FileNotFoundError):
-        path.rename(next(name for name in names if not os.path.lexists(name)))
-
-
-def _append(file: _File, tail: _Tail) -> None:
-    """If the file has changed since it was looked at, leave it. The next look finds the damage."""
-    signature = None
-    if not tail.start or _signature(file.path) == file.signature:
-        with contextlib.suppress(FileNotFoundError):
-            signature = _apply(file.path, tail)
-    file.header = file.header or _first_line(tail.data)
-    file.extend(tail.data[: tail.kept])
-    file.draft = tail.data[tail.kept :]
-    file.signature = signature
-
-
-def _apply(path: Path, tail: _Tail) -> tuple[int, ...]:
-    """Return the file's signature from before the sync, during which someone may edit it."""
-    if not tail.start:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(
-        path, os.O_WRONLY | os.O_NOFOLLOW | (0 if tail.start else os.O_CREAT), 0o666
-    )
-    try:
-        written = 0
-        try:
-            while written < len(tail.data):
-                written += os.pwrite(descriptor, tail.data[written:], tail.start + written)
-        except OSError:  # A full disk must not leave half a row.
-            os.ftruncate(descriptor, tail.start)
-            raise
-        os.ftruncate(descriptor, tail.start + written)
-        signature = _signature_of(os.fstat(descriptor))
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-    if not tail.start:
-        sync_folder(path.parent)
-        sync_folder(path.parent.parent)
-    return signature
+        yield
+    except _BLOCKS:
+        _note(Damage.BLOCKED, shelf, key, batch)
 
 
 def _replace(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.new")
-    for _ in ("a try", "another, if the folder was being deleted just then"):
+    with contextlib.suppress(FileNotFoundError):  # Its folder is being deleted just now.
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(content)
             draft.replace(path)
-            return
-        except FileNotFoundError:
-            continue
         finally:
             draft.unlink(missing_ok=True)

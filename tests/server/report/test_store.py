@@ -1,10 +1,12 @@
 import contextlib
 import os
 import random
+import shutil
 
 import pytest
 
 from probe_proto.errors import UsageError
+from probe_server.offline.shelf import PlainShelf
 from probe_server.report import store as store_module
 from probe_server.report.store import Shelf, Store
 
@@ -60,3 +62,103 @@ def test_a_damaged_state_is_named(tmp_path):
     (tmp_path / store_module.STATE).write_bytes(b"not a database" * 99)
     with pytest.raises(UsageError, match=r"probe-state.*choose another -o"):
         Store(tmp_path)
+
+
+def commit(store, *writes):
+    for shelf, rows in writes:
+        shelf.append("t.csv", rows)
+    store.write(store.take())
+
+
+def save_by_rename(path, content):
+    path.with_suffix(".tmp").write_bytes(content)
+    path.with_suffix(".tmp").replace(path)
+
+
+def overwrite_in_place(path):
+    before = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == before:  # The clock of files moves in ticks.
+        path.write_bytes(b"head\n1\nX\n")
+
+
+EDITS = {
+    "shortened": lambda path: path.write_bytes(b"head\n2\n"),
+    "lengthened": lambda path: path.write_bytes(b"head\n1 note\n2\n"),
+    "same length": overwrite_in_place,
+    "cut in a row": lambda path: os.truncate(path, 6),
+    "emptied": lambda path: path.write_bytes(b""),
+    "saved by rename": lambda path: save_by_rename(path, b"head\n2\n1\n"),
+    "file deleted": os.unlink,
+    "folder deleted": lambda path: shutil.rmtree(path.parent),
+}
+
+
+@pytest.mark.parametrize("moment", ["between batches", "within a batch"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_live_file_that_is_damaged_begins_again(tmp_path, monkeypatch, edit, moment):
+    with opened(tmp_path) as (store, shelf):
+        other, path, left = Shelf(store, "other"), shelf.path / "t.csv", []
+        commit(store, (shelf, b"head\n1\n2\n"), (other, b"head\n1\n"))
+
+        def damage():
+            EDITS[edit](path)
+            left.extend(file.read_bytes() for file in shelf.path.glob("*"))
+
+        def commit_and_damage(*arguments):
+            monkeypatch.undo()
+            store._commit(*arguments)
+            damage()
+
+        if moment == "between batches":
+            damage()
+        else:
+            monkeypatch.setattr(store, "_commit", commit_and_damage)
+        commit(store, (shelf, b"3\n"), (other, b"2\n"))
+        commit(store, (shelf, b"4\n"))
+        assert path.read_bytes() == b"head\n3\n4\n"
+        assert [copy.read_bytes() for copy in shelf.path.glob("edited1_t.csv")] == left
+        assert ((other.path / "t.csv").read_bytes(), other.gaps) == (b"head\n1\n2\n", [])
+        (gap,) = shelf.gaps
+        assert gap.startswith("t.csv was removed" if "deleted" in edit else "t.csv was edited")
+    with opened(tmp_path) as (store, shelf):
+        assert shelf.repair() and shelf.gaps == [gap]
+
+
+def test_a_file_that_is_saved_unchanged_goes_on(tmp_path):
+    with opened(tmp_path) as (store, shelf):
+        commit(store, (shelf, b"head\n1\n"))
+        save_by_rename(shelf.path / "t.csv", b"head\n1\n")
+        commit(store, (shelf, b"2\n"))
+        assert ((shelf.path / "t.csv").read_bytes(), shelf.gaps) == (b"head\n1\n2\n", [])
+
+
+def test_a_folder_that_cannot_be_written_concerns_only_its_job(tmp_path):
+    with opened(tmp_path) as (store, shelf):
+        other = Shelf(store, "other")
+        shelf.path.touch()
+        shelf.replace("summary.json", b"{}")
+        commit(store, (shelf, b"head\n1\n"), (other, b"head\n1\n"))
+        shelf.path.unlink()
+        commit(store, (shelf, b"2\n"))
+        assert (shelf.path / "t.csv").read_bytes() == b"head\n2\n"
+        assert (other.path / "t.csv").read_bytes() == b"head\n1\n"
+        assert shelf.gaps[0].startswith("summary.json and 1 more were not writable")
+
+
+def test_the_state_is_saved_again_if_all_was_deleted(tmp_path):
+    with opened(tmp_path) as (store, shelf):
+        shelf.put("n", "", 1)
+        commit(store, (shelf, b"head\n1\n"))
+        shutil.rmtree(tmp_path)
+        commit(store, (shelf, b"2\n"))
+    with opened(tmp_path) as (store, shelf):
+        assert shelf.repair() and shelf.load("n") == {"": 1} and "removed" in shelf.gaps[0]
+
+
+@pytest.mark.parametrize("edit", ["cut in a row", "file deleted"])
+def test_a_dumps_check_stops_at_a_damaged_file(tmp_path, edit):
+    shelf = PlainShelf(tmp_path, 0)
+    shelf.append("t.csv", b"head\n1\n2\n")
+    EDITS[edit](tmp_path / "t.csv")
+    with pytest.raises(UsageError, match=r"t\.csv was removed or edited"):
+        shelf.append("t.csv", b"3\n")
