@@ -16,6 +16,7 @@ from probe_agent.ring import SidecarGone
 from probe_agent.selection.selection import Selection
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Call, Fate, Gauge, Site
+from probe_proto.errors import UsageError
 
 _TICK_SECONDS = 0.02
 
@@ -213,17 +214,21 @@ class Checker:
         if self._finished:
             return
         self._finished, self.wanted = True, False
+        notices.mark(notices.JOINED)  # The launcher would guess at another cause.
         outbox = self._outbox
         if isinstance(error, SidecarGone) and outbox is not None:
             if not outbox.ring.gave_up:
                 notices.say(f"checking is off, and the job goes on: {error}", self._rank.number)
             outbox.kill()
+        elif isinstance(error, UsageError):  # Such as a low `ulimit`. It has its remedy.
+            notices.say(f"checking is off, and the job goes on: {error}", self._rank.number)
         else:
             notices.say(
                 f"checking is off, and the job goes on: the agent failed with {error!r}; "
                 "please report this to npu-probe",
                 self._rank.number,
             )
+            notices.write_traceback(error)
         with contextlib.suppress(Exception):
             self._close(problem=f"the agent failed: {error!r}")
 

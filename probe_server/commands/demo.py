@@ -2,6 +2,8 @@
 
 import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from probe_server.commands.requirements import SERVER, require, writable_folder
 
 PLANTED = "aten.gelu_backward.default"
 _SERVER_SECONDS = 60
+_ALONE = {"RANK": "0", "WORLD_SIZE": "1"}  # Whatever job the shell belongs to.
 
 
 def run(name: str) -> Exit:
@@ -24,11 +27,20 @@ def run(name: str) -> Exit:
         certs.write(Path(scratch))
         _check_training(scratch, output)
     findings = json.loads((output / "summary.json").read_text(encoding="utf-8"))["findings"]
-    blamed = [finding["operator"] for finding in findings if finding["status"] == "error"]
+    blamed = {finding["operator"]: finding for finding in findings if finding["status"] == "error"}
     if PLANTED not in blamed:
         raise UsageError(f"the planted fault was not found; please report this, with {output}")
-    _announce(f"The check found the planted fault: {PLANTED}.")
+    if script := blamed[PLANTED]["reproducer"]:  # A full disk leaves none.
+        _reproduce(output / script)
+    _announce(f"The check found the planted fault: {PLANTED}.\nOpen {output / 'report.html'}")
     return Exit.NO_FAULT
+
+
+def _reproduce(script: Path) -> None:
+    shutil.copyfile(Path(__file__).with_name("demo_fault.py"), script.with_name("prepare.py"))
+    _announce(f"Running the finding's reproducer: python {shlex.quote(str(script))}")
+    if subprocess.run([sys.executable, script]).returncode != Exit.FAULT:
+        raise UsageError(f"the reproducer missed the fault; please report this, with {script}")
 
 
 def _check_training(tls: str, output: Path) -> None:
@@ -48,8 +60,9 @@ def _check_training(tls: str, output: Path) -> None:
                 f"{PLANTED}:\nit ignores `approximate`, and always uses the tanh form."
             )
             agent = command("probe_agent.launcher", "--server", address, "--tls-path", tls)
-            job = [*agent, "--job-id", "demo", "--", *command(f"{__package__}.demo_job")]
-            if subprocess.run(job, cwd=tls, env={**os.environ, "RANK": "0"}).returncode:
+            job = [*agent, "--job-id", "demo", "--coverage", "all"]
+            job += ["--", *command(f"{__package__}.demo_job")]
+            if subprocess.run(job, cwd=tls, env={**os.environ, **_ALONE}).returncode:
                 raise UsageError("the demo's training job failed; see the error above")
             _announce("The loss fell, and nothing looked wrong. This is what the server says.")
             print(server.communicate(timeout=_SERVER_SECONDS)[0], end="")

@@ -1,9 +1,9 @@
 """The training job of `probe demo`. It knows nothing of the agent, and plants its own fault."""
 
-import warnings
-
 import torch
 from torch import nn
+
+from probe_server.commands import demo_fault
 
 
 class Block(nn.Module):
@@ -30,18 +30,8 @@ class Classifier(nn.Module):
         return logits
 
 
-def faulty_gelu_backward(grad: torch.Tensor, x: torch.Tensor, **ignored: str) -> torch.Tensor:
-    result = torch.empty_like(x)
-    torch.ops.aten.gelu_backward.grad_input(grad, x, approximate="tanh", grad_input=result)
-    return result
-
-
 def main() -> None:
-    kernels = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # PyTorch remarks on a kernel being replaced.
-        kernels.impl("gelu_backward", faulty_gelu_backward, "CPU")
-
+    _planted = demo_fault.plant()
     torch.manual_seed(0)
     inputs = torch.randn(64, 32)
     labels = inputs[:, :4].argmax(1)

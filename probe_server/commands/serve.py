@@ -21,6 +21,7 @@ from probe_proto.messages import DEFAULT_PORT
 from probe_server.commands.requirements import SERVER, require, writable_folder
 from probe_server.intake import api_filter
 from probe_server.intake.limits import Limits
+from probe_server.report import accepted
 from probe_server.verdict.outcome import Method
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ray", metavar="ADDRESS", help="replay on this Ray cluster: its HOST:PORT, or auto")
     add("--standard", metavar="msprobe", default="probe", help="give msprobe's two-way verdict")
     add("--three-way", action="store_true", help="also write msprobe's api_precision_compare CSVs")
+    accepted.add_flag(parser)
     add("--save-error-data", action="store_true", help="keep the tensors of every failing call")
     add("--config", metavar="FILE", help="msprobe's config.json; flags override its run_ut section")
     add("--insecure", action="store_true", help="accept plaintext from anyone who can connect")
@@ -94,7 +96,7 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
     from probe_server.intake.server import ServerSettings
     from probe_server.intake.service import check_address
 
-    section = _read_config(flags.config)
+    section, known_faults = _read_config(flags.config), accepted.parse(flags.accept)
 
     def choose(key: str, default: object) -> tuple[object, str]:
         """Return a setting's value, and its name where it was given."""
@@ -144,6 +146,7 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
         health=addresses.get("--health-port"),
         metrics=addresses.get("--metrics-port"),
         error_data=flags.save_error_data,
+        accepted=known_faults,
     )
 
 
@@ -178,6 +181,9 @@ def _read_config(path: str | None) -> config.Section:
     section = root.section("acc_check" if root.get("run_ut") is None else "run_ut")
     for remark in (*root.remarks(), *section.remarks()):
         print(f"probe-server: {remark}", file=sys.stderr)
+    if Path(section.text("error_data_path")) != Path():
+        where = section.where("error_data_path")
+        print(f"probe-server: {where} has no effect; error data goes under -o", file=sys.stderr)
     if not section.flag("is_online"):
         raise UsageError(f'{path} does not ask for a server; set "is_online": true in "run_ut"')
     return section.overridden(insecure=root.flag("insecure") or None)

@@ -15,6 +15,11 @@ from probe_server.replay.rule import Law
 from probe_server.verdict.fault import Fault
 
 _MOST_WATCHED = 4096
+_LARGEST_KEPT_WHOLE = 1 << 22  # Elements of an output.
+# An element that was right is wrong in another run if it is off by this share of its own size and
+# the typical one, which is several times what TF32 or another order of summation does.
+_PLAINLY_OFF = 2**-7
+_TIMES_THE_RIGHT_ONES_ERROR = 8
 _IN_PLACE = re.compile(r"[^_]_$|\.__(i(?!nvert)|set)\w+$")
 # Half the recorded gap must lie beyond what another draw may differ by.
 _STANDARD_ERRORS = 10
@@ -58,6 +63,7 @@ def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
         "operator": call.operator,
         "found": found,
         "device": home,
+        "found_on": next((t.device for t in call.inputs if t.device.startswith(home)), home),
         "precision": dict(call.precision),
         "tensors": [_spec(record, records, home) for record in records],
         "args": args,
@@ -138,7 +144,23 @@ def _check(call: Call, fault: Fault, number: Any) -> dict[str, Any]:
     taken = {"expected": right.take(indices), "recorded": recorded.take(indices)}
     if fault.whole and kind == "elements":
         indices = fault.whole.placed(indices)
+    elif kind == "elements" and unit and located(fault) and fault.decision.off is not None:
+        check["elsewhere"] = _elsewhere(recorded, right, fault.decision.off, unit)
     return {**check, **taken, "kind": kind, "indices": indices, "rounding": 4 * unit}
+
+
+def _elsewhere(
+    recorded: torch.Tensor, right: torch.Tensor, off: torch.Tensor, unit: float
+) -> dict[str, Any] | None:
+    """Return what shows a fault that hits a few elements, and other ones in each run."""
+    if not 2 * len(off) <= right.numel() <= _LARGEST_KEPT_WHOLE:
+        return None
+    honest = float(reproduce.distance(recorded, right).flatten().index_fill(0, off, 0).max())
+    share = max(_PLAINLY_OFF, (4 * unit) ** 0.5)
+    typical = float(right.abs().nan_to_num(0, 0, 0).square().mean().sqrt())
+    floor = max(share * typical, _TIMES_THE_RIGHT_ONES_ERROR * honest)
+    single = unit >= formats.SINGLE_UNIT and not right.is_complex()
+    return {"expected": right.float() if single else right, "share": share, "floor": floor}
 
 
 def _typical(law: Law, like: torch.Tensor) -> torch.Tensor:

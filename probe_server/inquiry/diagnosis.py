@@ -173,8 +173,7 @@ class _Scene:
             return ""
         if not -0.4 < gain < 0.9:
             return f"{1 + gain:.3g} times the right value throughout"
-        percent = f"{float(f'{abs(gain) * 100:.2g}'):f}".rstrip("0").rstrip(".")
-        return f"{percent}% too {'large' if gain > 0 else 'small'} throughout"
+        return f"{abs(gain) * 100:.2g}% too {'large' if gain > 0 else 'small'} throughout"
 
     def lone(self) -> str:
         many = self._actual.numel() >= _ENOUGH
@@ -226,7 +225,7 @@ def _neutral(arguments: Arguments) -> Iterator[tuple[str, Any]]:
             if not torch.is_tensor(value):
                 yield from ((name, neutral) for neutral in (1, 0) if value != neutral)
         elif name == "approximate":
-            yield name, "none"
+            yield name, "tanh" if value == "none" else "none"
         elif torch.is_tensor(value) and any(word in name for word in ("bias", "mask", "weight")):
             yield name, None
 

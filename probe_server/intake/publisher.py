@@ -37,5 +37,7 @@ class Publisher:
             return f"report.html could not be written ({error}); try `probe report` later\n"
         finally:
             spent = time.monotonic() - began
-            self._due = began + max(_REFRESH_SECONDS, spent / _MOST_SHARE_OF_TIME)
+            # A job that has no fault may gain a rank, and its page must then not stay green.
+            pause = _REFRESH_SECONDS if summary["answer"]["status"] else 0.0
+            self._due = began + max(pause, spent / _MOST_SHARE_OF_TIME)
         return ""

@@ -159,7 +159,7 @@ class Service:
                         operator: json.dumps(brief)
                         for operator, status in account.suspects.items()
                         if (suspects.get(operator) != status or inflow.done)
-                        and (brief := inflow.job.ledger.brief(operator))
+                        and (brief := inflow.job.ledger.brief_for(account, operator))
                     }
                     suspects = dict(account.suspects)
                     ack = message("Ack")(
@@ -167,7 +167,7 @@ class Service:
                         progress=told[1],
                         counts=account.counts,
                         findings=findings,
-                        gaps=account.gaps if inflow.done else (),
+                        gaps=inflow.job.gaps_for(account) if inflow.done else (),
                         window=self._window_bytes(0.5),
                         verdicts=inflow.verdicts.encoded()
                         if inflow.done and inflow.verdicts

@@ -6,11 +6,13 @@ from pathlib import Path
 
 from probe_proto.command_line import Exit
 from probe_server.dumps.dump import Dump
-from probe_server.offline.failures import gaps, is_failure
+from probe_server.offline.failures import gaps
 from probe_server.offline.messages import RECORDED, Answer, Part
 from probe_server.offline.plan import Places
 from probe_server.offline.shelf import PlainShelf
+from probe_server.report.answer import Answer as Outcome
 from probe_server.report.tables import Table, printable
+from probe_server.report.wording import several
 from probe_server.verdict.outcome import Row, Status
 
 COLUMNS = ("API Name", "Origin", "Found", "Cause", "Status", "Message", "Step", "Module", "Source")
@@ -86,8 +88,7 @@ class Overflows:
             name = f"{call}.{'backward' if answer.backward else 'forward'}"
             found = [(part, *verdict) for part in answer.parts if (verdict := classify(part))]
             self._finite += bool(answer.parts and not found)
-            reasons = (row.message for row in answer.rows if row.status is Status.SKIP)
-            if failure := next(filter(is_failure, reasons), None):
+            if failure := next((row.message for row in answer.rows if row.failed), None):
                 self._failures[failure] += 1
             place = (self._step, *self._places.of(call)) if found else ()
             for part, cause, message in found:
@@ -108,24 +109,32 @@ class Overflows:
 
     @property
     def exit_status(self) -> Exit:
-        if self._causes[Cause.DEVICE]:
-            return Exit.FAULT
-        checked = self._finite + self._causes.total() - self._causes[Cause.UNKNOWN]
-        if not checked or self._unexplained or gaps(self._dump, self._failures):
-            return Exit.INCOMPLETE
-        return Exit.NO_FAULT
+        return self._outcome().status
+
+    def _outcome(self) -> Outcome:
+        found = gaps(self._dump)
+        for commonest, _ in self._failures.most_common(1):
+            calls = several(self._failures.total(), "call")
+            found.append(printable(f"{calls} could not be judged, most often because {commonest}"))
+        if self._unexplained:
+            found.append(f"the cause of {several(self._unexplained, 'overflow')} is not known")
+        wrong, unknown = self._causes[Cause.DEVICE], self._causes[Cause.UNKNOWN]
+        right = self._finite + self._causes.total() - wrong - unknown
+        return Outcome({"pass": right, "error": wrong, "skip": unknown}, {}, found)
 
     def summary(self, devices: set[str]) -> str:
-        answer = {
+        outcome = self._outcome()
+        scope = " in what was checked" if self._causes[Cause.UNKNOWN] else ""
+        headline = {
             Exit.FAULT: "An overflow is the device's own",
-            Exit.NO_FAULT: "No overflow is the device's own",
-        }.get(self.exit_status, "No overflow was traced to the device, but the check is incomplete")
-        lines = ["", f"{answer} (run again on {', '.join(sorted(devices)) or 'no device'})"]
+            Exit.NO_FAULT: f"No overflow{scope} is the device's own",
+        }.get(outcome.status, "No overflow was traced to the device, but the check is incomplete")
+        lines = ["", f"{headline} (run again on {', '.join(sorted(devices)) or 'no device'})"]
         lines.append(f"{self._finite:>10,} calls are rightly finite")
         for cause in (cause for cause in Cause if self._causes[cause]):
             lines.append(f"{self._causes[cause]:>10,} {cause.value}: {_MEANINGS[cause][1]}")
             reasons = self._skips.most_common(_MOST_LINES) if cause is Cause.UNKNOWN else []
             notes = [f"{n:,}: {why}" for why, n in reasons] or [f"first at {self._firsts[cause]}"]
             lines += [f"{'':>13}{printable(note)}" for note in notes]
-        lines += [f"Incomplete: {gap}" for gap in gaps(self._dump, self._failures)]
+        lines += [f"Incomplete: {gap}" for gap in outcome.gaps]
         return "\n".join([*lines, f"Results are in {self._path}"])

@@ -9,12 +9,14 @@ from typing import Any
 from probe_proto.call import Fate, Site
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.names import operator_of
-from probe_server.offline.failures import gaps, is_failure
+from probe_server.offline.failures import gaps
 from probe_server.offline.messages import RECORDED, Answer, Part
 from probe_server.offline.plan import Places, Plan
 from probe_server.offline.shelf import PlainShelf
 from probe_server.report import terminal
+from probe_server.report.extent import DUMP
 from probe_server.report.ledger import Ledger, Start
+from probe_server.report.page import Page
 from probe_server.report.rank_files import RankFiles
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Metrics, Row, Status, worst
@@ -26,14 +28,20 @@ _REASONS_SHOWN = 5
 
 class Results:
     def __init__(
-        self, dump: Dump, places: Places, plan: Plan, folder: Path, stamp: str, resumed: bool
+        self,
+        dump: Dump,
+        places: Places,
+        plan: Plan,
+        folder: Path,
+        stamp: str,
+        resumed: bool,
+        accepted: tuple[str, ...] = (),
     ) -> None:
-        self.ledger = Ledger()
+        self.ledger = Ledger("", accepted)
         self._dump, self._places, self._folder = dump, places, folder
         self._stamp = stamp
         rank, self.step = position(dump)
-        self._start = self.ledger.starts[_START] = Start(rank, dump.framework)
-        self._failures: Counter[str] = Counter()
+        self._start = self.ledger.starts[_START] = Start(rank, dump.framework, coverage=DUMP)
         self._start.tally = {Fate.REPEAT: plan.repeats, Fate.NOT_COMPUTING: 0}
         for _ in range(plan.filtered):
             self.ledger.add_filtered(self._start)
@@ -61,16 +69,13 @@ class Results:
 
     def count(self, operator: str, site: Site, rows: list[Row]) -> str | None:
         """Count a call whose rows are written already."""
-        reasons = (row.message for row in rows if row.status is Status.SKIP)
-        if failure := next(filter(is_failure, reasons), None):
-            self._failures[failure] += 1
         finding = self.ledger.add(self._start, operator, site, _led_by_the_worst(rows))
         return terminal.first_error(finding, self._start.rank) if finding else None
 
     def close(self, finished: bool, devices: set[str]) -> str:
-        """Write summary.json, and return the closing summary."""
-        self._start.finished = finished
-        self._start.problem = "; ".join(gaps(self._dump, self._failures))
+        """Write summary.json and the page, and return the closing summary."""
+        stopped = [] if finished else ["the check was stopped before it finished"]
+        self._start.finished, self._start.problem = True, "; ".join([*gaps(self._dump), *stopped])
         job = str(self._dump.path)
         origins: dict[str, Any] = {
             "devices": sorted(devices),
@@ -82,6 +87,7 @@ class Results:
         summary = {**self.ledger.summary(job), "stamp": self._stamp, "offline": origins}
         text = json.dumps(summary, indent=2, ensure_ascii=False)
         self._shelf.replace("summary.json", f"{text}\n".encode(errors="backslashreplace"))
+        Page(self._folder).refresh(summary)
         *body, last = terminal.closing_summary(job, self.ledger, self._folder).split("\n")
         return "\n".join([*body, *self._origin_lines(devices), last])
 

@@ -4,7 +4,9 @@ from bisect import insort
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from probe_server.report import spans
 from probe_server.report.tables import printable
+from probe_server.report.wording import named, several
 from probe_server.verdict.outcome import Row
 
 # Flags come from the wire, so what is kept of them needs a bound.
@@ -46,11 +48,18 @@ def remarks(finding: Mapping[str, Any]) -> list[str]:
     count, habitual, within = (
         int(finding.get(key) or 0) for key in ("count", "habitual", "within_cann_bar")
     )
-    lines = []
-    if 0 < habitual < count:
+    warnings = finding.get("warnings") or {"count": 0}
+    lines, total = [], count + int(warnings["count"])
+    if warnings["count"]:
+        ranks = named("rank", spans.of(map(int, warnings["ranks"])))
+        lines.append(
+            f"it also drew a warning in {several(total - count, 'call')}, on {ranks}, "
+            f"from step {warnings['first_step']}"
+        )
+    if 0 < habitual < total:
         lines.append(f"{habitual:,} of these calls only show a habit: {finding['habit']}")
     if within:
         lines.append(
-            f"within CANN's published bar: {within:,} of the {count - habitual:,} that fail"
+            f"within CANN's published bar: {within:,} of the {total - habitual:,} that fail"
         )
     return [printable(line) for line in lines]

@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from probe_server.report.tables import printable
+from probe_server.report.wording import percent, several
+
 
 class Coverage(NamedTuple):
-    """summary.json's `coverage`. All but `share` are sums over the ranks."""
+    """summary.json's `coverage`. The defaults are for the keys that an earlier release lacks."""
 
-    share: float = 0.0  # Of the calls that compute. An estimate, unless every step was sampled.
+    share: float | None = None  # Of the whole job's calls. An estimate, if they are `uncounted`.
+    uncounted: str = "these results do not record the job's size"  # Empty if all were counted.
+    ranks: int = 0  # That the job has, or 0 if that is not known.
+    ranks_sampled: int = 0
+    steps_known: bool = False  # Whether `steps` are all that those ranks ran.
+    # The rest are sums over the ranks.
     steps: int = 0
     steps_sampled: int = 0
     operators: int = 0
@@ -21,31 +29,53 @@ class Coverage(NamedTuple):
 
     @classmethod
     def from_summary(cls, values: Mapping[str, Any]) -> Coverage:
-        defaults = cls._field_defaults.items()
-        return cls(**{key: type(zero)(values.get(key, zero)) for key, zero in defaults})
+        given = {
+            key: type(default)(values[key])
+            for key, default in cls._field_defaults.items()
+            if key in values and default is not None
+        }
+        share = values.get("share")
+        coverage = cls(None if share is None else float(share), **given)
+        return coverage._replace(uncounted=printable(coverage.uncounted))
 
-    def sentences(self) -> list[str]:
-        """There are none for a dump, whose calls no agent chose."""
+    def statement(self, checked: int, seen: int) -> str:
+        """Say how much was checked. Only a job whose calls were all counted gets a share."""
+        if not checked:
+            return "No call was checked."
+        verb = "was" if checked == 1 else "were"
+        if not self.uncounted:
+            share = percent(checked / max(seen, checked))
+            return f"{checked:,} of {several(seen, 'call')} {verb} checked ({share})."
+        known = [f"{several(checked, 'call')} {verb} checked", self._steps(), self._ranks()]
+        return f"{', '.join(filter(None, known))}. The share is not known: {self.uncounted}."
+
+    def sampling(self) -> str:
+        if not self.signatures:
+            return ""
+        return (
+            f"Sampled, over all ranks: {self.operators_sampled:,} of {self.operators:,} operators "
+            f"seen, {self.signatures_sampled:,} of {self.signatures:,} signatures."
+        )
+
+    def cost(self) -> str:
+        """There is none for a dump, whose calls no agent chose."""
         if not self.job_seconds:
-            return []
-        about = "About " * (self.steps_sampled < self.steps)
-        parts = [
-            f"{sampled:,} of {total:,} {noun}"
-            for noun, sampled, total in (
-                ("steps", self.steps_sampled, self.steps),
-                ("operators", self.operators_sampled, self.operators),
-                ("signatures", self.signatures_sampled, self.signatures),
-            )
-            if total
-        ]
-        sampled = f" Sampled, over all ranks: {', '.join(parts)}." * bool(parts)
-        return [
-            f"{about}{_percent(self.share)} of the calls were checked.{sampled}",
-            f"The agent took {self.agent_seconds:,.2f} s, or "
-            f"{_percent(self.agent_seconds / self.job_seconds)} of the job's time.",
-        ]
+            return ""
+        share = percent(self.agent_seconds / self.job_seconds)
+        return f"The agent took {self.agent_seconds:,.2f} s, or {share} of the job's time."
 
+    def _steps(self) -> str:
+        if not self.steps_sampled:
+            return ""
+        text = f"in {several(self.steps_sampled, 'step')}"
+        if self.steps_known:
+            text = f"in {self.steps_sampled:,} of {several(self.steps, 'step')}"
+        if self.ranks_sampled > 1:
+            text += " over all ranks"
+        if self.steps_known and self.steps_sampled < self.steps and not self._ranks():
+            text += f" ({percent(self.steps_sampled / self.steps)} of the steps)"
+        return text
 
-def _percent(share: float) -> str:
-    """Nearly all is never rounded up to all."""
-    return "over 99%" if 0.99 < share < 1 else f"{share * 100:.{3 if share >= 0.1 else 2}g}%"
+    def _ranks(self) -> str:
+        some = self.ranks_sampled < self.ranks
+        return f"on {self.ranks_sampled:,} of {self.ranks:,} ranks" if some else ""

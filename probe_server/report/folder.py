@@ -10,6 +10,7 @@ from probe_server.report.rank_files import RankFiles
 from probe_server.report.store import Shelf
 
 _SUMMARY = "summary.json"
+_PAGE = "report.html"
 _STAMP = "%Y%m%d%H%M%S"
 
 
@@ -19,8 +20,9 @@ def claim(path: Path) -> str:
     while any(path.glob(f"*_{moment:{_STAMP}}*")):
         moment += timedelta(seconds=1)
     stamp = f"{moment:{_STAMP}}"
-    if (earlier := path / _SUMMARY).exists():
-        earlier.rename(path / f"summary_before_{stamp}.json")
+    for earlier in (path / _SUMMARY, path / _PAGE):
+        if earlier.exists():
+            earlier.rename(earlier.with_stem(f"{earlier.stem}_before_{stamp}"))
     return stamp
 
 

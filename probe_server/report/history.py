@@ -1,6 +1,7 @@
 """All the verdicts of one operator, boiled down to what sets its failures apart."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -12,28 +13,42 @@ from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Insight, Row, Status, worst
 
 _MOST_CASES = 64
+MOST_PER_CASE = 16
 _MOST_MODULES = 20
 _MOST_DIAGNOSES = 64
 # A condition is named only if at least this share of the calls that meet it fail.
 _MOSTLY = 0.8
 # A rare fault is blamed on its ranks only if the others should have shown it this often.
 _MISSING_FAILURES = 5
+# A reproducer is run so often that a fault should show this many times.
+_EXPECTED_FAILURES = 20
+_MOST_REPEATS = 100_000
+# With fewer failures than this, a fault that has always shown may still come and go.
+_SURELY_LASTING = 10
 
 Tally = list[int]  # The calls that passed, and those that failed.
 
 
 @dataclass
 class History:
-    """It holds only what JSON can, so that a restarted server can take it up again."""
+    """It holds only what JSON can, so that a restarted server can take it up again.
+
+    A failure is an error, or a warning while there is no error. Beside errors, a warning counts
+    neither as a failure nor as a pass.
+    """
 
     cases: dict[str, Tally] = field(default_factory=dict)
-    ranks: dict[str, Tally] = field(default_factory=dict)
+    # By case, its outputs' shapes and its modules' patterns. They tie it to the page's table.
+    outputs: dict[str, list[str]] = field(default_factory=dict)
+    patterns: dict[str, list[str]] = field(default_factory=dict)
+    # The calls that passed, those that did not, and the errors among those. A rank's tally is
+    # saved only when that rank has a call, so the first error cannot clear them like the others.
+    ranks: dict[str, list[int]] = field(default_factory=dict)
     layouts: dict[str, Tally] = field(default_factory=dict)
     dtypes: dict[str, Tally] = field(default_factory=dict)
     last_pass: int = -1  # Steps.
     first_failure: int = -1
     modules: list[str] = field(default_factory=list)
-    # These are of its errors, or of its warnings while it has no error.
     erred: bool = False
     diagnoses: dict[str, int] = field(default_factory=dict)
     evidence: dict[str, Any] = field(default_factory=dict)
@@ -44,13 +59,25 @@ class History:
     )
     within_cann_bar: int = 0  # Of the calls that failed.
 
-    def note(self, rank: int, site: Site, status: Status, insight: Insight) -> None:
+    def note(
+        self, rank: int, site: Site, status: Status, insight: Insight, shapes: Iterable[str] = ()
+    ) -> None:
         failed = status is not Status.PASS
-        self.ranks.setdefault(str(rank), [0, 0])[failed] += 1
+        tally = self.ranks.setdefault(str(rank), [0, 0, 0])
+        tally[:] = tally[0] + (not failed), tally[1] + failed, self._errors(tally)
+        tally[2] += status is Status.ERROR
+        if reason := insight.get("unsaved"):
+            self.unsaved[reason] = self.unsaved.get(reason, 0) + 1
+        if status is Status.ERROR and not self.erred:
+            self._forget_warnings()
+        if status is Status.WARNING and self.erred:
+            return
         if case := insight.get("case"):
             key = json.dumps([printable(part) for part in case])
             if failed and key not in self.cases and len(self.cases) >= _MOST_CASES:
-                self.cases.pop(next((k for k, t in self.cases.items() if not t[1]), ""), None)
+                passing = next((k for k, t in self.cases.items() if not t[1]), "")
+                for by_case in (self.cases, self.outputs, self.patterns):
+                    by_case.pop(passing, None)
             for tallies, name in (
                 (self.cases, key),
                 (self.dtypes, case[0]),
@@ -58,8 +85,11 @@ class History:
             ):
                 if name in tallies or len(tallies) < _MOST_CASES:
                     tallies.setdefault(name, [0, 0])[failed] += 1
+            if key in self.cases:
+                _extend(self.outputs.setdefault(key, []), shapes)
+                _extend(self.patterns.setdefault(key, []), [module_pattern(site.module)])
         if failed:
-            self._note_failure(site, status is Status.ERROR, insight)
+            self._note_failure(site, insight)
         else:
             self.last_pass = max(self.last_pass, site.step)
 
@@ -69,20 +99,32 @@ class History:
         if failing and all(row.habit for row in failing):
             self.habit, self.habitual, status = failing[0].habit, self.habitual + 1, Status.PASS
         self.within_cann_bar += bool(failing) and all(row.within_cann_bar for row in failing)
-        self.note(rank, site, status, rows[0].insight or {})
+        self.note(rank, site, status, rows[0].insight or {}, (row.shape for row in rows))
 
-    def _note_failure(self, site: Site, erred: bool, insight: Insight) -> None:
+    def _forget_warnings(self) -> None:
+        self.erred, self.diagnoses, self.evidence = True, {}, {}
+        self.first_failure, self.modules = -1, []
+        self.cases, self.dtypes, self.layouts = (
+            {name: [passed, 0] for name, (passed, _) in tallies.items() if passed}
+            for tallies in (self.cases, self.dtypes, self.layouts)
+        )
+
+    def _errors(self, tally: list[int]) -> int:
+        """An earlier release saved no count of errors."""
+        return tally[2] if len(tally) > 2 else tally[1] * self.erred
+
+    def _by_rank(self) -> dict[int, Tally]:
+        return {
+            int(rank): [tally[0], self._errors(tally) if self.erred else tally[1]]
+            for rank, tally in self.ranks.items()
+        }
+
+    def _note_failure(self, site: Site, insight: Insight) -> None:
         if not 0 <= self.first_failure <= site.step:
             self.first_failure = site.step
         module = printable(site.module)
         if module and module not in self.modules and len(self.modules) < _MOST_MODULES:
             self.modules.append(module)
-        if reason := insight.get("unsaved"):
-            self.unsaved[reason] = self.unsaved.get(reason, 0) + 1
-        if erred and not self.erred:
-            self.erred, self.diagnoses, self.evidence = True, {}, {}
-        if erred != self.erred:
-            return
         if (text := insight.get("diagnosis")) is not None and (
             text in self.diagnoses or len(self.diagnoses) < _MOST_DIAGNOSES
         ):
@@ -95,6 +137,16 @@ class History:
         parts = [self._how(), self._where() or self._when()]
         return printable("; ".join(filter(None, parts))) or None
 
+    @property
+    def repeat(self) -> int:
+        """How often to run the reproducer, from how rarely the ranks that fail do so."""
+        passed, failed = _total(tally for tally in self._by_rank().values() if tally[1])
+        if not failed or (not passed and failed >= _SURELY_LASTING):
+            return 1
+        runs = _EXPECTED_FAILURES * (passed + failed + 1) / failed
+        unit: int = 10 ** int(math.log10(runs))
+        return min(math.ceil(runs / unit) * unit, _MOST_REPEATS)
+
     def entry(self, prefix: str) -> dict[str, Any]:
         """Return its part of a finding. `prefix` leads from `-o` to the job's folder."""
         script = self.evidence.get("reproducer")
@@ -106,7 +158,8 @@ class History:
             "diagnosis": self.diagnosis,
             "reproducer": script and prefix + script,
             "no_reproducer": None if script else why_none,
-            "checked": sum(_total(self.ranks.values())),
+            "repeat": self.repeat,
+            "checked": sum(tally[0] + tally[1] for tally in self.ranks.values()),
             "modules": self.modules,
             "cases": [
                 dict(
@@ -114,7 +167,9 @@ class History:
                         ("dtypes", "shapes", "layout", "pass", "fail"),
                         json.loads(k) + t,
                         strict=True,
-                    )
+                    ),
+                    outputs=self.outputs.get(k, []),
+                    module_patterns=self.patterns.get(k, []),
                 )
                 for k, t in cases
             ],
@@ -139,9 +194,10 @@ class History:
         return ""
 
     def _where(self) -> str:
-        bad = sorted(int(rank) for rank, (_, failed) in self.ranks.items() if failed)
-        passed, failed = _total(self.ranks[str(rank)] for rank in bad)
-        elsewhere = _total(self.ranks.values())[0] - passed
+        by_rank = self._by_rank()
+        bad = sorted(rank for rank, (_, failed) in by_rank.items() if failed)
+        passed, failed = _total(by_rank[rank] for rank in bad)
+        elsewhere = _total(by_rank.values())[0] - passed
         rate = failed / max(passed + failed, 1)
         due = elsewhere * rate >= (_MOSTLY if rate >= _MOSTLY else _MISSING_FAILURES)
         due &= rate >= _MOSTLY or failed >= 3 * len(bad)  # A lone failure has to land somewhere.
@@ -162,6 +218,17 @@ class History:
 
     def _in_failing_cases(self) -> Tally:
         return _total(tally for tally in self.cases.values() if tally[1])
+
+
+def module_pattern(module: str) -> str:
+    """Return `layers.*.mlp` for `layers.3.mlp`."""
+    return re.sub(r"\b\d+\b", "*", module)
+
+
+def _extend(known: list[str], texts: Iterable[str]) -> None:
+    for text in map(printable, texts):
+        if text not in known and len(known) < MOST_PER_CASE:
+            known.append(text)
 
 
 def _total(tallies: Iterable[Tally]) -> Tally:

@@ -7,10 +7,17 @@ from typing import Any
 
 from probe_proto.call import Fate, Gauge, Site
 from probe_proto.command_line import Exit
+from probe_server.report import left_out, spans
+from probe_server.report.accepted import is_accepted
+from probe_server.report.answer import NOTHING_CHECKED, UNFINISHED, Answer, losses
 from probe_server.report.chips import Chips
 from probe_server.report.coverage import Coverage
+from probe_server.report.extent import Extent
 from probe_server.report.history import History
+from probe_server.report.left_out import LeftOut
+from probe_server.report.spans import Span
 from probe_server.report.tables import printable
+from probe_server.report.wording import named, several
 from probe_server.verdict.outcome import HABIT, Row, Status, worst
 
 SUMMARY_FORMAT = 1
@@ -24,18 +31,21 @@ _NOT_SAMPLED = {
     Fate.COMPILED: "compiled functions, once a step; their generated kernels are not seen",
     Fate.RING_FULL: "the agent's ring was full",
 }
+# What an agent is told of a finding beside its first call, and the values if there is nothing.
+_TOLD_TOO = {"diagnosis": None, "reproducer": None, "accepted": False}
 # Names come from the wire, so what is kept by name needs a bound.
 _MAX_REASONS = 1000
 _MAX_FINDINGS = 10_000
 _MAX_SUSPECTS_TOLD = 100
 _MAX_UNSEEN = 20
+_MAX_SPANS_LEFT_OUT = 100
 # Of a start's runs of sampled steps, the first and the latest this many are listed.
 _STEP_RUNS_AT_EACH_END = 50
 
 
 @dataclass
 class Finding:
-    """All the warnings and errors of one operator. The example is the first of the worst kind."""
+    """All the errors of one operator, or all its warnings. The example is the first of them."""
 
     operator: str
     status: Status
@@ -49,6 +59,20 @@ class Finding:
     def order(self) -> tuple[bool, int]:
         """A device's habit is the example only while there is nothing else to tell."""
         return HABIT in self.message, self.site.step
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any]) -> "Finding":
+        finding = cls(**saved)
+        finding.status, finding.site = Status(saved["status"]), Site(**saved["site"])
+        finding.ranks = set(saved["ranks"])
+        return finding
+
+    def note(self, rank: int, site: Site, message: str) -> None:
+        if (HABIT in message, site.step) < self.order:
+            self.site, self.message = site, message
+        self.count += 1
+        self.ranks.add(rank)
+        self.first_step = min(self.first_step, site.step)
 
 
 @dataclass
@@ -84,11 +108,17 @@ class Start:
     def gaps(self) -> list[str]:
         gaps = [*self.unseen]
         if self.problem or not self.finished:
-            gaps.append(self.problem or "it has not finished")
+            gaps.append(self.problem or UNFINISHED)
         if self.failed:
-            calls = f"{self.failed:,} call{'' if self.failed == 1 else 's'}"
+            calls = several(self.failed, "call")
             gaps.append(f"{calls} could not be judged, first {self.first_failure}")
         return gaps
+
+    @property
+    def lost(self) -> int:
+        return max(
+            self.tally.get(Fate.TAKEN, 0) - self.received, self.tally.get(Fate.SPOOL_FULL, 0)
+        )
 
     def note_unseen(self, reason: str) -> None:
         reason = printable(reason[:500])
@@ -119,6 +149,18 @@ class Start:
     def steps_run(self) -> int:
         return max(self.tally.get(Gauge.STEPS, 0), self.steps[-1][1] + 1 if self.steps else 0)
 
+    @property
+    def unlisted_span(self) -> Span:
+        """The steps among which `steps_unlisted` lie."""
+        if not self.steps_unlisted:
+            return 0, -1
+        return self.steps[_STEP_RUNS_AT_EACH_END - 1][1], self.steps[_STEP_RUNS_AT_EACH_END][0]
+
+    @property
+    def unsampled_steps(self) -> list[Span]:
+        listed = [(first, last) for first, last in self.steps]
+        return spans.without([(0, self.steps_run - 1)], [*listed, self.unlisted_span])
+
     def note_tally(self, tally: Mapping[str, int]) -> None:
         self.tally = {key.value: tally.get(key.value, 0) for keys in (Fate, Gauge) for key in keys}
 
@@ -130,25 +172,31 @@ class Ledger:
         self.accepted = accepted
         self.histories: dict[str, History] = {}
         self.bytes_received = 0
+        self.outputs = 0  # Each has a row in a details file.
         self.starts: dict[str, Start] = {}
-        self.absent_ranks: list[int] = []
+        self.file_gaps: list[str] = []  # What someone did to the job's files while it ran.
         self.expected_ranks: frozenset[int] = frozenset()  # The server's --rank-list.
         self.verdicts: Counter[Status] = Counter()
         self._filtered = 0
+        self._filtered_operators: set[str] = set()
         self._skips: Counter[str] = Counter()
         self._partial: Counter[str] = Counter()
         self._findings: dict[str, Finding] = {}
+        self._warnings: dict[str, Finding] = {}  # Of the operators that have errors too.
         self.chips = Chips()
 
     def totals(self) -> dict[str, Any]:
         """Return what a restarted server needs beside `starts`."""
         return {
             "bytes_received": self.bytes_received,
+            "outputs": self.outputs,
             "verdicts": self.verdicts,
             "filtered": self._filtered,
             "skips": self._skips,
             "partial": self._partial,
             "findings": self._findings,
+            "warnings": self._warnings,
+            "filtered_operators": sorted(self._filtered_operators),
             "chips": self.chips.entries,
         }
 
@@ -157,17 +205,20 @@ class Ledger:
         self.starts = {start: Start(**saved) for start, saved in starts.items()}
         self.bytes_received, self._filtered = totals["bytes_received"], totals["filtered"]
         self.verdicts = Counter({Status(word): n for word, n in totals["verdicts"].items()})
-        self._skips = Counter(totals["skips"])
+        self._skips, self.outputs = Counter(totals["skips"]), totals.get("outputs", 0)
         self._partial = Counter(totals.get("partial", {}))
         self.chips = Chips(totals.get("chips", []))
-        for operator, saved in totals["findings"].items():
-            finding = self._findings[operator] = Finding(**saved)
-            finding.status, finding.site = Status(saved["status"]), Site(**saved["site"])
-            finding.ranks = set(saved["ranks"])
+        self._filtered_operators = set(totals.get("filtered_operators", ()))
+        self._findings, self._warnings = (
+            {operator: Finding.restored(saved) for operator, saved in totals.get(key, {}).items()}
+            for key in ("findings", "warnings")
+        )
 
-    def add_filtered(self, start: Start) -> None:
+    def add_filtered(self, start: Start, operator: str = "") -> None:
         start.received += 1
         self._filtered += 1
+        if operator and len(self._filtered_operators) < _MAX_REASONS:
+            self._filtered_operators.add(printable(operator))
 
     def add(self, start: Start, operator: str, site: Site, rows: list[Row]) -> Finding | None:
         """Count a call. Return its operator's finding if this is the operator's first error."""
@@ -177,6 +228,7 @@ class Ledger:
         self.chips.note(start.rank, rows)
         status = worst(row.status for row in rows)
         self.verdicts[status] += 1
+        self.outputs += len(rows)
         message = next(row.message for row in rows if row.status is status)
         start.note_verdict(operator, status)
         if failure := next((row.message for row in rows if row.failed), None):
@@ -187,40 +239,46 @@ class Ledger:
             history = self.histories.setdefault(operator, History())
             history.note_rows(start.rank, site, rows)
         if any(row.checked < 1 for row in rows):
-            known = operator in self._partial or len(self._partial) < _MAX_REASONS
-            self._partial[operator if known else "other operators"] += 1
+            room = operator in self._partial or len(self._partial) < _MAX_REASONS
+            self._partial[operator if room else "other operators"] += 1
         if status is Status.SKIP:
             reason = printable(f"{operator}: {message}")
-            known = reason in self._skips or len(self._skips) < _MAX_REASONS
-            self._skips[reason if known else "other reasons; see the details file"] += 1
+            room = reason in self._skips or len(self._skips) < _MAX_REASONS
+            self._skips[reason if room else "other reasons; see the details file"] += 1
         if status not in (Status.WARNING, Status.ERROR):
             return None
         if operator not in self._findings and len(self._findings) >= _MAX_FINDINGS:
             operator = "other operators; see the details file"
-        fresh = Finding(operator, status, site, message, site.step)
-        finding = self._findings.setdefault(operator, fresh)
-        first_error = status is Status.ERROR and (finding is fresh or finding.status is not status)
-        if first_error or (status is finding.status and fresh.order < finding.order):
-            finding.status, finding.site, finding.message = status, site, message
-        finding.count += 1
-        finding.ranks.add(start.rank)
-        finding.first_step = min(finding.first_step, site.step)
-        return finding if first_error else None
+        fresh, known = Finding(operator, status, site, message, site.step), self._findings
+        if operator in known and known[operator].status is not status:
+            if status is Status.ERROR:
+                self._warnings[operator] = known.pop(operator)
+            else:
+                known = self._warnings
+        finding = known.setdefault(operator, fresh)
+        finding.note(start.rank, site, message)
+        return finding if finding is fresh and status is Status.ERROR else None
 
     @property
     def findings(self) -> list[Finding]:
         """Errors first, and then the earliest, since a fault spreads from its first appearance."""
-        return sorted(self._findings.values(), key=lambda f: (f.status != "error", f.first_step))
+        return sorted(
+            self._findings.values(),
+            key=lambda f: (f.status != "error", self.is_accepted(f), f.first_step),
+        )
+
+    def is_accepted(self, finding: Finding) -> bool:
+        return finding.status is Status.ERROR and is_accepted(finding.operator, self.accepted)
 
     @property
     def reasons(self) -> dict[str, dict[str, int]]:
         not_sampled = {text: self._total(fate) for fate, text in _NOT_SAMPLED.items()}
         not_sampled["left out by the server's white_list or black_list"] = self._filtered
         dropped = self._total(Fate.SPOOL_FULL)
-        missing = sum(max(s.tally.get(Fate.TAKEN, 0) - s.received, 0) for s in self.starts.values())
+        missing = sum(start.lost for start in self.starts.values())
         lost = {
             "the agent's spool was full": dropped,
-            "captured, but never reached this server": max(missing - dropped, 0),
+            "captured, but never reached this server": missing - dropped,
         }
         groups = {"skip": dict(self._skips.most_common()), "not_sampled": not_sampled, "lost": lost}
         return {key: {k: n for k, n in group.items() if n} for key, group in groups.items()}
@@ -243,16 +301,102 @@ class Ledger:
         return self.verdicts.total() - self.verdicts[Status.SKIP]
 
     @property
-    def coverage(self) -> Coverage:
-        seen = sum(self.counts.values()) - self._total(Fate.NOT_COMPUTING)
-        starts = self.starts.values()
-        steps, sampled = sum(s.steps_run for s in starts), sum(s.steps_sampled for s in starts)
-        # The calls of a step that was not sampled are taken to be as many as in those that were.
-        share = self.checked / max(seen, 1) * min(sampled / steps if steps else 1, 1)
-        return Coverage(
-            share=float(f"{share:.4g}"),
-            steps=steps,
-            steps_sampled=sampled,
+    def partly_checked(self) -> dict[str, int]:
+        """The large calls of which the time budget left a part unchecked, by operator."""
+        return dict(self._partial.most_common())
+
+    @property
+    def answer(self) -> Answer:
+        extent = Extent(self.starts.values(), self.expected_ranks)
+        errors = {f.operator: f.count for f in self.findings if f.status is Status.ERROR}
+        gaps, coverage = self._gaps(extent), self._coverage(extent)
+        return Answer(self.counts, errors, gaps, coverage, self._left_out(extent), self.accepted)
+
+    @property
+    def gaps(self) -> list[str]:
+        return self.answer.gaps
+
+    @property
+    def exit_status(self) -> Exit:
+        return self.answer.status
+
+    def gaps_for(self, start: Start) -> list[str]:
+        """Return what a start is told as it ends: its own gaps, and a gap of the others.
+
+        A rank that is still running, or yet to come, may leave none.
+        """
+        gaps = [*start.gaps, *losses(start.lost), *self.file_gaps]
+        for other in () if gaps else self.starts.values():
+            if other.unseen or other.failed or other.problem or (other.ended and other.lost):
+                settled = [gap for gap in other.gaps if gap != UNFINISHED] + losses(other.lost)
+                return [f"rank {other.rank}: {settled[0]}"]
+        return gaps
+
+    def summary(self, job: str) -> dict[str, Any]:
+        answer = self.answer
+        return {
+            "format": SUMMARY_FORMAT,
+            "job": job,
+            "answer": answer.entry(),
+            "counts": answer.counts,
+            "bytes_received": self.bytes_received,
+            "outputs": self.outputs,
+            "findings": [self.entry(finding) for finding in self.findings],
+            "reasons": self.reasons,
+            "coverage": answer.coverage._asdict(),
+            "partly_checked": self.partly_checked,
+            "ranks": [
+                {"rank": s.rank, "framework": s.framework, "steps_sampled": s.steps}
+                for s in sorted(self.starts.values(), key=lambda start: start.rank)
+            ],
+            "gaps": answer.gaps,
+            "chips": self.chips.entries,
+        }
+
+    def entry(self, finding: Finding) -> dict[str, Any]:
+        history = self.histories.get(finding.operator, History())
+        warnings = self._warnings.get(finding.operator)
+        return {
+            **_entry(finding),
+            **history.entry(self.prefix),
+            "accepted": self.is_accepted(finding),
+            "warnings": warnings and _entry(warnings),
+        }
+
+    def brief(self, operator: str) -> dict[str, Any] | None:
+        """Return a finding as it is told to an agent."""
+        if (finding := self._findings.get(operator)) is None:
+            return None
+        entry = self.entry(finding)
+        return {key: entry[key] for key in (*_entry(finding), *_TOLD_TOO)}
+
+    def brief_for(self, start: Start, operator: str) -> dict[str, Any] | None:
+        """A start that has only warnings of an operator is not told of the others' errors."""
+        if start.suspects.get(operator) == Status.WARNING and operator in self._warnings:
+            return {**_entry(self._warnings[operator]), **_TOLD_TOO}
+        return self.brief(operator)
+
+    def _gaps(self, extent: Extent) -> list[str]:
+        absent = extent.absent_ranks
+        gaps = [f"{named('rank', absent)} never connected"] if absent else []
+        for start in self.starts.values():
+            gaps += [f"rank {start.rank}: {gap}" for gap in start.gaps]
+        if self.checked:
+            seen = spans.of(start.rank for start in extent.starts if _is_accounted_for(start))
+            if idle := spans.without(extent.came, seen):
+                gaps.append(f"{named('rank', idle)}: {NOTHING_CHECKED}")
+        return [*gaps, *self.file_gaps]
+
+    def _coverage(self, extent: Extent) -> Coverage:
+        share, seen = extent.share_seen, sum(self.counts.values()) - self._total(Fate.NOT_COMPUTING)
+        coverage = Coverage(
+            share=None if share is None else float(f"{share * self.checked / max(seen, 1):.4g}"),
+            uncounted=extent.uncounted,
+            ranks=extent.ranks,
+            ranks_sampled=spans.size(extent.came),
+            steps_known=extent.steps_known,
+            steps=sum(start.steps_run for start in extent.starts),
+            steps_sampled=sum(start.steps_sampled for start in extent.starts),
             operators=self._total(Gauge.OPERATORS),
             operators_sampled=self._total(Gauge.OPERATORS_TAKEN),
             signatures=self._total(Gauge.SIGNATURES),
@@ -260,62 +404,34 @@ class Ledger:
             agent_seconds=self._total(Gauge.AGENT_MICROSECONDS) / 1e6,
             job_seconds=self._total(Gauge.JOB_MICROSECONDS) / 1e6,
         )
+        return coverage._replace(steps=coverage.steps_sampled) if extent.is_dump else coverage
 
-    @property
-    def partly_checked(self) -> dict[str, int]:
-        """The large calls of which the time budget left a part unchecked, by operator."""
-        return dict(self._partial.most_common())
-
-    @property
-    def gaps(self) -> list[str]:
-        """Why the check does not cover all that it was meant to."""
-        came = {start.rank for start in self.starts.values() if not start.withdrawn}
-        absent = sorted({*self.absent_ranks, *self.expected_ranks - came})
-        gaps = [f"rank {rank} never connected" for rank in absent]
-        for start in self.starts.values():
-            gaps += [f"rank {start.rank}: {gap}" for gap in start.gaps]
-        if lost := self.counts["lost"]:
-            gaps.append(f"{lost:,} calls were lost")
-        return gaps if self.checked else [*gaps, "no call was checked"]
-
-    @property
-    def exit_status(self) -> Exit:
-        if self.verdicts[Status.ERROR]:
-            return Exit.FAULT
-        return Exit.INCOMPLETE if self.gaps else Exit.NO_FAULT
-
-    def summary(self, job: str) -> dict[str, Any]:
-        return {
-            "format": SUMMARY_FORMAT,
-            "job": job,
-            "answer": {"status": int(self.exit_status), "gaps": self.gaps},
-            "counts": self.counts,
-            "bytes_received": self.bytes_received,
-            "findings": [self.entry(finding) for finding in self.findings],
-            "reasons": self.reasons,
-            "coverage": self.coverage._asdict(),
-            "partly_checked": self.partly_checked,
-            "ranks": [
-                {"rank": s.rank, "framework": s.framework, "steps_sampled": s.steps}
-                for s in sorted(self.starts.values(), key=lambda start: start.rank)
-            ],
-            "gaps": self.gaps,
-            "chips": self.chips.entries,
-        }
-
-    def entry(self, finding: Finding) -> dict[str, Any]:
-        history = self.histories.get(finding.operator, History())
-        return {**_entry(finding), **history.entry(self.prefix)}
-
-    def brief(self, operator: str) -> dict[str, Any] | None:
-        """Return a finding as it is told to an agent."""
-        if (finding := self._findings.get(operator)) is None:
-            return None
-        entry = self.entry(finding)
-        return {key: entry[key] for key in (*_entry(finding), "diagnosis", "reproducer")}
+    def _left_out(self, extent: Extent) -> LeftOut:
+        calls = left_out.of_calls(self.reasons, self.partly_checked)
+        reasons = [*extent.left_out(), *calls.reasons]
+        if filtered := sorted(self._filtered_operators):
+            reasons.append(f"the lists leave out {left_out.listed(filtered)}")
+        missed = (
+            s.tally.get(Gauge.OPERATORS, 0) - s.tally.get(Gauge.OPERATORS_TAKEN, 0)
+            for s in extent.starts
+        )
+        if (most := max(missed, default=0)) > 0:  # The agent tells only how many they are.
+            reasons.append(f"{several(most, 'operator')} that a rank ran, and never sampled")
+        steps: list[list[int | None]] = [[*span] for span in extent.unsampled_steps]
+        del steps[_MAX_SPANS_LEFT_OUT:]
+        if (first := extent.first_step_after_the_end) is not None:
+            steps.append([first, None])
+        operators, ranks = sorted({*calls.operators, *filtered}), extent.unchosen_ranks
+        return LeftOut(reasons, extent.advice(), operators, [[*span] for span in ranks], steps)
 
     def _total(self, key: Fate | Gauge) -> int:
         return sum(start.tally.get(key, 0) for start in self.starts.values())
+
+
+def _is_accounted_for(start: Start) -> bool:
+    """Whether it had calls to check or to leave out, or has a gap that says why it had none."""
+    calls = start.received or any(start.tally.get(fate) for fate in _NOT_SAMPLED)
+    return bool(calls or start.lost or start.gaps)
 
 
 def _entry(finding: Finding) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What the server prints: a live count on a terminal, and the closing summary of each job."""
 
 import contextlib
-import shlex
 import sys
 from collections import Counter
 from pathlib import Path
@@ -9,10 +8,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from probe_proto.command_line import Exit
 from probe_proto.indices import Indices
+from probe_server.report import next_steps, spans
+from probe_server.report.answer import Answer
 from probe_server.report.chips import described, remarks
 from probe_server.report.ledger import Finding, Ledger
 from probe_server.report.tables import printable
+from probe_server.report.wording import named, several
 from probe_server.verdict.outcome import Status
 
 _MOST_LINES = 10
@@ -47,18 +50,16 @@ def first_error(finding: Finding, rank: int) -> str:
 
 def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
     """The answer first, then the suspects, then an account of every call."""
-    findings, counts, reasons = ledger.findings, ledger.counts, ledger.reasons
-    faulty = sum(finding.status is Status.ERROR for finding in findings)
-    answer = f"{_several(faulty, 'faulty operator')}" if faulty else "no fault found"
-    if ledger.gaps:
-        answer += ", but the check is incomplete"
-    lines = ["", f"Job {printable(job)}: {answer}", *(f"  {printable(g)}" for g in ledger.gaps)]
+    answer, findings, reasons = ledger.answer, ledger.findings, ledger.reasons
+    counts = answer.counts
+    lines = ["", f"Job {printable(job)}: {answer.headline[0].lower()}{answer.headline[1:]}"]
+    lines += _answer_lines(answer)
     for finding in findings[:_MOST_LINES]:
-        ranks = ",".join(map(str, sorted(finding.ranks)))
+        status = "accepted error" if ledger.is_accepted(finding) else finding.status.value
         lines += [
             "",
-            f"{finding.status.value}: {finding.operator}, in {_several(finding.count, 'call')} "
-            f"on rank {ranks}",
+            f"{status}: {finding.operator}, in {several(finding.count, 'call')} "
+            f"on {named('rank', spans.of(finding.ranks))}",
             f"  first at {_where(finding)}",
             f"  {printable(finding.message)}",
             *_advice(ledger, finding, folder),
@@ -69,8 +70,8 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
     lines += [
         "",
         *(f"On {described(chip)}" for chip in ledger.chips.entries[:_MOST_LINES]),
-        *ledger.coverage.sentences(),
-        f"{_several(sum(counts.values()), 'call')} seen; steps sampled: {steps or 'none'}",
+        *filter(None, (answer.coverage.sampling(), answer.coverage.cost())),
+        f"{several(sum(counts.values()), 'call')} seen; steps sampled: {steps or 'none'}",
     ]
     for name, count in counts.items():
         lines.append(f"{count:>10,} {name.replace('_', ' ')}")
@@ -82,15 +83,30 @@ def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
     return "\n".join([*lines, f"Results are in {folder}"])
 
 
+def _answer_lines(answer: Answer) -> list[str]:
+    lines = [f"  {answer.how_much}"] if answer.checked else []
+    for title, items in (
+        ("The check is incomplete" if answer.status is Exit.FAULT else "Gaps", answer.gap_lines()),
+        ("Accepted", answer.accepted_lines()),
+        ("Left out", answer.left_out.reasons),
+    ):
+        if items:
+            lines += [f"  {title}:", *(f"    {printable(item)}" for item in items[:_MOST_LINES])]
+            lines += _more(len(items), "    ")
+    return [*lines, f"  {answer.left_out.advice}"] if answer.left_out.advice else lines
+
+
 def _advice(ledger: Ledger, finding: Finding, folder: Path) -> list[str]:
     entry = ledger.entry(finding)
     lines = [f"  diagnosis: {entry['diagnosis']}"] if entry["diagnosis"] else []
     lines += [f"  {remark}" for remark in remarks(entry)]
     if script := entry["reproducer"]:
         path = folder / script.removeprefix(ledger.prefix)
-        lines.append(f"  reproduce it: python {shlex.quote(str(path))}")
+        lines.append(f"  reproduce it: {next_steps.reproduce(str(path), entry['repeat'])}")
     elif entry["no_reproducer"]:
         lines.append(f"  no reproducer: {printable(entry['no_reproducer'])}")
+    if finding.status is Status.ERROR and (flag := next_steps.fallback(finding.operator)):
+        lines.append(f"  go round it: run the job under probe-agent {flag}")
     return lines + [f"  {n:,} not saved: {printable(why)}" for why, n in entry["unsaved"].items()]
 
 
@@ -98,10 +114,6 @@ def _where(finding: Finding) -> str:
     site = finding.site
     parts = (f"step {site.step}", f"{site.api}.{site.direction}", site.module, site.source)
     return printable(", ".join(filter(None, parts)))
-
-
-def _several(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _more(total: int, indent: str) -> list[str]:

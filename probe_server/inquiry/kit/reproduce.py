@@ -1,18 +1,20 @@
 """Runs one call that npu-probe found wrong. It needs only torch, and torch_npu on an NPU.
 
-    python reproduce.py [--device npu:0] [--shrink]
+    python reproduce.py [--device npu:0] [--repeat N] [--shrink]
 
 The exit status is 1 if the fault is there, 0 if it is not, and 2 if the call cannot run here.
 call.pt holds the inputs with their strides, and the right values of the elements that were wrong.
+A prepare.py beside this script is run first, to load kernels that torch does not have by itself.
 """
 
 import argparse
 import importlib
 import importlib.util
+import io
 import runpy
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ except Exception as error:  # Python's own exit status would say that the fault 
     sys.exit(2)
 
 HERE = Path(__file__).resolve().parent
+PREPARE = HERE / "prepare.py"
 FORMAT = 1
 MARGIN = 4096  # Bytes on each side of the inputs, where a stray write would land.
 FILLER = 0x3F  # About 0.75 in most floating formats.
@@ -153,14 +156,47 @@ def is_faulty(check: dict[str, Any], found: dict[str, list[Any]]) -> bool:
         now, right, then = (side[at].item() for side in (values, expected, check["recorded"]))
         index = int(check["indices"][at])
         print(f"  flat index {index}: here {now:.9g}, expected {right:.9g}, recorded {then:.9g}")
-    return bool(wrong.double().mean() >= 0.5)
+    return bool(wrong.double().mean() >= 0.5) or is_wrong_elsewhere(check, output)
+
+
+def is_wrong_elsewhere(check: dict[str, Any], output: torch.Tensor) -> bool:
+    """A fault that comes and goes may hit other elements each time."""
+    if not (limits := check.get("elsewhere")):
+        return False
+    expected = wide(limits["expected"])
+    allowed = expected.abs().nan_to_num(0, 0, 0) * limits["share"] + limits["floor"]
+    places = (distance(wide(output), expected) > allowed).flatten().nonzero().flatten()
+    if len(places):
+        print(f"{len(places):,} elements are far off here, first at flat index {int(places[0])}")
+    return bool(len(places))
+
+
+def shows_fault(case: dict[str, Any], device: torch.device, function: Any, runs: int) -> bool:
+    """Run the call until it is wrong, and print what the last run gave."""
+    for number in range(1, runs + 1):
+        with redirect_stdout(io.StringIO()) as said:
+            faulty = is_faulty(case["check"], run(case, device, function))
+        if faulty or number == runs:
+            print(said.getvalue(), end="")
+            break
+    if runs > 1:
+        print(f"run {number:,} was wrong" if faulty else f"all {runs:,} runs were right")
+    elif not faulty:
+        print("that was one run; for a fault that comes and goes, add --repeat 100")
+    return faulty
 
 
 def choose_device(asked: str | None, recorded: str) -> torch.device:
     if importlib.util.find_spec("torch_npu"):
         importlib.import_module("torch_npu")
-    for name in (recorded, "npu", "cuda"):
+    kind, _, number = recorded.partition(":")
+    for name in (kind, "npu", "cuda"):
         if not asked and hasattr(torch, name) and getattr(torch, name).is_available():
+            if name != kind or not number or name == "cpu":
+                return torch.device(name)
+            if int(number) < getattr(torch, name).device_count():
+                return torch.device(recorded)
+            print(f"it was found on {recorded}, which is not here; --device chooses another")
             return torch.device(name)
     return torch.device(asked or "cpu")
 
@@ -184,7 +220,7 @@ def set_precision(flags: dict[str, str], device: torch.device) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--device", help="default: the kind that it was found on, if there is one")
+    parser.add_argument("--device", help="default: the one that it was found on, if that is here")
     parser.add_argument("--repeat", type=int, default=1, help="for a fault that comes and goes")
     parser.add_argument("--shrink", action="store_true", help="look for a smaller failing input")
     parser.add_argument("--file", default=HERE / "call.pt", help="such as the shrunk.pt it writes")
@@ -196,7 +232,9 @@ def main() -> int:
         case = torch.load(flags.file, weights_only=True)
         if case["format"] != FORMAT:
             raise ValueError(f"{flags.file} belongs to another reproducer")
-        device = choose_device(flags.device, case["device"])
+        device = choose_device(flags.device, case["found_on"])
+        # A `torch.library.Library` takes its kernels back once nothing refers to it.
+        _prepared = runpy.run_path(str(PREPARE), run_name="__main__") if PREPARE.exists() else {}
         set_precision(case["precision"], device)
         print(f"{case['operator']} on {device}, torch {torch.__version__}\nfound: {case['found']}")
         if flags.function:
@@ -204,8 +242,7 @@ def main() -> int:
             function = getattr(importlib.import_module(module), name)
         else:
             function = find_function(case["operator"])
-        tries = range(max(flags.repeat, 1))
-        faulty = any(is_faulty(case["check"], run(case, device, function)) for _ in tries)
+        faulty = shows_fault(case, device, function, max(flags.repeat, 1))
     except Exception as error:
         print(f"it cannot run here: {error}", file=sys.stderr)
         print("use the machine that it was found on, or --device or --function", file=sys.stderr)

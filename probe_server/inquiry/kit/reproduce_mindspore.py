@@ -1,6 +1,6 @@
 """Runs one call that npu-probe found wrong. It needs only MindSpore.
 
-    python reproduce.py [--device Ascend:0]
+    python reproduce.py [--device Ascend:0] [--repeat N]
 
 The exit status is 1 if the fault is there, 0 if it is not, and 2 if the call cannot run here.
 call.npz holds the inputs, and the right values of the elements that were wrong.
@@ -9,9 +9,11 @@ call.npz holds the inputs, and the right values of the elements that were wrong.
 import argparse
 import importlib
 import inspect
+import io
 import json
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +134,32 @@ class Case:
             print(
                 f"  flat index {index}: here {now:.9g}, expected {right:.9g}, recorded {then:.9g}"
             )
-        return bool(wrong.mean() >= 0.5)
+        return bool(wrong.mean() >= 0.5) or self.is_wrong_elsewhere(output.asnumpy())
+
+    def is_wrong_elsewhere(self, values: Any) -> bool:
+        """A fault that comes and goes may hit other elements each time."""
+        if not (limits := self.facts["check"].get("elsewhere")):
+            return False
+        np, expected = self.np, self.arrays[limits["expected"]["array"]]
+        size = np.nan_to_num(np.abs(expected), posinf=0)
+        places = np.flatnonzero(
+            self.distance(values, expected) > size * limits["share"] + limits["floor"]
+        )
+        if len(places):
+            print(f"{len(places):,} elements are far off here, first at flat index {places[0]}")
+        return bool(len(places))
+
+    def shows_fault(self, runs: int) -> bool:
+        """Run the call until it is wrong, and print what the last run gave."""
+        for number in range(1, runs + 1):
+            with redirect_stdout(io.StringIO()) as said:
+                faulty = self.is_faulty()
+            if faulty or number == runs:
+                print(said.getvalue(), end="")
+                break
+        if runs > 1:
+            print(f"run {number:,} was wrong" if faulty else f"all {runs:,} runs were right")
+        return faulty
 
 
 def main() -> int:
@@ -151,7 +178,9 @@ def main() -> int:
         device = ms.get_context("device_target")
         print(f"{case.facts['operator']} on {device}, MindSpore {ms.__version__}")
         print(f"found: {case.facts['found']}")
-        faulty = any(case.is_faulty() for _ in range(max(flags.repeat, 1)))
+        if (place := case.facts["found_on"]).startswith("npu:") and not flags.device:
+            print(f"it was found on {place}; to be sure of running there, add --device {place}")
+        faulty = case.shows_fault(max(flags.repeat, 1))
     except Exception as error:
         print(f"it cannot run here: {error}", file=sys.stderr)
         print("use the machine that it was found on, or --device", file=sys.stderr)

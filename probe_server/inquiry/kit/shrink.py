@@ -100,6 +100,7 @@ def shrink(case: Case, run: Callable[[Case], dict[str, list[Any]]]) -> None:
             indices = (error >= error.max() / 2).nonzero().flatten()
             taken = {"expected": expected.take(indices), "recorded": actual.take(indices)}
             own = {**check, **taken, "indices": indices, "shape": list(output.shape)}
+            own.pop("elsewhere", None)
             size = expected.abs().nan_to_num(0, 0, 0).max().clamp(min=1e-300)
             return min(float(error.max() / size), 1.0), {**trial, "check": own}
 

@@ -1,6 +1,10 @@
 """What was checked, what was not, and why."""
 
+from probe_proto.command_line import Exit
+from probe_server.report.answer import Answer
+from probe_server.report.coverage import Coverage
 from probe_server.report.page import wording
+from probe_server.report.page.answer import left_out
 from probe_server.report.page.details import ERROR, PASS, SKIP, WARNING, plain
 from probe_server.report.page.digest import NOTHING, Digest, Operator
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
@@ -24,7 +28,7 @@ _MAX_REASONS = 100
 _MAX_OPERATORS = 300
 
 
-def render(summary: Summary, digest: Digest) -> Html:
+def render(answer: Answer, summary: Summary, digest: Digest) -> Html:
     steps = [span for start in summary.starts for span in start.steps]
     ranks = {start.rank for start in summary.starts}
     frameworks = sorted({start.framework for start in summary.starts} - {""})
@@ -33,9 +37,10 @@ def render(summary: Summary, digest: Digest) -> Html:
     idle = summary.counts["not_computing"]
     sampled = wording.ranges(steps) + ", though not each on every rank" * uneven
     listed = sum(last - first + 1 for first, last in steps)
-    unlisted = ", and more in between" * (summary.coverage.steps_sampled > listed)
+    unlisted = ", and more in between" * (answer.coverage.steps_sampled > listed)
     scope = [
-        ("Share", " ".join(summary.coverage.sentences())),
+        ("Sampling", answer.coverage.sampling()),
+        ("Cost", answer.coverage.cost()),
         ("Steps", f"{sampled}{unlisted}. Calls in other steps were not seen." if steps else None),
         ("In part", f"{partly}, for lack of time" * (summary.partly_checked > 0)),
         ("Ranks", wording.numbers(ranks)),
@@ -52,27 +57,40 @@ def render(summary: Summary, digest: Digest) -> Html:
         tag("h2", "Coverage"),
         tag(
             "div.panel",
-            _bar(summary),
+            tag("h4", answer.how_much),
+            _bar(summary, answer.coverage),
             tag("ul.account", *lines) if lines else note("No call that computes was seen."),
             facts(scope),
+            left_out(answer) if answer.status is Exit.FAULT else None,
             _operators(digest),
         ),
         id="coverage",
     )
 
 
-def _bar(summary: Summary) -> Html | None:
-    if not (total := sum(summary.counts[name] for name in _MEANINGS)):
+def _bar(summary: Summary, coverage: Coverage) -> Html | None:
+    """The bar stands for the whole job, so there is none if the job's size is not known."""
+    total = sum(summary.counts[name] for name in _MEANINGS)
+    if not total or coverage.share is None or not coverage.steps_known:
         return None
+    seen = 1.0
+    if coverage.uncounted:
+        seen = min(coverage.steps_sampled / max(coverage.steps, 1), 1)
+        seen *= coverage.ranks_sampled / max(coverage.ranks, 1)
     # A few errors among a million calls still get a sliver.
-    widths = {n: max(summary.counts[n] / total, 0.006) for n in _MEANINGS if summary.counts[n]}
-    x, whole, parts = 0.0, sum(widths.values()), []
-    for name, width in widths.items():
+    counts = [(name, summary.counts[name]) for name in _MEANINGS if summary.counts[name]]
+    widths = [(name, max(calls / total * seen, 0.006)) for name, calls in counts]
+    if seen < 1:
+        widths.append(("not_sampled", 1 - seen))
+    x, whole, parts = 0.0, sum(width for _, width in widths), []
+    for name, width in widths:
         parts.append(tag(f"rect.{name}", x=percent(x), width=percent(width / whole), height=10))
         x += width / whole
     return join(
-        tag("h4", f"{summary.checked:,} of {several(total, 'call')} checked"),
         tag("svg.bar", *parts, width="100%", height=10, aria_hidden="true"),
+        note("The bar is the whole job, with every step of every rank equally wide.")
+        if coverage.uncounted
+        else None,
     )
 
 
@@ -83,8 +101,8 @@ def _line(name: str, summary: Summary) -> Html:
         tag("div.reason", tag("span.figure", f"{calls:,}"), tag("span", cut(reason, 400)))
         for reason, calls in reasons[:_MAX_REASONS]
     ]
-    if (left_out := len(reasons) - len(lines)) > 0:
-        lines.append(note(f"{left_out:,} more are left out here; see summary.json."))
+    if (unlisted := len(reasons) - len(lines)) > 0:
+        lines.append(note(f"{unlisted:,} more are left out here; see summary.json."))
     rest = lines[_OPEN_REASONS:]
     return tag(
         "li",

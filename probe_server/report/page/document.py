@@ -1,4 +1,4 @@
-"""Puts the sections, the style sheet and the script into one file."""
+"""Puts the sections, the style sheet and the scripts into one file."""
 
 import base64
 import hashlib
@@ -8,12 +8,14 @@ from importlib import resources
 from pathlib import Path
 from string import Template
 
+from probe_server.report.answer import Answer
 from probe_server.report.page import answer, coverage, findings, history, verdicts
-from probe_server.report.page.answer import Answer
 from probe_server.report.page.digest import Digest
 from probe_server.report.page.markup import join, tag
 from probe_server.report.page.summary import Summary
 from probe_server.report.page.wording import cut
+
+_SCRIPTS = ("elements.js", "commands.js", "charts.js", "search.js", "table.js")
 
 
 def render(
@@ -22,11 +24,11 @@ def render(
     sections = {
         "findings": ("Findings", findings.render(summary, digest, folder)),
         "history": ("Steps", history.render(digest)),
-        "coverage": ("Coverage", coverage.render(summary, digest)),
-        "verdicts": ("Verdicts", verdicts.render(digest)),
+        "coverage": ("Coverage", coverage.render(decided, summary, digest)),
+        "verdicts": ("Verdicts", verdicts.render(summary, digest)),
     }
     links = [tag("a", title, href=f"#{key}") for key, (title, body) in sections.items() if body]
-    style, script = _asset("page.css"), _asset("table.js")
+    style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
     job = cut(summary.job or folder.name)
     return Template(_asset("page.html")).substitute(
         policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "

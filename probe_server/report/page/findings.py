@@ -1,8 +1,8 @@
 """A card for each finding: what is wrong, where, and how to see it again."""
 
-import shlex
 from pathlib import Path, PurePosixPath
 
+from probe_server.report import next_steps
 from probe_server.report.page import step_chart, wording, wrong_map
 from probe_server.report.page.details import plain
 from probe_server.report.page.digest import Digest, Series
@@ -28,6 +28,7 @@ def render(summary: Summary, digest: Digest, folder: Path) -> Html | None:
             _history(series.get(finding.operator, {}), digest),
             _cases(finding.cases),
             _reproducer(finding, folder),
+            _way_round(finding),
             id=f"finding-{number}",
         )
         for number, finding in enumerate(summary.findings[:_MAX_CARDS], 1)
@@ -55,7 +56,7 @@ def _description(finding: Finding, all_ranks: int) -> Html:
         ]
     )
     return join(
-        tag("header", tag("span.badge", finding.status), tag("h3", code(cut(finding.operator)))),
+        tag("header", tag("span.badge", finding.badge), tag("h3", code(cut(finding.operator)))),
         finding.diagnosis and tag("p.diagnosis", _sentence(cut(finding.diagnosis, 600))),
         finding.message and tag("p.message", cut(finding.message, 1000)),
         *(note(_sentence(cut(remark, 600))) for remark in finding.remarks),
@@ -132,13 +133,30 @@ def _reproducer(finding: Finding, folder: Path) -> Html | None:
     present = [option for option in (path, within) if _is_file(folder / option)]
     guess = within if path.parts[:1] == (folder.name,) else path
     script = str(present[0] if present else guess)
+    advice = (
+        "Run it in this page's folder, on the suspect device. It exits 1 if the fault is there."
+    )
+    if finding.repeat > 1:
+        advice += " The fault may come and go, so it is given several runs."
+    absent = "This script was not in the results folder when the page was written."
     return join(
         tag("h4", "Reproduce it"),
-        tag("pre", f"python {shlex.quote('./' * script.startswith('-') + script)}"),
-        note(
-            "Run it in this page's folder, on the suspect device. It exits 1 if the fault is there."
-            if present
-            else "This script was not in the results folder when the page was written."
+        tag("pre", next_steps.reproduce(script, finding.repeat)),
+        note(advice if present else absent),
+    )
+
+
+def _way_round(finding: Finding) -> Html | None:
+    if finding.status != "error" or not (flag := next_steps.fallback(finding.operator)):
+        return None
+    return join(
+        tag("h4", "Go round it"),
+        tag(
+            "p",
+            "Add ",
+            tag("code", flag),
+            " to probe-agent's flags, and the job computes this operator without the device's "
+            "kernel. If its loss recovers, this kernel is the cause.",
         ),
     )
 
@@ -155,7 +173,7 @@ def _further(findings: list[Finding]) -> Html | None:
         return None
     rows = [
         (
-            tag(f"span.badge.{finding.status}", finding.status),
+            tag(f"span.badge.{finding.status}", finding.badge),
             code(cut(finding.operator)),
             cut(finding.diagnosis or finding.message),
             str(finding.first_step),

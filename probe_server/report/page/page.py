@@ -4,6 +4,7 @@ import os
 import threading
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ class Page:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = folder / "report.html"
+        self.damage: list[str] = []  # What `rebuild` found wrong with the CSVs.
         self._lock = threading.Lock()
         self._files: dict[str, DetailsFile] = {}
         self._digest = Digest()
@@ -38,7 +40,7 @@ class Page:
         with self._lock:
             known = summaries.load(self.folder) if summary is None else summaries.parse(summary)
             self._read(known.stamp)
-            self._write(known)
+            self._write(known, self._caveats(known))
 
     def rebuild(self) -> str:
         """Write the page and return its answer, or refuse a file that is missing or foreign."""
@@ -51,7 +53,13 @@ class Page:
             if missing := self._missing(summary, stamp):
                 others = f", like {several(len(missing) - 1, 'other')}" * (len(missing) > 1)
                 raise UsageError(f"{self.folder / missing[0]} is missing{others}; restore it")
-            return self._write(summary)
+            self.damage = self._caveats(summary)
+            rows = sum(map(self._digest.outputs, range(len(details.STATUSES))))
+            if rows < summary.outputs and not self.damage:
+                self.damage = [f"the details files have {rows:,} of {summary.outputs:,} rows"]
+            gaps = [*summary.answer.known_gaps, *self.damage]
+            summary = replace(summary, answer=replace(summary.answer, known_gaps=gaps))
+            return self._write(summary, [])
 
     def _read(self, stamp: str) -> str:
         """Return the stamp of the files read."""
@@ -76,20 +84,23 @@ class Page:
             return []
         prefix = f"{_DETAILS}_{stamp or '<time>'}"
         expected = {start.rank for start in summary.starts if start.steps}
-        if not (ranks or expected) and (summary.checked or summary.counts["skip"]):
+        if not (ranks or expected) and (summary.answer.checked or summary.counts["skip"]):
             return [f"{prefix}.csv"]
         return [f"{prefix}_rank{rank}.csv" for rank in sorted(expected) if rank not in ranks]
 
-    def _write(self, summary: Summary) -> str:
-        decided = answer.decide(summary, self._digest)
+    def _caveats(self, summary: Summary) -> list[str]:
         caveats = []
         for name, file in self._files.items():
             if file.problem:
                 caveats.append(f"{name} {file.problem}")
             if file.bad_rows:
                 caveats.append(f"{name}: {several(file.bad_rows, 'row')} could not be read")
-            if file.ends_mid_row and not decided.unfinished:
+            if file.ends_mid_row and not summary.answer.unfinished:
                 caveats.append(f"{name}: its last row is cut short")
+        return caveats
+
+    def _write(self, summary: Summary, caveats: list[str]) -> str:
+        decided = answer.with_errors_in_files(summary.answer, self._digest)
         text = document.render(decided, summary, self._digest, self.folder.absolute(), caveats)
         # `probe report` may run beside a server, so each writer has a draft of its own.
         draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")

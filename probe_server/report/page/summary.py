@@ -8,8 +8,8 @@ from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_proto.text_files import read_text
+from probe_server.report.answer import Answer
 from probe_server.report.chips import described, remarks
-from probe_server.report.coverage import Coverage
 from probe_server.report.ledger import SUMMARY_FORMAT
 from probe_server.report.tables import printable
 
@@ -27,6 +27,8 @@ class Case:
     layout: str
     passed: int
     failed: int
+    outputs: list[str]  # The shapes that such a call gives.
+    module_patterns: list[str]
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,12 @@ class Finding:
     reproducer: str
     no_reproducer: str
     remarks: list[str] = field(default_factory=list)
+    repeat: int = 1
+    accepted: bool = False
+
+    @property
+    def badge(self) -> str:
+        return "accepted" if self.accepted else self.status
 
 
 @dataclass(frozen=True)
@@ -71,14 +79,10 @@ class Summary:
     reasons: dict[str, dict[str, int]]
     findings: list[Finding]
     starts: list[Start]
-    gaps: list[str]
-    coverage: Coverage
+    answer: Answer
+    outputs: int = 0
     partly_checked: int = 0
     chips: list[str] = field(default_factory=list)
-
-    @property
-    def checked(self) -> int:
-        return self.counts["pass"] + self.counts["warning"] + self.counts["error"]
 
 
 def load(folder: Path) -> Summary:
@@ -109,8 +113,8 @@ def parse(values: Mapping[str, Any]) -> Summary:
         },
         findings=[_finding(finding) for finding in values["findings"]],
         starts=[_start(start) for start in values.get("ranks", [])],
-        gaps=[_text(gap) for gap in values.get("gaps", [])],
-        coverage=Coverage.from_summary(values.get("coverage", {})),
+        answer=Answer.from_summary(values),
+        outputs=int(values.get("outputs", 0)),
         partly_checked=sum(map(int, values.get("partly_checked", {}).values())),
         chips=[described(chip) for chip in values.get("chips", [])],
     )
@@ -129,13 +133,16 @@ def _finding(values: Mapping[str, Any]) -> Finding:
         cases=[_case(case) for case in (values.get("cases") or [])[:MAX_CASES]],
         map=_map(values["map"]) if values.get("map") else None,
         remarks=remarks(values),
+        repeat=int(values.get("repeat") or 1),
+        accepted=bool(values.get("accepted")),
         **{key: _text(values.get(key)) for key in texts},
     )
 
 
 def _case(values: Mapping[str, Any]) -> Case:
     dtypes, shapes, layout = (_text(values.get(key)) for key in ("dtypes", "shapes", "layout"))
-    return Case(dtypes, shapes, layout, int(values["pass"]), int(values["fail"]))
+    lists = (list(map(_text, values.get(key) or [])) for key in ("outputs", "module_patterns"))
+    return Case(dtypes, shapes, layout, int(values["pass"]), int(values["fail"]), *lists)
 
 
 def _map(values: Mapping[str, Any]) -> Map | None:

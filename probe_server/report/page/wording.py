@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable
 
+from probe_server.report.spans import joined, size
+
 _MAX_RANGES = 12
 
 
@@ -27,14 +29,10 @@ def span(first: int, last: int) -> str:
 
 def ranges(spans: Iterable[tuple[int, int]]) -> str:
     """Merge inclusive ranges, and name the first few."""
-    joined = _joined(spans)
-    text = ", ".join(span(first, last) for first, last in joined[:_MAX_RANGES])
-    rest = size(joined[_MAX_RANGES:])
-    return f"{text} and {rest:,} more, up to {joined[-1][1]}" if rest else text
-
-
-def size(spans: Iterable[tuple[int, int]]) -> int:
-    return sum(last - first + 1 for first, last in _joined(spans))
+    merged = joined(spans)
+    text = ", ".join(span(first, last) for first, last in merged[:_MAX_RANGES])
+    rest = size(merged[_MAX_RANGES:])
+    return f"{text} and {rest:,} more, up to {merged[-1][1]}" if rest else text
 
 
 def numbers(values: Iterable[int]) -> str:
@@ -44,13 +42,3 @@ def numbers(values: Iterable[int]) -> str:
 def cut(text: str, length: int = 200) -> str:
     """Shorten in the middle, since a path's end says as much as its start."""
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
-
-
-def _joined(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined: list[tuple[int, int]] = []
-    for first, last in sorted(set(spans)):
-        if joined and first <= joined[-1][1] + 1:
-            joined[-1] = (joined[-1][0], max(last, joined[-1][1]))
-        else:
-            joined.append((first, last))
-    return joined

@@ -14,6 +14,8 @@ def test_demo(tmp_path):
     process = run("probe", "demo", "-o", tmp_path)
     assert process.returncode == 0 and "planted" in process.stdout
     assert Results(tmp_path).blamed == ["aten.gelu_backward.default"]
+    assert "diagnosis: as if argument `approximate` were ignored" in process.stdout
+    assert "\nthe fault is here\n" in process.stdout
 
 
 def test_certs(tmp_path):

@@ -1,6 +1,5 @@
 """Calls of a dump that could not be judged."""
 
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -63,9 +62,7 @@ def test_a_record_whose_replay_fails_is_not_hidden_by_the_other_origin(tmp_path,
 
 def test_an_unfinished_dump_is_a_gap(tmp_path):
     (path := tmp_path / "dump.json").write_text('{"task": "tensor", "complete": false, "data": {}}')
-    assert gaps(read_dump(path), Counter()) == [
-        "the dump is incomplete: its job ended while dumping"
-    ]
+    assert gaps(read_dump(path)) == ["the dump is incomplete: its job ended while dumping"]
 
 
 def test_any_tensor_file_that_is_cut_short_is_a_failure(tmp_path):

@@ -4,6 +4,8 @@ import codecs
 import csv
 import io
 import json
+import re
+from html import unescape
 from html.parser import HTMLParser
 
 from probe_server.report import tables
@@ -14,7 +16,7 @@ MM = "aten.mm.default"
 HEADER = codecs.BOM_UTF8 + ",".join(tables.DETAILS).encode() + b"\r\n"
 
 
-def row(status="pass", operator=MM, step=0, ratio=0.25, module="layers.0", message=None):
+def row(status="pass", operator=MM, step=0, ratio=0.25, module="layers.0", message=None, **more):
     cells = {
         "API Name": "Functional.linear.0.forward.output.0",
         "DEVICE Dtype": "torch.float32",
@@ -26,6 +28,7 @@ def row(status="pass", operator=MM, step=0, ratio=0.25, module="layers.0", messa
         "Source": "train.py:7",
         "Error/Allowed": ratio,
         "Operator": operator,
+        **more,
     }
     text = io.StringIO()
     csv.writer(text).writerow(tables.cell(cells.get(name)) for name in tables.DETAILS)
@@ -93,6 +96,11 @@ class Report(HTMLParser):
 
     def attributes(self, **wanted):
         return [found for _, found in self.elements if wanted.items() <= found.items()]
+
+    @property
+    def command(self):
+        """The first finding's, for its reproducer."""
+        return unescape(re.search("<pre[^>]*>(.*?)</pre>", self.html)[1])
 
     @property
     def outputs(self):

@@ -15,9 +15,9 @@ RUNNING = [f"rank {rank}: it has not finished" for rank in range(1000)]
 @pytest.mark.parametrize(
     ("values", "answer", "words"),
     [
-        (summary(), "clean", "No error in 10 checked calls."),
+        (summary(), "clean", "10 calls were checked."),
         (summary(finding(status="warning")), "clean", "3 calls drew a warning"),
-        (summary(counts={"skip": 2, "not_sampled": 5}), "clean", "7 calls went unchecked"),
+        (summary(reasons={"skip": {"a.b: why": 2}}), "clean", "2 calls of a.b, skipped: why"),
         (summary(finding()), "fault", "3 of 13 checked calls gave a wrong result"),
         (summary(finding(), gaps=["2 calls were lost"]), "fault", "incomplete:2 calls were lost"),
         (summary(finding(), gaps=RUNNING), "fault", "The check is still running"),
@@ -25,7 +25,7 @@ RUNNING = [f"rank {rank}: it has not finished" for rank in range(1000)]
         (summary(gaps=RUNNING), "incomplete", "Ranks 0\N{EN DASH}999 have not finished"),
         (summary(gaps=["rank 3 never connected"]), "incomplete", "rank 3 never connected"),
         (summary(counts={"pass": 0}), "incomplete", "no call was checked"),
-        (summary(counts={"lost": 4}), "incomplete", "4 calls lost"),
+        (summary(counts={"lost": 4}), "incomplete", "4 calls were lost"),
     ],
 )
 def test_the_three_answers(tmp_path, values, answer, words):
@@ -98,7 +98,7 @@ def test_an_absent_reproducer_is_explained(tmp_path):
 def test_coverage_gives_reasons(tmp_path):
     reasons = {"skip": {f"reason {n}.": n for n in range(1, 151)}}
     text = written(tmp_path, summary(counts={"skip": 11325}, reasons=reasons)).text
-    assert "10 of 11,335 calls checked" in text
+    assert "11,325Skipped" in text
     assert "150reason 150." in text
     assert "50 more are left out" in text
 

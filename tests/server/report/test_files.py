@@ -88,7 +88,8 @@ def test_a_finding_shows_its_first_error_and_counts_its_warnings():
         ledger.add(start, "aten.a.default", Site(step, module=f"m{step}"), [row])
     (finding,) = ledger.summary("job")["findings"]
     keys = ("status", "count", "ranks", "first_step", "module")
-    assert [finding[key] for key in keys] == ["error", 3, [0, 1, 2], 1, "m4"]
+    assert [finding[key] for key in keys] == ["error", 2, [1, 2], 4, "m4"]
+    assert [finding["warnings"][key] for key in keys] == ["warning", 1, [0], 1, "m1"]
     assert ledger.exit_status == 1
 
 
