@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import leaves, map_leaves
 from probe_server.replay import formats, memory, releases, schemas, summation
+from probe_server.replay.rule import scalar_rounding
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.summation import Arithmetic
@@ -72,9 +73,13 @@ class Noise(TorchDispatchMode):
     def trial(self, number: int, run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
         self._trial, self._sums_seen = number, 0
         self._random.seed(number)
-        arguments = arguments.mapped(lambda leaf: self._scalar(leaf, torch.float32))
-        with self:
-            return run(arguments)
+        rounded = partial(self._scalar, dtype=torch.float32)
+        arguments, previous = arguments.mapped(rounded), scalar_rounding.set(rounded)
+        try:
+            with self:
+                return run(arguments)
+        finally:
+            scalar_rounding.reset(previous)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

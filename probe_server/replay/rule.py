@@ -1,6 +1,7 @@
 """How an operator departs from the default treatment. The `rules` package holds the entries."""
 
 from collections.abc import Callable, Collection
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,10 @@ import torch
 
 from probe_server.replay.cuts import Cuts
 from probe_server.replay.schemas import Arguments
+
+# For a number that a reference works out in Python, and a kernel may work out in float32. In a
+# trial of `Noise` the function gives it a rounding error.
+scalar_rounding: ContextVar[Callable[[Any], Any]] = ContextVar("rounding", default=lambda x: x)
 
 
 class NotJudged(Exception):

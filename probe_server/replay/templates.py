@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from probe_proto.call import MINDSPORE, Call
+from probe_proto.call import MINDSPORE, READ_FAILED, Call
 from probe_server.replay import api, aten, foreign, mindspore, npu, plugins
 from probe_server.replay.failure import failed
 from probe_server.replay.replay import Replay
@@ -17,7 +17,8 @@ TEMPLATES: dict[str, Template] = {"aten": aten.replays, **dict.fromkeys(api.FAMI
 def replays(call: Call) -> Iterator[Replay]:
     """Yield the parts of `call` that can be judged apart. Raises NotJudged."""
     if call.unreadable:
-        raise NotJudged(call.unreadable)
+        is_failure = call.unreadable.startswith(READ_FAILED)
+        raise NotJudged(failed(call.unreadable) if is_failure else call.unreadable)
     if call.framework == MINDSPORE:
         return mindspore.replays(call)
     if call.framework:

@@ -7,6 +7,7 @@ import torch
 from probe_proto.call import leaves
 from probe_server.replay.mindspore.meaning import Only, as_tensor, means
 from probe_server.replay.reference import takes
+from probe_server.replay.rules.optimizers import bias_correction
 from probe_server.replay.schemas import Arguments
 
 _LOCKING = {"use_locking": Only(False, True)}
@@ -35,7 +36,7 @@ def _adam_with_decay(a: Arguments) -> Any:
 def _adamw(a: Arguments) -> Any:
     """`step` counts the updates before this one."""
     _moments(a.replaced(gradient=-a.gradient) if a.maximize else a)
-    first, second = (1 - beta ** (a.step.item() + 1) for beta in (a.beta1, a.beta2))
+    first, second = (bias_correction(beta, a.step.item() + 1) for beta in (a.beta1, a.beta2))
     spread = a.v.sqrt() / second**0.5 + a.eps
     a.var.copy_(a.var * (1 - a.lr * a.decay) - a.m / spread * (a.lr / first))
     return None, None, None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.rule import Rule
+from probe_server.replay.rule import Rule, scalar_rounding
 from probe_server.replay.schemas import Arguments
 
 
@@ -19,6 +19,11 @@ def _gradient(a: Arguments) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _skipped(a: Arguments) -> bool:
     return a.found_inf is not None and a.found_inf.item() == 1
+
+
+def bias_correction(beta: Any, step: float) -> Any:
+    """Adam's `1 - beta**step`, which in the first steps magnifies the power's rounding."""
+    return 1 - scalar_rounding.get()(beta**step)
 
 
 def _adam(a: Arguments, decoupled: bool) -> list[Any]:
@@ -33,8 +38,9 @@ def _adam(a: Arguments, decoupled: bool) -> list[Any]:
     mean = a.exp_avgs[0] + (grad - a.exp_avgs[0]) * (1 - a.beta1)
     square = a.exp_avg_sqs[0] * a.beta2 + grad * grad * (1 - a.beta2)
     peak = [torch.maximum(a.max_exp_avg_sqs[0], square)] if a.amsgrad else a.max_exp_avg_sqs
-    spread = (peak[0] if a.amsgrad else square).sqrt() / (1 - a.beta2**step) ** 0.5 + a.eps
-    return [weight - mean / spread * (rate / (1 - a.beta1**step)), stored, mean, square, peak]
+    first, second = bias_correction(a.beta1, step), bias_correction(a.beta2, step)
+    spread = (peak[0] if a.amsgrad else square).sqrt() / second**0.5 + a.eps
+    return [weight - mean / spread * (rate / first), stored, mean, square, peak]
 
 
 def _sgd(a: Arguments) -> list[Any]:

@@ -164,6 +164,27 @@ def test_optimizers(verdict, kind, optimizer, options):
         assert verdict(stepper.step).status == "pass"
 
 
+@pytest.mark.parametrize("step", [1, 2, 3, 5, 40, 1000])
+@pytest.mark.parametrize(("factor", "status"), [(1, "pass"), (1.002, "error")])
+def test_adam_with_its_bias_corrected_in_float32(verdict, step, factor, status):
+    """Weights near 0 are mostly their update, whose `1 - beta2**step` has lost three digits."""
+
+    def kernel(weights, grads, means, squares, _, steps, **options):
+        rate, beta1, beta2 = (torch.tensor(options[key]) for key in ("lr", "beta1", "beta2"))
+        means[0].lerp_(grads[0], 1 - beta1)
+        squares[0].mul_(beta2).add_(grads[0].square() * (1 - beta2))
+        spread = (squares[0] / (1 - beta2 ** steps[0])).sqrt() + options["eps"]
+        weights[0].sub_(means[0] / spread * (factor * rate / (1 - beta1 ** steps[0])))
+
+    grad, earlier = torch.randn(2, 20_000)
+    state = [earlier * (1 - 0.9 ** (step - 1))], [earlier.square() * (1 - 0.999 ** (step - 1))]
+    arguments = [torch.randn(20_000) / 1e5], [grad], *state, [], [torch.tensor(float(step))]
+    options = {"lr": 5e-5, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
+    options |= {"amsgrad": False, "maximize": False}
+    found = verdict(aten._fused_adamw_.default, *arguments, kernel=kernel, **options)
+    assert found.status == status
+
+
 def test_results_that_are_nearly_all_exact_do_not_look_truncated(verdict):
     x, y = torch.randn(16_000).half(), torch.zeros(16_000).half()
     y[:200] = torch.randn(200)
