@@ -6,7 +6,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_agent.pytorch import capture, operators
-from probe_agent.pytorch.snapshot import Snapshot, Unreadable
+from probe_agent.pytorch.snapshot import Snapshot
+from probe_agent.read_failures import Unreadable
 from probe_agent.settings import Settings
 from probe_proto import codec
 from probe_proto.call import Call, Site

@@ -225,6 +225,8 @@ class Dumper:
             self.say(
                 f"dumping is off from step {self.step}, and the job goes on: {problem}; {remedy}"
             )
+            if not isinstance(error, OSError):
+                notices.write_traceback(error)
             with contextlib.suppress(Exception):
                 self._close(problem)
 

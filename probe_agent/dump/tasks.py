@@ -15,10 +15,13 @@ def chosen(root: config.Section) -> str:
 
 
 def remark_on_dump(root: config.Section) -> None:
-    """Say which keys nothing reads, since they are probably misspelt."""
+    """Say which keys are unknown, or do not act as in msprobe."""
     section = root.section(chosen(root))
     remarks = [*root.remarks(), *section.remarks()]
     if str(section.get("summary_mode")).strip().lower() == "xor":
         remarks.append(f"{section.where('summary_mode')} is xor, for which md5 stands in")
+    at_kernels = str(root.get("level")).strip().upper() == "L2"
+    if str(section.get("file_format")).strip().lower() == "bin" and not at_kernels:
+        remarks.append(f"{section.where('file_format')} has no effect except at level L2")
     for remark in remarks:
         notices.say(remark)

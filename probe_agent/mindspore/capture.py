@@ -17,12 +17,13 @@ from probe_agent.checker import Checker
 from probe_agent.dump.kinds import Risk
 from probe_agent.lifecycle import Lifecycle
 from probe_agent.mindspore import cells, gradients, runtime, values
-from probe_agent.mindspore.hooks import ApiCall, Leave, switchboard
+from probe_agent.mindspore.hooks import COMPILED, ApiCall, Leave, switchboard
 from probe_agent.mindspore.observer import Result, TaskObserver
-from probe_agent.mindspore.values import Unreadable
-from probe_agent.online import Online
+from probe_agent.mindspore.standby import Standby
+from probe_agent.read_failures import ReadFailures, Unreadable
 from probe_agent.selection.rota import integer_in_signature
 from probe_agent.settings import Settings
+from probe_agent.unseen import UnseenComputing
 from probe_agent.waits import working_time
 from probe_proto.call import MINDSPORE, Call, Fate, Site, Symbol, Tensor, Value, leaves, map_leaves
 
@@ -33,11 +34,13 @@ _CALLS_PER_TICK = 32
 _NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
 
 
-class Capture(Online, TaskObserver[Checker]):
+class Capture(UnseenComputing, TaskObserver[Checker]):
     def __init__(self, settings: Settings, launched: bool = False, manual: bool = False) -> None:
         checker = Checker(settings, f"{MINDSPORE} {mindspore.__version__}", runtime.find_rank)
         self._held = self._calls = 0
         self._filters = bool(settings.scope or settings.names)
+        self._failures = ReadFailures(checker)
+        self._prepare_for_unseen()
         super().__init__(checker, launched, manual)
 
     def enter_api(self, call: ApiCall) -> Leave | None:
@@ -57,12 +60,21 @@ class Capture(Online, TaskObserver[Checker]):
         self._task.spend(working_time() - began)
         return result
 
+    def _follow_fork(self) -> None:
+        settings, only_a_gap = self._task.settings, self.only_a_gap or not self._launched
+
+        def begin() -> None:
+            Capture(settings, launched=True).only_a_gap = only_a_gap
+
+        Standby(begin, launched=True)
+
     def _update_hooks(self) -> None:
         began, installed = working_time(), self._hooks.installed
         super()._update_hooks()
         if Lifecycle.current is self and switchboard.thread == threading.get_ident():
             resting = self._task.resting and not self._paused
             switchboard.bell = self._between_calls if resting else None
+            switchboard.on_unseen = None if self._task.over else self.note_unseen
             switchboard.refresh()
         if installed != self._hooks.installed:
             self._task.spend(working_time() - began)
@@ -83,7 +95,7 @@ class Capture(Online, TaskObserver[Checker]):
             args = copies.of(tuple(call.args))
             taken = replace(record, args=args, kwargs=kwargs, precision=_precision(call))
         except Unreadable as reason:
-            return partial(self._send_unread, record, str(reason))
+            return partial(self._send_unread, record, reason)
         inputs = values.tensors_in([*call.args, *call.keywords.values()])
         ends = gradients.Ends(inputs) if runtime.records_gradients() else None
         return partial(self._end_api, taken, inputs, call.api.kind.in_place, ends)
@@ -107,7 +119,7 @@ class Capture(Online, TaskObserver[Checker]):
                     writes[at] = after
             forward = replace(taken, result=copies.of(result), writes=writes)
         except Unreadable as reason:
-            return self._send_unread(taken, str(reason), returned)
+            return self._send_unread(taken, reason, returned)
         if not writes and any(result is tensor for tensor in inputs):  # Such as a needless cast.
             return self._task.count(Fate.NOT_COMPUTING)
         self._task.send(forward)
@@ -134,11 +146,14 @@ class Capture(Online, TaskObserver[Checker]):
     def _release(self, size: int) -> None:
         self._held -= size
 
-    def _send_unread(self, call: Call, reason: str, returned: list[Any]) -> None:
-        self._task.send(_unread(call, reason))
+    def _send_unread(self, call: Call, reason: Unreadable, returned: list[Any]) -> None:
+        self._failures.note(reason)
+        self._task.send(_unread(call, str(reason)))
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
         self._task.count(Fate.COMPILED)
+        if args is None:  # It is being traced, which no wrapper reports.
+            self._task.note_gap(COMPILED)
 
     def _count_not_computing(self) -> None:
         self._task.count(Fate.NOT_COMPUTING)

@@ -15,6 +15,7 @@ from probe_agent.dump.names import Names
 from probe_agent.dump.record import Record
 from probe_agent.mindspore import catalog, cells, gradients, runtime, tensor_elements, values
 from probe_agent.mindspore.hooks import Leave
+from probe_agent.read_failures import Unreadable
 from probe_proto.call import Tensor
 
 
@@ -70,7 +71,7 @@ class Entries:
         try:
             if not unread:
                 return self.copied(record, values.read(tensor), path)
-        except values.Unreadable as reason:
+        except Unreadable as reason:
             unread = str(reason)
         return tensor_elements.describe_unread(tensor, unread)
 

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import mindspore
 
 from probe_agent.mindspore import runtime, values
+from probe_agent.read_failures import ReadFailed, Unreadable
 from probe_proto.call import Tensor
 
 # MindSpore 2.7.0 does not show its graph.
@@ -203,6 +204,8 @@ class _Watch:
             runtime.wait()
             try:
                 return values.read(gradient)
-            except values.Unreadable:
+            except ReadFailed:  # Or the backward would pass on the gradients that remain.
+                raise
+            except Unreadable:
                 self._whole = False
         return None

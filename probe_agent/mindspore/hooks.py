@@ -14,11 +14,27 @@ import mindspore
 
 from probe_agent.mindspore import catalog, runtime
 from probe_agent.mindspore.catalog import Api
-from probe_agent.mindspore.patches import Function, Patch, Patches
+from probe_agent.model_work import is_model_work
+from probe_agent.patches import Function, Patch, Patches
 
 Cell = Any
 # It is given a list that holds the result, or nothing if the call raised. It may change the result.
 Leave = Callable[[list[Any]], None]
+COMPILED = (
+    "the job runs compiled graphs, whose kernels are not seen; "
+    "to check them, run it in PyNative mode and without jit"
+)
+# MindSpore compiles these in any mode, so they are only counted as left out.
+_ALWAYS_COMPILED = (
+    "mindspore.nn.optim.",
+    "mindspore.experimental.optim.",
+    "mindspore.amp",
+    "mindspore.nn.wrap.grad_reducer",
+)
+_IN_ANOTHER_THREAD = (
+    "the job computes in another thread, whose calls are not seen; "
+    "to check them, run the model in the thread that imported MindSpore or entered the Agent"
+)
 
 
 class ApiCall(NamedTuple):
@@ -62,13 +78,15 @@ class StepSigns(Protocol):
 
 
 class Switchboard:
-    """Only one thread's calls are seen. The others are those of the data pipeline."""
+    """Only one thread's calls are seen. The others are mostly those of the data pipeline."""
 
     def __init__(self) -> None:
         self.observer: Observer | None = None
         self.steps: StepSigns | None = None
         # It rings before a Cell, a jitted function or a gradient function.
         self.bell: Callable[[], None] | None = None
+        # It is told, on any thread, why some computing cannot be seen.
+        self.on_unseen: Callable[[str], None] | None = None
         self.thread = get_ident()
         self.inside = False  # Of a call that is seen as a whole.
         self._compiling = 0
@@ -86,16 +104,29 @@ class Switchboard:
         if self.bell is not None:
             self.bell()
 
+    def note_unseen(self, reason: str) -> None:
+        if self.on_unseen is not None:
+            self.on_unseen(reason)
+
+    def note_model_work(self) -> None:
+        if get_ident() != self.thread:
+            self.note_unseen(_IN_ANOTHER_THREAD)
+
+    def note_call(self, api: Api) -> None:
+        if get_ident() != self.thread and is_model_work(api.name):
+            self.note_unseen(_IN_ANOTHER_THREAD)
+
     def refresh(self, renew: bool = False) -> None:
-        """Install the wrappers that `observer`, `steps` and `bell` need, and no others."""
+        """Install the wrappers that `observer`, `steps`, `bell` and `on_unseen` need."""
         observed = self.observer is not None and not self._compiling
         counted = self.steps is not None and not self._compiling
         awaited = counted and self.steps is not None and self.steps.awaits_forward
         rung = self.bell is not None and not self._compiling
-        self._compilers.set(any((self.observer, self.steps, self.bell)))
+        watched = self.on_unseen is not None and not self._compiling
+        self._compilers.set(any((self.observer, self.steps, self.bell, self.on_unseen)))
         self._apis.set(observed, renew)
-        self._cells.set(observed or awaited or rung)
-        self._runs.set(observed or counted or rung)
+        self._cells.set(observed or awaited or rung or watched)
+        self._runs.set(observed or counted or rung or watched)
         self._updates.set(counted)
 
     def set_compiling(self, compiling: bool) -> None:
@@ -134,6 +165,7 @@ def _observed(observer: Observer, call: ApiCall) -> Any:
 def _seeing_api(api: Api, original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
         if (observer := switchboard.observer) is None or not switchboard.sees:
+            switchboard.note_call(api)
             return original(*args, **kwargs)
         return _observed(observer, ApiCall(api, original, args, kwargs))
 
@@ -143,6 +175,8 @@ def _seeing_api(api: Api, original: Function) -> Function:
 def _seeing_primitive(original: Function) -> Function:
     def call(primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (observer := switchboard.observer) is None or not switchboard.sees:
+            if get_ident() != switchboard.thread:
+                switchboard.note_call(catalog.primitive_of(primitive))
             return original(primitive, *args, **kwargs)
         api, bound = catalog.primitive_of(primitive), partial(original, primitive)
         return _observed(observer, ApiCall(api, bound, args, kwargs, primitive))
@@ -153,6 +187,8 @@ def _seeing_primitive(original: Function) -> Function:
 def _seeing_cell(original: Function) -> Function:
     def call(cell: Cell, /, *args: Any, **kwargs: Any) -> Any:
         leave = None
+        if get_ident() != switchboard.thread and vars(cell).get("_params"):
+            switchboard.note_model_work()
         if switchboard.sees:
             switchboard.wake()
             if switchboard.steps is not None:
@@ -176,11 +212,14 @@ def _seeing_jit(original: Function) -> Function:
             with switchboard.unseen():
                 return _between(leave, original, (runner, *args), kwargs)
 
+        switchboard.note_model_work()
         if not switchboard.sees:
             return original(runner, *args, **kwargs)
         switchboard.wake()
         is_cell = isinstance(runner, mindspore.nn.Cell)
         function, owner = (runner.construct, runner) if is_cell else (runner.fn, runner.obj)
+        if not str(getattr(function, "__module__", "")).startswith(_ALWAYS_COMPILED):
+            switchboard.note_unseen(COMPILED)
         if switchboard.steps is None:
             return run()
         with switchboard.steps.around_jit(function, owner):
@@ -196,6 +235,7 @@ def _jit_name(function: Any, owner: Any) -> str:
 
 def _seeing_forward(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
+        switchboard.note_model_work()
         if switchboard.sees:
             switchboard.wake()
             if switchboard.steps is not None:
@@ -243,8 +283,10 @@ def _standing_aside(original: Function) -> Function:
 
 def _entering_bytecode(original: Function) -> Function:
     def call(context: Any) -> Any:
+        switchboard.note_model_work()
         if switchboard.sees:
             switchboard.wake()
+            switchboard.note_unseen(COMPILED)
         if switchboard.observer is not None and switchboard.sees:
             switchboard.observer.enter_jit(_jit_name(context.fn, None), None, {})
         switchboard.set_compiling(True)

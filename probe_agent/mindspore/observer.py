@@ -42,7 +42,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._joined = False
         self.make_room()
         Lifecycle.current = self
-        switchboard.observer = switchboard.bell = None
+        switchboard.observer = switchboard.bell = switchboard.on_unseen = None
         switchboard.thread = threading.get_ident()
         switchboard.refresh()
         super().__init__(task, _Wrappers(self), launched, manual)

@@ -11,6 +11,7 @@ from probe_agent.free_benchmark.rehearsal import NotChecked, attempt
 from probe_agent.mindspore import catalog, runtime, values
 from probe_agent.mindspore.hooks import ApiCall
 from probe_agent.mindspore.perturbation_tensors import Copy
+from probe_agent.read_failures import Unreadable
 from probe_proto.call import Tensor, leaves, map_leaves
 
 _WAYS = {"same": "again on these inputs", "raised": "in float32", "exact": "in float64"}
@@ -163,7 +164,7 @@ class _Slot:
 def copies_of(tensors: Sequence[Any]) -> list[Copy]:
     try:
         return [Copy(values.read(tensor)) for tensor in tensors]
-    except values.Unreadable:
+    except Unreadable:
         raise NotChecked("one of its tensors cannot be read") from None
 
 

@@ -14,6 +14,7 @@ from probe_agent import notices
 from probe_agent.lifecycle import Lifecycle
 from probe_agent.mindspore import catalog
 from probe_agent.mindspore.hooks import ApiCall, Cell, Leave, switchboard
+from probe_agent.unseen import UnseenComputing
 
 
 class Standby:
@@ -22,28 +23,35 @@ class Standby:
     def __init__(self, begin: Callable[[], object], launched: bool) -> None:
         self._launched = launched
         self._begin = begin
+        self._first = threading.Lock()
         self._process = os.getpid()
         switchboard.observer, switchboard.thread = self, threading.get_ident()
-        switchboard.bell = self.wake
+        switchboard.bell, switchboard.on_unseen = self.wake, self._wake_in_another_thread
         switchboard.refresh()
 
     def cancel(self) -> None:
         if switchboard.observer is self:
-            switchboard.observer = switchboard.bell = None
+            switchboard.observer = switchboard.bell = switchboard.on_unseen = None
             switchboard.refresh()
 
     def wake(self) -> None:
         self.cancel()
-        if os.getpid() != self._process:  # A forked child is never a rank.
+        if os.getpid() != self._process and not self._launched:  # The block is the parent's.
             return
         if (other := Lifecycle.current) is not None:
             if self._launched and not other.launched:  # What the script says wins.
                 return
             if other.trains:
-                notices.say("PyTorch ran a model first, so MindSpore's calls are left out")
+                say = other.note_unseen if isinstance(other, UnseenComputing) else notices.say
+                say("PyTorch ran a model first, so MindSpore's calls are left out")
                 return
             notices.say("this process computes with MindSpore, so PyTorch's calls are left out")
         self._begin()
+
+    def _wake_in_another_thread(self, reason: str) -> None:
+        """The first thread that runs a model is the one whose calls are seen."""
+        if self._first.acquire(blocking=False) and switchboard.observer is self:
+            self.wake()
 
     def enter_api(self, call: ApiCall) -> Leave | None:
         if not catalog.computes(call.api, call.args):

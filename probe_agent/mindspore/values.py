@@ -8,7 +8,7 @@ import mindspore
 import numpy
 
 from probe_agent.dump.elements import leaves_in
-from probe_agent.interruptions import pass_on_if_the_jobs
+from probe_agent.read_failures import ReadFailed, Unreadable
 from probe_proto.call import Tensor
 
 Array = Any
@@ -20,10 +20,6 @@ DTYPES = {
         "BFloat16", "Float16", "Float32", "Float64", "Complex64", "Complex128",
     )
 }  # fmt: skip
-
-
-class Unreadable(Exception):
-    """The text says why a value cannot be copied."""
 
 
 def is_tensor(value: object) -> bool:
@@ -56,8 +52,7 @@ def read(tensor: Any, storage: int = 0) -> Tensor:
     try:
         data = tensor.get_bytes() if math.prod(shape) else b""
     except (MemoryError, RuntimeError, TypeError, ValueError) as error:
-        pass_on_if_the_jobs(error)
-        raise Unreadable(f"reading it failed: {error!r}"[:200]) from None
+        raise ReadFailed(error) from None
     if len(data) != math.prod(shape) * _stored_as(dtype).itemsize:
         raise Unreadable("its memory does not fit its shape")
     strides, device = _row_major(shape), device_of(tensor)

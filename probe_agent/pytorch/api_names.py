@@ -23,12 +23,19 @@ _OPERATOR_CODES = frozenset(
     if name.startswith(("BINARY_", "INPLACE_", "UNARY_", "COMPARE_"))
 )
 _FUNCTIONS = (BuiltinFunctionType, FunctionType)
+_PREFIXES = {
+    "torch.nn.functional": "Functional.",
+    "torch._C._nn": "Functional.",
+    "torch._C._linalg": "Torch.linalg.",
+    "torch._C._special": "Torch.special.",
+    "torch._C._fft": "Torch.fft.",
+}
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def api_name(function: Any, caller: FrameType | None) -> str:
     """Return the name, without a counter. `caller` is the frame that called the mode."""
-    name = _name(function)
+    name = _name(function, getattr(function, "__name__", ""))
     if name in _OPERATORS:
         while caller and caller.f_code.co_name in ("handle_torch_function", "wrapped"):
             caller = caller.f_back
@@ -38,28 +45,32 @@ def api_name(function: Any, caller: FrameType | None) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _name(function: Any) -> str:
-    return _public_functions().get(function) or _describe(function)
+def _name(function: Any, own_name: str) -> str:
+    """Built-in functions that share their C code, like `mm` and `spmm`, differ only in name."""
+    return _public_functions().get((function, own_name)) or _describe(function)
 
 
-@cache
-def _public_functions() -> dict[object, str]:
-    namespaces = {
+def namespaces() -> dict[str, object]:
+    return {
         "Torch": torch,
         "Torch.linalg": torch.linalg,
         "Torch.special": torch.special,
         "Torch.fft": torch.fft,
         "Functional": torch.nn.functional,  # So `conv2d`, which is in both, is Functional.
     }
+
+
+@cache
+def _public_functions() -> dict[object, str]:
     names: dict[object, str] = {}
-    for prefix, namespace in namespaces.items():
+    for prefix, namespace in namespaces().items():
         for name, function in list(vars(namespace).items()):
-            # Under `torch`, `spmm` and `dsmm` are other names for `mm`.
+            # `torch` also has stray names for its functions, such as a loop's variable.
             if isinstance(function, _FUNCTIONS) and (
-                namespace is not torch or function.__name__ == name
+                function.__name__ == name if namespace is torch else not name.startswith("_")
             ):
                 recurrent = name.removesuffix("_cell") in _RECURRENT
-                names[function] = f"{'VF' if recurrent else prefix}.{name}"
+                names[function, function.__name__] = f"{'VF' if recurrent else prefix}.{name}"
     return names
 
 
@@ -75,6 +86,12 @@ def _describe(function: Any) -> str:
         return f"Tensor.{getattr(function.__self__, '__name__', name)}"
     if owner in ("Tensor", "TensorBase", "_TensorBase"):
         return "Tensor.__rtruediv__" if name == "__rdiv__" else f"Tensor.{name}"
-    if getattr(function, "__module__", "") == "torch.distributed.distributed_c10d":
+    module = getattr(function, "__module__", None) or ""
+    if module == "torch.distributed.distributed_c10d":
         return f"Distributed.{name}"
+    if prefix := _PREFIXES.get(module):  # The job may have replaced it under its public name.
+        # Such as `linalg_norm`, or `_max_pool2d`, to which the public function passes the call on.
+        for bare in (name.removeprefix(f"{module.rpartition('._')[2]}_").lstrip("_"), name):
+            if bare in vars(namespaces()[prefix[:-1]]):
+                return prefix + bare
     return f"Torch.{name}"

@@ -13,17 +13,19 @@ import torch
 
 from probe_agent.checker import Checker
 from probe_agent.lifecycle import Lifecycle
-from probe_agent.online import Online
 from probe_agent.pytorch import process
 from probe_agent.pytorch.api_names import api_name
+from probe_agent.pytorch.compiled_code import CompiledCode
 from probe_agent.pytorch.doorbell import Doorbell
 from probe_agent.pytorch.kernels import Kernels
 from probe_agent.pytorch.labels import Labels
 from probe_agent.pytorch.mode_lifecycle import ModeLifecycle, Result
 from probe_agent.pytorch.modes import Modes
 from probe_agent.pytorch.operators import Operator
+from probe_agent.pytorch.other_threads import OtherThreads
 from probe_agent.pytorch.whole_calls import WholeCalls
 from probe_agent.settings import Settings
+from probe_agent.unseen import UnseenComputing
 from probe_agent.waits import working_time
 from probe_proto.call import Fate
 
@@ -31,9 +33,14 @@ from probe_proto.call import Fate
 # in proportion to a hook that takes nothing. See `benchmarks.left_on` for the true cost.
 _WITH_THE_WAY_IN = 2.2
 _CALLS_PER_TICK = 32
+_SECONDS_PER_POLL = 1.0
+_IN_ANOTHER_THREAD = (
+    "the job computes in another thread, whose kernels are not seen; "
+    "to check them, run the model in the thread that imported torch or entered the Agent"
+)
 
 
-class Capture(Online, ModeLifecycle[Checker]):
+class Capture(UnseenComputing, ModeLifecycle[Checker]):
     @classmethod
     def begin(cls, settings: Settings, *, launched: bool = False, manual: bool = False) -> Capture:
         cls.make_room()
@@ -55,7 +62,21 @@ class Capture(Online, ModeLifecycle[Checker]):
         self._kernels = Kernels(checker, self._labels, self._join, self._whole)
         self._api_calls = 0
         self._doorbell = Doorbell(self._at_the_door)
+        self._other_threads = OtherThreads(self._in_another_thread, self.fail)
+        self._compiled_code = CompiledCode(
+            self.note_unseen, self.fail, lambda: self.running() is self
+        )
+        self._polled = time.monotonic()
+        self._prepare_for_unseen()
         super().__init__(checker, Modes(self, self), launched, manual)
+
+    def pause(self) -> None:
+        self._poll()
+        super().pause()
+
+    def resume(self) -> None:
+        self._poll()  # What was compiled meanwhile is no gap until it runs again.
+        super().resume()
 
     def run_kernel(
         self, operator: Operator, arguments: Mapping[str, Any], run: Callable[[], object]
@@ -73,12 +94,15 @@ class Capture(Online, ModeLifecycle[Checker]):
     def before_api(self, function: Any, args: Any) -> None:
         if self._watcher is not None:
             self._watcher.before_api(function, args)
+        self._compiled_code.notice_imports()
         self.while_idle()
 
     def while_idle(self) -> None:
         self._api_calls += 1
         if self._api_calls % _CALLS_PER_TICK == 0 and self._in_training_loop():
             self._tick()
+            if time.monotonic() - self._polled > _SECONDS_PER_POLL:
+                self._poll()
 
     def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
         if not self._task.wanted:
@@ -87,7 +111,7 @@ class Capture(Online, ModeLifecycle[Checker]):
         name = api_name(function, caller)
         entered = self._labels.enter_api(name)
         if entered and self._whole is not None:
-            self._whole.enter(name, args, kwargs)
+            self._whole.enter(name, args, kwargs, caller)
         self._task.spend((time.perf_counter() - began) * _WITH_THE_WAY_IN)
         return entered
 
@@ -124,6 +148,17 @@ class Capture(Online, ModeLifecycle[Checker]):
         self._task.spend(working_time() - began)
         return result
 
+    def _in_another_thread(self, tensors: Sequence[torch.Tensor]) -> None:
+        if _IN_ANOTHER_THREAD not in self._unseen and self._kernels.would_check(tensors):
+            self.note_unseen(_IN_ANOTHER_THREAD)
+
+    def _poll(self) -> None:
+        self._polled = time.monotonic()
+        try:
+            self._compiled_code.poll()
+        except Exception as error:
+            self.fail(error)
+
     def _at_the_door(self) -> None:
         if self._in_training_loop():
             self._tick()
@@ -135,9 +170,17 @@ class Capture(Online, ModeLifecycle[Checker]):
     def _on_change_within_step(self) -> None:
         self._labels.skip_unseen()
 
+    def _follow_fork(self) -> None:
+        from probe_agent.pytorch.children import Child
+
+        process.note_fork()
+        Child(self._task.settings, self._launched)
+
     def _update_hooks(self) -> None:
         super()._update_hooks()
         self._doorbell.set(self._task.resting or self._modes.installed != self.active)
+        self._other_threads.set(not self._task.over)
+        self._compiled_code.set(not self._task.over)
 
     def _set_hooks(self, installed: bool) -> None:
         if installed and not self._modes.installed:
@@ -147,6 +190,10 @@ class Capture(Online, ModeLifecycle[Checker]):
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
         self._labels.begin_step()
+
+    def _end_step(self) -> None:
+        self._poll()
+        super()._end_step()
 
     def _count_compiled(self) -> None:
         self._task.count(Fate.COMPILED)

@@ -22,12 +22,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import operators
-from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
+from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, PYTHON_KEYS, is_ours
 from probe_proto.call import leaves
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
-_PYTHON_KEYS = (_Key.Python, _Key.PythonTLSSnapshot)
 _LAZY_VALUES = ("Conjugate", "Negative", "ZeroTensor")
 _AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
@@ -53,7 +52,7 @@ def run_kernel(func: Any, types: Sequence[type], args: Any, kwargs: Mapping[str,
     if (route := _route(func, args, kwargs)) is None:
         return func(*args, **kwargs)
     with _C._RestorePythonTLSSnapshot(), _C._ExcludeDispatchKeyGuard(route.still_off):
-        for key in _PYTHON_KEYS:  # They were on for the mode, which has been set aside since.
+        for key in PYTHON_KEYS:  # They were on for the mode, which has been set aside since.
             _C._dispatch_tls_set_dispatch_key_included(key, False)
         if route.kernel_key is None:
             return func(*args, **kwargs)
@@ -63,7 +62,7 @@ def run_kernel(func: Any, types: Sequence[type], args: Any, kwargs: Mapping[str,
 def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
     """From inside `mode`, run a composite so that `mode` sees the kernels that it calls."""
     below = (DISPATCH_MODES.at(index) for index in range(DISPATCH_MODES.length()))
-    alone = all(_is_ours(type(other).__module__) for other in below) and not _in_jobs_handler()
+    alone = all(is_ours(type(other).__module__) for other in below) and not in_jobs_handler()
     still_off = _all_but(*_LAZY_VALUES, *(_autocast_inside(func) if alone else ()))
     with _C._RestorePythonTLSSnapshot(), _C._ExcludeDispatchKeyGuard(still_off):
         DISPATCH_MODES.push(mode)
@@ -88,7 +87,7 @@ def _route(func: Any, args: Any, kwargs: Mapping[str, Any]) -> _Route | None:
     except Exception as error:  # The job's call has to run, whatever a release makes of these.
         pass_on_if_the_jobs(error)
         return None
-    return _Route(_all_but(*_LAZY_VALUES)) if route.like_bare and _in_jobs_handler() else route
+    return _Route(_all_but(*_LAZY_VALUES)) if route.like_bare and in_jobs_handler() else route
 
 
 @cache
@@ -152,7 +151,7 @@ def _is_registered(func: Any, key: str) -> bool:
 def _all_but(*names: str) -> Any:
     """Return the keys that PyTorch switches off for a mode, without these."""
     keys = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python)
-    for key in (*_PYTHON_KEYS, *map(_C._dispatch_key_parse, names)):
+    for key in (*PYTHON_KEYS, *map(_C._dispatch_key_parse, names)):
         keys = keys - _C.DispatchKeySet(key)
     return keys
 
@@ -172,16 +171,12 @@ def _backend_keys() -> Any:
     return _C._dispatch_keyset_full_after(_Key.BackendSelect)
 
 
-def _in_jobs_handler() -> bool:
+def in_jobs_handler() -> bool:
     """Whether a mode or a subclass of the job's made the call. The keys are then off without us."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         is_handler = frame.f_code.co_name == "__torch_dispatch__"
-        if is_handler and not _is_ours(frame.f_globals.get("__name__", "")):
+        if is_handler and not is_ours(frame.f_globals.get("__name__", "")):
             return True
         frame = frame.f_back
     return False
-
-
-def _is_ours(module: str) -> bool:
-    return module.startswith("probe_agent.")

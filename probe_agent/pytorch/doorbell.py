@@ -8,7 +8,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from probe_agent.pytorch.modes import is_compiling
+from probe_agent.pytorch.dynamo import is_compiling
 from probe_agent.pytorch.steps import compiled_functions
 
 

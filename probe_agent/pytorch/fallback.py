@@ -18,7 +18,7 @@ from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import operators
 from probe_agent.pytorch.dispatch_keys import leans_on_autograd, run_in_parts, run_kernel
 from probe_agent.pytorch.guard_band import storage_key
-from probe_agent.pytorch.mode_stacks import DISPATCH_MODES
+from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, follow_key_guards
 from probe_agent.pytorch.modes import unseen, unwraps
 from probe_agent.pytorch.process import find_rank
 from probe_proto.call import leaves, map_leaves
@@ -33,6 +33,7 @@ _WIDER = {torch.complex64: torch.complex128}
 def replacing(names: Sequence[str]) -> Iterator[None]:
     """`names` are like `aten.addcdiv_`, for every overload, or `aten.mm.default`."""
     mode = _Fallback(names)
+    follow_key_guards()
     DISPATCH_MODES.push(mode)  # Above the check, which thus sees the kernels that really run.
     try:
         yield

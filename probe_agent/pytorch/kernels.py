@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from probe_agent.checker import Checker
-from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import devices, process
 from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.labels import Labels
 from probe_agent.pytorch.operators import Operator
-from probe_agent.pytorch.snapshot import Snapshot, Unreadable
+from probe_agent.pytorch.snapshot import Snapshot
 from probe_agent.pytorch.whole_calls import Finish, WholeCalls
+from probe_agent.read_failures import ReadFailed, ReadFailures, Unreadable
 from probe_agent.scratch import Scratch
 from probe_agent.selection.rota import integer_in_signature
 from probe_proto.call import Call, Fate, Site, leaves
@@ -34,6 +34,7 @@ class Kernels:
         self._labels = labels
         self._join = join
         self._whole = whole
+        self._failures = ReadFailures(checker)
         self._has_accelerator: bool | None = None
         self._used_accelerator = self._trains_on_host = False
         self._busy_storages: set[Hashable] = set()
@@ -50,7 +51,9 @@ class Kernels:
             return None
         values = _flat(args, kwargs)
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        if (device_type := _device_type(tensors, kwargs)) == "meta":
+        device_type = _device_type(tensors, kwargs)
+        # Only PyTorch's own tracing modes lie below ours.
+        if device_type == "meta" or torch._C._len_torch_dispatch_stack():
             self._checker.count(Fate.NOT_COMPUTING)
             return None
         if not self._joined():
@@ -78,9 +81,14 @@ class Kernels:
         try:
             snapshot = self._snapshot(operator, args, kwargs, device_type, scratch)
         except Unreadable as error:
-            unread = _unreadable(operator, site, error)
+            unread = self._unreadable(operator, site, error)
             return lambda result: self._checker.send(unread)
         return partial(self._send, snapshot, operator, site, scratch)
+
+    def would_check(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether a model's kernels on these tensors are of those that are checked."""
+        device_type = _device_type(tensors, {})
+        return device_type != "meta" and self._checks(device_type, tensors, in_model=True)
 
     def _joined(self) -> bool:
         """Finding the rank is slow, and it hardly ever changes but with a new process group."""
@@ -93,7 +101,7 @@ class Kernels:
     def _send(
         self, snapshot: Snapshot, operator: Operator, site: Site, scratch: Scratch, result: object
     ) -> None:
-        self._checker.send(_finish(snapshot, operator, site, result))
+        self._checker.send(self._finish(snapshot, operator, site, result))
         scratch.clear()
         self._scratches.append(scratch)
 
@@ -110,7 +118,20 @@ class Kernels:
         signature = partial(_signature, operator, _flat(args, kwargs))
         if not self._checker.decide(site, modules, signature, operator.name):
             return None
-        return partial(_finish, self._snapshot(operator, args, kwargs, device_type), operator, site)
+        snapshot = self._snapshot(operator, args, kwargs, device_type)
+        return partial(self._finish, snapshot, operator, site)
+
+    def _finish(self, snapshot: Snapshot, operator: Operator, site: Site, result: object) -> Call:
+        try:
+            return snapshot.finish(site, result)
+        except Unreadable as error:
+            return self._unreadable(operator, site, error)
+        except (MemoryError, RuntimeError) as error:
+            return self._unreadable(operator, site, _failed_reading(error))
+
+    def _unreadable(self, operator: Operator, site: Site, error: Unreadable) -> Call:
+        self._failures.note(error)
+        return Call(operator.name, site, operator.schema, unreadable=str(error)[:500])
 
     def _snapshot(
         self,
@@ -168,8 +189,6 @@ def _flat(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
 
 def _device_type(tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> str:
     """Return where a call runs: "meta" for one on tensors that have no values."""
-    if torch._C._len_torch_dispatch_stack():
-        return "meta"  # Only PyTorch's own tracing modes lie below ours.
     types = set()
     for tensor in tensors:
         if type(tensor).__name__ in _WITHOUT_VALUES:
@@ -199,21 +218,5 @@ def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
     return tuple(parts)
 
 
-def _finish(snapshot: Snapshot, operator: Operator, site: Site, result: object) -> Call:
-    try:
-        return snapshot.finish(site, result)
-    except Unreadable as error:
-        return _unreadable(operator, site, error)
-    except (MemoryError, RuntimeError) as error:
-        return _unreadable(operator, site, _failed_reading(error))
-
-
 def _failed_reading(error: Exception) -> Unreadable:
-    pass_on_if_the_jobs(error)
-    if isinstance(error, devices.CannotWait):
-        return Unreadable(str(error))
-    return Unreadable(f"reading it failed: {error!r}")
-
-
-def _unreadable(operator: Operator, site: Site, error: Unreadable) -> Call:
-    return Call(operator.name, site, operator.schema, unreadable=str(error)[:500])
+    return Unreadable(str(error)) if isinstance(error, devices.CannotWait) else ReadFailed(error)

@@ -16,18 +16,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from probe_agent.pytorch import operators
-from probe_agent.pytorch.dispatch_keys import run_in_parts, run_kernel
-from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, FUNCTION_MODES
+from probe_agent.pytorch.dispatch_keys import in_jobs_handler, run_in_parts, run_kernel
+from probe_agent.pytorch.dynamo import in_compiler, is_compiling, skip_our_frames
+from probe_agent.pytorch.mode_stacks import (
+    DISPATCH_MODES,
+    FUNCTION_MODES,
+    follow_default_devices,
+    follow_key_guards,
+)
+from probe_agent.pytorch.replaced_apis import NATIVE_TYPES, original_of
 from probe_proto.torch_values import PLAIN_TYPES
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-
-
-def _never() -> bool:
-    return False
-
-
-is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", _never)
 
 
 class Observer(Protocol):
@@ -68,22 +68,31 @@ class Modes:
         self._thread = _Thread()
         self._function_mode = None if apis is None else _ApiMode(apis, self._thread)
         self._dispatch_mode = None if kernels is None else _KernelMode(kernels, self._thread)
+        pairs = (FUNCTION_MODES, self._function_mode), (DISPATCH_MODES, self._dispatch_mode)
+        self._pairs = [(stack, mode) for stack, mode in pairs if mode is not None]
+        skip_our_frames()
+        follow_default_devices()
+        if kernels is not None:
+            follow_key_guards()
 
     def set(self, installed: bool) -> None:
-        """Do nothing inside a hook, where PyTorch has set the modes aside to restore them."""
+        """Do nothing where PyTorch will restore the modes; `self.installed` tells if it worked.
+
+        That is in a hook, in backward, in the compiler, and while the job has set them aside.
+        """
         if installed == self.installed or self._thread.in_api or self._thread.in_kernel:
             return
-        self.installed = installed
-        pairs = (FUNCTION_MODES, self._function_mode), (DISPATCH_MODES, self._dispatch_mode)
-        for stack, mode in pairs:
-            if mode is not None:
+        if torch._C._current_graph_task_id() != -1 or in_jobs_handler() or in_compiler():
+            return
+        if installed or all(stack.holds(mode) for stack, mode in self._pairs):
+            self.installed = installed
+            for stack, mode in self._pairs:
                 (stack.insert if installed else stack.remove)(mode)
 
     @property
     def watching(self) -> bool:
         """Whether a kernel that the calling code ran now would be seen."""
-        modes = (DISPATCH_MODES.at(index) for index in range(DISPATCH_MODES.length()))
-        return not self._thread.in_own_kernel and any(m is self._dispatch_mode for m in modes)
+        return not self._thread.in_own_kernel and DISPATCH_MODES.holds(self._dispatch_mode)
 
     @contextmanager
     def looking_away(self) -> Iterator[None]:
@@ -112,6 +121,8 @@ class _ApiMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
             return func(*args, **(kwargs or {}))
+        if type(func) not in NATIVE_TYPES:
+            func = original_of(func, sys._getframe().f_back)
         return self._observe(func, types, args, kwargs or {})
 
     def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:

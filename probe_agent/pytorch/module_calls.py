@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from probe_agent.pytorch.modes import is_compiling
+from probe_agent.pytorch.dynamo import is_compiling
 from probe_agent.pytorch.places import Places
 from probe_proto.errors import UsageError
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast, overload
 
 from probe_agent.pytorch.capture import Capture
-from probe_agent.pytorch.modes import is_compiling
+from probe_agent.pytorch.dynamo import is_compiling, skip_our_frames
 from probe_agent.pytorch.operators import Operator
 from probe_proto.errors import UsageError
 
@@ -48,6 +48,8 @@ def _wrap(function: Function, name: str | None, writes: str | Iterable[str]) -> 
         ) from None
     written = frozenset([writes] if isinstance(writes, str) else writes)
     operator = _describe(name or getattr(function, "__name__", ""), signature, written)
+
+    skip_our_frames()
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import torch
 from probe_agent.pytorch import devices
 from probe_agent.pytorch.guard_band import GuardBand, storage_key
 from probe_agent.pytorch.operators import Operator
+from probe_agent.read_failures import Unreadable
 from probe_agent.scratch import Copy, Scratch
 from probe_proto.call import Buffer, Call, Site, Tensor, Value, leaves
 from probe_proto.torch_precision import precision_flags
@@ -21,10 +22,6 @@ from probe_proto.torch_values import (
 )
 
 _PLAIN_VALUES = (bool, int, float, complex, str)
-
-
-class Unreadable(Exception):
-    """A call holds something that the record cannot."""
 
 
 class _Input(NamedTuple):

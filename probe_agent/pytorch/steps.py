@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from probe_agent.pytorch.modes import is_compiling
+from probe_agent.pytorch.dynamo import is_compiling
 from probe_proto.call import leaves
 
 _INSPECTIONS = frozenset({

@@ -11,6 +11,7 @@ from probe_agent.dump.elements import Element
 from probe_agent.dump.figures import NOTHING
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import devices, statistics, tensor_files
+from probe_proto.call import READ_FAILED
 from probe_proto.torch_values import PLAIN_TYPES, is_swapped, to_symbol
 
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
@@ -39,7 +40,7 @@ class TensorElements:
                 self._read(tensor.detach(), element, file, measured)
         except (MemoryError, RuntimeError) as error:
             pass_on_if_the_jobs(error)
-            element["unread"] = f"reading it failed: {error!r}"[:200]
+            element["unread"] = f"{READ_FAILED}{error!r}"[:200]
         return element
 
     def _read(self, tensor: torch.Tensor, element: Element, file: str, measured: bool) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from probe_agent.checker import Checker
 from probe_agent.dump.kinds import writes_first_argument
 from probe_agent.pytorch import gradients
 from probe_agent.pytorch.operators import Operator
+from probe_agent.pytorch.replaced_apis import ReplacedApis
 from probe_proto import torch_apis
 from probe_proto.call import Call, Site, Tensor, leaves
 from probe_proto.torch_values import PLAIN_TYPES
@@ -57,10 +59,14 @@ class WholeCalls:
         self._contain = contain
         self._thread = _Thread()
         self._covered = gradients.Covered()
+        self._replaced = ReplacedApis()
         self._held = 0
 
-    def enter(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        known = name.startswith("NPU.") or torch_apis.resolve(name) is not None
+    def enter(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None
+    ) -> None:
+        self._replaced.mention_any_around(caller)
+        known = name.startswith("NPU.") or torch_apis.is_whole(name)
         if known and not torch._C._are_functorch_transforms_active():
             first_node = torch._C._autograd._get_sequence_nr()
             autocast = torch._C._is_any_autocast_enabled()

@@ -16,6 +16,8 @@ _OPERATOR = re.compile(
     r"__([ri]?(add|sub|mul|truediv|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift)"
     r"|lt|le|gt|ge|eq|ne|neg|abs|invert|getitem|setitem)__"
 )
+# Dumps and agents of earlier releases call these by an alias.
+_OLD_NAMES = {"Torch.spmm": "mm", "Torch.dsmm": "mm"}
 _CASTS = ("float", "half", "bfloat16")
 _FUNCTIONAL_MODULES = ("torch", "torch.nn.functional", "torch._C._nn")
 _KERNELS_ONLY = re.compile(
@@ -34,6 +36,7 @@ def resolve(name: str) -> Callable[..., Any] | None:
     if not (match := _NAME.fullmatch(name)):
         return None
     family, namespace, bare = match.groups()
+    bare = _OLD_NAMES.get(name, bare)
     if (namespace and family != "Torch") or _KERNELS_ONLY.fullmatch(bare):
         return None
     if family == "Tensor" and (_OPERATOR.fullmatch(bare) or bare in _CASTS):
@@ -52,6 +55,14 @@ def resolve(name: str) -> Callable[..., Any] | None:
     else:
         return None
     return function if callable(function) and not isinstance(function, type) else None
+
+
+def is_whole(name: str) -> bool:
+    """Whether `resolve` knows the name in a process where the job has replaced no function."""
+    family, _, bare = name.partition(".")
+    if family == "Functional" and bare in vars(torch.nn.functional):
+        return not bare.startswith("_") and not _KERNELS_ONLY.fullmatch(bare)
+    return resolve(name) is not None
 
 
 def _takes_tensors(operator: str) -> bool:

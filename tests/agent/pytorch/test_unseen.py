@@ -1,0 +1,219 @@
+"""Computing that the hooks do not see, and their own failures, are gaps."""
+
+import io
+import logging
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from probe_agent.pytorch import checked_kernel, snapshot
+from probe_agent.pytorch.compiled_code import CompiledCode
+from probe_agent.pytorch.other_threads import OtherThreads
+from tests.processes import notices, script
+
+X = torch.ones(2, 2)
+
+
+def in_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def update():
+    weight = nn.Parameter(X.clone())
+    weight.grad = X
+    torch.optim.SGD([weight], 0.1).step()
+
+
+def load_weights():
+    layer = nn.Linear(2, 2)
+    layer.load_state_dict({"weight": X.half().t().contiguous(), "bias": X[0].clone()})
+    layer.to(torch.bfloat16)
+
+
+THREADS = {
+    "module": (lambda: nn.LayerNorm(2)(X), True),
+    "product": (lambda: X @ X, True),
+    "operator": (lambda: torch.ops.aten.mm.default(X, X), True),
+    "backward": (lambda: X.clone().requires_grad_().sum().backward(), True),
+    "update": (update, True),
+    "batches": (lambda: nn.Flatten()((torch.stack([X, X]) - 0.5) / 2), False),
+    "figures": (lambda: f"{X.mean().item()} {X.norm()} {X}", False),
+    "weights": (load_weights, False),
+    "checkpoint": (lambda: torch.save(nn.Linear(2, 2).state_dict(), io.BytesIO()), False),
+}
+
+
+@contextmanager
+def watching(kind, *more):
+    """Yield what the watcher reports, errors included."""
+    reports = []
+    watcher = kind(reports.append, reports.append, *more)
+    watcher.set(True)
+    try:
+        yield reports, watcher
+    finally:
+        watcher.set(False)
+    assert not any(isinstance(report, Exception) for report in reports)
+
+
+@pytest.mark.parametrize("name", THREADS)
+def test_which_threads_compute(name):
+    work, computes = THREADS[name]
+    with watching(OtherThreads) as (reports, _):
+        work()
+        assert not reports
+        in_thread(work)
+    assert bool(reports) == computes
+
+
+def test_a_thread_keeps_the_fast_path_of_attention():
+    layer, x = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval(), torch.rand(2, 5, 8)
+    infer = torch.no_grad()(lambda: layer(x))
+    with watching(OtherThreads):
+        assert torch.equal(in_thread(infer), infer())
+
+
+def test_a_pool_that_is_older_than_the_agent_is_one_gap(checked, capfd):
+    model, before = nn.Linear(2, 2), (nn.Module.__call__, threading.Thread._bootstrap_inner)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(model, [X] * 4))
+        with checked() as agent:
+            X.exp()
+            list(pool.map(model, [X] * 4))
+    (gap,) = agent.results.summary["gaps"]
+    assert "another thread" in gap and not agent.complete
+    assert capfd.readouterr().err.count("another thread") == 1
+    assert (nn.Module.__call__, threading.Thread._bootstrap_inner) == before
+
+
+def test_threads_that_do_not_compute_and_steps_that_are_not_chosen_leave_no_gap(checked):
+    with checked(steps=[1]) as agent:
+        in_thread(lambda: X @ X)
+        agent.step()
+        X.exp()
+        in_thread(lambda: [work() for work, computes in THREADS.values() if not computes])
+    assert agent.complete
+
+
+IMPORTED_IN_A_THREAD = """
+import threading
+
+def train():
+    import torch
+    model = torch.nn.Linear(2, 2)
+    model(torch.ones(2)).sum().backward()
+
+for _ in range(2):  # The second thread is often given the id of the first.
+    (thread := threading.Thread(target=train)).start()
+    thread.join()
+"""
+
+
+def test_torch_is_first_imported_in_a_thread(shared_server, tmp_path):
+    process, results = shared_server.check(script(tmp_path, IMPORTED_IN_A_THREAD))
+    assert results.summary["counts"]["pass"] and results.summary["answer"]["status"] == 3
+    assert sum("another thread" in line for line in notices(process)) == 1
+
+
+@pytest.fixture
+def dynamo():
+    torch._dynamo.reset()
+    yield
+    torch._dynamo.reset()
+
+
+def opaque(graph, inputs):
+    return lambda *args: graph(*args)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", opaque])
+def test_which_backends_hide_their_kernels(dynamo, backend):
+    with watching(CompiledCode, bool) as (reports, watcher):
+        torch.compile(lambda x: x.sin() + 1, backend=backend)(X)
+        watcher.poll()
+    assert bool(reports) == (backend is opaque)
+
+
+def test_code_that_was_compiled_earlier_counts_when_it_runs(dynamo):
+    (compiled := torch.compile(lambda x: x.sin() + 1, backend=opaque))(X)
+    for _ in range(2):
+        with watching(CompiledCode, bool) as (reports, watcher):
+            watcher.poll()
+            assert not reports
+            compiled(X)
+            assert len(reports) == 1
+
+
+def test_dynamo_compiles_none_of_the_agents_frames(checked, dynamo, caplog, monkeypatch):
+    @torch.compile(backend="eager")
+    def scaled(x, factor):
+        return torch.tensor(layer(x).tolist()).nonzero() * factor
+
+    layer = nn.Linear(2, 2)
+    monkeypatch.setattr(logging.getLogger("torch._dynamo"), "propagate", True)
+    with checked() as agent:
+        for factor in range(12):
+            scaled(X, factor + 0.5)
+    compiled = [code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen]
+    assert compiled and not any("probe_agent" in name for name in compiled)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert agent.complete and len(agent.results.steps_of("aten.addmm.default")) == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_a_gap_only_where_it_fuses():
+    unit = torch.jit.CompilationUnit(
+        "def plain(x):\n  return x.mm(x)\ndef fusable(x):\n  return (x * x + x).tanh() * x\n"
+    )
+    llvm, on_cpu = torch._C._jit_get_te_must_use_llvm_cpu(), torch._C._jit_can_fuse_on_cpu()
+    torch._C._jit_set_te_must_use_llvm_cpu(False)
+    torch._C._jit_override_can_fuse_on_cpu(True)
+    try:
+        for function in (unit.plain, unit.fusable):
+            with watching(CompiledCode, bool) as (reports, _):
+                for _ in range(4):
+                    function(X)
+            assert bool(reports) == (function.name == "fusable")
+    finally:
+        torch._C._jit_set_te_must_use_llvm_cpu(llvm)
+        torch._C._jit_override_can_fuse_on_cpu(on_cpu)
+
+
+def test_replayed_graphs_and_unmarked_triton_kernels_are_gaps(checked, monkeypatch, capfd):
+    """Neither can run without a GPU, so only their entry points are real."""
+    kernel = type("JITFunction", (), {"run": lambda self: None})
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
+    with checked() as agent:
+        monkeypatch.setitem(sys.modules, "triton.runtime.jit", SimpleNamespace(JITFunction=kernel))
+        X.exp()
+        checked_kernel(name="marked")(lambda x: kernel().run())(X)
+        assert "incomplete" not in capfd.readouterr().err
+        for _ in range(2):
+            kernel().run()
+            torch.cuda.CUDAGraph.replay(None)
+    triton, graph = sorted(agent.results.summary["gaps"])
+    assert "Triton" in triton and "replays a device graph" in graph
+    assert capfd.readouterr().err.count("the check is incomplete") == 2
+
+
+def test_a_tensor_that_cannot_be_read_is_a_counted_gap(checked, monkeypatch, capfd):
+    def fail(tensor):
+        raise RuntimeError("out of memory")
+
+    with checked() as agent:
+        with monkeypatch.context() as patch:
+            patch.setattr(snapshot, "elements_in_place", fail)
+            assert (X + X + X).tolist() == [[3, 3], [3, 3]]
+        X.exp()
+    summary = agent.results.summary
+    assert (summary["counts"]["skip"], summary["counts"]["pass"]) == (2, 1)
+    assert summary["answer"]["status"] == 3 and not agent.complete
+    assert any(" 2 " in f" {gap}" for gap in summary["gaps"]), summary["gaps"]
+    assert capfd.readouterr().err.count("Traceback") == 1
