@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from probe_server.report.page.details import WARNING, Output
+from probe_server.report.page.details import PASS, WARNING, Output
+from probe_server.report.page.members import Members
 
 MAX_STEP_BINS = 128
 MAX_OPERATORS = 1000
@@ -20,9 +21,8 @@ class Group:
     """The outputs that share a verdict, an operator, a module and a source line."""
 
     worst: Output
-    first_step: int
-    last_step: int
     count: int = 0
+    members: Members = field(default_factory=Members)
 
 
 @dataclass
@@ -64,11 +64,10 @@ class Digest:
             operator = self.operators.get(output.operator) or self._admit(output.operator)
             operator.outputs[output.severity] += 1
             index, worst = output.step >> self._shift, (output.severity, output.ratio)
-            if output.ratio < 0 and output.severity < WARNING:
-                worst = NOTHING
-            if worst > operator.series.get(index, NOTHING):
+            has_dot = output.ratio >= 0 or output.severity >= WARNING
+            if has_dot and worst > operator.series.get(index, NOTHING):
                 operator.series[index] = worst
-            if worst > of_rank.get(index, NOTHING):
+            if (has_dot or output.severity == PASS) and worst > of_rank.get(index, NOTHING):
                 of_rank[index] = worst
             self._group(output, first_of_kind=operator.outputs[output.severity] == 1)
 
@@ -84,12 +83,9 @@ class Digest:
                 self.ungrouped[output.severity] += 1
                 return
             self._room[output.severity] -= 1
-            group = self.groups[key] = Group(output, output.step, output.step)
+            group = self.groups[key] = Group(output)
         group.count += 1
-        if output.step > group.last_step:
-            group.last_step = output.step
-        elif output.step < group.first_step:
-            group.first_step = output.step
+        group.members.add(output)
         if output.ratio > group.worst.ratio:
             group.worst = output
 

@@ -22,7 +22,7 @@ def render(digest: Digest) -> Html | None:
         tag("h2", "Error against allowance"),
         tag(
             "div.panel",
-            tag("div.heading", tag("h4", "By step"), tag("p.legend", *legend)),
+            tag("div.heading", tag("h4", "By step"), tag("p.legend.dots", *legend)),
             step_chart.render(failing, digest, height=160, backdrop=passing),
             note(
                 f"A dot is the worst output of {step_chart.dot_span(digest)}: its error divided by "

@@ -41,14 +41,19 @@ def facts(pairs: Iterable[tuple[str, str | None]]) -> Html:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], figures: int) -> Html:
-    """The last `figures` columns hold numbers."""
+    """The last `figures` columns hold numbers. On a phone, each has its header beside it."""
+    texts = len(headers) - figures
 
-    def line(name: str, cells: Sequence[str]) -> Html:
-        kinds = [name] * (len(cells) - figures) + [f"{name}.figure"] * figures
-        return tag("tr", *map(tag, kinds, cells))
+    def line(cells: Sequence[str]) -> Html:
+        labelled = zip(headers[texts:], cells[texts:], strict=True)
+        return tag(
+            "tr",
+            *(tag("td", cell) for cell in cells[:texts]),
+            *(tag("td.figure", cell, data_label=header) for header, cell in labelled),
+        )
 
-    body = tag("tbody", *(line("td", row) for row in rows))
-    return tag("div.scroll", tag("table", tag("thead", line("th", headers)), body))
+    head = tag("tr", *(tag("th" if i < texts else "th.figure", h) for i, h in enumerate(headers)))
+    return tag("table.listing", tag("thead", head), tag("tbody", *map(line, rows)))
 
 
 def folded(title: str, *children: str | None) -> Html:

@@ -4,7 +4,7 @@ import math
 from itertools import groupby
 
 from probe_server.report.page import wording
-from probe_server.report.page.details import STATUSES
+from probe_server.report.page.details import ERROR, PASS, STATUSES, WARNING
 from probe_server.report.page.digest import NOTHING, Digest, Series, merged
 from probe_server.report.page.markup import Html, join, note, tag
 from probe_server.report.page.step_chart import AXIS_HEIGHT, describe, percent, step_axis
@@ -37,12 +37,18 @@ def render(digest: Digest) -> Html | None:
         role="img",
         aria_label="The worst verdict by rank and step",
     )
-    sharing = f"Each row shows the worst of {together} ranks. " * (together > 1)
     return join(
-        tag("h4", "By rank"),
+        tag("div.heading", tag("h4", "By rank"), _legend(digest)),
         tag("div.chart", picture),
-        note(f"{sharing}Where there is a blank, nothing was checked."),
+        note(f"Each row shows the worst of {together} ranks.") if together > 1 else None,
     )
+
+
+def _legend(digest: Digest) -> Html:
+    drawn = {severity for series in digest.ranks.values() for severity, _ in series.values()}
+    names = [STATUSES[s].value for s in sorted(drawn | {ERROR, WARNING, PASS}, reverse=True)]
+    keys = [tag(f"span.key.{name}", name) for name in names]
+    return tag("p.legend.cells", *keys, tag("span.key.blank", "nothing checked"))
 
 
 def _row(series: Series, digest: Digest, who: str, y: int, height: int) -> Html:

@@ -1,19 +1,13 @@
-// Fills and filters the table of verdicts. Data only ever becomes text nodes, never markup.
-"use strict";
+// Fills the table of verdicts, and keeps its filter over Back and a reload.
 
 const FIELDS = [
   "status", "operator", "module", "source", "name", "dtype", "shape", "message", "place",
-  "steps", "outputs", "ratio",
+  "others", "inputs", "sentences", "ranks", "steps", "outputs", "ratio",
 ];
 const FIRST_ROWS = 10;
 const MORE_ROWS = 100;
-
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children.filter(Boolean));
-  return made;
-}
+const SHOWN_RANGES = 4;
+const SHOWN_MATCHES = 3;
 
 function figure(label, text) {
   const cell = element("td", "figure", text);
@@ -21,30 +15,52 @@ function figure(label, text) {
   return cell;
 }
 
+function rangesCell(label, text) {
+  if (!text) return figure(label, text);
+  const parts = text.split(", ");
+  if (parts.length > SHOWN_RANGES) parts.splice(SHOWN_RANGES - 1, Infinity, "…", parts.at(-1));
+  // A line may break between two ranges, but not inside one.
+  const spans = parts.flatMap((part, i) => [i ? ", " : "", element("span", "figure", part)]);
+  const cell = element("td", "figure ranges", ...spans);
+  cell.dataset.label = label;
+  cell.title = text;
+  return cell;
+}
+
 // A dot is a good place to break a long name.
-function name(className, text) {
+function nameCode(className, text) {
   const parts = text.match(/[^.]+\.?|\./g) ?? [];
   return text && element("code", className, ...parts.flatMap((part) => [part, element("wbr", "")]));
 }
 
-function entry(row) {
+// A row shows its worst output, so it says what else of it the search found.
+function matched(label, lines, asked) {
+  const found = lines.split("\n").filter(asked).slice(0, SHOWN_MATCHES);
+  return found.length > 0 && element("div", "note matched", `${label} ${found.join("; ")}`);
+}
+
+function rowBody(row, asked) {
   const tensor = [row.dtype, row.shape].filter(Boolean).join(" ");
+  const unseen = (text) => asked(text, [row.operator, row.name, row.dtype, row.shape]);
   const first = element(
     "tr", "",
     element("td", "", element("span", "badge", row.status)),
     element(
       "td", "",
-      name("operator", row.operator),
-      name("note", row.module),
-      name("note", row.source),
+      nameCode("operator", row.operator),
+      nameCode("note", row.module),
+      nameCode("note", row.source),
     ),
     element(
       "td", "",
-      name("", row.name),
+      nameCode("", row.name),
       element("div", "note", tensor),
       element("div", "note", row.place),
+      matched("also", row.others, unseen),
+      matched("fits inputs", row.inputs, unseen),
     ),
-    figure("Steps", row.steps),
+    rangesCell("Ranks", row.ranks),
+    rangesCell("Steps", row.steps),
     figure("Outputs", row.outputs),
     figure("Error/Allowed", row.ratio),
   );
@@ -54,41 +70,56 @@ function entry(row) {
   return element("tbody", row.status, first, second);
 }
 
-function start({ texts, rows: packed }) {
-  const rows = packed.map((indices) => {
-    const values = indices.map((index) => texts[index]);
-    const row = Object.fromEntries(FIELDS.map((field, i) => [field, values[i]]));
-    row.words = values.slice(0, FIELDS.indexOf("place")).join(" ").toLowerCase();
-    return row;
-  });
-  const [search, only, table, shown, more, frame] = [
-    "search", "only", "rows", "shown", "more", "interactive",
+function startTable({ texts, rows }) {
+  const search = new Search(
+    rows.map((indices) => Object.fromEntries(FIELDS.map((field, i) => [field, texts[indices[i]]]))),
+  );
+  const [typed, only, table, shown, longer, more, frame] = [
+    "search", "only", "rows", "shown", "longer", "more", "interactive",
   ].map((id) => document.getElementById(id));
-  let matches = rows;
+  const number = (n) => n.toLocaleString("en");
+  let found;
+
+  function remember() {
+    history.replaceState({ typed: typed.value, only: only.value, count: table.tBodies.length }, "");
+  }
 
   function extend(count) {
     const from = table.tBodies.length;
-    table.append(...matches.slice(from, from + count).map(entry));
-    const [some, all] = [table.tBodies.length, matches.length].map((n) => n.toLocaleString("en"));
-    shown.textContent = matches.length ? `Showing ${some} of ${all}` : "Nothing matches.";
-    more.hidden = table.tBodies.length === matches.length;
+    table.append(...found.rows.slice(from, from + count).map((row) => rowBody(row, found.asked)));
+    const [some, all] = [table.tBodies.length, found.rows.length];
+    shown.textContent = all ? `Showing ${number(some)} of ${number(all)}` : "Nothing matches.";
+    more.hidden = some === all;
+    remember();
   }
 
-  function filter() {
-    const words = search.value.toLowerCase().split(/\s+/);
-    matches = rows.filter(
-      (row) => (!only.value || row.status === only.value) && words.every((w) => row.words.includes(w)),
-    );
+  function filter(count = FIRST_ROWS) {
+    found = search.find(typed.value, only.value);
+    const others = `${number(found.longer)} other ${found.longer === 1 ? "row has" : "rows have"}`;
+    longer.textContent = found.longer
+      ? `${others} this only as part of something longer. End a word with * to see those too.`
+      : "";
     table.replaceChildren(table.tHead);
-    extend(FIRST_ROWS);
+    extend(count);
   }
 
-  search.addEventListener("input", filter);
-  only.addEventListener("change", filter);
+  // The controls have autocomplete off: a browser would restore them without an event.
+  function restore() {
+    const state = history.state ?? { typed: typed.value, only: only.value, count: 0 };
+    typed.value = state.typed;
+    only.value = state.only;
+    if (only.selectedIndex < 0) only.value = "";
+    filter(Math.max(state.count, table.tBodies.length, FIRST_ROWS));
+  }
+
+  typed.addEventListener("input", () => filter());
+  only.addEventListener("change", () => filter());
   more.addEventListener("click", () => extend(MORE_ROWS));
+  addEventListener("pageshow", restore);
+  addEventListener("hashchange", remember); // A link within the page makes a new entry.
   frame.hidden = false;
-  filter();
+  restore();
 }
 
 const data = document.getElementById("data");
-if (data) start(JSON.parse(data.textContent));
+if (data) startTable(JSON.parse(data.textContent));

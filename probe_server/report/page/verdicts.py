@@ -2,16 +2,21 @@
 
 import json
 
-from probe_server.report.page import wording
+from probe_server.report.page import card_texts, wording
+from probe_server.report.page.card_texts import CardTexts
 from probe_server.report.page.details import STATUSES, plain
 from probe_server.report.page.digest import Digest, Group
 from probe_server.report.page.markup import Html, note, tag
+from probe_server.report.page.members import MAX_TEXTS
+from probe_server.report.page.summary import Finding, Summary
 from probe_server.report.page.wording import cut, several
 
-_HEADERS = ("Verdict", "Operator and place", "Worst output", "Steps", "Outputs", "Error/Allowed")
+_HEADERS = (
+    "Verdict", "Operator and place", "Worst output", "Ranks", "Steps", "Outputs", "Error/Allowed",
+)  # fmt: skip
 
 
-def render(digest: Digest) -> Html | None:
+def render(summary: Summary, digest: Digest) -> Html | None:
     if not digest.groups:
         return None
     groups = sorted(digest.groups.values(), key=lambda g: (-g.worst.severity, -g.worst.ratio))
@@ -23,16 +28,18 @@ def render(digest: Digest) -> Html | None:
         tag(
             "div.controls",
             Html('<input id="search" type="search" aria-label="Search" autocomplete="off" '
-                 'placeholder="Operator, module, source, dtype…">'),
+                 'placeholder="Name, shape, rank 1, step 2…">'),
             tag("select", tag("option", "All verdicts", value=""), *options, id="only",
-                aria_label="Verdict"),
+                aria_label="Verdict", autocomplete="off"),
         ),
+        tag("p.note", id="longer", aria_live="polite"),
         tag("table.verdicts", tag("thead", tag("tr", *headers)), id="rows"),
         tag(
             "div.controls",
             tag("p.note", id="shown", aria_live="polite"),
             tag("button", "Show more", id="more", type="button"),
         ),
+        _approximate(groups),
         id="interactive",
         hidden="",
     )  # fmt: skip
@@ -50,7 +57,7 @@ def render(digest: Digest) -> Html | None:
             tag("noscript", note("This table needs JavaScript.")),
             interactive,
         ),
-        tag("script", _data(groups), type="application/json", id="data"),
+        tag("script", _data(groups, summary.findings), type="application/json", id="data"),
         id="verdicts",
     )
 
@@ -67,27 +74,56 @@ def _left_out(digest: Digest) -> Html | None:
     )
 
 
-def _data(groups: list[Group]) -> Html:
+def _approximate(groups: list[Group]) -> Html | None:
+    every = [group.members for group in groups]
+    lines = []
+    if count := sum(not (m.steps.exact and m.ranks.exact) for m in every):
+        lines.append(
+            f"In {several(count, 'row')} the steps or ranks are too scattered to keep, so a search "
+            "also finds some that lie between them."
+        )
+    if count := sum(not (m.names.exact and m.dtypes.exact and m.shapes.exact) for m in every):
+        lines.append(
+            f"In {several(count, 'row')} a search knows only the worst output, the cards above, "
+            f"and the first {MAX_TEXTS} API names and shapes."
+        )
+    return note(" ".join(lines)) if lines else None
+
+
+def _data(groups: list[Group], findings: list[Finding]) -> Html:
     """Each text is stored once, and a row is a list of indices."""
+    on_cards = card_texts.by_row(findings, groups)
     texts: dict[str, int] = {}
-    rows = [[texts.setdefault(text, len(texts)) for text in _cells(group)] for group in groups]
+    rows = [
+        [texts.setdefault(text, len(texts)) for text in _cells(group, card)]
+        for group, card in zip(groups, on_cards, strict=True)
+    ]
     data = json.dumps(
         {"texts": list(texts), "rows": rows}, ensure_ascii=False, separators=(",", ":")
     )
     return Html(data.replace("<", "\\u003c"))  # No text can then end the script element.
 
 
-def _cells(group: Group) -> list[str]:
+def _cells(group: Group, card: CardTexts) -> list[str]:
     """In the order of FIELDS in table.js."""
-    worst = group.worst
+    worst, members = group.worst, group.members
     texts = (worst.operator, worst.module, worst.source, worst.name, worst.dtype, worst.shape)
     rank = "" if worst.rank is None else f", rank {worst.rank}"
+    others = [*members.names.kept, *members.dtypes.kept, *members.shapes.kept]
     return [
         STATUSES[worst.severity].value,
         *(cut(plain(text)) for text in texts),
         cut(plain(worst.message), 400),
         f"step {worst.step}{rank}",
-        wording.span(group.first_step, group.last_step),
+        _lines([*(plain(text) for text in others if text not in texts), *card.outputs]),
+        _lines(card.inputs),
+        "\n".join(card.sentences),
+        str(members.ranks),
+        str(members.steps),
         f"{group.count:,}",
         wording.ratio(worst.ratio),
     ]
+
+
+def _lines(texts: list[str]) -> str:
+    return "\n".join(cut(text) for text in dict.fromkeys(texts) if text)

@@ -1,0 +1,52 @@
+// Writes a mark's figure below its chart, for a tap, a pointer or the arrow keys.
+
+// A failure can be two pixels wide among passes, so a finger this close to one means it.
+const REACH_PX = 8;
+const ARROWS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 };
+
+function distance(mark, { clientX: x, clientY: y }, reach) {
+  const box = mark.getBoundingClientRect();
+  const across = Math.max(box.left - x, 0, x - box.right);
+  const down = Math.max(box.top - y, 0, y - box.bottom);
+  const isSmallFailure = mark.matches(".error, .warning") && box.width < 2 * REACH_PX;
+  // Where dots overlap, their centres decide.
+  const offCentre = Math.hypot(box.x + box.width / 2 - x, box.y + box.height / 2 - y);
+  return Math.hypot(across, down) - (isSmallFailure ? reach : 0) + offCentre / 1000;
+}
+
+function addReading(chart) {
+  const marks = [...chart.querySelectorAll("title")].map((title) => title.parentNode);
+  if (!marks.length) return;
+  const reading = element("p", "reading note", "Tap or point at a mark for its figure.");
+  let chosen = -1;
+
+  function choose(index) {
+    if (index === chosen) return;
+    marks[chosen]?.classList.remove("chosen");
+    chosen = index;
+    marks[chosen].classList.add("chosen");
+    reading.classList.remove("note");
+    reading.textContent = marks[chosen].textContent;
+  }
+
+  function chooseNearest(event) {
+    const reach = event.pointerType === "mouse" ? 0 : REACH_PX;
+    const distances = marks.map((mark) => distance(mark, event, reach));
+    choose(distances.indexOf(Math.min(...distances)));
+  }
+
+  chart.addEventListener("pointerup", chooseNearest);
+  chart.addEventListener("pointermove", (event) => {
+    if (event.pointerType === "mouse") chooseNearest(event);
+  });
+  chart.addEventListener("keydown", (event) => {
+    if (!(event.key in ARROWS) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    choose(Math.min(Math.max(chosen + ARROWS[event.key], 0), marks.length - 1));
+  });
+  chart.tabIndex = 0;
+  reading.setAttribute("aria-live", "polite");
+  chart.after(reading);
+}
+
+document.querySelectorAll(".chart").forEach(addReading);
