@@ -10,8 +10,8 @@ import time
 
 import torch
 
-from probe_server.verdict import metrics, native, survey
-from probe_server.verdict.comparison import Comparison
+from probe_server.verdict import error_scan, metrics
+from probe_server.verdict.output_pair import OutputPair
 
 SIZE = 1 << 24
 PAIRS = 15
@@ -43,14 +43,14 @@ def ratios(comparison, compare, pairs):
 def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    if (library := native.library()) is None:
+    if (library := error_scan.library()) is None:
         sys.exit("The library is not built: run `python native/build.py`.")
     for dtype in torch.float32, torch.bfloat16, torch.float16:
         for name, actual, expected in outputs(dtype):
-            ways = [(library.variant, survey.survey, PAIRS)]
-            ways += [("plain", survey.plain_survey, 1)] * (name == "rounded")
+            ways = [(library.variant, error_scan.scan, PAIRS)]
+            ways += [("plain", error_scan.plain_scan, 1)] * (name == "rounded")
             for way, compare, pairs in ways:
-                measured = ratios(Comparison(actual, expected, dtype), compare, pairs)
+                measured = ratios(OutputPair(actual, expected, dtype), compare, pairs)
                 found, reads = zip(*measured, strict=True)
                 print(
                     f"{dtype}, {name}, {way}: {statistics.median(found):.2f}x "

@@ -15,7 +15,7 @@ import torch
 from benchmarks.online import make_step
 from benchmarks.scorecard.recorder import record
 from probe_proto import codec, heap
-from probe_server.verdict import native, outcome
+from probe_server.verdict import error_scan, outcome
 from probe_server.verdict.judge import judge
 
 ROUNDS = 5
@@ -48,7 +48,8 @@ def main():
     totals = sorted(seconds.total() for _, seconds in rounds)
     steps = statistics.median(seconds.total() / plain for plain, seconds in rounds)
     print(
-        f"{len(records)} calls, {dict(verdicts)}, {getattr(native.library(), 'variant', 'plain')}"
+        f"{len(records)} calls, {dict(verdicts)}, "
+        f"{getattr(error_scan.library(), 'variant', 'plain')}"
     )
     print(f"{statistics.median(totals):.2f} CPU-s ({totals[0]:.2f} to {totals[-1]:.2f})")
     print(f"{steps:.1f} plain steps")

@@ -1,7 +1,7 @@
 // Compares an output with its float64 reference in one pass over memory.
 //
-// probe_server/verdict/native.py is the binding. `metrics.plain_totals` and `survey.plain_survey`
-// beside it define each figure, and the tests hold every variant to them.
+// probe_server/verdict/error_scan.py is the binding. Its `plain_scan` and `metrics.plain_totals`
+// define each figure, and the tests hold every variant to them.
 #pragma once
 
 #include <cstdint>

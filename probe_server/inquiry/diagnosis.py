@@ -13,9 +13,9 @@ from probe_proto.call import Call, Tensor
 from probe_proto.torch_values import to_torch
 from probe_server.inquiry.case import is_contiguous
 from probe_server.replay import formats
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.schemas import Arguments
-from probe_server.verdict.fault import Fault, Whole
+from probe_server.verdict.fault import Fault, TiledOutput
 
 # A pattern in fewer elements could be chance.
 _ENOUGH = 16
@@ -44,7 +44,7 @@ def diagnose(call: Call, fault: Fault) -> str:
     return next(filter(None, (test() for test in tests)), "")
 
 
-def _of_large_output(scene: "_Scene", whole: Whole) -> str:
+def _of_large_output(scene: "_Scene", whole: TiledOutput) -> str:
     """`scene` is its worst block, which speaks for it only if all or none of the others failed."""
     tests: list[Callable[[], str]] = [scene.non_finite, scene.flipped_bit] * (whole.failed == 1)
     tests += [scene.ignored_argument] * whole.everywhere

@@ -11,7 +11,7 @@ from probe_server.inquiry.bundle import NotKept
 from probe_server.inquiry.case import case_of
 from probe_server.inquiry.diagnosis import diagnose
 from probe_server.inquiry.keeping import Keeping
-from probe_server.replay.chip import Chip
+from probe_server.replay.habits import Chip
 from probe_server.verdict.fault import Fault
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Insight, Method, Row, Status, worst

@@ -18,7 +18,7 @@ from probe_proto.torch_values import to_torch
 from probe_server.inquiry import bundle, mindspore_bundle
 from probe_server.inquiry.bundle import NotKept
 from probe_server.replay import habits, templates
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
 from probe_server.verdict.fault import Fault
 from probe_server.verdict.outcome import Row
 

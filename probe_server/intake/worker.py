@@ -27,8 +27,7 @@ from probe_server.inquiry.keeping import Keeping
 from probe_server.intake.gpu import HOST_BYTES, Gpu
 from probe_server.intake.orders import HEAD, WITHDRAWN, Mark, Setup
 from probe_server.intake.process import bind_to_parent
-from probe_server.replay.failure import failed
-from probe_server.replay.memory import RAN_OUT
+from probe_server.replay.failure import OUT_OF_MEMORY, failed
 from probe_server.verdict import outcome
 
 _PROGRESS_SECONDS = 1.0
@@ -131,7 +130,7 @@ def _rows(
     except MemoryError:
         return outcome.skipped(too_large)
     for row in rows:
-        row.message = row.message.replace(RAN_OUT, too_large)
+        row.message = row.message.replace(OUT_OF_MEMORY, too_large)
     return rows
 
 

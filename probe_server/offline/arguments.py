@@ -15,8 +15,7 @@ from probe_server.dumps.elements import BadEntry, Element, Opaque, TensorRecord,
 from probe_server.dumps.tensor_files import load_tensor
 from probe_server.intake.limits import usable_memory
 from probe_server.offline import generation, repairs
-from probe_server.replay.failure import failed
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged, failed
 
 # The reference, the comparison and the trials each hold a tensor in float64.
 _BYTES_PER_ELEMENT = 32

@@ -17,8 +17,7 @@ from probe_server.offline.examiner import Examiner
 from probe_server.offline.execution import Run, autocast_flag
 from probe_server.offline.functions import Function
 from probe_server.offline.messages import RECORDED, Answer, Part, Setup, Task
-from probe_server.replay.failure import failed, is_failure, log_first
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged, failed, is_failure, log_first
 from probe_server.verdict.outcome import Status, skipped
 
 Examine = Callable[[Task, Entry, dict[str, str]], Examiner]

@@ -15,7 +15,7 @@ from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
 from probe_server.offline import arguments
 from probe_server.offline.messages import RECORDED, Part, Setup, Task
-from probe_server.replay.chip import MAYBE_NPU
+from probe_server.replay.habits import MAYBE_NPU
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method, Row, Status, worst
 

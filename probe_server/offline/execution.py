@@ -14,7 +14,7 @@ from probe_server.offline.device import Device
 from probe_server.offline.functions import Function
 from probe_server.offline.kernels import Watch
 from probe_server.offline.values import Reader, tensors_among
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
 
 # The gaps of a strided view are allocated too, up to this many times its elements.
 _MOST_SPAN = 64

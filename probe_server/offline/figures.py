@@ -13,7 +13,7 @@ from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, tensors_in, walk
 from probe_server.offline.generation import dtype_of
 from probe_server.offline.values import Reader
-from probe_server.replay.api.recorded import Recorded
+from probe_server.replay.operands import Recorded
 from probe_server.verdict.outcome import Row, Status
 
 # Their outputs are elements of their tensor arguments.

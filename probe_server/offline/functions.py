@@ -10,8 +10,7 @@ import torch
 from probe_proto import torch_apis
 from probe_proto.call import Call
 from probe_server.replay import npu, permitted, plugins
-from probe_server.replay.failure import failed
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged, failed
 
 _OWNERS = {
     "Torch": torch,

@@ -14,8 +14,8 @@ from probe_server.dumps.elements import Element, Opaque, TensorRecord
 from probe_server.offline import arguments, figures
 from probe_server.offline.examiner import Examiner
 from probe_server.offline.messages import Answer, Setup, Task
-from probe_server.replay.api.recorded import Recorded
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.operands import Recorded
 from probe_server.verdict.outcome import Status
 
 ONLY_STATISTICS = "the dump holds only statistics; dump with the task `tensor`"

@@ -16,9 +16,9 @@ from probe_server.offline.arguments import Inputs, Tensors
 from probe_server.offline.execution import Run, as_backward
 from probe_server.offline.functions import Function
 from probe_server.offline.values import Reader, tensors_among
-from probe_server.replay.api.recorded import Recorded
 from probe_server.replay.api.trace import address
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.operands import Recorded
 
 ONLY_STATISTICS = "the dump holds only statistics"
 _DROPOUTS = ("Functional.dropout", "Torch.dropout", "Torch.dropout_", "VF.dropout", "VF.dropout_")

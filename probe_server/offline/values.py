@@ -8,7 +8,7 @@ import torch
 from probe_proto.call import Tensor, Value, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_symbol
 from probe_server.replay.api.trace import address
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
 
 
 class Reader:

@@ -9,10 +9,10 @@ from torch._decomp import decomposition_table
 
 from probe_proto.call import Call, leaves, map_leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay import formats, operands, permitted, releases, schemas
-from probe_server.replay.failure import failed
+from probe_server.replay import formats, operands, permitted, schemas
+from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import NotJudged, refusing
+from probe_server.replay.rule import refusing
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 
@@ -103,7 +103,7 @@ def _replay(
 
 def _is_pointwise(operator: Any) -> bool:
     """`equal` has the tag too, though it gives one answer for all the elements."""
-    return releases.is_pointwise(operator) and torch.Tag.data_dependent_output not in operator.tags
+    return schemas.is_pointwise(operator) and torch.Tag.data_dependent_output not in operator.tags
 
 
 def _widens(operator: Any, arguments: Arguments) -> bool:
@@ -116,8 +116,8 @@ def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -
     if _widens(operator, arguments):
         return formats.coarsest(tensors)
     promotes = (
-        releases.is_pointwise(operator)
-        or releases.is_reduction(operator)
+        schemas.is_pointwise(operator)
+        or schemas.is_reduction(operator)
         or schemas.base_name(operator).startswith("_foreach_")
         or "half_to_float" in arguments
         or arguments.get("dtype") is not None

@@ -6,9 +6,20 @@ The mark is part of the reason, since that is all that a result file keeps of a 
 import contextlib
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from probe_proto.errors import WireError
 
 _MARK = "; this leaves a gap"
 _logged: set[tuple[type, str, int | None]] = set()
+OUT_OF_MEMORY = "the server ran out of memory in the replay" + _MARK
+# How PyTorch, C++ and NumPy say it, also in the reason that a plugin's failure is given.
+_OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "bad_alloc", "Unable to allocate", "MemoryError")
+
+
+class NotJudged(Exception):
+    """A call gets SKIP. The text is the reason, worded so that equal causes can be counted."""
 
 
 def failed(reason: str) -> str:
@@ -30,3 +41,32 @@ def log_first(error: BaseException) -> None:
         text = "".join(traceback.format_exception(error, limit=-20))[-10_000:]
         with contextlib.suppress(OSError, ValueError):
             print(f"A call could not be judged:\n{text}", end="", file=sys.stderr, flush=True)
+
+
+def reason_of(error: Exception) -> str:
+    """Word why a call is skipped. Our own failure must not read as the device's."""
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
+    if isinstance(error, NotJudged):
+        return str(error)
+    if isinstance(error, WireError):
+        return failed(f"the call cannot be read: {error}")
+    log_first(error)
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return failed(f"the replay failed on the server: {type(error).__name__}: {first_line}")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(
+        sign in str(error) for sign in _OUT_OF_MEMORY_TEXTS
+    )
+
+
+@contextmanager
+def suppress_unless_out_of_memory(*kinds: type[Exception]) -> Iterator[None]:
+    """As `contextlib.suppress`, but a lack of memory is raised."""
+    try:
+        yield
+    except kinds as error:
+        if is_out_of_memory(error):
+            raise

@@ -17,10 +17,9 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_schemas import written_arguments
 from probe_server.replay import formats, operands
-from probe_server.replay.failure import failed
-from probe_server.replay.reference import REQUIRED, Dtype, Reference
+from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import NotJudged, ignoring, refusing
+from probe_server.replay.rule import REQUIRED, Dtype, OperatorSpec, ignoring, refusing
 from probe_server.replay.schemas import Arguments
 
 _SYNONYMS = {"input": "self", "self": "input"}
@@ -42,7 +41,7 @@ class _Place:
     argument: str | None = None
 
 
-def replays(call: Call, reference: Reference) -> Iterator[Replay]:
+def replays(call: Call, reference: OperatorSpec) -> Iterator[Replay]:
     own_names = {*call.kwargs, *(_parse(call.schema).parameters if call.schema else ())}
     call, schema = _restated(call, reference)
     given = _bind(call, schema, reference)
@@ -80,13 +79,13 @@ def replays(call: Call, reference: Reference) -> Iterator[Replay]:
         yield replace(replay, rule=refusing(reason), outputs=unknown, overwritten=[])
 
 
-def named_operands(call: Call, reference: Reference) -> Arguments:
+def named_operands(call: Call, reference: OperatorSpec) -> Arguments:
     """Return the arguments that `call` gave, by the names that `reference` has for them."""
     call, schema = _restated(call, reference)
     return operands.named(call, list(schema.parameters))
 
 
-def _restated(call: Call, reference: Reference) -> tuple[Call, _Schema]:
+def _restated(call: Call, reference: OperatorSpec) -> tuple[Call, _Schema]:
     """Return the call and its schema in the reference's terms. The tensors keep their order."""
     schema = _parse(call.schema) if call.schema else _assumed(call, reference)
     if call.operator.partition(".")[0].lower() != "npu":
@@ -110,7 +109,9 @@ def _renamed(call: Call, schema: _Schema, old: str, new: str) -> tuple[Call, _Sc
     )
 
 
-def _with_outputs_apart(call: Call, schema: _Schema, reference: Reference) -> tuple[Call, _Schema]:
+def _with_outputs_apart(
+    call: Call, schema: _Schema, reference: OperatorSpec
+) -> tuple[Call, _Schema]:
     """Give each tensor of an `out` list a name, and make it the result in its position.
 
     A reference that reads them, as an optimizer's does, has them as its last parameters.
@@ -160,14 +161,14 @@ def _parse(text: str) -> _Schema:
     )
 
 
-def _assumed(call: Call, reference: Reference) -> _Schema:
+def _assumed(call: Call, reference: OperatorSpec) -> _Schema:
     """A whole API, or a call from a dump, comes without a schema."""
     several = isinstance(call.result, tuple | list) and len(reference.results or ()) > 1
     count = len(call.result) if several else 1  # type: ignore[arg-type]
     return _Schema(reference.parameters, (), (None,) * count)
 
 
-def _bind(call: Call, schema: _Schema, reference: Reference) -> Arguments:
+def _bind(call: Call, schema: _Schema, reference: OperatorSpec) -> Arguments:
     if len(call.args) > len(schema.parameters):
         raise NotJudged(failed("the call has more arguments than its schema"))
     declared = {key: value for key, value in schema.parameters.items() if value is not REQUIRED}
@@ -194,7 +195,7 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def _places(
-    call: Call, schema: _Schema, reference: Reference, given: Arguments, values: Arguments
+    call: Call, schema: _Schema, reference: OperatorSpec, given: Arguments, values: Arguments
 ) -> tuple[list[_Place], list[Output]]:
     """Return where the outputs are, and those of a later release than the reference knows."""
     result: Any = call.result
@@ -217,7 +218,9 @@ def _places(
     )
 
 
-def _run(reference: Reference, count: int, places: list[_Place], arguments: Arguments) -> list[Any]:
+def _run(
+    reference: OperatorSpec, count: int, places: list[_Place], arguments: Arguments
+) -> list[Any]:
     """Return a value for each output, leaving `arguments` as they are."""
     assert reference.rule.reference is not None
     if reference.results is None:
@@ -254,7 +257,7 @@ def _spread(returned: Any, count: int) -> list[Any]:
 
 
 def _at_own_precision(
-    reference: Reference, run: Any, places: list[_Place], arguments: Arguments
+    reference: OperatorSpec, run: Any, places: list[_Place], arguments: Arguments
 ) -> list[Any]:
     """Stand in for a kernel: compute in float32, and give each output the dtype that is due."""
     dtypes: list[torch.dtype | None] = []

@@ -77,3 +77,12 @@ def taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
 def rounded(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return `value` as `dtype` would hold it, without changing its own dtype."""
     return value.to(dtype).to(value.dtype) if is_inexact(dtype) else value
+
+
+def unravel_index(indices: torch.Tensor, shape: Any) -> tuple[torch.Tensor, ...]:
+    """As `torch.unravel_index`, which came with 2.2."""
+    coordinates = []
+    for size in reversed(shape):
+        coordinates.append(indices % size)
+        indices = indices // size
+    return tuple(reversed(coordinates))

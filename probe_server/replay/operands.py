@@ -10,6 +10,7 @@ import torch
 
 from probe_proto.call import Call, Symbol, Tensor, leaves
 from probe_proto.torch_values import from_symbol, to_torch
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.replay import Output
 from probe_server.replay.schemas import Arguments
 
@@ -78,3 +79,14 @@ def results(result: Any) -> list[Output]:
 def _tensors(operand: Any, argument: Any) -> list[tuple[Operand, torch.Tensor]]:
     pairs = zip(leaves(operand), leaves(argument), strict=True)
     return [pair for pair in pairs if isinstance(pair[0], Operand)]
+
+
+@dataclass
+class Recorded(Call):
+    inputs_after: bool = False  # Whether its inputs may have been recorded after it ran.
+
+
+def require_inputs(call: Call) -> None:
+    """For a call that overwrites its input."""
+    if isinstance(call, Recorded) and call.inputs_after:
+        raise NotJudged("this release of msprobe may have recorded its inputs after the call")

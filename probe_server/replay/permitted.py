@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from probe_server.replay import schemas
-from probe_server.replay.failure import failed
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged, failed
 
 _NAME = re.compile(r"aten\.(\w{1,100})\.(\w{1,100})", re.ASCII)
 # An operator is refused unless every argument is built from these.

@@ -15,9 +15,8 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
-from probe_server.replay.failure import failed
-from probe_server.replay.reference import REQUIRED, Reference
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.rule import REQUIRED, OperatorSpec, Rule
 from probe_server.replay.schemas import Arguments
 
 GROUP = "npu_probe.references"
@@ -26,11 +25,11 @@ GROUP = "npu_probe.references"
 @dataclass
 class Installed:
     # By operator, and then by the plugin that gave it.
-    references: dict[str, dict[str, Reference]] = field(default_factory=dict)
+    references: dict[str, dict[str, OperatorSpec]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
 
-def find(call: Call) -> Reference:
+def find(call: Call) -> OperatorSpec:
     """Return the reference for `call`, or raise NotJudged."""
     plugins = installed()
     name = ".".join(call.operator.split(".")[:2])
@@ -63,7 +62,7 @@ def installed() -> Installed:
     return plugins
 
 
-def _references(label: str, functions: Any) -> dict[str, Reference]:
+def _references(label: str, functions: Any) -> dict[str, OperatorSpec]:
     if not isinstance(functions, Mapping):
         raise TypeError("it must be a mapping from operators' names to functions")
     references = {}
@@ -76,7 +75,7 @@ def _references(label: str, functions: Any) -> dict[str, Reference]:
     return references
 
 
-def _reference(label: str, function: Callable[..., Any]) -> Reference:
+def _reference(label: str, function: Callable[..., Any]) -> OperatorSpec:
     declared = inspect.signature(function).parameters.values()
     parameters = {
         p.name: REQUIRED if p.default is p.empty else p.default
@@ -85,7 +84,7 @@ def _reference(label: str, function: Callable[..., Any]) -> Reference:
     }
     variadic = any(p.kind is p.VAR_KEYWORD for p in declared)
     rule = Rule(reference=partial(_run, label, function))
-    return Reference(parameters, None, rule, variadic=variadic)
+    return OperatorSpec(parameters, None, rule, variadic=variadic)
 
 
 def _run(label: str, function: Callable[..., Any], arguments: Arguments) -> Any:

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import torch
 
 from probe_proto.call import Tensor, leaves
-from probe_server.replay import formats, memory, retreats
-from probe_server.replay.failure import failed
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay import failure, formats, retreats
+from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 
 _CANNOT_RUN = (NotJudged, RuntimeError, TypeError, ValueError, IndexError, AssertionError)
@@ -60,26 +60,31 @@ class Replay:
         arguments = self.wide_arguments()
         if device.type != "cpu" and self.rule.reference:
             retreats.note()
-        elif device.type != "cpu" and (outputs := self._away(device, self.evaluate, arguments)):
+        elif device.type != "cpu" and (outputs := self._on_gpu(device, self.evaluate, arguments)):
             return outputs
         return self.evaluate(arguments)
 
-    def witness(self, device: torch.device) -> list[Any] | None:
+    def same_precision_result(self, device: torch.device) -> list[Any] | None:
         """Run the server's kernel at the call's own precision. None if it cannot."""
 
         def run(arguments: Arguments) -> list[Any]:
             return self._aligned(self.kernel(arguments))
 
-        with memory.suppress_others(*_CANNOT_RUN), _default_dtype(self._job_default_dtype()):
+        with (
+            failure.suppress_unless_out_of_memory(*_CANNOT_RUN),
+            _default_dtype(self._job_default_dtype()),
+        ):
             if device.type in ("cpu", "meta"):
                 return self._on(device, run, self.arguments)
-            return self._away(device, run, self.arguments) or self.witness(torch.device("cpu"))
+            return self._on_gpu(device, run, self.arguments) or self.same_precision_result(
+                torch.device("cpu")
+            )
         return None
 
-    def in_single(self) -> list[Any] | None:
+    def float32_result(self) -> list[Any] | None:
         """Run the reference in float32. None if it cannot."""
         arguments = self.arguments.mapped(lambda leaf: formats.converted(leaf, torch.float32))
-        with memory.suppress_others(*_CANNOT_RUN):
+        with failure.suppress_unless_out_of_memory(*_CANNOT_RUN):
             return self.evaluate(arguments, torch.float32)
         return None
 
@@ -88,7 +93,7 @@ class Replay:
         wide: list[Any] = formats.converted(outputs)
         return self.rule.invariant(arguments, wide) if self.rule.invariant else wide
 
-    def _away(
+    def _on_gpu(
         self, gpu: torch.device, run: Callable[[Arguments], list[Any]], arguments: Arguments
     ) -> list[Any] | None:
         """None if it does not fit there or has no kernel, which is counted."""

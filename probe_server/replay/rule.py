@@ -1,22 +1,23 @@
 """How an operator departs from the default treatment. The `rules` package holds the entries."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from probe_server.replay.cuts import Cuts
+from probe_proto.call import Call
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling.plan import Tilings
 
 # For a number that a reference works out in Python, and a kernel may work out in float32. In a
-# trial of `Noise` the function gives it a rounding error.
+# trial of `RoundingNoise` the function gives it a rounding error.
 scalar_rounding: ContextVar[Callable[[Any], Any]] = ContextVar("rounding", default=lambda x: x)
-
-
-class NotJudged(Exception):
-    """A call gets SKIP. The text is the reason, worded so that equal causes can be counted."""
+REQUIRED: Any = object()
+# A result's dtype: that of the argument named, a fixed one, one worked out, or None for any.
+Dtype = str | torch.dtype | Callable[[Arguments], torch.dtype] | None
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Rule:
     # Whether each element of each output depends only on the same element of the inputs.
     elementwise: bool = False
     # How a large call is checked in blocks. An elementwise one needs none: it is cut anywhere.
-    cuts: Cuts | None = None
+    tilings: Tilings | None = None
 
 
 def each(names: str, rule: Rule) -> list[tuple[str, Rule]]:
@@ -96,3 +97,36 @@ def refusing(reason: str) -> Rule:
         raise NotJudged(reason)
 
     return Rule(prepare=refuse)
+
+
+@dataclass(frozen=True)
+class OperatorSpec:
+    """`rule.reference` gives what the operator returns: a tuple if it has several results.
+
+    It changes no argument, except that a plugin's may write those that the schema declares written.
+    """
+
+    # The arguments that it knows, in the schema's order. The defaults stand in for those that an
+    # older release lacks.
+    parameters: Mapping[str, Any]
+    # One for each result that it knows. None if it is to give as many as the call's schema has.
+    results: tuple[Dtype, ...] | None
+    rule: Rule
+    # Parameters that it can judge only at their defaults.
+    unsupported: tuple[str, ...] = ()
+    # Arguments that the kernel may write, although its schema does not say so.
+    scratch: tuple[str, ...] = ()
+    # Outputs that are filled only if the argument named requires a gradient.
+    on_demand: Mapping[int, str] = field(default_factory=dict)
+    # What the kernel holds every intermediate in, where its source shows that. By default it may
+    # use the coarsest dtype among its tensors.
+    working_dtype: torch.dtype | None = None
+    # Whether it takes arguments of any name.
+    variadic: bool = False
+    # Which calls it is for, where others of the same name are left to the server's torch.
+    applies: Callable[[Call], bool] = lambda call: True
+
+
+def takes(required: str, /, **defaults: Any) -> dict[str, Any]:
+    """Return the parameters of a reference: the space-separated `required`, then the others."""
+    return {**dict.fromkeys(required.split(), REQUIRED), **defaults}

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 
 from probe_proto.call import MINDSPORE, READ_FAILED, Call
 from probe_server.replay import api, aten, foreign, mindspore, npu, plugins
-from probe_server.replay.failure import failed
+from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import NotJudged
 
 Template = Callable[[Call], Iterator[Replay]]
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from probe_server.replay import formats, releases
+from probe_server.replay import formats
 from probe_server.replay.rule import Law
-from probe_server.verdict.comparison import Comparison, Decision
 from probe_server.verdict.outcome import Status
+from probe_server.verdict.output_pair import Decision, OutputPair
 
 # An honest generator fails one quantile's test with probability exp(-32), about 10^-14.
 _LOG_ODDS = 32.0
@@ -13,7 +13,7 @@ _LOG_ODDS = 32.0
 _IMPOSSIBLE = 1e-16
 
 
-def decide(actual: torch.Tensor, law: Law) -> tuple[Comparison, Decision]:
+def decide(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision]:
     """Return the sorted quantiles of the values beside those expected, and the decision."""
     if actual.is_complex():
         actual = torch.view_as_real(actual)
@@ -38,10 +38,10 @@ def decide(actual: torch.Tensor, law: Law) -> tuple[Comparison, Decision]:
     count = values.numel()
     expected = (torch.arange(count, dtype=torch.float64) + 0.5) / count
     bounds = (bound.double().flatten().nan_to_num(0).sort().values for bound in (low, high))
-    quantiles = Comparison(expected.clamp(*bounds), expected, torch.float64)
+    quantiles = OutputPair(expected.clamp(*bounds), expected, torch.float64)
     if not possible.all():
         flat = int((~possible).flatten().int().argmax())
-        index = [int(i) for i in releases.unravel_index(torch.tensor(flat), values.shape)]
+        index = [int(i) for i in formats.unravel_index(torch.tensor(flat), values.shape)]
         message = (
             f"outside the range of its distribution: {int((~possible).sum()):,} of {count:,} "
             f"elements are off; first at {index}: actual {values.flatten()[flat].item():.9g}"

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe_server.replay import releases
+from probe_server.replay import formats
 from probe_server.replay.replay import Output, Replay
-from probe_server.verdict.comparison import Decision
-from probe_server.verdict.metrics import Totals
+from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Row
+from probe_server.verdict.output_pair import Decision
 
 _PART = 1 << 22
 
 
-class Whole(NamedTuple):
+class TiledOutput(NamedTuple):
     """The large output that a fault is one block of."""
 
     actual: torch.Tensor
@@ -39,7 +39,7 @@ class Whole(NamedTuple):
     def placed(self, indices: torch.Tensor) -> torch.Tensor:
         """Turn flat indices in the block into flat indices in the output."""
         flat, shape = torch.zeros_like(indices), self.actual.shape
-        for dim, within in enumerate(releases.unravel_index(indices, self.block_shape)):
+        for dim, within in enumerate(formats.unravel_index(indices, self.block_shape)):
             flat += (within + self.start[dim]) * math.prod(shape[dim + 1 :])
         return flat if self.places is None else self.places.take(flat)
 
@@ -52,12 +52,14 @@ class Fault(NamedTuple):
     expected: Any  # A tensor, or the law of a random output.
     position: int | None = None  # Among the replay's outputs. None for an input that changed.
     dtype: torch.dtype | None = None  # The one that was due, if the output has another.
-    whole: Whole | None = None  # With it, all the above but `row` are those of the worst block.
+    whole: TiledOutput | None = (
+        None  # With it, all the above but `row` are those of the worst block.
+    )
 
 
-class Judgement(NamedTuple):
+class OutputVerdict(NamedTuple):
     row: Row
-    totals: Totals | None  # None if the output has the wrong form, or is missing.
+    totals: ErrorTotals | None  # None if the output has the wrong form, or is missing.
     fault: Fault | None
 
 

@@ -1,17 +1,28 @@
 """From a call to its rows."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
+import torch
+
 from probe_proto.call import Call
-from probe_server.replay import blocks, habits, templates
-from probe_server.replay.chip import Chip
-from probe_server.replay.replay import Replay
-from probe_server.verdict import cann_bar, large, readings
-from probe_server.verdict.examination import Examination, reason_of
-from probe_server.verdict.fault import Judgement, OnFault
-from probe_server.verdict.outcome import Method, Row, Status, skipped
-from probe_server.verdict.overwriting import overwritten_inputs
+from probe_server.replay import formats, habits, templates
+from probe_server.replay.failure import reason_of
+from probe_server.replay.habits import Chip, Reading
+from probe_server.replay.replay import Output, Replay
+from probe_server.replay.rule import Rule
+from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling.grid import Block, Grid, grids_of
+from probe_server.verdict import large_calls, standards
+from probe_server.verdict.error_scan import scan
+from probe_server.verdict.fault import Fault, OnFault, OutputVerdict
+from probe_server.verdict.outcome import HABIT, Method, Row, Status, skipped
+from probe_server.verdict.output_checker import OutputChecker, describe
+from probe_server.verdict.output_pair import Decision, OutputPair
+
+_SEVERITY = list(Status)
 
 
 def judge(
@@ -23,25 +34,25 @@ def judge(
     """Return at least one row. A call that cannot be checked gets SKIP, with the reason."""
     rows: list[Row] = []
 
-    def add(judgements: list[Judgement]) -> None:
-        for row, _, fault in judgements:
+    def add(verdicts: list[OutputVerdict]) -> None:
+        for row, _, fault in verdicts:
             if row.within_cann_bar:
-                row.message += f"; {cann_bar.NOTE}"
+                row.message += f"; {standards.CANN_BAR_NOTE}"
             rows.append(row)
             if fault is not None:
                 on_fault(fault)
 
     chip = Chip.of(call)
-    examine = partial(
-        _examined, method, on_progress, call.site.step, bool(chip and chip.is_surely_npu)
+    check = partial(
+        _check_replay, method, on_progress, call.site.step, bool(chip and chip.is_surely_npu)
     )
     try:
         for replay in templates.replays(call):
             try:
-                add(readings.best(habits.readings(call, replay), examine))
+                add(_best_reading(habits.readings(call, replay), check))
             except Exception as error:
                 rows += skipped(reason_of(error))
-            add(overwritten_inputs(replay))
+            add(_overwritten_inputs(replay))
     except Exception as error:
         rows += skipped(reason_of(error))
     rows = rows or skipped("it has no output that can be judged")
@@ -54,14 +65,99 @@ def judge(
     return rows
 
 
-def _examined(
+def _check_replay(
     method: Method, on_progress: Callable[[], None], step: int, on_npu: bool, replay: Replay
-) -> list[Judgement]:
-    examination = partial(Examination, method=method, on_progress=on_progress, on_npu=on_npu)
-    if not (grids := blocks.grids(replay)):
-        return list(examination(replay.prepared()).judgements().values())
+) -> list[OutputVerdict]:
+    checker = partial(OutputChecker, method=method, on_progress=on_progress, on_npu=on_npu)
+    if not (grids := grids_of(replay)):
+        return list(checker(replay.prepared()).verdicts().values())
 
-    def examine(grid: blocks.Grid, block: blocks.Block) -> dict[int, Judgement]:
-        return examination(block.replay.prepared(), has_witness=grid.cut.has_witness).judgements()
+    def check(grid: Grid, block: Block) -> dict[int, OutputVerdict]:
+        return checker(
+            block.replay.prepared(), kernel_can_run=grid.tiling.kernel_can_run
+        ).verdicts()
 
-    return large.judgements(grids, examine, method.call_seconds, turn=step)
+    return large_calls.verdicts(grids, check, method.call_seconds, seed=step)
+
+
+def _best_reading(
+    readings: Sequence[Reading], check: Callable[[Replay], list[OutputVerdict]]
+) -> list[OutputVerdict]:
+    """The first reading under which nothing fails stands, or else the one that comes nearest."""
+    failed: list[list[OutputVerdict]] = []
+    for reading in readings:
+        verdicts = check(reading.replay)
+        if not _failing(verdicts):
+            return _warned(verdicts, failed[0], reading.warning) if reading.warning else verdicts
+        failed.append(verdicts)
+    return min(failed[::-1], key=_distance)
+
+
+def _failing(verdicts: list[OutputVerdict]) -> list[OutputVerdict]:
+    return [j for j in verdicts if j.row.status in (Status.WARNING, Status.ERROR)]
+
+
+def _distance(verdicts: list[OutputVerdict]) -> tuple[int, int, float]:
+    rows = [verdict.row for verdict in _failing(verdicts)]
+    severity = max(_SEVERITY.index(row.status) for row in rows)
+    return severity, len(rows), max(row.error_to_allowed or 0.0 for row in rows)
+
+
+def _warned(
+    habitual: list[OutputVerdict], asked: list[OutputVerdict], warning: str
+) -> list[OutputVerdict]:
+    """An output that the habit changes keeps its figures against what the user asked for."""
+    if any(verdict.row.status is Status.SKIP for verdict in habitual):
+        return habitual
+    changed = {j.fault.position: j.row for j in _failing(asked) if j.fault}
+    rows = [verdict.row for verdict in habitual]
+    for position, row in changed.items():
+        same = rows[position] if position is not None and position < len(rows) else None
+        warned = replace(
+            row,
+            status=Status.WARNING,
+            message=HABIT + warning,
+            three_way=same.three_way if same else None,
+            habit=warning,
+            within_cann_bar=False,
+        )
+        rows = [warned if other is same else other for other in rows] + [warned] * (same is None)
+    return [OutputVerdict(row, None, None) for row in rows]
+
+
+def _overwritten_inputs(replay: Replay) -> list[OutputVerdict]:
+    found = [
+        one for name, output in replay.overwritten for one in _check_input(replay, name, output)
+    ]
+    return [verdict for verdict in found if verdict.fault]
+
+
+def _check_input(replay: Replay, name: str, output: Output) -> list[OutputVerdict]:
+    assert output.actual is not None and output.before is not None
+    given = Arguments({name: output.before})
+    copy = replace(replay, rule=Rule(), arguments=given, outputs=[output], elementwise=True)
+    if output.actual.shape != output.before.shape or not (grids := grids_of(copy)):
+        return [_compare_input(replay, name, output)]
+    return large_calls.verdicts(
+        grids,
+        lambda _, block: {0: _compare_input(replay, name, block.replay.outputs[0])},
+        math.inf,
+        0,
+    )
+
+
+def _compare_input(replay: Replay, name: str, output: Output) -> OutputVerdict:
+    assert output.actual is not None
+    cause, before = f"the input `{name}` was overwritten", formats.converted(output.before)
+    decision, totals = Decision(Status.ERROR, torch.inf, cause), None
+    if output.actual.shape == before.shape:
+        pair = OutputPair(output.actual, before, output.actual.dtype)
+        totals = scan(pair).totals
+        if pair.right.all():  # Only the sign of a zero changed.
+            return OutputVerdict(
+                describe(output.actual, before, Decision(Status.PASS)), totals, None
+            )
+        decision = pair.failure(Status.ERROR, torch.inf, cause, ~pair.right * 2.0)
+    row = describe(output.actual, before, decision, totals)
+    decision = decision._replace(pattern=f"it overwrites its input `{name}`")
+    return OutputVerdict(row, totals, Fault(row, decision, replay, output, before))

@@ -12,7 +12,7 @@ from probe_server.verdict.outcome import Metrics
 _BLOCK = 1 << 15  # Temporaries of this size stay in the cache.
 
 
-class Limits(NamedTuple):
+class MetricLimits(NamedTuple):
     small: float  # Values up to here are judged by their absolute error.
     relative: float
     absolute: float
@@ -21,15 +21,15 @@ class Limits(NamedTuple):
     guard: float  # Added to the divisor of a relative error.
 
 
-_SINGLE = Limits(2.0**-20, 2.0**-20, 2.0**-30, 2.0**-30, 32, 2.0**-52)
+_SINGLE = MetricLimits(2.0**-20, 2.0**-20, 2.0**-30, 2.0**-30, 32, 2.0**-52)
 _LIMITS = {
-    torch.float16: Limits(2.0**-10, 2.0**-10, 2.0**-16, 1e-16, 1, 2.0**-52),
+    torch.float16: MetricLimits(2.0**-10, 2.0**-10, 2.0**-16, 1e-16, 1, 2.0**-52),
     # msprobe's absolute limit is 1e-16, which fails every small value for its ordinary rounding.
-    torch.bfloat16: Limits(2.0**-10, 2.0**-8, 2.0**-18, 1e-16, 1, 2.0**-8),
+    torch.bfloat16: MetricLimits(2.0**-10, 2.0**-8, 2.0**-18, 1e-16, 1, 2.0**-8),
 }
 
 
-class Totals(NamedTuple):
+class ErrorTotals(NamedTuple):
     """The counts, sums and maxima that the figures follow from. native/comparison.h repeats it.
 
     An element that is NaN or infinite on either side counts only in `size` and `non_finite`.
@@ -62,12 +62,14 @@ class Totals(NamedTuple):
     def unequal(self) -> float:
         return self.above + self.below + self.non_finite_wrong
 
-    def joined(self, other: "Totals") -> "Totals":
+    def joined(self, other: "ErrorTotals") -> "ErrorTotals":
         pairs = zip(self._fields, self, other, strict=True)
-        return Totals(*(max(a, b) if name.startswith("max_") else a + b for name, a, b in pairs))
+        return ErrorTotals(
+            *(max(a, b) if name.startswith("max_") else a + b for name, a, b in pairs)
+        )
 
 
-def limits_of(dtype: torch.dtype) -> Limits:
+def limits_of(dtype: torch.dtype) -> MetricLimits:
     return _LIMITS.get(dtype, _SINGLE)
 
 
@@ -76,8 +78,8 @@ def measure(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) ->
     return from_totals(plain_totals(actual, expected, dtype))
 
 
-def plain_totals(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> Totals:
-    totals = Totals()
+def plain_totals(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> ErrorTotals:
+    totals = ErrorTotals()
     blocks = (side.reshape(-1).split(_BLOCK) for side in (actual, expected))
     for a, r in zip(*blocks, strict=True):
         sides = [a.cpu(), r.cpu(), formats.rounded(r.cpu(), dtype)]
@@ -89,7 +91,7 @@ def plain_totals(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtyp
     return totals
 
 
-def _of_block(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> Totals:
+def _of_block(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> ErrorTotals:
     def count(marks: Any) -> int:
         return int(np.count_nonzero(marks))
 
@@ -107,7 +109,7 @@ def _of_block(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> Totals:
         number = formats.number_format(dtype)
         binade = np.maximum(size, number.smallest_normal).view(np.int64) & (0x7FF << 52)
         ulps = error / (binade.view(np.float64) * (2 * number.unit))
-    return Totals(
+    return ErrorTotals(
         size=elements,
         products=float(np.einsum("i,i", a, r)),
         actual_squares=float(np.einsum("i,i", a, a)),
@@ -133,7 +135,7 @@ def _of_block(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> Totals:
     )
 
 
-def from_totals(totals: Totals) -> Metrics:
+def from_totals(totals: ErrorTotals) -> Metrics:
     def rate(part: float, among: float) -> float:
         return part / among if among else 0.0
 

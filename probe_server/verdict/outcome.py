@@ -63,7 +63,7 @@ class Insight(TypedDict, total=False):
     """What is known of a call beyond its verdict."""
 
     case: list[str]  # Its inputs' dtypes, shapes and layout.
-    diagnosis: str  # Empty if the evidence supports none. Absent if none was sought.
+    diagnosis: str  # Empty if the reference supports none. Absent if none was sought.
     map: dict[str, Any]
     reproducer: str  # A script's path in the job's folder.
     no_reproducer: str

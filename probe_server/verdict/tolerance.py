@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from probe_server.replay import formats
-from probe_server.verdict import patterns
-from probe_server.verdict.comparison import Comparison, Decision
-from probe_server.verdict.evidence import Evidence
+from probe_server.verdict.error_scan import ErrorScan
+from probe_server.verdict.lazy_reference import LazyReference
 from probe_server.verdict.outcome import Status
-from probe_server.verdict.survey import Survey
+from probe_server.verdict.output_pair import Decision, OutputPair
 
 # An element is allowed this many deviations. Honest errors are about 0.4 of one.
 _DEVIATIONS_ALLOWED = 3.0
@@ -28,36 +27,42 @@ _USUAL_SIZE_UNITS = 16
 _TRIALS = (2, 4, 8, 16, 32)
 # Tests of the output as a whole look at this many elements.
 _SAMPLE = 1 << 14
+# Rounding to nearest agrees with truncation on none of the telling elements. With 32 of them, even
+# a kernel whose errors were coin flips would do so by chance once in 10^8.
+_TELLING_ELEMENTS = 32
+_NEARLY_ALL = 0.98
 
 
-def decide(comparison: Comparison, survey: Survey, evidence: Evidence, index: int) -> Decision:
-    """Judge output `index` of the call that `evidence` is about."""
-    size = comparison.shape.numel()
-    found = patterns.lost_write(comparison) if survey.stale else None
+def decide(pair: OutputPair, scan: ErrorScan, reference: LazyReference, index: int) -> Decision:
+    """Judge output `index` of the call that `reference` is about."""
+    size = pair.shape.numel()
+    found = lost_write(pair) if scan.stale else None
     # Truncation misses the nearest value in every element that tells of it.
-    if found is None and survey.totals.unequal:
-        found = patterns.truncation(comparison, _sample(size))
+    if found is None and scan.totals.unequal:
+        found = truncation(pair, _sample(size))
         # A factor of 1.003 is 1 in bfloat16, and that alone looks like truncation.
-        if found and evidence.from_rounded_scalars(index, comparison).all():
+        if found and reference.from_rounded_scalars(index, pair).all():
             found = None
     if found:
         return found
-    if survey.ratio <= 1:
-        return Decision(Status.PASS, survey.ratio)
+    if scan.ratio <= 1:
+        return Decision(Status.PASS, scan.ratio)
 
-    sample, chosen = comparison.part(_sample(size)), survey.suspects(size)
+    sample, chosen = pair.part(_sample(size)), scan.suspects(size)
     sampled = torch.zeros_like(chosen)
     if _may_fail_in_bulk(sample):
         chosen |= sampled.index_fill_(0, _sample(size), True)
-    part = comparison.part(indices := torch.from_numpy(np.flatnonzero(chosen.numpy())))
+    part = pair.part(indices := torch.from_numpy(np.flatnonzero(chosen.numpy())))
     error, overflowed = part.error(), None
-    if survey.totals.non_finite or evidence.jumps:
-        excused, overflowed = evidence.excuses(index, part)
+    if scan.totals.non_finite or reference.jumps:
+        excused, overflowed = reference.excuses(index, part)
         error.masked_fill_(excused, 0)
     if error.max().isinf():
         cause = "NaN or infinity differs from the reference"
         return part.failure(Status.ERROR, torch.inf, cause, error.isinf() * 2.0)
-    decision = _weigh(part, error, formats.taken(sampled, indices), sample, evidence, index)
+    decision = _decide_by_allowance(
+        part, error, formats.taken(sampled, indices), sample, reference, index
+    )
     if decision.status is Status.PASS and overflowed is not None and overflowed.any():
         cause = "float32 overflows or underflows on the way to this result, on the server too"
         return part.failure(Status.WARNING, torch.inf, cause, overflowed * 2.0)
@@ -73,7 +78,7 @@ def _sample(count: int) -> torch.Tensor:
     return distinct
 
 
-def _may_fail_in_bulk(sample: Comparison) -> bool:
+def _may_fail_in_bulk(sample: OutputPair) -> bool:
     """What passes as a whole on the least allowance needs no better one.
 
     Elements with no error are left out, as they may be copies, which the test does not count.
@@ -82,12 +87,12 @@ def _may_fail_in_bulk(sample: Comparison) -> bool:
     return _spread(excess, int(excess.count_nonzero())) > 1
 
 
-def _weigh(
-    part: Comparison,
+def _decide_by_allowance(
+    part: OutputPair,
     error: torch.Tensor,
     sampled: torch.Tensor,
-    sample: Comparison,
-    evidence: Evidence,
+    sample: OutputPair,
+    reference: LazyReference,
     index: int,
 ) -> Decision:
     """Derive each element's allowance, from no more trials than it takes to acquit them all.
@@ -99,7 +104,7 @@ def _weigh(
         return Decision(Status.PASS, ratio)
     usable = sampled.numpy() & (part.expected.numpy(force=True) != 0)
     usable &= np.isfinite(part.expected.numpy(force=True))
-    for round_, deviation in enumerate(evidence.deviations(index, part, _TRIALS)):
+    for round_, deviation in enumerate(reference.deviations(index, part, _TRIALS)):
         allowed = torch.maximum((deviation * _DEVIATIONS_ALLOWED).add_(number.floor), least)
         excess, sizes = error / allowed, deviation.numpy(force=True)
         unknown = np.isinf(sizes)
@@ -115,7 +120,7 @@ def _weigh(
     if bulk > 1:
         return part.failure(Status.ERROR, ratio, _cause(part, telling), excess, allowed)
 
-    worst_order = evidence.deviation_in_worst_order(index, part, _TRIALS[-1])
+    worst_order = reference.deviation_in_worst_order(index, part, _TRIALS[-1])
     widest = allowed if worst_order is None else allowed.maximum(worst_order * _DEVIATIONS_ALLOWED)
     usual_size = sample.expected.abs().nan_to_num(0, 0, 0).median()
     usual = usual_size * (_USUAL_SIZE_UNITS * min(number.unit, formats.SINGLE_UNIT))
@@ -127,7 +132,7 @@ def _weigh(
 
 def _bulk(expected: torch.Tensor, excess: torch.Tensor) -> float:
     """Return the error of the output as a whole, over what is allowed."""
-    return _spread(excess, len(excess)) if patterns.varied(expected, _BULK_ELEMENTS) else 0.0
+    return _spread(excess, len(excess)) if varied(expected, _BULK_ELEMENTS) else 0.0
 
 
 def _spread(excess: torch.Tensor, count: int) -> float:
@@ -136,10 +141,67 @@ def _spread(excess: torch.Tensor, count: int) -> float:
     return length / math.sqrt(max(count, 1)) * _DEVIATIONS_ALLOWED / _BULK_LIMIT
 
 
-def _cause(part: Comparison, telling: torch.Tensor) -> str:
+def _cause(part: OutputPair, telling: torch.Tensor) -> str:
     relative = (part.actual / part.expected - 1)[telling]
     gain = float(relative.real.median())
     if (relative - gain).abs().median() < abs(gain) / 4:
         size = f"{abs(gain):.3%}" if abs(gain) >= 1e-4 else f"{abs(gain) * 1e6:.2g} in a million"
         return f"about {size} too {'large' if gain > 0 else 'small'} throughout"
     return "beyond what rounding explains, in much of the output"
+
+
+def varied(values: torch.Tensor, count: int) -> bool:
+    """Tell whether `values` hold at least `count` different magnitudes."""
+    tries = (values[: 4 * count], values)  # Sorting is slow, and the first few mostly settle it.
+    return any(some.abs().unique().numel() >= count for some in tries)
+
+
+def lost_write(pair: OutputPair) -> Decision | None:
+    """A small update is lost within the allowance of the value that it was to change."""
+    before, actual = pair.before, pair.actual
+    if before is None:
+        return None
+    unchanged = actual == before
+    number = formats.number_format(pair.dtype)
+    # An honest kernel can miss a change of up to two roundings: a factor's, and the result's.
+    visible = pair.expected.abs() * (3 * number.unit) + number.floor
+    change = ((pair.expected - before).abs() / visible).nan_to_num(0, 0)
+    due = change > 1
+    if not due.any() or (unchanged & due).sum() < _NEARLY_ALL * due.sum():
+        return None
+    if due.sum() < 8 and not unchanged.all():
+        return None
+    missed = change * unchanged
+    cause = "the write was lost, and the old values remain"
+    found = pair.failure(Status.ERROR, float(missed.max()), cause, missed, visible)
+    return found._replace(pattern="the output was never written")
+
+
+def truncation(pair: OutputPair, sample: torch.Tensor) -> Decision | None:
+    """Cutting off the low bits errs by less than two roundings, but always towards zero."""
+    number = formats.number_format(pair.dtype)
+    if number.unit <= formats.SINGLE_UNIT or pair.dtype.is_complex:
+        return None
+    part = pair.part(sample)
+    cut, lost, _ = _truncated(part)
+    # A value just short of a representable one may reach it in the kernel's own float32.
+    clear = (part.expected.abs() > number.smallest_normal) & (lost < 0.9999)
+    telling = clear & (lost > 0.55)  # Rounding to nearest goes the other way.
+    matches = (part.actual == cut).double()
+    if any(matches[among].mean() < _NEARLY_ALL for among in (clear, telling)):
+        return None
+    if not varied(part.expected[telling], _TELLING_ELEMENTS):
+        return None
+    cut, lost, spacing = _truncated(pair)
+    excess = (2 * lost * (pair.actual == cut)).nan_to_num(0)
+    cause = "truncated instead of rounded"
+    found = pair.failure(Status.ERROR, float(excess.max()), cause, excess, spacing / 2)
+    return found._replace(pattern=cause)
+
+
+def _truncated(pair: OutputPair) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the truncated reference, the share of the spacing that it loses, and the spacing."""
+    expected, unit = pair.expected, formats.number_format(pair.dtype).unit
+    spacing = torch.exp2(expected.abs().log2().floor()) * (2 * unit)
+    cut = (expected / spacing).trunc() * spacing
+    return cut, (expected - cut).abs() / spacing, spacing

@@ -11,9 +11,9 @@ import torch
 
 from native import build
 from probe_server.replay import formats
-from probe_server.verdict import native, survey
-from probe_server.verdict.comparison import Comparison
-from probe_server.verdict.metrics import Totals
+from probe_server.verdict import error_scan
+from probe_server.verdict.metrics import ErrorTotals
+from probe_server.verdict.output_pair import OutputPair
 
 HOST = [Path(__file__).with_name("comparison_host.cpp"), build.SOURCES / "comparison.cpp"]
 SIZES = (1, 511, 512, 1031, 2048)  # Around the tile's 512.
@@ -41,23 +41,25 @@ def make(dtype, scale, flaw, seed):
             side[places.sort().values] = torch.tensor(edges, dtype=torch.float64)[chosen].to(side)
     if seed % 4 == 3:  # As an operator's invariant hands them over.
         actual, before = actual.double() * (1 + 1e-12 * (seed % 8 == 3)), before.double()
-    return Comparison(actual, expected, dtype, before)
+    return OutputPair(actual, expected, dtype, before)
 
 
 @pytest.fixture(scope="module")
 def cases():
-    kinds = list(product(native.KINDS, SCALES, FLAWS)) * 3
+    kinds = list(product(error_scan.KINDS, SCALES, FLAWS)) * 3
     made = [(kind, make(*kind, seed)) for seed, kind in enumerate(kinds)]
-    return [(kind, comparison, survey.plain_survey(comparison)) for kind, comparison in made]
+    return [(kind, comparison, error_scan.plain_scan(comparison)) for kind, comparison in made]
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    return native.Library(build.build(build.COMPARISON, tmp_path_factory.mktemp("native")))
+    return error_scan.ComparisonLibrary(
+        build.build(build.COMPARISON, tmp_path_factory.mktemp("native"))
+    )
 
 
 def assert_agrees(found, kind, plain):
-    for name, ours, theirs in zip(Totals._fields, found.totals, plain.totals, strict=True):
+    for name, ours, theirs in zip(ErrorTotals._fields, found.totals, plain.totals, strict=True):
         if name == "products" and not math.isfinite(theirs):
             continue  # The cosine then comes from the squares.
         if name in SUMS or name.startswith("max_"):
@@ -69,7 +71,9 @@ def assert_agrees(found, kind, plain):
 
 
 def test_the_cases_reach_every_figure(cases):
-    assert all(any(plain.totals[at] for *_, plain in cases) for at in range(len(Totals._fields)))
+    assert all(
+        any(plain.totals[at] for *_, plain in cases) for at in range(len(ErrorTotals._fields))
+    )
     assert {(plain.stale, plain.ratio > 1) for *_, plain in cases} >= {(1, 1), (0, 1), (0, 0)}
 
 
@@ -77,26 +81,26 @@ def test_each_variant_of_this_cpu_agrees_with_the_plain_pass(library, cases):
     for variant in reversed(library.variants):
         library.variant = variant
         for kind, comparison, plain in cases:
-            assert_agrees(survey.native_survey(comparison, library), kind, plain)
+            assert_agrees(error_scan.native_scan(comparison, library), kind, plain)
 
 
 def test_an_element_just_beyond_the_allowance_is_a_suspect(library):
     actual = torch.ones(1024)
     expected = torch.ones(1024, dtype=torch.float64)
     expected[700] = 1 / (1 + 2.0**-21 * (1 + 1e-8))
-    found = survey.native_survey(Comparison(actual, expected, torch.float32), library)
+    found = error_scan.native_scan(OutputPair(actual, expected, torch.float32), library)
     assert found.ratio > 1 and found.suspects(1024).nonzero().tolist() == [[700]]
 
 
 def test_strided_and_lazy_tensors_are_read_by_their_values(library, monkeypatch):
-    monkeypatch.setattr(native, "library", lambda: library)
+    monkeypatch.setattr(error_scan, "library", lambda: library)
     expected = torch.arange(4096, dtype=torch.float64).view(64, 64)
     for actual, right in (
         (expected.float().T, expected.T),
         (torch._neg_view(expected.float()), -expected),
         (torch.zeros(64, 64), torch._efficientzerotensor((64, 64), dtype=torch.float64)),
     ):
-        assert not survey.survey(Comparison(actual, right, torch.float32)).totals.unequal
+        assert not error_scan.scan(OutputPair(actual, right, torch.float32)).totals.unequal
     with pytest.raises(ValueError, match="cannot read"):
         library.compare(torch.ones(8), expected, None, ())
 
@@ -106,8 +110,8 @@ def case_file(cases, tmp_path_factory):
     path = tmp_path_factory.mktemp("cases") / "cases"
     with path.open("wb") as file:
         for _, comparison, _ in cases:
-            head = comparison.shape.numel(), native.KINDS[comparison.given[0].dtype]
-            file.write(struct.pack("=2q11d", *head, *survey.native_limits(comparison)))
+            head = comparison.shape.numel(), error_scan.KINDS[comparison.given[0].dtype]
+            file.write(struct.pack("=2q11d", *head, *error_scan.native_limits(comparison)))
             for side in (*comparison.given, comparison.expected):
                 file.write(side.view(torch.uint8).numpy().tobytes())
     return path
@@ -121,7 +125,7 @@ def assert_host_agrees(output, cases):
         own = [line[1:] for line in lines if line[0] == variant]
         for (*figures, marks), (kind, _, plain) in zip(own, cases, strict=True):
             *totals, ratio, stale = map(float, figures)
-            found = survey.Survey(Totals(*totals), ratio, stale, bytes.fromhex(marks))
+            found = error_scan.ErrorScan(ErrorTotals(*totals), ratio, stale, bytes.fromhex(marks))
             assert_agrees(found, kind, plain)
     return variants
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from probe_proto.call import Call
 from probe_server.replay import npu
-from probe_server.replay.api import backward, forward, functions, fused
+from probe_server.replay.api import backward, forward, functions
 from probe_server.replay.replay import Replay
 
 FAMILIES = ("Functional", "Tensor", "Torch", "VF", "NPU")
@@ -15,6 +15,6 @@ def replays(call: Call) -> Iterator[Replay]:
         direction = backward if call.site.backward else forward
         yield direction.replay(call, *functions.bind(call))
     elif call.site.backward:
-        yield backward.replay(call, *fused.bind(call))
+        yield backward.replay(call, *functions.bind_fused(call))
     else:
         yield from npu.replays(call)

@@ -11,14 +11,14 @@ import torch
 
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay import formats
-from probe_server.replay.api import forward, recorded
+from probe_server.replay import formats, operands
+from probe_server.replay.api import forward
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace
-from probe_server.replay.failure import failed
+from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.operands import Operand, values
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 
 _INCOMING = "#incoming"
@@ -58,7 +58,7 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
             if trace is not None:
                 _refuse_free_outputs(trace, outputs)
                 if any(output is tensor for output in outputs for tensor in inputs.tensors()):
-                    recorded.require_inputs(call)
+                    operands.require_inputs(call)
             return _gradients(outputs, arguments[_INCOMING], list(wanted.values()))
 
     with Trace() as trace:

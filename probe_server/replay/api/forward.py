@@ -6,13 +6,12 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
-from probe_server.replay import formats, operands, releases
-from probe_server.replay.api import recorded
+from probe_server.replay import formats, operands, schemas
 from probe_server.replay.api.functions import Function
-from probe_server.replay.api.trace import Kernel, Trace, address
-from probe_server.replay.failure import failed
+from probe_server.replay.api.trace import Trace, TracedKernel, address
+from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 
 
@@ -33,8 +32,8 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         raise NotJudged(failed(f"it gave {len(results)} outputs, and the replay {len(new)}"))
     outputs, writes = _kept(results, new), operands.written(given, arguments, written)
     unseen: list[int] = []
-    if isinstance(call, recorded.Recorded):
-        shown = recorded.written(call, results, trial_results, targets)
+    if isinstance(call, operands.Recorded):
+        shown = _recorded_writes(call, results, trial_results, targets)
         unseen = [at for at, tensor in enumerate(shown, len(outputs)) if tensor is None]
         pairs = zip(shown, writes, strict=True)
         writes = [write if t is None else Output(t, write.before) for t, write in pairs]
@@ -92,20 +91,20 @@ def _tensors(arguments: Arguments, keys: Sequence[str]) -> list[torch.Tensor]:
 
 
 def _working_dtype(
-    call: Call, kernels: list[Kernel], arguments: Arguments, outputs: list[Output]
+    call: Call, kernels: list[TracedKernel], arguments: Arguments, outputs: list[Output]
 ) -> torch.dtype:
     """A lone kernel that promotes its inputs computes as finely as its result."""
     tensors = [output.actual for output in outputs]
     inexact = [kernel.operator for kernel in kernels if not kernel.exact]
     promotes = len(inexact) == 1 and (
-        releases.is_pointwise(inexact[0]) or releases.is_reduction(inexact[0])
+        schemas.is_pointwise(inexact[0]) or schemas.is_reduction(inexact[0])
     )
     if "out" in arguments or not (promotes or arguments.get("dtype") is not None):
         return autocast_dtype(call) or formats.coarsest([*tensors, *arguments.tensors()])
     return formats.coarsest(tensors)
 
 
-def _rule(kernels: list[Kernel], outputs: list[Any], exact: bool, unseen: list[int]) -> Rule:
+def _rule(kernels: list[TracedKernel], outputs: list[Any], exact: bool, unseen: list[int]) -> Rule:
     """An output that comes straight from a kernel keeps that kernel's special treatment."""
     sources = [(kernel, places) for kernel in kernels if (places := sourced(kernel, outputs))]
     unjudged = unseen + [
@@ -137,7 +136,7 @@ def _rule(kernels: list[Kernel], outputs: list[Any], exact: bool, unseen: list[i
     )
 
 
-def sourced(kernel: Kernel, outputs: list[Any]) -> dict[int, int]:
+def sourced(kernel: TracedKernel, outputs: list[Any]) -> dict[int, int]:
     """Return which of `outputs` each result of `kernel` is, for those that are one."""
     return {
         slot: place
@@ -147,3 +146,18 @@ def sourced(kernel: Kernel, outputs: list[Any]) -> dict[int, int]:
         and isinstance(output, torch.Tensor)
         and (address(result), result.numel()) == (address(output), output.numel())
     }
+
+
+def _recorded_writes(
+    call: operands.Recorded, results: list[Output], trial: list[Any], targets: list[torch.Tensor]
+) -> list[torch.Tensor | None]:
+    """Return what the dump shows of each written argument.
+
+    `trial` is what the server's run returned, and `targets` what it wrote. For a call that returns
+    nothing, a dump may hold its first argument.
+    """
+    returned = targets[:1] if len(trial) == 1 and trial[0] is None else trial
+    shown = {id(value): result.actual for value, result in zip(returned, results, strict=False)}
+    if any(id(target) in shown for target in targets):
+        operands.require_inputs(call)
+    return [shown.get(id(target)) for target in targets]

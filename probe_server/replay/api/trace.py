@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import leaves
 from probe_server.replay import formats, permitted, schemas
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.rule import Rule
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 
@@ -21,7 +22,7 @@ _BOOKKEEPING = frozenset({
 })  # fmt: skip
 
 
-class Kernel(NamedTuple):
+class TracedKernel(NamedTuple):
     operator: Any
     rule: Rule
     arguments: Arguments
@@ -44,7 +45,7 @@ class Trace(TorchDispatchMode):
 
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
-        self.kernels: list[Kernel] = []
+        self.kernels: list[TracedKernel] = []
         self.written: set[int] = set()  # The addresses of storages.
 
     @classmethod
@@ -64,7 +65,7 @@ class Trace(TorchDispatchMode):
             keys = (*keys, "running_mean", "running_var")
         targets = leaves([arguments.get(key) for key in keys])
         self.written.update(address(target) for target in targets if target is not None)
-        self.kernels.append(Kernel(func, rule_for(name), arguments, list(leaves(result))))
+        self.kernels.append(TracedKernel(func, rule_for(name), arguments, list(leaves(result))))
         return result
 
 

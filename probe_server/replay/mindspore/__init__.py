@@ -1,4 +1,4 @@
-"""The templates for MindSpore's APIs. Each has a meaning, which is replayed as a whole API.
+"""The templates for MindSpore's APIs. Each has a spec, which is replayed as a whole API.
 
 To cover another, add an entry to the file of its kind. The server never imports MindSpore.
 """
@@ -7,48 +7,44 @@ from collections.abc import Iterator
 from functools import cache
 
 from probe_proto.call import Call
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore import (
     activations,
+    adapter,
     arithmetic,
     attention,
-    directions,
     dropout,
-    indexing,
     layout,
     losses,
-    norms,
     optimizers,
     products,
-    recurrent,
     reductions,
     windows,
 )
-from probe_server.replay.mindspore.binding import bind
-from probe_server.replay.mindspore.meaning import Meaning
+from probe_server.replay.mindspore.spec import ApiSpec, bind
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import NotJudged
 
-_KINDS = (
-    activations, arithmetic, attention, dropout, indexing, layout, losses, norms, optimizers,
-    products, recurrent, reductions, windows,
+_FAMILIES = (
+    activations, arithmetic, attention, dropout, layout, losses, optimizers, products, reductions,
+    windows,
 )  # fmt: skip
 
 
 @cache
-def registry() -> dict[str, list[Meaning]]:
+def registry() -> dict[str, list[ApiSpec]]:
     """Return the overloads of each name, such as `Mint.tanh`, in the order they are tried."""
-    meanings: dict[str, list[Meaning]] = {}
-    for kind in _KINDS:
-        for name, meaning in kind.MEANINGS:
-            meanings.setdefault(name, []).append(meaning)
-    return meanings
+    specs: dict[str, list[ApiSpec]] = {}
+    for family in _FAMILIES:
+        for name, spec in family.SPECS:
+            specs.setdefault(name, []).append(spec)
+    return specs
 
 
 def replays(call: Call) -> Iterator[Replay]:
     if call.operator not in registry():
         raise NotJudged("the server has no template for this API of MindSpore's")
-    meaning, given = bind(call, registry()[call.operator])
-    if meaning.template:
-        yield from meaning.template(call, given)
+    spec, given = bind(call, registry()[call.operator])
+    if spec.template:
+        yield from spec.template(call, given)
     else:
-        yield directions.replay(call, meaning, given)
+        yield adapter.replay(call, spec, given)

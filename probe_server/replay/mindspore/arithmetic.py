@@ -8,17 +8,17 @@ import torch
 
 from probe_proto.call import map_leaves
 from probe_server.replay.formats import holds_fractions
-from probe_server.replay.mindspore.meaning import (
+from probe_server.replay.mindspore.spec import (
     ALL,
     Entries,
     Only,
     also_in_place,
+    api,
     as_tensor,
     by_name,
     in_order,
-    means,
 )
-from probe_server.replay.reference import takes
+from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
 
 _ONE, _TWO = takes("input"), takes("input other")
@@ -56,7 +56,7 @@ def _namesakes(table: str, parameters: dict[str, Any]) -> Entries:
     return [
         entry
         for name, _, primitive in (word.partition(":") for word in table.split())
-        for entry in means(
+        for entry in api(
             f"{ALL}.{name} {primitive and f'Primitive.{primitive}'}",
             parameters,
             _of_tensors(getattr(torch, name)),
@@ -98,35 +98,35 @@ _SCALED = takes("input other", alpha=1)
 _BOUNDS = takes("input", min=None, max=None)
 _THREE = takes("input tensor1 tensor2", value=1)
 
-MEANINGS = [
+SPECS = [
     *_namesakes(_FUNCTIONS, _ONE),
     *_namesakes(_PAIRWISE, _TWO),
-    *(e for names, test in _COMPARISONS.items() for e in means(names, _TWO, in_order(test))),
-    *means("Tensor.__abs__ Functional|Tensor.absolute", _ONE, in_order(torch.abs)),
-    *means("Tensor.__neg__", _ONE, in_order(torch.neg)),
-    *means("Tensor.__invert__", _ONE, in_order(torch.logical_not)),
-    *means("Mint|Tensor.bitwise_not", _ONE, in_order(torch.bitwise_not)),
-    *means("Mint|Functional.exp2", _ONE, in_order(torch.exp2)),
-    *means("Tensor.__and__", _TWO, in_order(operator.and_)),
-    *means("Tensor.__or__", _TWO, in_order(operator.or_)),
-    *means("Tensor.__xor__", _TWO, in_order(operator.xor)),
-    *means(f"{ALL}.round Primitive.Round", takes("input", decimals=0), by_name(torch.round)),
+    *(e for names, test in _COMPARISONS.items() for e in api(names, _TWO, in_order(test))),
+    *api("Tensor.__abs__ Functional|Tensor.absolute", _ONE, in_order(torch.abs)),
+    *api("Tensor.__neg__", _ONE, in_order(torch.neg)),
+    *api("Tensor.__invert__", _ONE, in_order(torch.logical_not)),
+    *api("Mint|Tensor.bitwise_not", _ONE, in_order(torch.bitwise_not)),
+    *api("Mint|Functional.exp2", _ONE, in_order(torch.exp2)),
+    *api("Tensor.__and__", _TWO, in_order(operator.and_)),
+    *api("Tensor.__or__", _TWO, in_order(operator.or_)),
+    *api("Tensor.__xor__", _TWO, in_order(operator.xor)),
+    *api(f"{ALL}.round Primitive.Round", takes("input", decimals=0), by_name(torch.round)),
     *also_in_place(
         "Tensor.add_ Tensor.__iadd__",
-        means(f"{ALL}.add Tensor.__add__|__radd__ Primitive.Add", _SCALED, by_name(torch.add)),
+        api(f"{ALL}.add Tensor.__add__|__radd__ Primitive.Add", _SCALED, by_name(torch.add)),
     ),
     *also_in_place(
         "Tensor.sub_ Tensor.__isub__",
-        means(
+        api(
             f"{ALL}.sub Functional|Tensor.subtract Tensor.__sub__ Primitive.Sub",
             _SCALED,
             lambda a: torch.sub(*_as_numbers(a.input, a.other), alpha=a.alpha),
         ),
     ),
-    *means("Tensor.__rsub__", _TWO, lambda a: operator.sub(*_as_numbers(a.other, a.input))),
+    *api("Tensor.__rsub__", _TWO, lambda a: operator.sub(*_as_numbers(a.other, a.input))),
     *also_in_place(
         "Tensor.mul_ Tensor.__imul__",
-        means(
+        api(
             f"{ALL}.mul Functional|Tensor.multiply Tensor.__mul__|__rmul__ Primitive.Mul",
             _TWO,
             in_order(operator.mul),
@@ -134,60 +134,54 @@ MEANINGS = [
     ),
     *also_in_place(
         "Tensor.div_ Tensor.__itruediv__",
-        means(
+        api(
             f"{ALL}.div|divide Functional|Tensor.true_divide Tensor.__truediv__"
             " Primitive.Div|RealDiv",
             _DIVISION,
             by_name(torch.div),
         ),
     ),
-    *means("Tensor.__rtruediv__", _TWO, lambda a: a.other / a.input),
-    *means(
+    *api("Tensor.__rtruediv__", _TWO, lambda a: a.other / a.input),
+    *api(
         "Mint|Tensor.floor_divide Functional.floor_div Tensor.__floordiv__ Primitive.FloorDiv",
         _TWO,
         in_order(torch.floor_divide),
         constants=("input", "other"),
     ),
-    *means(
+    *api(
         f"{ALL}.remainder Functional.floor_mod Tensor.__mod__ Primitive.FloorMod",
         _TWO,
         in_order(torch.remainder),
     ),
-    *means(f"{ALL}.fmod", _TWO, in_order(torch.fmod)),
-    *means(
+    *api(f"{ALL}.fmod", _TWO, in_order(torch.fmod)),
+    *api(
         f"{ALL}.pow Tensor.__pow__ Primitive.Pow", takes("input exponent"), in_order(operator.pow)
     ),
-    *means("Tensor.__rpow__", _TWO, lambda a: a.other**a.input),
-    *means(f"{ALL}.addcmul", _THREE, by_name(torch.addcmul)),
-    *means(f"{ALL}.addcdiv", _THREE, by_name(torch.addcdiv)),
-    *means(f"{ALL}.lerp", takes("input end weight"), in_order(torch.lerp)),
-    *means("Functional.addn Primitive.AddN", _ONE, lambda a: sum(a.input[1:], a.input[0])),
-    *means(
-        f"{ALL}.maximum Primitive.Maximum", _TWO, _of_tensors(torch.maximum), corners=_at_a_bound
-    ),
-    *means(
-        f"{ALL}.minimum Primitive.Minimum", _TWO, _of_tensors(torch.minimum), corners=_at_a_bound
-    ),
-    *also_in_place(
-        "Tensor.clamp_", means(f"{ALL}.clamp|clip", _BOUNDS, _clamp, corners=_at_a_bound)
-    ),
-    *means(
+    *api("Tensor.__rpow__", _TWO, lambda a: a.other**a.input),
+    *api(f"{ALL}.addcmul", _THREE, by_name(torch.addcmul)),
+    *api(f"{ALL}.addcdiv", _THREE, by_name(torch.addcdiv)),
+    *api(f"{ALL}.lerp", takes("input end weight"), in_order(torch.lerp)),
+    *api("Functional.addn Primitive.AddN", _ONE, lambda a: sum(a.input[1:], a.input[0])),
+    *api(f"{ALL}.maximum Primitive.Maximum", _TWO, _of_tensors(torch.maximum), corners=_at_a_bound),
+    *api(f"{ALL}.minimum Primitive.Minimum", _TWO, _of_tensors(torch.minimum), corners=_at_a_bound),
+    *also_in_place("Tensor.clamp_", api(f"{ALL}.clamp|clip", _BOUNDS, _clamp, corners=_at_a_bound)),
+    *api(
         "Functional.clip_by_value",
         takes("input", clip_value_min=None, clip_value_max=None),
         _clamp,
         corners=_at_a_bound,
     ),
-    *means(
+    *api(
         "Functional.cast Primitive.Cast Tensor.astype|to|type",
         takes("input dtype", copy=Only(True, False), non_blocking=Only(False, True)),
         lambda a: as_tensor(a.input).to(a.dtype),
         applies=lambda a: a.dtype is not None,
     ),
-    *means(
+    *api(
         "Primitive.MixedPrecisionCast",
         takes("dtype input"),
         lambda a: map_leaves(lambda v: v.to(a.dtype) if holds_fractions(v) else v, a.input),
     ),
-    *means("Tensor.type_as", _TWO, lambda a: a.input.to(a.other.dtype), constants=("other",)),
-    *(e for name, dtype in _CASTS.items() for e in means(f"Tensor.{name}", _ONE, _cast(dtype))),
+    *api("Tensor.type_as", _TWO, lambda a: a.input.to(a.other.dtype), constants=("other",)),
+    *(e for name, dtype in _CASTS.items() for e in api(f"Tensor.{name}", _ONE, _cast(dtype))),
 ]

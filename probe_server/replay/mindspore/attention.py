@@ -6,14 +6,14 @@ from typing import Any
 
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay import api
-from probe_server.replay.mindspore.directions import without_idle_gradients
-from probe_server.replay.mindspore.meaning import Only, means
+from probe_server.replay.api import replays
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.mindspore.adapter import without_idle_gradients
+from probe_server.replay.mindspore.spec import Only, api
 from probe_server.replay.npu.rotary import turned
 from probe_server.replay.operands import Operand
-from probe_server.replay.reference import takes
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
 
 _IN_TORCH_NPU = {
@@ -41,7 +41,7 @@ def _as_fusion_attention(call: Call, given: Arguments) -> Iterator[Replay]:
     kwargs = {_IN_TORCH_NPU.get(key, key): sent(key, value) for key, value in given.items()}
     fused = replace(call, operator="NPU.npu_fusion_attention", args=(), kwargs=kwargs, writes={})
     if not call.site.backward:
-        return api.replays(replace(fused, result=list(leaves(call.result))[-1]))
+        return replays(replace(fused, result=list(leaves(call.result))[-1]))
     call = without_idle_gradients(call, [given.real_shift, given.attn_mask])
     *others, incoming = leaves(call.incoming)
     if any(others) or not isinstance(incoming, Tensor) or not isinstance(call.result, list):
@@ -49,11 +49,11 @@ def _as_fusion_attention(call: Call, given: Arguments) -> Iterator[Replay]:
     gradients = dict(zip(map(id, call.inputs), call.result, strict=True))
     result = [gradients[id(source)] for source in fused.inputs]
     # The reference needs only the shape of what forward returned.
-    return api.replays(replace(fused, result=result, outputs=incoming, incoming=[incoming]))
+    return replays(replace(fused, result=result, outputs=incoming, incoming=[incoming]))
 
 
-MEANINGS = [
-    *means(
+SPECS = [
+    *api(
         "Functional.flash_attention_score",
         takes(
             "query key value head_num",
@@ -63,7 +63,7 @@ MEANINGS = [
         lambda a: None,
         template=_as_fusion_attention,
     ),
-    *means(
+    *api(
         "Primitive.FlashAttentionScore",
         takes("query key value", **_TENSORS)
         | takes(
@@ -73,7 +73,7 @@ MEANINGS = [
         lambda a: None,
         template=_as_fusion_attention,
     ),
-    *means(
+    *api(
         "Functional.rotary_position_embedding Primitive.RotaryPositionEmbedding",
         takes("input cos sin", mode=0),
         lambda a: a.input * a.cos + turned(a.input, _ROTARY_MODES[a.mode]) * a.sin,

@@ -9,11 +9,11 @@ import torch
 
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
-from probe_server.replay.mindspore import directions
-from probe_server.replay.mindspore.meaning import Meaning, means
-from probe_server.replay.reference import takes
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.mindspore import adapter
+from probe_server.replay.mindspore.spec import ApiSpec, api
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.rule import Rule, takes
 from probe_server.replay.rules.random import coin
 from probe_server.replay.schemas import Arguments
 
@@ -33,7 +33,7 @@ def _replays(call: Call, given: Arguments, shared: int) -> Iterator[Replay]:
         dropped = a.input if chance == 1 else a.input * kept * (1 / chance if chance else 0.0)
         return (dropped, None) if "keep_prob" in a else dropped  # Each device packs its own mask.
 
-    replay = directions.replay(call, Meaning(given, compute), given)
+    replay = adapter.replay(call, ApiSpec(given, compute), given)
     yield replace(replay, overwritten=[]) if "offset" in given else replay  # A generator's state.
     if not call.site.backward and 0 < chance < 1 and telling.any():
         drawn = kept[telling]
@@ -68,10 +68,10 @@ def _without_gradients_at(call: Call, unknown: torch.Tensor) -> Call:
 
 
 def _random(names: str, parameters: dict[str, Any], shared: int = 0) -> Any:
-    return means(names, parameters, lambda a: None, template=partial(_replays, shared=shared))
+    return api(names, parameters, lambda a: None, template=partial(_replays, shared=shared))
 
 
-MEANINGS = [
+SPECS = [
     *_random("MintFunctional.dropout", takes("input", p=0.5, training=True, inplace=False)),
     *_random("Functional.dropout", takes("input", p=0.5, training=True, seed=None)),
     *_random("Primitive.FuncDropoutExt", takes("input p training inplace seed offset")),

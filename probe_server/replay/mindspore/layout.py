@@ -7,23 +7,25 @@ import torch
 from torch.nn import functional
 
 from probe_proto.call import leaves, map_leaves
-from probe_server.replay.mindspore.meaning import (
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.mindspore.spec import (
     ALL,
-    Compute,
     Only,
+    Reference,
     also_in_place,
+    api,
     as_tensor,
     by_name,
     in_order,
-    means,
     plain,
 )
-from probe_server.replay.reference import takes
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
 
 _ONE = takes("input")
 _UNMASKED = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask"
+_UPDATES = takes("input indices updates")
+_TWICE = "it writes one place twice, and either value may stay"
 
 
 def _listed(value: Any) -> list[int]:
@@ -31,7 +33,7 @@ def _listed(value: Any) -> list[int]:
     return list(leaves(map_leaves(plain, value)))
 
 
-def _with_list(function: Callable[..., Any]) -> Compute:
+def _with_list(function: Callable[..., Any]) -> Reference:
     return lambda a: function(a.input, _listed(list(a.values())[1]))
 
 
@@ -94,12 +96,12 @@ def _slice(a: Arguments) -> Any:
     return a.input[tuple(slice(at, None if n == -1 else at + n) for at, n in stretches)]
 
 
-def _along(function: Callable[..., Any]) -> Compute:
+def _along(function: Callable[..., Any]) -> Reference:
     """For functions of an axis and an index, which may be 32 bits wide."""
     return lambda a: function(*a.replaced(index=a.index.long()).values())
 
 
-def _filled(value: Any) -> Compute:
+def _filled(value: Any) -> Reference:
     def compute(a: Arguments) -> Any:
         filler = plain(a.get("fill_value", value))
         if "input" in a:
@@ -120,126 +122,164 @@ _FLATTENING = {"order": Only("C"), "start_dim": 0, "end_dim": -1}
 _NEW = takes("input size", dtype=None)
 _LIKE = takes("input", dtype=None)
 _FIXED = {"constants": ("input",)}
-_HOT: dict[str, Any] = {"compute": _one_hot, "constants": ("on_value", "off_value")}
+_HOT: dict[str, Any] = {"reference": _one_hot, "constants": ("on_value", "off_value")}
 
-MEANINGS = [
-    *means(
+
+def _places(a: Arguments) -> tuple[torch.Tensor, ...]:
+    return tuple(a.indices.long().unbind(-1))
+
+
+def _update(a: Arguments) -> Any:
+    rows = a.indices.reshape(-1, a.indices.shape[-1])
+    if len(rows.unique(dim=0)) < len(rows):
+        raise NotJudged(_TWICE)
+    return a.input.index_put(_places(a), a.updates)
+
+
+def _scatter_elements(a: Arguments) -> Any:
+    places = a.indices.long() % a.input.shape[a.dim]
+    if a.reduction == "add":
+        return a.input.scatter_add(a.dim, places, a.updates)
+    if (places.sort(a.dim).values.diff(dim=a.dim) == 0).any():
+        raise NotJudged(_TWICE)
+    return a.input.scatter(a.dim, places, a.updates)
+
+
+def _sum_segments(a: Arguments) -> Any:
+    """A negative id drops its row."""
+    ids = a.segment_ids.long().flatten()
+    rows = a.input.reshape(len(ids), *a.input.shape[a.segment_ids.dim() :])
+    empty = rows.new_zeros(plain(a.num_segments), *rows.shape[1:])
+    return empty.index_add(0, ids[ids >= 0], rows[ids >= 0])
+
+
+def _reverse_sequences(a: Arguments) -> Any:
+    """Only the first `seq_lengths` steps of each sequence are reversed."""
+    value = a.input.movedim((a.batch_dim, a.seq_dim), (0, 1))
+    steps, lengths = torch.arange(value.shape[1]), a.seq_lengths.long()[:, None]
+    places = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    turned = value[torch.arange(len(value))[:, None], places]
+    return turned.movedim((0, 1), (a.batch_dim, a.seq_dim))
+
+
+SPECS = [
+    *api(
         f"{ALL}.reshape Tensor.view Primitive.Reshape",
         takes("input shape"),
         _with_list(torch.reshape),
         applies=lambda a: not any(isinstance(size, torch.dtype) for size in leaves(a.shape)),
         variadic=True,
     ),
-    *means("Tensor.view_as|reshape_as", takes("input other"), in_order(torch.Tensor.reshape_as)),
-    *means(
+    *api("Tensor.view_as|reshape_as", takes("input other"), in_order(torch.Tensor.reshape_as)),
+    *api(
         "Mint|Tensor.transpose",
         takes("input dim0 dim1"),
         in_order(torch.transpose),
         # MindSpore too takes two numbers as a swap, even for a matrix.
         applies=lambda a: isinstance(a.dim1, int),
     ),
-    *means(f"{ALL}.swapaxes", takes("input axis0 axis1"), in_order(torch.transpose)),
-    *means(
+    *api(f"{ALL}.swapaxes", takes("input axis0 axis1"), in_order(torch.transpose)),
+    *api(
         f"{ALL}.permute Functional|Tensor.transpose Primitive.Transpose",
         takes("input", dims=()),
         _permute,
         variadic=True,
     ),
-    *means(f"{ALL}.t", _ONE, in_order(torch.t)),
-    *means(f"{ALL}.squeeze", takes("input", dim=None), _squeeze, variadic=True),
-    *means("Primitive.Squeeze", takes("input dim"), _squeeze),
-    *means(
+    *api(f"{ALL}.t", _ONE, in_order(torch.t)),
+    *api(f"{ALL}.squeeze", takes("input", dim=None), _squeeze, variadic=True),
+    *api("Primitive.Squeeze", takes("input dim"), _squeeze),
+    *api(
         f"{ALL}.unsqueeze Functional|Tensor.expand_dims Primitive.ExpandDims",
         takes("input dim"),
         lambda a: a.input.unsqueeze(plain(a.dim)),
     ),
-    *means(
+    *api(
         "Mint|Tensor.flatten",
         takes("input", start_dim=0, end_dim=-1),
         _flatten,
         applies=lambda a: isinstance(a.start_dim, int),
     ),
-    *means("Tensor.flatten", takes("input", **_FLATTENING), _flatten),
-    *means("Functional.flatten", takes("input", **_FLATTENING | {"start_dim": 1}), _flatten),
-    *means("Primitive.Flatten", _ONE, lambda a: a.input.reshape(len(a.input), -1)),
-    *means(
+    *api("Tensor.flatten", takes("input", **_FLATTENING), _flatten),
+    *api("Functional.flatten", takes("input", **_FLATTENING | {"start_dim": 1}), _flatten),
+    *api("Primitive.Flatten", _ONE, lambda a: a.input.reshape(len(a.input), -1)),
+    *api(
         f"{ALL}.broadcast_to Tensor.expand Primitive.BroadcastTo",
         takes("input shape"),
         _with_list(torch.Tensor.expand),
         variadic=True,
     ),
-    *means("Tensor.expand_as", takes("input other"), in_order(torch.Tensor.expand_as)),
-    *means("Mint|Tensor.clone Tensor.copy|contiguous", _ONE, in_order(torch.clone)),
-    *means(
+    *api("Tensor.expand_as", takes("input other"), in_order(torch.Tensor.expand_as)),
+    *api("Mint|Tensor.clone Tensor.copy|contiguous", _ONE, in_order(torch.clone)),
+    *api(
         f"{ALL}.tile Tensor.repeat Primitive.Tile",
         takes("input dims"),
         _with_list(torch.tile),
         variadic=True,
     ),
-    *means(
+    *api(
         f"{ALL}.repeat_interleave",
         takes("input repeats", dim=None, output_size=None),
         by_name(torch.repeat_interleave),
         applies=lambda a: not isinstance(a.repeats, tuple | list),
     ),
-    *means("Mint|Functional.cat|concat", takes("tensors", dim=0), in_order(torch.cat)),
-    *means("Primitive.Concat", takes("tensors dim"), in_order(torch.cat)),
-    *means("Mint|Functional.stack", takes("tensors", dim=0), in_order(torch.stack)),
-    *means("Primitive.Stack", takes("tensors dim"), in_order(torch.stack)),
-    *means(f"{ALL}.split", takes("input split_size_or_sections", dim=0), in_order(torch.split)),
-    *means(f"{ALL}.chunk", takes("input chunks", dim=0), in_order(torch.chunk)),
-    *means(
+    *api("Mint|Functional.cat|concat", takes("tensors", dim=0), in_order(torch.cat)),
+    *api("Primitive.Concat", takes("tensors dim"), in_order(torch.cat)),
+    *api("Mint|Functional.stack", takes("tensors", dim=0), in_order(torch.stack)),
+    *api("Primitive.Stack", takes("tensors dim"), in_order(torch.stack)),
+    *api(f"{ALL}.split", takes("input split_size_or_sections", dim=0), in_order(torch.split)),
+    *api(f"{ALL}.chunk", takes("input chunks", dim=0), in_order(torch.chunk)),
+    *api(
         "Primitive.Split",
         takes("input dim output_num"),
         lambda a: a.input.chunk(a.output_num, a.dim),
     ),
-    *means(f"{ALL}.unbind Functional.unstack", takes("input", dim=0), in_order(torch.unbind)),
-    *means(f"{ALL}.narrow", takes("input dim start length"), in_order(torch.narrow)),
-    *means(f"{ALL}.flip", takes("input dims"), _with_list(torch.flip)),
-    *means("Functional.reverse Primitive.ReverseV2", takes("input dim"), _with_list(torch.flip)),
-    *means(
+    *api(f"{ALL}.unbind Functional.unstack", takes("input", dim=0), in_order(torch.unbind)),
+    *api(f"{ALL}.narrow", takes("input dim start length"), in_order(torch.narrow)),
+    *api(f"{ALL}.flip", takes("input dims"), _with_list(torch.flip)),
+    *api("Functional.reverse Primitive.ReverseV2", takes("input dim"), _with_list(torch.flip)),
+    *api(
         f"{ALL}.roll",
         takes("input shifts", dims=None),
         lambda a: a.input.roll(a.shifts, () if a.dims is None else a.dims),
     ),
-    *means(f"{ALL}.tril", takes("input", diagonal=0), in_order(torch.tril)),
-    *means(f"{ALL}.triu", takes("input", diagonal=0), in_order(torch.triu)),
-    *means("Primitive.Tril", takes("input diagonal"), in_order(torch.tril)),
-    *means("Primitive.Triu", takes("input diagonal"), in_order(torch.triu)),
-    *means("Functional.slice Primitive.Slice", takes("input begin size"), _slice),
-    *means(
+    *api(f"{ALL}.tril", takes("input", diagonal=0), in_order(torch.tril)),
+    *api(f"{ALL}.triu", takes("input", diagonal=0), in_order(torch.triu)),
+    *api("Primitive.Tril", takes("input diagonal"), in_order(torch.tril)),
+    *api("Primitive.Triu", takes("input diagonal"), in_order(torch.triu)),
+    *api("Functional.slice Primitive.Slice", takes("input begin size"), _slice),
+    *api(
         "Functional.strided_slice",
         takes("input begin end strides", **dict.fromkeys(_UNMASKED.split(), Only(0))),
         _strided_slice,
     ),
-    *means(
+    *api(
         "Primitive.StridedSlice",
         takes(f"input begin end strides {_UNMASKED}"),
         _strided_slice,
         applies=lambda a: not any(a[mask] for mask in _UNMASKED.split()),
     ),
-    *means("Tensor.__getitem__", takes("input index"), lambda a: a.input[_index(a)]),
-    *means("Tensor.__setitem__", takes("input index value"), _set_item, in_place=True),
-    *means(
+    *api("Tensor.__getitem__", takes("input index"), lambda a: a.input[_index(a)]),
+    *api("Tensor.__setitem__", takes("input index value"), _set_item, in_place=True),
+    *api(
         "Mint|Tensor.gather Functional.gather_d Functional|Tensor.gather_elements"
         " Primitive.GatherD",
         _AT,
         _along(torch.gather),
         applies=lambda a: isinstance(a.dim, int),
     ),
-    *means("Functional|Tensor.gather", _ROWS, _take_rows),
-    *means(
+    *api("Functional|Tensor.gather", _ROWS, _take_rows),
+    *api(
         "Primitive.Gather",
         takes("input input_indices dim batch_dims"),
         _take_rows,
         applies=lambda a: not a.batch_dims,
     ),
-    *means(f"{ALL}.index_select", _AT, _along(torch.index_select)),
+    *api(f"{ALL}.index_select", _AT, _along(torch.index_select)),
     *also_in_place(
-        "Tensor.scatter_", means(f"{ALL}.scatter", _AT | takes("src"), _along(torch.scatter))
+        "Tensor.scatter_", api(f"{ALL}.scatter", _AT | takes("src"), _along(torch.scatter))
     ),
-    *means("Mint|Tensor.scatter_add", _AT | takes("src"), _along(torch.scatter_add)),
-    *means(
+    *api("Mint|Tensor.scatter_add", _AT | takes("src"), _along(torch.scatter_add)),
+    *api(
         "MintFunctional|Functional.embedding Primitive.Embedding",
         takes(
             "input weight",
@@ -250,58 +290,86 @@ MEANINGS = [
         ),
         _embed,
     ),
-    *means("Functional.one_hot", takes("indices depth", on_value=1, off_value=0, axis=-1), **_HOT),
-    *means("Primitive.OneHot", takes("indices depth on_value off_value axis"), **_HOT),
-    *means(
+    *api("Functional.one_hot", takes("indices depth", on_value=1, off_value=0, axis=-1), **_HOT),
+    *api("Primitive.OneHot", takes("indices depth on_value off_value axis"), **_HOT),
+    *api(
         "MintFunctional.one_hot",
         takes("tensor", num_classes=-1),
         lambda a: functional.one_hot(a.tensor.long(), a.num_classes),
     ),
-    *means(
+    *api(
         "Mint|Functional.where Functional.select Primitive.Select",
         takes("condition input other"),
         in_order(torch.where),
     ),
-    *means(
+    *api(
         "Tensor.where",
         takes("input condition other"),
         lambda a: torch.where(a.condition, a.input, a.other),
     ),
     *also_in_place(
         "Tensor.masked_fill_",
-        means(
+        api(
             "Functional|Tensor.masked_fill Primitive.MaskedFill",
             takes("input mask value"),
             lambda a: torch.where(a.mask, as_tensor(a.value).to(a.input.dtype), a.input),
         ),
     ),
-    *means(f"{ALL}.masked_select", takes("input mask"), in_order(torch.masked_select)),
-    *means(
+    *api(f"{ALL}.masked_select", takes("input mask"), in_order(torch.masked_select)),
+    *api(
         "Tensor.copy_",
         takes("input src", non_blocking=Only(False)),
         lambda a: a.src.to(a.input.dtype).expand_as(a.input),
         constants=("input",),
         in_place=True,
     ),
-    *means("Mint|Functional.zeros", takes("size", dtype=None), _filled(0.0)),
-    *means("Mint|Functional.ones", takes("size", dtype=None), _filled(1.0)),
-    *means("Mint|Functional.full", takes("size fill_value", dtype=None), _filled(None)),
-    *means("Mint|Functional.zeros_like Primitive.ZerosLike", _LIKE, _filled(0), **_FIXED),
-    *means("Mint|Functional.ones_like Primitive.OnesLike", _LIKE, _filled(1), **_FIXED),
-    *means(
+    *api("Mint|Functional.zeros", takes("size", dtype=None), _filled(0.0)),
+    *api("Mint|Functional.ones", takes("size", dtype=None), _filled(1.0)),
+    *api("Mint|Functional.full", takes("size fill_value", dtype=None), _filled(None)),
+    *api("Mint|Functional.zeros_like Primitive.ZerosLike", _LIKE, _filled(0), **_FIXED),
+    *api("Mint|Functional.ones_like Primitive.OnesLike", _LIKE, _filled(1), **_FIXED),
+    *api(
         "Mint|Functional.full_like", takes("input fill_value", dtype=None), _filled(None), **_FIXED
     ),
-    *means("Tensor.new_zeros", _NEW, lambda a: a.input.new_zeros(a.size, dtype=a.dtype), **_FIXED),
-    *means("Tensor.new_ones", _NEW, lambda a: a.input.new_ones(a.size, dtype=a.dtype), **_FIXED),
-    *means(
+    *api("Tensor.new_zeros", _NEW, lambda a: a.input.new_zeros(a.size, dtype=a.dtype), **_FIXED),
+    *api("Tensor.new_ones", _NEW, lambda a: a.input.new_ones(a.size, dtype=a.dtype), **_FIXED),
+    *api(
         "Functional.fill",
         takes("type shape value"),
         lambda a: torch.full(plain(a.shape), plain(a.value), dtype=a.type),
     ),
-    *means(
+    *api(
         "Mint|Functional.eye",
         takes("n", m=None, dtype=None),
         lambda a: torch.eye(a.n, a.n if a.m is None else a.m, dtype=a.dtype),
     ),
-    *means("Mint|Functional.arange", takes("", start=0, end=None, step=1, dtype=None), _arange),
+    *api("Mint|Functional.arange", takes("", start=0, end=None, step=1, dtype=None), _arange),
+    *api(
+        "Functional.gather_nd Primitive.GatherNd",
+        takes("input indices"),
+        lambda a: a.input[_places(a)],
+    ),
+    *api(
+        "Functional.tensor_scatter_add Primitive.TensorScatterAdd",
+        _UPDATES,
+        lambda a: a.input.index_put(_places(a), a.updates, accumulate=True),
+    ),
+    *api("Primitive.TensorScatterUpdate", _UPDATES, _update),
+    *api(
+        "Functional.tensor_scatter_elements",
+        _UPDATES | {"dim": 0, "reduction": "none"},
+        _scatter_elements,
+        applies=lambda a: a.reduction in ("none", "add"),
+    ),
+    *api(
+        "Functional.unsorted_segment_sum Primitive.UnsortedSegmentSum",
+        takes("input segment_ids num_segments"),
+        _sum_segments,
+    ),
+    *api(
+        "Functional.reverse_sequence Primitive.ReverseSequence",
+        takes("input seq_lengths seq_dim", batch_dim=0),
+        _reverse_sequences,
+    ),
+    *api(f"{ALL}.nonzero", takes("input", as_tuple=Only(False)), lambda a: a.input.nonzero()),
 ]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from probe_server.replay.mindspore.meaning import Compute, Only, means
-from probe_server.replay.reference import takes
+from probe_server.replay.mindspore.spec import Only, Reference, api
+from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
 
 _BOTH = "MintFunctional|Functional"
@@ -18,7 +18,7 @@ _CLASSES = takes("input target", weight=None, ignore_index=-100, reduction="mean
 _LABELS = ("target", "weight")
 
 
-def _loss(function: Callable[..., Any], broadcasts: bool = False) -> Compute:
+def _loss(function: Callable[..., Any], broadcasts: bool = False) -> Reference:
     """MindSpore's class numbers may be 32 bits wide."""
 
     def compute(a: Arguments) -> Any:
@@ -49,77 +49,75 @@ def _kl_div(value: Any, target: Any, reduction: str, log_target: bool = False) -
 _WITH_LOGITS = _loss(functional.binary_cross_entropy_with_logits)
 _SMOOTH = _loss(functional.smooth_l1_loss)
 
-MEANINGS = [
-    *means(
+SPECS = [
+    *api(
         f"{_BOTH}.cross_entropy",
         _CLASSES | {"label_smoothing": 0.0},
         _loss(functional.cross_entropy),
         constants=("weight",),
     ),
-    *means(
+    *api(
         f"{_BOTH}.nll_loss",
         _CLASSES | {"label_smoothing": Only(0.0)},
         _loss(functional.nll_loss),
         constants=_LABELS,
     ),
-    *means(f"{_BOTH}.mse_loss", _MEAN, _loss(functional.mse_loss, broadcasts=True)),
-    *means(
-        f"{_BOTH}.l1_loss Primitive.L1LossExt", _MEAN, _loss(functional.l1_loss, broadcasts=True)
-    ),
-    *means("MintFunctional.smooth_l1_loss", _MEAN | {"beta": 1.0}, _SMOOTH),
-    *means("Functional.smooth_l1_loss", takes("input target", beta=1.0, reduction="none"), _SMOOTH),
-    *means("Primitive.SmoothL1Loss", takes("input target beta reduction"), _SMOOTH),
-    *means("Functional.huber_loss", _MEAN | {"delta": 1.0}, _loss(functional.huber_loss)),
-    *means(
+    *api(f"{_BOTH}.mse_loss", _MEAN, _loss(functional.mse_loss, broadcasts=True)),
+    *api(f"{_BOTH}.l1_loss Primitive.L1LossExt", _MEAN, _loss(functional.l1_loss, broadcasts=True)),
+    *api("MintFunctional.smooth_l1_loss", _MEAN | {"beta": 1.0}, _SMOOTH),
+    *api("Functional.smooth_l1_loss", takes("input target", beta=1.0, reduction="none"), _SMOOTH),
+    *api("Primitive.SmoothL1Loss", takes("input target beta reduction"), _SMOOTH),
+    *api("Functional.huber_loss", _MEAN | {"delta": 1.0}, _loss(functional.huber_loss)),
+    *api(
         f"{_BOTH}.kl_div",
         _MEAN | {"log_target": False},
         _loss(_kl_div),
         applies=lambda a: a.reduction in ("none", "sum", "mean", "batchmean"),
         constants=("target",),
     ),
-    *means(
+    *api(
         f"{_BOTH}.binary_cross_entropy",
         _WEIGHTED,
         _loss(functional.binary_cross_entropy),
         constants=_LABELS,
     ),
-    *means(
+    *api(
         "MintFunctional.binary_cross_entropy_with_logits",
         _WEIGHTED | {"pos_weight": None},
         _WITH_LOGITS,
         constants=(*_LABELS, "pos_weight"),
     ),
-    *means(
+    *api(
         "Functional.binary_cross_entropy_with_logits",
         takes("input target", weight=None, pos_weight=None, reduction="mean"),
         _WITH_LOGITS,
         constants=(*_LABELS, "pos_weight"),
     ),
-    *means(
+    *api(
         "Primitive.BCEWithLogitsLoss",
         takes("input target", weight=None, pos_weight=None) | takes("reduction"),
         _WITH_LOGITS,
         constants=(*_LABELS, "pos_weight"),
     ),
-    *means(
+    *api(
         "Primitive.NLLLoss",
         takes("input target weight reduction ignore_index"),
         lambda a: (_loss(functional.nll_loss)(a), None),
         constants=_LABELS,
     ),
-    *means(
+    *api(
         "Primitive.SigmoidCrossEntropyWithLogits",
         takes("input target"),
         lambda a: _WITH_LOGITS(a.replaced(reduction="none")),
         constants=("target",),
     ),
-    *means(
+    *api(
         "Primitive.SoftmaxCrossEntropyWithLogits",
         takes("input target"),
         _dense_cross_entropy,
         constants=("target",),
     ),
-    *means(
+    *api(
         "Primitive.SparseSoftmaxCrossEntropyWithLogits",
         takes("input target is_grad"),
         lambda a: functional.cross_entropy(a.input, a.target.long()),

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from probe_proto.call import leaves
-from probe_server.replay.mindspore.meaning import Only, as_tensor, means
-from probe_server.replay.reference import takes
+from probe_server.replay.mindspore.spec import Only, api, as_tensor
+from probe_server.replay.rule import takes
 from probe_server.replay.rules.optimizers import bias_correction
 from probe_server.replay.schemas import Arguments
 
@@ -73,8 +73,8 @@ def _assigning(change: Any) -> Any:
 
 _ASSIGNMENT = takes("variable value")
 
-MEANINGS = [
-    *means(
+SPECS = [
+    *api(
         "Primitive.Adam",
         takes(
             "var m v beta1_power beta2_power lr beta1 beta2 epsilon gradient use_nesterov",
@@ -82,12 +82,12 @@ MEANINGS = [
         ),
         _adam,
     ),
-    *means(
+    *api(
         "Primitive.AdamWeightDecay",
         takes("var m v lr beta1 beta2 epsilon decay gradient", **_LOCKING),
         _adam_with_decay,
     ),
-    *means(
+    *api(
         "Primitive.AdamW",
         takes(
             "var m v max_v gradient step lr beta1 beta2 decay eps",
@@ -96,17 +96,17 @@ MEANINGS = [
         ),
         _adamw,
     ),
-    *means(
+    *api(
         "Functional.clip_by_global_norm",
         takes("input", clip_norm=1.0, use_norm=Only(None)),
         lambda a: _clipped(a, a.clip_norm, 0.0),
     ),
-    *means(
+    *api(
         "Functional.clip_by_norm",
         takes("input max_norm", norm_type=Only(2.0), error_if_nonfinite=False),
         lambda a: _clipped(a, a.max_norm, 1e-6),
     ),
-    *means(
+    *api(
         "Primitive.ApplyMomentum",
         takes(
             "variable accumulation learning_rate gradient momentum use_nesterov",
@@ -115,14 +115,14 @@ MEANINGS = [
         ),
         _momentum,
     ),
-    *means(
+    *api(
         "Primitive.SGD",
         takes(
             "parameters gradient learning_rate accum momentum stat dampening weight_decay nesterov"
         ),
         _sgd,
     ),
-    *means("Functional.assign Primitive.Assign", _ASSIGNMENT, _assigning(lambda _, new: new)),
-    *means("Functional.assign_add Primitive.AssignAdd", _ASSIGNMENT, _assigning(torch.add)),
-    *means("Functional.assign_sub Primitive.AssignSub", _ASSIGNMENT, _assigning(torch.sub)),
+    *api("Functional.assign Primitive.Assign", _ASSIGNMENT, _assigning(lambda _, new: new)),
+    *api("Functional.assign_add Primitive.AssignAdd", _ASSIGNMENT, _assigning(torch.add)),
+    *api("Functional.assign_sub Primitive.AssignSub", _ASSIGNMENT, _assigning(torch.sub)),
 ]

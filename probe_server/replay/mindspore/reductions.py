@@ -5,19 +5,19 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.mindspore.meaning import (
+from probe_server.replay.mindspore.spec import (
     ALL,
-    Compute,
     Entries,
     Only,
+    Reference,
+    api,
     by_name,
     converted,
     in_order,
-    means,
     plain,
 )
 from probe_server.replay.operands import Operand
-from probe_server.replay.reference import takes
+from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
 
 _OVER = takes("input", dim=None, keepdim=False)
@@ -40,7 +40,7 @@ def _keeps(a: Arguments) -> bool:
     return bool(a.get("keepdim", a.get("keepdims")))
 
 
-def _over(function: Callable[..., Any]) -> Compute:
+def _over(function: Callable[..., Any]) -> Reference:
     return lambda a: function(converted(a), _axes(a), keepdim=_keeps(a))
 
 
@@ -50,7 +50,7 @@ def _product(value: torch.Tensor, axes: tuple[int, ...], keepdim: bool) -> torch
     return value if keepdim else value.squeeze(axes)
 
 
-def _spread(function: Callable[..., Any]) -> Compute:
+def _spread(function: Callable[..., Any]) -> Reference:
     """NumPy's form divides by N, and PyTorch's by N - 1."""
 
     def compute(a: Arguments) -> Any:
@@ -64,12 +64,12 @@ def _spreads(name: str) -> Entries:
     compute, method = _spread(getattr(torch, name)), "" if "mean" in name else "|Tensor"
     numpy = takes("input", axis=None, ddof=0, keepdims=False)
     usual = takes("input", dim=None, correction=1, keepdim=False)
-    return means(f"Functional{method}.{name}", numpy, compute) + means(
+    return api(f"Functional{method}.{name}", numpy, compute) + api(
         f"Mint{method}.{name}", usual, compute
     )
 
 
-def _tied(function: Callable[..., Any]) -> Compute:
+def _tied(function: Callable[..., Any]) -> Reference:
     """Equal extremes may share the gradient in any way."""
 
     def corners(a: Arguments) -> Any:
@@ -83,46 +83,46 @@ def _extremes(name: str) -> Entries:
     """`name` is `max` or `min`, each of which has a different result in each family."""
     ranked, value, pairwise = (getattr(torch, f) for f in (name, f"a{name}", f"{name}imum"))
     position, title = getattr(torch, f"arg{name}"), name.title()
-    values: dict[str, Any] = {"compute": _over(value), "corners": _tied(value)}
+    values: dict[str, Any] = {"reference": _over(value), "corners": _tied(value)}
     return [
-        *means(f"Mint.a{name}", _OVER, **values),
-        *means(f"Functional|Tensor.a{name}", _NUMPY, **values),
-        *means(f"Primitive.Reduce{title}", _PRIMITIVE, **values),
-        *means(f"Mint|Tensor.{name}", takes("input"), **values),
-        *means(
+        *api(f"Mint.a{name}", _OVER, **values),
+        *api(f"Functional|Tensor.a{name}", _NUMPY, **values),
+        *api(f"Primitive.Reduce{title}", _PRIMITIVE, **values),
+        *api(f"Mint|Tensor.{name}", takes("input"), **values),
+        *api(
             f"Mint.{name}",
             takes("input other"),
             in_order(pairwise),
             applies=lambda a: isinstance(a.other, Operand),
             corners=lambda a: a.input == a.other,
         ),
-        *means(
+        *api(
             f"Mint|Tensor.{name}",
             takes("input dim", keepdim=False),
             in_order(ranked),
             applies=lambda a: isinstance(a.dim, int),
         ),
-        *means(f"Tensor.{name}", {**_NUMPY, "return_indices": Only(False)}, **values),
-        *means(
+        *api(f"Tensor.{name}", {**_NUMPY, "return_indices": Only(False)}, **values),
+        *api(
             f"Functional.{name}",
             _NUMPY,
             in_order(ranked),
             applies=lambda a: a.axis is not None,
         ),
         # Over all axes its index is a placeholder.
-        *means(f"Functional.{name}", _NUMPY, lambda a: (ranked(a.input), None)),
-        *means(
+        *api(f"Functional.{name}", _NUMPY, lambda a: (ranked(a.input), None)),
+        *api(
             f"Primitive.Arg{title}WithValue",
             takes("input dim keepdim"),
             lambda a: tuple(ranked(*a.values()))[::-1],
         ),
-        *means(
+        *api(
             f"{ALL}.arg{name}",
             _OVER,
             in_order(position),
             applies=lambda a: a.dim is not None or not a.keepdim,
         ),
-        *means(
+        *api(
             f"Primitive.Arg{name}",
             takes("input dim", output_type=Only(torch.int32, torch.int64)),
             in_order(position),
@@ -146,44 +146,44 @@ def _norm(a: Arguments) -> Any:
 
 _ORDER = takes("input", dim=-1, descending=False, stable=False)
 
-MEANINGS = [
-    *means(f"{ALL}.sum", _TYPED, _over(torch.sum)),
-    *means(
+SPECS = [
+    *api(f"{ALL}.sum", _TYPED, _over(torch.sum)),
+    *api(
         "Tensor.sum",
         takes("input", axis=None, dtype=None, keepdims=False, initial=Only(None)),
         _over(torch.sum),
     ),
-    *means(f"{ALL}.mean", _TYPED, _over(torch.mean)),
-    *means(f"{ALL}.prod", _TYPED, _over(_product)),
-    *means(f"{ALL}.all", _OVER, _over(torch.all)),
-    *means(f"{ALL}.any", _OVER, _over(torch.any)),
-    *means(f"{ALL}.logsumexp", takes("input dim", keepdim=False), _over(torch.logsumexp)),
-    *means("Primitive.ReduceSum", _PRIMITIVE, _over(torch.sum)),
-    *means("Primitive.ReduceMean", _PRIMITIVE, _over(torch.mean)),
-    *means("Primitive.ReduceProd", _PRIMITIVE, _over(_product)),
-    *means("Primitive.ReduceAll", _PRIMITIVE, _over(torch.all)),
-    *means("Primitive.ReduceAny", _PRIMITIVE, _over(torch.any)),
+    *api(f"{ALL}.mean", _TYPED, _over(torch.mean)),
+    *api(f"{ALL}.prod", _TYPED, _over(_product)),
+    *api(f"{ALL}.all", _OVER, _over(torch.all)),
+    *api(f"{ALL}.any", _OVER, _over(torch.any)),
+    *api(f"{ALL}.logsumexp", takes("input dim", keepdim=False), _over(torch.logsumexp)),
+    *api("Primitive.ReduceSum", _PRIMITIVE, _over(torch.sum)),
+    *api("Primitive.ReduceMean", _PRIMITIVE, _over(torch.mean)),
+    *api("Primitive.ReduceProd", _PRIMITIVE, _over(_product)),
+    *api("Primitive.ReduceAll", _PRIMITIVE, _over(torch.all)),
+    *api("Primitive.ReduceAny", _PRIMITIVE, _over(torch.any)),
     *(entry for name in ("var", "std", "var_mean", "std_mean") for entry in _spreads(name)),
     *_extremes("max"),
     *_extremes("min"),
-    *means(f"{ALL}.cumsum", takes("input", dim=None, dtype=None), _cumulated),
-    *means(
+    *api(f"{ALL}.cumsum", takes("input", dim=None, dtype=None), _cumulated),
+    *api(
         "Primitive.CumSum",
         takes("input dim exclusive reverse"),
         _cumulated,
         applies=lambda a: not a.exclusive and not a.reverse,
     ),
-    *means(f"{ALL}.cumprod", takes("input dim", dtype=None), by_name(torch.cumprod)),
-    *means(f"{ALL}.topk", takes("input k", dim=None, largest=True, sorted=True), _top),
-    *means("Primitive.TopK", takes("input k sorted"), _top),
-    *means(f"{ALL}.sort", _ORDER, by_name(torch.sort)),
-    *means(f"{ALL}.argsort", _ORDER, lambda a: by_name(torch.sort)(a)[1]),
-    *means(
+    *api(f"{ALL}.cumprod", takes("input dim", dtype=None), by_name(torch.cumprod)),
+    *api(f"{ALL}.topk", takes("input k", dim=None, largest=True, sorted=True), _top),
+    *api("Primitive.TopK", takes("input k sorted"), _top),
+    *api(f"{ALL}.sort", _ORDER, by_name(torch.sort)),
+    *api(f"{ALL}.argsort", _ORDER, lambda a: by_name(torch.sort)(a)[1]),
+    *api(
         "Mint.norm",
         takes("input", p="fro", dim=None, keepdim=False, dtype=None),
         by_name(torch.norm),
     ),
-    *means(
+    *api(
         "Functional|Tensor.norm",
         takes("input", ord=None, dim=None, keepdim=False, dtype=None),
         _norm,

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from probe_proto.call import leaves
-from probe_server.replay.mindspore.meaning import Entries, Only, by_name, in_order, means, plain
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.products import CHANNELS_FIRST
-from probe_server.replay.reference import takes
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.mindspore.spec import Entries, Only, api, by_name, in_order, plain
+from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
 
 _PAD_MODES = {0: "pad", 1: "same", 2: "valid"}  # A primitive may hold the number.
@@ -159,12 +159,12 @@ def _by_dimensions(count: int) -> Entries:
     divides = count > 1
     counting = {"padding": 0, "ceil_mode": False, "count_include_pad": True}
     return [
-        *means(
+        *api(
             f"MintFunctional.conv{count}d Primitive.Conv{count}DExt|Conv{count}DPadding",
             takes("input weight", bias=None, stride=1, padding=0, dilation=1, groups=1),
             in_order(convolve),
         ),
-        *means(
+        *api(
             f"Functional.conv{count}d",
             takes(
                 "input weight",
@@ -172,19 +172,19 @@ def _by_dimensions(count: int) -> Entries:
             ),
             _convolve,
         ),
-        *means(
+        *api(
             f"MintFunctional.avg_pool{count}d" + " Primitive.AvgPool2D" * (count == 2),
             takes("input kernel_size", stride=None, **counting)
             | ({"divisor_override": None} if divides else {}),
             lambda a: average(*a.replaced(stride=a.stride or a.kernel_size).values()),
         ),
-        *means(
+        *api(
             f"Functional.avg_pool{count}d",
             takes("input", kernel_size=1, stride=1, **counting)
             | ({"divisor_override": 0} if divides else {}),
             _average_as_primitive,
         ),
-        *means(
+        *api(
             f"MintFunctional|Functional.adaptive_avg_pool{count}d"
             + f" Primitive.AdaptiveAvgPool{count}D" * divides,
             takes("input output_size"),
@@ -202,60 +202,60 @@ _RESAMPLING = takes(
     size=None, scale_factor=None, mode="nearest", align_corners=None, recompute_scale_factor=None,
 )  # fmt: skip
 
-MEANINGS = [
+SPECS = [
     *(entry for count in (1, 2, 3) for entry in _by_dimensions(count)),
-    *means("Primitive.Conv2D|Conv3D", takes(f"input weight {_CONVOLUTION}", **_IMPLIED), _convolve),
-    *means(
+    *api("Primitive.Conv2D|Conv3D", takes(f"input weight {_CONVOLUTION}", **_IMPLIED), _convolve),
+    *api(
         "Primitive.Conv2DTranspose|Conv2DBackpropInput",
         takes(f"input weight input_sizes {_CONVOLUTION}", pad_list=Only(None), **_IMPLIED),
         _convolve_back,
     ),
-    *means(
+    *api(
         "MintFunctional.conv_transpose2d",
         takes(
             "input weight", bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1
         ),
         in_order(functional.conv_transpose2d),
     ),
-    *means("Primitive.MaxPool", _POOL, _pool_maximum),
-    *means(
+    *api("Primitive.MaxPool", _POOL, _pool_maximum),
+    *api(
         "Primitive.MaxPool3D",
         _POOL | takes("pad_list", ceil_mode=Only(None, False)),
         lambda a: _pool_maximum(a.replaced(pad=a.pad_list)),
     ),
-    *means(
+    *api(
         "Functional.adaptive_max_pool2d",
         takes("input output_size", return_indices=Only(False)),
         in_order(functional.adaptive_max_pool2d),
     ),
-    *means("Primitive.AvgPool", _POOL, _pool_average),
-    *means(
+    *api("Primitive.AvgPool", _POOL, _pool_average),
+    *api(
         "Primitive.AvgPool3D",
         _POOL | takes("pad ceil_mode count_include_pad divisor_override"),
         _pool_average,
     ),
-    *means(
+    *api(
         "MintFunctional.max_pool2d Functional.max_pool3d",
         _MAXIMUM | {"ceil_mode": False, "return_indices": False},
         _maximum,
     ),
-    *means(
+    *api(
         "Functional.max_pool2d", _MAXIMUM | {"return_indices": False, "ceil_mode": False}, _maximum
     ),
-    *means(
+    *api(
         "Primitive.MaxPool3DWithArgmax",
         takes("input ksize strides pads dilation ceil_mode", **_INDEX_TYPE),
         _maximum,
     ),
-    *means(
+    *api(
         "Primitive.MaxPoolWithArgmaxV2",
         takes("input kernel_size strides pads dilation ceil_mode", **_INDEX_TYPE),
         _maximum,
     ),
-    *means("MintFunctional.pad", takes("input pad", mode="constant", value=None), _pad),
-    *means("Functional.pad", takes("input padding", mode="constant", value=None), _pad),
-    *means("Primitive.Pad", takes("input paddings"), lambda a: _padded(a.input, a.paddings)),
-    *means(
+    *api("MintFunctional.pad", takes("input pad", mode="constant", value=None), _pad),
+    *api("Functional.pad", takes("input padding", mode="constant", value=None), _pad),
+    *api("Primitive.Pad", takes("input paddings"), lambda a: _padded(a.input, a.paddings)),
+    *api(
         "Primitive.PadV3",
         takes("input paddings", constant_value=None)
         | takes("mode", paddings_contiguous=Only(True)),
@@ -263,26 +263,26 @@ MEANINGS = [
             a.input, plain(a.paddings), a.mode.replace("edge", "replicate"), plain(a.constant_value)
         ),
     ),
-    *means(
+    *api(
         "Primitive.MirrorPad",
         takes("input paddings mode"),
         _mirror,
         applies=lambda a: a.mode == "REFLECT",
     ),
-    *means(
+    *api(
         "Primitive.UpsampleNearest2D",
         takes("input", output_size=None, scales=None),
         in_order(functional.interpolate),
     ),
-    *means("MintFunctional.interpolate", _RESAMPLING, _resample),
+    *api("MintFunctional.interpolate", _RESAMPLING, _resample),
     # With a factor, or in its other modes, `ops` places its samples differently from PyTorch.
-    *means(
+    *api(
         "Functional.interpolate",
         _RESAMPLING,
         _resample,
         applies=lambda a: a.size is not None and a.mode in ("nearest", "bilinear"),
     ),
-    *means(
+    *api(
         "MintFunctional|Functional.pixel_shuffle",
         takes("input upscale_factor"),
         by_name(functional.pixel_shuffle),

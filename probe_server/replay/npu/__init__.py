@@ -21,35 +21,33 @@ from probe_server.replay.npu import (
     products,
     rotary,
     routing,
-    softmax,
 )
-from probe_server.replay.reference import Reference
 from probe_server.replay.replay import Replay
+from probe_server.replay.rule import OperatorSpec
 
 _FAMILIES = (
     activations, attention, copies, dropout, losses, norms, optimizers, products, rotary, routing,
-    softmax,
 )  # fmt: skip
 
 
 @cache
-def registry() -> dict[str, Reference]:
+def registry() -> dict[str, OperatorSpec]:
     """Return the references by names such as `npu.npu_rms_norm`."""
-    references: dict[str, Reference] = {}
+    references: dict[str, OperatorSpec] = {}
     for family in _FAMILIES:
-        for name, reference in family.REFERENCES.items():
+        for name, reference in family.SPECS.items():
             if references.setdefault(name, reference) is not reference:
                 raise ValueError(f"{name} has two references")
     return references
 
 
-def find(call: Call) -> Reference | None:
+def find(call: Call) -> OperatorSpec | None:
     namespace, _, rest = call.operator.partition(".")
     reference = registry().get(f"{namespace.lower()}.{rest.partition('.')[0]}")
     return reference if reference and reference.applies(call) else None
 
 
-def reference_for(call: Call) -> Reference:
+def reference_for(call: Call) -> OperatorSpec:
     """Return the built-in reference, or else a plugin's. Raises NotJudged."""
     return find(call) or plugins.find(call)
 

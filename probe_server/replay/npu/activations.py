@@ -8,12 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from probe_server.replay import formats
-from probe_server.replay.reference import Reference, takes
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
 
 aten = torch.ops.aten
 _FAST_GELU_SLOPE = 1.702
+_HIDDEN_SCORE = -10000.0
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -93,15 +94,36 @@ def _with_or_without(saved: str, backward: Callable[[Arguments], Any], **rule: A
 
 def _pointwise(
     parameters: dict[str, Any], dtype: Any, reference: Callable[[Arguments], Any]
-) -> Reference:
-    return Reference(parameters, (dtype,), Rule(reference=reference, elementwise=True))
+) -> OperatorSpec:
+    return OperatorSpec(parameters, (dtype,), Rule(reference=reference, elementwise=True))
 
 
 _FAST_GELU = _pointwise(takes("self"), "self", lambda a: swish(a.self, _FAST_GELU_SLOPE))
 _SILU = _pointwise(takes("self"), "self", lambda a: swish(a.self))
 _GEGLU_OPTIONS = {"dim": -1, "approximate": 1, "activate_left": False}
 
-REFERENCES = {
+
+def _masked_softmax(a: Arguments) -> Any:
+    return (a.x * a.scale).masked_fill(a.mask, _HIDDEN_SCORE).softmax(-1)
+
+
+def _masked_softmax_backward(a: Arguments) -> Any:
+    grad = (a.y_grad - (a.y_grad * a.y).sum(-1, keepdim=True)) * a.y * a.scale
+    return grad.masked_fill(a.mask, 0)
+
+
+def _with_visible_rows(a: Arguments, observed: list[Any]) -> Arguments:
+    if a.mask.numel() and a.mask.all():
+        raise NotJudged("its mask hides everything, so no value is specified")
+    return a.replaced(mask=a.mask.bool())
+
+
+def _visible_rows(a: Arguments, outputs: list[Any]) -> list[Any]:
+    """The manual does not say whether a row that is hidden throughout is uniform or zero."""
+    return [outputs[0].masked_fill(a.mask.all(-1, keepdim=True), 0)]
+
+
+SPECS = {
     "npu.fast_gelu": _FAST_GELU,
     "npu.npu_fast_gelu": _FAST_GELU,
     "npu.npu_fast_gelu_backward": _pointwise(
@@ -119,7 +141,7 @@ REFERENCES = {
     ),
     "npu.npu_silu": _SILU,
     "npu.npu_silu_": _SILU,
-    "npu.npu_silu_backward": Reference(
+    "npu.npu_silu_backward": OperatorSpec(
         takes("grad_output x0 x1"),
         ("grad_output",),
         _with_or_without("x1", _silu_backward, elementwise=True),
@@ -128,19 +150,34 @@ REFERENCES = {
     "npu.npu_mish_backward": _pointwise(
         takes("grad input"), "input", lambda a: aten.mish_backward(a.grad, a.input)
     ),
-    "npu.npu_swiglu": Reference(takes("self", dim=-1), ("self",), Rule(reference=_swiglu)),
-    "npu.npu_swiglu_backward": Reference(
+    "npu.npu_swiglu": OperatorSpec(takes("self", dim=-1), ("self",), Rule(reference=_swiglu)),
+    "npu.npu_swiglu_backward": OperatorSpec(
         takes("grad_output self", dim=-1), ("self",), Rule(reference=_swiglu_backward)
     ),
-    "npu.npu_geglu": Reference(
+    "npu.npu_geglu": OperatorSpec(
         takes("self", **_GEGLU_OPTIONS), ("self", "self"), Rule(reference=_geglu)
     ),
-    "npu.npu_geglu_grad": Reference(
+    "npu.npu_geglu_grad": OperatorSpec(
         takes("grad_output self gelu", **_GEGLU_OPTIONS),
         ("self",),
         _with_or_without("gelu", _geglu_backward),
     ),
-    "npu.npu_gelu_mul": Reference(
+    "npu.npu_gelu_mul": OperatorSpec(
         takes("input", approximate="none"), ("input",), Rule(reference=_gelu_mul)
+    ),
+    # The manual calls `fixed_triu_mask` unfinished.
+    "npu.npu_scaled_masked_softmax": OperatorSpec(
+        takes("x mask", scale=1, fixed_triu_mask=False),
+        ("x",),
+        Rule(prepare=_with_visible_rows, reference=_masked_softmax, invariant=_visible_rows),
+        unsupported=("fixed_triu_mask",),
+    ),
+    "npu.npu_scaled_masked_softmax_backward": OperatorSpec(
+        takes("y_grad y mask scale", fixed_triu_mask=False),
+        ("y_grad",),
+        Rule(
+            prepare=_with_visible_rows, reference=_masked_softmax_backward, invariant=_visible_rows
+        ),
+        unsupported=("fixed_triu_mask",),
     ),
 }

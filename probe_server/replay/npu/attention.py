@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, float32
 
-from probe_server.replay.npu import attention_blocks, attention_cuts
-from probe_server.replay.npu.attention_blocks import Block, blocks, hidden
-from probe_server.replay.npu.attention_layout import Layout
-from probe_server.replay.reference import Dtype, Reference, takes
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.npu import attention_layout, attention_tiling
+from probe_server.replay.npu.attention_layout import Chunk, Layout, chunks, hidden
+from probe_server.replay.rule import Dtype, OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
 
 _SYNONYMS = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
@@ -24,16 +23,16 @@ _BLIND_ROWS_FLOOR = 2.0**-70
 
 def _prepare(a: Arguments, observed: list[Any]) -> Arguments:
     """Add `layout`, and `blind`, which marks the queries that see no key and so have no value."""
-    if "cut" in a:  # A block of a call that was prepared whole.
+    if "tiled_by" in a:  # A block of a call that was prepared whole.
         return a
     a = Arguments({**_ONLY_IN_V2, **{_SYNONYMS.get(key, key): value for key, value in a.items()}})
     if a.keep_prob != 1:
         raise NotJudged("its dropout mask is made inside the kernel and is not returned")
     layout = Layout.of(a)
-    attention_blocks.check_mask(a, layout)
-    attention_blocks.check_bias(a, layout)
+    attention_layout.check_mask(a, layout)
+    attention_layout.check_bias(a, layout)
     blind = torch.ones(layout.batch * layout.heads, layout.queries, 1, dtype=torch.bool)
-    for strip in attention_blocks.strips(layout):
+    for strip in attention_layout.strips(layout):
         blind[:, strip.queries][:, strip.part[0]] = hidden(a, strip).all(-1, keepdim=True)
     if blind.all():
         raise NotJudged("its mask hides everything, so no value is specified")
@@ -63,15 +62,15 @@ def _operands(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return query, key, layout.per_query_head(a.value)
 
 
-def _scores(a: Arguments, block: Block, query: Tensor, key: Tensor) -> Any:
-    scores = query[block.rows, block.queries] @ key[block.rows, block.keys].mT
-    if (bias := attention_blocks.bias(a, block)) is None:
+def _scores(a: Arguments, chunk: Chunk, query: Tensor, key: Tensor) -> Any:
+    scores = query[chunk.rows, chunk.queries] @ key[chunk.rows, chunk.keys].mT
+    if (bias := attention_layout.bias(a, chunk)) is None:
         scores = scores * a.scale
     elif a.pse_type == 1:
         scores = (scores + bias) * a.scale
     else:
         scores = scores * a.scale + bias
-    return scores.masked_fill(hidden(a, block).to(scores.device), -math.inf)
+    return scores.masked_fill(hidden(a, chunk).to(scores.device), -math.inf)
 
 
 def _sinks(a: Arguments) -> Any:
@@ -83,18 +82,18 @@ def _forward(a: Arguments) -> list[Tensor]:
     layout, (query, key, value) = a.layout, _operands(a)
     output = query.new_zeros(*query.shape[:2], value.shape[-1])
     peaks, totals = (query.new_zeros(a.blind.shape) for _ in range(2))
-    for block in blocks(layout):
-        here = block.rows, block.queries
-        scores = _scores(a, block, query, key)
+    for chunk in chunks(layout):
+        here = chunk.rows, chunk.queries
+        scores = _scores(a, chunk, query, key)
         peak = scores.amax(-1, keepdim=True).masked_fill(a.blind[here], 0)
         if a.sink is not None:
-            peak = torch.maximum(peak, _sinks(a)[block.rows])
+            peak = torch.maximum(peak, _sinks(a)[chunk.rows])
         peak = peak.detach()  # So that its derivative cancels only where the kernel's does.
         weights = (scores - peak).exp()
         total = weights.sum(-1, keepdim=True).masked_fill(a.blind[here], 1)
         if a.sink is not None:
-            total = total + (_sinks(a)[block.rows] - peak).exp()
-        output[here] = weights @ value[block.rows, block.keys] / total
+            total = total + (_sinks(a)[chunk.rows] - peak).exp()
+        output[here] = weights @ value[chunk.rows, chunk.keys] / total
         peaks[here], totals[here] = peak, total
     return [layout.join(output), layout.stored(peaks), layout.stored(totals)]
 
@@ -115,17 +114,17 @@ def _prepare_backward(a: Arguments, observed: list[Any]) -> Arguments:
 
     The kernel takes care of blind queries if it is told to, or if the sparse mode shows them.
     """
-    if "cut" in a:
+    if "tiled_by" in a:
         return a
     a = _prepare(a, observed)
     if any(a[key] is None for key in ("softmax_max", "softmax_sum", "attention_in")):
         raise NotJudged("it was not given the forward call's output and statistics")
     layout = a.layout
-    careless = attention_blocks.reads_whole_mask(a) and a.inner_precise != _CARES_FOR_BLIND_ROWS
+    careless = attention_layout.reads_whole_mask(a) and a.inner_precise != _CARES_FOR_BLIND_ROWS
     stray = a.blind & (layout.split(a.dy, layout.heads) != 0).any(-1, keepdim=True) & careless
     spoilt = torch.ones(len(a.blind), layout.keys, 1, dtype=torch.bool)
-    for block in blocks(layout):
-        spoilt[block.rows, block.keys] = stray[block.rows, block.queries].any(1, keepdim=True)
+    for chunk in chunks(layout):
+        spoilt[chunk.rows, chunk.keys] = stray[chunk.rows, chunk.queries].any(1, keepdim=True)
     spoilt = layout.groups(spoilt).any(1)
     if spoilt.all():
         raise NotJudged("its mask hides whole rows, which without `inner_precise=2` spoil the sums")
@@ -146,13 +145,13 @@ def _backward(a: Arguments) -> list[Any]:
     total = layout.loaded(a.softmax_sum).masked_fill(a.blind, 1) * 1.0
     common = (grad * (output * 1.0)).sum(-1, keepdim=True)
     grad_query, grad_key, grad_value = (x.new_zeros(x.shape) for x in (query, key, value))
-    for block in blocks(layout):
-        here, there = (block.rows, block.queries), (block.rows, block.keys)
-        weights = (_scores(a, block, query, key) - peak[here]).exp() / total[here]
+    for chunk in chunks(layout):
+        here, there = (chunk.rows, chunk.queries), (chunk.rows, chunk.keys)
+        weights = (_scores(a, chunk, query, key) - peak[here]).exp() / total[here]
         grad_scores = weights * (grad[here] @ value[there].mT - common[here])
-        if a.get("cut") != "keys":
+        if a.get("tiled_by") != "keys":
             grad_query[here] = grad_scores @ key[there] * a.scale
-        if a.get("cut") != "queries":
+        if a.get("tiled_by") != "queries":
             grad_key[there] = grad_scores.mT @ query[here] * a.scale
             grad_value[there] = weights.mT @ grad[here]
     grad_key, grad_value = (layout.groups(x).sum(1) for x in (grad_key, grad_value))
@@ -208,7 +207,7 @@ _SAVED_SEEDS = {"seed": 0, "offset": 0, "numels": 0}
 _UNSUPPORTED = ("padding_mask", "q_start_idx", "kv_start_idx")
 
 
-def _forward_entry(extras: int, spelling: str, rotary: Any, last: Any) -> Reference:
+def _forward_entry(extras: int, spelling: str, rotary: Any, last: Any) -> OperatorSpec:
     """`extras` counts the results that hold nothing to judge: a reserved tensor, and the seeds."""
     parameters = takes(
         "query key value head_num input_layout",
@@ -219,12 +218,12 @@ def _forward_entry(extras: int, spelling: str, rotary: Any, last: Any) -> Refere
         prepare=_prepare,
         reference=lambda a: (*_forward(a), *[None] * extras),
         invariant=_seeing_rows,
-        cuts=partial(attention_cuts.forward, _prepare),
+        tilings=partial(attention_tiling.forward, _prepare),
     )
     return _entry(parameters, ("query", float32, float32, *[None] * extras), rule)
 
 
-def _backward_entry(spelling: str, rotary: Any, last: Any) -> Reference:
+def _backward_entry(spelling: str, rotary: Any, last: Any) -> OperatorSpec:
     parameters = takes(
         "query key value dy head_num input_layout",
         **{**_MASKS, **_SAVED, **rotary, "scale_value": 1.0, "keep_prob": 1.0},
@@ -234,17 +233,17 @@ def _backward_entry(spelling: str, rotary: Any, last: Any) -> Reference:
         prepare=_prepare_backward,
         reference=_backward if rotary else _backward_without_rotary,
         invariant=_specified_gradients,
-        cuts=partial(attention_cuts.backward, _prepare_backward, bool(rotary)),
+        tilings=partial(attention_tiling.backward, _prepare_backward, bool(rotary)),
     )
     return _entry(parameters, ("query", "key", "value", *[None] * (2 + len(rotary))), rule)
 
 
-def _entry(parameters: dict[str, Any], results: tuple[Dtype, ...], rule: Rule) -> Reference:
+def _entry(parameters: dict[str, Any], results: tuple[Dtype, ...], rule: Rule) -> OperatorSpec:
     scratch = ("workspace",) if "workspace" in parameters else ()
-    return Reference(parameters, results, rule, unsupported=_UNSUPPORTED, scratch=scratch)
+    return OperatorSpec(parameters, results, rule, unsupported=_UNSUPPORTED, scratch=scratch)
 
 
-REFERENCES = {
+SPECS = {
     "npu.npu_fusion_attention": _forward_entry(4, "tockens", {}, _SINK | _SEEDS),
     "npu.npu_fusion_attention_v2": _forward_entry(
         4, "tokens", _ROTARY, _MADE_BIAS | _SINK | _SEEDS

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.reference import Dtype, Reference, takes
-from probe_server.replay.rule import NotJudged, Rule, Sum, always
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.rule import Dtype, OperatorSpec, Rule, Sum, always, takes
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 
@@ -39,12 +39,12 @@ def _with_target(a: Arguments, observed: list[Any]) -> Arguments:
     return a.replaced(dtype=dtype, self=a.self if "self" in a else a.grad)
 
 
-def _cast(parameters: dict[str, Any]) -> Reference:
+def _cast(parameters: dict[str, Any]) -> OperatorSpec:
     """`input_dtype` says that the input's bytes are a packed format of 4 or 8 bits."""
     rule = replace(
         rule_for("_to_copy"), prepare=_with_target, reference=lambda a: a.self.to(a.dtype)
     )
-    return Reference(parameters, (lambda a: a.dtype,), rule, unsupported=("input_dtype",))
+    return OperatorSpec(parameters, (lambda a: a.dtype,), rule, unsupported=("input_dtype",))
 
 
 def _copy_into(a: Arguments) -> Any:
@@ -61,9 +61,9 @@ def _unpacked(a: Arguments, observed: list[Any]) -> Arguments:
     return a
 
 
-def _format_cast(reference: Callable[[Arguments], Any], **overloads: None) -> Reference:
+def _format_cast(reference: Callable[[Arguments], Any], **overloads: None) -> OperatorSpec:
     """The values stay. Only the way that the device stores them changes."""
-    return Reference(
+    return OperatorSpec(
         takes("self", acl_format=None, **overloads, customize_dtype=None, input_dtype=None),
         ("self",),
         Rule(exact=always, prepare=_unpacked, reference=reference),
@@ -97,22 +97,22 @@ def _repeat_interleave_backward(a: Arguments) -> Tensor:
 
 def _exact(
     parameters: dict[str, Any], dtype: Dtype, reference: Callable[[Arguments], Any]
-) -> Reference:
-    return Reference(parameters, (dtype,), Rule(exact=always, reference=reference))
+) -> OperatorSpec:
+    return OperatorSpec(parameters, (dtype,), Rule(exact=always, reference=reference))
 
 
-_REPEAT_INTERLEAVE_BACKWARD = Reference(
+_REPEAT_INTERLEAVE_BACKWARD = OperatorSpec(
     takes("grad self repeats", dim=None),
     ("grad",),
     Rule(reference=_repeat_interleave_backward, sum=Sum()),
 )
 
-REFERENCES = {
+SPECS = {
     "npu.npu_dtype_cast": _cast(takes("self dtype", input_dtype=None)),
     "npu._npu_dtype_cast": _cast(takes("self dtype")),
     "npu.npu_dtype_cast_backward": _cast(takes("grad dtype", grad_dtype=None, input_dtype=None)),
     "npu._npu_dtype_cast_backward": _cast(takes("grad dtype")),
-    "npu.npu_dtype_cast_": Reference(
+    "npu.npu_dtype_cast_": OperatorSpec(
         takes("self src"), ("self",), replace(rule_for("copy"), reference=_copy_into)
     ),
     "npu.npu_format_cast": _format_cast(lambda a: a.self, dst=None),
@@ -132,7 +132,7 @@ REFERENCES = {
         "self",
         lambda a: a.self.sort(a.dim, descending=a.descending).values,
     ),
-    "npu.npu_gather_backward": Reference(
+    "npu.npu_gather_backward": OperatorSpec(
         takes("grad self_size dim index", sparse_grad=False),
         ("grad",),
         Rule(reference=_gather_backward, sum=Sum()),

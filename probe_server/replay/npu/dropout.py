@@ -13,10 +13,10 @@ from torch import Tensor
 
 from probe_proto import call as wire
 from probe_server.replay import formats
-from probe_server.replay.cuts import uncut
-from probe_server.replay.reference import Reference, takes
-from probe_server.replay.rule import Law, NotJudged, Rule
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.rule import Law, OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling.plan import untiled
 
 _BLOCK_BYTES = 16
 # In a wrong order this many elements would disagree before half as few can be told from chance.
@@ -108,33 +108,33 @@ def _returns_packed(call: wire.Call) -> bool:
 
 def _rule(prepare: Any, reference: Callable[[Arguments], Any]) -> Rule:
     # Its mask is packed into bits, and so cannot be cut like the other arguments.
-    return Rule(prepare=prepare, reference=reference, elementwise=True, cuts=uncut)
+    return Rule(prepare=prepare, reference=reference, elementwise=True, tilings=untiled)
 
 
-REFERENCES = {
-    "npu._npu_dropout": Reference(
+SPECS = {
+    "npu._npu_dropout": OperatorSpec(
         takes("self p"),
         ("self", torch.uint8),
         _rule(_drawing("self"), lambda a: (_scaled(a, a.self), a.law)),
     ),
-    "aten.native_dropout": Reference(
+    "aten.native_dropout": OperatorSpec(
         takes("input p train"),
         ("input", torch.uint8),
         _rule(_drawing("input"), lambda a: (_scaled(a, a.input), a.law)),
         applies=_returns_packed,
     ),
     # Its second result is the mask that it was given.
-    "npu.npu_dropout_do_mask": Reference(
+    "npu.npu_dropout_do_mask": OperatorSpec(
         takes("self mask p"),
         ("self", None),
         _rule(_applying("self"), lambda a: (_scaled(a, a.self), None)),
     ),
-    "npu.npu_dropout_backward": Reference(
+    "npu.npu_dropout_backward": OperatorSpec(
         takes("grad_output mask p"),
         ("grad_output",),
         _rule(_applying("grad_output"), lambda a: _scaled(a, a.grad_output)),
     ),
-    "aten.native_dropout_backward": Reference(
+    "aten.native_dropout_backward": OperatorSpec(
         takes("grad_output mask scale"),
         ("grad_output",),
         _rule(_applying("grad_output"), lambda a: a.grad_output * a.kept * a.scale),

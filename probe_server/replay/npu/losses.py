@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.cuts import Axis, Cut
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.npu.activations import sigmoid
-from probe_server.replay.reference import Dtype, Reference, takes
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.rule import Dtype, OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling.plan import Axis, Tiling
 
 _MEAN = 1  # ATen's code for that reduction.
 _BY_ROW = ("input", "labels", "counted")
@@ -56,9 +56,9 @@ def _row_losses(a: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def _cross_entropy(a: Arguments) -> tuple[Any, ...]:
-    if a.get("cut") == "log_prob":
+    if a.get("tiled_by") == "log_prob":
         return None, _log_softmax(a.input), None, None
-    if a.get("cut") == "loss":  # It needs every row, but only a few of them at a time.
+    if a.get("tiled_by") == "loss":  # It needs every row, but only a few of them at a time.
         step = max(_STRIP // a.input.shape[-1], 1)
         strips = zip(*(a[name].split(step) for name in _BY_ROW), strict=True)
         parts = (a.replaced(**dict(zip(_BY_ROW, strip, strict=True))) for strip in strips)
@@ -84,19 +84,19 @@ def _cross_entropy_backward(a: Arguments) -> Any:
     return grad_input.masked_fill(~a.counted[:, None], 0)
 
 
-def _by_row(a: Arguments, observed: list[Any], output: int, **told: Any) -> Cut:
+def _by_row(a: Arguments, observed: list[Any], output: int, **extra: Any) -> Tiling:
     names = dict.fromkeys((*_BY_ROW, "log_prob", "grad_loss"), 0)
     axis = Axis(len(a.target), names, {output: 0})
-    return Cut([axis], (output,), added=lambda: _with_labels(a, observed) | told)
+    return Tiling([axis], (output,), shared_arguments=lambda: _with_labels(a, observed) | extra)
 
 
-def _forward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
-    loss = _by_row(a, observed, 0, cut="loss")
+def _forward_tilings(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
+    loss = _by_row(a, observed, 0, tiled_by="loss")
     loss = loss if a.reduction == "none" else replace(loss, axes=())
-    return [loss, _by_row(a, observed, 1, cut="log_prob")]
+    return [loss, _by_row(a, observed, 1, tiled_by="log_prob")]
 
 
-def _backward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+def _backward_tilings(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
     """A mean's divisor comes from the labels of the whole batch."""
     whole = _with_labels(a, observed)
     return [_by_row(a, observed, 0, batch={"labels": whole.labels, "counted": whole.counted})]
@@ -141,8 +141,8 @@ def _binary_cross_entropy_backward(a: Arguments) -> Any:
 
 def _single(
     parameters: dict[str, Any], dtype: Dtype, reference: Callable[[Arguments], Any]
-) -> Reference:
-    return Reference(parameters, (dtype,), Rule(reference=reference))
+) -> OperatorSpec:
+    return OperatorSpec(parameters, (dtype,), Rule(reference=reference))
 
 
 _OPTIONS = {
@@ -151,16 +151,16 @@ _OPTIONS = {
 }  # fmt: skip
 _KL_DIV = takes("grad_output self target", reduction=_MEAN, log_target=False)
 
-REFERENCES = {
+SPECS = {
     # The manual says that z-loss is not supported.
-    "npu.npu_cross_entropy_loss": Reference(
+    "npu.npu_cross_entropy_loss": OperatorSpec(
         takes("input target", weight=None, **_OPTIONS, return_zloss=False),
         ("input", "input", None, None),
-        Rule(prepare=_with_labels, reference=_cross_entropy, cuts=_forward_cuts),
+        Rule(prepare=_with_labels, reference=_cross_entropy, tilings=_forward_tilings),
         unsupported=("lse_square_scale_for_zloss", "return_zloss"),
         working_dtype=torch.float32,  # ops-nn's loss/cross_entropy_loss casts only its outputs.
     ),
-    "npu.npu_cross_entropy_loss_backward": Reference(
+    "npu.npu_cross_entropy_loss_backward": OperatorSpec(
         takes(
             "grad_loss log_prob target",
             weight=None,
@@ -169,7 +169,7 @@ REFERENCES = {
             **_OPTIONS,
         ),
         ("grad_loss",),
-        Rule(prepare=_with_labels, reference=_cross_entropy_backward, cuts=_backward_cuts),
+        Rule(prepare=_with_labels, reference=_cross_entropy_backward, tilings=_backward_tilings),
         unsupported=("lse_square_scale_for_zloss",),
     ),
     "npu.npu_softmax_cross_entropy_with_logits": _single(
@@ -182,7 +182,7 @@ REFERENCES = {
         lambda a: (a.self.softmax(-1) - a.labels) * a.grad[..., None],
     ),
     "npu.kl_div_backward": _single(_KL_DIV, "self", _kl_div_backward),
-    "npu.kl_div_target_backward": Reference(
+    "npu.kl_div_target_backward": OperatorSpec(
         _KL_DIV,
         ("target",),
         Rule(reference=_kl_div_target_backward, invariant=_without_zero_targets),

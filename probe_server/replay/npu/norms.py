@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, float32
 
 from probe_server.replay.npu.activations import swish, swish_derivative
-from probe_server.replay.reference import Reference, takes
-from probe_server.replay.rule import Rule
+from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
 
 
@@ -134,60 +133,60 @@ def _slope(a: Arguments) -> float:
     return 1.0 if a.get("swish_scale") is None else float(a.swish_scale)
 
 
-REFERENCES = {
-    "npu.npu_rms_norm": Reference(
+SPECS = {
+    "npu.npu_rms_norm": OperatorSpec(
         takes("self gamma", epsilon=1e-6),
         ("self", float32),
         Rule(reference=lambda a: _rms_norm(a.self, a.gamma, a.epsilon)),
     ),
-    "npu.npu_gemma_rms_norm": Reference(
+    "npu.npu_gemma_rms_norm": OperatorSpec(
         takes("self gamma", epsilon=1e-6),
         ("self", float32),
         Rule(reference=lambda a: _rms_norm(a.self, a.gamma + 1, a.epsilon)),
     ),
-    "npu.npu_add_rms_norm": Reference(
+    "npu.npu_add_rms_norm": OperatorSpec(
         takes("x1 x2 gamma", epsilon=1e-6), ("x1", float32, "x1"), Rule(reference=_add_rms_norm)
     ),
-    "npu.npu_rms_norm_backward": Reference(
+    "npu.npu_rms_norm_backward": OperatorSpec(
         takes("dy self gamma rstd"), ("self", float32), Rule(reference=_rms_norm_backward)
     ),
-    "npu.npu_layer_norm_eval": Reference(
+    "npu.npu_layer_norm_eval": OperatorSpec(
         takes("input normalized_shape", weight=None, bias=None, eps=1e-5),
         ("input",),
         Rule(reference=_layer_norm_eval),
     ),
-    "npu.npu_add_layer_norm": Reference(
+    "npu.npu_add_layer_norm": OperatorSpec(
         takes("x1 x2 gamma beta", epsilon=1e-5, additional_output=False),
         (_sum_dtype, float32, float32, _sum_dtype),
         Rule(reference=_add_layer_norm),
     ),
-    "npu.npu_add_layer_norm_backward": Reference(
+    "npu.npu_add_layer_norm_backward": OperatorSpec(
         takes("dy_opt x1 x2 rstd mean gamma dsum_opt"),
         ("x1", "x1", float32, float32),
         Rule(reference=_add_layer_norm_backward),
     ),
-    "npu.npu_deep_norm": Reference(
+    "npu.npu_deep_norm": OperatorSpec(
         takes("x gx beta gamma", alpha=0.3, epsilon=1e-6),
         (float32, float32, "x"),
         Rule(reference=_deep_norm),
     ),
-    "npu.npu_deep_norm_backward": Reference(
+    "npu.npu_deep_norm_backward": OperatorSpec(
         takes("dy x gx gamma mean rstd", alpha=0.3),
         ("x", "gx", float32, float32),
         Rule(reference=_deep_norm_backward),
     ),
     # The dtype of its statistics depends on the chip.
-    "npu.npu_group_norm_silu": Reference(
+    "npu.npu_group_norm_silu": OperatorSpec(
         takes("input weight bias group", eps=1e-5),
         ("input", None, None),
         Rule(reference=lambda a: _group_norm_swish(a, a.group)),
     ),
-    "npu.npu_group_norm_swish": Reference(
+    "npu.npu_group_norm_swish": OperatorSpec(
         takes("input num_groups weight bias", eps=1e-5, swish_scale=1.0),
         ("input", "weight", "weight"),
         Rule(reference=lambda a: _group_norm_swish(a, a.num_groups)),
     ),
-    "npu.npu_group_norm_swish_grad": Reference(
+    "npu.npu_group_norm_swish_grad": OperatorSpec(
         takes("grad input num_groups weight bias mean rstd grad_input_mask", swish_scale=1.0),
         ("input", "weight", "bias"),
         Rule(reference=_group_norm_swish_backward),

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from probe_server.replay import formats
-from probe_server.replay.reference import Reference, takes
-from probe_server.replay.rule import Rule
+from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
 
 _DECAYS = ("beta1", "beta2", "beta1_power", "beta2_power")
@@ -55,12 +54,12 @@ def _with_scalars_as_used(a: Arguments, observed: list[Any]) -> Arguments:
     return min(a, a.replaced(**scalars), key=misfit)
 
 
-def _update(names: str, reference: Callable[[Arguments], Any], **options: Any) -> Reference:
+def _update(names: str, reference: Callable[[Arguments], Any], **options: Any) -> OperatorSpec:
     rule = Rule(prepare=_with_scalars_as_used, reference=reference, elementwise=True)
-    return Reference(takes(f"{names} var m v"), ("var", "m", "v"), rule, **options)
+    return OperatorSpec(takes(f"{names} var m v"), ("var", "m", "v"), rule, **options)
 
 
-REFERENCES = {
+SPECS = {
     "npu.npu_apply_adam_w": _update(
         "beta1_power beta2_power lr weight_decay beta1 beta2 epsilon grad max_grad_norm amsgrad "
         "maximize",

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.cuts import Axis, Cut
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.npu.copies import dtype_of
-from probe_server.replay.reference import Reference, takes
-from probe_server.replay.rule import NotJudged, Rule, Sum
+from probe_server.replay.rule import OperatorSpec, Rule, Sum, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling.plan import Axis, Tiling
 
 _ALONG_ROWS, _ALONG_TERMS = 0, 2  # Values of `group_type`.
 _ENDS, _SIZES, _NUMBERED_SIZES = 0, 1, 2  # Values of `group_list_type`.
@@ -48,8 +48,8 @@ def _matmul_backward(a: Arguments) -> tuple[Tensor | None, Tensor | None]:
     return grad_left, grad_right
 
 
-def _matmul_backward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
-    """Only that of a linear layer, whose weight is one matrix, is cut."""
+def _matmul_backward_tilings(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
+    """Only that of a linear layer, whose weight is one matrix, is tiled."""
     shapes = [
         getattr(grad, "shape", ()) for grad, wanted in zip(observed, a.mask, strict=True) if wanted
     ]
@@ -65,11 +65,11 @@ def _matmul_backward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
         ],
     )
 
-    def cut(output: int) -> Cut:
+    def tiling(output: int) -> Tiling:
         mask = [output == 0, output == 1]
-        return Cut(axes[output], (output,), share=1 / 2, added=lambda: {"mask": mask})
+        return Tiling(axes[output], (output,), share=1 / 2, shared_arguments=lambda: {"mask": mask})
 
-    return [cut(output) for output in (0, 1) if a.mask[output]]
+    return [tiling(output) for output in (0, 1) if a.mask[output]]
 
 
 def _summed(grad: Tensor, own: torch.Size, returned: tuple[int, ...] | None) -> Tensor:
@@ -159,28 +159,28 @@ def _grouped_dtype(a: Arguments) -> Any:
 # A matrix unit never rounds a product, but a kernel may round the product before it adds a bias.
 _PRODUCT = Sum(unit="matmul", term_roundings=0.25)
 
-REFERENCES = {
-    "npu.npu_linear": Reference(
+SPECS = {
+    "npu.npu_linear": OperatorSpec(
         takes("input weight", bias=None), ("input",), Rule(reference=_linear, sum=_PRODUCT)
     ),
-    "npu.npu_linear_backward": Reference(
+    "npu.npu_linear_backward": OperatorSpec(
         takes("grad input weight"),
         ("grad", "grad"),
         Rule(reference=lambda a: (a.grad @ a.weight, a.grad.mT @ a.input), sum=_PRODUCT),
     ),
     # PyTorch declares it, but has no kernel for it. Each product of a batch may be rounded before
     # the batch is summed.
-    "aten.matmul_backward": Reference(
+    "aten.matmul_backward": OperatorSpec(
         takes("grad self other mask"),
         ("grad", None),
         Rule(
             prepare=_with_shapes,
             reference=_matmul_backward,
             sum=Sum(unit="matmul", term_roundings=1.0),
-            cuts=_matmul_backward_cuts,
+            tilings=_matmul_backward_tilings,
         ),
     ),
-    "npu.npu_grouped_matmul": Reference(
+    "npu.npu_grouped_matmul": OperatorSpec(
         takes(
             "x weight",
             **dict.fromkeys(("bias", *_QUANTIZATION, "group_list", *_ACTIVATION)),

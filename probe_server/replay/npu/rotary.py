@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.reference import Reference, takes
-from probe_server.replay.rule import NotJudged, Rule
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
 
 _INTERLEAVE_HALF = "interleave-half"
@@ -50,13 +50,13 @@ def _backward(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-REFERENCES = {
-    "npu.npu_rotary_mul": Reference(
+SPECS = {
+    "npu.npu_rotary_mul": OperatorSpec(
         takes("self r1 r2", rotary_mode="half", rotate=None), ("self",), Rule(reference=_forward)
     ),
     # The gradients of the cosine and sine are always allocated, but not always filled. Their dtype
     # depends on the kernel that the release chooses.
-    "npu.npu_rotary_mul_backward": Reference(
+    "npu.npu_rotary_mul_backward": OperatorSpec(
         takes("grad self r1 r2", rotary_mode="half"),
         ("self", None, None),
         Rule(reference=_backward),

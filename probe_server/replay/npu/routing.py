@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, int32
 
 from probe_server.replay import formats
-from probe_server.replay.reference import Dtype, Reference, takes
-from probe_server.replay.rule import Rule, always
+from probe_server.replay.rule import Dtype, OperatorSpec, Rule, always, takes
 from probe_server.replay.schemas import Arguments
 
 # Two probabilities that each took a few roundings may change places if they are this many apart.
@@ -89,9 +88,9 @@ def _unpadded(
     results: tuple[Dtype, ...],
     reference: Callable[[Arguments], Any],
     **rule: Any,
-) -> Reference:
+) -> OperatorSpec:
     """The manual says that `padded_mode` is not supported."""
-    return Reference(
+    return OperatorSpec(
         parameters, results, Rule(reference=reference, **rule), unsupported=("padded_mode",)
     )
 
@@ -102,8 +101,8 @@ def _unweighted(a: Arguments) -> bool:
 
 _JOINING = {"probs": None, "padded_mode": False, "restore_shape": None}
 
-REFERENCES = {
-    "npu.npu_moe_gating_top_k_softmax": Reference(
+SPECS = {
+    "npu.npu_moe_gating_top_k_softmax": OperatorSpec(
         takes("x", finished=None, k=1),
         ("x", int32, int32),
         Rule(prepare=_with_choices, reference=_gating),

@@ -7,23 +7,17 @@ from functools import cache
 
 from probe_server.replay.rule import Rule
 from probe_server.replay.rules import (
+    ambiguous,
     attention,
-    batch_norms,
     exact,
-    factorizations,
-    indices,
     irregular,
+    layers,
     optimizers,
     random,
-    recurrent,
-    rows,
     sums,
 )
 
-_FAMILIES = (
-    attention, batch_norms, exact, factorizations, indices, irregular, optimizers, random,
-    recurrent, rows, sums,
-)  # fmt: skip
+_FAMILIES = (ambiguous, attention, exact, irregular, layers, optimizers, random, sums)
 
 
 @cache

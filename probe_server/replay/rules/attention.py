@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.cuts import Axis, Cut
-from probe_server.replay.rule import NotJudged, Rule, each
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.rule import Rule, each
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling.plan import Axis, Tiling
 
 # A mask of -1e9 or the dtype's minimum leaves nothing of a float32 score that it is added to.
 _SWAMPING = -1e6
@@ -104,9 +105,9 @@ def _backward(a: Arguments) -> list[Any]:
     grad_weights = grad @ _per_query_head(a, a.value).mT
     grad_scores = weights * (grad_weights - (grad * (a.out * 1.0)).sum(-1, keepdim=True))
     outputs: list[Any] = [None] * len(a.observed)
-    if a.get("cut") != "keys":
+    if a.get("tiled_by") != "keys":
         outputs[0] = grad_scores @ _per_query_head(a, a.key) * _scale(a)
-    if a.get("cut") != "queries":
+    if a.get("tiled_by") != "queries":
         outputs[1] = _per_key_head(a, grad_scores.mT @ a.query * _scale(a))
         outputs[2] = _per_key_head(a, weights.mT @ grad)
     if outputs[3:] and a.get("attn_bias") is not None:
@@ -114,8 +115,8 @@ def _backward(a: Arguments) -> list[Any]:
     return outputs
 
 
-def _cut(a: Arguments, kind: str, outputs: tuple[int, ...]) -> Cut:
-    """Cut batches, heads, and either "queries" or "keys". A block sees all of the other kind."""
+def _tiling(a: Arguments, kind: str, outputs: tuple[int, ...]) -> Tiling:
+    """Tiling batches, heads, and either "queries" or "keys". A block sees all of the other kind."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = a.query.shape, a.key.shape
 
     def axis(size: int, names: Sequence[str], dim: int, bias_dim: int) -> Axis:
@@ -127,14 +128,17 @@ def _cut(a: Arguments, kind: str, outputs: tuple[int, ...]) -> Cut:
     tokens = axis(queries, _OF_QUERIES, 2, -2) if by_query else axis(keys, _OF_KEYS, 2, -1)
     every = (*_OF_QUERIES, *_OF_KEYS)
     others = heads // key_heads * (keys if by_query else queries)
-    return Cut(
+    return Tiling(
         [axis(batch, every, 0, -4), axis(key_heads, every, 1, -3), tokens],
         outputs,
         inner=lambda extents: math.prod(extents) * others * SCORE_COPIES,
         share=1 / 4,
-        added=lambda: {} if by_query else _swamped_rows(a),
-        told=lambda spans: {"cut": kind, "ahead": spans[2].start * (1 if by_query else -1)},
-        has_witness=not a.is_causal,
+        shared_arguments=lambda: {} if by_query else _swamped_rows(a),
+        block_arguments=lambda spans: {
+            "tiled_by": kind,
+            "ahead": spans[2].start * (1 if by_query else -1),
+        },
+        kernel_can_run=not a.is_causal,
     )
 
 
@@ -151,21 +155,21 @@ def _swamped_rows(a: Arguments) -> dict[str, torch.Tensor]:
     return {"swamped": torch.cat(rows, -2)}
 
 
-def _can_be_cut(a: Arguments) -> bool:
+def _can_be_tiled(a: Arguments) -> bool:
     shapes = [a[name].shape for name in ("query", "key", "value")]
     usual = all(len(shape) == 4 and all(shape) and shape[0] == shapes[0][0] for shape in shapes)
     return usual and shapes[1][1] == shapes[2][1]
 
 
-def _forward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
-    return [_cut(a, "queries", (0, 1))] if _can_be_cut(a) else ()
+def _forward_tilings(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
+    return [_tiling(a, "queries", (0, 1))] if _can_be_tiled(a) else ()
 
 
-def _backward_cuts(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+def _backward_tilings(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
     """The saved logsumexp lets each key's gradients be found without the other keys."""
-    if not _can_be_cut(a) or any(gradient is not None for gradient in observed[3:]):
+    if not _can_be_tiled(a) or any(gradient is not None for gradient in observed[3:]):
         return ()  # That of the bias may be a sum over all the blocks.
-    return [_cut(a, "queries", (0,)), _cut(a, "keys", (1, 2))]
+    return [_tiling(a, "queries", (0,)), _tiling(a, "keys", (1, 2))]
 
 
 def plain_attention(
@@ -199,7 +203,7 @@ def plain_attention(
 
 
 def _composite(a: Arguments) -> torch.Tensor:
-    return plain_attention(**{name: value for name, value in a.items() if name != "cut"})
+    return plain_attention(**{name: value for name, value in a.items() if name != "tiled_by"})
 
 
 _KERNELS = [
@@ -212,12 +216,13 @@ _KERNELS = [
 
 RULES = [
     # An NPU shows this composite whole in inference mode.
-    ("scaled_dot_product_attention", Rule(reference=_composite, cuts=_forward_cuts)),
+    ("scaled_dot_product_attention", Rule(reference=_composite, tilings=_forward_tilings)),
     *each(
-        " ".join(_KERNELS), Rule(prepare=_without_dropout, reference=_forward, cuts=_forward_cuts)
+        " ".join(_KERNELS),
+        Rule(prepare=_without_dropout, reference=_forward, tilings=_forward_tilings),
     ),
     *each(
         " ".join(f"{kernel}_backward" for kernel in _KERNELS),
-        Rule(prepare=_without_dropout, reference=_backward, cuts=_backward_cuts),
+        Rule(prepare=_without_dropout, reference=_backward, tilings=_backward_tilings),
     ),
 ]

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.cuts import Axis, Cut
-from probe_server.replay.rule import NotJudged, Rule, Sum, each
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.rule import Rule, Sum, each
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling.plan import Axis, Tiling
 
 
 def _inner(a: Arguments) -> int:
@@ -57,7 +58,7 @@ def _within_groups(a: Arguments, outputs: list[Any]) -> list[Any]:
     return [outputs[0].index_fill(dim, beyond, 0)]
 
 
-def _tiles(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
+def _rows_and_columns(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
     """A tile of a product needs some rows of one factor, and some columns of the other."""
     *added, left, right = (
         name for name in a if name != "out" and isinstance(a[name], torch.Tensor)
@@ -71,15 +72,15 @@ def _tiles(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
         return Axis(size, dict.fromkeys((*added, *factors, "out"), dim), {0: dim})
 
     batches = [axis(dim, left, right) for dim in range(-first.dim(), -2)]
-    return [Cut([*batches, axis(-2, left), axis(-1, right)], share=1 / 2)]
+    return [Tiling([*batches, axis(-2, left), axis(-1, right)], share=1 / 2)]
 
 
-def _features(a: Arguments, observed: list[Any]) -> Sequence[Cut]:
-    return [Cut([Axis(a.grad_output.shape[-1], {"grad_output": -1}, {0: -1})])]
+def _features(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
+    return [Tiling([Axis(a.grad_output.shape[-1], {"grad_output": -1}, {0: -1})])]
 
 
 # A matrix unit never rounds a product, but a kernel may round the product before it adds a bias.
-_MATMUL = Rule(sum=Sum(_inner, "matmul", term_roundings=0.25), cuts=_tiles)
+_MATMUL = Rule(sum=Sum(_inner, "matmul", term_roundings=0.25), tilings=_rows_and_columns)
 # Convolutions by im2col round each tap's partial result.
 _CONVOLUTION = Rule(sum=Sum(unit="conv", term_roundings=1.0))
 
@@ -118,7 +119,10 @@ RULES = [
         Rule(sum=Sum()),
     ),
     # Its terms may be divided by their number first.
-    ("embedding_dense_backward", Rule(sum=Sum(_occurrences, term_roundings=1.0), cuts=_features)),
+    (
+        "embedding_dense_backward",
+        Rule(sum=Sum(_occurrences, term_roundings=1.0), tilings=_features),
+    ),
     # Its terms are scaled by `alpha` first.
     ("index_add", Rule(sum=Sum(term_roundings=1.0))),
     *each(

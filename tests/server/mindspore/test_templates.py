@@ -14,9 +14,8 @@ from probe_proto.torch_values import to_torch
 from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
 from probe_server.replay.mindspore import registry
-from probe_server.replay.mindspore.binding import bind
-from probe_server.replay.mindspore.meaning import Only
-from probe_server.replay.reference import REQUIRED
+from probe_server.replay.mindspore.spec import Only, bind
+from probe_server.replay.rule import REQUIRED
 from probe_server.verdict.outcome import Method
 from tests.server.mindspore import stand_in
 from tests.server.mindspore.cases import CASES

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from probe_server.dumps.elements import TensorRecord
 from probe_server.offline import functions, generation
 from probe_server.offline.overflows import classify
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
 from tests.server.offline.entries import Writer
 
 BOTH = {"cpu": "pass", "recorded": "pass"}

@@ -11,8 +11,7 @@ from probe_server.dumps.dump import read_dump
 from probe_server.offline.failures import gaps
 from probe_server.offline.values import Reader
 from probe_server.replay import formats
-from probe_server.replay.failure import is_failure
-from probe_server.verdict.examination import reason_of
+from probe_server.replay.failure import is_failure, reason_of
 from tests.server.offline.entries import Writer
 
 X = Reader().tensor(torch.ones(2))

@@ -7,7 +7,7 @@ import torch
 
 from probe_proto.call import Call, Site, Tensor
 from probe_server.replay import foreign, npu
-from probe_server.replay.reference import REQUIRED
+from probe_server.replay.rule import REQUIRED
 from tests.server.replay import calls
 from tests.server.replay.calls import altered, check, judged, make_call
 from tests.server.replay.npu_cases import rms_norm

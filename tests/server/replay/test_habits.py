@@ -8,8 +8,7 @@ from torch.nn import functional as F
 
 from benchmarks.scorecard.recorder import record_apis
 from probe_proto.call import Tensor, map_leaves
-from probe_server.replay import blocks
-from probe_server.verdict import cann_bar
+from probe_server.verdict import standards
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
 from tests.server.replay.calls import DTYPES, altered, honest, judged, make_call
@@ -338,11 +337,11 @@ def test_ctc_with_padded_paths_and_a_zeroed_loss(gain, status):
 def test_a_kernel_within_canns_bar_says_so(chip, dtype, size, gain, within):
     x = (torch.randn(4000) * size).to(dtype)
     status, message = judged(call_on(chip, aten.tanh.default, scaled(torch.tanh, gain), x))
-    assert status == "error" and (cann_bar.NOTE in message) == within
+    assert status == "error" and (standards.CANN_BAR_NOTE in message) == within
 
 
 def test_large_calls_have_the_same_verdicts(monkeypatch):
-    monkeypatch.setattr(blocks, "LARGE", 3000)
+    monkeypatch.setattr("probe_server.replay.tiling.grid.LARGE", 3000)
     assert status_on(A2, aten.gelu.default, tanh_gelu, torch.randn(4000)) == "warning"
     assert batch_norm_statuses(A2, True) == ["pass"] * 2
     assert judged(pool_backward(A2, torch.float32)) == ("pass", "")
@@ -351,10 +350,10 @@ def test_large_calls_have_the_same_verdicts(monkeypatch):
 
 
 def test_one_block_beyond_canns_bar_is_enough(monkeypatch):
-    monkeypatch.setattr(blocks, "LARGE", 3000)
+    monkeypatch.setattr("probe_server.replay.tiling.grid.LARGE", 3000)
 
     def kernel(x):
         return x.tanh() * torch.where(torch.arange(4000) < 200, 1.01, 1.0005)
 
     status, message = judged(call_on(A2, aten.tanh.default, kernel, torch.randn(4000)))
-    assert status == "error" and cann_bar.NOTE not in message
+    assert status == "error" and standards.CANN_BAR_NOTE not in message

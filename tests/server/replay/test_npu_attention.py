@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from probe_server.replay.npu import attention_blocks
+from probe_server.replay.npu import attention_layout
 from tests.server.replay import calls
 from tests.server.replay.calls import DTYPES, altered, gradients, honest, judged, make_call
 
@@ -196,7 +196,7 @@ each_direction = pytest.mark.parametrize("direction", [Case.forward, Case.backwa
 def test_the_reference_agrees_with_pytorch_in_blocks_of_any_size(
     case, direction, scores, monkeypatch
 ):
-    monkeypatch.setattr(attention_blocks, "_BLOCK_SCORES", scores)
+    monkeypatch.setattr(attention_layout, "_CHUNK_SCORES", scores)
     calls.assert_reference_agrees(direction(case, torch.float64))
 
 
@@ -290,7 +290,7 @@ def test_tokens_beyond_the_last_sequence_are_not_judged():
 
 @pytest.mark.parametrize(("slope", "status"), [(0, "pass"), (1, "SKIP")])
 def test_a_compressed_bias(slope, status, monkeypatch):
-    monkeypatch.setattr(attention_blocks, "_COMPRESSED_BIAS_ROWS", 4)
+    monkeypatch.setattr(attention_layout, "_COMPRESSED_BIAS_ROWS", 4)
     case = sparse(2, lambda b, i, j, d: j <= i, lengths=((9, 9), (9, 9)))
     args, options = case.arguments(torch.float32)
     place = torch.arange(9.0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from probe_server.replay import releases
+from probe_server.replay import formats, schemas
 
 aten = torch.ops.aten
 
@@ -16,12 +16,12 @@ def test_the_list_of_reductions_has_all_that_torch_tags():
             operator = getattr(getattr(aten, packet), overload or "default")
             if torch.Tag.reduction in operator.tags:
                 tagged.add(packet)
-    assert tagged == releases._REDUCTIONS
-    assert not releases.is_reduction(aten.max.other)
+    assert tagged == schemas._REDUCTIONS
+    assert not schemas.is_reduction(aten.max.other)
 
 
 @pytest.mark.parametrize("shape", [(5,), (2, 1, 3), (4, 3, 2, 2)])
 def test_unravel_index(shape):
     indices = torch.arange(torch.Size(shape).numel())
     expected = torch.unravel_index(indices, shape)
-    torch.testing.assert_close(releases.unravel_index(indices, shape), expected)
+    torch.testing.assert_close(formats.unravel_index(indices, shape), expected)

@@ -4,7 +4,7 @@ import torch
 from benchmarks.scorecard.recorder import record, rows_of
 from probe_proto.call import Call
 from probe_server.replay import permitted
-from probe_server.replay.rule import NotJudged
+from probe_server.replay.failure import NotJudged
 from probe_server.replay.rules import registry
 
 

@@ -15,7 +15,8 @@ from probe_proto.call import Site
 from probe_proto.torch_values import read_elements, to_torch
 from probe_server.inquiry.inquirer import Inquirer
 from probe_server.inquiry.keeping import Keeping
-from probe_server.replay import blocks, templates
+from probe_server.replay import templates
+from probe_server.replay.tiling import grid as tiling
 from probe_server.report.ledger import Ledger, Start
 from probe_server.verdict.outcome import Method
 from tests.server.inquiry.test_inquiry import Device, edited
@@ -29,11 +30,11 @@ MM = aten.mm.default
 @pytest.fixture
 def cut_from(monkeypatch):
     torch.manual_seed(0)
-    return lambda elements: monkeypatch.setattr(blocks, "LARGE", elements)
+    return lambda elements: monkeypatch.setattr(tiling, "LARGE", elements)
 
 
 def grids_of(call):
-    return blocks.grids(next(templates.replays(call)))
+    return tiling.grids_of(next(templates.replays(call)))
 
 
 def leaf(*shape):

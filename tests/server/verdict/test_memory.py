@@ -6,9 +6,9 @@ import torch
 from benchmarks.scorecard.recorder import record, rows_of
 from probe_proto import codec
 from probe_server.intake import worker
-from probe_server.replay import blocks, memory
-from probe_server.replay.noise import Noise
+from probe_server.replay import failure
 from probe_server.replay.replay import Replay
+from probe_server.verdict.allowance.noise import RoundingNoise
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
 
@@ -26,30 +26,30 @@ def norm(edit=lambda outputs: None):
     return record(lambda: torch.native_layer_norm(x, [100], weight, weight, 1e-5), device)[0]
 
 
-@pytest.mark.parametrize("step", ["_cut", "_arithmetic_step"])
+@pytest.mark.parametrize("step", ["_slice_of", "_arithmetic_step"])
 def test_trials_that_do_not_fit_convict_nobody(step, monkeypatch):
     call = norm()
-    monkeypatch.setattr(Noise, step, exhaust)
-    assert [(row.status, row.message) for row in rows_of(call)] == [("SKIP", memory.RAN_OUT)]
+    monkeypatch.setattr(RoundingNoise, step, exhaust)
+    assert [(row.status, row.message) for row in rows_of(call)] == [("SKIP", failure.OUT_OF_MEMORY)]
 
 
-def test_a_witness_that_does_not_fit_convicts_nobody(monkeypatch):
+def test_a_same_precision_replay_that_does_not_fit_convicts_nobody(monkeypatch):
     x = torch.full((4,), 0.1)
     (call,) = record(lambda: x == 0.1)  # True only if the scalar is rounded first.
     monkeypatch.setattr(Replay, "_on", exhaust)
-    assert [(row.status, row.message) for row in rows_of(call)] == [("SKIP", memory.RAN_OUT)]
+    assert [(row.status, row.message) for row in rows_of(call)] == [("SKIP", failure.OUT_OF_MEMORY)]
 
 
 def test_a_fault_that_needs_no_trial_is_still_told(monkeypatch):
     call = norm(lambda outputs: outputs[2][3].fill_(torch.nan))
-    monkeypatch.setattr(Noise, "_cut", exhaust)
+    monkeypatch.setattr(RoundingNoise, "_slice_of", exhaust)
     first, _, last = rows_of(call)
-    assert (first.status, first.message, last.status) == ("SKIP", memory.RAN_OUT, "error")
+    assert (first.status, first.message, last.status) == ("SKIP", failure.OUT_OF_MEMORY, "error")
 
 
 def test_a_call_that_fits_only_in_blocks_is_not_refused(monkeypatch):
     x = torch.randn(100, 100).bfloat16()
     header, buffers = codec.encode(*record(x.neg))
-    monkeypatch.setattr(blocks, "LARGE", 16_000)
+    monkeypatch.setattr("probe_server.replay.tiling.grid.LARGE", 16_000)
     rows = worker._rows(header, b"".join(buffers), 79_000, lambda call: judge(call, Method()))
     assert [row.status for row in rows] == ["pass"]

@@ -22,7 +22,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Tiling:
     """The functions get one value for each of `axes`."""
 
     axes: Sequence[Axis]
@@ -34,24 +34,24 @@ class Cut:
     # but large ones repeat less work on the arguments that blocks share.
     share: float = 1 / 8
     # Arguments to add before cutting, for what only the whole call shows.
-    added: Callable[[], Mapping[str, Any]] = dict
+    shared_arguments: Callable[[], Mapping[str, Any]] = dict
     # Arguments that tell the reference where its block lies.
-    told: Callable[[Sequence[range]], Mapping[str, Any]] | None = None
+    block_arguments: Callable[[Sequence[range]], Mapping[str, Any]] | None = None
     # False if the server's own kernel, which is told nothing, would get a block wrong.
-    has_witness: bool = True
+    kernel_can_run: bool = True
     # Puts an output's elements in an order in which they can be cut, within the same shape.
     arranged: Mapping[int, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
 
 
 # From the arguments and the outputs observed. Between them the cuts cover every judged output.
-Cuts = Callable[[Arguments, list[Any]], Sequence[Cut]]
+Tilings = Callable[[Arguments, list[Any]], Sequence[Tiling]]
 
 
-def uncut(arguments: Arguments, observed: list[Any]) -> Sequence[Cut]:
+def untiled(arguments: Arguments, observed: list[Any]) -> Sequence[Tiling]:
     return ()
 
 
-def elementwise(arguments: Arguments, observed: list[Any]) -> Sequence[Cut]:
+def elementwise(arguments: Arguments, observed: list[Any]) -> Sequence[Tiling]:
     """An empty argument has no say in the shape: it may be an `out=` that the call resizes."""
     try:
         shape = torch.broadcast_shapes(*(t.shape for t in arguments.tensors() if t.numel()))
@@ -60,8 +60,10 @@ def elementwise(arguments: Arguments, observed: list[Any]) -> Sequence[Cut]:
     return [along(shape, range(len(shape)), list(arguments), len(observed))]
 
 
-def along(shape: Sequence[int], dims: Collection[int], names: Sequence[str], outputs: int) -> Cut:
-    """Cut `dims` of `shape`, which the outputs have, and to which the arguments broadcast."""
+def along(
+    shape: Sequence[int], dims: Collection[int], names: Sequence[str], outputs: int
+) -> Tiling:
+    """Tiling `dims` of `shape`, which the outputs have, and to which the arguments broadcast."""
     ends = [dim - len(shape) for dim in dims]
     every = range(outputs)
-    return Cut([Axis(shape[d], dict.fromkeys(names, d), dict.fromkeys(every, d)) for d in ends])
+    return Tiling([Axis(shape[d], dict.fromkeys(names, d), dict.fromkeys(every, d)) for d in ends])

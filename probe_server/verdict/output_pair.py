@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from probe_server.replay import formats, releases
+from probe_server.replay import formats
 from probe_server.verdict.outcome import Status
 
 
-class Flaw(NamedTuple):
+class Mismatch(NamedTuple):
     """What a message says. The blocks of a large output are put together from these."""
 
     cause: str
@@ -21,7 +21,7 @@ class Flaw(NamedTuple):
     values: str
 
     def __str__(self) -> str:
-        index = [int(i) for i in releases.unravel_index(torch.tensor(self.worst), self.shape)]
+        index = [int(i) for i in formats.unravel_index(torch.tensor(self.worst), self.shape)]
         count = f"{self.off:,} of {self.shape.numel():,} elements are off"
         if not self.off:
             count = f"its {self.shape.numel():,} elements are off together, though none is alone"
@@ -34,10 +34,10 @@ class Decision(NamedTuple):
     message: str = ""
     off: torch.Tensor | None = None  # The flat indices of the elements at fault, the worst first.
     pattern: str = ""  # A diagnosis, where the test that failed is one in itself.
-    flaw: Flaw | None = None
+    mismatch: Mismatch | None = None
 
 
-class Comparison:
+class OutputPair:
     """`expected` is widened, and `dtype` is the one that the device returned.
 
     `actual` and `before` are widened when they are first read, which most outputs never need.
@@ -99,9 +99,9 @@ class Comparison:
             error = torch.where(tipped, (largest - expected.abs()).clamp(min=0), error)
         return error.nan_to_num(torch.inf, torch.inf).masked_fill(right, 0)
 
-    def part(self, indices: torch.Tensor) -> Comparison:
+    def part(self, indices: torch.Tensor) -> OutputPair:
         actual, expected = (formats.taken(side, indices) for side in (self.given[0], self.expected))
-        return Comparison(actual, expected, self.dtype, origin=(self.shape, indices))
+        return OutputPair(actual, expected, self.dtype, origin=(self.shape, indices))
 
     def matching(self, other: object) -> torch.Tensor | None:
         """Return the elements of another version of the whole output that match these."""
@@ -128,14 +128,18 @@ class Comparison:
         allowance = 0.0 if allowed is None else allowed.take(worst).item()
         off = (excess > 1).nonzero().flatten()
         values = f"actual {actual}, expected {expected}, allowed error {allowance:.3g}"
-        flaw = Flaw(
+        mismatch = Mismatch(
             cause, len(off), shape, int(worst if indices is None else indices[worst]), values
         )
         if not len(off):  # It is off only as a whole.
             off = (excess >= excess[worst] / 2).nonzero().flatten()
         off = off[excess[off].argsort(descending=True, stable=True)]
         return Decision(
-            status, ratio, str(flaw), off if indices is None else indices[off], flaw=flaw
+            status,
+            ratio,
+            str(mismatch),
+            off if indices is None else indices[off],
+            mismatch=mismatch,
         )
 
 

@@ -17,11 +17,12 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import leaves, map_leaves
-from probe_server.replay import formats, memory, releases, schemas, summation
+from probe_server.replay import failure, formats, schemas
 from probe_server.replay.rule import scalar_rounding
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
-from probe_server.replay.summation import Arithmetic
+from probe_server.verdict.allowance import summation
+from probe_server.verdict.allowance.summation import Arithmetic
 
 # In units of float32 rounding. A step of our formula may be a few steps of the kernel's.
 _STEP_UNITS = 4.0
@@ -49,7 +50,7 @@ def _factors(unit: float) -> torch.Tensor:
     return _table() * unit + 1
 
 
-class Noise(TorchDispatchMode):
+class RoundingNoise(TorchDispatchMode):
     """Enter it once for each trial. Trial 0 adds no error, and is the baseline for the others."""
 
     def __init__(self, arithmetic: Arithmetic, take_apart: bool = True) -> None:
@@ -125,10 +126,10 @@ class Noise(TorchDispatchMode):
                 if func in decomposition_table and func.namespace == "aten":
                     return decomposition_table[func](*args, **kwargs)
                 if func.namespace == "prims" or name.startswith("_foreach_"):
-                    return func._op_dk(releases.key_of_parts(func), *args, **kwargs)
+                    return func._op_dk(schemas.key_of_parts(func), *args, **kwargs)
                 return func.decompose(*args, **kwargs)
         except Exception as error:
-            if memory.ran_out(error):
+            if failure.is_out_of_memory(error):
                 raise
             # Decompositions cover fewer cases than kernels, and fail in many ways.
             return NotImplemented
@@ -191,9 +192,9 @@ class Noise(TorchDispatchMode):
         """Assume only that it is stable: its result is right for inputs that are nearly right."""
         accumulator, written = self._arithmetic.accumulator, schemas.written(func)
         namesakes = _namesakes(func)
-        if any(map(releases.is_pointwise, namesakes)):
+        if any(map(schemas.is_pointwise, namesakes)):
             inward, outward, overall = self._fine, _FUNCTION_UNITS * accumulator, 0.0
-        elif any(map(releases.is_reduction, namesakes)):
+        elif any(map(schemas.is_reduction, namesakes)):
             outward = (_FUNCTION_UNITS + _reduced_length(arguments) ** 0.5) * accumulator
             inward, overall = max(outward, self._step), 0.0
         else:  # Solvers and transforms take many steps, and are accurate only as a whole.
@@ -245,7 +246,7 @@ class Noise(TorchDispatchMode):
         if not self._trial or not formats.holds_fractions(value):
             return value
         if unit == self._step and not value.is_complex():
-            value = value * self._cut(_factors(unit), value.shape)
+            value = value * self._slice_of(_factors(unit), value.shape)
         else:
             value = value * (self._errors(value.shape, value.is_complex()) * unit).add_(1)
         sizes = np.abs(value.numpy(force=True))  # NumPy's comparisons are several times faster.
@@ -265,9 +266,9 @@ class Noise(TorchDispatchMode):
     def _errors(self, shape: Any, is_complex: bool) -> torch.Tensor:
         if is_complex:
             return torch.complex(self._errors(shape, False), self._errors(shape, False))
-        return self._cut(_table(), shape)
+        return self._slice_of(_table(), shape)
 
-    def _cut(self, table: torch.Tensor, shape: Any) -> torch.Tensor:
+    def _slice_of(self, table: torch.Tensor, shape: Any) -> torch.Tensor:
         start, size = self._random.randrange(_TABLE_SIZE), math.prod(shape)
         if size <= _TABLE_SIZE:
             return table[start : start + size].view(shape)

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from probe_server.replay import formats, memory, releases, summation
-from probe_server.replay.noise import Noise
+from probe_server.replay import failure, formats
 from probe_server.replay.replay import Replay
-from probe_server.replay.summation import Arithmetic
+from probe_server.verdict.allowance import summation
+from probe_server.verdict.allowance.noise import RoundingNoise
+from probe_server.verdict.allowance.summation import Arithmetic
 
 
 class Deviations:
@@ -28,7 +29,7 @@ class Deviations:
         self._only = only
         self._arithmetic = Arithmetic(replay.working_dtype, replay.precision, ordered)
         self._arguments = replay.arguments.mapped(lambda v: formats.converted(self._picked(v)))
-        self._noise = Noise(self._arithmetic)
+        self._noise = RoundingNoise(self._arithmetic)
         self._baseline: list[Any] = []
         self._squares: list[Any] = [None] * len(expected)
         self._counts: list[Any] = [0] * len(expected)  # Of the trials that stayed finite.
@@ -76,7 +77,7 @@ class Deviations:
         shape, indices = self._only
         if leaf.shape == shape and formats.holds_fractions(leaf):
             return formats.taken(leaf, indices)
-        return leaf.expand(shape)[releases.unravel_index(indices, shape)]
+        return leaf.expand(shape)[formats.unravel_index(indices, shape)]
 
     def _run(self, trial: int) -> list[Any]:
         outputs = self._noise.trial(trial, self._replay.evaluate, self._arguments)
@@ -86,7 +87,7 @@ class Deviations:
         self._baseline = self._run(0)
         if self._only is None and not all(map(_agree, self._baseline, self._expected)):
             # PyTorch's decomposition of this call computes something else than its kernel.
-            self._noise = Noise(self._arithmetic, take_apart=False)
+            self._noise = RoundingNoise(self._arithmetic, take_apart=False)
             self._baseline = self._run(0)
 
     def _add_trial(self) -> None:
@@ -94,7 +95,7 @@ class Deviations:
         try:
             outputs = self._run(self._trials)
         except (RuntimeError, IndexError, ValueError) as error:
-            if memory.ran_out(error):
+            if failure.is_out_of_memory(error):
                 raise
             return  # The disturbance left the operator's domain.
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):

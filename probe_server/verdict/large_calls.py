@@ -8,52 +8,54 @@ from functools import cached_property
 
 import torch
 
-from probe_server.replay.blocks import Block, Grid
+from probe_server.replay.failure import reason_of
+from probe_server.replay.tiling.grid import Block, Grid
 from probe_server.verdict import metrics
-from probe_server.verdict.examination import reason_of
-from probe_server.verdict.fault import Fault, Judgement, Whole
-from probe_server.verdict.metrics import Totals
+from probe_server.verdict.fault import Fault, OutputVerdict, TiledOutput
+from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Row, Status, ThreeWay
 
-Examine = Callable[[Grid, Block], dict[int, Judgement]]
+CheckBlock = Callable[[Grid, Block], dict[int, OutputVerdict]]
 # The first blocks of a cut touch every edge of the output, so they are checked whatever they take.
 _ALWAYS_CHECKED = 2
 _SEVERITY = list(Status)
 
 
-def judgements(grids: list[Grid], examine: Examine, seconds: float, turn: int) -> list[Judgement]:
-    """No block is begun after `seconds`. Each `turn` chooses other blocks."""
+def verdicts(
+    grids: list[Grid], check: CheckBlock, seconds: float, seed: int
+) -> list[OutputVerdict]:
+    """No block is begun after `seconds`. Each `seed` chooses other blocks."""
     end, stop = time.monotonic() + seconds, f"in the time budget of {seconds:g} s"
-    tallies: dict[int, _Tally] = {}
-    unreached: list[Judgement] = []
+    by_output: dict[int, _TiledVerdict] = {}
+    unreached: list[OutputVerdict] = []
     try:
         for number, grid in enumerate(grids):
             allowed = (end - time.monotonic()) / (len(grids) - number)
-            for block in _blocks(grid, time.monotonic() + allowed, turn):
-                found = examine(grid, block)
-                if misshapen := [pair for pair in found.items() if pair[1].totals is None]:
-                    return [_of_whole_form(grid, *pair) for pair in misshapen]
-                for index, judgement in found.items():
-                    tallies.setdefault(index, _Tally(grid, index)).add(block, judgement)
+            for block in _blocks(grid, time.monotonic() + allowed, seed):
+                found = check(grid, block)
+                if misshapen := [item for item in found.items() if item[1].totals is None]:
+                    return [_of_whole_form(grid, *item) for item in misshapen]
+                for index, verdict in found.items():
+                    by_output.setdefault(index, _TiledVerdict(grid, index)).add(block, verdict)
     except Exception as error:  # It skips the call, unless there is a fault to be told.
-        if not any(tally.failed for tally in tallies.values()):
+        if not any(tiled.failed for tiled in by_output.values()):
             raise
         stop = "before a block that could not be"
-        if not any(tally.grid is grids[-1] for tally in tallies.values()):
-            unreached.append(Judgement(Row(Status.SKIP, reason_of(error)), None, None))
-    return [*(tallies[index].joined(stop) for index in sorted(tallies)), *unreached]
+        if not any(tiled.grid is grids[-1] for tiled in by_output.values()):
+            unreached.append(OutputVerdict(Row(Status.SKIP, reason_of(error)), None, None))
+    return [*(by_output[index].joined(stop) for index in sorted(by_output)), *unreached]
 
 
-def _blocks(grid: Grid, end: float, turn: int) -> Iterator[Block]:
-    for number, place in enumerate(grid.order(turn)):
+def _blocks(grid: Grid, end: float, seed: int) -> Iterator[Block]:
+    for number, place in enumerate(grid.order(seed)):
         if number >= _ALWAYS_CHECKED and time.monotonic() >= end:
             return
         yield grid.block(place)
 
 
-def _of_whole_form(grid: Grid, index: int, judgement: Judgement) -> Judgement:
+def _of_whole_form(grid: Grid, index: int, verdict: OutputVerdict) -> OutputVerdict:
     """Restate a wrong shape or dtype. It shows in the last block, which is examined first."""
-    row, fault, output = judgement.row, judgement.fault, grid.whole.outputs[index]
+    row, fault, output = verdict.row, verdict.fault, grid.whole.outputs[index]
     assert fault is not None
     shape = grid.whole_shape(index, fault.expected.shape)
     if output.actual is not None:
@@ -62,20 +64,20 @@ def _of_whole_form(grid: Grid, index: int, judgement: Judgement) -> Judgement:
             row.message = f"wrong shape: {row.shape}, expected {shape}"
     decision = fault.decision._replace(message=row.message, pattern=row.message)
     expected = torch.empty(shape, device="meta")
-    return judgement._replace(
+    return verdict._replace(
         fault=fault._replace(decision=decision, replay=grid.whole, output=output, expected=expected)
     )
 
 
-class _Tally:
+class _TiledVerdict:
     """One output's blocks so far. Only the worst is kept."""
 
     def __init__(self, grid: Grid, index: int) -> None:
         actual = grid.whole.outputs[index].actual
         assert actual is not None
         self.grid, self._index, self._actual = grid, index, actual
-        self._totals = Totals()
-        self._worst: tuple[Judgement, list[int]] | None = None
+        self._totals = ErrorTotals()
+        self._worst: tuple[OutputVerdict, list[int]] | None = None
         self._three_way: ThreeWay | None = None
         self._patterns: set[str] = set()
         self._starts: set[tuple[int, ...]] = set()
@@ -86,41 +88,41 @@ class _Tally:
     def _blocks(self) -> int:
         return len(self._starts)
 
-    def add(self, block: Block, judgement: Judgement) -> None:
-        row, fault, start = judgement.row, judgement.fault, block.starts[self._index]
+    def add(self, block: Block, verdict: OutputVerdict) -> None:
+        row, fault, start = verdict.row, verdict.fault, block.starts[self._index]
         part = block.replay.outputs[self._index].actual
-        assert part is not None and judgement.totals is not None
+        assert part is not None and verdict.totals is not None
         if tuple(start) in self._starts:  # Every block has all of an optimizer's step count.
             return
         self._starts.add(tuple(start))
-        self._totals = self._totals.joined(judgement.totals)
+        self._totals = self._totals.joined(verdict.totals)
         self._checked += part.numel()
-        if self._worst is None or _rank(judgement) > _rank(self._worst[0]):
-            self._worst = judgement, start
+        if self._worst is None or _rank(verdict) > _rank(self._worst[0]):
+            self._worst = verdict, start
         rows = filter(None, (self._three_way, row.three_way))
         self._three_way = max(rows, key=lambda r: _SEVERITY.index(r.status), default=None)
         if fault is not None:
             self.failed += 1
             self._within_cann_bar &= row.within_cann_bar
             self._patterns.add(fault.decision.pattern)
-            if (flaw := fault.decision.flaw) and fault.decision.off is not None:
-                self._off += flaw.off
+            if (mismatch := fault.decision.mismatch) and fault.decision.off is not None:
+                self._off += mismatch.off
                 self._wrong.view(-1)[self._whole(start, part).placed(fault.decision.off)] = True
 
-    def joined(self, stop: str) -> Judgement:
+    def joined(self, stop: str) -> OutputVerdict:
         """`stop` says why, if not all of it was checked."""
         assert self._worst is not None
-        judgement, start = self._worst
-        row = replace(judgement.row, shape=str(tuple(self._actual.shape)))
+        verdict, start = self._worst
+        row = replace(verdict.row, shape=str(tuple(self._actual.shape)))
         row.metrics, row.three_way = metrics.from_totals(self._totals), self._three_way
         row.within_cann_bar &= self._within_cann_bar
-        fault = judgement.fault and self._placed(judgement.fault._replace(row=row), start)
+        fault = verdict.fault and self._placed(verdict.fault._replace(row=row), start)
         if self._checked < self._actual.numel():
             row.checked = self._checked / self._actual.numel()
             share = f"{math.floor(row.checked * 1e4) / 100:g}%"
             note = f"only {share} of it was checked, {stop}"
             row.message = f"{row.message}; {note}" if row.message else note
-        return Judgement(row, self._totals, fault)
+        return OutputVerdict(row, self._totals, fault)
 
     @cached_property
     def _wrong(self) -> torch.Tensor:
@@ -128,23 +130,23 @@ class _Tally:
 
     @cached_property
     def _places(self) -> torch.Tensor | None:
-        arrange = self.grid.cut.arranged.get(self._index)
+        arrange = self.grid.tiling.arranged.get(self._index)
         return (
             arrange(torch.arange(self._actual.numel()).view_as(self._actual)) if arrange else None
         )
 
-    def _whole(self, start: list[int], part: torch.Tensor) -> Whole:
+    def _whole(self, start: list[int], part: torch.Tensor) -> TiledOutput:
         counts = (self._checked / self._actual.numel(), self._blocks, self.failed)
-        return Whole(self._actual, self._wrong, start, part.shape, self._places, *counts)
+        return TiledOutput(self._actual, self._wrong, start, part.shape, self._places, *counts)
 
     def _placed(self, fault: Fault, start: list[int]) -> Fault:
         """Word a block's fault for the whole output."""
         assert fault.output.actual is not None
         whole, decision = self._whole(start, fault.output.actual), fault.decision
-        if (flaw := decision.flaw) and fault.row.message == decision.message:
-            worst = int(whole.placed(torch.tensor([flaw.worst])))
-            flaw = flaw._replace(off=self._off, worst=worst, shape=self._actual.shape)
-            fault.row.message = str(flaw)
+        if (mismatch := decision.mismatch) and fault.row.message == decision.message:
+            worst = int(whole.placed(torch.tensor([mismatch.worst])))
+            mismatch = mismatch._replace(off=self._off, worst=worst, shape=self._actual.shape)
+            fault.row.message = str(mismatch)
         if self.failed < self._blocks:
             fault.row.message += f"; in {self.failed:,} of the {self._blocks:,} blocks checked"
         if fault.position is not None and not (whole.everywhere and len(self._patterns) == 1):
@@ -152,5 +154,5 @@ class _Tally:
         return fault._replace(decision=decision, whole=whole)
 
 
-def _rank(judgement: Judgement) -> tuple[int, float]:
-    return _SEVERITY.index(judgement.row.status), judgement.row.error_to_allowed or 0.0
+def _rank(verdict: OutputVerdict) -> tuple[int, float]:
+    return _SEVERITY.index(verdict.row.status), verdict.row.error_to_allowed or 0.0

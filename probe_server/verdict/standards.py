@@ -1,14 +1,14 @@
 """msprobe's standards, for those who must report in them. docs/msprobe.md lists the departures."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from probe_server.replay import formats
 from probe_server.verdict import metrics
-from probe_server.verdict.comparison import Comparison
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay, worst
+from probe_server.verdict.output_pair import OutputPair
 
 BINARY, ABSOLUTE, THOUSANDTH = "二进制一致法", "绝对阈值法", "双千指标法"
 ULP, RATIO = "ULP误差比对法", "标杆比对法"
@@ -29,26 +29,29 @@ _STANDARDS = {
 }
 # The least divisor of a ratio between the two devices' figures.
 _FLOORS = {torch.float16: 2.0**-11, torch.bfloat16: 2.0**-8, torch.float32: 2.0**-14}
+CANN_BAR_NOTE = (
+    "it is within CANN's published bar, so the kernel may only be less accurate than we allow"
+)
 
 
-def two_way(comparison: Comparison, row: Row) -> tuple[Status, str]:
+def two_way(pair: OutputPair, row: Row) -> tuple[Status, str]:
     """Return `run_ut`'s verdict. `row` has our own, which closes the gaps in msprobe's rules."""
     figures = row.metrics
-    if figures is None or not formats.is_inexact(comparison.dtype) or figures.non_finite_failing:
+    if figures is None or not formats.is_inexact(pair.dtype) or figures.non_finite_failing:
         return row.status, row.message
-    if comparison.right.all():
+    if pair.right.all():
         return Status.PASS, ""
     if figures.max_error < 1e-3 and row.status is not Status.ERROR:
         return Status.PASS, ""
-    if figures.cosine <= 0.99 and comparison.actual.numel() > 1:
+    if figures.cosine <= 0.99 and pair.actual.numel() > 1:
         return Status.ERROR, f"the cosine is {figures.cosine:.6g}, not above 0.99"
-    size = comparison.expected.abs().nan_to_num(0, 0, 0)
+    size = pair.expected.abs().nan_to_num(0, 0, 0)
     if row.status is Status.ERROR and figures.max_error > size.square().mean().sqrt():
         return row.status, row.message
-    half = formats.number_format(comparison.dtype).unit > formats.SINGLE_UNIT
+    half = formats.number_format(pair.dtype).unit > formats.SINGLE_UNIT
     for status, limit in (Status.ERROR, 1e-3), (Status.WARNING, 1e-4):
         limit *= 10 if half else 1
-        if (share := _share(comparison, limit)) <= 1 - limit:
+        if (share := _share(pair, limit)) <= 1 - limit:
             return status, (
                 f"only {share:.4%} of the elements have a relative error below {limit:g}; "
                 f"over {1 - limit:.2%} must"
@@ -56,12 +59,12 @@ def two_way(comparison: Comparison, row: Row) -> tuple[Status, str]:
     return Status.PASS, ""
 
 
-def _share(comparison: Comparison, limit: float) -> float:
+def _share(pair: OutputPair, limit: float) -> float:
     """An element within one rounding counts, though bfloat16's rounding is above the limit."""
-    number = formats.number_format(comparison.dtype)
-    bound = comparison.expected.abs() * max(limit, 2 * number.unit) + number.floor
-    near = (comparison.actual - comparison.expected).abs() < bound
-    return float((near | comparison.right).double().mean())
+    number = formats.number_format(pair.dtype)
+    bound = pair.expected.abs() * max(limit, 2 * number.unit) + number.floor
+    near = (pair.actual - pair.expected).abs() < bound
+    return float((near | pair.right).double().mean())
 
 
 def standard_of(name: str) -> str:
@@ -73,9 +76,9 @@ def has_standard(dtype: torch.dtype) -> bool:
     return dtype in _FLOORS
 
 
-def three_way(name: str, exact: bool, comparison: Comparison, row: Row, second: Any) -> ThreeWay:
+def three_way(name: str, exact: bool, pair: OutputPair, row: Row, second: Any) -> ThreeWay:
     """Return `api_precision_compare`'s verdict. `second` is the server's own result, widened."""
-    ours, dtype = row.metrics, comparison.dtype
+    ours, dtype = row.metrics, pair.dtype
     assert ours is not None
     if exact or not formats.is_inexact(dtype):
         return by_limits(BINARY, ours if row.status is Status.ERROR else Metrics())
@@ -83,13 +86,13 @@ def three_way(name: str, exact: bool, comparison: Comparison, row: Row, second: 
         return ThreeWay(Status.SKIP, message=f"msprobe has no standard for {dtype}")
     standard = standard_of(name)
     if standard == THOUSANDTH:
-        ours = ours._replace(within_thousandth=_share(comparison, 1e-3))
+        ours = ours._replace(within_thousandth=_share(pair, 1e-3))
     if standard in (ABSOLUTE, THOUSANDTH):
         return by_limits(standard, ours)
-    if not isinstance(second, torch.Tensor) or second.shape != comparison.expected.shape:
+    if not isinstance(second, torch.Tensor) or second.shape != pair.expected.shape:
         return ThreeWay(Status.SKIP, message=f"the server's device cannot run it in {dtype}")
-    theirs = metrics.measure(second, comparison.expected, dtype)
-    typical = float(comparison.expected.nan_to_num(0, 0, 0).square().mean().sqrt())
+    theirs = metrics.measure(second, pair.expected, dtype)
+    typical = float(pair.expected.nan_to_num(0, 0, 0).square().mean().sqrt())
     return by_second_device(standard, ours, theirs, dtype, typical)
 
 
@@ -165,3 +168,34 @@ def _by(
     failing = [f"{subject} is {figure:.6g}" for subject, _, figure, passes in tests if not passes]
     result.message = "; ".join(failing)
     return result
+
+
+class _CannBar(NamedTuple):
+    relative: float
+    absolute: float
+    largest: float  # No error may exceed both this and `_MOST_ULPS`.
+
+
+_CANN_BARS = {
+    torch.float16: _CannBar(2.0**-9, 2.0**-9, 0.1),
+    torch.bfloat16: _CannBar(2.0**-6, 2.0**-6, 1.0),
+    torch.float32: _CannBar(2.0**-10, 2.0**-16, 0.01),
+    torch.float8_e4m3fn: _CannBar(2.0**-2, 2.0**-4, 1.0),
+    torch.float8_e5m2: _CannBar(2.0**-1, 2.0**-3, 0.1),
+}
+_LEAST_SHARE = 0.99
+_MOST_ULPS = 32
+
+
+def meets_cann_bar(pair: OutputPair) -> bool:
+    if (bar := _CANN_BARS.get(pair.dtype)) is None:
+        return False
+    error, size = pair.error(), pair.expected.abs().nan_to_num(0, 0, 0)
+    # The bar is made for values near 1. Its absolute part would pass any output that is small,
+    # such as a gradient that is all wrong, so the output as a whole must meet the relative part.
+    if not error.norm() <= bar.relative * size.norm():
+        return False
+    ulp = size.log2().floor().exp2() * (2 * formats.number_format(pair.dtype).unit)
+    if (error > (ulp * _MOST_ULPS).clamp(min=bar.largest)).any():
+        return False
+    return bool((error <= bar.absolute + bar.relative * size).double().mean() >= _LEAST_SHARE)

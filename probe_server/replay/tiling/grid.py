@@ -1,4 +1,4 @@
-"""Cuts a large call into blocks, each a small replay of its own."""
+"""Splits a large call into blocks, each a small replay of its own."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from probe_proto.call import leaves, map_leaves
-from probe_server.replay import cuts
-from probe_server.replay.cuts import Axis, Cut
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.tiling import plan
+from probe_server.replay.tiling.plan import Axis, Tiling
 
 # A call is cut if its tensors have more elements than this. Judging one takes up to 60 bytes each.
 LARGE = 1 << 25
@@ -27,15 +27,15 @@ class Block(NamedTuple):
     starts: list[list[int]]  # The index of its first element, in each output.
 
 
-def grids(replay: Replay) -> list["Grid"]:
+def grids_of(replay: Replay) -> list["Grid"]:
     """Return nothing for a call that is small, or that has no cut."""
-    declared = replay.rule.cuts or (cuts.elementwise if replay.elementwise else cuts.uncut)
+    declared = replay.rule.tilings or (plan.elementwise if replay.elementwise else plan.untiled)
     observed = [output.actual for output in replay.outputs]
-    if replay.rule.cuts is None:  # The quick way out, which most calls take.
+    if replay.rule.tilings is None:  # The quick way out, which most calls take.
         tensors = [*replay.arguments.tensors(), *(t for t in observed if t is not None)]
         if sum(tensor.numel() for tensor in tensors) <= LARGE:
             return []
-    found = [Grid(replay, cut) for cut in declared(replay.arguments, observed)]
+    found = [Grid(replay, tiling) for tiling in declared(replay.arguments, observed)]
     return found if any(grid.is_large and len(grid) > 1 for grid in found) else []
 
 
@@ -44,60 +44,60 @@ class Grid:
     """The blocks of one cut."""
 
     whole: Replay
-    cut: Cut
+    tiling: Tiling
 
     @property
     def is_large(self) -> bool:
-        sizes = [axis.size for axis in self.cut.axes]
+        sizes = [axis.size for axis in self.tiling.axes]
         return all(sizes) and self._elements(sizes, self.whole.arguments) > LARGE
 
     def __len__(self) -> int:
         return math.prod(self._counts)
 
-    def order(self, turn: int) -> Iterator[tuple[int, ...]]:
-        """Yield each block's place once, so that those so far are always spread over the output.
+    def order(self, seed: int) -> Iterator[tuple[int, ...]]:
+        """Yield each block's position once, so that those so far are always spread over the output.
 
         The last and the first lead, which between them touch every edge. The other corners follow.
-        Each `turn` goes through the rest from another start.
+        Each `seed` goes through the rest from another start.
         """
         corners = list(product(*(sorted({0, n - 1}) for n in self._counts)))
         total = len(self)
         stride = next(s for s in count(round(total * _GOLDEN)) if math.gcd(s, total) == 1)
-        start = int(total * (turn * math.sqrt(2) % 1))
-        rest = (self._place((start + i * stride) % total) for i in range(total))
+        start = int(total * (seed * math.sqrt(2) % 1))
+        rest = (self._position((start + i * stride) % total) for i in range(total))
         return chain(corners[-1:], corners[:-1], (p for p in rest if p not in corners))
 
-    def block(self, place: Sequence[int]) -> Block:
-        whole, cut, spans = self.whole, self.cut, self._spans(place)
+    def block(self, position: Sequence[int]) -> Block:
+        whole, tiling, spans = self.whole, self.tiling, self._spans(position)
         arguments = Arguments(self._arguments)
         for name, value in arguments.items():
-            narrowed = partial(_argument, _along(cut.axes, spans, name))
+            narrowed = partial(_argument, _along(tiling.axes, spans, name))
             arguments[name] = map_leaves(narrowed, value)
         outputs, starts = [], []
         for index, output in enumerate(self._outputs):
-            own = _along(cut.axes, spans, index)
+            own = _along(tiling.axes, spans, index)
             (actual, start), (before, _) = (_part(t, own) for t in (output.actual, output.before))
             outputs.append(replace(output, actual=actual, before=before))
             starts.append(start)
-        if cut.told:
-            arguments.update(cut.told(spans))
+        if tiling.block_arguments:
+            arguments.update(tiling.block_arguments(spans))
         rule = replace(whole.rule, unjudged=self._unjudged)
         return Block(replace(whole, rule=rule, arguments=arguments, outputs=outputs), starts)
 
     def whole_shape(self, index: int, last: Sequence[int]) -> tuple[int, ...]:
         """Return the shape of output `index` if its last block has the shape `last`."""
         shape, spans = list(last), self._spans([n - 1 for n in self._counts])
-        for axis, span, dim in _along(self.cut.axes, spans, index):
+        for axis, span, dim in _along(self.tiling.axes, spans, index):
             if -len(shape) <= dim < len(shape):
                 shape[dim] += span.start * (shape[dim] // len(span) if axis.grouped else 1)
         return tuple(shape)
 
-    def _spans(self, place: Sequence[int]) -> list[range]:
-        steps = zip(self.cut.axes, place, self._extents, strict=True)
+    def _spans(self, position: Sequence[int]) -> list[range]:
+        steps = zip(self.tiling.axes, position, self._extents, strict=True)
         return [range(at * step, min((at + 1) * step, axis.size)) for axis, at, step in steps]
 
     def _has(self, index: int) -> bool:
-        return self.cut.outputs is None or index in self.cut.outputs
+        return self.tiling.outputs is None or index in self.tiling.outputs
 
     def _unjudged(self, arguments: Arguments) -> list[int]:
         own = self.whole.rule.unjudged
@@ -106,30 +106,30 @@ class Grid:
 
     @cached_property
     def _arguments(self) -> Arguments:
-        return self.whole.arguments.replaced(**self.cut.added())
+        return self.whole.arguments.replaced(**self.tiling.shared_arguments())
 
     @cached_property
     def _outputs(self) -> list[Output]:
         outputs = [o if self._has(i) else Output(None) for i, o in enumerate(self.whole.outputs)]
-        for index, arrange in self.cut.arranged.items():
+        for index, arrange in self.tiling.arranged.items():
             if (actual := outputs[index].actual) is not None:
                 outputs[index] = replace(outputs[index], actual=arrange(actual))
         return outputs
 
     @cached_property
     def _counts(self) -> list[int]:
-        pairs = zip(self.cut.axes, self._extents, strict=True)
+        pairs = zip(self.tiling.axes, self._extents, strict=True)
         return [-(-axis.size // extent) if extent else 1 for axis, extent in pairs]
 
-    def _place(self, number: int) -> tuple[int, ...]:
+    def _position(self, number: int) -> tuple[int, ...]:
         counts = self._counts
         return tuple(number // math.prod(counts[at + 1 :]) % n for at, n in enumerate(counts))
 
     @cached_property
     def _extents(self) -> list[int]:
         """Halve the axis that saves most, or an earlier one that saves nearly as much."""
-        extents = [axis.size for axis in self.cut.axes]
-        while (size := self._elements(extents)) > LARGE * self.cut.share and extents:
+        extents = [axis.size for axis in self.tiling.axes]
+        while (size := self._elements(extents)) > LARGE * self.tiling.share and extents:
             halves = [[*extents[:a], -(-n // 2), *extents[a + 1 :]] for a, n in enumerate(extents)]
             least = min(map(self._elements, halves)) * _WORTH_HALVING
             if least >= size:
@@ -138,11 +138,11 @@ class Grid:
         return extents
 
     def _elements(self, extents: Sequence[int], arguments: Arguments | None = None) -> float:
-        spans, total = [range(extent) for extent in extents], float(self.cut.inner(extents))
+        spans, total = [range(extent) for extent in extents], float(self.tiling.inner(extents))
         held: list[tuple[str | int, Any]] = [*(arguments or self._arguments).items()]
         held += [(i, output.actual) for i, output in enumerate(self.whole.outputs) if self._has(i)]
         for key, value in held:
-            stretches = _along(self.cut.axes, spans, key)
+            stretches = _along(self.tiling.axes, spans, key)
             for tensor in filter(torch.is_tensor, leaves(value)):
                 shares = [len(s) / axis.size for axis, s, dim in stretches if _extends(tensor, dim)]
                 total += tensor.numel() * math.prod(shares)

@@ -1,4 +1,4 @@
-"""Hands a meaning to the replay of whole APIs, allowing for the ways in which MindSpore differs."""
+"""Hands a spec to the replay of whole APIs, allowing for the ways in which MindSpore differs."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,25 +7,25 @@ import torch
 
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay import formats
-from probe_server.replay.api import backward, forward, recorded
-from probe_server.replay.mindspore.meaning import Compute, Meaning
+from probe_server.replay import formats, operands
+from probe_server.replay.api import backward, forward
+from probe_server.replay.failure import NotJudged
+from probe_server.replay.mindspore.spec import ApiSpec, Reference
 from probe_server.replay.operands import Operand
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import NotJudged
 from probe_server.replay.schemas import Arguments
 
 _HALVES = ("bfloat16", "float16")
 
 
-def replay(call: Call, meaning: Meaning, given: Arguments) -> Replay:
+def replay(call: Call, spec: ApiSpec, given: Arguments) -> Replay:
     """An output's dtype is not judged: it follows MindSpore's own promotion, and its `amp`."""
     direction = _backward if call.site.backward else _forward
     on_npu = any(tensor.device.startswith("npu") for tensor in call.inputs)
     flags = {"conv_fp32": "hf32"} if on_npu else {}  # MindSpore's default.
     if half := _cast_inside(call, given):
         flags["autocast"] = half
-    found = direction(replace(call, precision={**flags, **call.precision}), meaning, given)
+    found = direction(replace(call, precision={**flags, **call.precision}), spec, given)
     working = getattr(torch, half) if half else found.working_dtype
     return replace(found, dtypes="unknown", working_dtype=working)
 
@@ -41,18 +41,18 @@ def _cast_inside(call: Call, given: Arguments) -> str:
     return next((dtype for dtype in _HALVES if dtype in narrow), "")
 
 
-def _forward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
+def _forward(call: Call, spec: ApiSpec, given: Arguments) -> Replay:
     first = next(iter(given))
     # Where nothing was written, as by `+=` in older releases, the result is all there is to judge.
     seen = call.result is None or getattr(given[first], "after", None)
-    writes = (meaning.in_place or given.get("inplace")) and seen
+    writes = (spec.in_place or given.get("inplace")) and seen
     observed = list(leaves(call.result))
-    if meaning.in_place or given.get("inplace"):
-        recorded.require_inputs(call)
+    if spec.in_place or given.get("inplace"):
+        operands.require_inputs(call)
 
     def run(a: Arguments) -> Any:
-        result = meaning.compute(a)
-        if isinstance(call, recorded.Recorded) and all(value is None for value in leaves(result)):
+        result = spec.reference(a)
+        if isinstance(call, operands.Recorded) and all(value is None for value in leaves(result)):
             raise NotJudged("the dump does not hold the arguments that it writes")
         for expected, actual in zip(leaves(result), observed, strict=False):
             _require_same_kind(expected, actual)
@@ -71,12 +71,12 @@ def _require_same_kind(expected: Any, actual: Any) -> None:
             raise NotJudged("the template does not cover MindSpore's promotion of these dtypes")
 
 
-def _backward(call: Call, meaning: Meaning, given: Arguments) -> Replay:
-    call = without_idle_gradients(call, [given[key] for key in meaning.constants])
-    found = backward.replay(call, meaning.compute, given)
-    if meaning.corners is None:
+def _backward(call: Call, spec: ApiSpec, given: Arguments) -> Replay:
+    call = without_idle_gradients(call, [given[key] for key in spec.constants])
+    found = backward.replay(call, spec.reference, given)
+    if spec.corners is None:
         return found
-    return replace(found, rule=replace(found.rule, invariant=_off_corners(meaning.corners)))
+    return replace(found, rule=replace(found.rule, invariant=_off_corners(spec.corners)))
 
 
 def without_idle_gradients(call: Call, constants: list[Any]) -> Call:
@@ -97,7 +97,7 @@ def _is_inexact(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and ("float" in tensor.dtype or "complex" in tensor.dtype)
 
 
-def _off_corners(corners: Compute) -> Any:
+def _off_corners(corners: Reference) -> Any:
     def invariant(a: Arguments, gradients: list[Any]) -> list[Any]:
         marks = corners(a)
 

@@ -8,74 +8,73 @@ from typing import Any
 
 import torch
 
-from probe_proto.errors import WireError
-from probe_server.replay import formats, memory
-from probe_server.replay.failure import failed, log_first
+from probe_server.replay import formats
+from probe_server.replay.failure import NotJudged, reason_of
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import Law, NotJudged
-from probe_server.verdict import cann_bar, distribution, metrics, msprobe, patterns, tolerance
-from probe_server.verdict.comparison import Comparison, Decision
-from probe_server.verdict.evidence import Evidence
-from probe_server.verdict.fault import Fault, Judgement
-from probe_server.verdict.metrics import Totals
+from probe_server.replay.rule import Law
+from probe_server.verdict import distribution, metrics, standards, tolerance
+from probe_server.verdict.error_scan import scan
+from probe_server.verdict.fault import Fault, OutputVerdict
+from probe_server.verdict.lazy_reference import LazyReference
+from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Method, Row, Status
-from probe_server.verdict.survey import survey
+from probe_server.verdict.output_pair import Decision, OutputPair
 
 _MASKS = ("output_mask", "grad_input_mask")
 _MISSING = "the output is missing"
-_NO_WITNESS = "the server's own kernel cannot run a block of this large call"
+_BLOCK_NOT_RUNNABLE = "the server's own kernel cannot run a block of this large call"
 
 
-class Examination:
-    """`has_witness` is false for a block that the server's own kernel would get wrong."""
+class OutputChecker:
+    """`kernel_can_run` is false for a block that the server's own kernel would get wrong."""
 
     def __init__(
         self,
         replay: Replay,
         method: Method,
         on_progress: Callable[[], None],
-        has_witness: bool = True,
+        kernel_can_run: bool = True,
         on_npu: bool = False,
     ) -> None:
         self._replay = replay
         self._on_progress = on_progress
         self._method = method
-        self._has_witness = has_witness
+        self._kernel_can_run = kernel_can_run
         self._on_npu = on_npu
         self._exact = replay.rule.exact(replay.arguments)
-        self._evidence = Evidence(replay, torch.device(method.device), on_progress)
+        self._reference = LazyReference(replay, torch.device(method.device), on_progress)
 
-    def judgements(self) -> dict[int, Judgement]:
+    def verdicts(self) -> dict[int, OutputVerdict]:
         """Return them by the outputs' positions."""
         judged = [index for index in range(len(self._replay.outputs)) if self._is_judged(index)]
         misshapen = {index: found for index in judged if (found := self._misshapen(index))}
         return misshapen or self._judge_each(judged)
 
-    def _judge_each(self, indices: list[int]) -> dict[int, Judgement]:
+    def _judge_each(self, indices: list[int]) -> dict[int, OutputVerdict]:
         """A failure skips the whole call, unless another output has a fault to be told."""
-        found: dict[int, Judgement] = {}
+        found: dict[int, OutputVerdict] = {}
         failure = None
-        for index in [i for i in indices if self._evidence.expected[i] is not None]:
+        for index in [i for i in indices if self._reference.expected[i] is not None]:
             try:
                 found[index] = self._judge(index)
             except Exception as error:
                 failure = reason_of(error)
-                found[index] = Judgement(Row(Status.SKIP, failure), Totals(), None)
-        if failure is not None and not any(judgement.fault for judgement in found.values()):
+                found[index] = OutputVerdict(Row(Status.SKIP, failure), ErrorTotals(), None)
+        if failure is not None and not any(verdict.fault for verdict in found.values()):
             raise NotJudged(failure)
         return found
 
     @cached_property
     def _actual(self) -> list[Any]:
         outputs = [output.actual for output in self._replay.outputs]
-        return self._evidence.comparable(outputs) if self._replay.rule.invariant else outputs
+        return self._reference.comparable(outputs) if self._replay.rule.invariant else outputs
 
     @cached_property
     def _second_device(self) -> list[Any] | None:
-        if self._has_witness:
+        if self._kernel_can_run:
             with suppress(RuntimeError, MemoryError, NotJudged):  # The verdict does not need it.
-                outputs = self._replay.witness(torch.device(self._method.device))
-                return outputs and self._evidence.comparable(outputs)
+                outputs = self._replay.same_precision_result(torch.device(self._method.device))
+                return outputs and self._reference.comparable(outputs)
         return None
 
     def _is_judged(self, index: int) -> bool:
@@ -83,16 +82,16 @@ class Examination:
         wanted: list[bool] = next((arguments[key] for key in _MASKS if key in arguments), [])
         if index < len(wanted) and not wanted[index]:
             return False
-        expected, actual = self._evidence.reference[index], self._replay.outputs[index].actual
+        expected, actual = self._reference.outputs[index], self._replay.outputs[index].actual
         if actual is None and isinstance(expected, torch.Tensor) and not expected.numel():
             return False
         return expected is not None and not (rule.unjudged and index in rule.unjudged(arguments))
 
-    def _misshapen(self, index: int) -> Judgement | None:
-        actual, expected = self._replay.outputs[index].actual, self._evidence.reference[index]
+    def _misshapen(self, index: int) -> OutputVerdict | None:
+        actual, expected = self._replay.outputs[index].actual, self._reference.outputs[index]
         if actual is None:
             decision = Decision(Status.ERROR, torch.inf, _MISSING, pattern=_MISSING)
-            return self._noted(
+            return self._verdict(
                 index, decision, Row(Status.ERROR, _MISSING, error_to_allowed=torch.inf)
             )
         due = None
@@ -103,25 +102,25 @@ class Examination:
         else:
             return None
         decision = Decision(Status.ERROR, torch.inf, problem, pattern=problem)
-        return self._noted(index, decision, describe(actual, expected, decision), dtype=due)
+        return self._verdict(index, decision, describe(actual, expected, decision), dtype=due)
 
-    def _noted(
+    def _verdict(
         self,
         index: int,
         decision: Decision,
         row: Row,
-        totals: Totals | None = None,
+        totals: ErrorTotals | None = None,
         dtype: torch.dtype | None = None,
-    ) -> Judgement:
+    ) -> OutputVerdict:
         if row.status not in (Status.WARNING, Status.ERROR):
-            return Judgement(row, totals, None)
-        output, expected = self._replay.outputs[index], self._evidence.reference[index]
+            return OutputVerdict(row, totals, None)
+        output, expected = self._replay.outputs[index], self._reference.outputs[index]
         fault = Fault(row, decision, self._replay, output, expected, index, dtype)
-        return Judgement(row, totals, fault)
+        return OutputVerdict(row, totals, fault)
 
     def _other_dtype(self, index: int, actual: torch.Tensor) -> torch.dtype | None:
         """Return the dtype that output `index` should have had, if it has another."""
-        replay, expected = self._replay, self._evidence.reference[index]
+        replay, expected = self._replay, self._reference.outputs[index]
         if replay.outputs[index].before is not None or replay.dtypes == "unknown":
             return None
         if isinstance(expected, torch.Tensor) and not formats.holds_fractions(expected):
@@ -129,8 +128,8 @@ class Examination:
             return None if actual.dtype == expected.dtype or narrow_index else expected.dtype
         if replay.dtypes == "usual" and self._is_usual_dtype(index, actual.dtype):
             return None
-        witness = self._evidence.witness
-        dtype = getattr(witness[index], "dtype", None) if witness else None
+        own = self._reference.same_precision_result
+        dtype = getattr(own[index], "dtype", None) if own else None
         return None if dtype == actual.dtype else dtype
 
     def _is_usual_dtype(self, index: int, dtype: torch.dtype) -> bool:
@@ -141,21 +140,21 @@ class Examination:
             return True
         if index > 0 and dtype in (torch.float32, *given):  # Saved statistics vary.
             return True
-        shapes_only = self._replay.witness(torch.device("meta"))
+        shapes_only = self._replay.same_precision_result(torch.device("meta"))
         return shapes_only is not None and getattr(shapes_only[index], "dtype", None) == dtype
 
-    def _judge(self, index: int) -> Judgement:
+    def _judge(self, index: int) -> OutputVerdict:
         self._on_progress()
-        output, expected = self._replay.outputs[index], self._evidence.expected[index]
+        output, expected = self._replay.outputs[index], self._reference.expected[index]
         assert output.actual is not None
         if not output.actual.numel() or not math.prod(expected.shape):
-            row = describe(output.actual, expected, Decision(Status.PASS), Totals())
-            return Judgement(row, Totals(), None)
+            row = describe(output.actual, expected, Decision(Status.PASS), ErrorTotals())
+            return OutputVerdict(row, ErrorTotals(), None)
         if isinstance(expected, Law):
             quantiles, decision = distribution.decide(output.actual, expected)
-            totals = survey(quantiles).totals
+            totals = scan(quantiles).totals
             row = describe(output.actual, quantiles.expected, decision, totals)
-            return self._noted(index, decision._replace(off=None, flaw=None), row, totals)
+            return self._verdict(index, decision._replace(off=None, mismatch=None), row, totals)
 
         actual, dtype = self._actual[index], output.actual.dtype
         if formats.holds_fractions(actual) and not formats.is_inexact(dtype):
@@ -165,61 +164,42 @@ class Examination:
             expected = torch.where(actual.isinf(), expected, expected.clamp(-largest, largest))
             expected = expected.masked_fill(expected.isnan() & (actual == 0), 0)
         before = None if self._replay.rule.invariant else output.before
-        comparison = Comparison(
-            actual, expected.to(formats.at_precision(actual.dtype)), dtype, before
-        )
-        found = survey(comparison)
+        pair = OutputPair(actual, expected.to(formats.at_precision(actual.dtype)), dtype, before)
+        found = scan(pair)
         if self._exact or not formats.is_inexact(dtype):
-            decision = self._decide_exact(index, comparison, found.totals)
+            decision = self._decide_exact(index, pair, found.totals)
         else:
-            decision = tolerance.decide(comparison, found, self._evidence, index)
+            decision = tolerance.decide(pair, found, self._reference, index)
         row = describe(output.actual, expected, decision, found.totals)
         if self._method.three_way:
             second = self._second_device and self._second_device[index]
-            row.three_way = msprobe.three_way(
-                self._replay.name, self._exact, comparison, row, second
-            )
-            if row.three_way.status is Status.SKIP and not self._has_witness:
-                row.three_way.message = _NO_WITNESS
+            row.three_way = standards.three_way(self._replay.name, self._exact, pair, row, second)
+            if row.three_way.status is Status.SKIP and not self._kernel_can_run:
+                row.three_way.message = _BLOCK_NOT_RUNNABLE
         if self._method.standard == "msprobe":
-            row.status, row.message = msprobe.two_way(comparison, row)
+            row.status, row.message = standards.two_way(pair, row)
         if self._on_npu and row.status in (Status.WARNING, Status.ERROR) and not self._exact:
             # A small update that is lost meets the bar too, but not for lack of accuracy.
-            lost = patterns.lost_write(comparison)
-            row.within_cann_bar = lost is None and cann_bar.is_met(comparison)
-        return self._noted(index, decision, row, found.totals)
+            lost = tolerance.lost_write(pair)
+            row.within_cann_bar = lost is None and standards.meets_cann_bar(pair)
+        return self._verdict(index, decision, row, found.totals)
 
-    def _decide_exact(self, index: int, comparison: Comparison, totals: Totals) -> Decision:
+    def _decide_exact(self, index: int, pair: OutputPair, totals: ErrorTotals) -> Decision:
         """A scalar may be rounded to the tensor's dtype before it is compared, or may not be."""
-        if comparison.dtype.is_floating_point and not totals.unequal:
+        if pair.dtype.is_floating_point and not totals.unequal:
             return Decision(Status.PASS)
-        right = comparison.right
+        right = pair.right
         if not right.all():
-            right = right | self._evidence.seconded(index, comparison)
+            right = right | self._reference.matches_same_precision(index, pair)
         if right.all():
             return Decision(Status.PASS)
-        gap = (
-            comparison.actual.to(torch.complex128) - comparison.expected.to(torch.complex128)
-        ).abs()
+        gap = (pair.actual.to(torch.complex128) - pair.expected.to(torch.complex128)).abs()
         excess = (gap.nan_to_num(torch.inf) + 2).masked_fill(right, 0)
-        return comparison.failure(Status.ERROR, torch.inf, "not the exact result", excess)
-
-
-def reason_of(error: Exception) -> str:
-    """Word why a call is skipped. Our own failure must not read as the device's."""
-    if memory.ran_out(error):
-        return memory.RAN_OUT
-    if isinstance(error, NotJudged):
-        return str(error)
-    if isinstance(error, WireError):
-        return failed(f"the call cannot be read: {error}")
-    log_first(error)
-    first_line = str(error).strip().partition("\n")[0][:200]
-    return failed(f"the replay failed on the server: {type(error).__name__}: {first_line}")
+        return pair.failure(Status.ERROR, torch.inf, "not the exact result", excess)
 
 
 def describe(
-    actual: torch.Tensor, expected: Any, decision: Decision, totals: Totals | None = None
+    actual: torch.Tensor, expected: Any, decision: Decision, totals: ErrorTotals | None = None
 ) -> Row:
     return Row(
         status=decision.status,

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 
 from probe_server.replay import formats
-from probe_server.replay.deviation import Deviations
 from probe_server.replay.replay import Replay
-from probe_server.verdict.comparison import Comparison, same
+from probe_server.verdict.allowance import Deviations
+from probe_server.verdict.output_pair import OutputPair, same
 
 # Where an operator has jumps, two results this close have landed on the same side.
 _SAME_SIDE_UNITS = 4
 
 
-class Evidence:
+class LazyReference:
     def __init__(
         self, replay: Replay, device: torch.device, on_progress: Callable[[], None]
     ) -> None:
-        self.reference = replay.expected(device)
+        self.outputs = replay.expected(device)
         self.jumps = replay.rule.jumps
         self._replay = replay
         self._on_progress = on_progress
@@ -32,39 +32,41 @@ class Evidence:
 
     @cached_property
     def expected(self) -> list[Any]:
-        return self.comparable(self.reference)
+        return self.comparable(self.outputs)
 
     @cached_property
-    def witness(self) -> list[Any] | None:
+    def same_precision_result(self) -> list[Any] | None:
         """What the server's CPU gives at the call's own precision."""
-        return self._replay.witness(torch.device("cpu"))
+        return self._replay.same_precision_result(torch.device("cpu"))
 
-    def seconded(self, index: int, comparison: Comparison, units: float = 0) -> torch.Tensor:
-        """Mark the elements that the witness also gives, to within `units` of rounding."""
-        return self._agreement(self.witness, index, comparison, units)
+    def matches_same_precision(
+        self, index: int, pair: OutputPair, units: float = 0
+    ) -> torch.Tensor:
+        """Mark the elements that `same_precision_result` also has, to within `units` of rounding."""
+        return self._agreement(self.same_precision_result, index, pair, units)
 
-    def from_rounded_scalars(self, index: int, comparison: Comparison) -> torch.Tensor:
+    def from_rounded_scalars(self, index: int, pair: OutputPair) -> torch.Tensor:
         """Mark the elements that are right if the scalars were first rounded like the output."""
 
         def narrowed(leaf: Any) -> Any:
             if isinstance(leaf, float):
-                return torch.tensor(leaf, dtype=torch.float64).to(comparison.dtype).item()
+                return torch.tensor(leaf, dtype=torch.float64).to(pair.dtype).item()
             is_scalar = formats.holds_fractions(leaf) and leaf.numel() == 1
-            return formats.rounded(leaf, comparison.dtype) if is_scalar else leaf
+            return formats.rounded(leaf, pair.dtype) if is_scalar else leaf
 
         outputs = self._replay.evaluate(self._replay.wide_arguments().mapped(narrowed))
-        return self._agreement(outputs, index, comparison, 0)
+        return self._agreement(outputs, index, pair, 0)
 
-    def excuses(self, index: int, part: Comparison) -> tuple[torch.Tensor, torch.Tensor]:
+    def excuses(self, index: int, part: OutputPair) -> tuple[torch.Tensor, torch.Tensor]:
         """Mark the elements that differ for an honest reason, and those that overflowed."""
         excused = overflowed = torch.zeros(part.actual.shape, dtype=torch.bool)
         if self.jumps:
-            excused = self.seconded(index, part, _SAME_SIDE_UNITS)
+            excused = self.matches_same_precision(index, part, _SAME_SIDE_UNITS)
         odd = ~(part.actual.isfinite() & part.nearest.isfinite()) & ~part.right
         if odd.any():
             # What comes of an overflow on the way, or of a NaN or infinity that was put in,
             # depends on the formula. It is no fault if float32 on the server gives the same.
-            alike = odd & self._agreement(self._in_single, index, part, 0)
+            alike = odd & self._agreement(self._float32_result, index, part, 0)
             if all(formats.converted(t).isfinite().all() for t in self._replay.arguments.tensors()):
                 overflowed = alike
             elif not self._replay.rule.strict_with_infinities:
@@ -74,7 +76,7 @@ class Evidence:
         return excused, overflowed
 
     def deviations(
-        self, index: int, part: Comparison, trials: tuple[int, ...]
+        self, index: int, part: OutputPair, trials: tuple[int, ...]
     ) -> Iterator[torch.Tensor]:
         """Yield ever better estimates of the deviation of each element of `part`."""
         assert part.origin is not None
@@ -87,7 +89,7 @@ class Evidence:
             yield source.of(index, part.origin[1], count)
 
     def deviation_in_worst_order(
-        self, index: int, part: Comparison, trials: int
+        self, index: int, part: OutputPair, trials: int
     ) -> torch.Tensor | None:
         """Return None if the order of sums makes no further difference."""
         assert part.origin is not None
@@ -96,8 +98,8 @@ class Evidence:
         return self._whole(ordered=True).of(index, part.origin[1], trials)
 
     @cached_property
-    def _in_single(self) -> list[Any] | None:
-        return self._replay.in_single()
+    def _float32_result(self) -> list[Any] | None:
+        return self._replay.float32_result()
 
     def _whole(self, ordered: bool) -> Deviations:
         if ordered not in self._deviations:
@@ -105,13 +107,13 @@ class Evidence:
         return self._deviations[ordered]
 
     def _agreement(
-        self, outputs: list[Any] | None, index: int, comparison: Comparison, units: float
+        self, outputs: list[Any] | None, index: int, pair: OutputPair, units: float
     ) -> torch.Tensor:
-        other = comparison.matching(outputs and self.comparable(outputs)[index])
+        other = pair.matching(outputs and self.comparable(outputs)[index])
         if other is None:
-            return torch.zeros(comparison.actual.shape, dtype=torch.bool)
-        agrees = same(comparison.actual, formats.rounded(other, comparison.dtype))
+            return torch.zeros(pair.actual.shape, dtype=torch.bool)
+        agrees = same(pair.actual, formats.rounded(other, pair.dtype))
         if units:
-            bound = other.abs() * (units * formats.number_format(comparison.dtype).unit)
-            agrees |= (comparison.actual - other).abs() < bound
+            bound = other.abs() * (units * formats.number_format(pair.dtype).unit)
+            agrees |= (pair.actual - other).abs() < bound
         return agrees
