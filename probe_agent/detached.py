@@ -8,6 +8,7 @@ therefore calls the C library's `system`, and runs no Python, which would not be
 
 import contextlib
 import ctypes
+import enum
 import errno
 import fcntl
 import os
@@ -164,6 +165,12 @@ def _close_standard(*descriptors: int) -> None:
         os.close(null)
 
 
+class _State(enum.Enum):
+    RUNNING = enum.auto()
+    EXITING = enum.auto()
+    ENDED = enum.auto()
+
+
 class JobProcess:
     """A detached process's view of the job, by its folder in /proc, which no later process gets."""
 
@@ -180,12 +187,11 @@ class JobProcess:
         return os.open("/proc/self", os.O_RDONLY | os.O_DIRECTORY)
 
     def runs(self) -> bool:
-        try:
-            with open(os.open("stat", os.O_RDONLY, dir_fd=self._folder), "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-        except OSError as error:
-            return error.errno not in (errno.ENOENT, errno.ESRCH)
-        return fields[0] != b"Z" and not int(fields[6]) & _EXITING
+        return self._state() is _State.RUNNING
+
+    def has_ended(self) -> bool:
+        """Whether it has closed its files too, which comes after freeing all its memory."""
+        return self._state() is _State.ENDED
 
     @property
     def shares_stream(self) -> bool:
@@ -201,6 +207,17 @@ class JobProcess:
         if self.shares_stream:
             self._stderr = None
             _close_standard(2)
+
+    def _state(self) -> _State:
+        try:
+            with open(os.open("stat", os.O_RDONLY, dir_fd=self._folder), "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+        except OSError as error:
+            return _State.ENDED if error.errno in (errno.ENOENT, errno.ESRCH) else _State.RUNNING
+        dead, flags, threads = fields[0] in (b"Z", b"X"), int(fields[6]), int(fields[17])
+        if dead and threads <= 1:
+            return _State.ENDED
+        return _State.EXITING if dead or flags & _EXITING else _State.RUNNING
 
     def _has_stderr(self) -> bool:
         try:

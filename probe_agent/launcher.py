@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from probe_agent import adjustment, autostart, detached, notices, operator_names, settings
-from probe_proto import command_line
+from probe_proto import command_line, host
 from probe_proto.errors import CertificateError, UsageError
 from probe_proto.messages import DEFAULT_PORT
 
@@ -98,7 +98,8 @@ def _launch(arguments: Sequence[str]) -> int:
     environment = dict(os.environ)
     if fallback:
         operator_names.require_known_elsewhere(fallback, "--fallback")
-        environment.update(_bootstrap(), **{operator_names.FALLBACK_VARIABLE: " ".join(fallback)})
+        environment.update(autostart.bootstrap_variables())
+        environment[operator_names.FALLBACK_VARIABLE] = " ".join(fallback)
     try:
         if tls_path:
             from probe_proto import tls  # Here, where a failure to load it gives status 2.
@@ -121,21 +122,16 @@ def _launch(arguments: Sequence[str]) -> int:
         ) from None
 
 
-def _bootstrap() -> dict[str, str]:
-    paths = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH", "")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-
 def _injection(handed: str) -> dict[str, str]:
     """Return the variables that put the agent into the job."""
-    variables = {**_bootstrap(), settings.SETTINGS_VARIABLE: handed}
+    variables = {**autostart.bootstrap_variables(), settings.SETTINGS_VARIABLE: handed}
     try:
         folder = tempfile.mkdtemp(prefix="probe-agent-")
         if os.getpid() != 1:  # A watcher would be this job's child, and be killed when it ends.
             _leave_watcher(folder)
     except OSError:  # Then each rank speaks for itself.
         return variables
-    return {**variables, notices.LAUNCH_FOLDER: folder}
+    return {**variables, notices.LAUNCH_FOLDER: folder, notices.COMMAND: str(os.getpid())}
 
 
 def _leave_watcher(folder: str) -> None:
@@ -153,6 +149,13 @@ def _leave_watcher(folder: str) -> None:
             if os.fork() == 0:  # A grandchild, so the job finds no child that it did not start.
                 detached.settle(keep=(job, all_ended))
                 _watch(folder, detached.JobProcess(job), all_ended)
+        except Exception as error:
+            if not (remedy := host.limit_behind(error)):
+                notices.write_traceback(error)
+            notices.say(
+                "the job goes on, but there will be no warning if nothing in it is checked: "
+                + (remedy or "the launcher failed with the error above; please report this")
+            )
         finally:
             os._exit(0)
 
@@ -161,7 +164,7 @@ def _watch(folder: str, job: detached.JobProcess, all_ended: int) -> None:
     """The pipe `all_ended` closes once the command and all that it left running have ended."""
     ending, alone = select.poll(), False
     ending.register(all_ended, select.POLLIN)
-    while job.runs():
+    while not job.has_ended():
         job.follow_stderr()
         if alone:  # The job has closed the pipe itself.
             time.sleep(_WATCH_SECONDS)

@@ -35,7 +35,7 @@ class Outbox:
     Making one raises UsageError if a limit of the host's is in the way.
     """
 
-    def __init__(self, settings: Settings, rank: int, framework: str) -> None:
+    def __init__(self, settings: Settings, rank: int, framework: str, world_size: int = 0) -> None:
         self._rank = rank
         self._lock = threading.RLock()  # Backward may run on several threads.
         self._queue: deque[tuple[list[Buffer], ring.Flag]] = deque()
@@ -46,7 +46,7 @@ class Outbox:
         self._spool = Path(settings.spool, f"rank{rank}-{start}")
         brief = {
             "settings": settings.to_json(),
-            "hello": identity.hello(settings, rank, start, framework),
+            "hello": identity.hello(settings, rank, start, framework, world_size),
             "folder": self._spool.name,
             "process": os.getpid(),  # For the process list, where nothing else shows whose it is.
         }
@@ -97,12 +97,17 @@ class Outbox:
         self._put(stream.step_end(step, self.ring.tally()), ring.Flag(0))
 
     def note_gap(self, reason: str) -> None:
-        self._put(stream.gap(reason), ring.Flag(0))
+        self._put(stream.gap(reason), ring.Flag.GAP)
 
-    def finish(self, problem: str = "", withdrawn: bool = False) -> None:
-        """End the stream. The sidecar goes on delivering while the job does."""
-        may_return = hasattr(sys, "last_value") and identity.will_be_restarted()
+    def finish(
+        self, problem: str = "", withdrawn: bool = False, may_return: bool = False, command: int = 0
+    ) -> None:
+        """End the stream. The sidecar goes on delivering while the job does.
+
+        `command` is the id of a process whose end the server is to wait for.
+        """
         ending = {"problem": problem[:2000], "withdrawn": withdrawn, "may_return": may_return}
+        ending["command"] = command
         with self._lock:
             try:
                 self.ring.control(json.dumps(ending))

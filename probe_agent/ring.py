@@ -40,6 +40,7 @@ class Flag(enum.IntFlag):
     LAST = 2
     CALL = 4  # The record counts as lost if there is no room for it.
     CONTROL = 8  # No piece: a message follows the notice.
+    GAP = 16  # The record is small, and is kept even if there is no room for it.
 
 
 _FIRST, _LAST = int(Flag.FIRST), int(Flag.LAST)
@@ -230,3 +231,9 @@ class Reader(_End):
 
     def give_up(self) -> None:
         self._words[_GAVE_UP] = 1
+
+    def refuse_more(self) -> None:
+        """Give up, and let a job that writes or waits for room know at once."""
+        self.give_up()
+        with contextlib.suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)

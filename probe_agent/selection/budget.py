@@ -5,10 +5,11 @@ with the hooks installed: one step, or part of a very long one.
 """
 
 import math
-import os
 import time
 from collections import deque
 from collections.abc import Callable
+
+from probe_proto import host
 
 # Start-up happens only once, and a short job earns next to nothing. So the first visits are free.
 HEAD_START_SECONDS = 5.0
@@ -31,7 +32,7 @@ _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 def sidecar_seconds_per_byte() -> float:
     """What sending costs the job."""
-    return _SIDECAR_SECONDS_PER_BYTE if len(os.sched_getaffinity(0)) <= _FEW_CORES else 0.0
+    return _SIDECAR_SECONDS_PER_BYTE if host.usable_cores() <= _FEW_CORES else 0.0
 
 
 class Budget:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_proto.call import Buffer
+from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import CHUNK_BYTES
 from probe_proto.spool import Manifest, StreamFolder
 
@@ -163,6 +164,9 @@ class Backlog:
                 self._keep_described()  # First, so that it never names what is gone.
             for index in spent:
                 self._drop(index)
+            if self._described and not self._on_disk:  # The spool is needed no longer.
+                self._folder.remove()
+                self._described = None
             self._changed.notify_all()
 
     def save(self) -> None:
@@ -219,7 +223,13 @@ class Backlog:
     def _load(self, index: int) -> Buffer:
         if index in self._on_disk:
             if self._loaded[0] != index:  # One block may hold a thousand calls.
-                self._loaded = index, self._folder.segment(index * CHUNK_BYTES)
+                try:
+                    self._loaded = index, self._folder.segment(index * CHUNK_BYTES)
+                except (FileNotFoundError, WireError) as error:
+                    raise UsageError(
+                        f"the spool {self._folder.path} was deleted or damaged ({error}); give "
+                        "--spool a folder that nothing cleans while the job runs"
+                    ) from None
             return self._loaded[1]
         return self._blocks[index]
 

@@ -49,6 +49,7 @@ class Link:
         self._hello = hello
         self._backlog = backlog
         self._progress = progress
+        self._failure: Exception | None = None
 
     def run(self) -> None:
         """Return once the whole stream is acknowledged. Raises UsageError if it never can be."""
@@ -57,6 +58,8 @@ class Link:
             try:
                 self._connect(look_first=failed)
             except (grpc.RpcError, OSError, handshake.Distrusted) as error:
+                if self._failure:
+                    raise self._failure from None
                 if isinstance(error, grpc.RpcError) and error.code() == grpc.StatusCode.ABORTED:
                     time.sleep(_GATHER_SECONDS)
                     continue  # It has forgotten what a repeat referred to.
@@ -80,34 +83,19 @@ class Link:
             if code in (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.RESOURCE_EXHAUSTED):
                 certain = code == grpc.StatusCode.PERMISSION_DENIED
                 return Diagnosis(f"{refusal}: {error.details()}", certain)
+            if code == grpc.StatusCode.UNKNOWN and str(error.details()).startswith("Unexpected"):
+                cause = f"the server at {self._server} has failed; look at its output"
+                return Diagnosis(cause, False)
         return diagnose(self._server, self._credentials, self._tls_path)
 
-    def _channel(self, look_first: bool) -> grpc.Channel:
-        target, keys = f"dns:///{self._server}", self._credentials
-        if keys is None:
-            return grpc.insecure_channel(target, _OPTIONS)
-        options: list[tuple[str, int | str]] = list(_OPTIONS)
-        # gRPC neither shows the server's certificate, nor reads revocation lists.
-        if look_first or keys.revocations:
-            try:
-                with handshake.connect(self._server, keys) as secure:
-                    name = handshake.trusted_name(secure, self._server, keys)
-            except ssl.SSLError:
-                if keys.revocations:
-                    raise
-                name = None  # Python's OpenSSL is stricter than gRPC's, which verifies for itself.
-            if name:
-                options.append(("grpc.ssl_target_name_override", name))
-        secrets = grpc.ssl_channel_credentials(keys.authorities, keys.key, keys.chain)
-        return grpc.secure_channel(target, secrets, options)
-
     def _connect(self, look_first: bool) -> None:
-        channel, progress = self._channel(look_first), self._progress
+        channel = open_channel(self._server, self._credentials, look_first)
+        progress = self._progress
         welcomed, ended = threading.Event(), threading.Event()
         check: Any = channel.stream_stream(f"/{SERVICE}/{METHOD}", None, message("Ack").FromString)
         packer, work = Packer(self._backlog), None
         try:
-            for ack in check(self._uploads(packer, welcomed, ended)):
+            for ack in check(self._noting_failure(self._uploads(packer, welcomed, ended))):
                 packer.window, progress.trouble = ack.window, None
                 progress.counts = dict(ack.counts)
                 progress.gaps = list(ack.gaps)
@@ -127,6 +115,14 @@ class Link:
             welcomed.set()
             channel.close()
 
+    def _noting_failure(self, uploads: Iterator[bytes]) -> Iterator[bytes]:
+        """gRPC runs these in a thread of its own, and takes an error for a broken connection."""
+        try:
+            yield from uploads
+        except Exception as error:
+            self._failure = error
+            raise
+
     def _uploads(
         self, packer: Packer, welcomed: threading.Event, ended: threading.Event
     ) -> Iterator[bytes]:
@@ -142,3 +138,23 @@ class Link:
                 time.sleep(_GATHER_SECONDS)  # Each message costs 100 us, so let small calls gather.
         if backlog.delivered:
             yield upload(goodbye=True).SerializeToString()
+
+
+def open_channel(server: Address, keys: tls.Credentials | None, look_first: bool) -> grpc.Channel:
+    target = f"dns:///{server}"
+    if keys is None:
+        return grpc.insecure_channel(target, _OPTIONS)
+    options: list[tuple[str, int | str]] = list(_OPTIONS)
+    # gRPC neither shows the server's certificate, nor reads revocation lists.
+    if look_first or keys.revocations:
+        try:
+            with handshake.connect(server, keys) as secure:
+                name = handshake.trusted_name(secure, server, keys)
+        except ssl.SSLError:
+            if keys.revocations:
+                raise
+            name = None  # Python's OpenSSL is stricter than gRPC's, which verifies for itself.
+        if name:
+            options.append(("grpc.ssl_target_name_override", name))
+    secrets = grpc.ssl_channel_credentials(keys.authorities, keys.key, keys.chain)
+    return grpc.secure_channel(target, secrets, options)

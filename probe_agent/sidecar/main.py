@@ -15,12 +15,14 @@ from typing import Any, NoReturn
 
 from probe_agent import adjustment, detached, notices, ring
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
+from probe_agent.sidecar import pulse
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.messenger import Messenger
 from probe_agent.sidecar.progress import Progress
 from probe_agent.sidecar.shared_folder import SharedFolder
 from probe_proto import heap, host, stream
 from probe_proto.call import Buffer, Fate
+from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 
 # How long it waits without progress once the job has ended. The rest of `outbox.DRAIN_SECONDS` is
@@ -47,8 +49,27 @@ def main(brief: str, memory: int, channel: int, board: int, job: int, life: int)
     # Its own resolver reads only /etc/hosts and DNS, and so misses LDAP, NIS, mDNS and the like.
     os.environ["GRPC_DNS_RESOLVER"] = "native"
     heap.reuse_freed_memory(_HEAP_BYTES)
-    shared = ring.Reader(memory, socket.socket(fileno=channel))
-    Sidecar(json.loads(brief), shared, board, detached.JobProcess(job)).run()
+    try:
+        shared = ring.Reader(memory, socket.socket(fileno=channel))
+        Sidecar(json.loads(brief), shared, board, detached.JobProcess(job)).run()
+    except Exception as error:
+        _report(error, None)
+        os._exit(Exit.COULD_NOT_RUN)
+
+
+def _report(error: Exception, rank: int | None) -> str:
+    """Tell the job's log of a failure, once for all of a launcher's ranks. Return its cause."""
+    off = "checking is off, and the job goes on"
+    if remedy := host.limit_behind(error):
+        cause = f"the sidecar process cannot go on: {remedy}"
+        notices.say_once("gave-up", f"{off}: {cause}", rank)
+        return cause
+    cause = f"the sidecar process failed with {error!r}"
+    if notices.mark(f"sidecar-{type(error).__name__}"):
+        notices.write_traceback(error)
+        advice = host.suspected_limits() or "; please report this to npu-probe"
+        notices.say(f"{off}: {cause}{advice}", rank)
+    return cause
 
 
 class Sidecar:
@@ -66,10 +87,12 @@ class Sidecar:
         self._backlog = Backlog(folder, memory, room, self._hello, shared.tally)
         self._progress = Progress()
         self._messenger = Messenger(board, self._rank)
+        self._transport = self._thread(self._deliver)
         self._transport_done = threading.Event()
         self._appending = threading.RLock()
         self._leaving = threading.RLock()
         self._keeping = True
+        self._command = 0  # The launcher's, if it goes on and the server is to hear of that.
         self._job_left = self._terminated = self._dropped = self._cut_short = False
         self._hurried = self._orphaned = math.inf  # Since when.
         self._told = -math.inf  # When.
@@ -77,16 +100,16 @@ class Sidecar:
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
-        for task in (
-            self._receive,
-            self._deliver,
-            partial(adjustment.serve, self._hello, self._ring),
-        ):
-            self._guard(threading.Thread(target=self._guard, args=(task,), daemon=True).start)
+        self._guard(self._transport.start)
+        for task in (self._receive, partial(adjustment.serve, self._hello, self._ring)):
+            self._guard(self._thread(task).start)
         while True:
             if self._transport_done.wait(0.1) or self._backlog.delivered:
                 self._guard(self._finish)
             self._guard(self._watch)
+
+    def _thread(self, task: Callable[[], None]) -> threading.Thread:
+        return threading.Thread(target=self._guard, args=(task,), daemon=True)
 
     def _guard(self, task: Callable[[], None]) -> None:
         try:
@@ -94,8 +117,7 @@ class Sidecar:
         except UsageError as error:
             self._give_up(str(error))
         except Exception as error:
-            remedy = host.limit_behind(error)
-            self._give_up(remedy or f"the sidecar failed with {error!r}{host.suspected_limits()}")
+            self._fail(error)
 
     # From the ring into the backlog.
 
@@ -115,7 +137,8 @@ class Sidecar:
             self._backlog.roll_back()
             start = b"".join(part[: stream.PREFIX.size] for part in parts)
             # The end of a step may be dropped too: its tally is a running one.
-            self._keeping = self._backlog.has_room(stream.record_size(start))
+            size = stream.record_size(start)
+            self._keeping = ring.Flag.GAP in flags or self._backlog.has_room(size)
             if not self._keeping and ring.Flag.CALL in flags:
                 self._drop()
         if self._keeping:
@@ -134,12 +157,15 @@ class Sidecar:
                 "full; check fewer calls, or give it more room with --spool or --spool-mib",
             )
 
-    def _close(self, problem: str, withdrawn: bool = False, may_return: bool = False) -> None:
+    def _close(
+        self, problem: str, withdrawn: bool = False, may_return: bool = False, command: int = 0
+    ) -> None:
         with self._appending:
             if not self._backlog.closed:
-                self._cut_short = bool(problem)
+                self._cut_short, self._command = bool(problem), command
                 self._backlog.roll_back()
-                for part in stream.end(self._ring.tally(), problem, withdrawn, may_return):
+                tally = self._ring.tally()
+                for part in stream.end(tally, problem, withdrawn, may_return, bool(command)):
                     self._backlog.append(part)
                 self._backlog.commit(close=True)
 
@@ -152,6 +178,7 @@ class Sidecar:
             # Any call that the backlog takes must fit, since the server frees only whole ones.
             SharedFolder(folder, max(settings.spool_mib, settings.memory_mib) << 20, *shared).run()
         else:
+            host.require_room_for_grpc()
             from probe_agent.sidecar.link import Link  # Late, so the ring is served meanwhile.
 
             Link(settings.server, settings.tls_path, *shared).run()
@@ -218,7 +245,7 @@ class Sidecar:
             f"{self._settings.spool}, which `probe-server --nfs-path` can check later",
         )
 
-    # The three ways out.
+    # The ways out.
 
     def _finish(self) -> NoReturn:
         with self._leaving:
@@ -258,6 +285,26 @@ class Sidecar:
             self._backlog.discard()
             self._exit(delivered=False)
 
+    def _fail(self, error: Exception) -> NoReturn:
+        """End the stream with the failure as its problem, and deliver or spool what there is."""
+        with self._leaving:
+            try:
+                cause = _report(error, self._rank)
+                self._close(cause)
+                self._ring.refuse_more()
+                if self._transport.is_alive() and self._transport is not threading.current_thread():
+                    self._transport_done.wait(_HURRIED_SECONDS)
+                if self._backlog.delivered:
+                    self._backlog.discard()
+                elif self._backlog.pending > self._backlog.leave():
+                    notices.say_once(
+                        "left",
+                        f"the calls so far are kept in {self._settings.spool}, which "
+                        "`probe-server --nfs-path` can check later",
+                    )
+            finally:
+                self._exit(delivered=False)
+
     def _exit(self, delivered: bool) -> NoReturn:
         self._ring.give_up()
         heard = self._progress.counts
@@ -278,4 +325,6 @@ class Sidecar:
                 outcome["verdicts"] = [json.loads(text) for text in self._progress.verdicts]
             with contextlib.suppress(OSError):
                 Path(path).write_text(json.dumps(outcome))
+        if delivered and self._command:
+            pulse.take_over(self._settings, self._hello["start"], self._name, self._command)
         os._exit(0)  # Closing a channel to a frozen server can hang.

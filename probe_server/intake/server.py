@@ -152,6 +152,8 @@ class _Server:
 
     async def _open(self) -> None:
         settings, say = self._settings, self._screen.say
+        if settings.address or settings.health:
+            host.require_room_for_grpc()
         await self._health.set(serving=True)
         if settings.health:
             say(f"health on {await self._health.listen(settings.health)}")

@@ -9,6 +9,7 @@ from enum import IntEnum
 from importlib import metadata
 from typing import NoReturn
 
+from probe_proto import host
 from probe_proto.errors import UsageError
 
 
@@ -44,7 +45,10 @@ def run(program: str, command: Callable[[], int]) -> int:
     except BrokenPipeError:  # As under `| head`. Python would flush again at its exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except Exception:  # Python would exit with 1, which means a fault.
-        traceback.print_exc()
-        print(f"{program}: it failed with the error above; please report this", file=sys.stderr)
+    except Exception as error:  # Python would exit with 1, which means a fault.
+        if not (cause := host.limit_behind(error)):
+            traceback.print_exc()
+            advice = host.suspected_limits() or "; please report this"
+            cause = f"it failed with the error above{advice}"
+        print(f"{program}: {cause}", file=sys.stderr)
         return Exit.COULD_NOT_RUN

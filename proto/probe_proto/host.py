@@ -8,11 +8,14 @@ import os
 import re
 import resource
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 _SELF = Path("/proc/self")
+_GRPC_FILES = 12
+_GRPC_THREADS = 8  # Beside its pool, which follows the number of cores.
 
 
 def nameless_file() -> int:
@@ -40,15 +43,31 @@ def usable_cores(process: Path = _SELF) -> int:
 
 
 def usable_memory(process: Path = _SELF) -> int:
-    """Return the machine's memory, or the least that a cgroup or `ulimit -v` allows."""
+    """Return the machine's memory, or the least that a cgroup or `ulimit` allows."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        sizes.append(address_space)
+    sizes += [int(value) for value in map(_value, (_ADDRESSES, _DATA)) if value < math.inf]
     for group in _groups("memory", process):
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):
                 sizes.append(int((group / name).read_text()))
     return min(sizes)
+
+
+def require_room_for_grpc() -> None:
+    """Take for a moment the files and threads that gRPC will, since it aborts if one is refused.
+
+    Raises what the system does, for `limit_behind`.
+    """
+    done = threading.Event()
+    with contextlib.ExitStack() as taken:
+        for _ in range(_GRPC_FILES):
+            taken.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        try:
+            for _ in range(_GRPC_THREADS + min(max(os.cpu_count() or 1, 4), 16)):
+                (thread := threading.Thread(target=done.wait, daemon=True)).start()
+                taken.callback(thread.join)
+        finally:
+            done.set()
 
 
 def _groups(controller: str, process: Path) -> Iterator[Path]:
@@ -91,12 +110,13 @@ class _Limit(NamedTuple):
 _FILES = _Limit(resource.RLIMIT_NOFILE, "-n", "open files", 1, 256)
 _PROCESSES = _Limit(resource.RLIMIT_NPROC, "-u", "processes and threads", 1, 4097)
 _ADDRESSES = _Limit(resource.RLIMIT_AS, "-v", "address space", 1024, math.inf)
+_DATA = _Limit(resource.RLIMIT_DATA, "-d", "data size", 1024, math.inf)
 _FILE_SIZE = _Limit(resource.RLIMIT_FSIZE, "-f", "file size", 1024, 1 << 30)
 # A thread needs address space for its stack, and the system gives one error for both.
 _BY_NUMBER = {
     errno.EMFILE: (_FILES,),
-    errno.EAGAIN: (_PROCESSES, _ADDRESSES),
-    errno.ENOMEM: (_ADDRESSES,),
+    errno.EAGAIN: (_PROCESSES, _ADDRESSES, _DATA),
+    errno.ENOMEM: (_ADDRESSES, _DATA),
     errno.EFBIG: (_FILE_SIZE,),
 }
 _BY_TEXT = {
@@ -123,7 +143,7 @@ def limit_behind(error: BaseException) -> str | None:
 
 def suspected_limits() -> str:
     """Return a clause to follow an unexplained failure, if any of the limits is unusually low."""
-    limits = (_FILES, _PROCESSES, _ADDRESSES, _FILE_SIZE)
+    limits = (_FILES, _PROCESSES, _ADDRESSES, _DATA, _FILE_SIZE)
     low = [limit for limit in limits if _value(limit) < limit.ample]
     return f", perhaps because {_remedy(low)}" if low else ""
 

@@ -79,6 +79,22 @@ def test_the_job_has_no_child_of_ours(shared_server, tmp_path, setting, before):
     assert [row["Operator"] for row in shared_server.job(tmp_path.name).details()] == ["none.first"]
 
 
+def test_a_torch_job_that_waits_for_all_its_children_ends(shared_server, tmp_path):
+    text = """
+        import os, torch
+        x = torch.ones(3) * 2
+        if not (child := os.fork()):
+            os._exit(0)
+        try:
+            while True:
+                print(os.wait()[0] == child)
+        except ChildProcessError:
+            print("all done")
+        """
+    process, results = shared_server.check(script(tmp_path, text))
+    assert process.stdout == "True\nall done\n" and results.summary["answer"]["status"] == 0
+
+
 @pytest.mark.parametrize("shell", [True, False])
 def test_an_id_is_not_signalled_once_its_process_has_ended(monkeypatch, shell):
     if not shell:
