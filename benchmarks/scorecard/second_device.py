@@ -7,6 +7,7 @@ import torch
 from torch._decomp import decomposition_table
 
 from probe_proto.call import leaves, map_leaves
+from probe_proto.torch_operators import base_name
 from probe_server.replay import schemas
 
 aten = torch.ops.aten
@@ -78,7 +79,7 @@ def second_device(operator, args, kwargs):
         return operator(*args, **kwargs)
     if operator in _KERNELS and tensors[0].dim() and tensors[0].dtype != torch.float64:
         return _KERNELS[operator](arguments)
-    if "convolution" in schemas.base_name(operator):
+    if "convolution" in base_name(operator):
         with torch.backends.mkldnn.flags(enabled=False):  # By im2col, and in float32.
             return _through_single(operator, args, kwargs, tensors[0].dtype)
     if operator in decomposition_table and torch.Tag.nondeterministic_seeded not in operator.tags:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from probe_proto.torch_schemas import written_arguments
+from probe_proto.torch_operators import written_arguments
 
 # Their schemas look like computing, but no value comes of them.
 _BOOKKEEPING = frozenset({

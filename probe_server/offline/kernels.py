@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import Call, Site
+from probe_proto.torch_operators import computes
 from probe_server.offline.device import Device
 from probe_server.offline.values import Reader, tensors_among
-from probe_server.replay.api.trace import computes
 
 
 class Kernel(NamedTuple):

@@ -8,41 +8,43 @@ import torch
 from torch._decomp import decomposition_table
 
 from probe_proto.call import Call, leaves, map_leaves
+from probe_proto.torch_operators import (
+    base_name,
+    is_foreach,
+    is_pointwise,
+    is_reduction,
+    may_be_random,
+)
 from probe_proto.torch_values import to_torch
-from probe_server.replay import formats, operands, permitted, schemas
+from probe_server.replay import foreign, formats, npu, operands, permitted, schemas
 from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import refusing
+from probe_server.replay.rule import Rule, refusing
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 
-# Batch norms update these although their schemas do not say so.
-_RUNNING_STATISTICS = ("running_mean", "running_var")
-# Scratch memory that forward hands to backward, which may use it up.
-_SCRATCH = ("workspace", "reserve", "reserveSpace")
-# Their `dtype` overloads multiply narrow factors into a wider result.
-_WIDENING_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
-_FUSED_OPTIMIZERS = ("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
-
 
 def replays(call: Call) -> Iterator[Replay]:
+    """Yield the call's one replay, or one for each slot of its lists. Raises NotJudged."""
+    if spec := npu.find(call):  # An NPU's form of the operator, which the server's torch lacks.
+        yield from foreign.replays(call, spec)
+        return
     operator = permitted.resolve(call.operator)
-    name = schemas.base_name(operator)
+    rule = rule_for(base_name(operator))
+    if may_be_random(operator) and not rule.reference:
+        rule = refusing("it is random, and its distribution is not known to the server")
     given = _bind(operator, call)
     results = _new_results(operator, call.result)
     written = [*schemas.written(operator)]
-    if "batch_norm" in name and "backward" not in name:
-        written += [key for key in _RUNNING_STATISTICS if given.get(key) and key not in written]
+    written += [key for key in rule.undeclared_writes if given.get(key) and key not in written]
     # An input that shares memory with a written argument may rightly change with it.
-    free = operands.storages(given, [*written, *(key for key in _SCRATCH if key in given)])
-    if name.startswith("_foreach_") or name in _FUSED_OPTIMIZERS:
-        # One slot at a time, so that an optimizer's call needs no float64 copy of the whole model.
-        slots = max(len(value) for value in given.values() if isinstance(value, list))
-        for slot in range(slots):
-            part = Arguments({key: _slot(key, value, slot) for key, value in given.items()})
-            yield _replay(operator, call, part, results[slot : slot + 1], written, free)
-    else:
-        yield _replay(operator, call, given, results, written, free)
+    free = operands.storages(given, [*written, *(key for key in rule.scratch if key in given)])
+    if not rule.per_slot:
+        yield _replay(operator, rule, call, given, results, written, free)
+        return
+    for slot in range(max(len(value) for value in given.values() if isinstance(value, list))):
+        part = Arguments({key: _slot(key, value, slot) for key, value in given.items()})
+        yield _replay(operator, rule, call, part, results[slot : slot + 1], written, free)
 
 
 def _bind(operator: Any, call: Call) -> Arguments:
@@ -74,22 +76,19 @@ def _slot(key: str, value: Any, slot: int) -> Any:
 
 def _replay(
     operator: Any,
+    rule: Rule,
     call: Call,
     given: Arguments,
     results: list[Any],
     written: list[str],
     free: set[int],
 ) -> Replay:
-    name = schemas.base_name(operator)
-    rule = rule_for(name)
-    if torch.Tag.nondeterministic_seeded in operator.tags and not rule.reference:
-        rule = refusing("it is random, and its distribution is not known to the server")
     arguments = operands.values(given)
     if "pin_memory" in arguments:
         arguments["pin_memory"] = None
     outputs = operands.results(results) + operands.written(given, arguments, written)
     return Replay(
-        name=name,
+        name=base_name(operator),
         rule=rule,
         kernel=partial(_run, operator, written),
         arguments=arguments,
@@ -103,11 +102,11 @@ def _replay(
 
 def _is_pointwise(operator: Any) -> bool:
     """`equal` has the tag too, though it gives one answer for all the elements."""
-    return schemas.is_pointwise(operator) and torch.Tag.data_dependent_output not in operator.tags
+    return is_pointwise(operator) and torch.Tag.data_dependent_output not in operator.tags
 
 
 def _widens(operator: Any, arguments: Arguments) -> bool:
-    return "out_dtype" in arguments and schemas.base_name(operator) in _WIDENING_PRODUCTS
+    return "out_dtype" in arguments and rule_for(base_name(operator)).widens
 
 
 def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -> torch.dtype:
@@ -116,9 +115,9 @@ def _working_dtype(operator: Any, arguments: Arguments, outputs: list[Output]) -
     if _widens(operator, arguments):
         return formats.coarsest(tensors)
     promotes = (
-        schemas.is_pointwise(operator)
-        or schemas.is_reduction(operator)
-        or schemas.base_name(operator).startswith("_foreach_")
+        is_pointwise(operator)
+        or is_reduction(operator)
+        or is_foreach(operator)
         or "half_to_float" in arguments
         or arguments.get("dtype") is not None
     )

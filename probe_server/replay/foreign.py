@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, Tensor, leaves
-from probe_proto.torch_schemas import written_arguments
+from probe_proto.torch_operators import written_arguments
 from probe_server.replay import formats, operands
 from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.replay import Output, Replay
@@ -41,29 +41,27 @@ class _Place:
     argument: str | None = None
 
 
-def replays(call: Call, reference: OperatorSpec) -> Iterator[Replay]:
+def replays(call: Call, spec: OperatorSpec) -> Iterator[Replay]:
     own_names = {*call.kwargs, *(_parse(call.schema).parameters if call.schema else ())}
-    call, schema = _restated(call, reference)
-    given = _bind(call, schema, reference)
+    call, schema = _restated(call, spec)
+    given = _bind(call, schema, spec)
     values = operands.values(given)
-    places, unknown = _places(call, schema, reference, given, values)
+    places, unknown = _places(call, schema, spec, given, values)
     outputs = [output for place in places for output in place.outputs]
-    known = Arguments(
-        {k: v for k, v in values.items() if reference.variadic or k in reference.parameters}
-    )
-    run = partial(_run, reference, len(schema.results), places)
-    rule = replace(reference.rule, reference=run)
-    if reference.on_demand:
-        idle = [i for i, key in reference.on_demand.items() if not given[key].before.requires_grad]
+    known = Arguments({k: v for k, v in values.items() if spec.variadic or k in spec.parameters})
+    run = partial(_run, spec, len(schema.results), places)
+    rule = replace(spec.rule, reference=run)
+    if spec.on_demand:
+        idle = [i for i, key in spec.on_demand.items() if not given[key].before.requires_grad]
         rule = replace(rule, unjudged=ignoring(*idle))
-    free = operands.storages(given, [*schema.written, *reference.scratch])
+    free = operands.storages(given, [*schema.written, *rule.scratch])
     replay = Replay(
         name=call.operator.split(".")[1],
         rule=rule,
-        kernel=partial(_at_own_precision, reference, run, places),
+        kernel=partial(_at_own_precision, spec, run, places),
         arguments=known,
         outputs=outputs,
-        working_dtype=reference.working_dtype
+        working_dtype=spec.working_dtype
         or formats.coarsest([*known.tensors(), *(output.actual for output in outputs)]),
         precision=call.precision,
         elementwise=rule.elementwise,
@@ -79,21 +77,21 @@ def replays(call: Call, reference: OperatorSpec) -> Iterator[Replay]:
         yield replace(replay, rule=refusing(reason), outputs=unknown, overwritten=[])
 
 
-def named_operands(call: Call, reference: OperatorSpec) -> Arguments:
-    """Return the arguments that `call` gave, by the names that `reference` has for them."""
-    call, schema = _restated(call, reference)
+def named_operands(call: Call, spec: OperatorSpec) -> Arguments:
+    """Return the arguments that `call` gave, by the names that `spec` has for them."""
+    call, schema = _restated(call, spec)
     return operands.named(call, list(schema.parameters))
 
 
-def _restated(call: Call, reference: OperatorSpec) -> tuple[Call, _Schema]:
+def _restated(call: Call, spec: OperatorSpec) -> tuple[Call, _Schema]:
     """Return the call and its schema in the reference's terms. The tensors keep their order."""
-    schema = _parse(call.schema) if call.schema else _assumed(call, reference)
+    schema = _parse(call.schema) if call.schema else _assumed(call, spec)
     if call.operator.partition(".")[0].lower() != "npu":
         return call, schema
     for theirs, ours in _SYNONYMS.items():
-        if ours in reference.parameters and theirs not in reference.parameters:
+        if ours in spec.parameters and theirs not in spec.parameters:
             call, schema = _renamed(call, schema, theirs, ours)
-    return _with_outputs_apart(call, schema, reference)
+    return _with_outputs_apart(call, schema, spec)
 
 
 def _renamed(call: Call, schema: _Schema, old: str, new: str) -> tuple[Call, _Schema]:
@@ -109,9 +107,7 @@ def _renamed(call: Call, schema: _Schema, old: str, new: str) -> tuple[Call, _Sc
     )
 
 
-def _with_outputs_apart(
-    call: Call, schema: _Schema, reference: OperatorSpec
-) -> tuple[Call, _Schema]:
+def _with_outputs_apart(call: Call, schema: _Schema, spec: OperatorSpec) -> tuple[Call, _Schema]:
     """Give each tensor of an `out` list a name, and make it the result in its position.
 
     A reference that reads them, as an optimizer's does, has them as its last parameters.
@@ -123,10 +119,10 @@ def _with_outputs_apart(
         return call, schema
     if len(tensors) != len(schema.results):
         return call, schema
-    if reference.variadic or "out" in reference.parameters:
+    if spec.variadic or "out" in spec.parameters:
         return call, replace(schema, written=("out",), results=("out",) * len(tensors))
     given = {*list(schema.parameters)[: len(call.args)], *call.kwargs}
-    names = [key for key, v in reference.parameters.items() if v is REQUIRED and key not in given]
+    names = [key for key, v in spec.parameters.items() if v is REQUIRED and key not in given]
     if len(names) != len(tensors):
         names = [f"out[{at}]" for at in range(len(tensors))]
     kwargs: dict[str, Any] = {}
@@ -161,19 +157,19 @@ def _parse(text: str) -> _Schema:
     )
 
 
-def _assumed(call: Call, reference: OperatorSpec) -> _Schema:
+def _assumed(call: Call, spec: OperatorSpec) -> _Schema:
     """A whole API, or a call from a dump, comes without a schema."""
-    several = isinstance(call.result, tuple | list) and len(reference.results or ()) > 1
+    several = isinstance(call.result, tuple | list) and len(spec.results or ()) > 1
     count = len(call.result) if several else 1  # type: ignore[arg-type]
-    return _Schema(reference.parameters, (), (None,) * count)
+    return _Schema(spec.parameters, (), (None,) * count)
 
 
-def _bind(call: Call, schema: _Schema, reference: OperatorSpec) -> Arguments:
+def _bind(call: Call, schema: _Schema, spec: OperatorSpec) -> Arguments:
     if len(call.args) > len(schema.parameters):
         raise NotJudged(failed("the call has more arguments than its schema"))
     declared = {key: value for key, value in schema.parameters.items() if value is not REQUIRED}
     given = Arguments(
-        {**reference.parameters, **declared, **operands.named(call, list(schema.parameters))}
+        {**spec.parameters, **declared, **operands.named(call, list(schema.parameters))}
     )
     for key in (*given, *schema.written):
         value = given.get(key, REQUIRED)
@@ -181,9 +177,9 @@ def _bind(call: Call, schema: _Schema, reference: OperatorSpec) -> Arguments:
             raise NotJudged(
                 failed(f"the reference needs the argument `{key}`, which the call lacks")
             )
-        if key in reference.unsupported and not _is_default(value, reference.parameters[key]):
+        if key in spec.unsupported and not _is_default(value, spec.parameters[key]):
             raise NotJudged(f"the reference does not cover its argument `{key}`")
-        known = reference.variadic or key in reference.parameters or key in schema.results
+        known = spec.variadic or key in spec.parameters or key in schema.results
         if not known and not (key in declared and _is_default(value, declared[key])):
             raise NotJudged(failed(f"the reference does not know its argument `{key}`"))
     return given
@@ -195,7 +191,7 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 def _places(
-    call: Call, schema: _Schema, reference: OperatorSpec, given: Arguments, values: Arguments
+    call: Call, schema: _Schema, spec: OperatorSpec, given: Arguments, values: Arguments
 ) -> tuple[list[_Place], list[Output]]:
     """Return where the outputs are, and those of a later release than the reference knows."""
     result: Any = call.result
@@ -210,7 +206,7 @@ def _places(
     for key in schema.written:
         position = schema.results.index(key) if schema.results.count(key) == 1 else None
         places.append(_Place(operands.written(given, values, [key]), position, key))
-    count = len(results if reference.results is None else reference.results)
+    count = len(results if spec.results is None else spec.results)
     later = [place for place in places if (place.result or 0) >= max(count, 1)]
     return (
         [place for place in places if not any(place is other for other in later)],
@@ -218,15 +214,13 @@ def _places(
     )
 
 
-def _run(
-    reference: OperatorSpec, count: int, places: list[_Place], arguments: Arguments
-) -> list[Any]:
+def _run(spec: OperatorSpec, count: int, places: list[_Place], arguments: Arguments) -> list[Any]:
     """Return a value for each output, leaving `arguments` as they are."""
-    assert reference.rule.reference is not None
-    if reference.results is None:
+    assert spec.rule.reference is not None
+    if spec.results is None:
         arguments = arguments.mapped(lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
-    returned = reference.rule.reference(arguments)
-    results = _spread(returned, count if reference.results is None else len(reference.results))
+    returned = spec.rule.reference(arguments)
+    results = _spread(returned, count if spec.results is None else len(spec.results))
     values: list[Any] = []
     for place in places:
         value = None if place.result is None else results[place.result]
@@ -239,7 +233,7 @@ def _run(
                 failed(f"it gave {len(place.outputs)} outputs, and the reference {len(found)}")
             )
         returns_nothing = count == 1 and all(output.actual is None for output in place.outputs)
-        if reference.results is None and returns_nothing and found and value is not None:
+        if spec.results is None and returns_nothing and found and value is not None:
             raise NotJudged(failed("it returned nothing, but the reference returns a value"))
         values += found
     return values
@@ -257,16 +251,16 @@ def _spread(returned: Any, count: int) -> list[Any]:
 
 
 def _at_own_precision(
-    reference: OperatorSpec, run: Any, places: list[_Place], arguments: Arguments
+    spec: OperatorSpec, run: Any, places: list[_Place], arguments: Arguments
 ) -> list[Any]:
     """Stand in for a kernel: compute in float32, and give each output the dtype that is due."""
     dtypes: list[torch.dtype | None] = []
     for place in places:
         stated = None
-        if reference.results is not None and place.argument is None and place.result is not None:
-            stated = _dtype(reference.results[place.result], arguments)
+        if spec.results is not None and place.argument is None and place.result is not None:
+            stated = _dtype(spec.results[place.result], arguments)
         dtypes += [stated or getattr(output.actual, "dtype", None) for output in place.outputs]
-    if not reference.rule.exact(arguments):
+    if not spec.rule.exact(arguments):
         arguments = arguments.mapped(lambda leaf: formats.converted(leaf, torch.float32))
     return [
         value.to(dtype) if dtype and formats.holds_fractions(value) else value

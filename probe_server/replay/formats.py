@@ -2,27 +2,25 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from probe_proto.call import map_leaves
+from probe_proto.formats import FLOAT32, FORMATS, NumberFormat
 
-SINGLE_UNIT = 2.0**-24
+SINGLE_UNIT = FLOAT32.unit
 # In torch 2.1, `dtype.to_real` and `to_complex` each drop a reference, until the process crashes.
 _COMPLEX = {
     torch.float16: torch.complex32,
     torch.float32: torch.complex64,
     torch.float64: torch.complex128,
 }
-_REAL = {whole: part for part, whole in _COMPLEX.items()}
 
 
-class Format(NamedTuple):
-    unit: float  # The largest relative error of rounding to nearest.
-    smallest_normal: float
-    largest: float
-    floor: float  # The largest absolute error of an underflow.
+@cache
+def number_format(dtype: torch.dtype) -> NumberFormat:
+    return FORMATS[str(dtype).removeprefix("torch.")]
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -31,15 +29,6 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 def holds_fractions(value: object) -> bool:
     return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
-
-
-@cache
-def number_format(dtype: torch.dtype) -> Format:
-    info = torch.finfo(_REAL.get(dtype, dtype))
-    # Devices flush float32's subnormals to zero. Those of the narrow formats are in everyday use.
-    flushed = info.smallest_normal < 1e-30
-    floor = info.smallest_normal if flushed else info.smallest_normal * info.eps
-    return Format(info.eps / 2, info.smallest_normal, info.max, floor)
 
 
 def coarsest(tensors: Iterable[object]) -> torch.dtype:
@@ -67,6 +56,10 @@ def converted(value: Any, real: torch.dtype = torch.float64) -> Any:
         return at_precision(leaf, real) if isinstance(leaf, torch.dtype) else leaf
 
     return map_leaves(convert, value)
+
+
+def rounded_scalar(value: float, dtype: torch.dtype) -> float:
+    return torch.tensor(value, dtype=torch.float64).to(dtype).item()
 
 
 def taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay import schemas
+from probe_proto.torch_operators import computes
 from probe_server.replay.failure import NotJudged, failed
 
 _NAME = re.compile(r"aten\.(\w{1,100})\.(\w{1,100})", re.ASCII)
@@ -26,7 +26,6 @@ _FORBIDDEN = re.compile(
     r"(new_)?empty|set_|resize|_resize|_backward$|_test|_foobar|fbgemm|_wrapped|_cufft|_make_"
     r"|_sparse|sparse_|_nested|_pin_memory|_efficientzero|_unsafe_view|_reshape_alias"
 )
-_ANSWERS_IN_PYTHON = ("equal", "allclose")
 
 
 @lru_cache(maxsize=4096)
@@ -38,25 +37,14 @@ def resolve(name: str) -> Any:
     if not match or not known or match[2] not in packet.overloads():  # type: ignore[union-attr]
         raise NotJudged(failed(f"the server's torch {torch.__version__} has no such operator"))
     operator = getattr(packet, match[2])
-    if _FORBIDDEN.match(match[1]) or not _computes(operator):
+    if _FORBIDDEN.match(match[1]) or not computes(operator) or not _is_plain_kernel(operator):
         raise NotJudged("it is not a computing operator, so the server does not run it")
     return operator
 
 
-def _computes(operator: Any) -> bool:
-    schema = operator._schema
-    for parameter in schema.arguments:
+def _is_plain_kernel(operator: Any) -> bool:
+    for parameter in operator._schema.arguments:
         words = set(re.findall(r"\w+", str(parameter.type)))
         if not words <= _PLAIN_TYPES or ("str" in words and parameter.name not in _CHOICES):
             return False
-    gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
-    return (
-        torch._C._dispatch_has_kernel(operator.name())  # TorchScript's built-ins have none.
-        and not schemas.is_view(operator)
-        and torch.Tag.inplace_view not in operator.tags
-        and bool(
-            gives_tensors
-            or schemas.written(operator)
-            or schemas.base_name(operator) in _ANSWERS_IN_PYTHON
-        )
-    )
+    return bool(torch._C._dispatch_has_kernel(operator.name()))  # TorchScript's built-ins don't.

@@ -25,15 +25,15 @@ GROUP = "npu_probe.references"
 @dataclass
 class Installed:
     # By operator, and then by the plugin that gave it.
-    references: dict[str, dict[str, OperatorSpec]] = field(default_factory=dict)
+    specs: dict[str, dict[str, OperatorSpec]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
 
 
 def find(call: Call) -> OperatorSpec:
-    """Return the reference for `call`, or raise NotJudged."""
+    """Return the spec for `call`, or raise NotJudged."""
     plugins = installed()
     name = ".".join(call.operator.split(".")[:2])
-    found = plugins.references.get(call.operator) or plugins.references.get(name)
+    found = plugins.specs.get(call.operator) or plugins.specs.get(name)
     if not found:
         reason = "the server has no reference for it, and no plugin gives one"
         reason = "; ".join([reason, *plugins.failures])
@@ -52,30 +52,30 @@ def installed() -> Installed:
     for entry in metadata.entry_points(group=GROUP):
         label = f"`{entry.name}` ({entry.value})"
         try:
-            references = _references(label, entry.load())
+            specs = _specs(label, entry.load())
         except (Exception, SystemExit) as error:
             plugins.failures.append(f"the plugin {label} cannot be loaded: {_describe(error)}")
             logging.getLogger(__name__).warning(plugins.failures[-1])
             continue
-        for name, reference in references.items():
-            plugins.references.setdefault(name, {})[label] = reference
+        for name, spec in specs.items():
+            plugins.specs.setdefault(name, {})[label] = spec
     return plugins
 
 
-def _references(label: str, functions: Any) -> dict[str, OperatorSpec]:
+def _specs(label: str, functions: Any) -> dict[str, OperatorSpec]:
     if not isinstance(functions, Mapping):
         raise TypeError("it must be a mapping from operators' names to functions")
-    references = {}
+    specs = {}
     for name, function in functions.items():
         if not isinstance(name, str) or name.count(".") not in (1, 2):
             raise ValueError(f"{name!r} is not a name such as 'custom.name' or 'mylib.my_op'")
         if not callable(function):
             raise TypeError(f"the reference for {name} is not a function")
-        references[name] = _reference(label, function)
-    return references
+        specs[name] = _spec(label, function)
+    return specs
 
 
-def _reference(label: str, function: Callable[..., Any]) -> OperatorSpec:
+def _spec(label: str, function: Callable[..., Any]) -> OperatorSpec:
     declared = inspect.signature(function).parameters.values()
     parameters = {
         p.name: REQUIRED if p.default is p.empty else p.default

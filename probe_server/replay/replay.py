@@ -14,6 +14,8 @@ from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 
 _CANNOT_RUN = (NotJudged, RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+# By ATen's convention, a backward's argument of such a name says which gradients it computes.
+_OUTPUT_MASKS = ("output_mask", "grad_input_mask")
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,14 @@ class Replay:
             return self
         observed = [output.actual for output in self.outputs]
         return replace(self, arguments=self.rule.prepare(self.arguments, observed))
+
+    def is_wanted(self, index: int) -> bool:
+        """Tell whether output `index` was asked for, and holds something to judge."""
+        arguments, rule = self.arguments, self.rule
+        asked: list[bool] = next((arguments[key] for key in _OUTPUT_MASKS if key in arguments), [])
+        if index < len(asked) and not asked[index]:
+            return False
+        return not (rule.unjudged and index in rule.unjudged(arguments))
 
     def wide_arguments(self) -> Arguments:
         return self.arguments.mapped(formats.converted)

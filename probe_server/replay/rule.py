@@ -1,9 +1,10 @@
 """How an operator departs from the default treatment. The `rules` package holds the entries."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +17,8 @@ from probe_server.replay.tiling.plan import Tilings
 # trial of `RoundingNoise` the function gives it a rounding error.
 scalar_rounding: ContextVar[Callable[[Any], Any]] = ContextVar("rounding", default=lambda x: x)
 REQUIRED: Any = object()
+_Key = TypeVar("_Key")
+_Entry = TypeVar("_Entry")
 # A result's dtype: that of the argument named, a fixed one, one worked out, or None for any.
 Dtype = str | torch.dtype | Callable[[Arguments], torch.dtype] | None
 
@@ -42,6 +45,17 @@ class Sum:
     term_roundings: float = 0.0
     # Whether the terms' weights come from coordinates that were themselves rounded.
     interpolates: bool = False
+
+
+class Step(Enum):
+    """An elementary step of a formula. A trial gives it a rounding error, and does not split it."""
+
+    ADDITION = auto()
+    ARITHMETIC = auto()  # Any other operation that IEEE 754 rounds once or twice.
+    SUM = auto()
+    MEAN = auto()
+    NORM = auto()
+    FUNCTION = auto()  # PyTorch's decomposition of it only calls it again, at some cost.
 
 
 def _never(arguments: Arguments) -> bool:
@@ -81,6 +95,26 @@ class Rule:
     elementwise: bool = False
     # How a large call is checked in blocks. An elementwise one needs none: it is cut anywhere.
     tilings: Tilings | None = None
+    step: Step | None = None
+    # Arguments that it updates although its schema does not say so. They are judged as outputs.
+    undeclared_writes: tuple[str, ...] = ()
+    # Arguments that it may overwrite although its schema does not say so. They are not judged.
+    scratch: tuple[str, ...] = ()
+    # Whether its `out_dtype` overload multiplies narrow factors into a wider result.
+    widens: bool = False
+    # Whether its lists are replayed one slot at a time, so that an optimizer's call needs no
+    # float64 copy of the whole model.
+    per_slot: bool = False
+
+
+def registered(entries: Iterable[tuple[_Key, _Entry]]) -> dict[_Key, _Entry]:
+    """Return `entries` as a table. A second entry for one operator is an error."""
+    table: dict[_Key, _Entry] = {}
+    for key, entry in entries:
+        if key in table:
+            raise ValueError(f"{key} is registered twice")
+        table[key] = entry
+    return table
 
 
 def each(names: str, rule: Rule) -> list[tuple[str, Rule]]:
@@ -114,8 +148,6 @@ class OperatorSpec:
     rule: Rule
     # Parameters that it can judge only at their defaults.
     unsupported: tuple[str, ...] = ()
-    # Arguments that the kernel may write, although its schema does not say so.
-    scratch: tuple[str, ...] = ()
     # Outputs that are filled only if the argument named requires a gradient.
     on_demand: Mapping[int, str] = field(default_factory=dict)
     # What the kernel holds every intermediate in, where its source shows that. By default it may

@@ -7,20 +7,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import leaves, map_leaves
-from probe_proto.torch_schemas import written_arguments
-
-# What torch 2.13 tags so. Older releases have no tag for reductions...
-_REDUCTIONS = frozenset({
-    "all", "amax", "amin", "aminmax", "any", "argmax", "argmin", "count_nonzero", "linalg__powsum",
-    "linalg_vector_norm", "logsumexp", "max", "mean", "min", "nansum", "norm", "prod", "std",
-    "std_mean", "sum", "var", "var_mean",
-})  # fmt: skip
-# ...and leave the tag off these.
-_POINTWISE = frozenset({
-    "_conj_physical", "celu", "elu", "hardshrink", "hardsigmoid", "hardtanh", "isfinite", "isinf",
-    "ldexp", "leaky_relu", "mish", "rad2deg", "relu6", "selu", "silu", "silu_backward", "softplus",
-    "softshrink", "threshold",
-})  # fmt: skip
+from probe_proto.torch_operators import base_name, written_arguments
 
 
 class Arguments(dict[str, Any]):
@@ -75,13 +62,6 @@ def invoke(operator: Any, arguments: Arguments) -> Any:
 
 
 @cache
-def base_name(operator: Any) -> str:
-    """Return `add` for `aten.add_.Tensor`."""
-    name: str = operator._schema.name.partition("::")[2]
-    return name if name.endswith("__") else name.removesuffix("_")
-
-
-@cache
 def written(operator: Any) -> tuple[str, ...]:
     return written_arguments(operator._schema)
 
@@ -90,11 +70,6 @@ def written(operator: Any) -> tuple[str, ...]:
 def destinations(operator: Any) -> tuple[str, ...]:
     """Return the names of the `out=` arguments."""
     return tuple(p.name for p in _parameters(operator) if p.is_out)
-
-
-@cache
-def is_view(operator: Any) -> bool:
-    return any(r.alias_info and not r.alias_info.is_write for r in operator._schema.returns)
 
 
 @cache
@@ -117,18 +92,6 @@ def functional_form(operator: Any) -> Any:
 
 
 @cache
-def is_pointwise(operator: Any) -> bool:
-    return torch.Tag.pointwise in operator.tags or _is_among(operator, _POINTWISE)
-
-
-@cache
-def is_reduction(operator: Any) -> bool:
-    if (tag := getattr(torch.Tag, "reduction", None)) is not None and tag in operator.tags:
-        return True
-    return _is_among(operator, _REDUCTIONS) and not is_pointwise(operator)  # As `max` of two is.
-
-
-@cache
 def key_of_parts(operator: Any) -> Any:
     """Return the dispatch key at which a primitive or a `foreach` calls other operators.
 
@@ -138,7 +101,3 @@ def key_of_parts(operator: Any) -> Any:
         if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
             return key
     raise NotImplementedError(f"{operator} has no kernel for the CPU")
-
-
-def _is_among(operator: Any, names: frozenset[str]) -> bool:
-    return operator.namespace == "aten" and base_name(operator) in names

@@ -1,16 +1,25 @@
-"""The registry of templates. A template turns a call into something to run."""
+"""The table of templates. A template turns a call into replays, by the kind of its operator."""
 
 from collections.abc import Callable, Iterator
 
 from probe_proto.call import MINDSPORE, READ_FAILED, Call
-from probe_server.replay import api, aten, foreign, mindspore, npu, plugins
+from probe_server.replay import api, aten, mindspore, npu
 from probe_server.replay.failure import NotJudged, failed
 from probe_server.replay.replay import Replay
 
 Template = Callable[[Call], Iterator[Replay]]
+_PYTORCH, _ANY = "", "*"
 
-# By the first word of the operator's name. Any other operator needs a written reference.
-TEMPLATES: dict[str, Template] = {"aten": aten.replays, **dict.fromkeys(api.FAMILIES, api.replays)}
+# By the call's framework, and then by the first word of its operator's name.
+TEMPLATES: dict[str, dict[str, Template]] = {
+    _PYTORCH: {
+        "aten": aten.replays,
+        **dict.fromkeys(("Functional", "Tensor", "Torch", "VF"), api.replays),
+        "NPU": api.fused_replays,
+        _ANY: npu.replays,  # It needs a written reference: a built-in one, or a plugin's.
+    },
+    MINDSPORE: {_ANY: mindspore.replays},
+}
 
 
 def replays(call: Call) -> Iterator[Replay]:
@@ -18,12 +27,6 @@ def replays(call: Call) -> Iterator[Replay]:
     if call.unreadable:
         is_failure = call.unreadable.startswith(READ_FAILED)
         raise NotJudged(failed(call.unreadable) if is_failure else call.unreadable)
-    if call.framework == MINDSPORE:
-        return mindspore.replays(call)
-    if call.framework:
+    if (templates := TEMPLATES.get(call.framework)) is None:
         raise NotJudged(failed("the server does not know the job's framework"))
-    family = call.operator.partition(".")[0]
-    reference = None if family in api.FAMILIES else npu.find(call)
-    if reference is None and family in TEMPLATES:
-        return TEMPLATES[family](call)
-    return foreign.replays(call, reference or plugins.find(call))
+    return templates.get(call.operator.partition(".")[0], templates[_ANY])(call)

@@ -42,7 +42,7 @@ class LazyReference:
     def matches_same_precision(
         self, index: int, pair: OutputPair, units: float = 0
     ) -> torch.Tensor:
-        """Mark the elements that `same_precision_result` also has, to within `units` of rounding."""
+        """Mark the elements that are within `units` of rounding of `same_precision_result`."""
         return self._agreement(self.same_precision_result, index, pair, units)
 
     def from_rounded_scalars(self, index: int, pair: OutputPair) -> torch.Tensor:
@@ -50,7 +50,7 @@ class LazyReference:
 
         def narrowed(leaf: Any) -> Any:
             if isinstance(leaf, float):
-                return torch.tensor(leaf, dtype=torch.float64).to(pair.dtype).item()
+                return formats.rounded_scalar(leaf, pair.dtype)
             is_scalar = formats.holds_fractions(leaf) and leaf.numel() == 1
             return formats.rounded(leaf, pair.dtype) if is_scalar else leaf
 

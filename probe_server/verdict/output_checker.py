@@ -20,7 +20,6 @@ from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Method, Row, Status
 from probe_server.verdict.output_pair import Decision, OutputPair
 
-_MASKS = ("output_mask", "grad_input_mask")
 _MISSING = "the output is missing"
 _BLOCK_NOT_RUNNABLE = "the server's own kernel cannot run a block of this large call"
 
@@ -78,14 +77,10 @@ class OutputChecker:
         return None
 
     def _is_judged(self, index: int) -> bool:
-        arguments, rule = self._replay.arguments, self._replay.rule
-        wanted: list[bool] = next((arguments[key] for key in _MASKS if key in arguments), [])
-        if index < len(wanted) and not wanted[index]:
-            return False
         expected, actual = self._reference.outputs[index], self._replay.outputs[index].actual
         if actual is None and isinstance(expected, torch.Tensor) and not expected.numel():
             return False
-        return expected is not None and not (rule.unjudged and index in rule.unjudged(arguments))
+        return expected is not None and self._replay.is_wanted(index)
 
     def _misshapen(self, index: int) -> OutputVerdict | None:
         actual, expected = self._replay.outputs[index].actual, self._reference.outputs[index]

@@ -7,14 +7,15 @@ from probe_server.replay import npu
 from probe_server.replay.api import backward, forward, functions
 from probe_server.replay.replay import Replay
 
-FAMILIES = ("Functional", "Tensor", "Torch", "VF", "NPU")
-
 
 def replays(call: Call) -> Iterator[Replay]:
-    if not call.operator.startswith("NPU."):
-        direction = backward if call.site.backward else forward
-        yield direction.replay(call, *functions.bind(call))
-    elif call.site.backward:
+    direction = backward if call.site.backward else forward
+    yield direction.replay(call, *functions.bind(call))
+
+
+def fused_replays(call: Call) -> Iterator[Replay]:
+    """Yield the replays of one of torch_npu's functions, whose reference is its kernel's."""
+    if call.site.backward:
         yield backward.replay(call, *functions.bind_fused(call))
     else:
         yield from npu.replays(call)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
-from probe_server.replay import formats, operands, schemas
+from probe_proto.torch_operators import is_pointwise, is_reduction
+from probe_server.replay import formats, operands
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace, TracedKernel, address
 from probe_server.replay.failure import NotJudged, failed
@@ -96,9 +97,7 @@ def _working_dtype(
     """A lone kernel that promotes its inputs computes as finely as its result."""
     tensors = [output.actual for output in outputs]
     inexact = [kernel.operator for kernel in kernels if not kernel.exact]
-    promotes = len(inexact) == 1 and (
-        schemas.is_pointwise(inexact[0]) or schemas.is_reduction(inexact[0])
-    )
+    promotes = len(inexact) == 1 and (is_pointwise(inexact[0]) or is_reduction(inexact[0]))
     if "out" in arguments or not (promotes or arguments.get("dtype") is not None):
         return autocast_dtype(call) or formats.coarsest([*tensors, *arguments.tensors()])
     return formats.coarsest(tensors)

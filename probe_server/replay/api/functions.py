@@ -66,8 +66,8 @@ def _with_plain_attention() -> Iterator[None]:
 
 def bind_fused(call: Call) -> tuple[Function, Arguments]:
     """`call` is a backward. Return the function, and its operands."""
-    reference, forward_call = npu.reference_for(call), replace(call, result=call.outputs)
-    forward = next(foreign.replays(forward_call, reference)).prepared()
+    spec, forward_call = npu.spec_for(call), replace(call, result=call.outputs)
+    forward = next(foreign.replays(forward_call, spec)).prepared()
     _require_specified(forward, next(leaves(call.incoming), None))
     settled = forward.wide_arguments()
 
@@ -80,7 +80,7 @@ def bind_fused(call: Call) -> tuple[Function, Arguments]:
         pairs = zip(leaves(call.outputs), forward.evaluate(settled.replaced(**live)), strict=False)
         return [value for seen, value in pairs if isinstance(seen, Tensor)]
 
-    return run, foreign.named_operands(forward_call, reference)
+    return run, foreign.named_operands(forward_call, spec)
 
 
 def _require_specified(forward: Replay, incoming: object) -> None:

@@ -23,6 +23,7 @@ from probe_server.replay.mindspore import (
 )
 from probe_server.replay.mindspore.spec import ApiSpec, bind
 from probe_server.replay.replay import Replay
+from probe_server.replay.rule import registered
 
 _FAMILIES = (
     activations, arithmetic, attention, dropout, layout, losses, optimizers, products, reductions,
@@ -33,10 +34,14 @@ _FAMILIES = (
 @cache
 def registry() -> dict[str, list[ApiSpec]]:
     """Return the overloads of each name, such as `Mint.tanh`, in the order they are tried."""
+    overloads = registered(
+        ((name, tuple(spec.parameters), spec.applies), spec)
+        for family in _FAMILIES
+        for name, spec in family.SPECS
+    )
     specs: dict[str, list[ApiSpec]] = {}
-    for family in _FAMILIES:
-        for name, spec in family.SPECS:
-            specs.setdefault(name, []).append(spec)
+    for (name, *_), spec in overloads.items():
+        specs.setdefault(name, []).append(spec)
     return specs
 
 

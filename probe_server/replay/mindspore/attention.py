@@ -6,7 +6,7 @@ from typing import Any
 
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay.api import replays
+from probe_server.replay.api import fused_replays
 from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.adapter import without_idle_gradients
 from probe_server.replay.mindspore.spec import Only, api
@@ -41,7 +41,7 @@ def _as_fusion_attention(call: Call, given: Arguments) -> Iterator[Replay]:
     kwargs = {_IN_TORCH_NPU.get(key, key): sent(key, value) for key, value in given.items()}
     fused = replace(call, operator="NPU.npu_fusion_attention", args=(), kwargs=kwargs, writes={})
     if not call.site.backward:
-        return replays(replace(fused, result=list(leaves(call.result))[-1]))
+        return fused_replays(replace(fused, result=list(leaves(call.result))[-1]))
     call = without_idle_gradients(call, [given.real_shift, given.attn_mask])
     *others, incoming = leaves(call.incoming)
     if any(others) or not isinstance(incoming, Tensor) or not isinstance(call.result, list):
@@ -49,7 +49,7 @@ def _as_fusion_attention(call: Call, given: Arguments) -> Iterator[Replay]:
     gradients = dict(zip(map(id, call.inputs), call.result, strict=True))
     result = [gradients[id(source)] for source in fused.inputs]
     # The reference needs only the shape of what forward returned.
-    return replays(replace(fused, result=result, outputs=incoming, incoming=[incoming]))
+    return fused_replays(replace(fused, result=result, outputs=incoming, incoming=[incoming]))
 
 
 SPECS = [

@@ -23,7 +23,7 @@ from probe_server.replay.npu import (
     routing,
 )
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import OperatorSpec
+from probe_server.replay.rule import OperatorSpec, registered
 
 _FAMILIES = (
     activations, attention, copies, dropout, losses, norms, optimizers, products, rotary, routing,
@@ -32,23 +32,18 @@ _FAMILIES = (
 
 @cache
 def registry() -> dict[str, OperatorSpec]:
-    """Return the references by names such as `npu.npu_rms_norm`."""
-    references: dict[str, OperatorSpec] = {}
-    for family in _FAMILIES:
-        for name, reference in family.SPECS.items():
-            if references.setdefault(name, reference) is not reference:
-                raise ValueError(f"{name} has two references")
-    return references
+    """Return the specs by names such as `npu.npu_rms_norm`."""
+    return registered(entry for family in _FAMILIES for entry in family.SPECS.items())
 
 
 def find(call: Call) -> OperatorSpec | None:
     namespace, _, rest = call.operator.partition(".")
-    reference = registry().get(f"{namespace.lower()}.{rest.partition('.')[0]}")
-    return reference if reference and reference.applies(call) else None
+    spec = registry().get(f"{namespace.lower()}.{rest.partition('.')[0]}")
+    return spec if spec and spec.applies(call) else None
 
 
-def reference_for(call: Call) -> OperatorSpec:
-    """Return the built-in reference, or else a plugin's. Raises NotJudged."""
+def spec_for(call: Call) -> OperatorSpec:
+    """Return the built-in spec, or else a plugin's. Raises NotJudged."""
     return find(call) or plugins.find(call)
 
 
@@ -57,4 +52,4 @@ def replays(call: Call) -> Iterator[Replay]:
 
     The first holds the outputs. A second, which is a SKIP, holds any that only a later release has.
     """
-    return foreign.replays(call, reference_for(call))
+    return foreign.replays(call, spec_for(call))

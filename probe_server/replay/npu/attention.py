@@ -1,6 +1,7 @@
 """Fusion attention: `softmax(mask(scale * (Q K' + pse))) V`, in its three versions."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -239,8 +240,8 @@ def _backward_entry(spelling: str, rotary: Any, last: Any) -> OperatorSpec:
 
 
 def _entry(parameters: dict[str, Any], results: tuple[Dtype, ...], rule: Rule) -> OperatorSpec:
-    scratch = ("workspace",) if "workspace" in parameters else ()
-    return OperatorSpec(parameters, results, rule, unsupported=_UNSUPPORTED, scratch=scratch)
+    rule = replace(rule, scratch=("workspace",) if "workspace" in parameters else ())
+    return OperatorSpec(parameters, results, rule, unsupported=_UNSUPPORTED)
 
 
 SPECS = {

@@ -55,8 +55,8 @@ def _with_scalars_as_used(a: Arguments, observed: list[Any]) -> Arguments:
 
 
 def _update(names: str, reference: Callable[[Arguments], Any], **options: Any) -> OperatorSpec:
-    rule = Rule(prepare=_with_scalars_as_used, reference=reference, elementwise=True)
-    return OperatorSpec(takes(f"{names} var m v"), ("var", "m", "v"), rule, **options)
+    rule = Rule(prepare=_with_scalars_as_used, reference=reference, elementwise=True, **options)
+    return OperatorSpec(takes(f"{names} var m v"), ("var", "m", "v"), rule)
 
 
 SPECS = {

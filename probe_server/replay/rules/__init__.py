@@ -5,7 +5,7 @@ An entry is named without overload or trailing underscore, and serves all those 
 
 from functools import cache
 
-from probe_server.replay.rule import Rule
+from probe_server.replay.rule import Rule, registered
 from probe_server.replay.rules import (
     ambiguous,
     attention,
@@ -22,18 +22,14 @@ _FAMILIES = (ambiguous, attention, exact, irregular, layers, optimizers, random,
 
 @cache
 def registry() -> dict[str, Rule]:
-    rules: dict[str, Rule] = {}
-    for family in _FAMILIES:
-        for name, rule in family.RULES:
-            if rules.setdefault(name, rule) is not rule:
-                raise ValueError(f"{name} has two rules")
-    return rules
+    return registered(entry for family in _FAMILIES for entry in family.RULES)
 
 
 @cache
 def rule_for(name: str) -> Rule:
-    if name.startswith("_foreach_"):
-        single = name.removeprefix("_foreach_")
-        reduces = single in ("max", "norm", "powsum", "mm")
-        return Rule(exact=rule_for(single).exact, elementwise=not reduces)
-    return registry().get(name, Rule())
+    """Return an operator's entry. A `foreach` with none applies its namesake to each slot."""
+    if name in registry():
+        return registry()[name]
+    if (single := name.removeprefix("_foreach_")) != name:
+        return Rule(exact=rule_for(single).exact, elementwise=True, per_slot=True)
+    return Rule()

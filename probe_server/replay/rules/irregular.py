@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.rule import Rule, each, ignoring
+from probe_server.replay.rule import Rule, Step, always, each, ignoring
 from probe_server.replay.schemas import Arguments, invoke
 
 
@@ -31,10 +31,19 @@ def _sampling(operator: Any) -> Rule:
 
 RULES = [
     # Masks of minus infinity pass through these.
-    *each(
-        "add sub mul div exp log sum mean logsumexp",
-        Rule(strict_with_infinities=True),
-    ),
+    *each("add sub", Rule(strict_with_infinities=True, step=Step.ADDITION)),
+    *each("mul div", Rule(strict_with_infinities=True, step=Step.ARITHMETIC)),
+    *each("exp log", Rule(strict_with_infinities=True, step=Step.FUNCTION)),
+    ("sum", Rule(strict_with_infinities=True, step=Step.SUM)),
+    ("mean", Rule(strict_with_infinities=True, step=Step.MEAN)),
+    ("logsumexp", Rule(strict_with_infinities=True)),
+    # The other steps that formulas are split into.
+    *each("sqrt rsqrt reciprocal", Rule(step=Step.ARITHMETIC)),
+    *each("pow tanh erf sin cos var var_mean", Rule(step=Step.FUNCTION)),
+    ("linalg_vector_norm", Rule(step=Step.NORM)),
+    # These reduce each slot, so they are not elementwise as any other `foreach` is.
+    ("_foreach_max", Rule(exact=always, per_slot=True)),
+    *each("_foreach_norm _foreach_powsum _foreach_mm", Rule(per_slot=True)),
     *(
         (name, _sampling(getattr(torch.ops.aten, name).default))
         for name in (f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))

@@ -1,6 +1,7 @@
 """Batch norms, and the steps of SyncBatchNorm, for which the CPU has no kernels."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -134,22 +135,31 @@ def _lstm_backward(a: Arguments) -> list[Any]:
         return list(torch.autograd.grad(outputs, inputs, grads, allow_unused=True))
 
 
+_batch_norm = partial(Rule, undeclared_writes=("running_mean", "running_var"))
+# Forward hands scratch memory to backward, which may use it up.
+_backward = partial(Rule, scratch=("workspace", "reserve", "reserveSpace"))
+
 RULES = [
     *each(
         """
         native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
         _native_batch_norm_legit_functional
         """,
-        Rule(unjudged=_saved_statistics, tilings=_channels),
+        _batch_norm(unjudged=_saved_statistics, tilings=_channels),
     ),
     ("native_batch_norm_backward", Rule(tilings=_channels)),
     *each(
         "cudnn_batch_norm _batch_norm_no_update",
-        Rule(unjudged=lambda a: (*_saved_statistics(a), 3)),
+        _batch_norm(unjudged=lambda a: (*_saved_statistics(a), 3)),
     ),
-    ("_batch_norm_with_update", Rule(unjudged=ignoring(3))),
+    ("_batch_norm_with_update", _batch_norm(unjudged=ignoring(3))),
+    *each("batch_norm _batch_norm_impl_index _batch_norm_with_update_functional", _batch_norm()),
+    *each("batch_norm_update_stats miopen_batch_norm", _batch_norm()),
     ("batch_norm_stats", Rule(reference=_statistics, tilings=_channels)),
-    *each("batch_norm_gather_stats batch_norm_gather_stats_with_counts", Rule(reference=_gathered)),
+    *each(
+        "batch_norm_gather_stats batch_norm_gather_stats_with_counts",
+        _batch_norm(reference=_gathered),
+    ),
     ("batch_norm_elemt", Rule(reference=_normalized, tilings=_channels)),
     ("batch_norm_backward_reduce", Rule(reference=_gradient_sums, tilings=_channels)),
     ("batch_norm_backward_elemt", Rule(reference=_input_gradient, tilings=_channels)),
@@ -160,5 +170,13 @@ RULES = [
     ),
     *each("nll_loss_backward nll_loss2d_backward", Rule(tilings=_by_sample)),
     ("mkldnn_rnn_layer", Rule(prepare=_only_lstm, reference=_lstm_forward)),
-    ("mkldnn_rnn_layer_backward", Rule(prepare=_only_lstm, reference=_lstm_backward)),
+    ("mkldnn_rnn_layer_backward", _backward(prepare=_only_lstm, reference=_lstm_backward)),
+    *each(
+        """
+        batch_norm_backward cudnn_batch_norm_backward _cudnn_rnn_backward miopen_rnn_backward
+        _thnn_fused_gru_cell_backward _thnn_fused_lstm_cell_backward
+        _thnn_fused_lstm_cell_backward_impl
+        """,
+        _backward(),
+    ),
 ]

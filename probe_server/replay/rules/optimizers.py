@@ -3,6 +3,7 @@
 A reference sees one parameter at a time, in lists of one, and returns every written argument.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,6 +59,11 @@ def _sgd(a: Arguments) -> list[Any]:
     return [a.self[0] - grad * float(a.lr), stored, velocity]
 
 
+def _with_written_steps(a: Arguments, observed: list[Any]) -> Arguments:
+    """One overload of Adagrad declares the step counts written, though it only reads them."""
+    return a.replaced(writes_steps=len(observed) == 4)
+
+
 def _adagrad(a: Arguments) -> list[Any]:
     steps = a.state_steps if a.writes_steps else []
     if _skipped(a):
@@ -86,20 +92,14 @@ def _update_scale(a: Arguments) -> list[Any]:
     return [grown if grown.float().isfinite().all() else scale, streak * 0]
 
 
+_update = partial(Rule, elementwise=True, per_slot=True)
+
 RULES = [
     # The gradient scaler's kernels take only float32.
     ("_amp_foreach_non_finite_check_and_unscale", Rule(reference=_unscale)),
     ("_amp_update_scale", Rule(reference=_update_scale)),
-    ("_fused_adam", Rule(reference=lambda a: _adam(a, decoupled=False), elementwise=True)),
-    ("_fused_adamw", Rule(reference=lambda a: _adam(a, decoupled=True), elementwise=True)),
-    ("_fused_sgd", Rule(reference=_sgd, elementwise=True)),
-    (
-        "_fused_adagrad",
-        Rule(
-            # One overload declares the step counts written, though it only reads them.
-            prepare=lambda a, observed: a.replaced(writes_steps=len(observed) == 4),
-            reference=_adagrad,
-            elementwise=True,
-        ),
-    ),
+    ("_fused_adam", _update(reference=lambda a: _adam(a, decoupled=False))),
+    ("_fused_adamw", _update(reference=lambda a: _adam(a, decoupled=True))),
+    ("_fused_sgd", _update(reference=_sgd)),
+    ("_fused_adagrad", _update(reference=_adagrad, prepare=_with_written_steps)),
 ]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -85,7 +86,8 @@ _MATMUL = Rule(sum=Sum(_inner, "matmul", term_roundings=0.25), tilings=_rows_and
 _CONVOLUTION = Rule(sum=Sum(unit="conv", term_roundings=1.0))
 
 RULES = [
-    *each("mm bmm addmm baddbmm matmul", _MATMUL),
+    *each("mm bmm addmm baddbmm", replace(_MATMUL, widens=True)),
+    ("matmul", _MATMUL),
     # Vector products may be a multiplication followed by a sum.
     *each("dot vdot mv addmv", Rule(sum=Sum(_inner, "matmul", term_roundings=1.0))),
     # These may be two products in a row, or one for each batch.

@@ -17,8 +17,15 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import leaves, map_leaves
+from probe_proto.torch_operators import (
+    base_name,
+    is_foreach,
+    is_pointwise,
+    is_reduction,
+    only_lays_out,
+)
 from probe_server.replay import failure, formats, schemas
-from probe_server.replay.rule import scalar_rounding
+from probe_server.replay.rule import Step, Sum, scalar_rounding
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 from probe_server.verdict.allowance import summation
@@ -28,12 +35,6 @@ from probe_server.verdict.allowance.summation import Arithmetic
 _STEP_UNITS = 4.0
 # Vendors state 1 to 4 ULP, which is 2 to 8 units, for their elementary functions.
 _FUNCTION_UNITS = 8.0
-_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "sqrt", "rsqrt", "reciprocal"})
-_REDUCTIONS = frozenset({"sum", "mean"})
-# PyTorch's decompositions of these only call them again, at some cost.
-_LIBRARY_FUNCTIONS = frozenset(
-    {"exp", "log", "pow", "tanh", "erf", "sin", "cos", "var", "var_mean"}
-)
 _TABLE_SIZE = (1 << 18) + 3
 
 
@@ -84,10 +85,10 @@ class RoundingNoise(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _computes_nothing(func):
+        if only_lays_out(func):
             return func(*args, **kwargs)
         arguments = schemas.bind(func, args, kwargs)
-        if rule_for(schemas.base_name(func)).exact(arguments):
+        if rule_for(base_name(func)).exact(arguments):
             return func(*args, **kwargs)
         if (functional := schemas.functional_form(func)) is None:
             return self._compute(func, arguments)
@@ -102,30 +103,31 @@ class RoundingNoise(TorchDispatchMode):
         )
 
     def _compute(self, func: Any, arguments: Arguments) -> Any:
-        name = schemas.base_name(func)
+        rule = rule_for(base_name(func))
+        step = rule.step
         if func.namespace == "aten":
-            if name in _ARITHMETIC and not arguments.get("rounding_mode"):
-                return self._arithmetic_step(func, name, arguments)
-            if name in _REDUCTIONS and formats.holds_fractions(arguments.self):
-                return self._reduction(func, name, arguments)
-            if name == "linalg_vector_norm" and self._is_long_norm(arguments):
+            if step in (Step.ADDITION, Step.ARITHMETIC) and not arguments.get("rounding_mode"):
+                return self._arithmetic_step(func, step, arguments)
+            if step in (Step.SUM, Step.MEAN) and formats.holds_fractions(arguments.self):
+                return self._reduction(func, step, arguments)
+            if step is Step.NORM and self._is_long_norm(arguments):
                 return self._long_norm(func, arguments)
-            if (kind := rule_for(name).sum) and arguments.get("reduce") in (None, "add"):
-                return self._linear(func, kind, arguments)
-        if self._take_apart and name not in _LIBRARY_FUNCTIONS and func not in self._open:
-            parts = self._in_parts(func, name, arguments)
+            if rule.sum and arguments.get("reduce") in (None, "add"):
+                return self._linear(func, rule.sum, arguments)
+        if self._take_apart and step is not Step.FUNCTION and func not in self._open:
+            parts = self._in_parts(func, arguments)
             if parts is not NotImplemented:
                 return parts
         return self._opaque(func, arguments)
 
-    def _in_parts(self, func: Any, name: str, arguments: Arguments) -> Any:
+    def _in_parts(self, func: Any, arguments: Arguments) -> Any:
         args, kwargs = schemas.spread(func, arguments)
         self._open.add(func)
         try:
             with self:
                 if func in decomposition_table and func.namespace == "aten":
                     return decomposition_table[func](*args, **kwargs)
-                if func.namespace == "prims" or name.startswith("_foreach_"):
+                if func.namespace == "prims" or is_foreach(func):
                     return func._op_dk(schemas.key_of_parts(func), *args, **kwargs)
                 return func.decompose(*args, **kwargs)
         except Exception as error:
@@ -136,10 +138,10 @@ class RoundingNoise(TorchDispatchMode):
         finally:
             self._open.remove(func)
 
-    def _arithmetic_step(self, func: Any, name: str, arguments: Arguments) -> Any:
+    def _arithmetic_step(self, func: Any, step: Step, arguments: Arguments) -> Any:
         arguments = arguments.mapped(self._operand)
         result = schemas.invoke(func, arguments)
-        if self._trial and name in ("add", "sub") and formats.holds_fractions(result):
+        if self._trial and step is Step.ADDITION and formats.holds_fractions(result):
             # A kernel may multiply out a bracket, and so round the terms apart.
             unit = self._fine + (0 if arguments.alpha in (1, -1) else self._step)
             first, second = (_size(arguments[key]) for key in ("self", "other"))
@@ -147,7 +149,7 @@ class RoundingNoise(TorchDispatchMode):
             result = self._shifted(result, deviation)
         return self._rounded(result, self._step)
 
-    def _reduction(self, func: Any, name: str, arguments: Arguments) -> Any:
+    def _reduction(self, func: Any, step: Step, arguments: Arguments) -> Any:
         result, terms = schemas.invoke(func, arguments), arguments.self
         if not formats.holds_fractions(result) or not terms.numel() or not terms.dim():
             return result
@@ -157,7 +159,7 @@ class RoundingNoise(TorchDispatchMode):
             kept = terms.dim() - len(dims)
             rows = terms.movedim(sorted(dims), tuple(range(kept, terms.dim()))).flatten(kept)
             total = summation.of_reduction(rows, self._arithmetic).reshape(result.shape)
-            return total / rows.shape[-1] if name == "mean" else total
+            return total / rows.shape[-1] if step is Step.MEAN else total
 
         return self._rounded(self._shifted(result, self._remembered(deviation)), self._step)
 
@@ -175,7 +177,7 @@ class RoundingNoise(TorchDispatchMode):
         total = self._shifted(schemas.invoke(func, arguments).square(), deviation)
         return self._rounded(self._rounded(total, self._step).sqrt(), self._step)
 
-    def _linear(self, func: Any, kind: Any, arguments: Arguments) -> Any:
+    def _linear(self, func: Any, kind: Sum, arguments: Arguments) -> Any:
         result, self.met_linear_operator = schemas.invoke(func, arguments), True
 
         def derive() -> list[torch.Tensor | None]:
@@ -192,9 +194,9 @@ class RoundingNoise(TorchDispatchMode):
         """Assume only that it is stable: its result is right for inputs that are nearly right."""
         accumulator, written = self._arithmetic.accumulator, schemas.written(func)
         namesakes = _namesakes(func)
-        if any(map(schemas.is_pointwise, namesakes)):
+        if any(map(is_pointwise, namesakes)):
             inward, outward, overall = self._fine, _FUNCTION_UNITS * accumulator, 0.0
-        elif any(map(schemas.is_reduction, namesakes)):
+        elif any(map(is_reduction, namesakes)):
             outward = (_FUNCTION_UNITS + _reduced_length(arguments) ** 0.5) * accumulator
             inward, overall = max(outward, self._step), 0.0
         else:  # Solvers and transforms take many steps, and are accurate only as a whole.
@@ -238,7 +240,7 @@ class RoundingNoise(TorchDispatchMode):
             return leaf
         if self._arithmetic.working < formats.SINGLE_UNIT:
             return leaf
-        if torch.tensor(leaf, dtype=torch.float64).to(dtype).item() == leaf:
+        if formats.rounded_scalar(leaf, dtype) == leaf:
             return leaf
         return leaf * (1 + formats.number_format(dtype).unit * self._errors((), False).item())
 
@@ -281,15 +283,9 @@ def _size(term: Any) -> Any:
 
 
 @cache
-def _computes_nothing(func: Any) -> bool:
-    reshapes = schemas.is_view(func) or torch.Tag.inplace_view in func.tags
-    return reshapes or "empty" in schemas.base_name(func)
-
-
-@cache
 def _namesakes(func: Any) -> list[Any]:
     """A primitive has no tags of its own, so it takes those of its namesake in ATen."""
-    packet = getattr(torch.ops.aten, schemas.base_name(func), None)
+    packet = getattr(torch.ops.aten, base_name(func), None)
     if func.namespace != "prims" or packet is None:
         return [func]
     return [getattr(packet, overload) for overload in packet.overloads()]

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 
 from probe_proto.call import leaves
+from probe_proto.formats import FLOAT16, SHORTENED
 from probe_server.replay import formats
 from probe_server.replay.rule import Sum
 from probe_server.replay.schemas import Arguments
 
-# What float32 factors may be cut to. Twice the unit of rounding, since some hardware truncates.
-_SHORTENED = {"tf32": 2.0**-10, "hf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 # Below this length the worst case is small enough to allow outright.
 _SHORT_SUM = 64
 # No kernel adds more terms than this in one chain. One that did would lose whole per cents.
@@ -131,7 +130,7 @@ def of_linear(
         return list(leaves(run(changed.replaced(**scalars))))
 
     # A factor that is cut to one of float16's subnormals errs as much as its smallest normal.
-    least = 2.0**-14 if arithmetic.flags.get(f"{kind.unit}_fp32") == "fp16" else 0.0
+    least = FLOAT16.smallest_normal if arithmetic.flags.get(f"{kind.unit}_fp32") == "fp16" else 0.0
 
     def squared(tensor: torch.Tensor) -> torch.Tensor:
         size = tensor.abs() if least or tensor.is_complex() else tensor
@@ -179,9 +178,9 @@ def _accumulated(
         few = _FEW_TERMS if kind.unit else _FEW_SCATTERED
         partial_sums = (length - 2).clamp(min=0).sqrt() * (length <= few)
         deviation += (torch.maximum(norm, size) * arithmetic.working + floor) * partial_sums
-    shortened = _SHORTENED.get(arithmetic.flags.get(f"{kind.unit}_fp32", ""), 0.0)
+    shortened = SHORTENED.get(arithmetic.flags.get(f"{kind.unit}_fp32", ""))
     if shortened and arithmetic.working == formats.SINGLE_UNIT:
-        deviation += (norm + size) * shortened
+        deviation += (norm + size) * (2 * shortened.unit)  # Some hardware truncates.
     return deviation
 
 

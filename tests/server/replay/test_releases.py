@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from probe_server.replay import formats, schemas
+from probe_proto.torch_operators import _REDUCTIONS, is_reduction
+from probe_server.replay import formats
 
 aten = torch.ops.aten
 
@@ -16,8 +17,8 @@ def test_the_list_of_reductions_has_all_that_torch_tags():
             operator = getattr(getattr(aten, packet), overload or "default")
             if torch.Tag.reduction in operator.tags:
                 tagged.add(packet)
-    assert tagged == schemas._REDUCTIONS
-    assert not schemas.is_reduction(aten.max.other)
+    assert tagged == _REDUCTIONS
+    assert not is_reduction(aten.max.other)
 
 
 @pytest.mark.parametrize("shape", [(5,), (2, 1, 3), (4, 3, 2, 2)])
