@@ -6,11 +6,14 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from probe_agent import operator_names, settings
+from probe_agent import autostart, identity, lineage, notices, operator_names, settings
 from probe_agent.board import Heard
+from probe_agent.lineage import Role
 from probe_proto.errors import UsageError
 
 if TYPE_CHECKING:
@@ -68,18 +71,42 @@ class Agent:
                 "insecure": insecure,
             }
         )
+        if lineage.role() is Role.NUMBERED:  # The ranks of one `mp.spawn` are one job.
+            self._settings = replace(self._settings, launch_id=identity.siblings_id())
         self._fallback = operator_names.parse(fallback, "fallback")
         if self._fallback:
             operator_names.require_known(self._fallback, "fallback")
         self._capture: PyTorchCapture | MindSporeCapture | None = None
         self._heard = Heard()
+        self._entered = False
         self._undo = ExitStack()
 
     def __enter__(self) -> Agent:
+        self._heard = Heard()
+        try:
+            self._begin()
+            children = autostart.into_spawned_children(self._settings)
+            self._undo.callback(children.undo)
+            children.apply()
+        except UsageError:
+            raise
+        except Exception as error:
+            if self._capture is not None:
+                self._capture.fail(error)
+            else:
+                notices.say_failure("this block runs unchecked", error)
+        self._entered = True
+        if self._fallback:
+            from probe_agent.pytorch import fallback
+
+            self._undo.enter_context(fallback.replacing(self._fallback))
+        return self
+
+    def _begin(self) -> None:
         has_torch = "torch" in sys.modules or bool(self._fallback)
         if not has_torch and ("mindspore" in sys.modules or not find_spec("torch")):
             self._begin_mindspore()
-            return self
+            return
         from probe_agent.pytorch.capture import Capture
 
         self._capture = Capture.begin(self._settings)
@@ -87,11 +114,6 @@ class Agent:
             from probe_agent.mindspore.standby import Standby
 
             self._undo.callback(Standby(self._begin_mindspore, launched=False).cancel)
-        if self._fallback:
-            from probe_agent.pytorch import fallback
-
-            self._undo.enter_context(fallback.replacing(self._fallback))
-        return self
 
     def _begin_mindspore(self) -> None:
         from probe_agent.mindspore.capture import Capture
@@ -100,10 +122,16 @@ class Agent:
             self._capture.close(withdrawn=True)
         self._capture = Capture(self._settings)
 
-    def __exit__(self, *exception: object) -> None:
-        capture, self._capture = self._capture, None
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        capture, self._capture, self._entered = self._capture, None, False
         self._undo.close()
         if capture is not None:
+            capture.note_ending(error)
             capture.close()
             self._heard = capture.heard
 
@@ -119,18 +147,20 @@ class Agent:
 
     @property
     def complete(self) -> bool:
-        """Whether the block has ended, every call taken has its answer, and some were checked."""
+        """Whether the block has run to its end, some calls were checked, and there is no gap."""
         return self._capture is None and self._heard.complete
 
     def adjust(self, *, coverage: str | None = None, budget: float | str | None = None) -> None:
         """Change what is checked from now on. A budget alone means coverage `sample`."""
         changes = settings.coverage_changes({"coverage": coverage, "budget": budget}, str)
-        if self._capture is None:
+        if not self._entered:
             raise UsageError("adjust() was called outside the agent's `with` block; move it inside")
-        self._capture.adjust(changes)
+        if self._capture is not None:
+            self._capture.adjust(changes)
 
     def step(self) -> None:
         """End the step. From the first call on, optimizer updates no longer count steps."""
-        if self._capture is None:
+        if not self._entered:
             raise UsageError("step() was called outside the agent's `with` block; move it inside")
-        self._capture.step()
+        if self._capture is not None:
+            self._capture.step()

@@ -1,18 +1,24 @@
 """Starts the agent in a process that the launcher runs."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
-from probe_agent import notices
+from probe_agent import lineage, notices, stray_gaps
 from probe_agent.dump import settings as dump_settings
 from probe_agent.dump import tasks
 from probe_agent.free_benchmark import settings as benchmark_settings
-from probe_agent.lifecycle import Lifecycle
+from probe_agent.lifecycle import Lifecycle, watch_process
+from probe_agent.lineage import Role
 from probe_agent.mindspore import kernel_files
+from probe_agent.patches import Function, Patch
 from probe_agent.settings import SETTINGS_VARIABLE, Settings
+from probe_agent.stray_gaps import StrayGap
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -20,6 +26,8 @@ from probe_proto.indices import Indices
 # In place of the settings, a task with no server gets its file and what overrides that.
 _OFFLINE = "offline"
 _OFFLINE_FLAGS = {"ranks": "rank", "steps": "step"}
+# Set for the children of a process whose agent is a `with` block, and not the launcher's.
+_IN_A_BLOCK = "PROBE_AGENT_IN_A_BLOCK"
 
 
 def offline_settings(flags: Mapping[str, Any]) -> str | None:
@@ -53,12 +61,50 @@ def offline_settings(flags: Mapping[str, Any]) -> str | None:
     return json.dumps({_OFFLINE: os.path.abspath(file.path), **overrides})
 
 
+def bootstrap_variables() -> dict[str, str]:
+    """Return what makes a Python process call `start`."""
+    paths = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def into_spawned_children(settings: Settings) -> Patch:
+    """Return a patch by which a model in a spawned child is a gap in an `Agent`'s check."""
+
+    def wrap(original: Function) -> Function:
+        def start_process(child: BaseProcess) -> None:
+            if SETTINGS_VARIABLE in os.environ or lineage.role_of(child) is Role.DATA_WORKER:
+                original(child)
+                return
+            variables = {**bootstrap_variables(), SETTINGS_VARIABLE: settings.to_json()}
+            with _setting({**variables, _IN_A_BLOCK: "1"}):
+                original(child)
+
+        return start_process
+
+    return Patch(BaseProcess, "start", wrap)
+
+
+@contextlib.contextmanager
+def _setting(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
 def start(framework: str) -> None:
     """`framework` is the name of the package that the process has just imported."""
     if not (text := os.environ.get(SETTINGS_VARIABLE)) or (
         framework == "torch" and Lifecycle.current is not None
     ):
         return
+    if _IN_A_BLOCK in os.environ and lineage.role() is Role.MAIN:  # Such as a fork server.
+        return
+    watch_process()
     if framework == "torch":
         _begin(framework, text)
     else:
@@ -74,8 +120,9 @@ def _begin(framework: str, text: str) -> None:
         (_begin_pytorch if framework == "torch" else _begin_mindspore)(file, text)
     except Exception as error:
         notices.mark(notices.JOINED)  # This says enough.
-        cause = error if isinstance(error, UsageError) else repr(error)
-        notices.say(f"this process runs unchecked: {cause}")
+        notices.say_failure("this process runs unchecked", error)
+        with contextlib.suppress(Exception):  # An offline task has other settings, and no server.
+            stray_gaps.leave(Settings.from_json(text), StrayGap.FAILURE)
 
 
 def _begin_pytorch(file: config.Section | None, text: str) -> None:
@@ -83,10 +130,16 @@ def _begin_pytorch(file: config.Section | None, text: str) -> None:
         from probe_agent.pytorch.tasks import begin
 
         begin(file, launched=True)
-    else:
+    elif (role := lineage.role()) is Role.MAIN:
         from probe_agent.pytorch.capture import Capture
 
         Capture.begin(Settings.from_json(text), launched=True)
+    else:
+        from probe_agent.pytorch.children import Child
+
+        child = Child(Settings.from_json(text), launched=_IN_A_BLOCK not in os.environ)
+        if role is not Role.STARTING:
+            child.start()
 
 
 def _begin_mindspore(file: config.Section | None, text: str) -> None:
@@ -97,4 +150,4 @@ def _begin_mindspore(file: config.Section | None, text: str) -> None:
     else:
         from probe_agent.mindspore.capture import Capture
 
-        Capture(Settings.from_json(text), launched=True)
+        Capture(Settings.from_json(text), launched=True).only_a_gap = _IN_A_BLOCK in os.environ

@@ -8,13 +8,15 @@ import hashlib
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from probe_agent import notices
+from probe_agent import identity, lineage, notices, stray_gaps
 from probe_agent.board import Board
 from probe_agent.identity import Rank
+from probe_agent.lineage import Role
 from probe_agent.outbox import Outbox
 from probe_agent.ring import SidecarGone
 from probe_agent.selection.selection import Selection
 from probe_agent.settings import Coverage, Settings
+from probe_agent.stray_gaps import StrayGap
 from probe_proto.call import Call, Fate, Gauge, Site
 from probe_proto.errors import UsageError
 
@@ -26,8 +28,9 @@ class Checker:
         self.step = 0
         self.board: Board | None = None  # Of the rank that the process last was.
         self.wanted = False  # Whether calls should be captured now.
-        self._settings = settings
-        self._framework = framework
+        self.settings = settings
+        self.framework = framework
+        self._job = ""  # The id under which the stream was opened.
         self._find_rank = find_rank
         self._rank = find_rank()
         self._selection = Selection(settings, self._rank.number)
@@ -39,12 +42,12 @@ class Checker:
         self._foreseen = (-1, False)
         self._began = self._ticked = time.monotonic()
         self._look_in()
-        if self.over:  # Left out on purpose, so the launcher need not remark on it.
+        if self._rank.certain and not self._chosen:  # On purpose, so the launcher need not say so.
             notices.mark(notices.JOINED)
 
     def wants(self, step: int) -> bool:
         """Whether a step that has not begun will be captured. The answer stands."""
-        if self._finished or not self._chosen or step not in self._settings.steps:
+        if self._finished or not self._chosen or step not in self.settings.steps:
             return False
         if self._foreseen[0] != step:
             self._foreseen = step, self._selection.allows(step, self._in_flight, self._lag)
@@ -53,7 +56,22 @@ class Checker:
     @property
     def over(self) -> bool:
         """Whether no later call can be wanted."""
-        return self._finished or (self._rank.certain and not self._chosen)
+        # A variable may be left over from elsewhere, until the job has had time to set it.
+        settled = self._rank.in_group or (self._rank.certain and self._trains)
+        return self._finished or (settled and not self._chosen)
+
+    @property
+    def finished(self) -> bool:
+        return self._finished
+
+    @property
+    def streams(self) -> bool:
+        """Whether the process is a chosen rank that has not finished."""
+        return self._outbox is not None
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self._gaps)
 
     @property
     def resting(self) -> bool:
@@ -62,11 +80,15 @@ class Checker:
 
     @property
     def _chosen(self) -> bool:
-        return self._rank.number in self._settings.ranks
+        return self._rank.number in self.settings.ranks
 
     @property
     def _in_chosen_step(self) -> bool:
-        return not self._finished and self._chosen and self.step in self._settings.steps
+        return not self._finished and self._chosen and self.step in self.settings.steps
+
+    @property
+    def _job_id(self) -> str:
+        return identity.find_job(self.settings.job_id, self.settings.launch_id).name
 
     @property
     def _in_flight(self) -> int:
@@ -83,16 +105,17 @@ class Checker:
         before, rank = self._rank, self._find_rank()
         if not before.in_group or rank.in_group:  # A rank outlasts its process group.
             self._rank = rank
-        if self._rank.number != before.number:
+        # A script may set the rendezvous's variables only just before it makes its group.
+        moved = self.streams and rank.in_group and not before.in_group and self._job != self._job_id
+        if self._rank.number != before.number or moved:
             coverage = self._selection.coverage
             self._close(withdrawn=True)
-            self._selection = Selection(self._settings, self._rank.number)
+            self._selection = Selection(self.settings, self._rank.number)
             self._selection.change(coverage)
             self._foreseen = (-1, False)
             self._look_in()
         if self._outbox is None and self._chosen:
-            number, size = self._rank.number, self._rank.world_size
-            self._outbox = Outbox(self._settings, number, self._framework, size)
+            self._outbox = self._open()
             self._outbox.ring.order = self._selection.coverage.packed()
             self.board = self._outbox.board
             for _ in range(self._not_computing_before_joining):
@@ -100,6 +123,7 @@ class Checker:
             self._not_computing_before_joining = 0
             for reason in self._gaps:
                 self._outbox.note_gap(reason)
+            notices.say_once("attached", _attached(self.settings, self._job), self._rank.number)
         if self._outbox is not None:
             self._outbox.ring.measure(Gauge.WORLD_SIZE, self._rank.world_size)
         if not self._joined:
@@ -115,15 +139,25 @@ class Checker:
             self._selection.budget.renew_head_start()
             self._ticked = 0.0
 
-    def note_gap(self, reason: str) -> None:
+    def note_gap(self, reason: str, in_any_step: bool = False) -> None:
         """Tell the server and the job's log, once, of computing that cannot be seen."""
-        if reason in self._gaps or not self._in_chosen_step:
+        chosen = self._chosen and not self._finished if in_any_step else self._in_chosen_step
+        if reason in self._gaps or not chosen:
             return
         self._gaps.append(reason)
         topic = f"gap-{hashlib.sha256(reason.encode()).hexdigest()}"
         notices.say_once(topic, f"the check is incomplete: {reason}", self._rank.number)
         if self._outbox is not None:
             self._outbox.note_gap(reason)
+
+    def collect_stray_gaps(self) -> None:
+        """Take over the gaps of processes that have no stream. That makes this one a rank."""
+        if self._finished or not self._chosen:
+            return
+        for reason in stray_gaps.collect(self.settings):
+            self.join()
+            if self._outbox is not None:
+                self._outbox.note_gap(reason)
 
     def decide(
         self,
@@ -194,20 +228,30 @@ class Checker:
         self._selection.budget.end_step()
         self.step = step
         self._selection.begin_step()
-        if self._settings.steps.ends_before(step):
+        if self.settings.steps.ends_before(step):
             if self._outbox is not None:
                 self._outbox.ring.measure(Gauge.ENDED_EARLY, 1)
+                self.collect_stray_gaps()
             self.finish()
         else:
             self._take_orders(within_step=False)
             self._look_in()
         self._selection.budget.spent += time.perf_counter() - began
 
-    def finish(self, withdrawn: bool = False) -> None:
-        """Tell the server that this rank is done, without waiting for it."""
+    def finish(self, withdrawn: bool = False, cut_short: str = "", exits: bool = False) -> None:
+        """Tell the server that this rank is done, without waiting for it.
+
+        `cut_short` says how the job failed or was stopped. With `exits`, a launched process ends.
+        """
         self._end_step()
         self._finished = True
-        self._close(withdrawn=withdrawn)
+        command = identity.command_that_goes_on() if exits and self.streams else 0
+        self._close(
+            f"{cut_short} in step {self.step}" if cut_short else "",
+            withdrawn,
+            may_return=bool(cut_short) and identity.will_be_restarted(),
+            command=command if command and notices.mark("pulse") else 0,  # One is enough.
+        )
 
     def fail(self, error: BaseException) -> None:
         """Switch checking off, with one message. This never raises."""
@@ -220,17 +264,17 @@ class Checker:
             if not outbox.ring.gave_up:
                 notices.say(f"checking is off, and the job goes on: {error}", self._rank.number)
             outbox.kill()
-        elif isinstance(error, UsageError):  # Such as a low `ulimit`. It has its remedy.
-            notices.say(f"checking is off, and the job goes on: {error}", self._rank.number)
         else:
-            notices.say(
-                f"checking is off, and the job goes on: the agent failed with {error!r}; "
-                "please report this to npu-probe",
-                self._rank.number,
-            )
-            notices.write_traceback(error)
+            notices.say_failure("checking is off, and the job goes on", error, self._rank.number)
+        if outbox is None and self._chosen:
+            with contextlib.suppress(Exception):
+                if lineage.role() in (Role.MAIN, Role.NUMBERED) and not self._job:
+                    self._outbox = self._open()  # Only to say so.
+            if self._outbox is None:
+                stray_gaps.leave(self.settings, StrayGap.FAILURE)
         with contextlib.suppress(Exception):
-            self._close(problem=f"the agent failed: {error!r}")
+            cause = error if isinstance(error, UsageError) else repr(error)
+            self._close(problem=f"the agent failed: {cause}")
 
     def drain(self) -> None:
         """Wait until everything that was sent has its verdict, or is in the spool."""
@@ -246,6 +290,10 @@ class Checker:
             if outbox is not None:
                 outbox.ring.close()
         self._outbox, self._draining = None, []
+
+    def _open(self) -> Outbox:
+        self._job = self._job_id
+        return Outbox(self.settings, self._rank.number, self.framework, self._rank.world_size)
 
     def _look_in(self) -> None:
         self.wanted = False
@@ -302,9 +350,19 @@ class Checker:
             if visited:
                 self._outbox.end_step(self.step)
 
-    def _close(self, problem: str = "", withdrawn: bool = False) -> None:
+    def _close(
+        self, problem: str = "", withdrawn: bool = False, may_return: bool = False, command: int = 0
+    ) -> None:
         outbox, self._outbox = self._outbox, None
         if outbox is not None:
             self._draining.append(outbox)
             with contextlib.suppress(SidecarGone):  # The server will see the stream break off.
-                outbox.finish(problem, withdrawn)
+                outbox.finish(problem, withdrawn, may_return, command)
+
+
+def _attached(settings: Settings, job: str) -> str:
+    place = settings.nfs_path or settings.server
+    coverage = settings.coverage
+    if coverage == "sample":
+        coverage += f" within {settings.budget:g}% of the job's time"
+    return f"attached to job {job}; calls go to {place}, with coverage {coverage}"

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from probe_agent import identity
+from probe_agent import identity, lineage
 from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_proto.errors import UsageError
 
@@ -59,6 +59,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
     """A process has at most one. Once it is made, no method raises an error of ours."""
 
     current: ClassVar[Lifecycle[Any] | None] = None
+    started_by_script: ClassVar[bool] = False  # Whether this process has had such a one.
 
     @staticmethod
     def make_room() -> None:
@@ -67,7 +68,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
             if not other._launched:
                 raise UsageError("an agent is already running in this process; use only one")
             other.close(withdrawn=True)  # What the script says wins over the launcher.
-        _watch_process()
+        watch_process()
 
     def __init__(self, task: AnyTask, hooks: Hooks, launched: bool, manual: bool) -> None:
         """`manual` waits for `resume`, and counts only the steps that `step` ends."""
@@ -75,6 +76,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         self._task = task
         self._hooks = hooks
         self._launched = launched
+        Lifecycle.started_by_script |= not launched
         self._paused = manual
         self._trains = False
         self._explicit_steps = 0
@@ -123,10 +125,16 @@ class Lifecycle(ABC, Generic[AnyTask]):
             if not self._launched:
                 self._join()  # Or a server that waits for this rank would never hear of it.
             self._end_step()
-            self._task.finish(withdrawn)
+            self._finish(withdrawn)
         if Lifecycle.current is self:
             Lifecycle.current = None
-        self._task.drain()
+        try:
+            self._task.drain()
+        except Exception as error:
+            self.fail(error)
+
+    def close_at_exit(self) -> None:
+        self.close()
 
     def fail(self, error: BaseException) -> None:
         pass_on_if_the_jobs(error)
@@ -142,6 +150,12 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     def _is_data_worker(self) -> bool:
         return False
+
+    def _is_undecided(self) -> bool:
+        return identity.is_undecided(self._trains, self._find_rank)
+
+    def _finish(self, withdrawn: bool) -> None:
+        self._task.finish(withdrawn)
 
     def _set_hooks(self, installed: bool) -> None:
         self._hooks.set(installed)
@@ -174,10 +188,10 @@ class Lifecycle(ABC, Generic[AnyTask]):
             watcher.remove()
 
     def _join(self) -> bool:
-        if self._launched and identity.is_undecided(self._trains, self._find_rank):
-            return False
         if self._is_data_worker():
             self._task.disown()
+        elif self._launched and self._is_undecided():
+            return False
         self._task.join()
         return self._task.wanted
 
@@ -203,14 +217,16 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
 
 @cache
-def _watch_process() -> None:
+def watch_process() -> None:
     """Registered once: a fork handler cannot be taken back."""
 
     def at_exit() -> None:
         if Lifecycle.current is not None:
-            Lifecycle.current.close()
+            Lifecycle.current.close_at_exit()
 
     def in_forked_child() -> None:
+        lineage.note_fork()
+        Lifecycle.started_by_script = False
         if Lifecycle.current is not None:
             Lifecycle.current._leave_to_parent()
 

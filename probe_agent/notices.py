@@ -2,10 +2,15 @@
 
 import contextlib
 import os
+import traceback
+
+from probe_proto.errors import UsageError
 
 # A folder that the launcher shares among the processes of its job.
 LAUNCH_FOLDER = "PROBE_AGENT_FOLDER"
 JOINED = "joined"
+# The id of the launcher's process, which has become the job's command.
+COMMAND = "PROBE_AGENT_COMMAND"
 
 
 def say(text: str, rank: int | None = None) -> None:
@@ -16,6 +21,21 @@ def say(text: str, rank: int | None = None) -> None:
 def write(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, text.encode(errors="backslashreplace"))
+
+
+def write_traceback(error: BaseException) -> None:
+    write("".join(traceback.format_exception(error, limit=-20))[-10_000:])
+
+
+def say_failure(effect: str, error: BaseException, rank: int | None = None) -> None:
+    """Tell of an error in the agent. Under a launcher, each kind's traceback is logged once."""
+    if isinstance(error, UsageError):
+        say(f"{effect}: {error}", rank)
+        return
+    lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
+    if mark(f"failure-{type(error).__name__}-{lines[-1] if lines else 0}"):
+        write_traceback(error)
+    say(f"{effect}: the agent failed with {error!r}; please report this to npu-probe", rank)
 
 
 def say_once(topic: str, text: str, rank: int | None = None) -> None:

@@ -1,11 +1,33 @@
 """What the online check adds to a lifecycle, under any framework."""
 
+import threading
+from abc import abstractmethod
+from typing import Any
+
+from probe_agent import endings, identity, lineage, stray_gaps
 from probe_agent.board import Heard
 from probe_agent.checker import Checker
 from probe_agent.lifecycle import Lifecycle
+from probe_agent.lineage import Role
+from probe_agent.stray_gaps import StrayGap
 
 
 class Online(Lifecycle[Checker]):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """The arguments are those of the adapter's lifecycle."""
+        self._signals = endings.Signals()
+        self._exit_status = endings.ExitStatus()
+        self._immediate_exit = endings.before_immediate_exit(self._before_immediate_exit)
+        self._cut_short = ""
+        self._exits = False
+        self.only_a_gap = False  # Whether a model here is a gap in the parent's check.
+        self._is_rank: bool | None = None  # For a child, where the adapter decides that.
+        super().__init__(*args, **kwargs)
+        with self._guard():
+            self._exit_status.watch()
+            if lineage.role() is not Role.MAIN:
+                self._immediate_exit.apply()
+
     @property
     def heard(self) -> Heard:
         return self._task.board.read() if self._task.board else Heard()
@@ -13,6 +35,73 @@ class Online(Lifecycle[Checker]):
     def adjust(self, changes: dict[str, object]) -> None:
         with self._guard():
             self._task.adjust(changes)
+
+    def decide_child(self, is_rank: bool) -> None:
+        """Say whether this child process counts as a rank when it computes, group or no group."""
+        self._is_rank = is_rank
+
+    def note_ending(self, error: BaseException | None) -> None:
+        """Before `close`, note the exception that ends the checked code, if one does."""
+        self._cut_short = endings.describe(error)
+
+    def close_at_exit(self) -> None:
+        self._exit(self._exit_status.describe())
+
+    def close(self, withdrawn: bool = False) -> None:
+        try:
+            super().close(withdrawn)
+        finally:
+            self._stop_watching_the_end()
+
+    def _exit(self, cut_short: str) -> None:
+        self._cut_short, self._exits = cut_short, self._launched
+        self.close()
+
+    def _before_immediate_exit(self, cut_short: str) -> None:
+        # Another thread may be a watchdog, which must not wait for one that hangs.
+        if Lifecycle.current is self and threading.current_thread() is threading.main_thread():
+            self._exit(cut_short)
+
+    def _stop_watching_the_end(self) -> None:
+        self._signals.remove()
+        self._exit_status.remove()
+        self._immediate_exit.undo()
+
+    def _finish(self, withdrawn: bool) -> None:
+        if withdrawn:
+            self._task.finish(withdrawn=True)
+            return
+        if not (self._launched and self._is_undecided()):
+            self._task.collect_stray_gaps()
+        cut_short = self._signals.describe() or self._cut_short
+        self._task.finish(cut_short=cut_short, exits=self._exits)
+
+    def _is_undecided(self) -> bool:
+        if self._task.streams:
+            return False
+        if self.only_a_gap:
+            return True
+        if lineage.role() is Role.POOL_WORKER:
+            return not self._find_rank().in_group
+        trains = self._trains if self._is_rank is None else self._is_rank or self._task.has_gaps
+        return identity.is_undecided(trains, self._find_rank)
+
+    def _join(self) -> bool:
+        wanted = super()._join()
+        if self._task.streams:
+            self._signals.watch()
+        return wanted
+
+    def _leave_to_parent(self) -> None:
+        goes_on = not self._task.finished and not self._paused
+        super()._leave_to_parent()
+        self._stop_watching_the_end()
+        if goes_on:
+            self._follow_fork()
+
+    @abstractmethod
+    def _follow_fork(self) -> None:
+        """In a forked child: begin again if it trains or serves, or else make that a gap."""
 
     def _tick(self) -> None:
         """Call this between the job's calls, for `Checker.tick`."""
@@ -31,3 +120,9 @@ class Online(Lifecycle[Checker]):
         super()._on_training(step_begins)
         with self._guard():
             self._task.note_training()
+            in_pool = self._launched and lineage.role() is Role.POOL_WORKER
+            if (in_pool or self.only_a_gap) and self._is_undecided():
+                gap = StrayGap.CHILD_OF_A_BLOCK if self.only_a_gap else StrayGap.POOL
+                if self._find_rank().number in self._task.settings.ranks:
+                    stray_gaps.leave(self._task.settings, gap)
+                self._task.disown()

@@ -100,7 +100,7 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
     if "calls" in changes:
         values["coverage"] = changes.pop("calls")
     values.update(changes)
-    values["job_id"] = str(given.get("job_id", ""))
+    values["job_id"] = identity.as_text(str(given.get("job_id", "")))
     if len(values["job_id"]) > 200 or not values["job_id"].isprintable():
         raise UsageError(f"{spell('job_id')} must be printable text of at most 200 characters")
 

@@ -15,14 +15,15 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "OMP_NUM_THREADS": "1"}
+ATTACHED = r"probe-agent \[rank \d+\]: attached to .*\n"
 
 
-def run(program, *arguments, env=(), **options):
+def run(program, *arguments, env=(), timeout=300, **options):
     process = subprocess.run(
         [BIN / program, *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
         env={**ENVIRONMENT, **dict(env)},
         **options,
     )
@@ -30,6 +31,8 @@ def run(program, *arguments, env=(), **options):
     process.stderr = re.sub(
         r"probe-agent \[rank \d+\]: waiting to deliver .*\n", "", process.stderr
     )
+    process.attached = re.findall(ATTACHED, process.stderr)
+    process.stderr = re.sub(ATTACHED, "", process.stderr)
     return process
 
 

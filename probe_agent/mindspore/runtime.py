@@ -66,7 +66,7 @@ def find_rank() -> identity.Rank:
     if management.GlobalComm.INITED and not is_scheduler():
         number, size = management.get_rank(), management.get_group_size()
         return identity.Rank(number, certain=True, world_size=size, in_group=True)
-    return identity.rank_from_environment()
+    return identity.rank_without_group()
 
 
 def is_scheduler() -> bool:

@@ -12,11 +12,14 @@ from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.messages import VERSION
+from probe_proto.paths import as_path
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.feed import Feed
 from probe_server.intake.inflow import BROKEN, Inflow
-from probe_server.intake.job import BY_NAME, BY_START, UNFINISHED, Job
+from probe_server.intake.job import BY_NAME, BY_START, NO_JOB, UNFINISHED, Job, show_waiting
 from probe_server.intake.verdict_table import VerdictTable
+from probe_server.report import folder
+from probe_server.report.page import Page
 from probe_server.report.store import Shelf
 from probe_server.report.tables import printable
 
@@ -24,6 +27,7 @@ from probe_server.report.tables import printable
 _ONLY = "."
 # How long a rank that may have missed its last acknowledgement has to ask for it again.
 _CONFIRM_SECONDS = 10.0
+_QUIET_SECONDS = 3.0  # Most commands end a moment after their last rank.
 _PULSE_SECONDS = 1.0
 _QUIET_STREAMS_A_PULSE = 100
 
@@ -51,6 +55,7 @@ class Desk:
         self._outcomes: dict[str, tuple[Exit, int]] = {}
         self._heard = False  # From any rank, since this server started.
         self._over = False
+        self._shows_waiting = False
         self._wait_said = ""
 
     @property
@@ -75,6 +80,12 @@ class Desk:
         for scope in self._scopes(UNFINISHED, ""):
             if job := self._load(scope):
                 self._screen.say(f"carrying on with job {printable(job.name)} in {job.shelf.path}")
+        root = self._facilities.store.root
+        if not self._single:
+            folder.claim(root)  # What a server with a rank list left would pass for this one's.
+        elif not self._jobs:
+            show_waiting(root, self._listed, self._facilities)
+            self._shows_waiting = True
 
     def admit(self, hello: Any) -> Feed:
         try:
@@ -90,6 +101,10 @@ class Desk:
             inflow.verdicts = VerdictTable()
         inflow.skip_to(hello.offset)
         return Feed(inflow, self._facilities)
+
+    def note_pulse(self, start: str, runs: bool) -> bool:
+        """Note whether the command behind a start still runs. Return whether it is awaited."""
+        return start in self._inflows and self._inflows[start].job.note_pulse(start, runs)
 
     def tick(self) -> bool:
         """Do what depends on time. Return whether the one job that was to be served is over."""
@@ -107,14 +122,16 @@ class Desk:
             if unsure or not (inflow.account.finished and inflow.idle):
                 busy.add(inflow.job)
         for job in self._jobs.values():
-            if job.open_starts or self._single:
+            job.check_pulse()
+            if job.under_way or self._single:
                 job.refresh()
             elif not job.concluded:
                 self._conclude(job, for_good=True)
             elif job not in busy:
                 self._facilities.committer.after((job, "done"), partial(self._put_away, job))
         if self._single and self._jobs and not busy:
-            self._over = self._all_ranks_came(self._jobs[_ONLY])
+            job = self._jobs[_ONLY]
+            self._over = self._command_ended(job) and self._all_ranks_came(job)
         return self._over
 
     async def pulse(self) -> None:
@@ -135,10 +152,10 @@ class Desk:
     def close(self) -> Exit:
         """Stage every report, and return the exit status."""
         if self._single and not self._jobs:
-            self._create("(none)", False, _ONLY)
+            self._create(NO_JOB, False, _ONLY)
         for job in self._jobs.values():
             if not job.concluded:
-                self._conclude(job, for_good=self._over if self._single else not job.open_starts)
+                self._conclude(job, for_good=self._over if self._single else not job.under_way)
         statuses = {status for status, _ in self._outcomes.values()}
         if not statuses:
             self._screen.say("no job connected, so nothing was checked")
@@ -147,6 +164,16 @@ class Desk:
     def _conclude(self, job: Job, for_good: bool) -> None:
         job.conclude(for_good)
         self._outcomes[job.shelf.scope] = (job.ledger.exit_status, job.ledger.counts["lost"])
+
+    def _command_ended(self, job: Job) -> bool:
+        if job.under_way and job.idle_seconds > _QUIET_SECONDS:
+            self._say_wait("waiting for the job's command, which may start more ranks, to end")
+        return not job.under_way
+
+    def _say_wait(self, wait: str) -> None:
+        if wait != self._wait_said:
+            self._wait_said = wait
+            self._screen.say(wait)
 
     def _all_ranks_came(self, job: Job) -> bool:
         limits, returning = self._facilities.limits, job.returning_ranks
@@ -159,9 +186,8 @@ class Desk:
             if absent
             else f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
         )
-        if ranks and wait != self._wait_said:
-            self._wait_said = wait
-            self._screen.say(wait)
+        if ranks:
+            self._say_wait(wait)
         return not ranks
 
     def _inflow(self, hello: Any) -> Inflow:
@@ -190,14 +216,20 @@ class Desk:
         return inflow
 
     def _one_of_many(self, hello: Any) -> Job:
-        namesakes = [job for job in reversed(self._jobs.values()) if job.name == hello.job]
-        job = max(namesakes, key=lambda job: bool(job.open_starts), default=None)
+        jobs = [job for job in reversed(self._jobs.values()) if not self._is_taken(job, hello)]
+        own = [job for job in jobs if job.under_way and job.has_launch(hello.launch)]
+        namesakes = [job for job in (*own, *jobs) if hello.job in job.names]
+        job = max(namesakes, key=lambda job: job.under_way, default=None)
+        if job is not None and job.under_way:
+            return job
+        for earlier in own:
+            if not (earlier.shared and hello.job_is_shared):  # One had no rendezvous to go by.
+                return earlier
+            earlier.stop_awaiting()  # The command has gone on to another run.
         if job is None and (scopes := self._scopes(BY_NAME, hello.job)):
             job = self._recent(scopes[-1])
         # An id such as the rendezvous address comes round again with the next run.
         if job is not None:
-            if job.open_starts:
-                return job
             late = job.idle_seconds < self._facilities.limits.absent_seconds
             late &= hello.rank not in job.finished_ranks
             if late or job.returning_ranks:
@@ -205,13 +237,19 @@ class Desk:
         name = re.sub(r"[^\w.-]", "_", hello.job).strip(".-")[:60] or "job"
         root = self._facilities.store.root
         scopes_to_try = (f"{name}.{n}" if n > 1 else name for n in count(1))
-        scope = next(s for s in scopes_to_try if s not in self._jobs and not (root / s).exists())
-        return self._create(hello.job, hello.job_is_shared, scope)
+        free = (s for s in scopes_to_try if not (s in self._jobs or (root / as_path(s)).exists()))
+        return self._create(hello.job, hello.job_is_shared, next(free))
+
+    def _is_taken(self, job: Job, hello: Any) -> bool:
+        """Whether another launch is, or has been to its end, the rank that `hello` claims."""
+        rivals = (self._inflows[start] for start in job.rivals(hello))
+        return any(_is_live(i) or (i.account.ended and not i.account.may_return) for i in rivals)
 
     def _only_job(self, hello: Any) -> Job:
         if (job := self._jobs.get(_ONLY)) is None:
             return self._create(hello.job, hello.job_is_shared, _ONLY)
-        if hello.job == job.name:
+        contested = any(_is_live(self._inflows[start]) for start in job.rivals(hello))
+        if job.has_launch(hello.launch) or (hello.job in job.names and not contested):
             return job
         # Ranks that were launched apart make up different ids, and are still one job.
         another = job.shared and hello.job_is_shared
@@ -220,7 +258,7 @@ class Desk:
             job.retire()
             self._inflows.clear()
             return self._create(hello.job, hello.job_is_shared, _ONLY)
-        if another or any(i.connection and not i.account.finished for i in same_rank):
+        if another or any(map(_is_live, same_rank)):
             raise Refusal(
                 f"it serves only job {printable(job.name)}; start another server, or one without "
                 "--rank-list"
@@ -257,6 +295,9 @@ class Desk:
 
     def _create(self, name: str, shared: bool, scope: str) -> Job:
         shelf = Shelf(self._facilities.store, scope)
+        if self._shows_waiting:  # Or that page would be kept as an earlier run's.
+            self._shows_waiting = False
+            Page(shelf.path).path.unlink(missing_ok=True)
         job = self._jobs[scope] = Job.create(name, shared, shelf, self._facilities)
         job.ledger.expected_ranks = self._listed
         return job
@@ -271,3 +312,7 @@ class Desk:
         del self._jobs[job.shelf.scope]
         for start in job.ledger.starts:
             self._inflows.pop(start, None)
+
+
+def _is_live(inflow: Inflow) -> bool:
+    return inflow.connection is not None and not inflow.account.finished

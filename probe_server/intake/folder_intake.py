@@ -8,10 +8,11 @@ from pathlib import Path
 
 from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import message
-from probe_proto.spool import MANIFEST, PULSE_SECONDS, Manifest, StreamFolder
+from probe_proto.spool import LAST_PULSE, MANIFEST, PULSE_SECONDS, Manifest, StreamFolder
 from probe_server.intake.desk import Busy, Desk, Refusal
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.feed import Feed
+from probe_server.intake.job import Job
 from probe_server.report.tables import printable
 
 _POLL_SECONDS = 0.25
@@ -160,6 +161,7 @@ class _Follower:
             await self._read(feed, manifest)
             while feed.current and not inflow.idle:
                 await inflow.change()
+            await self._follow_command(inflow.job, inflow.start, manifest)
             await self._release(feed, manifest)
         except (OSError, WireError) as error:
             inflow.cause = f"{self._folder.path.name} cannot be read ({_describe(error)})"
@@ -193,6 +195,15 @@ class _Follower:
                 await asyncio.sleep(_POLL_SECONDS)
             if not inflow.account.ended:
                 await self._release(feed, manifest)
+
+    async def _follow_command(self, job: Job, start: str, manifest: Manifest) -> None:
+        """Pass on the pulses of a command that goes on after the stream. A spool has none."""
+        while job.awaits(start):
+            pulse = LAST_PULSE if manifest.end else await asyncio.to_thread(self._folder.pulse)
+            if pulse != self._pulse or pulse == LAST_PULSE:
+                self._pulse = pulse
+                job.note_pulse(start, runs=pulse != LAST_PULSE)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _release(self, feed: Feed, manifest: Manifest) -> None:
         """Free what has its verdicts. A spool is only read, so it can be checked again."""

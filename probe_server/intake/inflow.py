@@ -13,6 +13,7 @@ from probe_proto.stream import Record
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.job import Job
 from probe_server.intake.verdict_table import VerdictTable
+from probe_server.replay.failure import failed
 from probe_server.verdict.outcome import Row, skipped
 
 BROKEN = "its connection broke"
@@ -114,7 +115,7 @@ class Inflow:
             return None
         if record.payload is None:
             limit = facilities.limits.call_bytes >> 20
-            return skipped(f"it is over this server's limit of {limit:,} MiB a call")
+            return skipped(failed(f"it is over this server's limit of {limit:,} MiB a call"))
         job, rank = self.job, self.account.rank
         judging = facilities.pool.judge(job, rank, record, self._keeping, self.note_progress)
         judging.add_done_callback(lambda _: self._write_ready())

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from probe_proto.call import Fate, Gauge
@@ -26,7 +27,11 @@ from probe_server.verdict.outcome import Row, worst
 
 # The kinds of state by which a job can be found in the store.
 BY_NAME, BY_START, UNFINISHED = "job", "start", "unfinished"
+NO_JOB = "(none)"  # In place of the id, where no rank has connected.
 _HISTORY, _HISTORY_OF_A_RANK = "history", "history of a rank"
+_ORIGIN, _AWAITED = "origin", "awaited"
+# With no pulse for this long, a command has ended, as when its container was taken down with it.
+_COMMAND_SECONDS = 20.0
 _SUMMARY_SECONDS = 1.0
 # A summary lists every rank, so a large job's is made less often.
 _SUMMARYS_SHARE_OF_TIME = 0.02
@@ -41,6 +46,15 @@ class _Identity:
     stamp: str
     standard: str
     three_way: bool
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What a start's `Hello` said of where it comes from."""
+
+    job: str
+    shared: bool
+    launch: str
 
 
 class _Ledger(Ledger):
@@ -68,6 +82,10 @@ class Job:
         self.ledger = _Ledger("" if shelf.scope == "." else f"{shelf.scope}/", facilities.accepted)
         self.open_starts: dict[str, Start] = {}
         self.concluded = False
+        self.names = {self.name}  # A script's processes may arrive at several.
+        self._launches: set[str] = set()
+        self._awaited = ""  # The start whose command goes on.
+        self._awaited_until = 0.0
         self._folder = ResultsFolder(shelf, self.name, identity.stamp, identity.three_way)
         self._facilities = facilities
         self._stamp = identity.stamp
@@ -106,7 +124,59 @@ class Job:
             job._folder.rank(account.rank, resumed=True)
             if not account.finished:
                 job.reopen(start)
+        for saved in shelf.load(_ORIGIN).values():
+            job._note_origin(_Origin(**saved))
+        if awaited := shelf.load(_AWAITED).get(""):
+            job._await_command(awaited)
         return job
+
+    @property
+    def under_way(self) -> bool:
+        """Whether a rank has not finished, or the launcher's command may start another."""
+        return bool(self.open_starts or self._awaited)
+
+    def has_launch(self, launch: str) -> bool:
+        return bool(launch) and launch in self._launches
+
+    def rivals(self, hello: Any) -> list[str]:
+        """Return the starts by which another launch has been the rank that `hello` claims."""
+        if not hello.rank_is_exclusive or self.has_launch(hello.launch):
+            return []
+        return [
+            start
+            for start, account in self.ledger.starts.items()
+            if (account.rank, account.world_size) == (hello.rank, hello.world_size)
+            and not account.withdrawn
+        ]
+
+    def awaits(self, start: str) -> bool:
+        return bool(start) and start == self._awaited
+
+    def note_pulse(self, start: str, runs: bool) -> bool:
+        """Note whether the command behind `start` still runs. Return whether it is awaited."""
+        if self.awaits(start) and runs:
+            self._awaited_until = time.monotonic() + _COMMAND_SECONDS
+        elif self.awaits(start):
+            self.stop_awaiting()
+        return self.awaits(start)
+
+    def check_pulse(self) -> None:
+        if self._awaited and time.monotonic() > self._awaited_until:
+            self.stop_awaiting()
+
+    def stop_awaiting(self) -> None:
+        self._awaited, self.ledger.awaited_ranks = "", []
+        self.shelf.put(_AWAITED, "", None)
+
+    def _await_command(self, start: str) -> None:
+        self._awaited, self.ledger.awaited_ranks = start, [self.ledger.starts[start].rank]
+        self._awaited_until = time.monotonic() + _COMMAND_SECONDS
+        self.shelf.put(_AWAITED, "", start)
+
+    def _note_origin(self, origin: _Origin) -> None:
+        self.names.add(origin.job)
+        self.shared |= origin.shared
+        self._launches.add(origin.launch)
 
     @property
     def finished_ranks(self) -> set[int]:
@@ -138,6 +208,9 @@ class Job:
             coverage=hello.coverage[:100],
             budget=hello.budget,
         )
+        origin = _Origin(hello.job, hello.job_is_shared, hello.launch[:200])
+        self._note_origin(origin)
+        self.shelf.put(_ORIGIN, hello.start, origin)
         self._folder.rank(hello.rank)
         self.reopen(hello.start)
 
@@ -185,6 +258,10 @@ class Job:
     def end(self, start: str, end: Any) -> None:
         account = self.abandon(start, end.problem, end.tally)
         account.ended, account.withdrawn, account.may_return = True, end.withdrawn, end.may_return
+        if end.tally.get(Gauge.ENDED_EARLY):  # The chosen steps are over, whatever follows.
+            self.stop_awaiting()
+        elif end.command_goes_on:
+            self._await_command(start)
         self._folder.rank(account.rank).end_step(start)
 
     def abandon(self, start: str, problem: str, tally: Mapping[str, int]) -> Start:
@@ -224,7 +301,7 @@ class Job:
 
     def conclude(self, for_good: bool = True) -> None:
         """Write the report. Unless `for_good`, a server that starts on this folder carries on."""
-        self.concluded = True
+        self.concluded, self.ledger.awaited_ranks = True, []
         for account in self.open_starts.values():
             account.problem = "the server was stopped before it finished"
         self.shelf.inspect()
@@ -243,6 +320,14 @@ class Job:
                 self.shelf.put(UNFINISHED, "", None)
 
         self._facilities.committer.after(self, announce)
+
+
+def show_waiting(root: Path, ranks: frozenset[int], facilities: Facilities) -> None:
+    """Set an earlier run's summary and page aside, and write a page that says nothing has come."""
+    ledger = Ledger()
+    ledger.expected_ranks = ranks
+    summary = {**ledger.summary(NO_JOB), "stamp": folder.claim(root)}
+    Publisher(root, facilities.page_thread).finish(summary).result()
 
 
 def _note_tally(account: Start, tally: Mapping[str, int]) -> None:

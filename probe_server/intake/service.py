@@ -12,7 +12,7 @@ from cryptography import x509
 
 from probe_proto.address import Address
 from probe_proto.errors import UsageError, WireError
-from probe_proto.messages import METHOD, SERVICE, message
+from probe_proto.messages import METHOD, PULSE_METHOD, SERVICE, message
 from probe_proto.tls import Credentials
 from probe_proto.tls_folder import RENEW
 from probe_proto.uploads import split
@@ -72,7 +72,11 @@ class Service:
         check: Any = grpc.stream_stream_rpc_method_handler(
             self._check, None, message("Ack").SerializeToString
         )
-        handlers = grpc.method_handlers_generic_handler(SERVICE, {METHOD: check})
+        pulse: Any = grpc.unary_unary_rpc_method_handler(
+            self._pulse, message("CommandState").FromString, message("Ack").SerializeToString
+        )
+        methods = {METHOD: check, PULSE_METHOD: pulse}
+        handlers = grpc.method_handlers_generic_handler(SERVICE, methods)
         self.server.add_generic_rpc_handlers([handlers])
 
     async def listen(self, address: Address) -> Address:
@@ -123,6 +127,15 @@ class Service:
             await context.abort(codes.INVALID_ARGUMENT, str(error))
         except OSError as error:
             self._facilities.committer.fail(error)
+
+    async def _pulse(self, state: Any, context: Any) -> Any:
+        try:
+            self._require_unrevoked(_peer_chain(context) if self._keys else [])
+        except _Revoked as reason:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(reason))
+        if not self._desk.note_pulse(state.start, state.runs):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "it does not wait for this command")
+        return message("Ack")()
 
     def _require_unrevoked(self, chain: Sequence[x509.Certificate], fresh: bool = False) -> None:
         if self._keys is None:

@@ -175,6 +175,7 @@ class Ledger:
         self.outputs = 0  # Each has a row in a details file.
         self.starts: dict[str, Start] = {}
         self.file_gaps: list[str] = []  # What someone did to the job's files while it ran.
+        self.awaited_ranks: list[int] = []  # Finished, but their command may start them again.
         self.expected_ranks: frozenset[int] = frozenset()  # The server's --rank-list.
         self.verdicts: Counter[Status] = Counter()
         self._filtered = 0
@@ -385,6 +386,7 @@ class Ledger:
             seen = spans.of(start.rank for start in extent.starts if _is_accounted_for(start))
             if idle := spans.without(extent.came, seen):
                 gaps.append(f"{named('rank', idle)}: {NOTHING_CHECKED}")
+        gaps += [f"rank {rank}: {UNFINISHED}" for rank in self.awaited_ranks]
         return [*gaps, *self.file_gaps]
 
     def _coverage(self, extent: Extent) -> Coverage:

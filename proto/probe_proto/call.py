@@ -9,9 +9,9 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
-# A call's `framework`, where that is not PyTorch.
 # `Call.unreadable` begins with this if the agent failed, and did not decline.
 READ_FAILED = "reading it failed: "
+# A call's `framework`, where that is not PyTorch.
 MINDSPORE = "mindspore"
 
 

@@ -12,6 +12,7 @@ from typing import Any
 VERSION = 1
 SERVICE = "probe.v1.Probe"
 METHOD = "Check"
+PULSE_METHOD = "Pulse"
 DEFAULT_PORT = 59208
 CHUNK_BYTES = 1 << 20
 # Two threads would each make a pool, and messages from different pools do not nest.

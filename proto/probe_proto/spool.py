@@ -24,6 +24,7 @@ FORMAT = 1
 MANIFEST = "stream.json"
 MAX_SEGMENT_BYTES = 16 << 20
 # The sidecar renews its pulse this often, so that a quiet rank is not taken for a vanished one.
+LAST_PULSE = b"ended"  # The launcher's command, which went on after the stream's end.
 PULSE_SECONDS = 2.0
 
 _PULSE, _CHECKED = "pulse", "checked"
@@ -111,8 +112,8 @@ class StreamFolder:
     def remove_segment(self, offset: int) -> None:
         (self.path / segment_name(offset)).unlink(missing_ok=True)
 
-    def renew_pulse(self) -> None:
-        self._write(_PULSE, [os.urandom(8).hex().encode()])
+    def renew_pulse(self, last: bool = False) -> None:
+        self._write(_PULSE, [LAST_PULSE if last else os.urandom(8).hex().encode()])
 
     def pulse(self) -> bytes:
         """Return something that changes while the sidecar lives. No clock is trusted."""

@@ -34,9 +34,14 @@ def gap(reason: str) -> list[Buffer]:
 
 
 def end(
-    tally: Mapping[str, int], problem: str = "", withdrawn: bool = False, may_return: bool = False
+    tally: Mapping[str, int],
+    problem: str = "",
+    withdrawn: bool = False,
+    may_return: bool = False,
+    command_goes_on: bool = False,
 ) -> list[Buffer]:
     mark = message("End")(tally=tally, problem=problem, withdrawn=withdrawn, may_return=may_return)
+    mark.command_goes_on = command_goes_on
     return frame(message("Record")(end=mark).SerializeToString())
 
 

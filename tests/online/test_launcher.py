@@ -12,12 +12,13 @@ def test_output_and_results_are_the_jobs_own(shared_server, job):
     process, results = shared_server.check(job(), "--coverage", "all")
     plain = run("python", job())
     assert (process.stdout, process.stderr) == (plain.stdout, plain.stderr)
+    assert len(process.attached) == 1 and shared_server.address in process.attached[0]
     assert results.summary["gaps"] == results.summary["findings"] == []
 
 
 @pytest.mark.parametrize(
     ("ending", "status", "verdict"),
-    [("sys.exit(7)", 7, 0), ("1 / 0", 1, 0), ("os.kill(os.getpid(), 9)", -9, 3)],
+    [("sys.exit(7)", 7, 3), ("1 / 0", 1, 3), ("os.kill(os.getpid(), 9)", -9, 3)],
 )
 def test_however_the_job_ends_the_server_hears_of_it(serve, job, ending, status, verdict):
     server = serve("--rank-list", 0, "--rank-seconds", 2)
@@ -36,7 +37,7 @@ def test_ctrl_c_reaches_the_job_once(serve, job):
         os.killpg(process.pid, signal.SIGINT)
         errors = process.communicate(timeout=120)[1].decode()
     assert process.returncode == -signal.SIGINT and errors.endswith("KeyboardInterrupt\n")
-    assert server.wait() == 0
+    assert server.wait() == 3 and "interrupted by SIGINT" in server.summary["gaps"][0]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

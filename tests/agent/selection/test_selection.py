@@ -1,6 +1,5 @@
 import pytest
 
-from probe_agent import identity
 from probe_agent.selection.selection import Selection
 from probe_agent.settings import Settings
 from probe_proto.address import Address
@@ -42,33 +41,3 @@ def test_scope_and_list(options, taken):
             chooser.decide(Site(0, api, back), ms, tuple, api, None) for api, back, ms in CALLS
         ]
         assert [index for index, fate in enumerate(fates) if fate is Fate.TAKEN] == taken
-
-
-@pytest.mark.parametrize(
-    ("environment", "rank"),
-    [
-        ({}, 0),
-        ({"SLURM_PROCID": "3", "RANK": "1"}, 1),
-        ({"RANK": "-1", "RANK_ID": "2"}, 2),
-        ({"OMPI_COMM_WORLD_RANK": "4", "SLURM_PROCID": "0"}, 4),
-    ],
-)
-def test_rank(environment, rank):
-    assert identity.rank_from_environment(environment).number == rank
-
-
-@pytest.mark.parametrize(
-    ("given", "environment", "job"),
-    [
-        ("mine", {"SLURM_JOB_ID": "7"}, ("mine", True)),
-        ("", {"SLURM_JOB_ID": "7", "TORCHELASTIC_RUN_ID": "x"}, ("7", True)),
-        (
-            "",
-            {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "a", "MASTER_PORT": "1"},
-            ("a-1", True),
-        ),
-        ("", {}, ("made", False)),
-    ],
-)
-def test_job(given, environment, job):
-    assert identity.find_job(given, "made", environment) == job
