@@ -40,7 +40,6 @@ function matched(label, lines, asked) {
 }
 
 function rowBody(row, asked) {
-  const tensor = [row.dtype, row.shape].filter(Boolean).join(" ");
   const unseen = (text) => asked(text, [row.operator, row.name, row.dtype, row.shape]);
   const first = element(
     "tr", "",
@@ -54,7 +53,7 @@ function rowBody(row, asked) {
     element(
       "td", "",
       nameCode("", row.name),
-      element("div", "note", tensor),
+      element("div", "note", row.dtype, " ", element("span", "shape", row.shape)),
       element("div", "note", row.place),
       matched("also", row.others, unseen),
       matched("fits inputs", row.inputs, unseen),
