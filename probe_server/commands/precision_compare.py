@@ -31,6 +31,7 @@ def run(flags: argparse.Namespace) -> int:
     require(*REPLAY)
     folder = writable_folder(flags.out_path, "-o")
     from probe_server.compare.three_way import compare_details
+    from probe_server.report.terminal import Terminal
 
     try:
         outcome = compare_details(
@@ -45,5 +46,5 @@ def run(flags: argparse.Namespace) -> int:
     lines.append(f"{outcome.counts.total():,} outputs: {counts}")
     lines += [f"  {n:,} SKIP: {reason}" for reason, n in outcome.reasons.most_common(_SHOWN)]
     lines += [f"wrote {path}" for path in outcome.files]
-    print("\n".join(map(printable, lines)))
+    Terminal().say("\n".join(map(printable, lines)))
     return outcome.exit_status

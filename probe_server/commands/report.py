@@ -8,6 +8,7 @@ from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_server.report.page import Page, holds_results
 from probe_server.report.tables import printable
+from probe_server.report.terminal import Terminal
 
 NAMES = ("report",)
 SUMMARY = "rebuild report.html from a results folder"
@@ -20,20 +21,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    """Return 0 once every page is written, whatever it says. One bad job stops no other."""
-    status = Exit.NO_FAULT
+    """The status is of the files, whatever the pages say. One bad job stops no other."""
+    refused = damaged = False
     for folder in _jobs(flags.folder):
         page = Page(folder)
         try:
-            print(printable(f"{page.path}: {page.rebuild()}"))
+            lines = [f"{page.path}: {page.rebuild()}", *(f"  {line}" for line in page.damage)]
+            Terminal().say("\n".join(map(printable, lines)))
+            damaged |= bool(page.damage)
             continue
         except UsageError as error:
             problem = str(error)
         except OSError as error:
             problem = f"cannot write {page.path}: {error.strerror}; copy the folder elsewhere"
         print(printable(f"probe: {problem}"), file=sys.stderr)
-        status = Exit.COULD_NOT_RUN
-    return status
+        refused = True
+    return Exit.COULD_NOT_RUN if refused else Exit.INCOMPLETE if damaged else Exit.NO_FAULT
 
 
 def _jobs(name: str) -> list[Path]:

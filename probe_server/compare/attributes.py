@@ -3,7 +3,7 @@
 import math
 import re
 
-from probe_proto.call import Symbol
+from probe_proto.call import READ_FAILED, Symbol
 from probe_server.compare.distance import grain_of
 from probe_server.compare.rows import Finding, Row
 from probe_server.dumps.elements import Element, Opaque, TensorRecord
@@ -25,8 +25,10 @@ def difference(row: Row, tolerance: float) -> tuple[Finding, str] | None:
         if bool(grain_of(one)) != bool(grain_of(other)):
             return Finding.PARTS, f"the dtype is {one.dtype}, not {other.dtype}"
         if row.distance is None:
-            why = one.fields.get("unread") or other.fields.get("unread") or "no statistics"
-            return Finding.UNJUDGED, f"a dump has no values for it ({why})"
+            unread = one.fields.get("unread") or other.fields.get("unread")
+            damaged = row.damage or any(map(_lacks_figures, records))
+            message = f"a dump has no values for it ({unread or row.damage or 'no statistics'})"
+            return Finding.DAMAGED if damaged else Finding.UNJUDGED, message
         return None
     return _between_plain(row.target.value, row.bench.value, tolerance)
 
@@ -50,6 +52,12 @@ def shown(value: Element) -> str:
     if isinstance(value, Opaque):
         return value.kind or "unknown"
     return "a tensor" if isinstance(value, TensorRecord) else repr(value)[:200]
+
+
+def _lacks_figures(record: TensorRecord) -> bool:
+    """Whether figures are missing by mishap, and not because such a tensor has none."""
+    failed = str(record.fields.get("unread")).startswith(READ_FAILED)
+    return failed or (record.max is None) != (record.min is None)
 
 
 def _between_plain(one: Element, other: Element, tolerance: float) -> tuple[Finding, str]:

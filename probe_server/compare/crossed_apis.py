@@ -61,6 +61,23 @@ def by_rule(rule: ApiRule, ours: Iterable[Api], theirs: Iterable[Api], told: boo
     return agreeing + rest
 
 
+def renamed(
+    name: str, others: Sequence[str], ours: Iterable[Api], theirs: Iterable[Api]
+) -> list[Pair]:
+    """The layer mapping says that the bench has one of `others` where we have the API `name`."""
+    left = [api for api in ours if api.name.api == name]
+    agreeing, rest = _matched(left, _called(others, list(theirs)), lambda api: api.name.direction)
+    return agreeing + rest
+
+
+def _called(names: Sequence[str], apis: list[Api]) -> list[Api]:
+    """Where no call has one of the very names, `__add__` is also `add`."""
+    operators = set(map(counterparts.operator, names))
+    return [api for api in apis if api.name.api in names] or [
+        api for api in apis if counterparts.operator(api.name.api) in operators
+    ]
+
+
 def by_evidence(ours: list[Api], theirs: list[Api], ends_alike: bool) -> Iterator[Pair]:
     """`ends_alike` says that the layer's outputs agree, so that nothing in it went wrong."""
     agreeing, rest = _matched(ours, theirs, Api.key)

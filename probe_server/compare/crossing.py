@@ -1,14 +1,15 @@
 """Pairs the entries of two implementations of one model: layers first, then the APIs in each."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 
 from probe_proto.call import MINDSPORE
 from probe_proto.errors import UsageError
 from probe_server.compare import counterparts, crossed_apis, crossed_rows, layers
 from probe_server.compare.crossed_apis import Api, Pair
 from probe_server.compare.crossed_rows import alike
-from probe_server.compare.name_mappings import ApiRule, NameMappings
+from probe_server.compare.name_mappings import ROOTS, ApiRule, NameMappings
 from probe_server.compare.rows import Row, Side, is_ours
 from probe_server.dumps import places
 from probe_server.dumps.dump import Dump, Entry
@@ -121,10 +122,13 @@ class Crossing:
                 if not name.is_module:
                     scopes[scope][side].append(Api.of(name, entry))
         agreeing = set(self._ending_alike(paired))
+        owners = {paired[n.call]: _owners(n) for n in self._models[0].layers if n.call in paired}
         return {
             one.name.call: other.name.call
             for scope, (ours, theirs) in scopes.items()
-            for one, other in self._in_scope(ours, theirs, scope in agreeing)
+            for one, other in self._in_scope(
+                ours, theirs, owners.get(scope, ROOTS), scope in agreeing
+            )
         }
 
     def _ending_alike(self, paired: dict[str, str]) -> Iterator[str]:
@@ -136,8 +140,19 @@ class Crossing:
                 if one and other and alike(one[0], other[0]):
                     yield paired[name.call]
 
-    def _in_scope(self, ours: list[Api], theirs: list[Api], ends_alike: bool) -> Iterator[Pair]:
+    def _in_scope(
+        self, ours: list[Api], theirs: list[Api], owners: Sequence[str], ends_alike: bool
+    ) -> Iterator[Pair]:
+        """`owners` are the names under which the layer mapping may list the scope's layer."""
         left, right = {api.name: api for api in ours}, {api.name: api for api in theirs}
+        for key in product(owners, dict.fromkeys(api.name.api for api in ours)):
+            if names := self._mappings.children.get(key):
+                for one, other in crossed_apis.renamed(
+                    key[1], names, left.values(), right.values()
+                ):
+                    del left[one.name], right[other.name]
+                    self._mappings.used.add(key)
+                    yield one, other
         for given in (*self._mappings.apis, *counterparts.RULES):
             rule, told = given.reversed() if self._reversed else given, given in self._mappings.apis
             for one, other in crossed_apis.by_rule(rule, left.values(), right.values(), told):
@@ -146,3 +161,8 @@ class Crossing:
                 self._mappings.used.add(given)
                 yield one, other
         yield from crossed_apis.by_evidence(list(left.values()), list(right.values()), ends_alike)
+
+
+def _owners(layer: Name) -> tuple[str, ...]:
+    path, _, kind = layer.api.rpartition(".")
+    return (kind, *ROOTS) if layers.is_root(path) else (kind,)

@@ -45,6 +45,19 @@ def pair_dumps(
     return pairs, [*ours.values(), *theirs.values()]
 
 
+def without_dump(path: Path, ranks: Indices, steps: Indices) -> list[Path]:
+    """Return the chosen ranks' folders under `path` that have lost their dump, or never got it."""
+    return [
+        folder
+        for pattern in ("rank*", "proc*", "step*/rank*", "step*/proc*")
+        for folder in sorted(path.glob(pattern))
+        if re.fullmatch(r"(rank|proc)\d*", folder.name)
+        and (_number(folder) or 0) in ranks
+        and (folder.parent == path or (_number(folder.parent) or 0) in steps)
+        and not (folder / DUMP_FILE).exists()
+    ]
+
+
 def _find(path: Path) -> tuple[list[Path], int]:
     """Return the dumps, and how many folders lie between."""
     try:

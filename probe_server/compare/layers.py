@@ -12,6 +12,10 @@ def path_of(name: Name) -> str:
     return name.api.rpartition(".")[0]
 
 
+def is_root(path: str) -> bool:
+    return all(part.isdigit() for part in path.split(".") if part)
+
+
 def classes_of(names: Iterable[Name]) -> dict[str, str]:
     return {path_of(name): name.api.rpartition(".")[2] for name in names if name.is_module}
 
@@ -69,8 +73,7 @@ class Layers:
         ancestors = ["", *_prefixes(path)][:-1]
         for ancestor in ancestors:  # A child may be dotted, and the longest holds.
             child = path.removeprefix(f"{ancestor}.") if ancestor else path
-            is_root = all(part.isdigit() for part in ancestor.split(".") if part)
-            for owner in (self._classes.get(ancestor, ""), *(ROOTS if is_root else ())):
+            for owner in (self._classes.get(ancestor, ""), *(ROOTS if is_root(ancestor) else ())):
                 for name in self._mappings.children.get((owner, child), ()):
                     if (partner := self._under(ancestor, name)) in self._known:
                         self._mappings.used.add((owner, child))

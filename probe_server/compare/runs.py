@@ -13,13 +13,13 @@ from probe_server.compare import cells, sheets
 from probe_server.compare.crossing import Crossing
 from probe_server.compare.data_mapping import read_mapping, write_mapping
 from probe_server.compare.file_names import new_files
-from probe_server.compare.folders import DumpPair, pair_dumps
+from probe_server.compare.folders import DumpPair, pair_dumps, without_dump
 from probe_server.compare.judge import Judge
 from probe_server.compare.name_mappings import NameMappings, Option
 from probe_server.compare.rows import is_ours
 from probe_server.compare.summary import Comparison, Table
 from probe_server.compare.walk import Walk, mode_of
-from probe_server.dumps.dump import read_dump
+from probe_server.dumps.dump import DUMP_FILE, Dump, read_dump
 from probe_server.dumps.places import STACK_FILE
 from probe_server.report.tables import printable
 from probe_server.report.terminal import Terminal
@@ -65,6 +65,8 @@ def compare(
     chosen = Indices.parse(ranks, "--rank"), Indices.parse(steps, "--step")
     pairs, alone = pair_dumps(target, bench, *chosen)
     found.gaps += [f"{path} has no partner" for path in alone]
+    for side in target, bench:
+        found.gaps += [f"{path} holds no {DUMP_FILE}" for path in without_dump(side, *chosen)]
     stack_file = None
     if settings.get("stack_path") and len(pairs) == 1:
         stack_file = _path(settings, "stack_path", base)
@@ -119,8 +121,12 @@ def _prepare(
     if modes[0] != modes[1]:
         found.notes.append(f"the dumps hold {modes[0]} and {modes[1]}, so statistics are compared")
     for dump in target, bench:
-        if dump.header.get("complete") is False:
-            found.gaps.append(f"{dump.path} ends early: {dump.header.get('problem') or 'a crash'}")
+        found.gaps += [f"{dump.path} is incomplete: {cause}" for cause in dump.gaps]
+        if _is_reordered(dump):
+            raise UsageError(
+                f"{dump.path} has lost the order of its run, which the comparison follows; give "
+                "the file as it was dumped, or save it with a tool that does not sort keys"
+            )
     trained = bool(target.step or bench.step)
     if trained and not pair.label.startswith("step"):
         found.notes.append("honest runs drift with each update; step 0 is the surest to compare")
@@ -129,6 +135,18 @@ def _prepare(
     crossing = Crossing(target, bench, names) if crossed or names.asked else None
     walk = Walk(target, bench, fuzzy, mapping, stack_file, crossing)
     return walk, Table(Path(), pair.label, mode)
+
+
+def _is_reordered(dump: Dump) -> bool:
+    """A few backward calls may be those of an earlier step, but not all."""
+    places = {name: at for at, name in enumerate(dump.data)}
+    early = [
+        at < places[forward]
+        for name, at in places.items()
+        if name.endswith(".backward")
+        and (forward := name.replace(".backward", ".forward")) in places
+    ]
+    return len(early) > 1 and all(early)
 
 
 def _settings(input_param: object) -> dict[str, Any]:

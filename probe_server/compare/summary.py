@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from probe_proto.command_line import Exit
 from probe_server.compare.rows import Finding
+from probe_server.report.wording import several
 from probe_server.verdict.outcome import Status
 
 _REASONS_SHOWN = 5
@@ -73,6 +74,8 @@ class Table:
         elif self.drowned:
             first = self.firsts[Finding.DROWNED]
             yield f"{prefix}the runs drift too far apart to judge, from {first}"
+        elif damaged := self.findings[Finding.DAMAGED]:
+            yield f"{prefix}the check is incomplete: a dump is damaged in {several(damaged, 'row')}"
         else:
             yield f"{prefix}no compared row differs by more than rounding explains"
         for finding, place in self.firsts.items():

@@ -12,10 +12,11 @@ import torch
 from probe_proto.command_line import Exit
 from probe_server.compare.details_files import Detail, read_details
 from probe_server.compare.file_names import new_files
+from probe_server.replay.failure import is_failure
 from probe_server.report import tables
-from probe_server.verdict import msprobe
-from probe_server.verdict.msprobe import ABSOLUTE, BINARY, RATIO, THOUSANDTH, ULP
+from probe_server.verdict import standards
 from probe_server.verdict.outcome import Metrics, Status, ThreeWay
+from probe_server.verdict.standards import ABSOLUTE, BINARY, RATIO, THOUSANDTH, ULP
 
 _ROW_NAME = re.compile(r"(\w+\.(.+)\.\d+)\.(forward|backward)\.output\.\d+")
 # The figures that each standard needs, in the order in which one stands in for another.
@@ -26,6 +27,7 @@ _NEEDS = {
     THOUSANDTH: ("within_thousandth",),
     BINARY: ("unequal",),
 }
+_UNLIKE = "the two rows differ in operator, dtype or shape"
 _RANDOM = re.compile(r"dropout|bernoulli|rand|normal_?$|uniform|multinomial|exponential|rrelu")
 
 
@@ -35,7 +37,7 @@ class Outcome:
     counts: Counter[Status] = field(default_factory=Counter)  # Of outputs.
     reasons: Counter[str] = field(default_factory=Counter)  # For each SKIP.
     errors: list[tuple[str, str]] = field(default_factory=list)
-    lost: int = 0  # Rows that are damaged, or have no partner.
+    lost: int = 0  # Rows that are damaged, have no partner, or that run-ut failed to judge.
 
     @property
     def exit_status(self) -> Exit:
@@ -59,6 +61,8 @@ def compare_details(npu_path: Path, gpu_path: Path, folder: Path) -> Outcome:
             match = _ROW_NAME.fullmatch(row.name)
             if match and npu and gpu and not (npu.problem or gpu.problem):
                 verdict = _judge(npu, gpu, match[2], match[3])
+                unjudged = verdict.message == _UNLIKE or any(map(_failed, (npu, gpu)))
+                outcome.lost += unjudged
             else:
                 verdict = _unusable(npu, gpu)
                 outcome.lost += 1
@@ -95,6 +99,10 @@ def _join(npu: list[Detail], gpu: list[Detail]) -> Iterator[tuple[Detail | None,
         yield None, row
 
 
+def _failed(row: Detail) -> bool:
+    return row.status is Status.SKIP and is_failure(row.message)
+
+
 def _unusable(npu: Detail | None, gpu: Detail | None) -> ThreeWay:
     if npu and npu.operator and npu.status is Status.ERROR:
         return ThreeWay(Status.ERROR, message=f"against the reference alone: {npu.message}")
@@ -125,39 +133,39 @@ def _by_standard(npu: Detail, gpu: Detail, api: str, direction: str) -> ThreeWay
         return ThreeWay(npu.status or Status.SKIP, message=npu.message)
     dtype = getattr(torch, npu.dtype.removeprefix("torch."), None)
     if not isinstance(dtype, torch.dtype) or not (dtype.is_floating_point or dtype.is_complex):
-        standards: Sequence[str] = (BINARY,)
-    elif not msprobe.has_standard(dtype):
+        candidates: Sequence[str] = (BINARY,)
+    elif not standards.has_standard(dtype):
         return _skip(f"msprobe has no standard for {dtype}")
     else:
-        own = msprobe.standard_of(name)
+        own = standards.standard_of(name)
         # The backward of a whole `add` may be a long sum, which one rounding cannot hold.
         if direction == "backward" and own != ULP and not npu.operator.startswith("aten."):
             own = RATIO
-        standards = (own, *_NEEDS)  # Each release of msprobe fills only the columns that it uses.
+        candidates = (own, *_NEEDS)  # Each release of msprobe fills only the columns it uses.
     comparable = (npu.dtype, npu.shape) == (gpu.dtype, gpu.shape) and (
         npu.operator == gpu.operator or not (npu.operator and gpu.operator)
     )
-    for standard in standards:
+    for standard in candidates:
         if not npu.has(*_NEEDS[standard]):
             continue
         second = gpu if comparable and gpu.has(*_NEEDS[standard]) else None
         if standard not in (ULP, RATIO):
             return _by_limits(standard, npu, second)
         if second and isinstance(dtype, torch.dtype):
-            return msprobe.by_second_device(standard, npu.metrics, second.metrics, dtype)
+            return standards.by_second_device(standard, npu.metrics, second.metrics, dtype)
         if npu.operator and not (gpu.given and comparable):
             break
     if gpu.status is Status.SKIP:
         return _skip(f"on the GPU: {gpu.message}")
     if not comparable:
-        return _skip("the two rows differ in operator, dtype or shape")
+        return _skip(_UNLIKE)
     return _skip("the two rows have the figures of no common standard")
 
 
 def _by_limits(standard: str, npu: Detail, gpu: Detail | None) -> ThreeWay:
     # Our own verdict knows ties, and constants that the dtype rounds.
     excused = standard == BINARY and npu.operator and npu.status is not Status.ERROR
-    verdict = msprobe.by_limits(standard, Metrics() if excused else npu.metrics)
+    verdict = standards.by_limits(standard, Metrics() if excused else npu.metrics)
     if verdict.status is Status.ERROR and gpu is not None:
         ours, theirs = _failures(npu, standard), _failures(gpu, standard)
         # A share cannot grow past 1, so the errors must be of a like size too.

@@ -8,6 +8,10 @@ from probe_proto.errors import UsageError
 from probe_proto.text_files import read_text
 
 _SPACES = str.maketrans("\t\N{NO-BREAK SPACE}", "  ")
+_MERGE = "tag:yaml.org,2002:merge"
+# What a Chinese keyboard types. YAML takes them for letters, and fails elsewhere or not at all.
+_FULL_WIDTH = {"\N{FULLWIDTH COLON}": ("colon", ": "), "\N{FULLWIDTH COMMA}": ("comma", ", ")}
+_QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|#.*""")
 
 
 class YamlFile:
@@ -17,7 +21,9 @@ class YamlFile:
         import yaml  # type: ignore[import-untyped]
 
         self._path, self._form = path, form
+        self._pairs: dict[Any, dict[str, Any]] = {}  # By node, which aliases share.
         text = read_text(path)
+        _refuse_full_width(path, text)
         try:
             self.root = yaml.compose(text.translate(_SPACES), Loader=yaml.SafeLoader)
         except (yaml.YAMLError, RecursionError) as error:
@@ -45,8 +51,23 @@ class YamlFile:
             if node is self.root:
                 raise UsageError(f"{self._path} holds no mapping; {self._form}")
             raise self.refusal(node, "this is not a mapping")
+        if node not in self._pairs:
+            try:
+                self._pairs[node] = self._merged(node) | self._own(node)
+            except RecursionError:
+                raise UsageError(f"{self._path} merges a mapping into itself; undo it") from None
+        return self._pairs[node]
+
+    def _merged(self, node: Any) -> dict[str, Any]:
+        """Return what `<<` brings in. Of several mappings, the first has its way."""
+        sources = [one for key, value in node.value if key.tag == _MERGE for one in listed(value)]
+        return {name: v for source in reversed(sources) for name, v in self.pairs(source).items()}
+
+    def _own(self, node: Any) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in node.value:
+            if key.tag == _MERGE:
+                continue
             earlier = found.setdefault(name := self.name(key), value)
             if earlier is not value and not (value.id == "scalar" and earlier.value == value.value):
                 raise self.refusal(key, f"{name} is mapped twice", "remove one")
@@ -55,6 +76,15 @@ class YamlFile:
     def names(self) -> dict[str, str]:
         """For a file that pairs one name with another on each line."""
         return {left: self.name(right) for left, right in self.pairs(self.root).items()}
+
+
+def _refuse_full_width(path: Path, text: str) -> None:
+    for number, line in enumerate(text.splitlines(), 1):
+        for sign, (name, plain) in _FULL_WIDTH.items():
+            if sign in line and sign in _QUOTED_OR_COMMENT.sub("", line):
+                raise UsageError(
+                    f"{path}, line {number}: {sign} is a full-width {name}; type {plain!r} instead"
+                )
 
 
 def is_empty(node: Any) -> bool:

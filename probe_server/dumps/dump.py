@@ -52,6 +52,16 @@ class Dump:
     def rank(self) -> int | None:
         return _number("rank", self.path.absolute().parent.name)
 
+    @property
+    def gaps(self) -> list[str]:
+        """What the dump says that it lacks, though it was asked for."""
+        gaps = []
+        if self.header.get("complete") is False:
+            gaps.append(str(self.header.get("problem") or "its job ended while dumping"))
+        if isinstance(skipped := self.header.get("skipped"), dict) and skipped.get("compiled"):
+            gaps.append("its job ran compiled code, which a dump does not see")
+        return gaps
+
     def entry(self, name: str) -> Entry:
         """Raises BadEntry."""
         return parse_entry(name, self.data[name])

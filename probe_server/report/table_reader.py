@@ -28,6 +28,7 @@ _TITLE_LINES = 50
 _LONGEST_HEADER, _LONGEST_ROW = 1 << 12, 1 << 19
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _BLANKS = ("", "n/a", "na", "none", "null", "-")
+_GROUPED = re.compile(r"-?\d{1,3}([.,\s])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 _REMEDY = "give the file that the check wrote; if you save it again, keep its headers"
 
 Cells = tuple[str, ...]
@@ -93,7 +94,8 @@ class TableReader:
         except (csv.Error, ValueError):
             return []
         # msprobe's result rows lack their last cell anyway.
-        whole = len(self.header) - (self.header[-1] == "Message" and "Status" not in self.header)
+        short = self.header[-1] == "Message" and "Status" not in self.header and bool(cells[-1])
+        whole = len(self.header) - short
         self.cut_short = len(cells) < whole and not self._text.endswith("\r")
         return [] if self.cut_short else list(self._rows(_lines(self._text)))
 
@@ -172,8 +174,11 @@ class TableReader:
 
 
 def number(cell: str) -> float | None:
-    """Return None for a blank. No writer groups thousands, so a lone comma is a decimal one."""
-    text = cell.strip().lstrip("'").replace(",", ".")
+    """Return None for a blank. A lone comma is a decimal one, as a lone point is."""
+    text = cell.strip().lstrip("'")
+    if (grouped := _GROUPED.fullmatch(text)) and (grouped[1].isspace() or grouped[2] or grouped[3]):
+        text = text.replace(grouped[1], "")
+    text = text.replace(",", ".")
     if text.lower() in _BLANKS:
         return None
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)

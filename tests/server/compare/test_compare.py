@@ -9,6 +9,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
+from probe_proto.call import READ_FAILED
 from probe_server.commands import compare as compare_command
 from probe_server.compare import compare
 
@@ -256,3 +257,43 @@ def test_the_example(samples, tmp_path, capsys):
     runs = (samples / "msprobe-26.2.0" / name for name in ("statistics_drift", "statistics"))
     assert example["main"](*runs, tmp_path) == 1
     assert "Module.qkv.Linear.forward.0.parameters.weight" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("out", "header", "words"),
+    [
+        (tensor(Max="#VALUE!"), {}, "a dump is damaged in 1 row"),
+        (tensor(Max=None, Min=None, unread=f"{READ_FAILED}OOM"), {}, "reading it failed"),
+        (tensor(shape=["4", "8"]), {}, "not a list of whole numbers"),
+        (tensor(), {"complete": False}, "its job ended while dumping"),
+        (tensor(), {"skipped": {"compiled": 1}}, "compiled code"),
+    ],
+    ids=range(5),
+)
+def test_a_dump_that_lacks_something_never_passes(command, tmp_path, out, header, words):
+    path = write(tmp_path, {SIN: call(), "Torch.cos.0.forward": call(out=out)}, **header)
+    status, said = command(compare_command, "-tp", path, "-gp", path, "-o", tmp_path)
+    assert status == 3 and words in said
+
+
+def test_a_rank_that_left_no_dump_on_either_side_is_missed(command, tmp_path):
+    write(tmp_path / "step0/rank0", {SIN: call()})
+    (tmp_path / "step0/rank1").mkdir()
+    flags = "-tp", tmp_path, "-gp", tmp_path, "-o", tmp_path / "out"
+    status, said = command(compare_command, *flags)
+    assert status == 3 and "rank1 holds no dump.json" in said
+    assert command(compare_command, *flags, "--rank", 0)[0] == 0
+
+
+def test_a_dump_whose_keys_were_sorted_is_refused(command, tmp_path):
+    data = {f"Torch.sin.{n}.{way}": call() for n in (0, 1) for way in ("backward", "forward")}
+    path = write(tmp_path, data)
+    status, said = command(compare_command, "-tp", path, "-gp", path, "-o", tmp_path)
+    assert status == 2 and "does not sort keys" in said
+
+
+def test_an_unknown_key_of_the_input_file_is_named(command, tmp_path):
+    write(tmp_path / "a", {SIN: call()})
+    (tmp_path / "i.json").write_text('{"npu_path": "a", "bench_path": "a", "stack_pth": "s"}')
+    status, said = command(compare_command, "-i", tmp_path / "i.json", "-o", tmp_path)
+    assert status == 0 and "stack_pth is not a setting" in said

@@ -11,6 +11,7 @@ import pytest
 from probe_server.commands import compare as compare_command
 from probe_server.compare import compare
 from probe_server.compare.data_mapping import read_mapping
+from probe_server.compare.name_mappings import NameMappings
 
 SAMPLE = Path(__file__).parents[4] / "shared" / "samples" / "cross-framework"
 CELLS = """
@@ -239,3 +240,33 @@ def test_a_bad_mapping_is_refused(tmp_path, command, flag, text, complaint):
     )  # fmt: skip
     assert status == 2
     assert complaint in said
+
+
+@pytest.mark.parametrize("api", ["Tensor.__add__", "Torch.add"])
+def test_a_layer_mapping_renames_an_api(tmp_path, api):
+    """Their shapes differ, so nothing else would pair the two."""
+    sides = {
+        "mindspore": ("Mint.add.0.forward", "Cell.b.Block.forward.0", call(1.0, 2.0, 3.0)),
+        "pytorch": (f"{api}.0.forward", "Module.b.Block.forward.0", call(1.0, tensor(9.0, [2]))),
+    }
+    data = ({inner: entry, layer: call(1.0, 3.0)} for inner, layer, entry in sides.values())
+    folder = write(tmp_path, *data)
+    for side, (inner, layer, _) in sides.items():
+        saved(folder / side / "construct.json", json.dumps({inner: layer}))
+    layers = saved(tmp_path / "l.yaml", "Block:\n  add: __add__\n")
+    found = crossed(folder, tmp_path / "out", layer_mapping=layers)
+    assert paired(found.tables[0].path)["Mint.add.0.forward.output.0"].startswith(api)
+    assert (found.exit_status, found.gaps) == (1, [])
+
+
+def test_the_merge_key_brings_in_what_is_not_said_again(tmp_path):
+    text = "A: &a {up: fc1, down: fc2}\nB: &b {up: no, act: relu}\nC:\n  <<: [*a, *b]\n  down: w\n"
+    children = NameMappings.read(saved(tmp_path / "l.yaml", text), None, None).children
+    merged = {child: names for (owner, child), names in children.items() if owner == "C"}
+    assert merged == {"up": ["fc1"], "down": ["w"], "act": ["relu"]}
+
+
+def test_a_full_width_colon_is_named_unless_it_is_in_a_comment(tmp_path):
+    text = "Block:  # 注\N{FULLWIDTH COLON}块\n  up: fc1\n  down\N{FULLWIDTH COLON}fc2\n"
+    with pytest.raises(ValueError, match=r"line 3: . is a full-width colon"):
+        NameMappings.read(saved(tmp_path / "l.yaml", text), None, None)

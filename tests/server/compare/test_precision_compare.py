@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from probe_server.commands import precision_compare
+from probe_server.replay.failure import failed
 from probe_server.report import tables
 from probe_server.verdict.metrics import measure
 
@@ -136,3 +137,20 @@ def test_msprobes_files_get_msprobes_figures_and_no_error(judge, samples, folder
             if cells[column].strip():
                 expected = pytest.approx(float(cells[column]), abs=1e-9, nan_ok=True)
                 assert float(mine[column]) == expected
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "exit_status"),
+    [("SKIP", "no reference", 0), ("SKIP", failed("the worker crashed"), 3)],
+)
+def test_a_call_that_run_ut_failed_to_judge_is_a_gap(judge, status, message, exit_status):
+    rows = [row(f"Functional.silu.{n}.forward") for n in range(2)]
+    good = text(*rows)
+    rows[1][21:23] = status, message
+    assert judge(text(*rows), good)[0] == judge(good, text(*rows))[0] == exit_status
+
+
+def test_a_file_that_is_cut_anywhere_never_passes(judge):
+    whole = text(*[row(f"Functional.silu.{n}.forward", operator="Functional.silu") for n in (0, 1)])
+    for lost in [*range(3, 18, 4), *range(18, len(whole), 37)]:
+        assert judge(whole[:-lost], whole)[0] in (2, 3)

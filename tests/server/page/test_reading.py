@@ -182,3 +182,24 @@ def test_each_job_of_a_server_gets_its_page(tmp_path, capsys):
     assert "a/summary.json is missing" in printed.err
     assert "c/report.html: 1 faulty operator" in printed.out
     assert [Report(tmp_path / job).answer for job in "bc"] == ["clean", "fault"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ([row(), row()[:40]], "its last row is cut short"),
+        ([row(), row("fine")], "1 row could not be read"),
+        ([row()[:-2] + row()], "1 row could not be read"),
+        ([row()], "have 1 of 2 rows"),
+    ],
+    ids=["cut", "edited", "fused", "lost"],
+)
+def test_a_page_from_damaged_files_is_incomplete(tmp_path, capsys, rows, words):
+    save(tmp_path, summary(outputs=2))
+    details(tmp_path, row(), row())
+    assert probe_report(tmp_path) == 0
+    details(tmp_path, *rows)
+    assert probe_report(tmp_path) == 3
+    report = Report(tmp_path)
+    assert words in capsys.readouterr().out and words in report.text
+    assert "The check is incomplete" in report.text
