@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ _CONFIG_VARIABLE = "MINDSPORE_DUMP_CONFIG"
 _ACL_VARIABLE = "MS_ACL_DUMP_CFG_PATH"
 _DEVICES = range(8)
 _MOST_LISTED = 4096
+_CALL = re.compile(r"\w+\.[\w.]+\.\d+(\.forward|\.backward)?")
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,9 @@ class KernelSettings:
 
     @property
     def api(self) -> str:
-        """The one call to dump, if `list` names one. A kernel's name has a `-` or a `/`."""
+        """The one call to dump, if `list` names one. Other names are of kernels or their types."""
         names = self.dump.names
-        return names[0] if len(names) == 1 and not {"-", "/"}.intersection(names[0]) else ""
+        return names[0] if len(names) == 1 and _CALL.fullmatch(names[0]) else ""
 
 
 def is_asked_for(root: config.Section) -> bool:

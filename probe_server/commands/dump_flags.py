@@ -15,11 +15,11 @@ from probe_server.intake.limits import Limits
 _DEVICE = re.compile(r"cpu|(npu|cuda)(:\d{1,4})?|\d{1,4}", re.ASCII)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         *("-api_info", "--api_info_file", "--api-info"),
         metavar="FILE",
-        required=True,
+        required=required,
         help="a dump.json, or a folder that holds one",
     )
     parser.add_argument(

@@ -1,6 +1,7 @@
 """`probe run-ut`: check every call of a dump."""
 
 import argparse
+import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -10,13 +11,14 @@ from probe_proto.errors import UsageError
 from probe_server.commands import dump_flags
 from probe_server.commands.requirements import writable_folder
 from probe_server.dumps.dump import Dump
+from probe_server.report import accepted
 
 NAMES = ("run-ut", "run_ut", "acc_check")
 SUMMARY = "check the calls of a dump: as the job recorded them, and run again on this machine"
 
 
 def add_arguments(parser: argparse.ArgumentParser, splits: int | None = None) -> None:
-    dump_flags.add_arguments(parser)
+    dump_flags.add_arguments(parser, required=False)  # msprobe's online check goes without.
     parser.add_argument(
         *("-csv_path", "--result_csv_path", "--csv-path"),
         metavar="FILE",
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser, splits: int | None = None) ->
         default=splits,
         help=f"processes, which take the devices in turn; default: {splits or 'one a device'}",
     )
+    accepted.add_flag(parser)
     parser.add_argument(
         "--standard",
         choices=("probe", "msprobe"),
@@ -56,14 +59,15 @@ def run(flags: argparse.Namespace) -> int:
     splits = len(devices) if flags.num_splits is None else flags.num_splits
     count = config.parse_count(splits, "-n", 1, 64)
     seconds, jit_compile = dump_flags.replay_seconds(flags), dump_flags.jit_compile(flags)
-    settings, dump = _settings(flags.config_path), dump_flags.dump(flags)
+    settings, known_faults = _settings(flags.config_path), accepted.parse(flags.accept)
+    _require_offline(flags, settings)
+    dump = dump_flags.dump(flags)
 
     # These are slow to import, and `probe --help` needs none.
     from probe_server.intake import api_filter
     from probe_server.offline import plan, resume, session
     from probe_server.offline.results import Results
     from probe_server.report import folder as results_folder
-    from probe_server.report.page import Page
     from probe_server.report.terminal import Terminal
 
     earlier = None
@@ -90,7 +94,7 @@ def run(flags: argparse.Namespace) -> int:
         with session.workers(setup, devices, min(count, len(work.tasks)), seconds) as pool:
             if earlier:
                 earlier.rewrite()
-            results = Results(dump, places, work, folder, stamp, resumed=bool(earlier))
+            results = Results(dump, places, work, folder, stamp, bool(earlier), known_faults)
             for verdict in earlier.verdicts(results.step) if earlier else ():
                 results.count(*verdict)
             try:
@@ -101,7 +105,6 @@ def run(flags: argparse.Namespace) -> int:
                 print(f"probe: stopped; carry on with -csv_path {path}", file=sys.stderr)
                 raise
         Terminal().say(results.close(finished=True, devices=pool.devices))
-        Page(folder).rebuild()
     return results.ledger.exit_status
 
 
@@ -114,6 +117,23 @@ def _settings(name: str | None) -> config.Section:
     for remark in (*file.remarks(), *section.remarks()):
         print(f"probe: {remark}", file=sys.stderr)
     return section
+
+
+def _require_offline(flags: argparse.Namespace, settings: config.Section) -> None:
+    """msprobe's `run_ut` is its server too. One config.json may serve both, so a dump decides."""
+    if not settings.flag("is_online"):
+        if flags.api_info_file is None:
+            raise UsageError("-api_info is required; give the path of a dump.json")
+        return
+    words = ["probe-server", "--config", flags.config_path]
+    words += ["--standard", "msprobe"] if flags.standard == "msprobe" else []
+    words += [word for operator in flags.accept for word in ("--accept", operator)]
+    words += ["-o", flags.out_path] if flags.out_path else []
+    words += ["--save-error-data"] if flags.save_error_data else []
+    advice = f"{settings.where('is_online')} asks for the online check; run: {shlex.join(words)}"
+    if flags.api_info_file is None:
+        raise UsageError(advice)
+    print(f"probe: only the dump is checked here. {advice}", file=sys.stderr)
 
 
 def _require_same_dump(name: str, calls: set[str], dump: Dump) -> None:

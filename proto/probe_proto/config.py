@@ -53,7 +53,8 @@ _WITHOUT_EFFECT = {
     "backward_input": ([], "remove it"),
     "tensor_list": ([], 'dump those calls with the task "tensor" and its list'),
     "check_mode": ("all", "remove it"),
-    "if_preheat": (False, "remove it"),
+    "if_preheat": (False, "remove it, with preheat_step and max_sample"),
+    "online_run_ut_recompute": (False, "remove it, since recomputed calls are checked as any are"),
 }
 
 

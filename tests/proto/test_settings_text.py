@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe_proto import config
+from probe_proto import config, text_files
 from probe_proto.address import Address, parse_address
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -84,3 +84,32 @@ def test_a_misspelt_key_gets_the_nearest(tmp_path):
     (tmp_path / "c").write_text('{"stpe": [1], "dump_path": "x"}')
     (remark,) = config.load(tmp_path / "c").remarks()
     assert "stpe" in remark and "did you mean step?" in remark
+
+
+def loaded(tmp_path, content):
+    (tmp_path / "c").write_bytes(content)
+    return config.load(tmp_path / "c")
+
+
+@pytest.mark.parametrize("name", ["résultats", "März"])
+def test_a_name_in_a_guessed_encoding_is_shown(tmp_path, name):
+    text = f'{{"task": "statistics", "dump_path": "{name}"}}'
+    file = loaded(tmp_path, text.encode("cp1252"))
+    (remark,) = file.remarks()
+    assert file.text("dump_path") in remark and "save the file as UTF-8" in remark
+    file = loaded(tmp_path, text.encode())
+    assert (file.text("dump_path"), list(file.remarks())) == (name, [])
+
+
+def test_keys_without_effect_say_so_if_they_ask_for_something(tmp_path):
+    file = loaded(tmp_path, b'{"seed": 1234, "is_deterministic": true, "async_dump": false}')
+    seed, deterministic = file.remarks()
+    assert "seed has no effect" in seed and "seed_all(seed, mode=True)" in deterministic
+    section = loaded(tmp_path, b'{"free_benchmark": {"if_preheat": true}}')
+    assert "if_preheat has no effect" in next(section.section("free_benchmark").remarks())
+
+
+@pytest.mark.parametrize("password", ["%5]k.dP8~?~Jsr", "E~&_", "pMärzQ!x9#\n"])
+def test_a_password_is_not_taken_for_another_encoding(password):
+    for encoding in "utf-8", "utf-8-sig", "utf-16":
+        assert text_files.decode(password.encode(encoding), text_files.CERTAIN).text == password

@@ -173,3 +173,22 @@ def test_the_hint_for_a_missing_package_names_only_what_the_command_needs(
     assert command("run-ut", "-api_info", dump, "-o", tmp_path)[0] == 3
     status, said = command("compare", "-tp", dump, "-gp", dump, "-o", tmp_path)
     assert status == 2 and "needs pandas and openpyxl and yaml" in said and "[server]" in said
+
+
+def test_msprobes_online_command_is_pointed_to_the_server(tmp_path, command):
+    (config := tmp_path / "on line.json").write_text('{"run_ut": {"is_online": true}}')
+    status, said = command("-f", "pytorch", "run_ut", "-config", config, "-o", "out")
+    assert status == 2 and f"run: probe-server --config '{config}' -o out\n" in said
+    status, said = command("run_ut")
+    assert status == 2 and "-api_info is required" in said
+
+
+def test_an_accepted_operator_is_listed_and_fails_nothing(tmp_path, command):
+    writer = Writer(tmp_path / "dump")
+    writer.call("Functional.silu", torch.linspace(-3, 3, 40), spoil=lambda t: t * 1.1)
+    flags = "-api_info", writer.write(), "-o", tmp_path, "-d", "cpu", "-n", 1
+    status, _ = command("multi_run_ut", *flags, "--accept", "Functional.silu", "--accept", "mm")
+    answer = json.loads((tmp_path / "summary.json").read_text())["answer"]
+    assert (status, answer["accepted"]) == (0, ["Functional.silu"])
+    assert forward(tmp_path) == {"Functional.silu.0": "error"}
+    assert command("report", tmp_path)[0] == 0
