@@ -1,1 +1,1 @@
-"""Runs a call again in float64, and estimates how far an honest kernel may be from that."""
+"""Turns a call into replays, which can run again in float64. `templates` is the way in."""

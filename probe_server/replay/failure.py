@@ -1,13 +1,12 @@
-"""Tells a call that we failed to judge from one that is skipped on purpose.
+"""The reasons for a SKIP, which tell our own failures from calls that are skipped on purpose.
 
 The mark is part of the reason, since that is all that a result file keeps of a row.
 """
 
-import contextlib
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from probe_proto.errors import WireError
 
@@ -15,11 +14,11 @@ _MARK = "; this leaves a gap"
 _logged: set[tuple[type, str, int | None]] = set()
 OUT_OF_MEMORY = "the server ran out of memory in the replay" + _MARK
 # How PyTorch, C++ and NumPy say it, also in the reason that a plugin's failure is given.
-_OUT_OF_MEMORY_TEXTS = ("can't allocate memory", "bad_alloc", "Unable to allocate", "MemoryError")
+_MEMORY_ERRORS = ("can't allocate memory", "bad_alloc", "Unable to allocate", "MemoryError")
 
 
 class NotJudged(Exception):
-    """A call gets SKIP. The text is the reason, worded so that equal causes can be counted."""
+    """The error that makes a call a SKIP. Its text is worded so that equal causes count as one."""
 
 
 def failed(reason: str) -> str:
@@ -39,12 +38,12 @@ def log_first(error: BaseException) -> None:
     if kind not in _logged:
         _logged.add(kind)
         text = "".join(traceback.format_exception(error, limit=-20))[-10_000:]
-        with contextlib.suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
             print(f"A call could not be judged:\n{text}", end="", file=sys.stderr, flush=True)
 
 
 def reason_of(error: Exception) -> str:
-    """Word why a call is skipped. Our own failure must not read as the device's."""
+    """Return the reason for the SKIP. Our own failure must not read as the device's."""
     if is_out_of_memory(error):
         return OUT_OF_MEMORY
     if isinstance(error, NotJudged):
@@ -57,14 +56,17 @@ def reason_of(error: Exception) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or any(
-        sign in str(error) for sign in _OUT_OF_MEMORY_TEXTS
-    )
+    """Tell a lack of the host's memory from an operator's refusal. PyTorch has no type for it.
+
+    A replay that did not fit might have acquitted the device, so no verdict may follow.
+    """
+
+    return isinstance(error, MemoryError) or any(text in str(error) for text in _MEMORY_ERRORS)
 
 
 @contextmanager
 def suppress_unless_out_of_memory(*kinds: type[Exception]) -> Iterator[None]:
-    """As `contextlib.suppress`, but a lack of memory is raised."""
+    """Suppress errors of these `kinds`, except a lack of memory."""
     try:
         yield
     except kinds as error:

@@ -1,4 +1,4 @@
-"""Number formats, and values moved between them."""
+"""The number formats of torch's dtypes, and conversions of values between them."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -63,7 +63,7 @@ def rounded_scalar(value: float, dtype: torch.dtype) -> float:
 
 
 def taken(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """As `take`, which is several times slower and lacks the 8-bit floats."""
+    """Return `tensor.take(indices)`, several times faster and for the 8-bit floats too."""
     return tensor.reshape(-1).index_select(0, indices)
 
 
@@ -73,7 +73,7 @@ def rounded(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def unravel_index(indices: torch.Tensor, shape: Any) -> tuple[torch.Tensor, ...]:
-    """As `torch.unravel_index`, which came with 2.2."""
+    """Return what `torch.unravel_index` does, which came only with torch 2.2."""
     coordinates = []
     for size in reversed(shape):
         coordinates.append(indices % size)

@@ -1,4 +1,4 @@
-"""The one table of what Ascend's kernels are documented to do otherwise than the CPU's.
+"""Ascend's chips, and the one table of what their kernels do otherwise than the CPU's.
 
 An entry restates a replay as the device means it. Each source is a file in the repository named:
 op-plugin at 517f2e7d, or CANN's ops-nn at e5c3fa932 and ops-transformer at c29bc10.
@@ -32,13 +32,13 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 
 @dataclass(frozen=True)
 class Chip:
-    """Each question gets None where the call does not tell."""
+    """The chip that a call ran on, and its switches. What the call does not tell is None."""
 
     flags: Mapping[str, str]
 
     @staticmethod
     def of(call: Call) -> "Chip | None":
-        """Return None for a call that did not run on an NPU."""
+        """Return the chip of `call`, or None if it did not run on an NPU."""
         if "chip" in call.precision or "jit_compile" in call.precision:
             return Chip(call.precision)
         tensors = (v for v in leaves([call.inputs, call.result]) if isinstance(v, Tensor))
@@ -78,6 +78,8 @@ class Chip:
 
 @dataclass(frozen=True)
 class Habit:
+    """A documented way in which some chips compute these operators."""
+
     operators: str  # Kernels and whole APIs, by their bare names.
     # Whether a chip has it. With None, a call may be in this form or in PyTorch's.
     on: Callable[[Chip], bool | None]

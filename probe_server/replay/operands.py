@@ -20,6 +20,8 @@ _read = partial(to_torch, borrow=True)
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor argument, before and after the call."""
+
     before: Tensor
     after: Tensor | None  # None if it was not written.
 
@@ -83,10 +85,12 @@ def _tensors(operand: Any, argument: Any) -> list[tuple[Operand, torch.Tensor]]:
 
 @dataclass
 class Recorded(Call):
+    """A call from a dump, which holds what it returned but not what else it wrote."""
+
     inputs_after: bool = False  # Whether its inputs may have been recorded after it ran.
 
 
 def require_inputs(call: Call) -> None:
-    """For a call that overwrites its input."""
+    """Refuse a call that overwrites its input, if the dump may hold the new values."""
     if isinstance(call, Recorded) and call.inputs_after:
         raise NotJudged("this release of msprobe may have recorded its inputs after the call")

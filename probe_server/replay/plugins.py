@@ -24,6 +24,8 @@ GROUP = "npu_probe.references"
 
 @dataclass
 class Installed:
+    """The plugins' references, and why any plugin could not be loaded."""
+
     # By operator, and then by the plugin that gave it.
     specs: dict[str, dict[str, OperatorSpec]] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)

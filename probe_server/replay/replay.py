@@ -20,6 +20,8 @@ _OUTPUT_MASKS = ("output_mask", "grad_input_mask")
 
 @dataclass(frozen=True)
 class Output:
+    """A result or a written argument, as the device left it."""
+
     actual: torch.Tensor | None
     before: torch.Tensor | None = None  # What a written argument held.
     record: Tensor | None = None  # The result or argument that it is, or is the gradient of.
@@ -27,7 +29,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Replay:
-    """What a template makes of a call. The methods return one value for each of `outputs`."""
+    """A runnable call. The methods return one value for each of `outputs`."""
 
     name: str
     rule: Rule
@@ -43,7 +45,7 @@ class Replay:
     overwritten: list[tuple[str, Output]] = field(default_factory=list)  # Inputs that changed.
 
     def prepared(self) -> "Replay":
-        """Return it with what its rule adds to the arguments. Raises NotJudged."""
+        """Return the replay with what its rule adds to the arguments. Raises NotJudged."""
         if self.rule.prepare is None:
             return self
         observed = [output.actual for output in self.outputs]
@@ -142,7 +144,7 @@ class Replay:
 
 @contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """This is a setting of the whole process, which is one reason why workers are processes."""
+    """Set the whole process's default dtype, which is one reason why workers are processes."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:

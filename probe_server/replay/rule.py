@@ -1,4 +1,8 @@
-"""How an operator departs from the default treatment. The `rules` package holds the entries."""
+"""The types of an operator's entry: `Rule` for those in `rules`, `OperatorSpec` for `npu`.
+
+A reference is the function that gives an operator's right outputs. Its results are the expected
+values, and the device's are the actual ones.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
@@ -25,7 +29,7 @@ Dtype = str | torch.dtype | Callable[[Arguments], torch.dtype] | None
 
 @dataclass(frozen=True)
 class Law:
-    """What a reference returns for a random output: how its elements are distributed."""
+    """The distribution of a random output's elements, which its reference returns."""
 
     cdf: Callable[[torch.Tensor], torch.Tensor]
     shape: tuple[int, ...]
@@ -35,7 +39,7 @@ class Law:
 
 @dataclass(frozen=True)
 class Sum:
-    """Each output element is a sum of input elements, or of products of two."""
+    """The form of a linear operator, which adds up input elements or products of two."""
 
     # The number of terms. By default they are counted by running the operator on ones.
     length: Callable[[Arguments], int | torch.Tensor] | None = None
@@ -68,7 +72,7 @@ def always(arguments: Arguments) -> bool:
 
 @dataclass(frozen=True)
 class Rule:
-    """By default an operator is run in float64, and each output must be within its allowance.
+    """An operator's special treatment. By default it runs in float64, against an allowance.
 
     Outputs are numbered flat: the results that are new tensors, then the written arguments.
     """
@@ -93,7 +97,7 @@ class Rule:
     sum: Sum | None = None
     # Whether each element of each output depends only on the same element of the inputs.
     elementwise: bool = False
-    # How a large call is checked in blocks. An elementwise one needs none: it is cut anywhere.
+    # How a large call is checked in blocks. An elementwise one needs none: it is split anywhere.
     tilings: Tilings | None = None
     step: Step | None = None
     # Arguments that it updates although its schema does not say so. They are judged as outputs.
@@ -135,7 +139,9 @@ def refusing(reason: str) -> Rule:
 
 @dataclass(frozen=True)
 class OperatorSpec:
-    """`rule.reference` gives what the operator returns: a tuple if it has several results.
+    """The entry for an operator that the server's torch cannot run.
+
+    `rule.reference` gives what the operator returns: a tuple if it has several results.
 
     It changes no argument, except that a plugin's may write those that the schema declares written.
     """

@@ -1,4 +1,4 @@
-"""What an ATen operator's schema says: its arguments by name, and what it writes."""
+"""Binds an ATen operator's arguments by its schema, and runs it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache

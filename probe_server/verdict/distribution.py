@@ -20,9 +20,8 @@ def decide(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision]:
     values = actual.double()
     unit = formats.number_format(actual.dtype).unit if actual.is_floating_point() else 0.0
     if law.whole:
-        slack = (
-            values.abs() * (2 * unit) * (values.abs() * unit >= 1)
-        )  # Too large to count exactly.
+        # Some values are too large to count exactly.
+        slack = values.abs() * (2 * unit) * (values.abs() * unit >= 1)
         low, high = law.cdf(values - slack - 1), law.cdf(values + slack)
         possible = (high > low) & (values == values.round())
         possible |= (values.abs() > 2**52) & (high > 0) & (low < 1)
@@ -48,7 +47,7 @@ def decide(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision]:
         )
         return quantiles, Decision(Status.ERROR, torch.inf, message)
 
-    # Bernstein's bound on the share of values below each quantile, plus the generator's own grain.
+    # Bernstein's bound on the share of values below each quantile, plus the generator's rounding.
     variance = quantiles.actual * (1 - quantiles.actual) / count
     allowed = (2 * _LOG_ODDS * variance).sqrt() + (2 * _LOG_ODDS / 3 + 1) / count + 2 * unit
     excess = (quantiles.actual - expected).abs() / allowed

@@ -16,7 +16,7 @@ from probe_server.verdict import metrics
 from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.output_pair import OutputPair
 
-_BLOCK = 1 << 16
+_CHUNK = 1 << 16
 # An element that kept its old value is stale if that is off by this share of the least allowance.
 _STALE_EXCESS = 0.25
 KINDS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
@@ -25,6 +25,8 @@ _Figures = ctypes.c_double * (len(ErrorTotals._fields) + 2)
 
 
 class ErrorScan(NamedTuple):
+    """The figures that one pass finds in an output."""
+
     totals: ErrorTotals
     ratio: float  # The largest error over the least allowance.
     stale: bool  # Whether an element that should have changed has its old value.
@@ -53,7 +55,7 @@ def native_scan(pair: OutputPair, library: "ComparisonLibrary") -> ErrorScan:
 
 
 def plain_scan(pair: OutputPair) -> ErrorScan:
-    """Whole numbers have no allowance, and get only their totals."""
+    """Scan without C++. Whole numbers have no allowance, and get only their totals."""
     (actual, before), expected, dtype = pair.given, pair.expected, pair.dtype
     if not formats.is_inexact(dtype):
         equal = torch.equal(actual.cpu(), expected.cpu())
@@ -64,13 +66,13 @@ def plain_scan(pair: OutputPair) -> ErrorScan:
     actual, expected = actual.reshape(-1), expected.reshape(-1)
     before = None if before is None else before.reshape(-1)
     totals, marks, ratio, stale = ErrorTotals(), bytearray(), 0.0, False
-    for start in range(0, len(actual), _BLOCK):
-        here = slice(start, start + _BLOCK)
-        block = OutputPair(actual[here].cpu(), expected[here].cpu(), dtype)
-        totals = totals.joined(metrics.plain_totals(block.actual, block.expected, dtype))
-        excess = block.error().div_(block.least_allowance())
+    for start in range(0, len(actual), _CHUNK):
+        here = slice(start, start + _CHUNK)
+        chunk = OutputPair(actual[here].cpu(), expected[here].cpu(), dtype)
+        totals = totals.joined(metrics.plain_totals(chunk.actual, chunk.expected, dtype))
+        excess = chunk.error().div_(chunk.least_allowance())
         if before is not None and not stale:
-            unchanged = block.actual == formats.converted(before[here].cpu())
+            unchanged = chunk.actual == formats.converted(before[here].cpu())
             stale = bool((unchanged & (excess > _STALE_EXCESS)).any())
         ratio = max(ratio, float(excess.max()))
         marks += np.packbits(excess.numpy() > 1, bitorder="little").data
@@ -87,6 +89,8 @@ class _Operands(ctypes.Structure):
 
 
 class ComparisonLibrary:
+    """The binding of native/comparison.h. ctypes releases the GIL for the length of a pass."""
+
     def __init__(self, path: Path = _PATH) -> None:
         self._native = loaded = ctypes.CDLL(str(path))
         loaded.probe_variant.restype = ctypes.c_char_p
@@ -132,7 +136,7 @@ def accepts(actual: torch.Tensor, expected: torch.Tensor, before: torch.Tensor |
 
 @cache
 def library() -> ComparisonLibrary | None:
-    """None if it was not built."""
+    """Return the native library, or None if it was not built."""
     try:
         return ComparisonLibrary()
     except OSError:

@@ -1,4 +1,4 @@
-"""An output that did not pass, with what the verdict knew of it."""
+"""The verdict on one output, and what a diagnosis needs if it did not pass."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -45,6 +45,8 @@ class TiledOutput(NamedTuple):
 
 
 class Fault(NamedTuple):
+    """An output that did not pass, with the replay that showed it."""
+
     row: Row
     decision: Decision
     replay: Replay
@@ -58,6 +60,8 @@ class Fault(NamedTuple):
 
 
 class OutputVerdict(NamedTuple):
+    """An output's row, with what is needed to join blocks and to diagnose."""
+
     row: Row
     totals: ErrorTotals | None  # None if the output has the wrong form, or is missing.
     fault: Fault | None

@@ -1,4 +1,4 @@
-"""From a call to its rows."""
+"""Judges a call: each replay, in each of its documented forms, and any input that changed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,8 +21,6 @@ from probe_server.verdict.fault import Fault, OnFault, OutputVerdict
 from probe_server.verdict.outcome import HABIT, Method, Row, Status, skipped
 from probe_server.verdict.output_checker import OutputChecker, describe
 from probe_server.verdict.output_pair import Decision, OutputPair
-
-_SEVERITY = list(Status)
 
 
 def judge(
@@ -73,9 +71,8 @@ def _check_replay(
         return list(checker(replay.prepared()).verdicts().values())
 
     def check(grid: Grid, block: Block) -> dict[int, OutputVerdict]:
-        return checker(
-            block.replay.prepared(), kernel_can_run=grid.tiling.kernel_can_run
-        ).verdicts()
+        runs = grid.tiling.kernel_can_run
+        return checker(block.replay.prepared(), kernel_can_run=runs).verdicts()
 
     return large_calls.verdicts(grids, check, method.call_seconds, seed=step)
 
@@ -83,7 +80,7 @@ def _check_replay(
 def _best_reading(
     readings: Sequence[Reading], check: Callable[[Replay], list[OutputVerdict]]
 ) -> list[OutputVerdict]:
-    """The first reading under which nothing fails stands, or else the one that comes nearest."""
+    """Return the verdicts of the first reading that passes, or else of the nearest one."""
     failed: list[list[OutputVerdict]] = []
     for reading in readings:
         verdicts = check(reading.replay)
@@ -94,12 +91,12 @@ def _best_reading(
 
 
 def _failing(verdicts: list[OutputVerdict]) -> list[OutputVerdict]:
-    return [j for j in verdicts if j.row.status in (Status.WARNING, Status.ERROR)]
+    return [verdict for verdict in verdicts if verdict.row.status.is_fault]
 
 
 def _distance(verdicts: list[OutputVerdict]) -> tuple[int, int, float]:
     rows = [verdict.row for verdict in _failing(verdicts)]
-    severity = max(_SEVERITY.index(row.status) for row in rows)
+    severity = max(row.status.severity for row in rows)
     return severity, len(rows), max(row.error_to_allowed or 0.0 for row in rows)
 
 
@@ -109,7 +106,7 @@ def _warned(
     """An output that the habit changes keeps its figures against what the user asked for."""
     if any(verdict.row.status is Status.SKIP for verdict in habitual):
         return habitual
-    changed = {j.fault.position: j.row for j in _failing(asked) if j.fault}
+    changed = {fault.position: row for row, _, fault in _failing(asked) if fault}
     rows = [verdict.row for verdict in habitual]
     for position, row in changed.items():
         same = rows[position] if position is not None and position < len(rows) else None
@@ -121,15 +118,14 @@ def _warned(
             habit=warning,
             within_cann_bar=False,
         )
-        rows = [warned if other is same else other for other in rows] + [warned] * (same is None)
+        rows = [*rows, warned] if same is None else [warned if r is same else r for r in rows]
     return [OutputVerdict(row, None, None) for row in rows]
 
 
 def _overwritten_inputs(replay: Replay) -> list[OutputVerdict]:
-    found = [
-        one for name, output in replay.overwritten for one in _check_input(replay, name, output)
-    ]
-    return [verdict for verdict in found if verdict.fault]
+    """Judge the inputs that changed. That needs no reference, so a skipped call shows them too."""
+    found = (_check_input(replay, name, output) for name, output in replay.overwritten)
+    return [verdict for verdicts in found for verdict in verdicts if verdict.fault]
 
 
 def _check_input(replay: Replay, name: str, output: Output) -> list[OutputVerdict]:
@@ -138,12 +134,11 @@ def _check_input(replay: Replay, name: str, output: Output) -> list[OutputVerdic
     copy = replace(replay, rule=Rule(), arguments=given, outputs=[output], elementwise=True)
     if output.actual.shape != output.before.shape or not (grids := grids_of(copy)):
         return [_compare_input(replay, name, output)]
-    return large_calls.verdicts(
-        grids,
-        lambda _, block: {0: _compare_input(replay, name, block.replay.outputs[0])},
-        math.inf,
-        0,
-    )
+
+    def check(grid: Grid, block: Block) -> dict[int, OutputVerdict]:
+        return {0: _compare_input(replay, name, block.replay.outputs[0])}
+
+    return large_calls.verdicts(grids, check, math.inf, seed=0)
 
 
 def _compare_input(replay: Replay, name: str, output: Output) -> OutputVerdict:
@@ -154,9 +149,8 @@ def _compare_input(replay: Replay, name: str, output: Output) -> OutputVerdict:
         pair = OutputPair(output.actual, before, output.actual.dtype)
         totals = scan(pair).totals
         if pair.right.all():  # Only the sign of a zero changed.
-            return OutputVerdict(
-                describe(output.actual, before, Decision(Status.PASS)), totals, None
-            )
+            row = describe(output.actual, before, Decision(Status.PASS))
+            return OutputVerdict(row, totals, None)
         decision = pair.failure(Status.ERROR, torch.inf, cause, ~pair.right * 2.0)
     row = describe(output.actual, before, decision, totals)
     decision = decision._replace(pattern=f"it overwrites its input `{name}`")

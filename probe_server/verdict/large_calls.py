@@ -16,15 +16,14 @@ from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Row, Status, ThreeWay
 
 CheckBlock = Callable[[Grid, Block], dict[int, OutputVerdict]]
-# The first blocks of a cut touch every edge of the output, so they are checked whatever they take.
+# The first blocks of a grid touch every edge of the output, so they are always checked.
 _ALWAYS_CHECKED = 2
-_SEVERITY = list(Status)
 
 
 def verdicts(
     grids: list[Grid], check: CheckBlock, seconds: float, seed: int
 ) -> list[OutputVerdict]:
-    """No block is begun after `seconds`. Each `seed` chooses other blocks."""
+    """Judge blocks until `seconds` have passed. Each `seed` chooses other blocks."""
     end, stop = time.monotonic() + seconds, f"in the time budget of {seconds:g} s"
     by_output: dict[int, _TiledVerdict] = {}
     unreached: list[OutputVerdict] = []
@@ -47,10 +46,10 @@ def verdicts(
 
 
 def _blocks(grid: Grid, end: float, seed: int) -> Iterator[Block]:
-    for number, place in enumerate(grid.order(seed)):
+    for number, position in enumerate(grid.order(seed)):
         if number >= _ALWAYS_CHECKED and time.monotonic() >= end:
             return
-        yield grid.block(place)
+        yield grid.block(position)
 
 
 def _of_whole_form(grid: Grid, index: int, verdict: OutputVerdict) -> OutputVerdict:
@@ -70,7 +69,7 @@ def _of_whole_form(grid: Grid, index: int, verdict: OutputVerdict) -> OutputVerd
 
 
 class _TiledVerdict:
-    """One output's blocks so far. Only the worst is kept."""
+    """The verdict on one output's blocks so far. Only the worst block is kept."""
 
     def __init__(self, grid: Grid, index: int) -> None:
         actual = grid.whole.outputs[index].actual
@@ -100,7 +99,7 @@ class _TiledVerdict:
         if self._worst is None or _rank(verdict) > _rank(self._worst[0]):
             self._worst = verdict, start
         rows = filter(None, (self._three_way, row.three_way))
-        self._three_way = max(rows, key=lambda r: _SEVERITY.index(r.status), default=None)
+        self._three_way = max(rows, key=lambda r: r.status.severity, default=None)
         if fault is not None:
             self.failed += 1
             self._within_cann_bar &= row.within_cann_bar
@@ -110,7 +109,7 @@ class _TiledVerdict:
                 self._wrong.view(-1)[self._whole(start, part).placed(fault.decision.off)] = True
 
     def joined(self, stop: str) -> OutputVerdict:
-        """`stop` says why, if not all of it was checked."""
+        """Return the output's verdict. `stop` says why, if not all of it was checked."""
         assert self._worst is not None
         verdict, start = self._worst
         row = replace(verdict.row, shape=str(tuple(self._actual.shape)))
@@ -155,4 +154,4 @@ class _TiledVerdict:
 
 
 def _rank(verdict: OutputVerdict) -> tuple[int, float]:
-    return _SEVERITY.index(verdict.row.status), verdict.row.error_to_allowed or 0.0
+    return verdict.row.status.severity, verdict.row.error_to_allowed or 0.0

@@ -1,4 +1,4 @@
-"""What can be found out about one replay. Everything here has a cost, so it is done on demand."""
+"""The expected outputs of one replay, and the further runs that may acquit the device."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -16,6 +16,8 @@ _SAME_SIDE_UNITS = 4
 
 
 class LazyReference:
+    """The reference's results. `OutputChecker` makes one; all but `outputs` is run on demand."""
+
     def __init__(
         self, replay: Replay, device: torch.device, on_progress: Callable[[], None]
     ) -> None:
@@ -91,7 +93,7 @@ class LazyReference:
     def deviation_in_worst_order(
         self, index: int, part: OutputPair, trials: int
     ) -> torch.Tensor | None:
-        """Return None if the order of sums makes no further difference."""
+        """Return the deviations in the worst order of sums, or None if order does not matter."""
         assert part.origin is not None
         if self._replay.elementwise or not self._whole(ordered=False).depends_on_order:
             return None

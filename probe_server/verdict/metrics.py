@@ -9,10 +9,12 @@ import torch
 from probe_server.replay import formats
 from probe_server.verdict.outcome import Metrics
 
-_BLOCK = 1 << 15  # Temporaries of this size stay in the cache.
+_CHUNK = 1 << 15  # Temporaries of this size stay in the cache.
 
 
 class MetricLimits(NamedTuple):
+    """msprobe's thresholds for one dtype."""
+
     small: float  # Values up to here are judged by their absolute error.
     relative: float
     absolute: float
@@ -74,24 +76,27 @@ def limits_of(dtype: torch.dtype) -> MetricLimits:
 
 
 def measure(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> Metrics:
-    """`expected` is widened, and `dtype` is the one that the device returned."""
+    """Return the figures.
+
+    `expected` is widened, and `dtype` is the one that the device returned.
+    """
     return from_totals(plain_totals(actual, expected, dtype))
 
 
 def plain_totals(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> ErrorTotals:
     totals = ErrorTotals()
-    blocks = (side.reshape(-1).split(_BLOCK) for side in (actual, expected))
-    for a, r in zip(*blocks, strict=True):
+    chunks = (side.reshape(-1).split(_CHUNK) for side in (actual, expected))
+    for a, r in zip(*chunks, strict=True):
         sides = [a.cpu(), r.cpu(), formats.rounded(r.cpu(), dtype)]
         if a.is_complex():
             sides = [torch.view_as_real(side.resolve_conj()).flatten() for side in sides]
         with np.errstate(all="ignore"):
             arrays = (side.double().numpy(force=True) for side in sides)
-            totals = totals.joined(_of_block(dtype, *arrays))
+            totals = totals.joined(_of_chunk(dtype, *arrays))
     return totals
 
 
-def _of_block(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> ErrorTotals:
+def _of_chunk(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> ErrorTotals:
     def count(marks: Any) -> int:
         return int(np.count_nonzero(marks))
 

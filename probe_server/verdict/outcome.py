@@ -15,12 +15,20 @@ HABIT = "a documented habit: "
 
 
 class Status(str, Enum):
-    """From best to worst, in msprobe's words."""
+    """A verdict, from best to worst, in msprobe's words."""
 
     PASS = "pass"
     SKIP = "SKIP"
     WARNING = "warning"
     ERROR = "error"
+
+    @property
+    def severity(self) -> int:
+        return list(Status).index(self)
+
+    @property
+    def is_fault(self) -> bool:
+        return self in (Status.WARNING, Status.ERROR)
 
 
 def worst(statuses: Iterable[Status]) -> Status:
@@ -60,7 +68,7 @@ class ThreeWay:
 
 
 class Insight(TypedDict, total=False):
-    """What is known of a call beyond its verdict."""
+    """The facts about a call beyond its verdict."""
 
     case: list[str]  # Its inputs' dtypes, shapes and layout.
     diagnosis: str  # Empty if the reference supports none. Absent if none was sought.
@@ -97,7 +105,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Method:
-    """How the server was told to judge."""
+    """The server's settings for judging."""
 
     standard: str = "probe"
     three_way: bool = False

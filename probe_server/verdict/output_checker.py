@@ -25,7 +25,10 @@ _BLOCK_NOT_RUNNABLE = "the server's own kernel cannot run a block of this large 
 
 
 class OutputChecker:
-    """`kernel_can_run` is false for a block that the server's own kernel would get wrong."""
+    """The judge of one replay or block, which `judge` makes and uses once.
+
+    `kernel_can_run` is false for a block that the server's own kernel would get wrong.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class OutputChecker:
         self._reference = LazyReference(replay, torch.device(method.device), on_progress)
 
     def verdicts(self) -> dict[int, OutputVerdict]:
-        """Return them by the outputs' positions."""
+        """Return the verdicts by the outputs' positions."""
         judged = [index for index in range(len(self._replay.outputs)) if self._is_judged(index)]
         misshapen = {index: found for index in judged if (found := self._misshapen(index))}
         return misshapen or self._judge_each(judged)
@@ -107,7 +110,7 @@ class OutputChecker:
         totals: ErrorTotals | None = None,
         dtype: torch.dtype | None = None,
     ) -> OutputVerdict:
-        if row.status not in (Status.WARNING, Status.ERROR):
+        if not row.status.is_fault:
             return OutputVerdict(row, totals, None)
         output, expected = self._replay.outputs[index], self._reference.outputs[index]
         fault = Fault(row, decision, self._replay, output, expected, index, dtype)
@@ -173,7 +176,7 @@ class OutputChecker:
                 row.three_way.message = _BLOCK_NOT_RUNNABLE
         if self._method.standard == "msprobe":
             row.status, row.message = standards.two_way(pair, row)
-        if self._on_npu and row.status in (Status.WARNING, Status.ERROR) and not self._exact:
+        if self._on_npu and row.status.is_fault and not self._exact:
             # A small update that is lost meets the bar too, but not for lack of accuracy.
             lost = tolerance.lost_write(pair)
             row.within_cann_bar = lost is None and standards.meets_cann_bar(pair)

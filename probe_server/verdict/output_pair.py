@@ -12,7 +12,7 @@ from probe_server.verdict.outcome import Status
 
 
 class Mismatch(NamedTuple):
-    """What a message says. The blocks of a large output are put together from these."""
+    """The parts of a failure's message, which the blocks of a large output can join."""
 
     cause: str
     off: int
@@ -29,6 +29,8 @@ class Mismatch(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """The result of one test on an output."""
+
     status: Status
     error_to_allowed: float = 0.0
     message: str = ""
@@ -38,7 +40,7 @@ class Decision(NamedTuple):
 
 
 class OutputPair:
-    """`expected` is widened, and `dtype` is the one that the device returned.
+    """An actual output of `dtype`, beside the expected one, which is widened.
 
     `actual` and `before` are widened when they are first read, which most outputs never need.
     """
@@ -76,7 +78,7 @@ class OutputPair:
 
     @property
     def least_share(self) -> float:
-        """Enough for most outputs: two roundings in 16 bits, or one library function in more."""
+        """The least relative allowance: two roundings in 16 bits, one library function in more."""
         unit = formats.number_format(self.dtype).unit
         if self.dtype.itemsize == 1:  # One rounding, after those in 16 bits.
             return unit + 2 * formats.number_format(torch.bfloat16).unit
@@ -87,7 +89,7 @@ class OutputPair:
         return size.mul_(self.least_share).add_(formats.number_format(self.dtype).floor)
 
     def error(self) -> torch.Tensor:
-        """It is infinite where a NaN or an infinity is wrong."""
+        """Return the absolute error, which is infinite where a NaN or an infinity is wrong."""
         actual, expected = self.actual, self.expected
         error = (actual - expected).abs()
         if error.sum().isfinite():
@@ -118,7 +120,7 @@ class OutputPair:
         excess: torch.Tensor,
         allowed: torch.Tensor | None = None,
     ) -> Decision:
-        """`excess` is each element's error over its allowance, so that above 1 it is off."""
+        """Return a failing decision. `excess` is each element's error over its allowance."""
         excess = excess.flatten()
         worst = excess.argmax()
         shape, indices = self.origin or (self.shape, None)

@@ -1,4 +1,9 @@
-"""msprobe's standards, for those who must report in them. docs/msprobe.md lists the departures."""
+"""Others' standards: msprobe's, for those who must report in them, and CANN's published bar.
+
+docs/msprobe.md lists the departures from msprobe. CANN's bar is far looser than our allowance, and
+changes no verdict. Its figures are from CANN's opbase at aa3cd74, in
+docs/zh/ops_precision_standard/experimental_standard.md.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -68,7 +73,7 @@ def _share(pair: OutputPair, limit: float) -> float:
 
 
 def standard_of(name: str) -> str:
-    """`name` is bare: `addmm`, `_foreach_mul_` or `__add__`."""
+    """Return the standard for a bare name, such as `addmm`, `_foreach_mul_` or `__add__`."""
     return _STANDARDS.get(name.removeprefix("_foreach_").strip("_"), RATIO)
 
 

@@ -1,4 +1,7 @@
-"""The verdict on a computed floating output. docs/verdict.md states the rule and why it holds."""
+"""The verdict on a computed floating output. docs/verdict.md states the rule and why it holds.
+
+Beside the allowance, two tests find faults that stay within it but leave a pattern.
+"""
 
 import math
 from functools import lru_cache
@@ -157,7 +160,7 @@ def varied(values: torch.Tensor, count: int) -> bool:
 
 
 def lost_write(pair: OutputPair) -> Decision | None:
-    """A small update is lost within the allowance of the value that it was to change."""
+    """Find a small update that is lost within the allowance of the value it was to change."""
     before, actual = pair.before, pair.actual
     if before is None:
         return None
@@ -178,7 +181,7 @@ def lost_write(pair: OutputPair) -> Decision | None:
 
 
 def truncation(pair: OutputPair, sample: torch.Tensor) -> Decision | None:
-    """Cutting off the low bits errs by less than two roundings, but always towards zero."""
+    """Find low bits cut off, which errs by less than two roundings but always towards zero."""
     number = formats.number_format(pair.dtype)
     if number.unit <= formats.SINGLE_UNIT or pair.dtype.is_complex:
         return None

@@ -1,4 +1,9 @@
-"""The stand-in's kernels and the server's references are independent, so each checks the other."""
+"""The server's references against the stand-in's kernels, through the real torch_npu.
+
+The two are separate code, written from the same manuals. So these tests find a slip in either, and
+a wrong binding of torch_npu's arguments. They cannot find a misreading that both share: only an NPU
+can confirm the assumptions that the manual lists as unverified.
+"""
 
 import pytest
 

@@ -25,7 +25,7 @@ _INCOMING = "#incoming"
 
 
 def replay(call: Call, function: Function, given: Arguments) -> Replay:
-    """`function` returns the tensors that `call.incoming` are the gradients of."""
+    """Return the replay. `function` gives the tensors whose gradients are `call.incoming`."""
     if not isinstance(call.result, list) or len(call.result) != len(call.inputs):
         raise NotJudged(failed("it does not list a gradient for each input"))
     parts: dict[Hashable, list[torch.Tensor]] = defaultdict(list)

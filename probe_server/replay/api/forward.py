@@ -69,7 +69,7 @@ def copied(arguments: Arguments, keys: Sequence[str] | None = None) -> Arguments
 
 
 def lowering(call: Call) -> Callable[[Arguments, Sequence[str]], Arguments] | None:
-    """Under autocast the inputs are rounded first. In a trial, multiplying by one does that."""
+    """Return what rounds the inputs under autocast. In a trial, multiplying by one does that."""
 
     def lowered(arguments: Arguments, written: Sequence[str]) -> Arguments:
         rounded = arguments.mapped(lambda v: v * 1.0 if formats.holds_fractions(v) else v)

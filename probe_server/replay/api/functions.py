@@ -1,4 +1,4 @@
-"""Calls a PyTorch function by its name from the wire, with arguments that are fit for the CPU."""
+"""Binds a whole API's call to a function that the CPU can run and autograd can differentiate."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -65,7 +65,7 @@ def _with_plain_attention() -> Iterator[None]:
 
 
 def bind_fused(call: Call) -> tuple[Function, Arguments]:
-    """`call` is a backward. Return the function, and its operands."""
+    """Return the forward reference and the operands of a fused operator's backward `call`."""
     spec, forward_call = npu.spec_for(call), replace(call, result=call.outputs)
     forward = next(foreign.replays(forward_call, spec)).prepared()
     _require_specified(forward, next(leaves(call.incoming), None))

@@ -1,4 +1,4 @@
-"""The kernels that an API call comes to on the server. They tell how the call is to be judged."""
+"""Records the kernels that an API call runs on the server, whose rules say how to judge it."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from probe_server.replay.schemas import Arguments
 
 
 class TracedKernel(NamedTuple):
+    """One kernel call inside an API call."""
+
     operator: Any
     rule: Rule
     arguments: Arguments
@@ -33,7 +35,7 @@ class TracedKernel(NamedTuple):
 
 
 class Trace(TorchDispatchMode):
-    """Also keeps the call to the kernels that the wire could have named directly."""
+    """A mode that records kernels, and refuses any that the wire could not have named directly."""
 
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)

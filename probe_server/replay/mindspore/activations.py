@@ -1,4 +1,4 @@
-"""Activations and softmax."""
+"""Activations, softmax and norms. Statistics kept for backward differ by device: none is judged."""
 
 from typing import Any
 

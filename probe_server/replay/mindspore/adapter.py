@@ -19,7 +19,7 @@ _HALVES = ("bfloat16", "float16")
 
 
 def replay(call: Call, spec: ApiSpec, given: Arguments) -> Replay:
-    """An output's dtype is not judged: it follows MindSpore's own promotion, and its `amp`."""
+    """Return the replay. Dtypes are not judged: they follow MindSpore's promotion and `amp`."""
     direction = _backward if call.site.backward else _forward
     on_npu = any(tensor.device.startswith("npu") for tensor in call.inputs)
     flags = {"conv_fp32": "hf32"} if on_npu else {}  # MindSpore's default.
@@ -31,7 +31,7 @@ def replay(call: Call, spec: ApiSpec, given: Arguments) -> Replay:
 
 
 def _cast_inside(call: Call, given: Arguments) -> str:
-    """`amp` and `to_float` cast inside a call. Return the 16-bit dtype, if its result shows one."""
+    """Return the 16-bit dtype that `amp` or `to_float` cast to inside, if the result shows one."""
     shown = leaves(call.incoming if call.site.backward else call.result)
     result = next((tensor.dtype for tensor in shown if isinstance(tensor, Tensor)), "")
     inputs = {tensor.dtype for tensor in call.inputs if tensor.shape}
@@ -80,7 +80,7 @@ def _backward(call: Call, spec: ApiSpec, given: Arguments) -> Replay:
 
 
 def without_idle_gradients(call: Call, constants: list[Any]) -> Call:
-    """MindSpore passes zeros where PyTorch passes nothing: for labels, and for unused outputs."""
+    """Drop the zeros that MindSpore passes as the gradients of labels and unused outputs."""
     fixed = [operand.before for operand in leaves(constants) if isinstance(operand, Operand)]
     result = call.result
     if isinstance(result, list) and len(result) == len(call.inputs):

@@ -1,4 +1,4 @@
-"""APIs that move, pick or make elements."""
+"""APIs that move, pick, scatter or make elements."""
 
 from collections.abc import Callable
 from typing import Any

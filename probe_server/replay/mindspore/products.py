@@ -1,4 +1,4 @@
-"""Matrix products, and the bias that follows them."""
+"""Matrix products, and the layers that are made of them."""
 
 from typing import Any
 

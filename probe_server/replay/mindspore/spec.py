@@ -1,4 +1,4 @@
-"""What one MindSpore API means: its parameters, and the same mathematics in PyTorch."""
+"""The entry for a MindSpore API, and the binding of a call's arguments to its parameters."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +33,8 @@ class Only:
 
 @dataclass(frozen=True)
 class ApiSpec:
+    """One overload of a MindSpore API: its parameters, and the same mathematics in PyTorch."""
+
     # In MindSpore's order, with its defaults. A primitive's attributes follow its inputs, and are
     # required if they matter: a dump that lacks them says nothing of their values.
     parameters: Mapping[str, Any]
@@ -54,7 +56,7 @@ class ApiSpec:
 
 
 def api(names: str, parameters: Mapping[str, Any], reference: Reference, **options: Any) -> Entries:
-    """`names` are separated by spaces. `Mint|Tensor.neg|negative` stands for four."""
+    """Return entries for the space-separated `names`. `Mint|Tensor.neg|negative` is four."""
     spec = ApiSpec(parameters, reference, **options)
     return [
         (f"{family}.{name}", spec)
@@ -70,12 +72,12 @@ def also_in_place(names: str, entries: Entries) -> Entries:
 
 
 def in_order(function: Callable[..., Any]) -> Reference:
-    """For a function of PyTorch's that takes the same arguments in the same order."""
+    """Return the reference for a function of PyTorch's with the same order of arguments."""
     return lambda a: function(*a.values())
 
 
 def by_name(function: Callable[..., Any]) -> Reference:
-    """For a function of PyTorch's that calls them the same, the first aside."""
+    """Return the reference for a function of PyTorch's with the same names after the first."""
 
     def compute(a: Arguments) -> Any:
         first, *others = a
@@ -85,14 +87,14 @@ def by_name(function: Callable[..., Any]) -> Reference:
 
 
 def as_tensor(value: Any) -> torch.Tensor:
-    """MindSpore takes a number in many places where PyTorch wants a tensor."""
+    """Return a tensor, since MindSpore takes a number in many places where PyTorch does not."""
     if isinstance(value, torch.Tensor):
         return value
     return torch.full((), value, dtype=torch.float64 if isinstance(value, float) else None)
 
 
 def plain(value: Any) -> Any:
-    """MindSpore takes a tensor in many places where PyTorch wants a number or a list."""
+    """Return a number or a list, since MindSpore takes a tensor where PyTorch wants those."""
     return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
@@ -102,7 +104,7 @@ def converted(a: Arguments) -> Any:
 
 
 def bind(call: Call, overloads: Sequence[ApiSpec]) -> tuple[ApiSpec, Arguments]:
-    """The first overload that fits is taken, as in MindSpore. Raises NotJudged."""
+    """Return the first overload that fits, as MindSpore does, and its arguments by name."""
     positions = [f"#{at}" for at in range(len(call.args))]
     if not all(keyword.isidentifier() for keyword in call.kwargs):
         raise NotJudged("one of its keywords is not a name")

@@ -1,4 +1,4 @@
-"""Activations, and the gated units that activate one half of a tensor and multiply by the other."""
+"""Activations, gated units, and the softmax of scaled scores under a mask in which True hides."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ _HIDDEN_SCORE = -10000.0
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """In steps that each get their own rounding. The limit keeps autograd clear of infinity."""
+    """Return sigmoid in steps that are each rounded. The limit keeps autograd clear of infinity."""
     return ((-x).clamp(max=700).exp() + 1).reciprocal()
 
 

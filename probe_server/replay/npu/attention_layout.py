@@ -1,4 +1,7 @@
-"""The layouts of fusion attention, to and from one form: [batch x heads, tokens, size].
+"""The layouts, masks and position biases of fusion attention, in chunks that fit in memory.
+
+Every layout is brought to [batch x heads, tokens, size]. In a mask, True hides. Most sparse modes
+state the pattern themselves, and are given only a fixed triangle as their mask.
 
 TND is one batch whose tokens are cut into sequences.
 """
@@ -25,15 +28,15 @@ _COMPRESSED_BIAS_ROWS = 1024
 # The values of `sparse_mode`.
 _BANDED_MASK, _MASK, _TOP_LEFT, _BOTTOM_RIGHT, _BAND = range(5)
 _PREFIX_MASK, _PREFIX, _LAST_IS_BAND, _FIRST_IS_BAND = range(5, 9)
-_LINEAR_SLOPES, _ROOT_SLOPES = (
-    2,
-    3,
-)  # The values of `pse_type` for which `pse` holds ALiBi's slopes.
 _WHOLE_MASKS = (_BANDED_MASK, _MASK, _PREFIX_MASK)
+# The values of `pse_type` for which `pse` holds ALiBi's slopes.
+_LINEAR_SLOPES, _ROOT_SLOPES = 2, 3
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of one call, and the order of its axes."""
+
     name: str
     batch: int
     heads: int
@@ -239,7 +242,7 @@ def _pattern(a: Arguments, chunk: Chunk) -> Tensor:
 
 
 def check_mask(a: Arguments, layout: Layout) -> None:
-    """The kernel trusts the mode and the mask to agree. If they do not, it may follow either."""
+    """Refuse a mask that disagrees with the sparse mode: the kernel may follow either."""
     mode, mask = a.sparse_mode, a.atten_mask
     if mask is None or mode == _MASK:
         return
@@ -280,7 +283,10 @@ def bias(a: Arguments, chunk: Chunk) -> Tensor | None:
 
 
 def check_bias(a: Arguments, layout: Layout) -> None:
-    """The last rows of a bias stand for all only if it depends on distance, under a causal mask."""
+    """Refuse a bias that is not specified.
+
+    The last rows of a bias stand for all only if it depends on distance, under a causal mask.
+    """
     if a.pse is None:
         return
     if a.pse_type in (_LINEAR_SLOPES, _ROOT_SLOPES):

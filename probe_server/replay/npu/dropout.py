@@ -107,7 +107,7 @@ def _returns_packed(call: wire.Call) -> bool:
 
 
 def _rule(prepare: Any, reference: Callable[[Arguments], Any]) -> Rule:
-    # Its mask is packed into bits, and so cannot be cut like the other arguments.
+    # Its mask is packed into bits, and so cannot be tiled like the other arguments.
     return Rule(prepare=prepare, reference=reference, elementwise=True, tilings=untiled)
 
 

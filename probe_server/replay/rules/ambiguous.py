@@ -1,4 +1,8 @@
-"""Operators whose answer depends on an order that nobody promises: ties, and repeated indices."""
+"""Operators with several right answers: ties, repeated indices and factorizations.
+
+Nobody promises an order, a sign, a pivot or a basis. An invariant maps the outputs to values that
+are unique, such as the product of the factors.
+"""
 
 import math
 from collections.abc import Callable, Collection, Sequence

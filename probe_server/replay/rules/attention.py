@@ -183,7 +183,7 @@ def plain_attention(
     enable_gqa: bool = False,
     ahead: int = 0,
 ) -> torch.Tensor:
-    """It normalises last, so that its derivative cancels in the same places as a fused kernel's."""
+    """Return attention that normalises last, so that its derivative cancels as a kernel's does."""
     if dropout_p:
         raise NotJudged("its dropout mask is made inside the call and is not returned")
     if enable_gqa:

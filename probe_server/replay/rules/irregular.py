@@ -1,4 +1,4 @@
-"""Operators with a jump, a default that depends on the dtype, or an output that means nothing."""
+"""Operators with jumps, dtype-dependent defaults or idle outputs, and the elementary steps."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Batch norms, and the steps of SyncBatchNorm, for which the CPU has no kernels."""
+"""The kernels of layers: batch norms, softmax, losses and fused recurrent layers.
+
+The CPU has no kernels for the steps of SyncBatchNorm, and no float64 one for an LSTM.
+"""
 
 from collections.abc import Collection, Sequence
 from functools import partial

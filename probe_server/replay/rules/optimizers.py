@@ -23,7 +23,7 @@ def _skipped(a: Arguments) -> bool:
 
 
 def bias_correction(beta: Any, step: float) -> Any:
-    """Adam's `1 - beta**step`, which in the first steps magnifies the power's rounding."""
+    """Return Adam's `1 - beta**step`, which in the first steps magnifies the power's rounding."""
     return 1 - scalar_rounding.get()(beta**step)
 
 

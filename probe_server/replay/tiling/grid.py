@@ -15,7 +15,7 @@ from probe_server.replay.schemas import Arguments
 from probe_server.replay.tiling import plan
 from probe_server.replay.tiling.plan import Axis, Tiling
 
-# A call is cut if its tensors have more elements than this. Judging one takes up to 60 bytes each.
+# A call is tiled if its tensors have more elements than this. Judging takes up to 60 bytes each.
 LARGE = 1 << 25
 # Halving an axis must shrink a block by this much, or the rest of it is what takes the room.
 _WORTH_HALVING = 1.1
@@ -23,12 +23,14 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class Block(NamedTuple):
+    """A part of a large call, as a replay of its own."""
+
     replay: Replay  # Call `prepared` on it.
     starts: list[list[int]]  # The index of its first element, in each output.
 
 
 def grids_of(replay: Replay) -> list["Grid"]:
-    """Return nothing for a call that is small, or that has no cut."""
+    """Return a grid for each tiling, or none for a call that is small or has no tiling."""
     declared = replay.rule.tilings or (plan.elementwise if replay.elementwise else plan.untiled)
     observed = [output.actual for output in replay.outputs]
     if replay.rule.tilings is None:  # The quick way out, which most calls take.
@@ -41,7 +43,7 @@ def grids_of(replay: Replay) -> list["Grid"]:
 
 @dataclass(frozen=True)
 class Grid:
-    """The blocks of one cut."""
+    """The blocks that one tiling makes of one call."""
 
     whole: Replay
     tiling: Tiling
@@ -142,18 +144,18 @@ class Grid:
         held: list[tuple[str | int, Any]] = [*(arguments or self._arguments).items()]
         held += [(i, output.actual) for i, output in enumerate(self.whole.outputs) if self._has(i)]
         for key, value in held:
-            stretches = _along(self.tiling.axes, spans, key)
+            splits = _along(self.tiling.axes, spans, key)
             for tensor in filter(torch.is_tensor, leaves(value)):
-                shares = [len(s) / axis.size for axis, s, dim in stretches if _extends(tensor, dim)]
+                shares = [len(s) / axis.size for axis, s, dim in splits if _extends(tensor, dim)]
                 total += tensor.numel() * math.prod(shares)
         return total
 
 
-_Stretches = list[tuple[Axis, range, int]]
+_Splits = list[tuple[Axis, range, int]]
 
 
-def _along(axes: Sequence[Axis], spans: Sequence[range], key: str | int) -> _Stretches:
-    """Return the stretch of each axis that cuts an argument or an output, with its dimension."""
+def _along(axes: Sequence[Axis], spans: Sequence[range], key: str | int) -> _Splits:
+    """Return the span of each axis that splits an argument or an output, with its dimension."""
     dims = (a.arguments.get(key) if isinstance(key, str) else a.outputs.get(key) for a in axes)
     return [
         (axis, span, dim)
@@ -166,18 +168,18 @@ def _extends(tensor: torch.Tensor, dim: int) -> bool:
     return -tensor.dim() <= dim < tensor.dim() and tensor.shape[dim] != 1
 
 
-def _argument(stretches: _Stretches, leaf: Any) -> Any:
+def _argument(splits: _Splits, leaf: Any) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
-    return _part(leaf, [stretch for stretch in stretches if _extends(leaf, stretch[2])])[0]
+    return _part(leaf, [split for split in splits if _extends(leaf, split[2])])[0]
 
 
-def _part(tensor: torch.Tensor | None, stretches: _Stretches) -> tuple[Any, list[int]]:
-    """The last block takes all that is left, so an output of a wrong shape has one there too."""
+def _part(tensor: torch.Tensor | None, splits: _Splits) -> tuple[Any, list[int]]:
+    """Slice a tensor. The last block takes all that is left, so a wrong shape shows there."""
     if tensor is None:
         return None, []
     slices = [slice(0, None)] * tensor.dim()
-    for axis, span, dim in stretches:
+    for axis, span, dim in splits:
         if -tensor.dim() <= dim < tensor.dim():
             group = max(tensor.shape[dim] // axis.size, 1) if axis.grouped else 1
             stop = span.stop * group if span.stop < axis.size else None

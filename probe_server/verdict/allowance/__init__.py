@@ -1,4 +1,4 @@
-"""For each element of each output: how far from the reference an honest kernel may typically be."""
+"""Estimates how far from the reference an honest kernel may typically be, for each element."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from probe_server.verdict.allowance.summation import Arithmetic
 
 
 class Deviations:
-    """An estimate that is refined on demand, since most outputs pass on a rough one.
+    """The deviations of one replay's outputs, refined on demand: most pass on a rough estimate.
 
     For an elementwise call, `only` may give its shape and the flat indices that will be asked for.
     """

@@ -52,7 +52,7 @@ def _factors(unit: float) -> torch.Tensor:
 
 
 class RoundingNoise(TorchDispatchMode):
-    """Enter it once for each trial. Trial 0 adds no error, and is the baseline for the others."""
+    """A mode that disturbs each step, in the trials of `Deviations`. Trial 0 is undisturbed."""
 
     def __init__(self, arithmetic: Arithmetic, take_apart: bool = True) -> None:
         TorchDispatchMode.__init__(self)

@@ -66,7 +66,7 @@ def of_reduction(terms: torch.Tensor, arithmetic: Arithmetic) -> torch.Tensor:
 
 
 def of_chains(chains: Iterable[torch.Tensor], unit: float) -> torch.Tensor:
-    """The same for a long sum in float32, whose terms come `LONGEST_CHAIN` at a time."""
+    """Return the deviation of a long float32 sum, whose terms come `LONGEST_CHAIN` at a time."""
     length, parts = 0, []
     for chain in chains:
         terms, length = chain.nan_to_num(0, 0, 0), length + chain.shape[-1]
@@ -90,7 +90,7 @@ def _drift(terms: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Terms:
-    """What a linear operator added up for one result. All tensors broadcast to its shape."""
+    """The terms that a linear operator added up. All tensors broadcast to the result's shape."""
 
     result: torch.Tensor
     squares: torch.Tensor
@@ -100,7 +100,7 @@ class Terms:
     arithmetic: Arithmetic
 
     def deviation(self, indices: torch.Tensor | None = None) -> torch.Tensor:
-        """Return that of the elements at flat `indices`, or of all."""
+        """Return the deviation of the elements at flat `indices`, or of all."""
 
         def picked(values: torch.Tensor) -> torch.Tensor:
             if indices is None or not values.dim():

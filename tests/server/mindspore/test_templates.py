@@ -134,24 +134,37 @@ STAND_INS = {
 }  # fmt: skip
 
 
-def test_honest_calls_pass(honest):
-    """The CPU's `exp` is good to only about 3e-6, so some are rightly reported, but only just."""
-    imprecise, gradients = [], set()
+# The CPU's `exp` is good to only about 3e-6, so what is built on it is rightly reported. By API:
+# the statuses that it may get, and the most that its error may be over the allowance.
+BUILT_ON_EXP = {
+    **dict.fromkeys(("exp", "expm1", "softplus", "silu", "softmax"), ({"warning"}, 2.5)),
+    "elu": ({"warning"}, 4),
+    "logsoftmax": ({"warning", "error"}, 2.5),
+    "mish": ({"warning", "error"}, 10),
+}
+
+
+def test_honest_calls_pass_but_for_those_built_on_the_cpu_s_exp(honest):
+    judged, gradients, unexpected = 0, set(), []
     for call in honest:
-        if call.site.backward:  # One of a meaning's names stands for all, to save time.
+        if call.site.backward:  # One of a spec's names stands for all, to save time.
             args = CASES[int(call.site.api.rpartition(".")[2])].args
             if (key := (id(bind(call, registry()[call.operator])[0]), id(args))) in gradients:
                 continue
             gradients.add(key)
+        judged += 1
+        name = call.operator.partition(".")[2].lower().replace("_", "")
+        statuses, most = BUILT_ON_EXP.get(name, ((), 0))
         for row in rows_of(call):
-            if row.status.value != "pass" and row.message != NO_GRADIENT:
-                assert row.metrics and row.metrics.max_error < 5e-4, (call.site, row.message)
-                imprecise.append(call)
-    assert len(honest) > 2000
-    assert len(imprecise) < len(honest) * 0.03, {call.operator for call in imprecise}
+            known = row.status.value in statuses and row.error_to_allowed < most
+            if row.status.value != "pass" and row.message != NO_GRADIENT and not known:
+                unexpected.append((call.operator, call.site.direction, row.message))
+    assert judged > 1800
+    assert not unexpected
 
 
-def test_calls_that_need_an_npu_pass(stood_in):
+def test_the_arguments_of_apis_that_need_an_npu_are_bound_as_in_pytorch(stood_in):
+    """PyTorch is the kernel and the reference here, so it shows nothing of what MindSpore does."""
     failing = [(call.operator, message_of(call)) for call in stood_in if status_of(call) != "pass"]
     assert len(stood_in) > 200
     assert not [failure for failure in failing if failure[1] != NO_GRADIENT]
@@ -177,11 +190,11 @@ def spoiled(call):
     return replace(call, result=map_leaves(spoil, call.result))
 
 
-def test_a_fault_in_each_meaning_is_an_error(honest, stood_in):
+def test_a_fault_in_each_spec_is_an_error(honest, stood_in):
     chosen = {}
     for call in (*honest, *stood_in):
-        meaning, _ = bind(call, registry()[call.operator])
-        chosen.setdefault((id(meaning), call.site.backward), call)
+        spec, _ = bind(call, registry()[call.operator])
+        chosen.setdefault((id(spec), call.site.backward), call)
     missed = [
         (call.operator, call.site.direction)
         for call in chosen.values()
@@ -201,16 +214,16 @@ def test_parameters_have_mindspore_s_order_and_defaults(recording):
         value = value.values[0] if isinstance(value, Only) else value
         return None if value is REQUIRED else repr(value)
 
-    def fits(meaning, real):
-        ours = [default(value) for value in meaning.parameters.values()]
+    def fits(spec, real):
+        ours = [default(value) for value in spec.parameters.values()]
         pairs = zip(ours, real, strict=False)
-        return meaning.variadic or all(theirs in (None, mine) for mine, (_, theirs) in pairs)
+        return spec.variadic or all(theirs in (None, mine) for mine, (_, theirs) in pairs)
 
     differing = {
         name: real
         for name, real in recording.signatures.items()
         if real and not name.startswith("Primitive.")
-        and not any(fits(meaning, real) for meaning in registry()[name])
+        and not any(fits(spec, real) for spec in registry()[name])
     }  # fmt: skip
     # These say the same with another default, and `type` with none is a query.
     assert differing.keys() <= {"Mint.amax", "Mint.amin", "Mint.topk", "Tensor.type"}

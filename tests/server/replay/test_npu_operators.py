@@ -50,7 +50,7 @@ def test_an_honest_kernel_passes(case, dtype):
     assert judged(call_of(case, dtype)) == ("pass", "")
 
 
-@pytest.mark.parametrize(("dtype", "gain"), [(torch.float32, 1.001), (torch.bfloat16, 1.25)])
+@pytest.mark.parametrize(("dtype", "gain"), [(torch.float32, 1.001), (torch.bfloat16, 1.05)])
 @each_case
 def test_a_fault_in_any_output_is_found(case, dtype, gain):
     def change(y):

@@ -1,8 +1,9 @@
-"""What stands in for the newer torch's API must agree with it."""
+"""The tables and functions that stand in for a newer torch's must agree with it."""
 
 import pytest
 import torch
 
+from probe_proto.formats import FORMATS
 from probe_proto.torch_operators import _REDUCTIONS, is_reduction
 from probe_server.replay import formats
 
@@ -26,3 +27,13 @@ def test_unravel_index(shape):
     indices = torch.arange(torch.Size(shape).numel())
     expected = torch.unravel_index(indices, shape)
     torch.testing.assert_close(formats.unravel_index(indices, shape), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_is_what_its_dtype_holds(name):
+    number, dtype = FORMATS[name], getattr(torch, name)
+    info = torch.finfo(dtype)
+    assert (number.smallest_normal, number.largest) == (info.smallest_normal, info.max)
+    if not dtype.is_complex:  # By its bits, since `finfo` has too small an `eps` for one of them.
+        bits = torch.ones(1).to(dtype).view(getattr(torch, f"int{8 * dtype.itemsize}"))
+        assert (bits + 1).view(dtype).item() == 1 + 2 * number.unit

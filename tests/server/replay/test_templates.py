@@ -5,7 +5,8 @@ from benchmarks.scorecard.recorder import record, rows_of
 from probe_proto.call import Call
 from probe_server.replay import permitted
 from probe_server.replay.failure import NotJudged
-from probe_server.replay.rules import registry
+from probe_server.replay.rule import Rule, each, registered
+from probe_server.replay.rules import registry, rule_for
 
 
 @pytest.mark.parametrize(
@@ -68,3 +69,17 @@ def test_the_reference_is_float64_and_auxiliary_outputs_have_no_row(verdict):
     rows = [r for c in record(lambda: layer(x)) if "rnn" in c.operator for r in rows_of(c)]
     assert [(row.status, row.bench_dtype) for row in rows] == [("pass", "torch.float64")] * 3
     assert verdict(lambda: layer(x)[0].sum().backward()).status == "pass"
+
+
+def test_a_second_entry_for_an_operator_is_an_error():
+    with pytest.raises(ValueError, match="mm is registered twice"):
+        registered(each("mm bmm mm", Rule()))
+
+
+def test_every_batch_norm_s_running_statistics_are_judged():
+    for name in torch._C._dispatch_get_all_op_names():
+        packet, _, overload = name.removeprefix("aten::").partition(".")
+        if name.startswith("aten::") and "batch_norm" in packet and "backward" not in packet:
+            schema = getattr(getattr(torch.ops.aten, packet), overload or "default")._schema
+            if "running_mean" in str(schema):
+                assert "running_mean" in rule_for(packet).undeclared_writes, name

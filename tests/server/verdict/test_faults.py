@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from benchmarks.scorecard import tasks
+from benchmarks.scorecard import faults, models
+from benchmarks.scorecard.recorder import record, status_of
 
 aten = torch.ops.aten
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -142,7 +143,14 @@ def test_a_fault_in_attentions_forward_is_not_blamed_on_its_backward(verdict):
 
 
 def test_the_scorecards_faults_in_a_convolutional_net():
-    outcomes = [status for _, status, *_ in tasks.faulty(("unet", "float32"))]
+    step = models.trainer("unet", "float32")
+    step()
+    step()
+    targets = [
+        (call, honest) for call, honest, reason in faults.targets(record(step)) if not reason
+    ]
+    planted = (plant(*target) for target in targets for plant in faults.FAULTS.values())
+    outcomes = [status_of(call) for call in planted if call]
     assert len(outcomes) > 300 and outcomes.count("error") >= 0.99 * len(outcomes)
 
 

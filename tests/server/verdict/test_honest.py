@@ -1,4 +1,4 @@
-"""Kernels that differ from the CPU's, or inputs that are hard, must raise no alarm."""
+"""Kernels that differ from the CPU's, or inputs that are hard, must pass. One worst case warns."""
 
 import numpy as np
 import pytest
@@ -40,7 +40,8 @@ def test_a_sum_in_any_order(verdict, terms, length):
 def test_a_long_product_term_by_term(terms):
     left, right = torch.stack([TERMS[terms](4096) for _ in range(8)]), torch.ones(4096, 8)
     (call,) = record(lambda: left @ right, second_device)
-    assert rows_of(call)[0].status != "error"
+    # Sorted terms added one by one are the least favourable order, which is what a warning means.
+    assert rows_of(call)[0].status == ("warning" if terms == "sorted" else "pass")
 
 
 FUNCTIONS = [
@@ -75,7 +76,7 @@ def test_another_formula_on_any_input(function, dtype, scale, shift, seed):
         result.backward(torch.randn_like(result))
 
     rows = [row for call in record(forward_and_backward, second_device) for row in rows_of(call)]
-    assert [row.message for row in rows if row.status in ("error", "SKIP")] == []
+    assert [row.message for row in rows if row.status != "pass"] == []
 
 
 def test_ties_may_break_either_way(verdict):
