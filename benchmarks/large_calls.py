@@ -1,8 +1,10 @@
 """The peak memory of checking a 7B model's largest calls: python -m benchmarks.large_calls
 
-Each call is decoded, judged and inquired into as a worker does it, on one thread: once as it is,
-and once with its first output 3% too large. The peak is the whole process's, with the call's own
-bytes. The inputs repeat a few rows or one head, so that the right outputs are quick to make.
+Each call is decoded, judged and inquired into as a worker does it, on one thread: as it is, with
+one wrong element in its first output, and with all of that output 3% too large. A verdict holds for
+the share that the time budget let it check, so one wrong element may well be missed. The peak is
+the whole process's, with the call's own bytes. The inputs repeat a few rows or one head, so that
+the right outputs are quick to make.
 """
 
 import argparse
@@ -133,9 +135,10 @@ def received(call):
     return header, numpy.concatenate([numpy.frombuffer(b, numpy.uint8) for b in buffers]).data
 
 
-def spoil(call):
+def first_output(call):
+    """Return a flat view of its bytes, in which a fault can be planted."""
     output = next(t for t in leaves([list(call.writes.values()), call.result]) if t is not None)
-    torch.frombuffer(output.data, dtype=to_torch(output, borrow=True).dtype).mul_(1.03)
+    return torch.frombuffer(output.data, dtype=to_torch(output, borrow=True).dtype)
 
 
 def check(header, payload, seconds):
@@ -146,12 +149,21 @@ def check(header, payload, seconds):
         inquirer = Inquirer(Method(call_seconds=seconds))
         found = inquirer.rows(codec.decode(header, payload), Keeping(folder, "now"))
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-    status, insight = worst(row.status for row in found), found[0].insight
-    said = insight.get("diagnosis") or next(r.message for r in found if r.status is status)
-    return (
-        f"{status.value}, {peak / 1e9:.2f} GB, {min(row.checked for row in found):.1%} checked "
-        f"in {time.process_time() - start:.1f} CPU-s{f' ({said})' * (status != 'pass')}"
-    )
+    status, checked = worst(row.status for row in found), min(row.checked for row in found)
+    spent = time.process_time() - start
+    return f"{status.value} with {checked:.1%} checked, {peak / 1e9:.1f} GB, {spent:.1f} CPU-s"
+
+
+def trials(header, payload, seconds):
+    yield check(header, payload, seconds)
+    output = first_output(codec.decode(header, payload))
+    place = torch.randint(len(output), ())
+    right = output[place].clone()
+    output[place] += max(abs(end) for end in output.aminmax())
+    yield check(header, payload, seconds)
+    output[place] = right
+    output.mul_(1.03)
+    yield check(header, payload, seconds)
 
 
 def main():
@@ -164,12 +176,16 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     heap.reuse_freed_memory(8 << 30)
+    print(
+        f"A budget of {flags.seconds:g} s a call (a server's is {Method().call_seconds:g} s), "
+        f"products and attention in {flags.dtype}. Each cell: verdict, peak memory, time.\n"
+        "| Call | Its bytes | Honest | One random element off by the largest | All 3% too large |\n"
+        "|---|---|---|---|---|"
+    )
     for name in flags.calls:
         header, payload = received(CALLS[name](getattr(torch, flags.dtype)))
-        print(f"{name}, {len(payload) / 1e9:.2f} GB", flush=True)
-        print(f"  honest: {check(header, payload, flags.seconds)}", flush=True)
-        spoil(codec.decode(header, payload))
-        print(f"  faulty: {check(header, payload, flags.seconds)}", flush=True)
+        cells = " | ".join(trials(header, payload, flags.seconds))
+        print(f"| {name} | {len(payload) / 1e9:.1f} GB | {cells} |", flush=True)
         del payload
 
 

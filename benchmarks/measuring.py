@@ -9,6 +9,9 @@ from pathlib import Path
 from probe_server.commands import certs
 from tests.processes import Server
 
+# Its 97.5th percentile, for 1 to 12 degrees of freedom. The last is a little too wide for more.
+_STUDENTS_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18)
+
 
 def spread(values, unit="x", digits=2):
     """Return the median, with the range."""
@@ -22,6 +25,16 @@ def interval(ratios):
     outside = max(int((len(ordered) - 1.96 * len(ordered) ** 0.5) / 2), 0)
     low, high = ordered[outside], ordered[-1 - outside]
     return f"{statistics.median(ordered):.3f}x ({low:.3f} to {high:.3f})"
+
+
+def mean_interval(values, unit="x", digits=3):
+    """Return the mean, with its 95% confidence interval by Student's t, which suits few values."""
+    mean = statistics.mean(values)
+    if len(values) < 2:
+        return f"{mean:.{digits}f}{unit} (one value, no interval)"
+    t = _STUDENTS_T[min(len(values) - 1, len(_STUDENTS_T)) - 1]
+    half = t * statistics.stdev(values) / len(values) ** 0.5
+    return f"{mean:.{digits}f}{unit} ({mean - half:.{digits}f} to {mean + half:.{digits}f})"
 
 
 def cpu_seconds(pid):

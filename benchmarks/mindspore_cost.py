@@ -1,14 +1,13 @@
-"""What the agent costs a MindSpore job, as ratios in one run: python benchmarks/mindspore_cost.py
+"""What the agent costs a MindSpore job, as ratios in one run: python -m benchmarks.mindspore_cost
 
 It trains four gated layers (width 256, batch 64, float32) in this process, against a real server
-on loopback. Plain and checked steps alternate.
+on loopback. Plain and checked work alternate.
 """
 
+import argparse
+import contextlib
 import json
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,13 +15,13 @@ import mindspore as ms
 import numpy as np
 from mindspore import mint, nn
 
+from benchmarks.measuring import mean_interval, serving, spread
 from probe_agent import Agent
 from probe_agent.lifecycle import Lifecycle
 from probe_agent.mindspore import tasks
 from probe_proto import config
-from probe_server.commands import certs
 
-ROUNDS, STEPS, LONG_RUN_SECONDS = 3, 4, 20
+PLAIN_STEPS = 4
 
 
 class Layer(nn.Cell):
@@ -53,24 +52,24 @@ def make_step():
 
 
 def typical(step):
-    return statistics.median(step() for _ in range(STEPS))
+    return statistics.median(step() for _ in range(PLAIN_STEPS))
 
 
-def measure(step, address, folder, number):
-    plain, figures = typical(step), {}
+def one_step_of_each_task(step, server, number):
+    plain, figures, folder = typical(step), {}, server.folder.parent
     for task in ("statistics", "tensor"):
         file = Path(folder, "config.json")
         file.write_text(json.dumps({"task": task, "dump_path": f"{folder}/dump"}))
         tasks.begin(config.load(file), launched=True)
         figures[f"dump, {task}"] = step() / plain
         Lifecycle.current.close()
-    with Agent(address, folder, job_id=f"all{number}", coverage="all"):
+    with Agent(server.address, server.tls, job_id=f"all{number}", coverage="all"):
         step()  # The first starts the sidecar.
         figures["coverage all"] = step() / plain
     return plain, figures
 
 
-def counting(address, folder):
+def counting(server):
     """Return the seconds that counting adds to a step. A large one would hide them in noise."""
     model = nn.Dense(2, 2)
     optimizer, x = nn.SGD(model.trainable_params()), ms.Tensor([[1.0, 2.0]])
@@ -85,48 +84,59 @@ def counting(address, folder):
         return statistics.median(times)
 
     plain = usual()
-    with Agent(address, folder, job_id="idle", steps=[999]):
+    with Agent(server.address, server.tls, job_id="idle", steps=[999]):
         counted = usual()
     return counted - (plain + usual()) / 2
 
 
-def long_run(step, address, folder):
-    """Steps with wrappers are rare, so the time of those without them is the measure."""
-    with Agent(address, folder, job_id="sample"):
-        for _ in range(12):  # Past the head start.
-            step()
-        end, times = time.monotonic() + LONG_RUN_SECONDS, []
-        while time.monotonic() < end:
-            times.append((step(), Lifecycle.current.active))
-    resting = [seconds for seconds, sampled in times if not sampled]
-    excess = sum(seconds for seconds, _ in times) / len(times) / statistics.mean(resting) - 1
-    return f"{len(times) - len(resting)} of {len(times)} steps sampled, which adds {excess:.1%}"
+def left_on(step, server, steps, rounds):
+    """Time whole runs, from before the agent starts until it has its last verdict."""
+
+    def timed(agent):
+        began = time.perf_counter()
+        with agent:
+            for _ in range(steps):
+                step()
+        return time.perf_counter() - began
+
+    pairs = []
+    for number in range(rounds):
+        agents = contextlib.nullcontext(), Agent(server.address, server.tls, job_id=f"run{number}")
+        seconds = {agent: timed(agent) for agent in (agents if number % 2 else agents[::-1])}
+        pairs.append([seconds[agent] for agent in agents])
+    (rank,) = server.job(f"run{rounds - 1}").summary["ranks"]
+    print(
+        f"Coverage sample, in wall time with the head start: {rounds} pairs of {steps:,} steps, "
+        f"which take {statistics.mean(a for a, _ in pairs):.1f} s without the agent\n"
+        f"  mean and 95% interval: {mean_interval([b / a for a, b in pairs])}, "
+        f"or {mean_interval([b - a for a, b in pairs], ' s', 1)} more\n"
+        f"  steps sampled in the last run, as ranges: {rank['steps_sampled']}",
+        flush=True,
+    )
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60, help="of a run under coverage sample")
+    parser.add_argument("--pairs", type=int, default=5)
+    flags = parser.parse_args()
     ms.Tensor([1.0]) + ms.Tensor([1.0])  # Under NumPy 2, any other first operator may raise.
     ms.runtime.launch_blocking()  # Or the pipeline's spinning threads would count as work.
     step = make_step()
     typical(step)
-    with tempfile.TemporaryDirectory() as folder:
-        certs.write(Path(folder))
-        command = [Path(sys.executable).with_name("probe-server"), "--tls-path", folder]
-        command += ["--host", "127.0.0.1", "--port", "0", "-o", folder, "--workers", "1"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                address = server.stdout.readline().split()[-1]
-                added = counting(address, folder)
-                sampled = long_run(step, address, folder)
-                rounds = [measure(step, address, folder, number) for number in range(ROUNDS)]
-            finally:
-                server.terminate()
-                server.communicate()
-    print(f"plain step: {statistics.median(plain for plain, _ in rounds):.3f} s")
+    began = time.perf_counter()
+    typical(step)
+    steps = max(round(flags.seconds * PLAIN_STEPS / (time.perf_counter() - began)), 1)
+    with serving() as server:
+        left_on(step, server, steps, flags.pairs)
+        print(f"A step that is not sampled: {counting(server) * 1000:.2f} ms more")
+        rounds = [one_step_of_each_task(step, server, number) for number in range(flags.pairs)]
+    plain = statistics.median(plain for plain, _ in rounds)
+    print(
+        f"One step's CPU time over a plain one's {plain:.3f} s; median and range of {flags.pairs}:"
+    )
     for name in rounds[0][1]:
-        ratios = sorted(figures[name] for _, figures in rounds)
-        print(f"{name}: {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    print(f"a step that is not sampled: {added * 1000:.2f} ms more")
-    print(f"coverage sample: {sampled}")
+        print(f"  {name}: {spread([figures[name] for _, figures in rounds])}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 Light senders, each with a TLS connection of its own, feed one warm server with two workers. The
 cost is the CPU time of the server and its workers, from the first Hello to the job's report.
-Small and large runs alternate. It fails if a call is lost, or has another verdict than is due.
+Runs of three sizes alternate, and the figure is a ratio of slopes, in which the fixed cost of a job
+cancels. It fails if a call is lost, or has another verdict than is due.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import tempfile
 import uuid
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,11 +40,11 @@ class Work(NamedTuple):
     elements: int = 1024
 
 
-PAIRS = {
-    "64 ranks against 8": (Work(ranks=8), Work(ranks=64)),
-    "640 ranks against 64": (Work(ranks=64, calls=2), Work(ranks=640, calls=2)),
-    "ten times the calls": (Work(calls=100), Work(calls=1000)),
-    "ten times the tensor size": (Work(elements=400_000), Work(elements=4_000_000)),
+SERIES = {
+    "ranks": [Work(ranks=ranks) for ranks in (2, 16, 128)],
+    "many-ranks": [Work(ranks=ranks, calls=2) for ranks in (8, 64, 640)],
+    "calls": [Work(calls=calls) for calls in (30, 300, 3000)],
+    "elements": [Work(elements=elements) for elements in (40_000, 400_000, 4_000_000)],
 }
 
 
@@ -148,18 +150,26 @@ async def send(rpc, data):
         pass
 
 
-async def growth(server, rounds):
-    print("Cost for each unit of work, large over small: median (range). 1 is linear.")
-    for name, (small, large) in PAIRS.items():
-        factor = numpy.prod(large) / numpy.prod(small)
-        await server.cost(small)
-        pairs = [(await server.cost(small), await server.cost(large)) for _ in range(rounds)]
-        both = [b.sum() / a.sum() / factor for a, b in pairs]
-        own = [b[0] / a[0] / factor for a, b in pairs]
-        a_call = numpy.median([b for _, b in pairs], 0) * 1000 / (large.ranks * large.calls)
+async def growth(server, rounds, names):
+    print(
+        "The cost of each added unit of work from the middle size to the large, over that from the "
+        f"small to the middle.\n1 is linear. Median and range of {rounds} rounds:"
+    )
+    for name in names:
+        series = SERIES[name]
+        await server.cost(series[1])
+        # By round, by size, and by process.
+        costs = numpy.array([[await server.cost(work) for work in series] for _ in range(rounds)])
+        added = numpy.diff([numpy.prod(work) for work in series])
+        both, own = (numpy.diff(part) / added for part in (costs.sum(2), costs[..., 0]))
+        sizes = ", ".join(f"{getattr(work, name.removeprefix('many-')):,}" for work in series)
+        totals = ", ".join(f"{seconds:.2f}" for seconds in numpy.median(costs.sum(2), 0))
+        a_call = numpy.median(costs[:, -1], 0) * 1000 / (series[-1].ranks * series[-1].calls)
         print(
-            f"  {name}: {spread(both)}; main process alone {spread(own)}; "
-            f"{a_call[0]:.2f} ms a call there, and {a_call[1]:.2f} ms in a worker"
+            f"  {name} ({sizes}; {totals} CPU-s): {spread(both[:, 1] / both[:, 0])}; "
+            f"main process alone {spread(own[:, 1] / own[:, 0])}; "
+            f"{a_call[0]:.2f} ms a call there, and {a_call[1]:.2f} ms in a worker",
+            flush=True,
         )
 
 
@@ -191,14 +201,16 @@ async def real_step(server, rounds):
     assert all(counts == {"pass": len(calls)} for _, counts in runs), runs
     own, workers = numpy.transpose([spent for spent, _ in runs]) / len(data) * 1e9
     print(
-        f"A training step, {len(calls)} calls in {len(data) / 1e6:.0f} MB. CPU seconds a GB: "
+        f"A training step, {len(calls)} calls in {len(data) / 1e6:.0f} MB, {rounds} rounds. "
+        "CPU seconds a GB: "
         f"main process {spread(own, '')}, workers {spread(workers, '')}"
     )
 
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--series", nargs="+", choices=SERIES, default=SERIES, help="for growth")
     parser.add_argument("--idle-ranks", type=int, default=1000)
     parser.add_argument("--only", choices=["idle", "growth", "step"])
     flags = parser.parse_args()
@@ -206,7 +218,7 @@ async def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     parts = {
         "idle": (idle, flags.idle_ranks),  # First, while the server holds no spare memory.
-        "growth": (growth, flags.rounds),
+        "growth": (partial(growth, names=flags.series), flags.rounds),
         "step": (real_step, flags.rounds),
     }
     with tempfile.TemporaryDirectory() as folder:

@@ -4,16 +4,14 @@ python -m benchmarks.run_ut.with_msprobe dump DIR MODEL:PRECISION:TASK[:FAULT]..
 python -m benchmarks.run_ut.with_msprobe COMMAND FLAG...
 """
 
-import importlib
+import contextlib
 import json
 import os
 import sys
 from pathlib import Path
 
-import numpy
-import torch
-
-numpy.unicode_ = numpy.str_  # Releases up to 1.2.1 predate NumPy 2.
+from tests.support import faulty_kernels
+from tests.support.msprobe_files import cpu_as_device
 
 
 def dump(folder, jobs):
@@ -36,32 +34,18 @@ def dump(folder, jobs):
         (path / "config.json").write_text(json.dumps(config))
         (path / "config.json").chmod(0o640)
         debugger = PrecisionDebugger(config_path=str(path / "config.json"))
-        if fault:
-            importlib.import_module("faults").plant(*fault)
-        debugger.start()
-        step()
-        debugger.stop()
+        with faulty_kernels.planted(*fault) if fault else contextlib.nullcontext():
+            debugger.start()
+            step()
+            debugger.stop()
         debugger.step()
         sys.stdout.flush()
         os._exit(0)
 
 
-def command():
-    torch.cuda.set_device = lambda device: None
-    torch.cuda.amp.autocast = lambda dtype: torch.autocast("cpu", dtype, dtype != torch.float32)
-    for name in ("acc_check.acc_check", "run_ut.run_ut"):
-        try:
-            for part in (name, f"{name}_utils"):
-                module = importlib.import_module(f"msprobe.pytorch.api_accuracy_checker.{part}")
-                module.current_device = "cpu"
-        except ModuleNotFoundError as error:
-            if not error.name.startswith("msprobe."):
-                raise
-    importlib.import_module("msprobe.msprobe").main()
-
-
 if __name__ == "__main__":
+    cpu_as_device.allow_old_releases()
     if sys.argv[1] == "dump":
         dump(sys.argv[2], sys.argv[3:])
     else:
-        command()
+        cpu_as_device.main()

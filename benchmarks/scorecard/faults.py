@@ -1,19 +1,24 @@
-"""Kinds of kernel fault. Each takes an honest call, and returns a faulty one or None.
+"""Kinds of kernel fault, planted in a recorded call.
 
-None means that the fault does not apply, or that it leaves the values as they were to within a few
-roundings. That is decided here, from the tensors alone, and never by the verdict.
+Each of `FAULTS` takes an honest call and its main output, and returns a faulty call: or None
+if it does not apply, or `DROPPED` if it changes too little to count. That is decided here, from
+the tensors alone, and never by the verdict. `SIZED` has those whose size the caller chooses.
 """
 
 from dataclasses import replace
 
 import torch
 
+from benchmarks.scorecard.recorder import status_of
 from probe_agent.pytorch import operators
 from probe_proto.call import Symbol, Tensor, leaves, map_leaves
 from probe_proto.torch_values import from_symbol, read_elements, to_torch
 from probe_server.replay import permitted, schemas
 
 FAULTS = {}
+# These have no size, so finding them says nothing of how tight the allowances are.
+STRUCTURAL = ("input_overwritten", "nan_made", "nan_swallowed", "wrong_dtype", "wrong_shape")
+DROPPED = False  # Like None, it is no call.
 
 
 def fault(function):
@@ -55,9 +60,16 @@ def _unit(tensor):
     return torch.finfo(tensor.dtype).eps / 2
 
 
+def _same(honest, faulty):
+    return bool(honest.double().isclose(faulty.double(), 0, 0, equal_nan=True).all())
+
+
 def _if_visible(call, honest, faulty, share=0.0):
-    """Keep a fault that moves more than `share` of the elements by more than ordinary rounding."""
-    if faulty is None or faulty.shape != honest.shape:
+    """Keep a fault that moves more than `share` of the elements by many roundings.
+
+    Many is 64 in float32 and 16 in 16 bits, of the element's size plus the median size.
+    """
+    if faulty is None or faulty.shape != honest.shape or _same(honest, faulty):
         return None
     size = honest.double().abs().nan_to_num(0, 0, 0)
     units = 64 if honest.dtype == torch.float32 else 16
@@ -65,7 +77,7 @@ def _if_visible(call, honest, faulty, share=0.0):
         honest.dtype
     ).smallest_normal
     moved = (faulty.double() - honest.double()).abs() > bound
-    return _with_output(call, faulty.to(honest.dtype)) if moved.double().mean() > share else None
+    return _with_output(call, faulty.to(honest.dtype)) if moved.double().mean() > share else DROPPED
 
 
 def rerun(call, *args, **kwargs):
@@ -96,17 +108,65 @@ def _normal(honest):
     return honest.isfinite() & (honest.abs() > 4 * torch.finfo(honest.dtype).smallest_normal)
 
 
+def targets(calls):
+    """Yield each signature's first call, with its main output or else why it takes no fault."""
+    seen = set()
+    for call in calls:
+        signature = (call.operator, *((t.dtype, t.shape, t.strides) for t in call.inputs))
+        if signature in seen or call.unreadable:
+            continue
+        seen.add(signature)
+        seeded = torch.Tag.nondeterministic_seeded in permitted.resolve(call.operator).tags
+        if seeded and "attention" not in call.operator:
+            yield call, None, "random"
+        elif (honest := main_output(call)) is None:
+            yield call, None, "no floating output"
+        elif status_of(call) != "pass":
+            yield call, None, "does not pass as it is"
+        else:
+            yield call, honest, ""
+
+
+def _median_element(honest):
+    sizes = honest.double().abs().masked_fill(~_normal(honest), torch.nan).flatten()
+    chosen = torch.zeros(honest.numel(), dtype=torch.bool)
+    chosen[sizes.nanmedian(0).indices] = True
+    return chosen.view(honest.shape)
+
+
+def _last_column(honest):
+    chosen = torch.zeros(honest.shape, dtype=torch.bool)
+    if honest.dim() >= 2 and honest.shape[-1] >= 2:
+        chosen[..., -1] = True
+    return chosen
+
+
+# Which elements each kind makes too large.
+SIZED = {
+    "throughout": lambda honest: torch.ones(honest.shape, dtype=torch.bool),
+    "last column": _last_column,
+    "one element": _median_element,
+}
+
+
+def sized(call, honest, kind, size):
+    """Make some elements too large by the fraction `size`. It is dropped only if it rounds away."""
+    chosen = SIZED[kind](honest)
+    if not (chosen & _normal(honest)).any():
+        return None
+    faulty = torch.where(chosen, (honest.double() * (1 + size)).to(honest.dtype), honest)
+    return DROPPED if _same(honest, faulty) else _with_output(call, faulty)
+
+
 @fault
 def scale(call, honest):
     """0.05% in float32, 0.5% in float16 and 3% in bfloat16."""
     factor = {torch.float16: 1.005, torch.bfloat16: 1.03}.get(honest.dtype, 1.0005)
+    if not _normal(honest).any():
+        return None
     if honest.dtype != torch.float32 and honest[_normal(honest)].unique().numel() < 64:
-        return None  # A few values cannot show an error of a few roundings.
-    return (
-        _with_output(call, (honest.double() * factor).to(honest.dtype))
-        if _normal(honest).any()
-        else None
-    )
+        return DROPPED  # A few values cannot show an error of a few roundings.
+    return _with_output(call, (honest.double() * factor).to(honest.dtype))
 
 
 @fault
@@ -121,12 +181,7 @@ def tile_edge(call, honest):
 @fault
 def one_element(call, honest):
     """An element of the median size is doubled, however large the others are."""
-    sizes = honest.double().abs().masked_fill(~_normal(honest), torch.nan).flatten()
-    if sizes.isnan().all():
-        return None
-    faulty = honest.clone()
-    faulty.view(-1)[sizes.nanmedian(0).indices] *= 2
-    return _with_output(call, faulty)
+    return sized(call, honest, "one element", 1.0)
 
 
 @fault
@@ -144,7 +199,8 @@ def argument_ignored(call, honest):
     neutral = {"alpha": 1, "value": 1, "scale": 1.0, "is_causal": False, "bias": None, "eps": 0.0}
     neutral |= {"weight_decay": 0.0, "attn_mask": None, "approximate": "none"}
     names = [p.name for p in permitted.resolve(call.operator)._schema.arguments]
-    for name in neutral.keys() & names:
+    outcome = None
+    for name in sorted(neutral.keys() & names):
         if name == "value" and "addc" not in call.operator:
             continue
         try:
@@ -153,7 +209,9 @@ def argument_ignored(call, honest):
             continue
         if found := _if_visible(call, honest, faulty, share=0.1):
             return found
-    return None
+        if found is DROPPED:
+            outcome = DROPPED
+    return outcome
 
 
 @fault
@@ -182,9 +240,9 @@ def accumulation_in_16_bits(call, honest):
         total = (total + left[..., k, None].float() * right[..., k, None, :].float()).to(
             total.dtype
         )
-    return (
-        _with_output(call, total) if left.shape[-1] >= 48 and _normal(honest).sum() > 64 else None
-    )
+    if left.shape[-1] >= 48 and _normal(honest).sum() > 64:
+        return _with_output(call, total)
+    return None if _same(honest, total) else DROPPED
 
 
 @fault
@@ -197,7 +255,9 @@ def truncation(call, honest):
         return None
     faulty = (wide.view(torch.int32) & -65536).view(torch.float32).bfloat16()
     differing = wide[faulty != wide.bfloat16()]
-    return _with_output(call, faulty) if differing.unique().numel() >= 128 else None
+    if differing.unique().numel() >= 128:
+        return _with_output(call, faulty)
+    return DROPPED if differing.numel() else None
 
 
 @fault
@@ -208,7 +268,9 @@ def lost_write(call, honest):
     if before.shape != honest.shape:
         return None
     moved = (before.double() - honest.double()).abs() > 6 * _unit(honest) * honest.double().abs()
-    return _with_output(call, before) if (moved & _normal(honest)).any() else None
+    if (moved & _normal(honest)).any():
+        return _with_output(call, before)
+    return None if _same(honest, before) else DROPPED
 
 
 @fault

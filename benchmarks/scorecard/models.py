@@ -1,4 +1,10 @@
-"""Small models of many architectures, and a step of training for each."""
+"""Small models of many architectures, and a step of training for each.
+
+Run as a program, it trains those that it is given for two steps, and prints their weights' digests.
+"""
+
+import hashlib
+import sys
 
 import torch
 import transformers as hf
@@ -135,7 +141,7 @@ _OPTIMIZERS = (
 
 
 def trainer(name, precision):
-    """Return a function that trains one step. The models take turns among the optimizers."""
+    """Return a function that trains one step, and returns the model. Optimizers go in turn."""
     hf.logging.set_verbosity_error()
     torch.manual_seed(0)
     model, loss = MODELS[name]()
@@ -154,5 +160,14 @@ def trainer(name, precision):
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
+        return model
 
     return step
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        step = trainer(name, "float32")
+        step()
+        weights = b"".join(weight.detach().numpy().tobytes() for weight in step().parameters())
+        print(name, hashlib.sha256(weights).hexdigest())

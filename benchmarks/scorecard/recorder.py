@@ -5,7 +5,9 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_agent.pytorch import capture, operators
+from probe_agent.checker import Checker
+from probe_agent.pytorch import operators
+from probe_agent.pytorch.capture import Capture
 from probe_agent.pytorch.snapshot import Snapshot
 from probe_agent.read_failures import Unreadable
 from probe_agent.settings import Settings
@@ -48,39 +50,30 @@ def record(function, device=cpu):
     return recorder.calls
 
 
-class _Collector:
-    """Stands where the agent's `Checker` does, and keeps every call."""
+def record_apis(function):
+    """Collect what `--unit api` sends. The `Checker` is the real one, less its sidecar."""
+    calls = []
 
-    step, wanted, over = 0, True, False
-
-    def __init__(self):
-        self.calls = []
-
-    def send(self, call):
-        """Its bytes may be only borrowed."""
-        self.calls.append(_over_the_wire(call))
-
-    def decide(self, *call):
-        return True
-
-    def fail(self, error):
+    def fail(checker, error):
         raise error
 
-    def __getattr__(self, other_event):
-        return lambda *arguments: None
-
-
-def record_apis(function):
-    """Collect what `--unit api` sends."""
-    collector = _Collector()
-    with mock.patch.object(capture, "Checker", lambda *arguments: collector):
-        running = capture.Capture(Settings(None, "", "", unit="api"), launched=False, manual=True)
-    running.resume()
-    try:
-        function()
-    finally:
-        running.pause()
-    return collector.calls
+    # `patch` refuses a name that `Checker` lacks, so a change of interface shows here.
+    without_sidecar = mock.patch.multiple(
+        Checker,
+        join=lambda checker: None,
+        decide=lambda checker, *call: True,
+        send=lambda checker, call: calls.append(_over_the_wire(call)),  # Its bytes are borrowed.
+        fail=fail,
+    )
+    settings = Settings(None, "", "", coverage="all", unit="api")
+    with without_sidecar:
+        running = Capture(settings, launched=False, manual=True)
+        try:
+            running.resume()
+            function()
+        finally:
+            running.close(withdrawn=True)
+    return calls
 
 
 def _over_the_wire(call):

@@ -1,6 +1,8 @@
 """The scorecard's units of work, each of which runs in a process of the pool."""
 
+import itertools
 import warnings
+from collections import Counter
 from functools import partial
 
 import torch
@@ -8,10 +10,15 @@ import torch
 from benchmarks.scorecard import confirmation, faults, models, opinfo
 from benchmarks.scorecard.recorder import record, record_apis, rows_of, status_of
 from benchmarks.scorecard.second_device import second_device
-from probe_server.replay import permitted
 
 # How a piece of work is run and recorded.
 DEVICES = {"cpu": record, "second": partial(record, device=second_device), "api": record_apis}
+# From about one rounding to far beyond any allowance.
+SIZES = {
+    "float32": (1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1),
+    "float16": (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0),
+    "bfloat16": (3e-3, 1e-2, 3e-2, 1e-1, 3e-1, 1.0),
+}
 
 
 def _third_step(name, precision, recorder=record):
@@ -52,25 +59,37 @@ def opinfo_entry(task):
     return rows
 
 
+def _outcome(faulty):
+    return status_of(faulty) if faulty else "dropped"
+
+
 def faulty(task):
-    """Plant each kind of fault in the first call of each signature that passes without one."""
-    outcomes, seen = [], set()
-    for call in _third_step(*task):
-        signature = (call.operator, *((t.dtype, t.shape, t.strides) for t in call.inputs))
-        if signature in seen or call.unreadable:
-            continue
-        seen.add(signature)
-        operator = permitted.resolve(call.operator)
-        random = (
-            torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in call.operator
-        )
-        if random or (honest := faults.main_output(call)) is None or status_of(call) != "pass":
+    """Return the outcome of each kind of fault in each signature, and why some had none."""
+    outcomes, left_out = [], Counter()
+    for call, honest, reason in faults.targets(_third_step(*task)):
+        left_out[reason] += 1
+        if reason:
             continue
         for kind, plant in faults.FAULTS.items():
-            if (faulty := plant(call, honest)) is not None:
+            if (planted := plant(call, honest)) is not None:
                 where = f"{' '.join(task)} {honest.dtype}{tuple(honest.shape)}"
-                outcomes.append((kind, status_of(faulty), call.operator, where))
-    return outcomes
+                outcomes.append((kind, _outcome(planted), call.operator, where))
+    return outcomes, left_out
+
+
+def by_size(task):
+    """Count the outcomes by dtype, kind and size, in every `stride`th signature."""
+    name, precision, stride = task
+    outcomes, left_out = Counter(), Counter()
+    for call, honest, reason in list(faults.targets(_third_step(name, precision)))[::stride]:
+        left_out[reason] += 1
+        if reason:
+            continue
+        dtype = str(honest.dtype).removeprefix("torch.")
+        for kind, size in itertools.product(faults.SIZED, SIZES.get(dtype, ())):
+            if (planted := faults.sized(call, honest, kind, size)) is not None:
+                outcomes[dtype, kind, size, _outcome(planted)] += 1
+    return outcomes, left_out
 
 
 def prepare():
