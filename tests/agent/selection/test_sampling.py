@@ -1,17 +1,28 @@
-"""The budget and the rota, on a job whose clock and costs are made up."""
+"""The real `Checker`'s sampling, on a job whose clock, costs and sidecar are made up.
+
+The job reports exactly what it spends. How near an adapter's account comes to that is measured by
+`benchmarks.left_on`.
+"""
 
 import random
 from collections import Counter, defaultdict
+from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_agent.selection import rota
+from probe_agent import checker
+from probe_agent.board import Heard
+from probe_agent.identity import Rank
+from probe_agent.outbox import Outbox
+from probe_agent.selection import rota, selection
 from probe_agent.selection.budget import HEAD_START_SECONDS, Budget
-from probe_agent.selection.sampler import Sampler
-from probe_proto.call import Fate
+from probe_agent.settings import Settings
+from probe_proto.address import Address
+from probe_proto.call import Fate, Gauge, Site
 
 MIB = 1 << 20
 
@@ -29,48 +40,96 @@ def model(step, layers=8):
     return [*start_up, *body, Kernel("mm", "logits", 400 * MIB), Kernel("adam")]
 
 
-class Job:
-    def __init__(self, percent=1.0, rank=0, step_seconds=1.0, hook_seconds=1e-3):
-        self.now, self.step, self.in_flight, self.room = 0.0, 0, 0, True
-        self.step_seconds, self.hook_seconds = step_seconds, hook_seconds
-        self.budget = Budget(percent, lambda: self.now)
-        self.sampler = Sampler(self.budget, rank, 192 * MIB, 32 << 30)
-        self.costs, self.taken, self.fates = defaultdict(float), [], Counter()
+class Clock:
+    now = 0.0
+
+    @classmethod
+    def read(cls):
+        return cls.now
+
+
+class Sidecar:
+    """The client, its ring and its findings in one. A test sets the state of the server here."""
+
+    def __init__(self, *arguments):
+        self.ring = self.board = self
+        self.in_flight, self.lag, self.room, self.order = 0, 0.0, True, 0
+        self.fates, self.gauges, self.suspects = Counter(), {}, ()
 
     def has_room(self, patience=0.0):
         return self.room
 
-    def spend(self, seconds):
-        self.now += seconds
-        self.costs[self.step] += seconds
-        self.budget.spent += seconds
-        self.sampler.note_time(seconds)
+    def count(self, fate):
+        self.fates[fate] += 1
 
-    def run(self, steps, kernels=model, suspects=()):
+    def measure(self, gauge, value):
+        self.gauges[gauge] = value
+
+    def read(self):
+        return Heard({operator: {} for operator in self.suspects})
+
+    def send(self, kernel):
+        return kernel.size
+
+    def mark(self):
+        pass
+
+    def end_step(self, step):
+        pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def made_up_surroundings():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checker, Outbox.__name__, Sidecar)
+        patch.setattr(
+            checker, "time", SimpleNamespace(monotonic=Clock.read, perf_counter=Clock.read)
+        )
+        patch.setattr(selection, "Budget", partial(Budget, clock=Clock.read))
+        patch.setattr(selection, "sidecar_seconds_per_byte", lambda: 0.0)
+        yield
+
+
+class Job:
+    """Reports to a `Checker` as an adapter does, and keeps what each step cost."""
+
+    def __init__(self, percent=1.0, rank=0, step_seconds=1.0, hook_seconds=1e-3):
+        self.step_seconds, self.hook_seconds = step_seconds, hook_seconds
+        self.costs, self.taken = defaultdict(float), []
+        chosen = Settings(Address("host", 1), "", "", budget=percent, job_id="made-up")
+        self.checker = checker.Checker(chosen, "none", lambda: Rank(rank, True))
+        self.checker.join()
+        self.sidecar = self.checker.board
+
+    def run(self, steps, kernels=model):
         for _ in range(steps):
-            if self.budget.allows(self.step, False) and self.sampler.server_keeps_up(
-                self.in_flight
-            ):
-                self.sampler.begin_visit(True, self.in_flight, suspects)
-                for kernel in kernels(self.step):
-                    self.call(kernel)
-                self.sampler.end_visit(True)
-            self.now += self.step_seconds
-            self.budget.end_step()
-            self.step += 1
+            self.checker.note_training()
+            for kernel in kernels(self.checker.step) if self.checker.wanted else ():
+                self.call(kernel)
+                self.checker.tick()
+                if not self.checker.wanted:
+                    break
+            Clock.now += self.step_seconds
+            self.checker.begin_step(self.checker.step + 1)
         return self
 
     def call(self, kernel):
-        fate = self.sampler.decide(kernel.operator, hash(kernel[:2]), self)
-        self.fates[fate] += 1
-        if fate is Fate.TAKEN:
-            self.taken.append((self.step, kernel))
-            self.sampler.note_size(kernel.size)
-        self.spend(self.hook_seconds + (fate is Fate.TAKEN) * kernel.size * 5e-10)
+        step, seconds = self.checker.step, self.hook_seconds
+        if self.checker.decide(Site(step), (), lambda: kernel.shape, kernel.operator):
+            self.taken.append((step, kernel))
+            self.checker.send(kernel)
+            seconds += kernel.size * 5e-10
+        Clock.now += seconds
+        self.costs[step] += seconds
+        self.checker.spend(seconds)
 
-    def share_after(self, step):
-        late = sum(cost for at, cost in self.costs.items() if at >= step)
-        return 100 * late / ((self.step - step) * self.step_seconds)
+    def share(self, first_step=0):
+        """Return the percent by which the steps from `first_step` on were made longer."""
+        cost = sum(cost for step, cost in self.costs.items() if step >= first_step)
+        return 100 * cost / ((self.checker.step - first_step) * self.step_seconds)
+
+
+HEAD_START_STEPS = 3  # For a job that shows nothing new after its first.
 
 
 @settings(max_examples=12)
@@ -79,17 +138,27 @@ class Job:
     step_seconds=st.floats(0.3, 3),
     hook_seconds=st.floats(1e-5, 3e-3),
 )
-def test_the_budget_is_held_and_used(percent, step_seconds, hook_seconds):
-    job = Job(percent, 0, step_seconds, hook_seconds).run(20)
-    job.run(round(600 / step_seconds / percent) + 100)
-    assert 0.4 * percent < job.share_after(20) < 1.1 * percent
+def test_a_whole_run_costs_the_head_start_and_the_budget(percent, step_seconds, hook_seconds):
+    job = Job(percent, 0, step_seconds, hook_seconds).run(round(600 / step_seconds / percent) + 120)
+    assert sum(job.costs[step] for step in range(HEAD_START_STEPS)) < HEAD_START_SECONDS
+    assert 0.4 * percent < job.share(HEAD_START_STEPS) < 1.1 * percent
+    assert job.sidecar.gauges[Gauge.AGENT_MICROSECONDS] / 1e6 == pytest.approx(
+        sum(job.costs.values()), rel=1e-4
+    )
+
+
+def test_the_head_start_is_over_the_budget_of_a_short_run_and_within_that_of_a_long_one():
+    job = Job().run(20)
+    assert job.share() > 1.5
+    assert job.run(2000).share() < 1.1
 
 
 def test_a_quick_job_borrows_for_its_first_visits_and_pays_it_back():
     job = Job(step_seconds=0.002).run(2000, lambda step: model(step)[:-2])
     assert {step for step, kernel in job.taken if kernel.operator == "silu"} >= {64, 256, 1024}
-    assert job.share_after(20) > 2
-    assert job.run(60_000, lambda step: model(step)[:-2]).share_after(20) < 1.05
+    assert job.share(HEAD_START_STEPS) > 2
+    job.run(60_000, lambda step: model(step)[:-2])
+    assert job.share(HEAD_START_STEPS) < 1.05 and job.share() < 1.15
     assert len(Job(0.001, step_seconds=0.002).run(2000).costs) <= 4
 
 
@@ -120,7 +189,9 @@ def test_an_operator_of_every_other_step_is_revisited():
 
 def test_a_suspect_is_checked_more_often():
     def checks(suspects):
-        job = Job().run(1000, lambda step: model(step, 100), suspects)
+        job = Job()
+        job.sidecar.suspects = suspects
+        job.run(1000, lambda step: model(step, 100))
         return Counter(kernel.operator for _, kernel in job.taken)
 
     assert checks({"silu"})["silu"] > 1.5 * checks(())["silu"]
@@ -136,10 +207,10 @@ def test_dynamic_shapes_crowd_out_nothing_and_fill_no_memory(monkeypatch):
         return [*changing, Kernel("adam")]
 
     job = Job(hook_seconds=2e-5).run(600, kernels)
-    assert job.share_after(20) < 1.05 and job.budget.spent < 0.0105 * job.now + HEAD_START_SECONDS
+    assert job.share(20) < 1.05 and sum(job.costs.values()) < 0.0105 * 600 + HEAD_START_SECONDS
     late = Counter(kernel.operator for step, kernel in job.taken if step > 300)
     assert min(late[operator] for operator in ("forward", "backward", "adam")) > 30
-    assert len(job.sampler.rota._signatures) <= 500
+    assert len(job.checker._selection.sampler.rota._signatures) <= 500
 
 
 def test_a_new_signature_does_not_wait_for_its_turn():
@@ -151,12 +222,12 @@ def test_a_new_signature_does_not_wait_for_its_turn():
     assert any((step, Kernel("add", "new")) in job.taken for step in steps[:3])
 
 
-def test_a_server_that_is_behind_gets_no_more_until_it_catches_up():
+@pytest.mark.parametrize(("sign", "value"), [("in_flight", 150 * MIB), ("lag", 60)])
+def test_a_server_that_is_behind_gets_no_more_until_it_catches_up(sign, value):
     job = Job().run(20)
-    job.in_flight = 150 * MIB
-    assert max(job.run(300).costs) < 20
-    job.in_flight = 0
-    assert job.sampler.server_keeps_up(1, lag=1) and not job.sampler.server_keeps_up(1, lag=60)
+    setattr(job.sidecar, sign, value)
+    assert max(job.run(300).costs) <= 20  # Step 20 had been decided.
+    setattr(job.sidecar, sign, 1)
     assert max(job.run(100).costs) >= 320
 
 
@@ -166,9 +237,8 @@ def test_a_server_that_is_behind_gets_no_more_until_it_catches_up():
 )
 def test_a_signature_that_was_left_is_taken_next_time(obstacle, value, fate):
     job = Job()
-    job.sampler.begin_visit(True, 0, ())
-    before = getattr(job, obstacle)
+    before = getattr(job.sidecar, obstacle)
     for state in (value, before, before):
-        setattr(job, obstacle, state)
+        setattr(job.sidecar, obstacle, state)
         job.call(Kernel("mm"))
-    assert list(job.fates) == [fate, Fate.TAKEN, Fate.REPEAT]
+    assert list(job.sidecar.fates) == [fate, Fate.TAKEN, Fate.REPEAT]
