@@ -250,7 +250,7 @@ class Checker:
             f"{cut_short} in step {self.step}" if cut_short else "",
             withdrawn,
             may_return=bool(cut_short) and identity.will_be_restarted(),
-            command=command if command and notices.mark("pulse") else 0,  # One is enough.
+            command=command if command and notices.mark(notices.PULSE) else 0,  # One is enough.
         )
 
     def fail(self, error: BaseException) -> None:

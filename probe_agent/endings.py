@@ -9,6 +9,7 @@ import gc
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -42,9 +43,11 @@ class Signals:
 
     def __init__(self) -> None:
         self._pipe: tuple[int, int] | None = None
+        self._tried = False
 
     def watch(self) -> None:
-        if self._pipe is None:
+        if not self._tried and threading.current_thread() is threading.main_thread():
+            self._tried = True
             pipe = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             if _replace_wakeup(-1, pipe[1]):
                 self._pipe = pipe

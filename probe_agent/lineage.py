@@ -73,6 +73,10 @@ def number() -> int | None:
     return int(_process()._args[1]) if role() is Role.NUMBERED else None
 
 
+def is_daemon() -> bool:
+    return bool(getattr(_process(), "daemon", False))
+
+
 def is_inherited(variable: str) -> bool:
     """Tell whether a child has this variable from its parent, and has not set it itself."""
     at_start = _known.environment_at_fork or _environment_at_exec()

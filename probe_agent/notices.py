@@ -9,6 +9,7 @@ from probe_proto.errors import UsageError
 # A folder that the launcher shares among the processes of its job.
 LAUNCH_FOLDER = "PROBE_AGENT_FOLDER"
 JOINED = "joined"
+PULSE = "pulse"  # A rank has finished while the command went on.
 # The id of the launcher's process, which has become the job's command.
 COMMAND = "PROBE_AGENT_COMMAND"
 
@@ -42,6 +43,11 @@ def say_once(topic: str, text: str, rank: int | None = None) -> None:
     """Say `text`, unless another process under the same launcher has spoken on `topic`."""
     if mark(topic):
         say(text, rank)
+
+
+def is_marked(topic: str) -> bool:
+    folder = os.environ.get(LAUNCH_FOLDER)
+    return folder is not None and os.path.exists(os.path.join(folder, topic))
 
 
 def mark(topic: str) -> bool:

@@ -4,11 +4,12 @@ import threading
 from abc import abstractmethod
 from typing import Any
 
-from probe_agent import endings, identity, lineage, stray_gaps
+from probe_agent import endings, identity, lineage, notices, stray_gaps
 from probe_agent.board import Heard
 from probe_agent.checker import Checker
 from probe_agent.lifecycle import Lifecycle
 from probe_agent.lineage import Role
+from probe_agent.model_work import is_model_work
 from probe_agent.stray_gaps import StrayGap
 
 
@@ -19,7 +20,7 @@ class Online(Lifecycle[Checker]):
         self._exit_status = endings.ExitStatus()
         self._immediate_exit = endings.before_immediate_exit(self._before_immediate_exit)
         self._cut_short = ""
-        self._exits = False
+        self._exits = self._left_to_parent = False
         self.only_a_gap = False  # Whether a model here is a gap in the parent's check.
         self._is_rank: bool | None = None  # For a child, where the adapter decides that.
         super().__init__(*args, **kwargs)
@@ -35,6 +36,11 @@ class Online(Lifecycle[Checker]):
     def adjust(self, changes: dict[str, object]) -> None:
         with self._guard():
             self._task.adjust(changes)
+
+    def resume(self) -> None:
+        super().resume()
+        if self._left_to_parent:  # A forked child has started its parent's debugger.
+            stray_gaps.leave(self._task.settings, StrayGap.CHILD_OF_A_BLOCK)
 
     def decide_child(self, is_rank: bool) -> None:
         """Say whether this child process counts as a rank when it computes, group or no group."""
@@ -52,6 +58,10 @@ class Online(Lifecycle[Checker]):
             super().close(withdrawn)
         finally:
             self._stop_watching_the_end()
+
+    def _note_api_of_a_child(self, name: str) -> None:
+        """A model may have no modules. A daemon is spared, since it is killed at the job's end."""
+        self._is_rank = is_model_work(name) and not lineage.is_daemon()
 
     def _exit(self, cut_short: str) -> None:
         self._cut_short, self._exits = cut_short, self._launched
@@ -71,9 +81,12 @@ class Online(Lifecycle[Checker]):
         if withdrawn:
             self._task.finish(withdrawn=True)
             return
+        cut_short = self._signals.describe() or self._cut_short
         if not (self._launched and self._is_undecided()):
             self._task.collect_stray_gaps()
-        cut_short = self._signals.describe() or self._cut_short
+            # Even if it never computed, or the script's earlier process would pass for the job.
+            if cut_short and notices.is_marked(notices.PULSE):
+                self._task.join()
         self._task.finish(cut_short=cut_short, exits=self._exits)
 
     def _is_undecided(self) -> bool:
@@ -93,11 +106,15 @@ class Online(Lifecycle[Checker]):
         return wanted
 
     def _leave_to_parent(self) -> None:
-        goes_on = not self._task.finished and not self._paused
+        self._left_to_parent = not self._task.finished
         super()._leave_to_parent()
-        self._stop_watching_the_end()
-        if goes_on:
-            self._follow_fork()
+        try:
+            self._stop_watching_the_end()
+            if self._left_to_parent and not self._paused:
+                self._follow_fork()
+        except Exception as error:
+            notices.say_failure("this process runs unchecked", error)
+            stray_gaps.leave(self._task.settings, StrayGap.FAILURE)
 
     @abstractmethod
     def _follow_fork(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 
 from probe_agent import lineage, notices, stray_gaps
+from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.lifecycle import Lifecycle
 from probe_agent.lineage import Role
 from probe_agent.patches import Function, Patch
@@ -99,6 +100,8 @@ class Child:
         try:
             action()
         except Exception as error:
+            pass_on_if_the_jobs(error)
+            self._remove()
             notices.say_failure("this process runs unchecked", error)
             stray_gaps.leave(self._settings, StrayGap.FAILURE)
 

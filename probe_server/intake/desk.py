@@ -16,7 +16,15 @@ from probe_proto.paths import as_path
 from probe_server.intake.facilities import Facilities
 from probe_server.intake.feed import Feed
 from probe_server.intake.inflow import BROKEN, Inflow
-from probe_server.intake.job import BY_NAME, BY_START, NO_JOB, UNFINISHED, Job, show_waiting
+from probe_server.intake.job import (
+    BY_LAUNCH,
+    BY_NAME,
+    BY_START,
+    NO_JOB,
+    UNFINISHED,
+    Job,
+    show_waiting,
+)
 from probe_server.intake.verdict_table import VerdictTable
 from probe_server.report import folder
 from probe_server.report.page import Page
@@ -111,7 +119,7 @@ class Desk:
         now, patience = time.monotonic(), self._facilities.limits.rank_seconds
         busy = set()
         for inflow in self._inflows.values():
-            if inflow.connection:
+            if inflow.connection and not inflow.job.awaits(inflow.start):
                 busy.add(inflow.job)
                 continue
             away = now - inflow.disconnected_at
@@ -228,6 +236,9 @@ class Desk:
             earlier.stop_awaiting()  # The command has gone on to another run.
         if job is None and (scopes := self._scopes(BY_NAME, hello.job)):
             job = self._recent(scopes[-1])
+        if job is None and (scopes := self._scopes(BY_LAUNCH, hello.launch)):
+            job = self._jobs.get(scopes[-1]) or self._recent(scopes[-1])
+            job = None if job and job.shared and hello.job_is_shared else job
         # An id such as the rendezvous address comes round again with the next run.
         if job is not None:
             late = job.idle_seconds < self._facilities.limits.absent_seconds

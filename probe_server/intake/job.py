@@ -26,7 +26,7 @@ from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, worst
 
 # The kinds of state by which a job can be found in the store.
-BY_NAME, BY_START, UNFINISHED = "job", "start", "unfinished"
+BY_NAME, BY_START, BY_LAUNCH, UNFINISHED = "job", "start", "launch", "unfinished"
 NO_JOB = "(none)"  # In place of the id, where no rank has connected.
 _HISTORY, _HISTORY_OF_A_RANK = "history", "history of a rank"
 _ORIGIN, _AWAITED = "origin", "awaited"
@@ -211,6 +211,8 @@ class Job:
         origin = _Origin(hello.job, hello.job_is_shared, hello.launch[:200])
         self._note_origin(origin)
         self.shelf.put(_ORIGIN, hello.start, origin)
+        if origin.launch:
+            self.shelf.put(BY_LAUNCH, origin.launch, True)
         self._folder.rank(hello.rank)
         self.reopen(hello.start)
 

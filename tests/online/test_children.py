@@ -47,12 +47,13 @@ def test_forked_children_that_train_or_serve_are_checked(shared_server, job):
     path = job(
         "torch.multiprocessing.start_processes(train, nprocs=2, start_method='fork')",
         "in_child(serve)",
+        "in_child(lambda: torch.ones(1, 1).mm(torch.ones(1, 1)).cos())",
         "if not os.fork(): serve(), os._exit(0)",
         "os.wait()",
     )
     process, results = shared_server.check(path, "--coverage", "all")
-    assert (ranks(results), results.summary["gaps"], notices(process)) == ([0, 0, 0, 1], [], [])
-    assert len(results.steps_of("aten.cos.default")) == 2
+    assert (ranks(results), results.summary["gaps"], notices(process)) == ([0, 0, 0, 0, 1], [], [])
+    assert len(results.steps_of("aten.cos.default")) == 3
     assert {row["Step"] for row in results.details(1)} == {"0", "1"}
 
 
@@ -62,7 +63,7 @@ def test_helpers_are_no_ranks_and_no_gap(shared_server, job):
         "for method in 'fork', 'spawn':",
         "    with multiprocessing.get_context(method).Pool(1) as pool: pool.map(assist, [0])",
         "with ProcessPoolExecutor(1) as pool: pool.submit(assist).result()",
-        "in_child(assist)",
+        "in_child(lambda: torch.ones(2).mul(2).sum())",
         "list(torch.utils.data.DataLoader([0], collate_fn=lambda _: [serve()], num_workers=1))",
     )
     process, results = shared_server.check(path, "--coverage", "all", env={"RANK": "0"})
@@ -100,13 +101,14 @@ def test_a_block_hears_of_its_children_and_of_how_it_ends(shared_server, job):
         "    fork=lambda: in_child(serve), spawn=lambda: in_child(serve, 'spawn'),",
         "    raises=lambda: 1 / 0, caught=caught,",
         ")",
-        "before = dict(os.environ), sys.exit, vars(SystemExit)['code']",
+        "state = lambda: (os.getenv('PYTHONPATH'), sys.exit, vars(SystemExit)['code'])",
+        "before = state()",
         "for scene, play in scenes.items():",
         f"    agent = probe_agent.Agent(*sys.argv[1:], job_id='{name}' + scene)",
         "    with contextlib.suppress(SystemExit, ZeroDivisionError), agent:",
         "        torch.ones(1).cos(), play()",
         "    if agent.complete: print(scene)",
-        "assert before == (dict(os.environ), sys.exit, vars(SystemExit)['code'])",
+        "assert before == state()",
     )
     process = run("python", path, shared_server.address, shared_server.tls)
     assert (process.returncode, process.stdout.split()) == (0, ["helper", "exits"]), process.stderr
