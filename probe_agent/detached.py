@@ -19,6 +19,7 @@ import stat
 import subprocess
 import weakref
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 _CLONE_VM, _CLONE_FILES, _CLONE_VFORK = 0x100, 0x400, 0x4000
 _WAIT_ALL = 0x40000000  # __WALL: hidden children too.
@@ -163,6 +164,24 @@ def _close_standard(*descriptors: int) -> None:
         os.dup2(null, descriptor)
     if null > 2:
         os.close(null)
+
+
+def may_be_awaited_by(command: int) -> bool:
+    """Whether `command`, or a process under it, has adopted this one, and has no other children.
+
+    Such a process may be waiting for all its children. Other sidecars do not count.
+    """
+    parent = ancestor = os.getppid()
+    try:
+        while ancestor != command:
+            ancestor = int(
+                Path(f"/proc/{ancestor}/stat").read_bytes().rpartition(b")")[2].split()[1]
+            )
+        lists = [path.read_text() for path in Path(f"/proc/{parent}/task").glob("*/children")]
+        programs = [Path(f"/proc/{pid}/cmdline").read_bytes() for pid in "".join(lists).split()]
+    except OSError:  # Above the first process is 0, which has no folder.
+        return False
+    return all(b"probe_agent.sidecar" in program or not program for program in programs)
 
 
 class _State(enum.Enum):

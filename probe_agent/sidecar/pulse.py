@@ -27,6 +27,7 @@ _START = (
 )
 _WATCH_SECONDS = 0.1
 _CALL_SECONDS = 5.0
+_AWAITED_SECONDS = 2.0
 
 
 def take_over(settings: Settings, start: str, folder: str, command: int) -> NoReturn:
@@ -57,8 +58,12 @@ def _follow(command: int, tell: Callable[[bool], bool]) -> None:
     """`tell` returns whether the server still wants to know."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         process = detached.JobProcess(os.open(f"/proc/{command}", os.O_RDONLY | os.O_DIRECTORY))
-        due = 0.0
+        due, free = 0.0, time.monotonic()
         while process.runs() and os.path.isdir(os.environ[notices.LAUNCH_FOLDER]):
+            if not detached.may_be_awaited_by(command):
+                free = time.monotonic()
+            elif time.monotonic() - free > _AWAITED_SECONDS:  # Each would wait for the other.
+                return
             if time.monotonic() >= due:
                 due = time.monotonic() + PULSE_SECONDS
                 if not tell(True):

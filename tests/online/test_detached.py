@@ -95,6 +95,24 @@ def test_a_torch_job_that_waits_for_all_its_children_ends(shared_server, tmp_pat
     assert process.stdout == "True\nall done\n" and results.summary["answer"]["status"] == 0
 
 
+def test_a_subreaper_above_the_rank_can_wait_for_all_its_children(shared_server, tmp_path):
+    ending = """
+ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+if not os.fork():
+    outbox = begin()
+    outbox.finish(command=os.getppid())
+    outbox.drain()
+    os._exit(0)
+try:
+    while True:
+        os.wait()
+except ChildProcessError:
+    print("all done")
+"""
+    process = shared_server.launch("--", sys.executable, script(tmp_path, RANK + ending))
+    assert process.stdout == "all done\n", process.stderr
+
+
 @pytest.mark.parametrize("shell", [True, False])
 def test_an_id_is_not_signalled_once_its_process_has_ended(monkeypatch, shell):
     if not shell:

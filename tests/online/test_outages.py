@@ -108,7 +108,8 @@ def test_a_killed_sidecar(shared_server, job):
     os.kill(sidecar, signal.SIGKILL)
     output, errors = process.communicate("\n", timeout=120)
     assert (process.returncode, output) == (0, run("python", job()).stdout)
-    assert len(errors.splitlines()) == 1 and "sidecar process has died" in errors
+    attached, notice = errors.splitlines()
+    assert "attached to job" in attached and "sidecar process has died" in notice
 
 
 def test_rows_are_written_while_the_job_runs_and_a_stopped_server_owns_up(serve, job, tmp_path):
