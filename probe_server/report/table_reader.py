@@ -175,7 +175,10 @@ class TableReader:
 
 def number(cell: str) -> float | None:
     """Return None for a blank. A lone comma is a decimal one, as a lone point is."""
-    text = cell.strip().lstrip("'")
+    try:
+        return float(cell)
+    except ValueError:
+        text = cell.strip().lstrip("'")
     if (grouped := _GROUPED.fullmatch(text)) and (grouped[1].isspace() or grouped[2] or grouped[3]):
         text = text.replace(grouped[1], "")
     text = text.replace(",", ".")

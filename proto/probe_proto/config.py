@@ -44,7 +44,7 @@ _KNOWN_KEYS = {
     "acc_check": _CHECKER,
 }  # fmt: skip
 # Keys that act in msprobe and not here: the value that asks for nothing, and what to do instead.
-_WITHOUT_EFFECT = {
+_WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
     "seed": (None, "call seed_all(seed) in the script"),
     "is_deterministic": (False, "call seed_all(seed, mode=True) in the script"),
     "async_dump": (False, "remove it"),

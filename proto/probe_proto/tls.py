@@ -19,7 +19,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from probe_proto.certificate_dates import date_of
 from probe_proto.errors import CertificateError
 from probe_proto.revocation import Revocations
-from probe_proto.text_files import read_pem, read_text
+from probe_proto.text_files import CERTAIN, read_pem, read_text
 from probe_proto.tls_folder import REMEDY, RENEW, Side, require_files
 
 PASSWORD_VARIABLE = "PROBE_KEY_PASSWORD"
@@ -145,7 +145,7 @@ def _check_purpose(certificate: x509.Certificate, side: Side, path: Path) -> Non
 
 def _password(key: Path) -> bytes:
     if file := os.environ.get(f"{PASSWORD_VARIABLE}_FILE"):
-        password = read_text(Path(file)).rstrip("\r\n")
+        password = read_text(Path(file), CERTAIN).rstrip("\r\n")
     else:
         password = os.environ.get(PASSWORD_VARIABLE, "")
     if not password:
