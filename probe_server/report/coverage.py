@@ -47,14 +47,15 @@ class Coverage(NamedTuple):
             share = percent(checked / max(seen, checked))
             return f"{checked:,} of {several(seen, 'call')} {verb} checked ({share})."
         known = [f"{several(checked, 'call')} {verb} checked", self._steps(), self._ranks()]
-        return f"{', '.join(filter(None, known))}. The share is not known: {self.uncounted}."
+        unknown = f"Their share of the job is not known: {self.uncounted}."
+        return f"{', '.join(filter(None, known))}. {unknown}"
 
     def sampling(self) -> str:
         if not self.signatures:
             return ""
         return (
-            f"Sampled, over all ranks: {self.operators_sampled:,} of {self.operators:,} operators "
-            f"seen, {self.signatures_sampled:,} of {self.signatures:,} signatures."
+            f"Sampled, summed over the ranks: {self.operators_sampled:,} of {self.operators:,} "
+            f"operators seen, {self.signatures_sampled:,} of {self.signatures:,} signatures."
         )
 
     def cost(self) -> str:

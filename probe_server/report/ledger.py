@@ -178,6 +178,7 @@ class Ledger:
         self.awaited_ranks: list[int] = []  # Finished, but their command may start them again.
         self.expected_ranks: frozenset[int] = frozenset()  # The server's --rank-list.
         self.verdicts: Counter[Status] = Counter()
+        self._loss = ""  # The last that a start was told of. Looking for one would take too long.
         self._filtered = 0
         self._filtered_operators: set[str] = set()
         self._skips: Counter[str] = Counter()
@@ -310,8 +311,9 @@ class Ledger:
     def answer(self) -> Answer:
         extent = Extent(self.starts.values(), self.expected_ranks)
         errors = {f.operator: f.count for f in self.findings if f.status is Status.ERROR}
-        gaps, coverage = self._gaps(extent), self._coverage(extent)
-        return Answer(self.counts, errors, gaps, coverage, self._left_out(extent), self.accepted)
+        counts, gaps = self.counts, self._gaps(extent)
+        coverage = self._coverage(extent, seen=sum(counts.values()) - counts["not_computing"])
+        return Answer(counts, errors, gaps, coverage, self._left_out(extent), self.accepted)
 
     @property
     def gaps(self) -> list[str]:
@@ -326,12 +328,14 @@ class Ledger:
 
         A rank that is still running, or yet to come, may leave none.
         """
-        gaps = [*start.gaps, *losses(start.lost), *self.file_gaps]
-        for other in () if gaps else self.starts.values():
-            if other.unseen or other.failed or other.problem or (other.ended and other.lost):
-                settled = [gap for gap in other.gaps if gap != UNFINISHED] + losses(other.lost)
-                return [f"rank {other.rank}: {settled[0]}"]
-        return gaps
+        if gaps := [*start.gaps, *losses(start.lost), *self.file_gaps]:
+            if start.lost:
+                self._loss = f"rank {start.rank}: {losses(start.lost)[0]}"
+            return gaps
+        for other in self.starts.values():
+            if other.unseen or other.failed or other.problem:
+                return [f"rank {other.rank}: {next(g for g in other.gaps if g != UNFINISHED)}"]
+        return [self._loss] if self._loss else []
 
     def summary(self, job: str) -> dict[str, Any]:
         answer = self.answer
@@ -389,8 +393,8 @@ class Ledger:
         gaps += [f"rank {rank}: {UNFINISHED}" for rank in self.awaited_ranks]
         return [*gaps, *self.file_gaps]
 
-    def _coverage(self, extent: Extent) -> Coverage:
-        share, seen = extent.share_seen, sum(self.counts.values()) - self._total(Fate.NOT_COMPUTING)
+    def _coverage(self, extent: Extent, seen: int) -> Coverage:
+        share = extent.share_seen
         coverage = Coverage(
             share=None if share is None else float(f"{share * self.checked / max(seen, 1):.4g}"),
             uncounted=extent.uncounted,
@@ -427,7 +431,8 @@ class Ledger:
         return LeftOut(reasons, extent.advice(), operators, [[*span] for span in ranks], steps)
 
     def _total(self, key: Fate | Gauge) -> int:
-        return sum(start.tally.get(key, 0) for start in self.starts.values())
+        name = key.value  # An enum is slow to hash.
+        return sum(start.tally.get(name, 0) for start in self.starts.values())
 
 
 def _is_accounted_for(start: Start) -> bool:

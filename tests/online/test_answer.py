@@ -1,5 +1,6 @@
 """The answer of real jobs: the server's, and the agent's."""
 
+import time
 import uuid
 
 import pytest
@@ -15,10 +16,10 @@ from tests.wire import deliver, ending, negation
 def check(shared_server):
     """Return a function that runs some steps under an agent, and gives that and the summary."""
 
-    def run(steps, each=lambda agent: torch.ones(4).exp(), **options):
+    def run(count, each=lambda agent: torch.ones(4).exp(), **options):
         name = uuid.uuid4().hex
         with Agent(shared_server.address, shared_server.tls, job_id=name, **options) as agent:
-            for _ in range(steps):
+            for _ in range(count):
                 each(agent)
                 agent.step()
         return agent, shared_server.job(name).summary
@@ -43,11 +44,12 @@ def test_the_first_steps_of_a_long_job_get_no_share(check):
 def test_a_step_that_the_hooks_left_gets_no_share(check, monkeypatch):
     monkeypatch.setattr(budget.Budget, "overrun", property(lambda self: True))
 
-    def until_the_hooks_leave(agent):
-        while torch._C._len_torch_dispatch_stack():
+    def long_step(agent):
+        time.sleep(0.05)  # The agent looks at its budget only after some time, and some calls.
+        for _ in range(200):
             torch.ones(4).exp()
 
-    _, summary = check(1, until_the_hooks_leave)
+    _, summary = check(1, long_step)
     assert summary["coverage"]["share"] is None
     assert "parts of a step" in summary["coverage"]["uncounted"]
 

@@ -10,7 +10,8 @@ from probe_server.report.page.digest import NOTHING, Digest, Operator
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
 from probe_server.report.page.step_chart import percent
 from probe_server.report.page.summary import Summary
-from probe_server.report.page.wording import cut, several
+from probe_server.report.page.wording import cut
+from probe_server.report.wording import several
 
 _MEANINGS = {
     "pass": ("Passed", "within what rounding explains"),

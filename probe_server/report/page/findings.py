@@ -8,7 +8,8 @@ from probe_server.report.page.details import plain
 from probe_server.report.page.digest import Digest, Series
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
 from probe_server.report.page.summary import MAX_CASES, MAX_MODULES, Case, Finding, Summary
-from probe_server.report.page.wording import cut, several
+from probe_server.report.page.wording import cut
+from probe_server.report.wording import several
 
 _MAX_CARDS = 20
 _MAX_LINES = 200
@@ -137,7 +138,7 @@ def _reproducer(finding: Finding, folder: Path) -> Html | None:
         "Run it in this page's folder, on the suspect device. It exits 1 if the fault is there."
     )
     if finding.repeat > 1:
-        advice += " The fault may come and go, so it is given several runs."
+        advice += " It makes several runs, in case the fault comes and goes."
     absent = "This script was not in the results folder when the page was written."
     return join(
         tag("h4", "Reproduce it"),

@@ -14,7 +14,7 @@ from probe_server.report.page import summary as summaries
 from probe_server.report.page.details import DetailsFile
 from probe_server.report.page.digest import Digest
 from probe_server.report.page.summary import Summary
-from probe_server.report.page.wording import several
+from probe_server.report.wording import several
 
 _DETAILS = "accuracy_checking_details"
 

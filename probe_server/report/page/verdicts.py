@@ -9,7 +9,8 @@ from probe_server.report.page.digest import Digest, Group
 from probe_server.report.page.markup import Html, note, tag
 from probe_server.report.page.members import MAX_TEXTS
 from probe_server.report.page.summary import Finding, Summary
-from probe_server.report.page.wording import cut, several
+from probe_server.report.page.wording import cut
+from probe_server.report.wording import several
 
 _HEADERS = (
     "Verdict", "Operator and place", "Worst output", "Ranks", "Steps", "Outputs", "Error/Allowed",

@@ -8,10 +8,6 @@ from probe_server.report.spans import joined, size
 _MAX_RANGES = 12
 
 
-def several(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def ratio(value: float) -> str:
     """An error over its allowance. Just above 1 never reads as 1."""
     if value < 0:

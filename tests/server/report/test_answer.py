@@ -68,7 +68,7 @@ ANSWERS = {
         job(rank(tally={"repeat": 6}, **SAMPLING)), 0, PART, 0.25, "2 of 8 calls were checked"),
     "sampled steps": (
         job(rank(steps=(0, 1, 64), of=900, **SAMPLING)), 0, PART, 0.003333,
-        "3 calls were checked, in 3 of 900 steps (0.33% of the steps). The share is not known"),
+        "3 calls were checked, in 3 of 900 steps (0.33% of the steps). Their share of the job"),
     "parts of a step": (
         job(rank(tally={"partial_steps": 1}, **SAMPLING)), 0, PART, None, "parts of the steps"),
     "the first steps": (
@@ -163,6 +163,8 @@ def test_what_the_servers_lists_leave_out_is_named():
 )
 def test_a_start_is_told_of_the_gaps_that_are_certain(own, other, gaps):
     ledger = job(rank(**own), rank(1, **other))
+    if ledger.starts["1"].ended:
+        ledger.gaps_for(ledger.starts["1"])
     assert ledger.gaps_for(ledger.starts["0"]) == gaps
 
 
@@ -198,7 +200,7 @@ def test_what_is_no_name_is_refused(name):
 
 
 def test_a_rebuilt_page_keeps_what_was_accepted(tmp_path):
-    details(tmp_path, row("error"))
+    details(tmp_path, row("error"), row("error"))
     save(tmp_path, ANSWERS["an accepted fault"][0].summary("job"))
     assert Page(tmp_path).rebuild() == f"{WHOLE}, other than 1 accepted"
 
