@@ -128,7 +128,7 @@ def test_a_disk_that_takes_no_more_is_an_error_with_nothing_acknowledged(serve):
         connection.send(REST, len(FORWARD))
         with pytest.raises(grpc.RpcError):
             offsets.extend(ack.offset for ack in connection.acks)
-    assert first.wait() == 2 and "cannot go on writing results" in first.output
+    assert first.wait() == 2 and "start again on the same -o" in first.output
     assert set(offsets) == {len(FORWARD)} and "Traceback" not in first.output
     second = serve(after=first)
     deliver(second, FORWARD + REST, start="s")
