@@ -11,21 +11,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from probe_agent.free_benchmark.rehearsal import NotChecked, Rehearsal, Tensor, Tensors, Values
+from probe_proto.formats import FORMATS, NumberFormat
 
-
-class _Format(NamedTuple):
-    spacing: float  # Between neighbours, relative to their size, at most.
-    grain: float  # One rounding in 16 bits. Wider formats also round every term of a long sum.
-    floor: float  # The largest error of an underflow.
-    largest: float
-
-
-_FORMATS = {
-    "bfloat16": _Format(2.0**-7, 2.0**-8, 2.0**-126, 3.38e38),
-    "float16": _Format(2.0**-10, 2.0**-11, 2.0**-24, 65504.0),
-    "float32": _Format(2.0**-23, 2.0**-16, 2.0**-126, 3.4e38),
-    "float64": _Format(2.0**-52, 2.0**-40, 2.0**-1022, 1.79e308),
-}
+# A call's usual error, in unit roundoffs: one in 16 bits. Wider formats round every term of a sum.
+_UNITS = {"bfloat16": 1, "float16": 1, "float32": 256, "float64": 8192}
+_FORMATS = {name: FORMATS[name] for name in _UNITS}
 _HALVES = ("bfloat16", "float16")
 _WAYS = {"improve_precision": "raised", "to_cpu": "host"}
 _NOISES = ("add_noise", "bit_noise")
@@ -95,7 +85,7 @@ class _Trial:
             new = tensors.where(abs(new) > number.largest, new * math.inf, new)
             new = tensors.where((abs(new) == math.inf) & (abs(old) >= number.largest), old, new)
         size = self._finite(abs(old), number)
-        allowed = _MARGIN * (self._grain * self._with_surroundings(size) + number.floor)
+        allowed = _MARGIN * (self._rounding * self._with_surroundings(size) + number.floor)
         gap = self._gap(old, new)
         if (gap <= allowed).all():
             return None
@@ -105,7 +95,7 @@ class _Trial:
         if self._mode not in _WAYS and self._witness is not None:
             gap, reach = self._unexplained(index, old, new)
             reach = self._with_surroundings(self._finite(reach, number))
-            allowed = self._larger(allowed, _MARGIN * self._grain * reach)
+            allowed = self._larger(allowed, _MARGIN * self._rounding * reach)
         elif self._mode == "change_value":
             raise NotChecked("it cannot run at a higher precision, to show what the swap should do")
         if (gap <= allowed).all():
@@ -117,9 +107,9 @@ class _Trial:
         return self._worst(index, old, new, gap / allowed, "rounding does not explain the change")
 
     @cached_property
-    def _grain(self) -> float:
+    def _rounding(self) -> float:
         names = (*self._names, self._call.inner_format)
-        return max(_FORMATS[name].grain for name in names if name in _FORMATS)
+        return max(_usual_error(name) for name in names if name in _FORMATS)
 
     @cached_property
     def _floating(self) -> list[int]:
@@ -145,9 +135,9 @@ class _Trial:
 
     def _noise(self, at: int) -> float:
         """Return its size relative to an input. Less than the spacing would change nothing."""
-        number = _FORMATS[self._tensors.format(self._call.inputs[at])]
-        added = number.grain / _MARGIN if self._mode == "add_noise" else 0.0
-        return max(number.spacing, added)
+        name = self._tensors.format(self._call.inputs[at])
+        added = _usual_error(name) / _MARGIN if self._mode == "add_noise" else 0.0
+        return max(2 * _FORMATS[name].unit, added)
 
     def _run(self, inputs: Sequence[Tensor], way: str) -> Sequence[Tensor | None]:
         outputs = self._call.run(inputs, way)
@@ -188,7 +178,7 @@ class _Trial:
 
     @cached_property
     def _shaken(self) -> list[tuple[Sequence[Tensor | None], Sequence[Tensor | None]]]:
-        """Pairs of outputs, without and with two grains of noise on half of every input."""
+        """Pairs of outputs, without and with two roundings of noise on half of every input."""
         way, plain = self._witness or ("same", self._before)
         starts = [(self._call.inputs, plain)]
         if self._mode == "change_value":
@@ -198,7 +188,7 @@ class _Trial:
             for shake in range(_SHAKES):
                 shaken = list(inputs)
                 for at in self._floating:
-                    factor = 1 - 2 * self._grain
+                    factor = 1 - 2 * self._rounding
                     shaken[at] = self._tensors.scaled(inputs[at], factor, 1 + shake + _SHAKES * at)
                 pairs.append((outputs, self._run(shaken, way)))
         return pairs
@@ -240,7 +230,7 @@ class _Trial:
         alike = (one == other) | ((one != one) & (other != other))
         return where(alike, 0.0, where(gap != gap, math.inf, gap))
 
-    def _finite(self, sizes: Values, number: _Format) -> Values:
+    def _finite(self, sizes: Values, number: NumberFormat) -> Values:
         return self._tensors.where(sizes <= number.largest * 1.01, sizes, 0.0)
 
     def _with_surroundings(self, sizes: Values) -> Values:
@@ -260,3 +250,7 @@ class _Trial:
             return Finding(index, None, cause)
         least = min(abs(first), abs(second))
         return Finding(index, abs(first - second) / least if least else math.inf, cause)
+
+
+def _usual_error(name: str) -> float:
+    return _UNITS[name] * _FORMATS[name].unit

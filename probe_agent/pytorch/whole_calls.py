@@ -142,21 +142,13 @@ def _as_operator(call: _Open, first: Operator) -> Operator | None:
     tensors = _tensors([call.args, list(call.kwargs.values())])
     if not tensors or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return None
-    if _draws(first.name) or _drops_out(call):  # A draw can be followed only by its mask.
+    if first.random or _drops_out(call):  # A draw can be followed only by its mask.
         return None
     if call.name.startswith("NPU."):  # It goes with its kernel's schema and arguments.
         return replace(first, name=call.name) if first.api == call.name else None
     in_place = writes_first_argument(call.name.rpartition(".")[2])
     written: set[int | str] = {0, "out"} if in_place else {"out"}
     return replace(first, name=call.name, schema="", written=frozenset(written))
-
-
-def _draws(kernel: str) -> bool:
-    namespace, name, overload = kernel.split(".")
-    tags = getattr(getattr(getattr(torch.ops, namespace), name), overload).tags
-    return "dropout" in name or (
-        torch.Tag.nondeterministic_seeded in tags and "attention" not in name
-    )
 
 
 def _saved_by_the_job() -> bool:

@@ -9,18 +9,17 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+from probe_proto.formats import FLOAT32, FLOAT64, FORMATS
 from probe_server.dumps.elements import TensorRecord
 
 if TYPE_CHECKING:
     import torch
 
-SINGLE_GRAIN = 2.0**-18
-# One rounding in the narrow formats. The wide ones also round every term of a sum.
-_GRAINS = {
-    "float64": 2.0**-40, "complex128": 2.0**-40, "float32": SINGLE_GRAIN, "complex64": SINGLE_GRAIN,
-    "float16": 2.0**-11, "complex32": 2.0**-11, "bfloat16": 2.0**-8,
-}  # fmt: skip
-_EIGHT_BIT_GRAIN = 2.0**-3
+# In unit roundoffs: one in the narrow formats. The wide ones also round every term of a sum.
+_UNITS = {FLOAT32: 64, FLOAT64: 8192}
+_GRAINS = {name: f.unit * _UNITS.get(f, 1) for name, f in FORMATS.items() if "float8" not in name}
+SINGLE_GRAIN = _GRAINS["float32"]
+_EIGHT_BIT_GRAIN = FORMATS["float8_e5m2"].unit
 # Masks are written as -10000, as the dtype's lowest number, or as minus infinity.
 _MASK, _LOWEST = -9e3, -6e4
 _BLOCK = 1 << 20
@@ -141,6 +140,6 @@ def _integer_gap(one: float | None, other: float | None, summed: bool) -> float:
     if not (pair := _finite(one, other)):
         return 0.0
     rounded = isinstance(one, float) or isinstance(other, float)
-    tolerance = SINGLE_GRAIN if summed else 2.0**-23 * rounded
+    tolerance = SINGLE_GRAIN if summed else 2 * FLOAT32.unit * rounded
     gap = abs(pair[0] - pair[1])
     return float(gap) if gap > tolerance * abs(pair[1]) else 0.0

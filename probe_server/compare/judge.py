@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from probe_proto.formats import BFLOAT16, FLOAT16, FLOAT32, SHORTENED
 from probe_server.compare import allowance, attributes, sensitivity
 from probe_server.compare.allowance import Noise, Path, loudest
 from probe_server.compare.distance import SINGLE_GRAIN, Distance, grain_of
@@ -22,14 +23,14 @@ from probe_server.dumps.elements import TensorRecord
 from probe_server.dumps.names import Name
 
 _DIFFERING = (Finding.PARTS, Finding.INHERITS, Finding.TIE)
-_SHORT_GRAINS = {"tf32": 2.0**-11, "hf32": 2.0**-11, "fp16": 2.0**-11, "float16": 2.0**-11}
-_SHORT_GRAINS |= {"bf16": 2.0**-8, "bfloat16": 2.0**-8}
+_SHORT_FORMATS = {**SHORTENED, "float16": FLOAT16, "bfloat16": BFLOAT16}
+_SHORT_GRAINS = {name: number.unit for name, number in _SHORT_FORMATS.items()}
 # Beyond this, a difference that rounding can explain could hide any fault.
 _DROWNED = 1 / 8
 # Once the runs have parted, inputs that just pass may explain an output that just fails.
 _CLEARLY = 4
 # Each framework approximates functions in its own way. MindSpore's `tanh` on a CPU errs by 1e-4.
-_CROSSED_GRAIN = 2.0**-14
+_CROSSED_GRAIN = 1024 * FLOAT32.unit
 _UNINITIALIZED = "it is memory that nothing has written yet"
 
 
@@ -209,7 +210,7 @@ class Judge:
             whole = max(whole, *(other.distance.size for other in outputs if other.distance))
         longest = max((operand.elements for operand in inputs.operands), default=1)
         if grain == SINGLE_GRAIN:  # The rounding of a sum grows with the root of its length.
-            grain = max(grain, 2.0**-24 * math.sqrt(longest / output.elements))
+            grain = max(grain, FLOAT32.unit * math.sqrt(longest / output.elements))
         turns = "kinked" in kinds or name.is_module if backward else "stepping" in kinds
         at_turn = max(forward.noise.rms, self._drift[False].rms * name.is_module)
         return Path(

@@ -6,6 +6,7 @@ figures are sums in float32, and those of an unwritten tensor stay the same to t
 
 from collections.abc import Sequence
 
+from probe_proto.formats import FLOAT16
 from probe_server.compare import allowance
 from probe_server.compare.distance import grain_of
 from probe_server.compare.rows import Finding, Row
@@ -47,7 +48,7 @@ def _moved(before: TensorRecord, after: TensorRecord) -> bool:
     high, low, mean, later = before.max, before.min, before.mean, after.mean
     if high is None or low is None or mean is None or later is None or before.size != after.size:
         return False
-    if (grain := grain_of(before)) < 2.0**-11:  # In float32 the sums round as much as the values.
+    if (grain := grain_of(before)) < FLOAT16.unit:  # In float32, sums round as much as values.
         return False
     least = _ROUNDINGS * grain * max(abs(high), abs(low))
     # Nearly equal elements, such as a norm's weights, may all round the same way.

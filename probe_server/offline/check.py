@@ -9,6 +9,7 @@ import torch
 
 from probe_proto.call import MINDSPORE, Call
 from probe_proto.errors import WireError
+from probe_proto.torch_operators import api_computes
 from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
 from probe_server.offline import arguments, figures, functions, mindspore, recorded
@@ -50,7 +51,7 @@ def _check_for(
     if setup.framework == MINDSPORE:
         idle = mindspore.computes_nothing(task.operator)
         return None if idle else mindspore.Check(task, entry, setup, examine)
-    idle = functions.computes_nothing(task.operator, task.backward is not None)
+    idle = not api_computes(task.operator, task.backward is not None)
     return None if idle else _Check(task, entry, setup, device, examine)
 
 

@@ -26,31 +26,12 @@ _WRAPPERS = {
     *(f"Tensor.{name}" for name in f"{_CASTS} __div__ __idiv__ __rdiv__ unique lu".split()),
     *("Torch.unique", "Torch.lu", "Functional.grid_sample"),
 }
-# Running these would show nothing, or could not be done from what a dump holds.
-_NOT_COMPUTING = re.compile(
-    r"(new_)?empty\w*|new|as_strided_?|resize\w*|set_|item|tolist|numpy|cpu|cuda|npu|pin_memory"
-    r"|detach_?|requires_grad_|retain_grad|backward|register_\w+|record_stream|share_memory_"
-    r"|size|dim|ndimension|numel|nelement|stride|element_size|data_ptr|storage\w*|get_device"
-    r"|is_(?!close)\w+|has_names|tensor|as_tensor|asarray|from_numpy|new_tensor|result_type"
-    r"|__(bool|nonzero|int|float|complex|index|len|hash|iter|repr|format|array|deepcopy)__"
-)
-# These are views whatever their input, so only a backward can make them worth running.
-_VIEWS = re.compile(
-    r"(Tensor|Torch)\.(t|transpose|permute|view|view_as|(un)?squeeze|expand|expand_as|chunk|split"
-    r"|unbind|narrow|select)_?"
-)
 
 
 class Function(NamedTuple):
     operator: str
     run: Callable[..., Any] | None  # None if this machine lacks it, as it may an NPU's.
     whole: bool  # Whether it is judged as a whole, and not kernel by kernel.
-
-
-def computes_nothing(operator: str, has_backward: bool) -> bool:
-    if not has_backward and _VIEWS.fullmatch(operator):
-        return True
-    return bool(_NOT_COMPUTING.fullmatch(operator.partition(".")[2]))
 
 
 @lru_cache(maxsize=4096)

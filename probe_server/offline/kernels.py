@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import Call, Site
-from probe_proto.torch_operators import computes
+from probe_proto.torch_operators import computes, is_random
 from probe_server.offline.device import Device
 from probe_server.offline.values import Reader, tensors_among
 
@@ -31,15 +31,8 @@ class Watch(TorchDispatchMode):
 
     @property
     def draws(self) -> bool:
-        """A draw can be followed only kernel by kernel. Attention is tagged even without one."""
-        return any(
-            "dropout" in (name := str(kernel.operator))
-            or (
-                torch.Tag.nondeterministic_seeded in kernel.operator.tags
-                and "attention" not in name
-            )
-            for kernel in self.kernels
-        )
+        """Whether a kernel is random. A draw can be followed only kernel by kernel."""
+        return any(is_random(kernel.operator) for kernel in self.kernels)
 
     @property
     def calls(self) -> list[Call]:
