@@ -78,7 +78,7 @@ class Keeping:
             for replay in templates.replays(call):
                 parts["output.device"] += [output.actual for output in replay.outputs]
                 likeliest = habits.readings(call, replay)[-1].replay
-                parts["output.bench"] += likeliest.prepared().expected(torch.device("cpu"))
+                parts["output.bench"] += likeliest.prepared().expected()
         folder = Path(self.folder, f"ut_error_data{self.stamp}")
         values = {
             f"{stem}.{part}.{at}.pt": value

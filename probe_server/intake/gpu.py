@@ -5,7 +5,7 @@ from contextlib import suppress
 import torch
 
 from probe_server.intake.orders import Mark
-from probe_server.replay import retreats
+from probe_server.replay.failure import CpuFallback
 
 # CUDA's libraries load their kernels into the host's memory when each is first used.
 HOST_BYTES = 2 << 30
@@ -24,23 +24,23 @@ class Gpu:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._exercise()
 
-    def conclude(self) -> Mark:
+    def conclude(self, fallbacks: list[CpuFallback]) -> Mark:
         """Return the mark for the call that was just replayed."""
-        errors = retreats.take()
+        failed = CpuFallback.NO_KERNEL in fallbacks or CpuFallback.DID_NOT_FIT in fallbacks
         try:
             self._api.synchronize(self._device)
-            if any(errors):
+            if failed:
                 self._exercise()
         except torch.cuda.OutOfMemoryError:
             pass
         except RuntimeError:  # After a device-side assert, every later call would fail.
             return Mark.DEVICE_BROKE
         with suppress(AttributeError):  # Not every kind of device has a cache.
-            if any(errors) or self._api.memory_reserved(self._device) > _MOST_IDLE_BYTES:
+            if failed or self._api.memory_reserved(self._device) > _MOST_IDLE_BYTES:
                 self._api.empty_cache()
-        if any("out of memory" in error or "ALLOC_FAILED" in error for error in errors):
+        if CpuFallback.DID_NOT_FIT in fallbacks:
             return Mark.DID_NOT_FIT
-        return Mark.NO_KERNEL if errors else Mark.ROWS
+        return Mark.NO_KERNEL if fallbacks else Mark.ROWS
 
     def _exercise(self) -> None:
         square = torch.ones(2, 2, dtype=torch.float64, device=self._device)

@@ -76,7 +76,8 @@ def main(setup: Setup, descriptor: int, tray_descriptor: int | None = None) -> N
         if number < WITHDRAWN.unpack_from(tray)[0]:
             return Mark.WITHDRAWN.line()
         rows = _rows(header, payload, setup.memory, partial(inquirer.rows, keeping=keeping))
-        return (gpu.conclude() if gpu else Mark.ROWS).line(outcome.dumps(rows))
+        mark = gpu.conclude(rows[0].cpu_fallbacks) if gpu else Mark.ROWS
+        return mark.line(outcome.dumps(rows))
 
     with contextlib.suppress(ConnectionError):
         channel.sendall(Mark.PROGRESS.line())

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum
 
 from probe_proto.errors import WireError
 
@@ -19,6 +20,14 @@ _MEMORY_ERRORS = ("can't allocate memory", "bad_alloc", "Unable to allocate", "M
 
 class NotJudged(Exception):
     """The error that makes a call a SKIP. Its text is worded so that equal causes count as one."""
+
+
+class CpuFallback(str, Enum):
+    """The reason why a replay that was meant for a GPU ran on the CPU."""
+
+    WRITTEN_REFERENCE = "written_reference"  # These are not tried there.
+    NO_KERNEL = "no_kernel"
+    DID_NOT_FIT = "did_not_fit"
 
 
 def failed(reason: str) -> str:

@@ -8,8 +8,13 @@ from typing import Any, Literal
 import torch
 
 from probe_proto.call import Tensor, leaves
-from probe_server.replay import failure, formats, retreats
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay import formats
+from probe_server.replay.failure import (
+    CpuFallback,
+    NotJudged,
+    failed,
+    suppress_unless_out_of_memory,
+)
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 
@@ -25,6 +30,14 @@ class Output:
     actual: torch.Tensor | None
     before: torch.Tensor | None = None  # What a written argument held.
     record: Tensor | None = None  # The result or argument that it is, or is the gradient of.
+
+
+@dataclass
+class GpuUse:
+    """The GPU that one call's replays are meant for. `judge` makes one for each call."""
+
+    device: torch.device
+    cpu_fallbacks: list[CpuFallback] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -67,36 +80,33 @@ class Replay:
         with _default_dtype(real):
             return self._aligned((self.rule.reference or self.kernel)(arguments))
 
-    def expected(self, device: torch.device) -> list[Any]:
-        """Run the reference in float64, on `device` if it can be."""
+    def expected(self, gpu: GpuUse | None = None) -> list[Any]:
+        """Run the reference in float64, on `gpu` if it can be."""
         arguments = self.wide_arguments()
-        if device.type != "cpu" and self.rule.reference:
-            retreats.note()
-        elif device.type != "cpu" and (outputs := self._on_gpu(device, self.evaluate, arguments)):
+        if gpu and self.rule.reference:
+            gpu.cpu_fallbacks.append(CpuFallback.WRITTEN_REFERENCE)
+        elif gpu and (outputs := self._on_gpu(gpu, self.evaluate, arguments)):
             return outputs
         return self.evaluate(arguments)
 
-    def same_precision_result(self, device: torch.device) -> list[Any] | None:
+    def same_precision_result(
+        self, gpu: GpuUse | None = None, shapes_only: bool = False
+    ) -> list[Any] | None:
         """Run the server's kernel at the call's own precision. None if it cannot."""
 
         def run(arguments: Arguments) -> list[Any]:
             return self._aligned(self.kernel(arguments))
 
-        with (
-            failure.suppress_unless_out_of_memory(*_CANNOT_RUN),
-            _default_dtype(self._job_default_dtype()),
-        ):
-            if device.type in ("cpu", "meta"):
-                return self._on(device, run, self.arguments)
-            return self._on_gpu(device, run, self.arguments) or self.same_precision_result(
-                torch.device("cpu")
-            )
+        with suppress_unless_out_of_memory(*_CANNOT_RUN), _default_dtype(self._job_default_dtype()):
+            if gpu and (outputs := self._on_gpu(gpu, run, self.arguments)):
+                return outputs
+            return self._on(torch.device("meta" if shapes_only else "cpu"), run, self.arguments)
         return None
 
     def float32_result(self) -> list[Any] | None:
         """Run the reference in float32. None if it cannot."""
         arguments = self.arguments.mapped(lambda leaf: formats.converted(leaf, torch.float32))
-        with failure.suppress_unless_out_of_memory(*_CANNOT_RUN):
+        with suppress_unless_out_of_memory(*_CANNOT_RUN):
             return self.evaluate(arguments, torch.float32)
         return None
 
@@ -106,13 +116,14 @@ class Replay:
         return self.rule.invariant(arguments, wide) if self.rule.invariant else wide
 
     def _on_gpu(
-        self, gpu: torch.device, run: Callable[[Arguments], list[Any]], arguments: Arguments
+        self, gpu: GpuUse, run: Callable[[Arguments], list[Any]], arguments: Arguments
     ) -> list[Any] | None:
-        """None if it does not fit there or has no kernel, which is counted."""
+        """Return the outputs, or None if the replay must fall back to the CPU."""
         try:
-            return self._on(gpu, run, arguments)
+            return self._on(gpu.device, run, arguments)
         except _CANNOT_RUN as error:
-            retreats.note(error)
+            is_full = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+            gpu.cpu_fallbacks.append(CpuFallback.DID_NOT_FIT if is_full else CpuFallback.NO_KERNEL)
         return None
 
     def _on(

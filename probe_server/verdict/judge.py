@@ -11,7 +11,7 @@ from probe_proto.call import Call
 from probe_server.replay import formats, habits, templates
 from probe_server.replay.failure import reason_of
 from probe_server.replay.habits import Chip, Reading
-from probe_server.replay.replay import Output, Replay
+from probe_server.replay.replay import GpuUse, Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.tiling.grid import Block, Grid, grids_of
@@ -41,9 +41,10 @@ def judge(
                 on_fault(fault)
 
     chip = Chip.of(call)
-    check = partial(
-        _check_replay, method, on_progress, call.site.step, bool(chip and chip.is_surely_npu)
-    )
+    on_npu = bool(chip and chip.is_surely_npu)
+    gpu = None if method.device == "cpu" else GpuUse(torch.device(method.device))
+    checker = partial(OutputChecker, method=method, gpu=gpu, on_progress=on_progress, on_npu=on_npu)
+    check = partial(_check_replay, checker, method.call_seconds, call.site.step)
     try:
         for replay in templates.replays(call):
             try:
@@ -54,6 +55,8 @@ def judge(
     except Exception as error:
         rows += skipped(reason_of(error))
     rows = rows or skipped("it has no output that can be judged")
+    if gpu:
+        rows[0].cpu_fallbacks = gpu.cpu_fallbacks
     if call.stray_bytes:
         first = rows[0]
         cause = f"wrote outside its output: {call.stray_bytes:,} bytes beside the view changed"
@@ -64,9 +67,8 @@ def judge(
 
 
 def _check_replay(
-    method: Method, on_progress: Callable[[], None], step: int, on_npu: bool, replay: Replay
+    checker: Callable[..., OutputChecker], seconds: float, step: int, replay: Replay
 ) -> list[OutputVerdict]:
-    checker = partial(OutputChecker, method=method, on_progress=on_progress, on_npu=on_npu)
     if not (grids := grids_of(replay)):
         return list(checker(replay.prepared()).verdicts().values())
 
@@ -74,7 +76,7 @@ def _check_replay(
         runs = grid.tiling.kernel_can_run
         return checker(block.replay.prepared(), kernel_can_run=runs).verdicts()
 
-    return large_calls.verdicts(grids, check, method.call_seconds, seed=step)
+    return large_calls.verdicts(grids, check, seconds, seed=step)
 
 
 def _best_reading(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from probe_server.replay import formats
-from probe_server.replay.replay import Replay
+from probe_server.replay.replay import GpuUse, Replay
 from probe_server.verdict.allowance import Deviations
 from probe_server.verdict.output_pair import OutputPair, same
 
@@ -18,10 +18,8 @@ _SAME_SIDE_UNITS = 4
 class LazyReference:
     """The reference's results. `OutputChecker` makes one; all but `outputs` is run on demand."""
 
-    def __init__(
-        self, replay: Replay, device: torch.device, on_progress: Callable[[], None]
-    ) -> None:
-        self.outputs = replay.expected(device)
+    def __init__(self, replay: Replay, gpu: GpuUse | None, on_progress: Callable[[], None]) -> None:
+        self.outputs = replay.expected(gpu)
         self.jumps = replay.rule.jumps
         self._replay = replay
         self._on_progress = on_progress
@@ -39,7 +37,7 @@ class LazyReference:
     @cached_property
     def same_precision_result(self) -> list[Any] | None:
         """What the server's CPU gives at the call's own precision."""
-        return self._replay.same_precision_result(torch.device("cpu"))
+        return self._replay.same_precision_result()
 
     def matches_same_precision(
         self, index: int, pair: OutputPair, units: float = 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
-from probe_server.replay.failure import is_failure
+from probe_server.replay.failure import CpuFallback, is_failure
 
 # It marks the message of a warning that is only of a device's habit.
 HABIT = "a documented habit: "
@@ -96,6 +96,8 @@ class Row:
     checked: float = 1.0  # The share of its elements. Below 1, `message` says so.
     habit: str = ""  # The documented habit of the device that it is a warning of.
     within_cann_bar: bool = False  # Whether it fails, on an NPU, but meets CANN's published bar.
+    # On a call's first row. Where a replay ran is no part of the verdict.
+    cpu_fallbacks: list[CpuFallback] = field(default_factory=list, compare=False)
 
     @property
     def failed(self) -> bool:
@@ -125,6 +127,7 @@ def loads(data: bytes) -> list[Row]:
     rows = [Row(**values) for values in json.loads(data)]
     for row in rows:
         row.status = Status(row.status)
+        row.cpu_fallbacks = list(map(CpuFallback, row.cpu_fallbacks))
         row.metrics = row.metrics and Metrics(*row.metrics)
         if isinstance(values := row.three_way, dict):
             row.three_way = ThreeWay(**{**values, "status": Status(values["status"])})

@@ -10,7 +10,7 @@ import torch
 
 from probe_server.replay import formats
 from probe_server.replay.failure import NotJudged, reason_of
-from probe_server.replay.replay import Replay
+from probe_server.replay.replay import GpuUse, Replay
 from probe_server.replay.rule import Law
 from probe_server.verdict import distribution, metrics, standards, tolerance
 from probe_server.verdict.error_scan import scan
@@ -34,6 +34,7 @@ class OutputChecker:
         self,
         replay: Replay,
         method: Method,
+        gpu: GpuUse | None,
         on_progress: Callable[[], None],
         kernel_can_run: bool = True,
         on_npu: bool = False,
@@ -41,10 +42,11 @@ class OutputChecker:
         self._replay = replay
         self._on_progress = on_progress
         self._method = method
+        self._gpu = gpu
         self._kernel_can_run = kernel_can_run
         self._on_npu = on_npu
         self._exact = replay.rule.exact(replay.arguments)
-        self._reference = LazyReference(replay, torch.device(method.device), on_progress)
+        self._reference = LazyReference(replay, gpu, on_progress)
 
     def verdicts(self) -> dict[int, OutputVerdict]:
         """Return the verdicts by the outputs' positions."""
@@ -75,7 +77,7 @@ class OutputChecker:
     def _second_device(self) -> list[Any] | None:
         if self._kernel_can_run:
             with suppress(RuntimeError, MemoryError, NotJudged):  # The verdict does not need it.
-                outputs = self._replay.same_precision_result(torch.device(self._method.device))
+                outputs = self._replay.same_precision_result(self._gpu)
                 return outputs and self._reference.comparable(outputs)
         return None
 
@@ -138,7 +140,7 @@ class OutputChecker:
             return True
         if index > 0 and dtype in (torch.float32, *given):  # Saved statistics vary.
             return True
-        shapes_only = self._replay.same_precision_result(torch.device("meta"))
+        shapes_only = self._replay.same_precision_result(shapes_only=True)
         return shapes_only is not None and getattr(shapes_only[index], "dtype", None) == dtype
 
     def _judge(self, index: int) -> OutputVerdict:
