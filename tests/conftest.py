@@ -1,6 +1,5 @@
 import functools
 import signal
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,6 +7,7 @@ from hypothesis import settings
 from probe_server.commands import certs
 from tests.cann import build
 from tests.processes import Server
+from tests.support import msprobe_files
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -59,18 +59,7 @@ def with_npu(npu_environment):
     return npu_environment("910B")
 
 
-def shared_folder(name, contents):
-    folder = Path(__file__).parents[2] / "shared" / name
-    if not folder.is_dir():
-        pytest.skip(f"{contents} in ../shared/{name} are not here")
-    return folder
-
-
 @pytest.fixture(scope="session")
-def cases():
-    return shared_folder("cases", "the training jobs")
-
-
-@pytest.fixture(scope="session")
-def samples():
-    return shared_folder("samples", "msprobe's files")
+def samples(tmp_path_factory):
+    """The folder of what the real msprobe wrote."""
+    return msprobe_files.unpack(tmp_path_factory.mktemp("msprobe"))

@@ -4,6 +4,8 @@ import zlib
 import numpy
 import pytest
 
+from tests.support import msprobe_files
+
 
 def family(entries):
     return {name.partition(".")[0] for name in entries}
@@ -15,7 +17,7 @@ def norms(side):
 
 def test_it_agrees_with_msprobes_dump_of_the_same_script(worker, samples, dump):
     folder = samples / "cross-framework"
-    worker("dumping.sample", folder, dump.path.parent)
+    worker("dumping.sample", msprobe_files.JOBS, dump.path.parent)
     theirs = json.loads((folder / "mindspore/dump.json").read_text())["data"]
     parents = json.loads((folder / "mindspore/construct.json").read_text())
     ours = dump.entries()
@@ -28,7 +30,7 @@ def test_it_agrees_with_msprobes_dump_of_the_same_script(worker, samples, dump):
                 expected = expected[:1]
             assert norms(entry[key]) == pytest.approx(expected, rel=1e-5), name
     stacks = {name: frames for names, frames in dump.read("stack").values() for name in names}
-    assert "mint.add(x, self.down(" in stacks["Mint.add.0.forward"][0]
+    assert "mint.add(self.narrow(" in stacks["Mint.add.0.forward"][0]
 
 
 @pytest.mark.parametrize(

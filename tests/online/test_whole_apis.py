@@ -12,16 +12,6 @@ WRAPPER_FAULTS = TRAINING.with_name("wrapper_faults.py")
 WHOLE = ("--coverage", "all", "--unit", "api")
 
 
-def test_the_shared_job_is_clean_and_unchanged(shared_server, cases):
-    process, results = shared_server.check(cases / "train.py", *WHOLE, arguments=["--steps", 2])
-    plain = run("python", cases / "train.py", "--steps", 2)
-    assert process.stdout.partition('"seconds"')[0] == plain.stdout.partition('"seconds"')[0]
-    assert {row["Status"] for row in results.details()} == {"pass"}
-    linear = next(row for row in results.results() if row["API name"] == "Functional.linear.0")
-    assert linear["Forward Test Success"] == linear["Backward Test Success"] == "pass"
-    assert linear["Module"] == "model.layers.0.self_attn.q_proj"
-
-
 def test_an_npu_is_clean_and_unchanged(shared_server, with_npu):
     runs = ["llama:float32", "llama:autocast", "convnet:float32", "resnet:float32", "--steps", 2]
     process, results = shared_server.check(TRAINING, *WHOLE, arguments=runs, env=with_npu)

@@ -1,8 +1,8 @@
 """Jobs under `PrecisionDebugger`. Each takes the path of a config.json, or None to run plain."""
 
-import importlib.util
 import os
 import pickle
+import runpy
 import sys
 import threading
 from contextlib import contextmanager
@@ -42,12 +42,11 @@ def trained(config, kind, variant=None, named=True):
 
 def sample(folder, output):
     """Run the script that msprobe's own dump comes from, with only its import changed."""
-    text = Path(folder, "train_mindspore.py").read_text().replace("msprobe.", "probe_agent.")
+    text = Path(folder, "twin_mindspore.py").read_text()
     script = Path(output, "train.py")
-    script.write_text(text.replace("dump_mindspore", f"{output}/dump"))
-    spec = importlib.util.spec_from_file_location("train", script)
-    with mock.patch.object(sys, "path", [folder, *sys.path]), mock.patch.object(mint, "norm"):
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+    script.write_text(text.replace("from msprobe.", "from probe_agent."))
+    with mock.patch.object(sys, "path", [folder, *sys.path]):
+        runpy.run_path(str(script))["main"](f"{output}/dump")
 
 
 def attributes():

@@ -235,7 +235,7 @@ def test_the_drift_is_traced_to_qkv(command, samples, tmp_path, release):
     )
     status, said = command(compare_command, "-tp", drift, "-gp", honest, "-o", tmp_path)
     assert status == 1
-    assert "part at Functional.linear.0.forward.input.1 (in qkv, train.py:15)" in said
+    assert "part at Functional.linear.0.forward.input.1 (in qkv, train.py:19)" in said
     for row in read(*tmp_path.glob("*.csv")):
         if row["NPU Dtype"] == "torch.float32" and row["NormRelativeErr"].endswith("%"):
             assert row["Result"] != "pass" or float(row["NormRelativeErr"][:-1]) < 0.01

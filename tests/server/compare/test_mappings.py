@@ -4,7 +4,6 @@ import csv
 import json
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -13,21 +12,18 @@ from probe_server.compare import compare
 from probe_server.compare.data_mapping import read_mapping
 from probe_server.compare.name_mappings import NameMappings
 
-SAMPLE = Path(__file__).parents[4] / "shared" / "samples" / "cross-framework"
 CELLS = """
-backbone.Backbone: encoder.Encoder
-backbone.stem.Dense: encoder.embed.Linear
-Cell.classifier.Dense.forward.0: Module.head.Linear.forward.0
-backbone.blocks.0.Block: encoder.layers.0.Block
-backbone.blocks.0.up.Dense: encoder.layers.0.fc1.Linear
+trunk.Trunk: body.Body
+trunk.entry.Dense: body.project.Linear
+Cell.readout.Dense.forward.0: Module.head.Linear.forward.0
+trunk.stages.0.Stage: body.layers.0.Stage
+trunk.stages.0.widen.Dense: body.layers.0.w1.Linear
 """
 
 
 @pytest.fixture
-def sample():
-    if not SAMPLE.is_dir():
-        pytest.skip("../shared/samples is not here")
-    return SAMPLE
+def sample(samples):
+    return samples / "cross-framework"
 
 
 def read(path):
@@ -78,12 +74,12 @@ def test_the_derived_mapping_gives_the_same_pairs(sample, tmp_path):
 def test_a_changed_weight_is_traced_to_its_layer(sample, tmp_path):
     copy = shutil.copytree(sample, tmp_path / "sample", copy_function=shutil.copyfile)
     content = json.loads((path := copy / "mindspore/dump.json").read_text())
-    entry = content["data"][name := "Cell.backbone.blocks.1.down.Dense.forward.0"]
+    entry = content["data"][name := "Cell.trunk.stages.1.narrow.Dense.forward.0"]
     entry["parameters"]["weight"]["Norm"] *= 1.001
     path.write_text(json.dumps(content))
     parting = crossed(copy, tmp_path, layer_mapping=copy / "layer_mapping.yaml").tables[0].parting
-    assert (parting.row, parting.module) == (f"{name}.parameters.weight", "backbone.blocks.1.down")
-    assert parting.source.startswith("train_mindspore.py:")
+    assert (parting.row, parting.module) == (f"{name}.parameters.weight", "trunk.stages.1.narrow")
+    assert parting.source.startswith("twin_mindspore.py:")
 
 
 def test_a_cell_mapping_carries_its_children_along(sample, tmp_path):
@@ -91,17 +87,17 @@ def test_a_cell_mapping_carries_its_children_along(sample, tmp_path):
     found = crossed(sample, tmp_path, cell_mapping=cells)
     pairs = paired(found.tables[0].path)
     for left, right in {
-        "Cell.backbone.squash.Tanh.backward.1": "Module.encoder.squash.Tanh.backward.1",
-        "Cell.backbone.blocks.0.up.Dense.forward.0": "Module.encoder.layers.0.fc1.Linear.forward.0",
-        "Cell.classifier.Dense.forward.0": "Module.head.Linear.forward.0",
+        "Cell.trunk.gate.Tanh.backward.1": "Module.body.gate.Tanh.backward.1",
+        "Cell.trunk.stages.0.widen.Dense.forward.0": "Module.body.layers.0.w1.Linear.forward.0",
+        "Cell.readout.Dense.forward.0": "Module.head.Linear.forward.0",
     }.items():
         assert pairs[f"{left}.output.0"] == f"{right}.output.0"
-    assert "Cell.backbone.blocks.0.down.Dense.forward.0.output.0" not in pairs
+    assert "Cell.trunk.stages.0.narrow.Dense.forward.0.output.0" not in pairs
     assert (found.exit_status, found.gaps) == (3, [])
 
 
 def test_names_that_match_nothing_are_reported(sample, tmp_path, command):
-    layers = (sample / "layer_mapping.yaml").read_text().replace("fc2", "fc3") + "Blok: {a: b}\n"
+    layers = (sample / "layer_mapping.yaml").read_text().replace("w2", "w3") + "Blok: {a: b}\n"
     status, said = command(
         compare_command, "-tp", sample / "mindspore", "-gp", sample / "pytorch", "-o", tmp_path,
         "-lm", saved(tmp_path / "l.yaml", layers),
@@ -110,7 +106,7 @@ def test_names_that_match_nothing_are_reported(sample, tmp_path, command):
     )  # fmt: skip
     assert status == 3
     assert re.findall(r"mapping's (.*) matches nothing", said) == [
-        "`down: fc3` under `Block`", "`a: b` under `Blok`", "`top.Dense: head.Linear`",
+        "`narrow: w3` under `Stage`", "`a: b` under `Blok`", "`top.Dense: head.Linear`",
         "`Mint.abs: Torch.abs`",
     ]  # fmt: skip
 

@@ -34,7 +34,7 @@ def test_reads_what_msprobe_wrote(samples, release):
             tensor = load_tensor(dump.tensor_folder, record)
             assert str(tensor.dtype) == record.dtype
     first = "Functional.embedding.0.forward"
-    assert source_line(read_stacks(dump.path.with_name("stack.json"))[first]) == "train.py:14"
+    assert source_line(read_stacks(dump.path.with_name("stack.json"))[first]) == "train.py:18"
     assert read_parents(dump.path.with_name("construct.json"))[first].startswith("Module.emb.")
     assert dump.step == 0
 
