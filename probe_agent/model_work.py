@@ -4,11 +4,11 @@ import re
 from functools import lru_cache
 
 _NAMES = re.compile(
-    r"backward|grad|_*(r|batch)?matmul\w*|b?mm|mv|(add|badd)b?m[mv]_?|(bi)?linear|dense|einsum"
-    r"|tensordot|_(scaled|int|grouped|weight_\w+)_mm|linalg_(?!\w*norm)\w+|conv(_transpose)?\dd"
-    r"|\w*attention\w*|(layer|batch|group|instance|rms)_?norm|embedding(_bag)?|lstm|gru"
-    r"|(log_?)?softmax|(leaky_)?relu_?|gelu|silu|tanh|sigmoid|cross_entropy|\w+_loss"
-    r"|npu_\w*(matmul|linear|norm|glu|gelu|rotary)\w*",
+    r"backward|grad|_*(r|batch)?matmul\w*|b?mm|mv|(add|badd)b?m[mv]_?|(bi)?linear(_dynamic)?|dense"
+    r"|einsum|tensordot|_(scaled|int|grouped|weight_\w+)_mm|linalg_(?!\w*norm)\w+"
+    r"|conv(_transpose)?\dd|\w*attention\w*|(layer|batch|group|instance|rms)_?norm|lstm|gru"
+    r"|embedding(_bag)?|(log_?)?softmax|(leaky_)?relu_?|gelu|silu|tanh|sigmoid"
+    r"|cross_entropy|\w+_loss|npu_\w*(matmul|linear|norm|glu|gelu|rotary)\w*",
     re.IGNORECASE,
 )
 

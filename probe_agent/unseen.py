@@ -10,6 +10,7 @@ class UnseenComputing(Online):
 
     def _prepare_for_unseen(self) -> None:
         self._unseen: set[str] = set()  # The reasons that were noted in this step.
+        self._hides_steps = ""  # The one from another thread, where no steps are counted.
         self._joining = threading.RLock()
 
     def note_unseen(self, reason: str) -> None:
@@ -17,6 +18,8 @@ class UnseenComputing(Online):
         if reason in self._unseen or self._paused or self._task.over:
             return
         self._unseen.add(reason)
+        if threading.get_ident() != self._thread:
+            self._hides_steps = reason
         try:
             with self._joining:
                 self._trains = True
@@ -32,3 +35,9 @@ class UnseenComputing(Online):
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
         self._unseen.clear()
+        self._hides_steps = ""
+
+    def _finish(self, withdrawn: bool) -> None:
+        if self._hides_steps and not withdrawn:  # The chosen steps may have passed there.
+            self._task.note_gap(self._hides_steps, in_any_step=True)
+        super()._finish(withdrawn)

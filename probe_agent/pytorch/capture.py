@@ -63,12 +63,11 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
         self._api_calls = 0
         self._doorbell = Doorbell(self._at_the_door)
         self._other_threads = OtherThreads(self._in_another_thread, self.fail)
-        self._compiled_code = CompiledCode(
-            self.note_unseen, self.fail, lambda: self.running() is self
-        )
+        modes = Modes(self, self)
+        self._compiled_code = CompiledCode(self.note_unseen, self.fail, modes)
         self._polled = time.monotonic()
         self._prepare_for_unseen()
-        super().__init__(checker, Modes(self, self), launched, manual)
+        super().__init__(checker, modes, launched, manual)
 
     def pause(self) -> None:
         self._poll()
@@ -92,6 +91,8 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
     # What the modes report.
 
     def before_api(self, function: Any, args: Any) -> None:
+        if self._is_rank is False:
+            self._note_api_of_a_child(getattr(function, "__name__", ""))
         if self._watcher is not None:
             self._watcher.before_api(function, args)
         self._compiled_code.notice_imports()

@@ -11,9 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_agent.patches import Function, Patch
 from probe_agent.pytorch.dynamo import is_compiling
+from probe_agent.pytorch.modes import Modes
 
 _COMPILED = "the job runs compiled code, whose generated kernels are not seen; "
 _DYNAMO = _COMPILED + "to check the model, run it with TORCHDYNAMO_DISABLE=1"
@@ -53,16 +55,10 @@ _MOST_SCRIPTS = 4096
 
 class CompiledCode:
     def __init__(
-        self,
-        on_run: Callable[[str], None],
-        on_error: Callable[[Exception], None],
-        between_kernels: Callable[[], bool],
+        self, on_run: Callable[[str], None], on_error: Callable[[Exception], None], modes: Modes
     ) -> None:
-        """`on_run` is given the gap's reason, at each run and on any thread. None may raise.
-
-        `between_kernels` tells that the hooks are in, and the caller is no part of a checked call.
-        """
-        self._between_kernels = between_kernels
+        """`on_run` is given the gap's reason, at each run and on any thread. Neither may raise."""
+        self._modes = modes
         self._on_run = on_run
         self._on_error = on_error
         self._installed = False
@@ -111,6 +107,11 @@ class CompiledCode:
         for module, name, method, reason in _RUNNERS:
             if (runner := _loaded(module, name)) is not None:
                 self._patch(runner, method, functools.partial(self._reporting, reason))
+        # Older releases make a graph's guards with all modes set aside. Each later call would find
+        # our mode's dispatch keys and compile again, until Dynamo gave up.
+        guards = _loaded("torch._dynamo.guards", "CheckFunctionManager")
+        if guards is not None and not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+            self._patch(guards, "__init__", self._modes.restoring_mode)
 
     def _patch(self, owner: type, name: str, wrap: Callable[[Function], Function]) -> None:
         if (owner, name) not in self._patches:
@@ -119,7 +120,8 @@ class CompiledCode:
 
     def _reporting(self, reason: str, original: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
-            if not is_compiling() and (reason != _TRITON or self._between_kernels()):
+            # Only with the hooks in can a bare Triton kernel be told from part of a checked call.
+            if not is_compiling() and (reason != _TRITON or self._modes.watching):
                 self._on_run(reason)
             return original(*args, **kwargs)
 

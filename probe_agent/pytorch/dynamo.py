@@ -19,6 +19,17 @@ def in_compiler() -> bool:
     return guards is not None and getattr(guards._TLS, "tracing_context", None) is not None
 
 
+def in_compiled_function() -> bool:
+    """Whether the caller is part of a compiled function, where that falls back to Python."""
+    if "torch._dynamo" not in sys.modules:
+        return False
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "get_eval_frame_callback"):
+        return frames.get_eval_frame_callback() is not None
+    frames.set_eval_frame(callback := frames.set_eval_frame(None))
+    return callback is not None
+
+
 def skip_our_frames() -> None:
     """Call this before a hook goes in.
 

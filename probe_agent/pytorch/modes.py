@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from probe_agent.patches import Function
 from probe_agent.pytorch import operators
 from probe_agent.pytorch.dispatch_keys import in_jobs_handler, run_in_parts, run_kernel
 from probe_agent.pytorch.dynamo import in_compiler, is_compiling, skip_our_frames
@@ -58,6 +59,7 @@ class _Thread(threading.local):
     in_api = False
     in_kernel = False
     in_own_kernel = False
+    has_modes = False
 
 
 class Modes:
@@ -85,9 +87,24 @@ class Modes:
         if torch._C._current_graph_task_id() != -1 or in_jobs_handler() or in_compiler():
             return
         if installed or all(stack.holds(mode) for stack, mode in self._pairs):
-            self.installed = installed
+            self.installed = self._thread.has_modes = installed
             for stack, mode in self._pairs:
                 (stack.insert if installed else stack.remove)(mode)
+
+    def restoring_mode(self, original: Function) -> Function:
+        """Wrap a function of the compiler's, which has set the kernel hook aside, to have it on."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not self._thread.has_modes or DISPATCH_MODES.length():
+                return original(*args, **kwargs)
+            DISPATCH_MODES.push(self._dispatch_mode)
+            try:
+                with self.looking_away():
+                    return original(*args, **kwargs)
+            finally:
+                DISPATCH_MODES.remove(self._dispatch_mode)
+
+        return call
 
     @property
     def watching(self) -> bool:

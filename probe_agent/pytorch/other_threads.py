@@ -21,6 +21,7 @@ from probe_agent.model_work import is_model_work
 from probe_agent.patches import Function, Patch
 from probe_agent.pytorch.dynamo import is_compiling
 from probe_agent.pytorch.mode_stacks import FUNCTION_MODES
+from probe_agent.pytorch.module_hooks import ModuleHook
 from probe_agent.pytorch.replaced_apis import NATIVE_TYPES, original_of
 from probe_proto.call import leaves
 
@@ -43,33 +44,19 @@ class OtherThreads:
         self._on_error = on_error
         self._thread = _Thread()
         self._thread.has_hooks = True  # Not by its id, which a later thread may be given.
-        self._update_hook: RemovableHandle | None = None
-        self._patches = (
-            # A global module hook costs ten times as much, and `torch.compile` warns of it.
-            Patch(torch.nn.Module, "__call__", self._watching_modules),
-            Patch(threading.Thread, "_bootstrap_inner", self._watching_thread),
-        )
+        self._hooks: list[ModuleHook | RemovableHandle] = []
+        self._thread_start = Patch(threading.Thread, "_bootstrap_inner", self._watching_thread)
 
     def set(self, installed: bool) -> None:
-        if installed and self._update_hook is None:
-            self._update_hook = register_optimizer_step_post_hook(self._after_update)
-            for patch in self._patches:
-                patch.apply()
-        elif not installed and (hook := self._update_hook) is not None:
-            self._update_hook = None
-            hook.remove()
-            for patch in self._patches:
-                patch.undo()
-
-    def _watching_modules(self, original: Function) -> Function:
-        thread = self._thread
-
-        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not is_compiling() and not thread.has_hooks:
-                self._before_module(module, args)
-            return original(module, *args, **kwargs)
-
-        return call
+        if installed and not self._hooks:
+            after_update = register_optimizer_step_post_hook(self._after_update)
+            self._hooks = [ModuleHook(self._before_module), after_update]
+            self._thread_start.apply()
+        elif not installed and self._hooks:
+            hooks, self._hooks = self._hooks, []
+            for hook in hooks:
+                hook.remove()
+            self._thread_start.undo()
 
     def _watching_thread(self, original: Function) -> Function:
         def run(thread: threading.Thread) -> None:
@@ -85,6 +72,8 @@ class OtherThreads:
         return run
 
     def _before_module(self, module: torch.nn.Module, args: Any) -> None:
+        if self._thread.has_hooks:
+            return
         # DataParallel's replicas and frozen scripts keep their weights elsewhere.
         hides_weights = "_is_replica" in vars(module) or isinstance(module, torch.jit.ScriptModule)
         weights = islice(torch.nn.Module.parameters(module), 1)
@@ -102,12 +91,12 @@ class OtherThreads:
     def _report(self, find_values: Callable[[], Iterable[object]]) -> bool:
         """Return whether there were tensors among the values."""
         # Autograd's threads inherit the hooks, or else the lookout of the thread that they serve.
-        if torch._C._current_autograd_node() is not None:
+        if torch._C._current_graph_task_id() != -1:
             return False
         try:
             with torch._C.DisableTorchFunction():
                 tensors = [value for value in find_values() if isinstance(value, torch.Tensor)]
-                if tensors and self._update_hook is not None:
+                if tensors and self._hooks:
                     self._on_computing(tensors)
             return bool(tensors)
         except Exception as error:

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils.hooks import RemovableHandle
 
-from probe_agent.pytorch.dynamo import is_compiling
+from probe_agent.pytorch.dynamo import in_compiled_function, is_compiling
+from probe_agent.pytorch.module_hooks import ModuleHook
 from probe_proto.call import leaves
 
 _INSPECTIONS = frozenset({
@@ -41,7 +40,7 @@ class StepWatcher:
         self._updated = self._has_modules = self._removed = False
         self._nodes_at_update = 0
         self._scalers: dict[Any, Any] = {}
-        self._forward_hook: RemovableHandle | None = None
+        self._forward_hook: ModuleHook | None = None
         self._update_hook = register_optimizer_step_post_hook(self._after_update)
         self._watch_for_forward()
         self._watch_scalers()
@@ -75,11 +74,11 @@ class StepWatcher:
             scaler.step = step
 
     def _watch_for_forward(self) -> None:
-        if compiled_functions():  # Each new global hook would make it compile again.
+        if compiled_functions():  # The modules that it has traced call no hook.
             self._has_modules = False
             self._remove_forward_hook()
         elif self._forward_hook is None:
-            self._forward_hook = register_module_forward_pre_hook(self._before_forward)
+            self._forward_hook = ModuleHook(self._before_forward)
 
     def _remove_forward_hook(self) -> None:
         hook, self._forward_hook = self._forward_hook, None
@@ -87,7 +86,7 @@ class StepWatcher:
             hook.remove()
 
     def _before_forward(self, module: object, args: object) -> None:
-        if not is_compiling():
+        if not in_compiled_function():
             self._contained(self._note_forward)
 
     def _after_update(self, *ignored: object) -> None:

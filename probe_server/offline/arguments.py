@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from probe_proto.call import Symbol
+from probe_proto.call import READ_FAILED, Symbol
 from probe_proto.torch_values import from_symbol
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import BadEntry, Element, Opaque, TensorRecord, tensors_in
@@ -36,6 +36,8 @@ class Tensors:
     def get(self, record: TensorRecord) -> torch.Tensor:
         if record.fields.get("unread") in ("sparse", "nested", "quantized"):
             raise NotJudged("sparse, nested and quantized tensors are not in the dump")
+        if (unread := str(record.fields.get("unread"))).startswith(READ_FAILED):
+            raise NotJudged(failed(f"a tensor is not in the dump, since {unread}"))
         if record.size > (1 << 24) and record.size * _BYTES_PER_ELEMENT > usable_memory():
             raise NotJudged(failed("a tensor is too large to replay in this machine's memory"))
         if record.file is None:

@@ -71,9 +71,10 @@ def test_the_install_has_left_the_environment_old(run_old):
 @pytest.mark.parametrize("name", ["transformer:float32", "transformer:autocast", "convnet:float32"])
 def test_training_is_clean_and_unchanged(check, name):
     results = check(name)
-    counts = results.summary["counts"]
-    assert (results.blamed, counts["lost"], results.summary["gaps"]) == ([], 0, [])
-    assert counts["skip"] < 0.02 * counts["pass"], results.summary["reasons"]
+    summary = results.summary
+    assert (summary["findings"], summary["counts"]["lost"], summary["gaps"]) == ([], 0, [])
+    assert {row["Status"] for row in results.details()} == {"pass"}, summary["reasons"]
+    assert (summary["counts"]["warning"], summary["counts"]["skip"]) == (0, 0)
     backward = [row for row in results.details() if row["Operator"] == "aten.gelu_backward.default"]
     assert {row["Step"] for row in backward} == {"0", "1", "2"}
     assert all(row["API Name"].startswith("Functional.gelu.") and row["Module"] for row in backward)

@@ -82,7 +82,7 @@ def test_the_hooks_leave_a_step_that_never_ends_and_come_back(agent, monkeypatch
             states += [hooks()] * (hooks() != states[-1])
             if len(states) == 4:
                 break
-    assert states == [2, 0, 2, 0] and not torch.nn.modules.module._global_forward_pre_hooks
+    assert states == [2, 0, 2, 0] and not hasattr(torch.nn.Module.__call__, "__wrapped__")
     assert agent.results().summary["counts"]["lost"] == 0
 
 

@@ -91,7 +91,7 @@ def test_a_rank_that_is_not_chosen_has_no_hook_and_no_sidecar(shared_server, job
     path = job(
         "train(1)",
         "print(torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack())",
-        "print(len(torch.nn.modules.module._global_forward_pre_hooks))",
+        "print(int(hasattr(torch.nn.Module.__call__, '__wrapped__')))",
         "print(*(line for line in open('/proc/self/maps') if 'memfd:probe' in line))",
     )
     process = shared_server.launch("--ranks", 0, "--", sys.executable, path, env={"RANK": "1"})

@@ -107,7 +107,7 @@ def test_a_killed_sidecar(shared_server, job):
     (sidecar,) = sidecars(process.pid)
     os.kill(sidecar, signal.SIGKILL)
     output, errors = process.communicate("\n", timeout=120)
-    assert (process.returncode, output) == (0, run("python", job()).stdout)
+    assert (process.returncode, output) == (0, run("python", job()).stdout), errors
     attached, notice = errors.splitlines()
     assert "attached to job" in attached and "sidecar process has died" in notice
 

@@ -23,16 +23,17 @@ def unchecked(*command):
     return json.loads(run(*command).stdout)
 
 
-def check(server, command, *flags):
+def check(server, command, *flags, gap=None):
     name = uuid.uuid4().hex
     process = server.launch(
         "--job-id", name, "--coverage", "all", *flags, "--", BIN / command[0], *command[1:]
     )
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout) == unchecked(*command)
-    assert notices(process) == []
     summary = server.job(name).summary
-    assert summary["findings"] == summary["gaps"] == []
+    assert summary["findings"] == []
+    for lines in notices(process), summary["gaps"]:
+        assert [gap in line for line in lines] == [True] if gap else lines == []
     return summary, server.job(name)
 
 
@@ -73,7 +74,8 @@ def test_a_distributed_dump_changes_nothing_and_is_clean(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_compiled_by_inductor(shared_server):
-    summary, results = check(shared_server, ("python", JOB, "compiled"), "--steps", 1)
+    command = "python", JOB, "compiled"
+    summary, results = check(shared_server, command, "--steps", 1, gap="runs compiled code")
     assert any("compiled" in reason for reason in summary["reasons"]["not_sampled"])
     operators = {row["Operator"] for row in results.details()}
     assert "aten.silu.default" not in operators and "aten.addcdiv_.default" in operators

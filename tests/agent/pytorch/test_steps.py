@@ -29,7 +29,7 @@ def test_only_chosen_steps_have_hooks(checked, model):
     assert agent.results.steps_of(TANH) == [1, 3]
     assert agent.results.steps_of("aten.add_.Tensor").count(3) == 4  # Two gradients, two updates.
     assert agent.results.summary["ranks"][0]["steps_sampled"] == [[1, 1], [3, 3]]
-    assert not nn.modules.module._global_forward_pre_hooks
+    assert nn.Module.__call__ is nn.Module._wrapped_call_impl
 
 
 def test_accumulation_and_several_optimizers_make_one_step(checked, model):

@@ -14,6 +14,7 @@ from torch import nn
 
 from probe_agent.pytorch import checked_kernel, snapshot
 from probe_agent.pytorch.compiled_code import CompiledCode
+from probe_agent.pytorch.modes import Modes
 from probe_agent.pytorch.other_threads import OtherThreads
 from tests.processes import notices, script
 
@@ -102,6 +103,12 @@ def test_threads_that_do_not_compute_and_steps_that_are_not_chosen_leave_no_gap(
     assert agent.complete
 
 
+def test_steps_that_pass_in_a_thread_are_a_gap_whichever_were_chosen(checked):
+    with checked(steps=[1]) as agent:
+        in_thread(update)
+    assert any("another thread" in gap for gap in agent.results.summary["gaps"])
+
+
 IMPORTED_IN_A_THREAD = """
 import threading
 
@@ -135,7 +142,7 @@ def opaque(graph, inputs):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", opaque])
 def test_which_backends_hide_their_kernels(dynamo, backend):
-    with watching(CompiledCode, bool) as (reports, watcher):
+    with watching(CompiledCode, Modes(None)) as (reports, watcher):
         torch.compile(lambda x: x.sin() + 1, backend=backend)(X)
         watcher.poll()
     assert bool(reports) == (backend is opaque)
@@ -144,7 +151,7 @@ def test_which_backends_hide_their_kernels(dynamo, backend):
 def test_code_that_was_compiled_earlier_counts_when_it_runs(dynamo):
     (compiled := torch.compile(lambda x: x.sin() + 1, backend=opaque))(X)
     for _ in range(2):
-        with watching(CompiledCode, bool) as (reports, watcher):
+        with watching(CompiledCode, Modes(None)) as (reports, watcher):
             watcher.poll()
             assert not reports
             compiled(X)
@@ -167,6 +174,17 @@ def test_dynamo_compiles_none_of_the_agents_frames(checked, dynamo, caplog, monk
     assert agent.complete and len(agent.results.steps_of("aten.addmm.default")) == 12
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_compiled_module_gives_no_warning_and_keeps_its_steps(checked, dynamo):
+    with checked() as agent:
+        model = torch.compile(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), backend="eager")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            model(X).sum().backward()
+            optimizer.step()
+    assert agent.complete and agent.results.steps_of("aten.tanh.default") == [0, 1, 2]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_is_a_gap_only_where_it_fuses():
     unit = torch.jit.CompilationUnit(
@@ -177,7 +195,7 @@ def test_torchscript_is_a_gap_only_where_it_fuses():
     torch._C._jit_override_can_fuse_on_cpu(True)
     try:
         for function in (unit.plain, unit.fusable):
-            with watching(CompiledCode, bool) as (reports, _):
+            with watching(CompiledCode, Modes(None)) as (reports, _):
                 for _ in range(4):
                     function(X)
             assert bool(reports) == (function.name == "fusable")

@@ -86,7 +86,7 @@ def test_a_bad_call_or_a_dead_worker_costs_one_skip(serve, call):
         wait_for(lambda: server.metrics()["probe_queued_calls"] == 3)
         os.kill(worker, signal.SIGKILL)
         connection.finish(len(data))
-    assert server.wait() == 0
+    assert server.wait() == 3
     crashed, unread, good = server.details()
     assert "crashed" in crashed["Message"] and "do not fill" in unread["Message"]
     assert [row["Status"] for row in (crashed, unread, good)] == ["SKIP", "SKIP", "pass"]

@@ -1,0 +1,26 @@
+import uuid
+
+import pytest
+
+GAPS = {
+    "jitted": "compiled graphs",
+    "bytecode": "compiled graphs",
+    "graph_mode": "compiled graphs",
+    "cell_in_a_thread": "another thread",
+    "product_in_a_thread": "another thread",
+    "failed_read": "failed to read",
+    "healthy": "",
+}
+
+
+@pytest.mark.parametrize("name", GAPS)
+def test_what_is_not_seen_is_a_gap_with_one_line(worker, shared_server, name):
+    server, job, gap = shared_server, uuid.uuid4().hex, GAPS[name]
+    options = {"server": server.address, "tls_path": server.tls, "coverage": "all", "job_id": job}
+    assert worker("unseen.is_complete", options, name) == (not gap)
+    assert worker.said.count("the check is incomplete") == bool(gap) and gap in worker.said
+    assert server.job(job).summary["answer"]["status"] == (3 if gap else 0)
+
+
+def test_the_first_thread_to_run_a_model_begins_the_task(worker):
+    assert worker("unseen.first_in_a_thread") == 1
