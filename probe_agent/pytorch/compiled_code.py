@@ -165,7 +165,7 @@ class CompiledCode:
             self._fused_scripts.clear()
         runs = self._script_runs[script] = self._script_runs[script] + 1
         if runs <= 4 or runs.bit_count() == 1 or script in self._fused_scripts:
-            graph = torch._C._last_executed_optimized_graph()
+            graph: Any = torch._C._last_executed_optimized_graph()
             if graph is not None and any(graph.findNode(f"prim::{k}") for k in _FUSION_GROUPS):
                 self._fused_scripts.add(script)
                 self._on_run(_FUSED)
