@@ -19,11 +19,11 @@ import numpy
 import torch
 
 from benchmarks.scorecard.recorder import record
-from probe_proto import codec, heap
+from probe_proto import codec, host
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
-from probe_server.inquiry.inquirer import Inquirer
-from probe_server.inquiry.keeping import Keeping
+from probe_server.diagnosis.diagnose import Diagnoser
+from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.verdict.outcome import Method, worst
 
 aten = torch.ops.aten
@@ -146,8 +146,8 @@ def check(header, payload, seconds):
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
-        inquirer = Inquirer(Method(call_seconds=seconds))
-        found = inquirer.rows(codec.decode(header, payload), Keeping(folder, "now"))
+        inquirer = Diagnoser(Method(call_seconds=seconds))
+        found = inquirer.rows(codec.decode(header, payload), ArtifactWriter(folder, "now"))
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     status, checked = worst(row.status for row in found), min(row.checked for row in found)
     spent = time.process_time() - start
@@ -175,7 +175,7 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    heap.reuse_freed_memory(8 << 30)
+    host.reuse_freed_memory(8 << 30)
     print(
         f"A budget of {flags.seconds:g} s a call (a server's is {Method().call_seconds:g} s), "
         f"products and attention in {flags.dtype}. Each cell: verdict, peak memory, time.\n"

@@ -17,9 +17,9 @@ import uuid
 from typing import NamedTuple
 
 from benchmarks.measuring import mean_interval, serving
-from tests.processes import BIN, run
 from tests.support import decoder_job
 from tests.support.faulty_kernels import FAULTS
+from tests.support.processes import BIN, run
 
 LATE_FAULT = "too_small"
 

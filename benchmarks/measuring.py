@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from probe_server.commands import certs
-from tests.processes import Server
+from tests.support.processes import Server
 
 # Its 97.5th percentile, for 1 to 12 degrees of freedom. The last is a little too wide for more.
 _STUDENTS_T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18)

@@ -17,8 +17,8 @@ from mindspore import mint, nn
 
 from benchmarks.measuring import mean_interval, serving, spread
 from probe_agent import Agent
-from probe_agent.lifecycle import Lifecycle
 from probe_agent.mindspore import tasks
+from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
 
 PLAIN_STEPS = 4

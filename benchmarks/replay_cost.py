@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.online import make_step
 from benchmarks.scorecard.recorder import record
-from probe_proto import codec, heap
+from probe_proto import codec, host
 from probe_server.verdict import error_scan, outcome
 from probe_server.verdict.judge import judge
 
@@ -37,7 +37,7 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    heap.reuse_freed_memory(8 << 30)
+    host.reuse_freed_memory(8 << 30)
     step = make_step()
     for _ in range(3):
         step()

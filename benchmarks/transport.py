@@ -13,7 +13,7 @@ import time
 
 from benchmarks.measuring import cpu_seconds, serving, spread
 from probe_agent import settings
-from probe_agent.outbox import Outbox
+from probe_agent.online.sidecar_client import SidecarClient
 from probe_proto.call import Call, Fate, Tensor
 from probe_proto.messages import CHUNK_BYTES
 
@@ -83,7 +83,7 @@ def main():
         config.flush()
         with serving("--config", config.name) as server:
             options = {"server": server.address, "tls_path": server.tls, "job_id": "transport"}
-            outbox = Outbox(settings.resolve(options), 0, "none")
+            outbox = SidecarClient(settings.resolve(options), 0, "none")
             pairs = [(ours(server, outbox), bare(server.tls)) for _ in range(ROUNDS + 1)][1:]
             outbox.finish()
             outbox.drain()

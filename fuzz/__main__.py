@@ -15,7 +15,7 @@ import atheris
 def main():
     if sys.argv[1:2] not in (["record"], ["spool"], ["connection"]):
         sys.exit(__doc__)
-    with atheris.instrument_imports(include=["probe_proto", "probe_server.intake.window"]):
+    with atheris.instrument_imports(include=["probe_proto", "probe_server.intake.grpc_service"]):
         from fuzz import targets
 
     # libFuzzer never returns, so the folder is left to the system.

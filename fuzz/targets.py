@@ -5,11 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from probe_proto import codec, spool, stream, uploads
+from probe_proto import codec, messages, spool, stream
 from probe_proto.call import Call, Site, Symbol, Tensor, leaves
 from probe_proto.errors import WireError
 from probe_proto.messages import message
-from probe_server.intake.window import Forgotten, Window
+from probe_server.intake.grpc_service import Forgotten, Window
 
 # Between the files of a spool, or the messages of a connection, in one input.
 SEPARATOR = b"\xf0NEXT\xf0"
@@ -47,7 +47,7 @@ def connection(data):
     window, reader = Window(), stream.Reader(0, 1 << 20)
     with contextlib.suppress(WireError, Forgotten):
         for part in data.split(SEPARATOR):
-            for piece, _ in window.unpack(*uploads.split(part)):
+            for piece, _ in window.unpack(*messages.split_upload(part)):
                 for found in reader.feed(piece):
                     _read(found.header, found.payload or b"")
             window.trim(1024)
@@ -86,7 +86,7 @@ def record_seeds():
 def connection_seeds():
     first, *others = _records()
     again = [{"at": 0, "source": 0, "size": len(first)}]
-    parts = uploads.join([first], keep=True), uploads.join(others, repeats=again)
+    parts = messages.join_upload([first], keep=True), messages.join_upload(others, repeats=again)
     return [SEPARATOR.join(parts)]
 
 

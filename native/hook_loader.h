@@ -1,7 +1,7 @@
 // Loads a tool's library of MindSpore step hooks, and calls them. Every function is thread-safe.
 //
 // A function that can fail returns null, or else the reason, which lasts until the same thread's
-// next call. probe_agent/mindspore/hook_loader.py is the binding.
+// next call. probe_agent/mindspore/hooks/step_library.py is the binding.
 #pragma once
 
 #include <cstddef>

@@ -1,5 +1,5 @@
 // A dump's statistics of float32 or bfloat16 values, in one pass over their memory.
-// probe_agent/dump/one_pass.py is its binding.
+// probe_agent/dump/native_statistics.py is its binding.
 
 #include <algorithm>
 #include <cmath>

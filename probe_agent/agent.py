@@ -11,14 +11,16 @@ from importlib.util import find_spec
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from probe_agent import autostart, identity, lineage, notices, operator_names, settings
-from probe_agent.board import Heard
-from probe_agent.lineage import Role
+from probe_agent import settings
+from probe_agent.cli import autostart, operator_names
+from probe_agent.online.findings_log import ServerFeedback
+from probe_agent.runtime import identity, lineage, log
+from probe_agent.runtime.lineage import Role
 from probe_proto.errors import UsageError
 
 if TYPE_CHECKING:
-    from probe_agent.mindspore.capture import Capture as MindSporeCapture
-    from probe_agent.pytorch.capture import Capture as PyTorchCapture
+    from probe_agent.mindspore.online import Capture as MindSporeCapture
+    from probe_agent.pytorch.online.capture import Capture as PyTorchCapture
 
 
 class Agent:
@@ -77,12 +79,12 @@ class Agent:
         if self._fallback:
             operator_names.require_known(self._fallback, "fallback")
         self._capture: PyTorchCapture | MindSporeCapture | None = None
-        self._heard = Heard()
+        self._heard = ServerFeedback()
         self._entered = False
         self._undo = ExitStack()
 
     def __enter__(self) -> Agent:
-        self._heard = Heard()
+        self._heard = ServerFeedback()
         try:
             self._begin()
             children = autostart.into_spawned_children(self._settings)
@@ -94,7 +96,7 @@ class Agent:
             if self._capture is not None:
                 self._capture.fail(error)
             else:
-                notices.say_failure("this block runs unchecked", error)
+                log.say_failure("this block runs unchecked", error)
         self._entered = True
         if self._fallback:
             from probe_agent.pytorch import fallback
@@ -107,16 +109,16 @@ class Agent:
         if not has_torch and ("mindspore" in sys.modules or not find_spec("torch")):
             self._begin_mindspore()
             return
-        from probe_agent.pytorch.capture import Capture
+        from probe_agent.pytorch.online.capture import Capture
 
         self._capture = Capture.begin(self._settings)
         if "mindspore" in sys.modules:  # The block's calls will show which of the two it uses.
-            from probe_agent.mindspore.standby import Standby
+            from probe_agent.mindspore.hooks.lazy_start import LazyStart
 
-            self._undo.callback(Standby(self._begin_mindspore, launched=False).cancel)
+            self._undo.callback(LazyStart(self._begin_mindspore, launched=False).cancel)
 
     def _begin_mindspore(self) -> None:
-        from probe_agent.mindspore.capture import Capture
+        from probe_agent.mindspore.online import Capture
 
         if self._capture is not None:
             self._capture.close(withdrawn=True)

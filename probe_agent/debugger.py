@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from probe_agent import notices
-from probe_agent.identity import Rank
-from probe_agent.lifecycle import Lifecycle
+from probe_agent.runtime import log
+from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
 from probe_proto.errors import UsageError
+
+
+def seed_process(seed: int, deterministic: bool) -> None:
+    """Seed Python and NumPy. Raises UsageError."""
+    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise UsageError(f"seed is {seed!r}; give an integer from 0 to 2**32 - 1")
+    os.environ["PYTHONHASHSEED"] = str(seed)
+    os.environ["HCCL_DETERMINISTIC"] = str(bool(deterministic)).lower()
+    random.seed(seed)
+    with contextlib.suppress(ImportError):
+        import numpy
+
+        numpy.random.seed(seed)
 
 
 class Running(Protocol):
@@ -121,4 +136,4 @@ class Debugger(ABC):
     def _remark(self, text: str) -> None:
         if text not in self._remarked:
             self._remarked.add(text)
-            notices.say(text, self._find_rank().number)
+            log.say(text, self._find_rank().number)

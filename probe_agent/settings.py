@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from probe_agent import identity, notices, ring
-from probe_agent.folders import writable_folder
+from probe_agent.online import ring
+from probe_agent.runtime import identity, log
+from probe_agent.runtime.folders import writable_folder
 from probe_proto import config
 from probe_proto.address import Address, parse_address, parse_host, parse_port
 from probe_proto.errors import UsageError
@@ -169,7 +170,7 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
     root = file if isinstance(file, config.Section) else config.load(file)
     online = root.section("tensor")
     for remark in (*root.remarks(), *online.remarks()):
-        notices.say(remark)
+        log.say(remark)
     if root.choice("task", config.TASKS, "tensor") != "tensor" or not online.flag("online_run_ut"):
         raise UsageError(
             f'{root.path} does not ask for the online check; set "task": "tensor", and '
@@ -184,7 +185,7 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
         (online, "data_mode", str(online.get("data_mode") or ["all"]).lower() != "['all']"),
     ):
         if asks:
-            notices.say(f"{section.where(key)} is for dumps; choose calls with scope and list")
+            log.say(f"{section.where(key)} is for dumps; choose calls with scope and list")
     values = {
         "ranks": root.indices("rank"),
         "steps": root.indices("step"),

@@ -6,8 +6,8 @@ from hypothesis import settings
 
 from probe_server.commands import certs
 from tests.cann import build
-from tests.processes import Server
 from tests.support import msprobe_files
+from tests.support.processes import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -5,11 +5,11 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_agent.checker import Checker
+from probe_agent.online.checker import Checker
+from probe_agent.online.read_failures import Unreadable
 from probe_agent.pytorch import operators
-from probe_agent.pytorch.capture import Capture
-from probe_agent.pytorch.snapshot import Snapshot
-from probe_agent.read_failures import Unreadable
+from probe_agent.pytorch.online.capture import Capture
+from probe_agent.pytorch.online.snapshot import Snapshot
 from probe_agent.settings import Settings
 from probe_proto import codec
 from probe_proto.call import Call, Site

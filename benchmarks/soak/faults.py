@@ -7,8 +7,8 @@ import signal
 import time
 from collections import Counter
 
-from tests.processes import children, wait_for
-from tests.relay import Relay
+from tests.support.processes import children, wait_for
+from tests.support.relay import Relay
 
 RANKS = (0, 1)
 VERDICTS = ("pass", "warning", "error", "skip")

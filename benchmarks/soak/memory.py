@@ -4,7 +4,7 @@ import re
 import time
 from pathlib import Path
 
-from tests.processes import children
+from tests.support.processes import children
 
 SAMPLES = 6
 # The job is held to the server's pace, or this would only measure the backlog filling to its cap.

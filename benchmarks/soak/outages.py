@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from tests.processes import free_port, wait_for
+from tests.support.processes import free_port, wait_for
 
 
 def losses(rig, steps=15, width=512):

@@ -6,8 +6,8 @@ from itertools import count
 from pathlib import Path
 
 from probe_server.commands import certs
-from tests.processes import BIN, ENVIRONMENT, Server, children, free_port, wait_for
-from tests.sidecars import sidecars
+from tests.support.processes import BIN, ENVIRONMENT, Server, children, free_port, wait_for
+from tests.support.sidecars import sidecars
 
 
 class Job:

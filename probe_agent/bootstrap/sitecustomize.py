@@ -44,7 +44,7 @@ class _AfterImport:
 
 def _start(framework: str) -> None:
     try:
-        from probe_agent import autostart, operator_names
+        from probe_agent.cli import autostart, operator_names
 
         names = os.environ.get(operator_names.FALLBACK_VARIABLE)
         if names and framework == "torch":

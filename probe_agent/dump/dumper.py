@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 
-from probe_agent import notices
 from probe_agent.dump import overflow
 from probe_agent.dump.elements import Element
 from probe_agent.dump.folder import Folder, Stack
 from probe_agent.dump.settings import DumpSettings
-from probe_agent.identity import Rank
-from probe_agent.selection.selection import Scope
+from probe_agent.online.selection import Scope
+from probe_agent.runtime import log
+from probe_agent.runtime.identity import Rank
 
 
 class Skip(str, Enum):
@@ -67,7 +67,7 @@ class Dumper:
         self._joined = self._finished = self._reached = False
         self._step_is_wanted = self.wants(0)
         if self.over:  # Left out on purpose, so the launcher need not remark on it.
-            notices.mark(notices.JOINED)
+            log.mark(log.JOINED)
 
     @property
     def wanted(self) -> bool:
@@ -98,7 +98,7 @@ class Dumper:
         self._step_is_wanted = self.wants(self.step)
         if not self._joined:
             self._joined = True
-            notices.mark(notices.JOINED)
+            log.mark(log.JOINED)
 
     def number(self, name: str) -> int:
         """Return how many calls of this name the step has had before."""
@@ -181,7 +181,7 @@ class Dumper:
             )
 
     def say(self, text: str) -> None:
-        notices.say(text, self._rank.number)
+        log.say(text, self._rank.number)
 
     def say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
@@ -226,7 +226,7 @@ class Dumper:
                 f"dumping is off from step {self.step}, and the job goes on: {problem}; {remedy}"
             )
             if not isinstance(error, OSError):
-                notices.write_traceback(error)
+                log.write_traceback(error)
             with contextlib.suppress(Exception):
                 self._close(problem)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from probe_agent.folders import writable_folder
+from probe_agent.runtime.folders import writable_folder
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices

@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from probe_agent import notices
-from probe_agent.free_benchmark.rehearsal import Tensor
+from probe_agent.free_benchmark.rerun import Tensor
 from probe_agent.free_benchmark.settings import Settings
 from probe_agent.free_benchmark.verdict import Finding
+from probe_agent.runtime import log
 
 
 class Dialect(NamedTuple):
@@ -64,7 +64,7 @@ class Record:
         self._append(rows)
         if (api := call.rpartition(".")[0]) not in self._announced:
             self._announced.add(api)
-            notices.say(f"{call}.{stage}, step {step}, {mode}: {findings[0].cause}", self._rank)
+            log.say(f"{call}.{stage}, step {step}, {mode}: {findings[0].cause}", self._rank)
 
     def stopped(self, problem: str) -> None:
         self._problem = problem
@@ -86,7 +86,7 @@ class Record:
         if not any(self._counts.values()):
             lines.append("  no call was checked; see step, scope, list and pert_mode in the config")
         for line in lines:
-            notices.say(line, self._rank)
+            log.say(line, self._rank)
         self.save()
 
     def _append(self, rows: list[list[object]]) -> None:

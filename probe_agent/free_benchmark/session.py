@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from probe_agent import notices
 from probe_agent.free_benchmark.record import Dialect, Record
 from probe_agent.free_benchmark.settings import Settings
-from probe_agent.identity import Rank
+from probe_agent.runtime import log
+from probe_agent.runtime.identity import Rank
 
 
 class Session:
@@ -37,7 +37,7 @@ class Session:
         before, rank = self._rank, self._find_rank()
         self._rank = rank
         if before is None:
-            notices.mark(notices.JOINED)
+            log.mark(log.JOINED)
         if rank.number not in self._settings.ranks:
             self._record, self.over = None, rank.certain
         elif self._record is None or before is None or before.number != rank.number:
@@ -57,7 +57,7 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         number = self._rank.number if self._rank else None
-        notices.say(f"the free benchmark is off, and the job goes on: {error!r}", number)
+        log.say(f"the free benchmark is off, and the job goes on: {error!r}", number)
         if self._record is not None:
             self._record.stopped(repr(error))
         self.over = True

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from probe_agent import notices
 from probe_agent.dump import settings as dump_settings
-from probe_agent.folders import writable_folder
+from probe_agent.runtime import log
+from probe_agent.runtime.folders import writable_folder
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -42,7 +42,7 @@ def read(root: config.Section, modes: Collection[str] = MODES) -> Settings:
     """`modes` are the perturbations that the framework has."""
     task = root.section("free_benchmark")
     for remark in (*root.remarks(), *task.remarks()):
-        notices.say(remark)
+        log.say(remark)
     mode = task.choice("pert_mode", modes, "improve_precision")
     stage = task.choice("fuzz_stage", ("forward", "backward"), "forward")
     fixes = task.choice("handler_type", ("check", "fix"), "check") == "fix"

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from probe_agent.free_benchmark.rehearsal import NotChecked, Rehearsal, Tensor, Tensors, Values
+from probe_agent.free_benchmark.rerun import NotChecked, Rerun, Tensor, Tensors, Values
 from probe_proto.formats import FORMATS, NumberFormat
 
 # A call's usual error, in unit roundoffs: one in 16 bits. Wider formats round every term of a sum.
@@ -33,14 +33,14 @@ class Finding(NamedTuple):
 
 
 def perturbed_result(
-    mode: str, call: Rehearsal, outputs: Sequence[Tensor | None], tensors: Tensors
+    mode: str, call: Rerun, outputs: Sequence[Tensor | None], tensors: Tensors
 ) -> Sequence[Tensor | None]:
     """Return what `fix` hands to the job. Raises NotChecked."""
     return _Trial(mode, call, outputs, tensors).after
 
 
 def judge(
-    mode: str, call: Rehearsal, outputs: Sequence[Tensor | None], tensors: Tensors, forward: bool
+    mode: str, call: Rerun, outputs: Sequence[Tensor | None], tensors: Tensors, forward: bool
 ) -> list[Finding]:
     """Return a finding for each output that does not hold. Raises NotChecked."""
     trial = _Trial(mode, call, outputs, tensors)
@@ -57,7 +57,7 @@ def judge(
 
 class _Trial:
     def __init__(
-        self, mode: str, call: Rehearsal, outputs: Sequence[Tensor | None], tensors: Tensors
+        self, mode: str, call: Rerun, outputs: Sequence[Tensor | None], tensors: Tensors
     ) -> None:
         self._mode = mode
         self._call = call

@@ -4,10 +4,9 @@ from typing import Any
 
 import mindspore
 
-from probe_agent.debugger import Debugger, Running
+from probe_agent.debugger import Debugger, Running, seed_process
 from probe_agent.mindspore import runtime, tasks
-from probe_agent.mindspore.observer import TaskObserver
-from probe_agent.seeding import seed_process
+from probe_agent.mindspore.hooks.lifecycle import TaskObserver
 from probe_proto import config
 
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d")

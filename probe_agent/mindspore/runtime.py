@@ -10,7 +10,7 @@ from typing import Any
 import mindspore
 from mindspore.communication import management
 
-from probe_agent import identity, waits
+from probe_agent.runtime import guard, identity
 
 
 def _module(name: str, older_name: str) -> Any:
@@ -28,7 +28,7 @@ tracer = graphs.jit_context
 
 def wait() -> None:
     """Operators run in the background. One that fails does so here, and the error is the job's."""
-    waits.wait(_waiting())
+    guard.wait(_waiting())
 
 
 def wait_for_our_own() -> None:

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from probe_agent import notices, settings
+from probe_agent import settings
 from probe_agent.dump import settings as dump_settings
-from probe_agent.dump import tasks
-from probe_agent.mindspore import kernel_files
-from probe_agent.mindspore.capture import Capture
-from probe_agent.mindspore.dump_capture import DumpCapture
-from probe_agent.mindspore.kernel_dump import KernelDump
-from probe_agent.mindspore.observer import TaskObserver
-from probe_agent.mindspore.perturbation import FreeBenchmark
+from probe_agent.mindspore.dump import kernel_files
+from probe_agent.mindspore.dump.capture import DumpCapture
+from probe_agent.mindspore.dump.kernels import KernelDump
+from probe_agent.mindspore.free_benchmark.task import FreeBenchmark
+from probe_agent.mindspore.hooks.lifecycle import TaskObserver
+from probe_agent.mindspore.online import Capture
+from probe_agent.runtime import log, tasks
 from probe_proto import config
 
 
@@ -18,7 +18,7 @@ def begin(file: config.Section, launched: bool) -> TaskObserver[Any]:
     """Under the launcher, the task starts and counts by itself."""
     manual = not launched
     if file.flag("enable_dataloader") and not launched:
-        notices.say(f"{file.where('enable_dataloader')} is for PyTorch; steps end at each update")
+        log.say(f"{file.where('enable_dataloader')} is for PyTorch; steps end at each update")
         manual = False
     if tasks.is_online(file):
         return Capture(settings.resolve({"config": file}), launched, manual)

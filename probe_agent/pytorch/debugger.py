@@ -1,19 +1,50 @@
-"""msprobe's `PrecisionDebugger`, `module_dump` and `module_dump_end`."""
+"""msprobe's `PrecisionDebugger`, `module_dump`, `module_dump_end` and `seed_all`."""
 
 from __future__ import annotations
 
+import os
+from typing import Any
+
 import torch
 
-from probe_agent.debugger import Debugger, Running
-from probe_agent.pytorch import process, tasks
-from probe_agent.pytorch.dump_capture import DumpCapture
+from probe_agent.debugger import Debugger, Running, seed_process
+from probe_agent.pytorch import distributed, tasks
+from probe_agent.pytorch.dump.capture import DumpCapture
+from probe_agent.runtime import log
 from probe_proto import config
 from probe_proto.errors import UsageError
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
+
+
+def seed_all(
+    seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False
+) -> None:
+    """Seed Python, NumPy, torch and every device.
+
+    `mode` asks for deterministic kernels and collectives. `rm_dropout` turns dropout off, because
+    devices draw different masks from one seed.
+    """
+    seed_process(seed, mode)
+    if is_enhanced:
+        log.say("seed_all(is_enhanced=True) seeds once, and not again before each draw")
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.manual_seed(seed)
+    torch.use_deterministic_algorithms(bool(mode))
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    if rm_dropout:
+        for name in _DROPOUTS:
+            setattr(torch.nn.functional, name, _keep_everything)
+
+
+def _keep_everything(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return input
 
 
 class PrecisionDebugger(Debugger):
     __doc__ = Debugger.__doc__
-    _find_rank = staticmethod(process.find_rank)
+    _find_rank = staticmethod(distributed.find_rank)
 
     @staticmethod
     def _begin(file: config.Section) -> Running:

@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from probe_agent import notices, waits
 from probe_agent.pytorch import npu_graphs
+from probe_agent.runtime import guard, log
 from probe_proto.torch_precision import fuses_lazily
 
 _SYNC_IS_AN_ERROR = 2
@@ -69,13 +69,13 @@ def wait_for(places: Iterable[torch.device]) -> None:
         if kind == "npu":
             _mention_lazy_fusion()
         if current_stream := getattr(getattr(torch, kind, None), "current_stream", None):
-            waits.wait(current_stream(place).synchronize)
+            guard.wait(current_stream(place).synchronize)
 
 
 @cache
 def _mention_lazy_fusion() -> None:
     if fuses_lazily():
-        notices.say_once(
+        log.say_once(
             "lazy-fusion",
             "TORCH_NPU_LAZY_FUSION is on, and reading a tensor ends a fusion. Calls that are read "
             "run unfused, so the fused kernels are not checked, and the job's last bits may "

@@ -13,14 +13,14 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_agent import notices
-from probe_agent.interruptions import pass_on_if_the_jobs
 from probe_agent.pytorch import operators
-from probe_agent.pytorch.dispatch_keys import leans_on_autograd, run_in_parts, run_kernel
+from probe_agent.pytorch.distributed import find_rank
 from probe_agent.pytorch.guard_band import storage_key
-from probe_agent.pytorch.mode_stacks import DISPATCH_MODES, follow_key_guards
-from probe_agent.pytorch.modes import unseen, unwraps
-from probe_agent.pytorch.process import find_rank
+from probe_agent.pytorch.hooks.dispatch_keys import leans_on_autograd, run_in_parts, run_kernel
+from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES, follow_key_guards
+from probe_agent.pytorch.hooks.modes import unseen, unwraps
+from probe_agent.runtime import log
+from probe_agent.runtime.guard import pass_on_if_the_jobs
 from probe_proto.call import leaves, map_leaves
 from probe_proto.torch_values import PLAIN_TYPES, is_swapped
 
@@ -106,7 +106,7 @@ class _Fallback(TorchDispatchMode):
     def _say(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            notices.say(text, find_rank().number)
+            log.say(text, find_rank().number)
 
 
 def _can_go_round(func: Any, args: Any, kwargs: Any, needs_graph: bool) -> bool:

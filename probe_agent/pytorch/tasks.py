@@ -3,10 +3,10 @@
 from probe_agent import settings
 from probe_agent.debugger import Running
 from probe_agent.dump import settings as dump_settings
-from probe_agent.dump import tasks
-from probe_agent.pytorch import perturbation
-from probe_agent.pytorch.capture import Capture
-from probe_agent.pytorch.dump_capture import DumpCapture
+from probe_agent.pytorch.dump.capture import DumpCapture
+from probe_agent.pytorch.free_benchmark import task
+from probe_agent.pytorch.online.capture import Capture
+from probe_agent.runtime import tasks
 from probe_proto import config
 
 
@@ -17,7 +17,7 @@ def begin(file: config.Section, launched: bool) -> Running:
     if tasks.is_online(file):
         return Capture.begin(settings.resolve({"config": file}), launched=launched, manual=manual)
     if tasks.chosen(file) == "free_benchmark":
-        return perturbation.begin(file, launched, manual)
+        return task.begin(file, launched, manual)
     if not launched:  # The launcher has spoken for all its processes.
         tasks.remark_on_dump(file)
     chosen = dump_settings.read(file)

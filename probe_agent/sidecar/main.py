@@ -1,6 +1,7 @@
 """The sidecar's life: move the ring into the backlog, deliver it, and leave when the job does."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -8,22 +9,56 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from probe_agent import adjustment, detached, notices, ring
+from probe_agent.cli import adjust
+from probe_agent.online import findings_log, ring
+from probe_agent.runtime import detached, log
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
-from probe_agent.sidecar import pulse
+from probe_agent.sidecar import heartbeat
 from probe_agent.sidecar.backlog import Backlog
-from probe_agent.sidecar.messenger import Messenger
+from probe_agent.sidecar.folder_sender import SharedFolder
 from probe_agent.sidecar.progress import Progress
-from probe_agent.sidecar.shared_folder import SharedFolder
-from probe_proto import heap, host, stream
+from probe_proto import host, stream
 from probe_proto.call import Buffer, Fate
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
+
+
+class FeedbackRelay:
+    def __init__(self, descriptor: int, rank: int) -> None:
+        self.errors: dict[str, str] = {}  # Each operator's first.
+        self.warnings: dict[str, str] = {}  # Of the operators that have no error.
+        self._descriptor = descriptor
+        self._rank = rank
+        self._passed_on: Mapping[str, str] = {}
+
+    def pass_on(self, findings: Mapping[str, str], complete: bool = False) -> None:
+        """`findings` are all that were heard, as JSON by operator."""
+        fresh = {k: json.loads(v) for k, v in findings.items() if self._passed_on.get(k) != v}
+        self._passed_on = findings
+        for operator, finding in fresh.items():
+            if finding["status"] == "warning":
+                self.warnings[operator] = finding["message"]
+            elif finding["status"] == "error" and operator not in self.errors:
+                self.warnings.pop(operator, None)
+                self.errors[operator] = finding["message"]
+                topic = f"error-{hashlib.sha256(operator.encode()).hexdigest()}"
+                log.say_once(topic, _line(finding), self._rank)
+        if fresh or complete:
+            with contextlib.suppress(OSError):
+                findings_log.post(self._descriptor, fresh, complete)
+
+
+def _line(finding: Mapping[str, Any]) -> str:
+    place = (f"step {finding['first_step']}", finding["module"], finding["source"])
+    what = finding["diagnosis"] or finding["message"]
+    text = f"error in {finding['operator']} ({', '.join(filter(None, place))}): {what}"
+    return "".join(character if character.isprintable() else "?" for character in text)
+
 
 # How long it waits without progress once the job has ended. The rest of `outbox.DRAIN_SECONDS` is
 # for writing the spool.
@@ -48,7 +83,7 @@ def main(brief: str, memory: int, channel: int, board: int, job: int, life: int)
     os.environ.pop("GRPC_TRACE", None)
     # Its own resolver reads only /etc/hosts and DNS, and so misses LDAP, NIS, mDNS and the like.
     os.environ["GRPC_DNS_RESOLVER"] = "native"
-    heap.reuse_freed_memory(_HEAP_BYTES)
+    host.reuse_freed_memory(_HEAP_BYTES)
     try:
         shared = ring.Reader(memory, socket.socket(fileno=channel))
         Sidecar(json.loads(brief), shared, board, detached.JobProcess(job)).run()
@@ -62,13 +97,13 @@ def _report(error: Exception, rank: int | None) -> str:
     off = "checking is off, and the job goes on"
     if remedy := host.limit_behind(error):
         cause = f"the sidecar process cannot go on: {remedy}"
-        notices.say_once("gave-up", f"{off}: {cause}", rank)
+        log.say_once("gave-up", f"{off}: {cause}", rank)
         return cause
     cause = f"the sidecar process failed with {error!r}"
-    if notices.mark(f"sidecar-{type(error).__name__}"):
-        notices.write_traceback(error)
+    if log.mark(f"sidecar-{type(error).__name__}"):
+        log.write_traceback(error)
         advice = host.suspected_limits() or "; please report this to npu-probe"
-        notices.say(f"{off}: {cause}{advice}", rank)
+        log.say(f"{off}: {cause}{advice}", rank)
     return cause
 
 
@@ -86,7 +121,7 @@ class Sidecar:
         folder, room = Path(settings.spool, self._name), settings.spool_mib << 20
         self._backlog = Backlog(folder, memory, room, self._hello, shared.tally)
         self._progress = Progress()
-        self._messenger = Messenger(board, self._rank)
+        self._messenger = FeedbackRelay(board, self._rank)
         self._transport = self._thread(self._deliver)
         self._transport_done = threading.Event()
         self._appending = threading.RLock()
@@ -101,7 +136,7 @@ class Sidecar:
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         self._guard(self._transport.start)
-        for task in (self._receive, partial(adjustment.serve, self._hello, self._ring)):
+        for task in (self._receive, partial(adjust.serve, self._hello, self._ring)):
             self._guard(self._thread(task).start)
         while True:
             if self._transport_done.wait(0.1) or self._backlog.delivered:
@@ -151,7 +186,7 @@ class Sidecar:
         self._ring.count(Fate.SPOOL_FULL)
         if not self._dropped:
             self._dropped = True
-            notices.say_once(
+            log.say_once(
                 "spool-full",
                 f"calls are being lost, and the job goes on: the spool {self._settings.spool} is "
                 "full; check fewer calls, or give it more room with --spool or --spool-mib",
@@ -179,7 +214,9 @@ class Sidecar:
             SharedFolder(folder, max(settings.spool_mib, settings.memory_mib) << 20, *shared).run()
         else:
             host.require_room_for_grpc()
-            from probe_agent.sidecar.link import Link  # Late, so the ring is served meanwhile.
+            from probe_agent.sidecar.grpc_sender import (
+                Link,  # Late, so the ring is served meanwhile.
+            )
 
             Link(settings.server, settings.tls_path, *shared).run()
         self._transport_done.set()
@@ -196,7 +233,7 @@ class Sidecar:
             self._ring.beat()
         if self._terminated and not self._backlog.closed:
             self._close("its sidecar was told to stop", may_return=True)
-            notices.say_once("gave-up", "checking is off: the sidecar was told to stop", self._rank)
+            log.say_once("gave-up", "checking is off: the sidecar was told to stop", self._rank)
         self._follow_job(now)
         if self._terminated or self._orphaned <= now:
             self._hurried = min(self._hurried, now)
@@ -217,7 +254,7 @@ class Sidecar:
         if not trouble and now - self._shown > _PROGRESS_SECONDS and quiet < now - self._shown:
             self._shown = now
             waiting = f"{self._backlog.pending / 1e6:,.1f} MB"
-            notices.say(f"waiting to deliver the last {waiting}", self._rank)
+            log.say(f"waiting to deliver the last {waiting}", self._rank)
 
     def _follow_job(self, now: float) -> None:
         """Hold the job's stderr hardly longer than the job does, since a pipe ends only then."""
@@ -229,7 +266,7 @@ class Sidecar:
             if (trouble := self._progress.trouble) and self._told < 0:
                 self._tell("server", trouble.text)
             elif self._backlog.pending:
-                notices.say(
+                log.say(
                     f"waiting to deliver the last {self._backlog.pending / 1e6:,.1f} MB in the "
                     f"background. What cannot be delivered is kept in {self._settings.spool}, "
                     "which `probe-server --nfs-path` can check later",
@@ -239,7 +276,7 @@ class Sidecar:
 
     def _tell(self, topic: str, cause: str) -> None:
         self._told = time.monotonic()
-        notices.say_once(
+        log.say_once(
             topic,
             f"{cause}. The job is not affected. Calls that cannot be delivered are kept in "
             f"{self._settings.spool}, which `probe-server --nfs-path` can check later",
@@ -251,7 +288,7 @@ class Sidecar:
         with self._leaving:
             self._transport_done.wait(1.0)  # To tell the server that its last answer has come.
             if self._told > 0:
-                notices.say_once("recovered", "the calls have been delivered after all")
+                log.say_once("recovered", "the calls have been delivered after all")
             self._backlog.discard()
             self._exit(delivered=True)
 
@@ -270,7 +307,7 @@ class Sidecar:
             elif self._told < max(progress.advanced, time.monotonic() - _FORGOTTEN_SECONDS):
                 self._tell("left", cause)
             if lost := self._backlog.leave():
-                notices.say(
+                log.say(
                     f"{lost:,} bytes of calls are lost: the spool {self._settings.spool} is full "
                     "or cannot be written; give it more room with --spool or --spool-mib",
                     self._rank,
@@ -279,9 +316,7 @@ class Sidecar:
 
     def _give_up(self, cause: str) -> NoReturn:
         with self._leaving:
-            notices.say_once(
-                "gave-up", f"checking is off, and the job goes on: {cause}", self._rank
-            )
+            log.say_once("gave-up", f"checking is off, and the job goes on: {cause}", self._rank)
             self._backlog.discard()
             self._exit(delivered=False)
 
@@ -297,7 +332,7 @@ class Sidecar:
                 if self._backlog.delivered:
                     self._backlog.discard()
                 elif self._backlog.pending > self._backlog.leave():
-                    notices.say_once(
+                    log.say_once(
                         "left",
                         f"the calls so far are kept in {self._settings.spool}, which "
                         "`probe-server --nfs-path` can check later",
@@ -326,5 +361,5 @@ class Sidecar:
             with contextlib.suppress(OSError):
                 Path(path).write_text(json.dumps(outcome))
         if delivered and self._command:
-            pulse.take_over(self._settings, self._hello["start"], self._name, self._command)
+            heartbeat.take_over(self._settings, self._hello["start"], self._name, self._command)
         os._exit(0)  # Closing a channel to a frozen server can hang.

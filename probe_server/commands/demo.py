@@ -59,7 +59,7 @@ def _check_training(tls: str, output: Path) -> None:
                 f"Training a small model under probe-agent. The demo has planted a fault in "
                 f"{PLANTED}:\nit ignores `approximate`, and always uses the tanh form."
             )
-            agent = command("probe_agent.launcher", "--server", address, "--tls-path", tls)
+            agent = command("probe_agent.cli.launcher", "--server", address, "--tls-path", tls)
             job = [*agent, "--job-id", "demo", "--coverage", "all"]
             job += ["--", *command(f"{__package__}.demo_job")]
             if subprocess.run(job, cwd=tls, env={**os.environ, **_ALONE}).returncode:

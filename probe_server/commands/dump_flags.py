@@ -10,7 +10,7 @@ from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_server.commands.requirements import REPLAY, require
 from probe_server.dumps.dump import Dump, read_dump
-from probe_server.intake.limits import Limits
+from probe_server.limits import Limits
 
 _DEVICE = re.compile(r"cpu|(npu|cuda)(:\d{1,4})?|\d{1,4}", re.ASCII)
 

@@ -19,10 +19,10 @@ def run(flags: argparse.Namespace) -> int:
     dump = dump_flags.dump(flags)
 
     # These are slow to import, and `probe --help` needs none.
-    from probe_server.intake.api_filter import ApiFilter
-    from probe_server.offline import plan, session
-    from probe_server.offline.overflows import Overflows
+    from probe_server.report.api_filter import ApiFilter
     from probe_server.report.terminal import Terminal
+    from probe_server.run_ut import plan, session
+    from probe_server.run_ut.overflows import Overflows
 
     work, places = plan.make(dump, ApiFilter(), False, ()), plan.Places(dump)
     for problem in (*places.problems, *work.remarks):

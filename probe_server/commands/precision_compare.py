@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     require(*REPLAY)
     folder = writable_folder(flags.out_path, "-o")
-    from probe_server.compare.three_way import compare_details
+    from probe_server.precision_compare import compare_details
     from probe_server.report.terminal import Terminal
 
     try:

@@ -64,11 +64,11 @@ def run(flags: argparse.Namespace) -> int:
     dump = dump_flags.dump(flags)
 
     # These are slow to import, and `probe --help` needs none.
-    from probe_server.intake import api_filter
-    from probe_server.offline import plan, resume, session
-    from probe_server.offline.results import Results
+    from probe_server.report import api_filter
     from probe_server.report import folder as results_folder
     from probe_server.report.terminal import Terminal
+    from probe_server.run_ut import plan, resume, session
+    from probe_server.run_ut.results import Results
 
     earlier = None
     if flags.result_csv_path is not None:

@@ -19,13 +19,12 @@ from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
 from probe_server.commands.requirements import SERVER, require, writable_folder
-from probe_server.intake import api_filter
-from probe_server.intake.limits import Limits
-from probe_server.report import accepted
+from probe_server.limits import Limits
+from probe_server.report import accepted, api_filter
 from probe_server.verdict.outcome import Method
 
 if TYPE_CHECKING:
-    from probe_server.intake.server import ServerSettings
+    from probe_server.server.main import ServerSettings
 
 _MOST_WORKERS = 1024
 _HIGHEST_RANK = 1_000_000
@@ -86,15 +85,15 @@ def _serve(arguments: Sequence[str]) -> int:
     flags = _parser().parse_args(arguments)
     require(*SERVER)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log every refused handshake.
-    from probe_server.intake.server import serve
+    from probe_server.server.main import serve
 
     return asyncio.run(serve(_settings(flags)))
 
 
 def _settings(flags: argparse.Namespace) -> ServerSettings:
-    from probe_server.intake import cluster
-    from probe_server.intake.server import ServerSettings
-    from probe_server.intake.service import check_address
+    from probe_server.intake.grpc_service import check_address
+    from probe_server.server.main import ServerSettings
+    from probe_server.workers.ray import pool
 
     section, known_faults = _read_config(flags.config), accepted.parse(flags.accept)
 
@@ -129,7 +128,7 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
         method = replace(method, call_seconds=seconds)
     workers, names = _workers(flags.workers, method.device), api_filter.from_config(section)
     limits, nfs_path = _limits(flags), _shared_folder(shared, shared_name)
-    ray = None if flags.ray is None else cluster.reach(flags.ray)
+    ray = None if flags.ray is None else pool.reach(flags.ray)
     for flag, address in addresses.items():
         check_address(address, flag)
     return ServerSettings(

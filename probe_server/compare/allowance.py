@@ -1,12 +1,134 @@
-"""How far two honest runs may be apart at one tensor."""
+"""How far two honest runs may be apart at one tensor, given the operator and its inputs.
+
+A dump is not replayed, so operators are known by name, in families. One of no family is taken to
+round several times and to amplify little.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from probe_server.compare.distance import SINGLE_GRAIN, Distance
+from probe_server.compare import cross_framework_names
+from probe_server.compare.rows import SINGLE_GRAIN, Distance
+
+_FAMILIES = {
+    # They round once, after sums in at least float32.
+    "simple": r"[ri]?(add|sub|mul|(true)?div)|addc(mul|div)|lerp|neg|abs|r?sqrt|pow|square|exp|sin"
+    r"|cos|silu|gelu|(leaky_)?relu|tanh|sigmoid|sum|mean|linear|[a-z]*mm|r?matmul|conv\dd|to|cat",
+    # The result may be far smaller than the inputs, and keeps their absolute error.
+    "additive": r"[ri]?(add|sub)|lerp|getitem|select|split.*|chunk|narrow|unbind|index.*|gather"
+    r"|diff|take.*|.*relu.*|clamp.*|clip|a?m(ax|in)(imum)?|where|masked_.*|tri[lu]|diag.*"
+    r"|.*pool.*|topk|embedding|.*loss|cross_entropy|log_?softmax|logsumexp|dist|cdist|interpolate",
+    "summing": r"(nan|cum)?(sum|mean)|trace|.*avg_?pool.*",
+    "product": r"linear|[a-z]*mm|r?matmul|mv|v?dot|einsum|tensordot|conv.*",
+    # An absolute error of the input is a relative one of the result.
+    "exponential": r"exp.*|.*softmax.*|sin|cos|sinh|cosh|polar|cross_?entropy.*|sigmoid|tanh",
+    "attention": r".*(attention|attn).*",
+    "norm": r"(.*(layer|batch|group|instance|rms)_?norm.*)|normalize|var|std|var_mean|std_mean",
+    # The result's error is greatest where the last tensor is least.
+    "dividing": r"[ri]?(true)?div(ide)?|addcdiv|reciprocal|rsqrt|log(2|10|it)?|tan|atan2|angle",
+    # No bound follows from sizes alone.
+    "unbounded": r".*(inv(erse)?|solve|svd|eig|qr|cholesky|det|lstsq|adam|lamb)[a-z]{0,4}(_.*)?",
+    # The least change may turn an element by a whole step.
+    "stepping": r"round|floor.*|ceil|trunc|sign|sgn|frac|[fi]?mod|remainder|.*quant.*|histc",
+    # Likewise for the gradient.
+    "kinked": r".*relu.*|max.*|min.*|amax|amin|.*max_?pool.*|clamp.*|clip|abs|hard.*|.*threshold"
+    r"|topk|sort|median|l1_?loss|grid_sample|.*margin.*",
+    "ordering": r"topk|(arg)?sort|(arg)?m(ax|in)|median|mode|kthvalue|.*max_?pool.*",
+    "random": r".*dropout.*|rand.*|bernoulli|normal|uniform|multinomial|exponential|gumbel.*",
+    # They return memory as it was, or ignore what their first argument holds.
+    "allocating": r"(new_)?empty.*|resize.*",
+    "overwriting": r"copy|fill|zero|normal|uniform|random|exponential|.*_like|new_.*",
+}
+# Adam divides by its epsilon, which is about this much smaller than a gradient.
+_UNBOUNDED = 1e5
+
+
+class Operand(NamedTuple):
+    """A floating tensor, as far as this needs to know it."""
+
+    elements: int
+    dimensions: int
+    size: float  # RMS.
+    top: float
+    least: float  # Its smallest magnitude, or 0 if that is not known.
+
+
+@lru_cache(maxsize=4096)
+def families(api: str) -> frozenset[str]:
+    """`api` is `linear`, `__add__`, `linalg.inv`, or a module's path and class."""
+    bare = api.rpartition(".")[2].lower().removeprefix("_foreach_").strip("_")
+    spellings = bare, cross_framework_names.operator(api)
+    return frozenset(
+        name
+        for name, pattern in _FAMILIES.items()
+        if any(re.fullmatch(pattern, spelling) for spelling in spellings)
+    )
+
+
+def amplification(
+    kinds: frozenset[str], inputs: Sequence[Operand], output: Operand, backward: bool
+) -> float:
+    """Return the factor on a relative error. In backward, `inputs` are those of the forward."""
+    if not inputs:
+        return 1.0
+    if "unbounded" in kinds:
+        return _UNBOUNDED
+    if "attention" in kinds and len(inputs) > 1:  # The largest score, for heads of a usual width.
+        return max(1.0, 3 * inputs[0].size * inputs[1].size) * (2 if backward else 1)
+    if "exponential" in kinds and (backward or "additive" not in kinds):
+        return max(1.0, inputs[0].top / 2)
+    if "dividing" in kinds:
+        divisor = inputs[-1]
+        if divisor.least:
+            return max(1.0, divisor.size / divisor.least)
+        return (output.top / output.size) ** 2 if output.size else 1.0
+    return 2.0 if "norm" in kinds else 1.0
+
+
+def uncancelled(kinds: frozenset[str], inputs: Sequence[Operand], output: Operand) -> float:
+    """Return the RMS that a forward result would have if nothing in it cancelled."""
+    if not inputs:
+        return 0.0
+    first = inputs[0]
+    if "summing" in kinds:  # It covers a mean too, whose errors need not be independent.
+        terms = max(1.0, first.elements / output.elements)
+        return first.size * math.sqrt(terms) if output.size > first.size else first.size
+    if "additive" in kinds:
+        crest = output.size / output.top if output.top else 1.0
+        return max(max(operand.size, operand.top * crest) for operand in inputs)
+    if "product" in kinds and len(inputs) > 1:
+        return _product(first, inputs[1], output)
+    return 1.0 if "dividing" in kinds and len(inputs) == 1 and first.top < 2 else 0.0
+
+
+def uncancelled_gradient(
+    kinds: frozenset[str], inputs: Sequence[Operand], arriving: Operand, gradient: Operand
+) -> float:
+    """Likewise for a gradient. That of a bias before a norm or a softmax cancels to nothing."""
+    summed = arriving.size * math.sqrt(max(1.0, arriving.elements / gradient.elements))
+    if gradient.dimensions < 2 or "additive" in kinds:
+        return summed if gradient.elements <= arriving.elements else 0.0
+    if "product" in kinds and len(inputs) > 1:
+        others = [other for other in inputs[:2] if other.elements != gradient.elements]
+        return max(_product(arriving, other, gradient) for other in others or inputs[:2])
+    if "norm" in kinds and inputs and inputs[0].size:
+        return arriving.size / inputs[0].size
+    if "exponential" in kinds or "attention" in kinds:
+        return arriving.size * (arriving.size / arriving.top if arriving.top else 0.0) / 2
+    others = [other for other in inputs if other.elements == arriving.elements > gradient.elements]
+    return summed * others[0].size if others else 0.0
+
+
+def _product(left: Operand, right: Operand, output: Operand) -> float:
+    """Of p x k and k x q, the three counts give k."""
+    terms = math.sqrt(left.elements * right.elements / output.elements)
+    return left.size * right.size * math.sqrt(max(1.0, terms))
+
 
 # A call has several inputs, and each may count more than once, as in a square.
 _GROWTH = 4

@@ -1,18 +1,154 @@
-"""A row for each element of a pair of entries, with its distance but not yet its verdict."""
+"""A row for each element of a pair of entries, with the distance between the two sides.
+
+The two give the same figures. Statistics give lower bounds: no maximum, mean or norm can move
+further than the elements did.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from probe_server.compare import distance
-from probe_server.compare.distance import Distance
+from probe_proto.formats import FLOAT32, FLOAT64, FORMATS
 from probe_server.dumps.dump import Dump, Entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, walk
 from probe_server.dumps.tensor_files import load_tensor
 from probe_server.verdict.outcome import Status
+
+if TYPE_CHECKING:
+    import torch
+
+# In unit roundoffs: one in the narrow formats. The wide ones also round every term of a sum.
+_UNITS = {FLOAT32: 64, FLOAT64: 8192}
+_GRAINS = {name: f.unit * _UNITS.get(f, 1) for name, f in FORMATS.items() if "float8" not in name}
+SINGLE_GRAIN = _GRAINS["float32"]
+_EIGHT_BIT_GRAIN = FORMATS["float8_e5m2"].unit
+# Masks are written as -10000, as the dtype's lowest number, or as minus infinity.
+_MASK, _LOWEST = -9e3, -6e4
+_BLOCK = 1 << 20
+_COUNTS = ("nan", "posinf", "neginf", "nonzero")
+
+
+class Distance(NamedTuple):
+    rms: float  # Of the difference. Infinite if NaNs or infinities do not match.
+    peak: float
+    scale: float  # The relative difference of the norms.
+    size: float  # The RMS of the larger side.
+    top: float  # The largest magnitude, leaving out a mask.
+    slack: float = 0.0  # How far the dump's own figures may be off, relatively.
+    # Cosine, Euclidean distance, largest error, largest relative error, and the two shares.
+    cells: tuple[float, ...] = ()
+
+    @property
+    def same(self) -> bool:
+        return not (self.rms or self.peak)
+
+
+def grain_of(*records: TensorRecord) -> float:
+    """Return the relative rounding of the coarsest floating dtype, or 0 if none is floating."""
+    names = [record.plain_dtype for record in records]
+    return max(_GRAINS.get(n, _EIGHT_BIT_GRAIN if "float" in n else 0.0) for n in names)
+
+
+def statistics_distance(one: TensorRecord, other: TensorRecord, coarse: bool) -> Distance | None:
+    """`coarse` is for msprobe, which sums in the tensor's dtype. None means there is no figure."""
+    if not one.size:
+        return Distance(0.0, 0.0, 0.0, 0.0, 0.0)
+    if one.max is None or one.min is None or other.max is None or other.min is None:
+        return None
+    counts = [[record.fields.get(key, 0) for key in _COUNTS] for record in (one, other)]
+    masked = max(one.min, other.min) <= _LOWEST and math.isinf(min(one.min, other.min))
+    miscounted = not coarse and counts[0] != counts[1] and not masked
+    if not (grain := grain_of(one, other)):
+        # Up to 1.2.1 integers went through float32, and then have a mean too.
+        pairs = (one.max, other.max), (one.min, other.min), (one.mean, other.mean)
+        gap = max(_integer_gap(a, b, at == 2) for at, (a, b) in enumerate(pairs))
+        return Distance(gap or float(miscounted), gap, 0.0, 1.0, 1.0)
+    highs, lows = (one.max, other.max), (one.min, other.min)
+    if miscounted or _kinds_differ(*highs) or (_kinds_differ(*lows) and not masked):
+        return Distance(math.inf, math.inf, math.inf, 1.0, 1.0)
+    ends = [_finite(*highs) or _finite(one.finite_max, other.finite_max)]
+    ends.append(None if masked else _finite(*lows) or _finite(one.finite_min, other.finite_min))
+    if ends[0] and ends[1] and max(ends[1]) < min(_MASK, -1000 * abs(ends[0][0])):
+        ends[1], masked = None, True
+    top = max((abs(value) for end in ends if end for value in end), default=0.0)
+    peak = max((abs(end[0] - end[1]) for end in ends if end), default=0.0)
+    rms, scale, size, root = 0.0, 0.0, top, math.sqrt(one.size)
+    norms = _finite(one.norm, other.norm)
+    if not masked and norms and min(norms) >= top / 2 > 0:  # A sum of squares can underflow.
+        size, scale = max(norms) / root, abs(norms[0] - norms[1]) / max(norms)
+        rms = scale * size
+    if not masked and (means := _finite(one.mean, other.mean)):
+        rms = max(rms, abs(means[0] - means[1]))
+    # A long sum in float32 loses its small terms, the more the longer it is.
+    slack = (2 * max(grain, SINGLE_GRAIN) if coarse else 0.0) + one.size * 2.0**-33
+    if grain < SINGLE_GRAIN and not coarse:
+        slack = 0.0
+    return Distance(max(rms, peak / root), peak, scale, size, top, slack)
+
+
+def element_distance(one: torch.Tensor, other: torch.Tensor, any_mask: bool = False) -> Distance:
+    """`any_mask` is for two implementations, which may each write a mask in their own way."""
+    import torch
+
+    if one.is_complex() or other.is_complex():
+        one, other = (torch.view_as_real(side.to(torch.complex128)) for side in (one, other))
+    exact = not (one.is_floating_point() or other.is_floating_point())
+    sums, peaks = torch.zeros(6, dtype=torch.float64), torch.zeros(3, dtype=torch.float64)
+    broken, count = False, one.numel()
+    for start in range(0, count, _BLOCK):
+        x, y = (side.reshape(-1)[start : start + _BLOCK] for side in (one, other))
+        a, b = x.double(), y.double()
+        size = torch.maximum(a.abs(), b.abs())
+        if not exact and not size.max() < -_MASK:
+            alike = (a.isnan() & b.isnan()) | ((a == b) & (a.isinf() | (a < _MASK)))
+            deepest = _LOWEST if torch.float16 in (one.dtype, other.dtype) else -1e30
+            deepest = _MASK if any_mask else deepest
+            alike |= (a < deepest) & (b < deepest)
+            broken = broken or bool((~size.isfinite() & ~alike).any())
+            a, b, size = (side.masked_fill(alike | ~size.isfinite(), 0) for side in (a, b, size))
+        error = (a - b).abs()
+        if exact:  # float64 does not tell large integers apart.
+            error = torch.maximum(error, (x != y).double())
+        relative = error / (b.abs() + (b == 0) * 2.0**-52)
+        shares = [(relative < limit).sum() for limit in (1e-3, 5e-3)]
+        sums += torch.stack([a @ b, a @ a, b @ b, error @ error, *shares])
+        peaks = torch.maximum(peaks, torch.stack([error.max(), relative.max(), size.max()]))
+    product, *squares, thousandth, five_thousandths = sums.tolist()
+    first, second, apart = map(math.sqrt, squares)
+    peak, relative_peak, top = peaks.tolist()
+    cosine = min(1.0, product / first / second) if first and second else float(first == second)
+    shares_of_all = [thousandth / count, five_thousandths / count] if count else [1.0, 1.0]
+    if broken:
+        cells = (math.nan, math.inf, math.inf, math.inf, *shares_of_all)
+        return Distance(math.inf, math.inf, math.inf, 1.0, 1.0, cells=cells)
+    cells = (cosine, apart, peak, relative_peak, *shares_of_all)
+    root, norm = math.sqrt(count or 1), max(first, second)
+    if not 0 < norm < math.inf:  # The squares of float64 can leave its range.
+        return Distance(peak / root, peak, 0.0, top, top, cells=cells)
+    return Distance(apart / root, peak, abs(first - second) / norm, norm / root, top, cells=cells)
+
+
+def _finite(one: float | None, other: float | None) -> tuple[float, float] | None:
+    if one is None or other is None or not (math.isfinite(one) and math.isfinite(other)):
+        return None
+    return one, other
+
+
+def _kinds_differ(one: float, other: float) -> bool:
+    return not (_finite(one, other) or one == other or (math.isnan(one) and math.isnan(other)))
+
+
+def _integer_gap(one: float | None, other: float | None, summed: bool) -> float:
+    if not (pair := _finite(one, other)):
+        return 0.0
+    rounded = isinstance(one, float) or isinstance(other, float)
+    tolerance = SINGLE_GRAIN if summed else 2 * FLOAT32.unit * rounded
+    gap = abs(pair[0] - pair[1])
+    return float(gap) if gap > tolerance * abs(pair[1]) else 0.0
 
 
 class Finding(Enum):
@@ -102,13 +238,13 @@ def measure(row: Row, target: Dump, bench: Dump, by_elements: bool) -> None:
     if by_elements and one.size and (one.file or other.file):
         try:
             loaded = load_tensor(target.tensor_folder, one), load_tensor(bench.tensor_folder, other)
-            row.distance = distance.of_elements(*loaded, any_mask=row.crossed)
+            row.distance = element_distance(*loaded, any_mask=row.crossed)
             return
         except BadEntry as problem:
             row.damage = str(problem)
         except (RuntimeError, TypeError):
             row.damage = f"PyTorch cannot compute with {one.dtype} and {other.dtype}"
-    row.distance = distance.of_statistics(one, other, not (is_ours(target) and is_ours(bench)))
+    row.distance = statistics_distance(one, other, not (is_ours(target) and is_ours(bench)))
 
 
 def is_ours(dump: Dump) -> bool:

@@ -7,21 +7,19 @@ from typing import Any
 
 from probe_proto import config
 from probe_proto.errors import UsageError
+from probe_proto.files import as_path
 from probe_proto.indices import Indices
-from probe_proto.paths import as_path
-from probe_server.compare import cells, sheets
-from probe_server.compare.crossing import Crossing
-from probe_server.compare.data_mapping import read_mapping, write_mapping
-from probe_server.compare.file_names import new_files
+from probe_server.compare import result_table
+from probe_server.compare.cross_framework import Crossing
+from probe_server.compare.divergence import Judge
 from probe_server.compare.folders import DumpPair, pair_dumps, without_dump
-from probe_server.compare.judge import Judge
-from probe_server.compare.name_mappings import NameMappings, Option
+from probe_server.compare.mapping_files import NameMappings, Option, read_mapping, write_mapping
 from probe_server.compare.rows import is_ours
 from probe_server.compare.summary import Comparison, Table
 from probe_server.compare.walk import Walk, mode_of
+from probe_server.dumps.call_sites import STACK_FILE
 from probe_server.dumps.dump import DUMP_FILE, Dump, read_dump
-from probe_server.dumps.places import STACK_FILE
-from probe_server.report.tables import printable
+from probe_server.report.tables import new_files, printable
 from probe_server.report.terminal import Terminal
 
 PathName = str | os.PathLike[str]
@@ -84,7 +82,7 @@ def compare(
             stem = "_".join(filter(None, ("compare_result", pair.label)))
             (table.path,) = new_files(folder, [stem], ".xlsx" if xlsx else ".csv")
             rows = walk.cells(table, judge, with_stacks)
-            sheets.write(table.path, cells.COLUMNS[table.mode], rows)
+            result_table.write(table.path, result_table.COLUMNS[table.mode], rows)
             if walk.derived:
                 stem = "_".join(filter(None, ("data_mapping", pair.label)))
                 (table.mapping,) = new_files(folder, [stem], ".yaml")

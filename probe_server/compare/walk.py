@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_server.compare import cells, counterparts, data_mapping, pairing, rows
-from probe_server.compare.crossing import Crossing
-from probe_server.compare.judge import Judge
+from probe_server.compare import cross_framework_names, mapping_files, pairing, result_table, rows
+from probe_server.compare.cross_framework import Crossing
+from probe_server.compare.divergence import Judge
 from probe_server.compare.rows import Finding, Row, Side, is_ours
 from probe_server.compare.summary import Place, Table
-from probe_server.dumps import places
+from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
 from probe_server.dumps.names import Name, parse_name
@@ -47,7 +47,7 @@ class Walk:
         self._target, self._bench = target, bench
         self._mixed = is_ours(target) != is_ours(bench) and not crossing
         self._stack_file = stack_file
-        self._mapping = data_mapping.apply(mapping, target, bench)
+        self._mapping = mapping_files.apply_data_mapping(mapping, target, bench)
         self._mapped_sides = lru_cache(maxsize=8)(lambda name: _sides(bench, name))
         # The two tools count some calls differently.
         pair = pairing.by_sequence if fuzzy or self._mixed else pairing.by_name
@@ -60,7 +60,7 @@ class Walk:
     @cached_property
     def stacks(self) -> dict[str, list[str]]:
         """Raises UsageError."""
-        return places.read_stacks(self._stack_file)
+        return call_sites.read_stacks(self._stack_file)
 
     def cells(self, table: Table, judge: Judge, with_stacks: bool) -> Iterator[list[object]]:
         """Yield each row's cells, and count it in `table`."""
@@ -76,7 +76,7 @@ class Walk:
                     table.firsts[row.finding] = self._place(call, row)
                 if self._crossing and row.target:
                     self.derived.append((row.target.name, row.bench and row.bench.name))
-                yield cells.cells(row, table.mode, frames)
+                yield result_table.cells(row, table.mode, frames)
                 frames = []
 
     def _judged(self, left: str | None, right: str | None, mode: str, judge: Judge) -> list[Row]:
@@ -105,7 +105,7 @@ class Walk:
         if told := self._mapping.alone & {left, row.side.name} if row.target else None:
             self.used.update(told)
             return "the mapping gives it no partner"
-        if counterparts.is_scratch(row.side.name):
+        if cross_framework_names.is_scratch(row.side.name):
             return "MindSpore leaves this output unwritten on some devices"
         return self._crossing.excuse(row, left, right) if self._crossing else ""
 
@@ -140,7 +140,7 @@ class Walk:
             name = parse_name(self._parents.get(forward) or self._parents.get(call, ""))
         module = name.api.rpartition(".")[0] if name else ""
         try:
-            source = places.source_line(self.stacks.get(forward, [])) if row.target else ""
+            source = call_sites.source_line(self.stacks.get(forward, [])) if row.target else ""
         except UsageError:
             source = ""
         return Place(call, row.side.name, module, source, row.message)
@@ -148,7 +148,7 @@ class Walk:
     @cached_property
     def _parents(self) -> dict[str, str]:
         try:
-            return places.read_parents(self._target.path.with_name(places.CONSTRUCT_FILE))
+            return call_sites.read_parents(self._target.path.with_name(call_sites.CONSTRUCT_FILE))
         except UsageError:
             return {}
 

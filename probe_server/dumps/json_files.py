@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from probe_proto import text_files
+from probe_proto import files
 from probe_proto.errors import UsageError
 
 _OPENING = re.compile(rb"[^!-~]*\{")  # After any byte-order mark and white space.
@@ -34,13 +34,13 @@ def read_object(path: Path) -> dict[str, Any]:
 def _read(path: Path) -> str:
     """A large file that does not begin as an object is refused before it is read."""
     try:
-        if large := path.is_file() and path.stat().st_size > text_files.MAX_BYTES:
+        if large := path.is_file() and path.stat().st_size > files.MAX_BYTES:
             with path.open("rb") as file:
                 if not _OPENING.match(file.read(4096)):
                     raise UsageError(f"{path} is not JSON; check that it is the right file")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
-    return text_files.read(path, any_size=large).text
+    return files.read_decoded(path, any_size=large).text
 
 
 def _why_not_json(path: Path, text: str, error: json.JSONDecodeError) -> str:

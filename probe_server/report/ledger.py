@@ -11,8 +11,7 @@ from probe_server.report import left_out, spans
 from probe_server.report.accepted import is_accepted
 from probe_server.report.answer import NOTHING_CHECKED, UNFINISHED, Answer, losses
 from probe_server.report.chips import Chips
-from probe_server.report.coverage import Coverage
-from probe_server.report.extent import Extent
+from probe_server.report.coverage import Coverage, Extent
 from probe_server.report.history import History
 from probe_server.report.left_out import LeftOut
 from probe_server.report.spans import Span

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_proto.paths import as_path
+from probe_proto.files import as_path
 from probe_server.report.growing_file import Damage, GrowingFile, Tail
 
 STATE = ".probe-state.sqlite"
@@ -51,7 +51,7 @@ _BLOCKS = (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryErr
 @dataclass
 class Batch:
     # Of each file in `rows` and `files`. A scope can pass to another job within a batch.
-    owners: dict[tuple[str, str], Shelf] = field(default_factory=dict)
+    owners: dict[tuple[str, str], JobStore] = field(default_factory=dict)
     forgotten: set[str] = field(default_factory=set)
     retired: set[tuple[str, str]] = field(default_factory=set)  # The forgotten jobs' files.
     values: dict[tuple[str, str, str], Any] = field(default_factory=dict)  # None deletes.
@@ -110,7 +110,7 @@ class Store:
             if rest:
                 self._commit(rest, {})
 
-    def repair(self, shelf: Shelf) -> bool:
+    def repair(self, shelf: JobStore) -> bool:
         """Complete the shelf's last batch. If a file is gone or was edited, just return False."""
         query = "SELECT name, start, kept, seal, data FROM tails WHERE scope = ?"
         tails = {name: Tail(*tail) for name, *tail in self.query(query, shelf.scope)}
@@ -125,7 +125,7 @@ class Store:
         shelf.damaged = frozenset((Damage[d], name) for d, name in shelf.load(_DAMAGE).values())
         return True
 
-    def inspect(self, shelf: Shelf) -> None:
+    def inspect(self, shelf: JobStore) -> None:
         """Note the damage that the next batch would find."""
         with self._files_lock:
             for name, file in shelf.files.items():
@@ -195,7 +195,7 @@ class Store:
             raise OSError(0, f"{STATE}: {error}") from None
 
 
-class Shelf:
+class JobStore:
     """One job's part of the store."""
 
     def __init__(self, store: Store, scope: str) -> None:
@@ -291,7 +291,7 @@ def _add_idle_files(batch: Batch) -> None:
             batch.retired.update(idle)
 
 
-def _note(damage: Damage, shelf: Shelf, key: tuple[str, str], batch: Batch) -> None:
+def _note(damage: Damage, shelf: JobStore, key: tuple[str, str], batch: Batch) -> None:
     """Tell the shelf, and have `batch` keep it for a server that starts again."""
     if (damage, key[1]) not in shelf.damaged:
         shelf.damaged |= {(damage, key[1])}
@@ -300,7 +300,7 @@ def _note(damage: Damage, shelf: Shelf, key: tuple[str, str], batch: Batch) -> N
 
 
 @contextlib.contextmanager
-def _noting_blocks(shelf: Shelf, key: tuple[str, str], batch: Batch) -> Iterator[None]:
+def _noting_blocks(shelf: JobStore, key: tuple[str, str], batch: Batch) -> Iterator[None]:
     try:
         yield
     except _BLOCKS:

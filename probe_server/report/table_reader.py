@@ -15,7 +15,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from probe_proto import text_files
+from probe_proto import files
 from probe_proto.errors import UsageError
 from probe_server.report import tables
 from probe_server.verdict.outcome import Status
@@ -112,7 +112,7 @@ class TableReader:
         # A piece may end inside a character. Whole lines do not, if their length is even.
         if (end := max(self._bytes.rfind(b"\n"), self._bytes.rfind(b"\r"))) < 0:
             return ""
-        if (lines := text_files.decode(self._bytes[: end + end % 2])) is None:
+        if (lines := files.decode(self._bytes[: end + end % 2])) is None:
             raise Unreadable("is not text; save it as CSV UTF-8")
         self._decoder = codecs.getincrementaldecoder(lines.encoding)("replace")
         data, self._bytes = self._bytes, b""

@@ -4,8 +4,10 @@ import codecs
 import csv
 import io
 from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from pathlib import Path
 
-from probe_server.report.store import Shelf
+from probe_server.report.store import JobStore
 
 _PLACE = ("Step", "Module", "Source")
 _VERDICTS = ("Forward Test Success", "Backward Test Success", "Message", *_PLACE)
@@ -39,7 +41,7 @@ _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 class Table:
-    def __init__(self, shelf: Shelf, name: str, header: Sequence[str], resumed: bool) -> None:
+    def __init__(self, shelf: JobStore, name: str, header: Sequence[str], resumed: bool) -> None:
         self.name = name
         self._shelf = shelf
         if not resumed:
@@ -74,3 +76,18 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def new_files(folder: Path, stems: Sequence[str], suffix: str) -> list[Path]:
+    """Make empty files. A later second stands in for one whose names are taken."""
+    moment = datetime.now()
+    while True:
+        paths = [folder / f"{stem}_{moment:%Y%m%d%H%M%S}{suffix}" for stem in stems]
+        try:
+            if not any(path.exists() for path in paths):
+                for path in paths:
+                    path.touch(exist_ok=False)
+                return paths
+        except FileExistsError:
+            pass
+        moment += timedelta(seconds=1)

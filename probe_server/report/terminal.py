@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from probe_proto.command_line import Exit
 from probe_proto.indices import Indices
-from probe_server.report import next_steps, spans
+from probe_server.report import spans, wording
 from probe_server.report.answer import Answer
 from probe_server.report.chips import described, remarks
 from probe_server.report.ledger import Finding, Ledger
@@ -102,10 +102,10 @@ def _advice(ledger: Ledger, finding: Finding, folder: Path) -> list[str]:
     lines += [f"  {remark}" for remark in remarks(entry)]
     if script := entry["reproducer"]:
         path = folder / script.removeprefix(ledger.prefix)
-        lines.append(f"  reproduce it: {next_steps.reproduce(str(path), entry['repeat'])}")
+        lines.append(f"  reproduce it: {wording.reproduce_command(str(path), entry['repeat'])}")
     elif entry["no_reproducer"]:
         lines.append(f"  no reproducer: {printable(entry['no_reproducer'])}")
-    if finding.status is Status.ERROR and (flag := next_steps.fallback(finding.operator)):
+    if finding.status is Status.ERROR and (flag := wording.fallback_flag(finding.operator)):
         lines.append(f"  go round it: run the job under probe-agent {flag}")
     return lines + [f"  {n:,} not saved: {printable(why)}" for why, n in entry["unsaved"].items()]
 

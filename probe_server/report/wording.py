@@ -1,10 +1,13 @@
-"""Counts, shares and ranges, as the terminal, the page and summary.json say them."""
+"""Counts, shares, ranges and commands, as the terminal, the page and summary.json word them."""
 
+import math
+import re
+import shlex
 from collections.abc import Iterable
 
 from probe_proto.indices import Indices
 from probe_server.report import spans
-from probe_server.report.spans import Span
+from probe_server.report.spans import Span, joined, size
 
 _MOST_RANGES = 8
 
@@ -28,3 +31,52 @@ def named(noun: str, ranges: Iterable[Span]) -> str:
     text = f"{noun}{'' if spans.size(whole) == 1 else 's'} {Indices(tuple(whole[:_MOST_RANGES]))}"
     rest = spans.size(whole[_MOST_RANGES:])
     return f"{text} and {rest:,} more" if rest else text
+
+
+_MAX_RANGES = 12
+
+
+def ratio(value: float) -> str:
+    """An error over its allowance. Just above 1 never reads as 1."""
+    if value < 0:
+        return ""
+    if math.isinf(value):
+        return "∞"
+    if 1 < value < 1.01:
+        return "1.01"
+    return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}".replace("e+0", "e")
+
+
+def span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}\N{EN DASH}{last}"
+
+
+def ranges(spans: Iterable[tuple[int, int]]) -> str:
+    """Merge inclusive ranges, and name the first few."""
+    merged = joined(spans)
+    text = ", ".join(span(first, last) for first, last in merged[:_MAX_RANGES])
+    rest = size(merged[_MAX_RANGES:])
+    return f"{text} and {rest:,} more, up to {merged[-1][1]}" if rest else text
+
+
+def numbers(values: Iterable[int]) -> str:
+    return ranges((value, value) for value in values)
+
+
+def cut(text: str, length: int = 200) -> str:
+    """Shorten in the middle, since a path's end says as much as its start."""
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
+
+
+_KERNEL = re.compile(r"(aten|npu)\.\w+\.\w+", re.ASCII)
+
+
+def reproduce_command(script: str, repeat: int) -> str:
+    """Return the command that runs a reproducer often enough to show its fault."""
+    words = ["python", f"./{script}" if script.startswith("-") else script]
+    return shlex.join([*words, "--repeat", str(repeat)] if repeat > 1 else words)
+
+
+def fallback_flag(operator: str) -> str:
+    """Return probe-agent's flag for going round an operator, or nothing if it is no kernel."""
+    return f"--fallback {operator}" if _KERNEL.fullmatch(operator) else ""

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from probe_proto import text_files
+from probe_proto import files
 from probe_proto.errors import UsageError
+from probe_proto.files import as_path
 from probe_proto.indices import Indices
-from probe_proto.paths import as_path
 
 TASKS = (
     "statistics", "tensor", "overflow_check", "free_benchmark", "run_ut", "acc_check",
@@ -144,7 +144,7 @@ def load(path: str | os.PathLike[str]) -> Section:
                 raise UsageError(f"{path}: {key} is set twice, to different values; remove one")
         return values
 
-    file = text_files.read(path)
+    file = files.read_decoded(path)
     try:
         values = json.loads(file.text, object_pairs_hook=build)
     except UsageError:
@@ -162,7 +162,7 @@ def load(path: str | os.PathLike[str]) -> Section:
         raise UsageError(f"{path} is nested too deeply or has a huge number; check it") from None
     if not isinstance(values, dict):
         raise UsageError(f"{path} must hold one JSON object, {{ ... }}")
-    return Section(path, "", values, "" if file.encoding in text_files.CERTAIN else file.encoding)
+    return Section(path, "", values, "" if file.encoding in files.CERTAIN else file.encoding)
 
 
 def parse_choice(value: object, choices: Collection[str], name: str) -> str:

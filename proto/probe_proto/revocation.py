@@ -9,9 +9,17 @@ from typing import Any
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 
-from probe_proto.certificate_dates import date_of
 from probe_proto.errors import CertificateError
-from probe_proto.text_files import read_pem
+from probe_proto.files import read_pem
+
+
+def date_of(holder: object, name: str) -> Any:
+    """Return the attribute `name`, such as `not_valid_after`, in UTC. It may be None."""
+    if hasattr(holder, f"{name}_utc"):
+        return getattr(holder, f"{name}_utc")
+    naive = getattr(holder, name)  # Before release 42.
+    return naive and naive.replace(tzinfo=timezone.utc)
+
 
 _BLOCK = re.compile(rb"-----BEGIN X509 CRL-----[^-]*-----END X509 CRL-----")
 

@@ -16,10 +16,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from probe_proto.certificate_dates import date_of
 from probe_proto.errors import CertificateError
-from probe_proto.revocation import Revocations
-from probe_proto.text_files import CERTAIN, read_pem, read_text
+from probe_proto.files import CERTAIN, read_pem, read_text
+from probe_proto.revocation import Revocations, date_of
 from probe_proto.tls_folder import REMEDY, RENEW, Side, require_files
 
 PASSWORD_VARIABLE = "PROBE_KEY_PASSWORD"

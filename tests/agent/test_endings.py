@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.processes import run
+from tests.support.processes import run
 
 PROGRAM = """
 import atexit, signal, sys
@@ -41,7 +41,7 @@ def test_the_ending_is_told_and_stays_the_same(ending, told):
 def test_the_jobs_own_wakeup_descriptor_is_left_alone():
     program = """
 import os, signal
-from probe_agent.endings import Signals
+from probe_agent.runtime.endings import Signals
 own = os.pipe2(os.O_NONBLOCK)[1]
 before, after = Signals(), Signals()
 before.watch(), signal.set_wakeup_fd(own), after.watch(), after.remove(), before.remove()

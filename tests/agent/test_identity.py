@@ -2,7 +2,7 @@
 
 import pytest
 
-from probe_agent import identity
+from probe_agent.runtime import identity
 
 
 def variables(text):

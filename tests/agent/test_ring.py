@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from probe_agent import ring
+from probe_agent.online import ring
 
 
 @pytest.fixture

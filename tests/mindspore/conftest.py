@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from tests.processes import ENVIRONMENT
+from tests.support.processes import ENVIRONMENT
 
 JOBS = Path(__file__).with_name("jobs")
 

@@ -6,9 +6,9 @@ import pytest
 
 from native import build
 from probe_agent import UsageError
-from probe_agent.mindspore import kernel_files
+from probe_agent.mindspore.dump import kernel_files
 from probe_proto import config
-from tests.processes import run, script
+from tests.support.processes import run, script
 
 DEFAULTS = {
     "dump_mode": 0,

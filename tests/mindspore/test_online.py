@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import notices, run, script
+from tests.support.processes import notices, run, script
 
 EXAMPLE = Path(__file__).parents[2] / "examples/train_mindspore.py"
 

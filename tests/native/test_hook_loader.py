@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from native import build
-from probe_agent.mindspore.hook_loader import HookError, HookLoader
+from probe_agent.mindspore.hooks.step_library import HookError, HookLoader
 
 HERE = Path(__file__).parent
 REFUSALS = {

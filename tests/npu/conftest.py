@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.processes import Results, run
+from tests.support.processes import Results, run
 
 
 class Scene(NamedTuple):

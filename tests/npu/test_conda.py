@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import run
+from tests.support.processes import run
 
 OLD = os.environ.get("PROBE_TEST_OLD_NPU")
 pytestmark = pytest.mark.skipif(not OLD, reason="scripts/setup-old-npu makes its environment")

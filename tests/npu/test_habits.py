@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.npu.jobs import habits
-from tests.processes import run
 from tests.server.replay.calls import schemas
+from tests.support.processes import run
 
 
 @pytest.fixture(scope="module", params=["910B", "950"])

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.processes import run
+from tests.support.processes import run
 
 TASKS = ("tensor", "overflow_check", "free_benchmark")
 BLOCKED = "a stream is waiting for an event that the job has yet to record"

@@ -10,7 +10,7 @@ import pytest
 
 from tests.cann import build
 from tests.npu.jobs import faulty_dumps, perturbed, training
-from tests.processes import BIN, run, script
+from tests.support.processes import BIN, run, script
 
 OLD = os.environ.get("PROBE_TEST_OLD_NPU")
 GELU = {"Functional.gelu.forward", "Functional.gelu.backward"}

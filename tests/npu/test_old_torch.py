@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.npu.jobs import training
-from tests.processes import run, script
+from tests.support.processes import run, script
 
 OLD = os.environ.get("PROBE_TEST_OLD_TORCH")
 pytestmark = pytest.mark.skipif(not OLD, reason="scripts/test-old-torch makes its environment")

@@ -1,8 +1,8 @@
 import shlex
 
 from tests.npu.jobs import second_device
-from tests.processes import run
 from tests.server.page.results import Report
+from tests.support.processes import run
 
 
 def test_the_pages_command_fails_on_the_faulty_device(shared_server, with_npu):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.npu.jobs import faulty_training, training
-from tests.processes import run
+from tests.support.processes import run
 
 # Each run, and an operator that it has in each step.
 RUNS = {

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.processes import script
+from tests.support.processes import script
 
 TRAINING = """
     import hashlib, os, sys, torch

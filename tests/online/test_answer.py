@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from probe_agent import Agent
-from probe_agent.selection import budget
+from probe_agent.online import budget
 from tests.server.page.results import Report
-from tests.wire import deliver, ending, negation
+from tests.support.wire import deliver, ending, negation
 
 
 @pytest.fixture

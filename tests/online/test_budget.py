@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from probe_agent import Agent, UsageError
-from probe_agent.selection import budget
-from tests.processes import BIN, ENVIRONMENT, run, script, wait_for
+from probe_agent.online import budget
+from tests.support.processes import BIN, ENVIRONMENT, run, script, wait_for
 
 
 def hooks():

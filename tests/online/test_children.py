@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from tests.processes import notices, run, script
+from tests.support.processes import notices, run, script
 
 JOB = """
     import multiprocessing, os, sys, torch
@@ -163,7 +163,7 @@ def test_a_failure_of_the_agents_is_a_gap_with_a_traceback(shared_server, job):
     name = uuid.uuid4().hex
     path = job(
         "import probe_agent",
-        "from probe_agent.checker import Checker",
+        "from probe_agent.online.checker import Checker",
         "for method in 'begin_step', 'join':",
         "    original = getattr(Checker, method)",
         "    setattr(Checker, method, lambda *_: None.planted)",

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.processes import free_port, run
+from tests.support.processes import free_port, run
 
 
 @pytest.fixture

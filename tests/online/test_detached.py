@@ -9,19 +9,28 @@ import time
 
 import pytest
 
-from probe_agent import detached
-from tests.processes import BIN, ENVIRONMENT, free_port, is_running, notices, script, wait_for
-from tests.sidecars import sidecars
+from probe_agent.runtime import detached
+from tests.support.processes import (
+    BIN,
+    ENVIRONMENT,
+    free_port,
+    is_running,
+    notices,
+    script,
+    wait_for,
+)
+from tests.support.sidecars import sidecars
 
 # A rank without a framework, which starts quickly.
 RANK = """
 import ctypes, os, signal, sys, time
 from probe_agent import settings
-from probe_agent.outbox import Outbox
+from probe_agent.online.sidecar_client import SidecarClient
 from probe_proto.call import Call
 
 def begin():
-    outbox = Outbox(settings.Settings.from_json(os.environ[settings.SETTINGS_VARIABLE]), 0, "none")
+    chosen = settings.Settings.from_json(os.environ[settings.SETTINGS_VARIABLE])
+    outbox = SidecarClient(chosen, 0, "none")
     outbox.send(Call("none.first"))
     return outbox
 """

@@ -4,11 +4,10 @@ import platform
 
 import pytest
 
-from probe_agent.doctor.answer import answer
-from probe_agent.doctor.record import Outcome, Record, Run
-from probe_agent.doctor.report import Report
+from probe_agent.cli.doctor.record import Outcome, Record, Run
+from probe_agent.cli.doctor.report import Report, answer
 from probe_server.commands import certs
-from tests.processes import free_port, run
+from tests.support.processes import free_port, run
 
 FUSED = (
     *("fusion_attention", "fusion_attention_grad", "rms_norm", "rms_norm_backward", "swiglu"),

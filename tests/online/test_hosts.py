@@ -10,16 +10,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519
 
 from probe_agent import settings
-from probe_agent.outbox import Outbox
-from probe_agent.sidecar.diagnosis import diagnose
+from probe_agent.online.sidecar_client import SidecarClient
+from probe_agent.sidecar.tls_diagnosis import diagnose
 from probe_proto import spool
 from probe_proto import tls as tls_files
 from probe_proto.address import parse_address
 from probe_proto.call import Call, Fate, Tensor
 from probe_proto.errors import CertificateError, UsageError
-from tests.authority import Party, tls_folder
-from tests.processes import BIN, ENVIRONMENT, free_port, run, wait_for
-from tests.relay import Relay
+from tests.support.authority import Party, tls_folder
+from tests.support.processes import BIN, ENVIRONMENT, free_port, run, wait_for
+from tests.support.relay import Relay
 
 # Only getaddrinfo knows this name for 127.0.0.1, as it alone knows those of LDAP or mDNS.
 NAME = "0x7f000001"
@@ -35,7 +35,7 @@ def test_an_issuing_authority_and_a_name_of_the_c_librarys_outlast_a_cut_link(se
     relay = Relay(f"127.0.0.1:{server.address.rpartition(':')[2]}")
     address = f"{NAME}:{relay.address.rpartition(':')[2]}"
     options = {"server": address, "tls_path": folder, "job_id": "j", "spool": tmp_path / "spool"}
-    outbox = Outbox(settings.resolve(options), 0, "none")
+    outbox = SidecarClient(settings.resolve(options), 0, "none")
     outbox.send(Call("none.before"))
     wait_for(lambda: any("none.before" in p.read_text() for p in server.folder.glob("j/*details*")))
     relay.cut()
@@ -72,7 +72,7 @@ def test_a_key_that_grpc_cannot_use_is_named(tmp_path, side, kind, key, in_an_au
 
 def test_the_spool_of_a_killed_sidecar_is_checked_as_far_as_it_goes(tls, tmp_path, capfd):
     options = {"server": f"127.0.0.1:{free_port()}", "tls_path": tls, "memory_mib": 72}
-    outbox = Outbox(settings.resolve({**options, "spool": tmp_path / "spool"}), 0, "none")
+    outbox = SidecarClient(settings.resolve({**options, "spool": tmp_path / "spool"}), 0, "none")
     data = Tensor("uint8", (1 << 20,), (1,), bytes(1 << 20))
     for _ in range(20):
         outbox.ring.count(Fate.TAKEN)
@@ -111,7 +111,7 @@ def test_a_low_limit_in_the_job_is_named(tls, number, flag):
     with pytest.raises(UsageError, match=rf"cannot start: .*`ulimit {flag}` is \d+.*raise it"):
         resource.setrlimit(number, (low, before[1]))
         try:
-            Outbox(chosen, 0, "none")
+            SidecarClient(chosen, 0, "none")
         finally:
             resource.setrlimit(number, before)
 

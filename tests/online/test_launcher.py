@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.processes import BIN, ENVIRONMENT, first_on_path, notices, run, script, wait_for
+from tests.support.processes import BIN, ENVIRONMENT, first_on_path, notices, run, script, wait_for
 
 
 def test_output_and_results_are_the_jobs_own(shared_server, job):

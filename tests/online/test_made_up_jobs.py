@@ -13,7 +13,7 @@ import uuid
 import pytest
 
 from tests.online import made_up_job as job
-from tests.processes import run
+from tests.support.processes import run
 
 RANKS = {
     "alone": {},

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from probe_server.commands import certs
-from tests.processes import (
+from tests.support.processes import (
     BIN,
     ENVIRONMENT,
     free_port,
@@ -19,8 +19,8 @@ from tests.processes import (
     run,
     wait_for,
 )
-from tests.relay import Relay
-from tests.sidecars import sidecars
+from tests.support.relay import Relay
+from tests.support.sidecars import sidecars
 
 
 def test_with_no_server_the_spool_is_checked_later(serve, job, tls, tmp_path):

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from probe_agent import outbox as outbox_module
 from probe_agent import settings
-from probe_agent.outbox import Outbox
+from probe_agent.online import sidecar_client as outbox_module
+from probe_agent.online.sidecar_client import SidecarClient
 from probe_proto.call import Call
-from tests.processes import is_running, wait_for
+from tests.support.processes import is_running, wait_for
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def opened(shared_server, tmp_path):
     """Return an outbox, its sidecar's id, and the name of its job."""
     options = {"server": shared_server.address, "tls_path": shared_server.tls}
     chosen = settings.resolve({**options, "job_id": tmp_path.name, "spool": tmp_path / "spool"})
-    outbox = Outbox(chosen, 0, "none")
+    outbox = SidecarClient(chosen, 0, "none")
     return outbox, outbox.sidecar.pid, tmp_path.name
 
 

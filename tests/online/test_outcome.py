@@ -3,7 +3,7 @@
 import json
 import uuid
 
-from tests.processes import run
+from tests.support.processes import run
 
 
 def test_the_sidecar_leaves_the_counts_and_each_operators_first_error(shared_server, job, tmp_path):

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from probe_agent import ring, settings
-from probe_agent.outbox import Outbox
+from probe_agent import settings
+from probe_agent.online import ring
+from probe_agent.online.sidecar_client import SidecarClient
 from probe_proto import spool
 from probe_proto.call import Call, Fate, Tensor
-from tests.processes import first_on_path, run, script, wait_for
-from tests.relay import Relay
+from tests.support.processes import first_on_path, run, script, wait_for
+from tests.support.relay import Relay
 
 PLANTED = """
 from probe_agent.sidecar.{0} import {1} as kind
@@ -27,10 +28,12 @@ LARGE = Call("none.large", args=(Tensor("uint8", (1 << 20,), (1,), bytes(1 << 20
 
 
 @pytest.fixture
-def open_outbox(tls, tmp_path):
+def open_sidecar_client(tls, tmp_path):
     def start(address, **options):
         options = {"job_id": tmp_path.name, "spool": tmp_path / "spool", **options}
-        return Outbox(settings.resolve({"server": address, "tls_path": tls, **options}), 0, "none")
+        return SidecarClient(
+            settings.resolve({"server": address, "tls_path": tls, **options}), 0, "none"
+        )
 
     return start
 
@@ -43,15 +46,17 @@ def rows_in(folder):
     "place",
     [
         ("main", "Sidecar", "_append"),
-        ("messenger", "Messenger", "pass_on"),
-        ("packer", "Packer", "next_upload"),
+        ("messenger", "FeedbackRelay", "pass_on"),
+        ("packer", "DedupEncoder", "next_upload"),
     ],
     ids=["receiving", "watching", "sending"],
 )
-def test_a_failure_in_the_sidecar(shared_server, open_outbox, tmp_path, monkeypatch, capfd, place):
+def test_a_failure_in_the_sidecar(
+    shared_server, open_sidecar_client, tmp_path, monkeypatch, capfd, place
+):
     script(tmp_path, PLANTED.format(*place, str(tmp_path / "now")), "sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
-    outbox = open_outbox(shared_server.address)
+    outbox = open_sidecar_client(shared_server.address)
     outbox.send(Call("none.first"))
     wait_for(lambda: "none.first" in rows_in(shared_server.folder / tmp_path.name))
     (tmp_path / "now").touch()
@@ -69,10 +74,12 @@ def test_a_failure_in_the_sidecar(shared_server, open_outbox, tmp_path, monkeypa
         assert summary["answer"]["status"] == 3 and "planted" in summary["gaps"][0]
 
 
-def test_a_spool_that_is_deleted_under_the_sidecar(shared_server, open_outbox, tmp_path, capfd):
+def test_a_spool_that_is_deleted_under_the_sidecar(
+    shared_server, open_sidecar_client, tmp_path, capfd
+):
     relay = Relay(shared_server.address)
     relay.flowing.clear()
-    outbox = open_outbox(relay.address, memory_mib=72)
+    outbox = open_sidecar_client(relay.address, memory_mib=72)
     for _ in range(12):
         outbox.send(LARGE)
     wait_for(lambda: len(list(tmp_path.glob("spool/*/*.bytes"))) >= 4)
@@ -84,10 +91,10 @@ def test_a_spool_that_is_deleted_under_the_sidecar(shared_server, open_outbox, t
     assert "was deleted or damaged" in errors and "Traceback" not in errors
 
 
-def test_a_gap_is_kept_when_the_spool_is_full(shared_server, open_outbox, tmp_path):
+def test_a_gap_is_kept_when_the_spool_is_full(shared_server, open_sidecar_client, tmp_path):
     relay = Relay(shared_server.address)
     relay.flowing.clear()
-    outbox = open_outbox(relay.address, memory_mib=72, spool_mib=1)
+    outbox = open_sidecar_client(relay.address, memory_mib=72, spool_mib=1)
     small = Call("none.small", args=(Tensor("uint8", (1 << 16,), (1,), bytes(1 << 16)),))
     for _ in range(130):
         outbox.send(small)
@@ -103,9 +110,9 @@ def test_a_gap_is_kept_when_the_spool_is_full(shared_server, open_outbox, tmp_pa
 
 @pytest.mark.parametrize("ending", ["whole", "gap", "lost call", "problem", "nothing checked"])
 def test_the_agent_is_complete_just_if_the_status_is_0(
-    shared_server, open_outbox, tmp_path, ending
+    shared_server, open_sidecar_client, tmp_path, ending
 ):
-    outbox, one = open_outbox(shared_server.address), Tensor("uint8", (1,), (1,), b"\1")
+    outbox, one = open_sidecar_client(shared_server.address), Tensor("uint8", (1,), (1,), b"\1")
     operator = "none.first" if ending == "nothing checked" else "aten.abs.default"
     for _ in range(2 if ending == "lost call" else 1):
         outbox.ring.count(Fate.TAKEN)

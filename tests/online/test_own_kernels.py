@@ -6,7 +6,7 @@ import pytest
 
 from probe_agent import UsageError
 from probe_agent.pytorch import checked_kernel
-from tests import processes
+from tests.support import processes
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "reference_plugin"
 JOB = """

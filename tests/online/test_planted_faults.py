@@ -5,9 +5,9 @@ import re
 import uuid
 
 from tests.online import faulty_runs
-from tests.processes import BIN, run
 from tests.support import decoder_job
 from tests.support.faulty_kernels import FAULTS
+from tests.support.processes import BIN, run
 
 JOB = decoder_job.__file__
 # How each fault's diagnosis begins.

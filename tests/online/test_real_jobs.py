@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.scorecard import models
 from examples import pytorch_cpu_faults
-from tests.processes import run
+from tests.support.processes import run
 
 MODELS = ("llama", "gpt2", "resnet")
 

@@ -5,18 +5,18 @@ import sys
 import grpc
 import pytest
 
-from tests.authority import Party, tls_folder
-from tests.processes import Server, notices, run
-from tests.wire import Connection, deliver, negation
+from tests.support.authority import Party, tls_folder
+from tests.support.processes import Server, notices, run
+from tests.support.wire import Connection, deliver, negation
 
 # The agent without a framework, which starts in a moment.
 RANK = """
-from probe_agent.outbox import Outbox
+from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.settings import Settings
 from probe_proto.call import Call
 import os
 
-outbox = Outbox(Settings.from_json(os.environ["PROBE_AGENT_SETTINGS"]), 0, "none")
+outbox = SidecarClient(Settings.from_json(os.environ["PROBE_AGENT_SETTINGS"]), 0, "none")
 outbox.send(Call("none.call"))
 outbox.finish()
 outbox.drain()

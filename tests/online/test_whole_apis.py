@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import run
+from tests.support.processes import run
 
 TESTS = Path(__file__).parents[1]
 TRAINING = TESTS / "npu" / "jobs" / "training.py"

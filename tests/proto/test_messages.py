@@ -1,4 +1,4 @@
-from tests.processes import run
+from tests.support.processes import run
 
 # The sidecar's threads both ask at its start, while protobuf is still being imported.
 RACE = """

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe_proto import config, text_files
+from probe_proto import config, files
 from probe_proto.address import Address, parse_address
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -112,4 +112,4 @@ def test_keys_without_effect_say_so_if_they_ask_for_something(tmp_path):
 @pytest.mark.parametrize("password", ["%5]k.dP8~?~Jsr", "E~&_", "pMärzQ!x9#\n"])
 def test_a_password_is_not_taken_for_another_encoding(password):
     for encoding in "utf-8", "utf-8-sig", "utf-16":
-        assert text_files.decode(password.encode(encoding), text_files.CERTAIN).text == password
+        assert files.decode(password.encode(encoding), files.CERTAIN).text == password

@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import serialization
 from probe_proto import tls as tls_files
 from probe_proto.errors import CertificateError, UsageError
 from probe_server.commands import certs
-from tests.authority import Party, tls_folder
+from tests.support.authority import Party, tls_folder
 
 
 @pytest.fixture

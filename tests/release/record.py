@@ -14,7 +14,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from tests.processes import BIN, ENVIRONMENT, Server, run, wait_for
+from tests.support.processes import BIN, ENVIRONMENT, Server, run, wait_for
 
 HERE = Path(__file__).parent
 FLAGS = ["--coverage", "all", "--job-id", "pinned"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from probe_server.compare import compare
-from tests.processes import Results, run
 from tests.release import interface
+from tests.support.processes import Results, run
 
 HERE = Path(__file__).parent
 RELEASES = [path.stem for path in sorted(HERE.glob("*.txt"))]

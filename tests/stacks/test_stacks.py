@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import BIN, notices, run
+from tests.support.processes import BIN, notices, run
 
 JOB = Path(__file__).with_name("job.py")
 ALONE = """

@@ -1,17 +1,16 @@
 """What was checked, what was not, and why."""
 
 from probe_proto.command_line import Exit
+from probe_server.report import wording
 from probe_server.report.answer import Answer
 from probe_server.report.coverage import Coverage
-from probe_server.report.page import wording
 from probe_server.report.page.answer import left_out
+from probe_server.report.page.charts import percent
 from probe_server.report.page.details import ERROR, PASS, SKIP, WARNING, plain
 from probe_server.report.page.digest import NOTHING, Digest, Operator
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
-from probe_server.report.page.step_chart import percent
 from probe_server.report.page.summary import Summary
-from probe_server.report.page.wording import cut
-from probe_server.report.wording import several
+from probe_server.report.wording import cut, several
 
 _MEANINGS = {
     "pass": ("Passed", "within what rounding explains"),

@@ -2,14 +2,13 @@
 
 from pathlib import Path, PurePosixPath
 
-from probe_server.report import next_steps
-from probe_server.report.page import step_chart, wording, wrong_map
+from probe_server.report import wording
+from probe_server.report.page import charts
 from probe_server.report.page.details import plain
 from probe_server.report.page.digest import Digest, Series
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
 from probe_server.report.page.summary import MAX_CASES, MAX_MODULES, Case, Finding, Summary
-from probe_server.report.page.wording import cut
-from probe_server.report.wording import several
+from probe_server.report.wording import cut, fallback_flag, reproduce_command, several
 
 _MAX_CARDS = 20
 _MAX_LINES = 200
@@ -61,7 +60,7 @@ def _description(finding: Finding, all_ranks: int) -> Html:
         finding.diagnosis and tag("p.diagnosis", _sentence(cut(finding.diagnosis, 600))),
         finding.message and tag("p.message", cut(finding.message, 1000)),
         *(note(_sentence(cut(remark, 600))) for remark in finding.remarks),
-        tag("div.evidence", known, wrong_map.render(finding.map) if finding.map else None),
+        tag("div.evidence", known, charts.error_map(finding.map) if finding.map else None),
     )
 
 
@@ -81,9 +80,9 @@ def _limit(count: int, most: int, things: str) -> Html | None:
 def _history(series: Series, digest: Digest) -> Html | None:
     if not series or len(digest.bins) < 2:
         return None
-    span = step_chart.dot_span(digest)
+    span = charts.dot_span(digest)
     title = tag("h4", "Error against allowance ", tag("span.note", f"the worst of {span}"))
-    return join(title, step_chart.render(series, digest, height=96))
+    return join(title, charts.step_chart(series, digest, height=96))
 
 
 def _cases(cases: list[Case]) -> Html | None:
@@ -142,13 +141,13 @@ def _reproducer(finding: Finding, folder: Path) -> Html | None:
     absent = "This script was not in the results folder when the page was written."
     return join(
         tag("h4", "Reproduce it"),
-        tag("pre", next_steps.reproduce(script, finding.repeat)),
+        tag("pre", reproduce_command(script, finding.repeat)),
         note(advice if present else absent),
     )
 
 
 def _way_round(finding: Finding) -> Html | None:
-    if finding.status != "error" or not (flag := next_steps.fallback(finding.operator)):
+    if finding.status != "error" or not (flag := fallback_flag(finding.operator)):
         return None
     return join(
         tag("h4", "Go round it"),

@@ -1,20 +1,66 @@
 """Keeps a folder's report.html up to date with its CSVs and its summary."""
 
+import base64
+import hashlib
 import os
 import threading
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import datetime
+from functools import cache
+from importlib import resources
 from pathlib import Path
+from string import Template
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_server.report.page import answer, details, document
+from probe_server.report.answer import Answer
+from probe_server.report.page import answer, charts, coverage, details, findings, verdicts
 from probe_server.report.page import summary as summaries
 from probe_server.report.page.details import DetailsFile
 from probe_server.report.page.digest import Digest
+from probe_server.report.page.markup import join, tag
 from probe_server.report.page.summary import Summary
-from probe_server.report.wording import several
+from probe_server.report.wording import cut, several
+
+_SCRIPTS = ("elements.js", "commands.js", "charts.js", "search.js", "table.js")
+
+
+def _document(
+    decided: Answer, summary: Summary, digest: Digest, folder: Path, caveats: list[str]
+) -> str:
+    sections = {
+        "findings": ("Findings", findings.render(summary, digest, folder)),
+        "history": ("Steps", charts.steps_section(digest)),
+        "coverage": ("Coverage", coverage.render(decided, summary, digest)),
+        "verdicts": ("Verdicts", verdicts.render(summary, digest)),
+    }
+    links = [tag("a", title, href=f"#{key}") for key, (title, body) in sections.items() if body]
+    style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
+    job = cut(summary.job or folder.name)
+    return Template(_asset("page.html")).substitute(
+        policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
+        "base-uri 'none'; form-action 'none'",
+        title=join(f"{decided.headline} · {job} · npu-probe"),
+        job=join(job),
+        links=join(*links),
+        answer=answer.render(decided, summary, caveats),
+        sections=join(*(body for _, body in sections.values())),
+        written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %z}",
+        style=style,
+        script=script,
+    )
+
+
+@cache
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
 
 _DETAILS = "accuracy_checking_details"
 
@@ -101,7 +147,7 @@ class Page:
 
     def _write(self, summary: Summary, caveats: list[str]) -> str:
         decided = answer.with_errors_in_files(summary.answer, self._digest)
-        text = document.render(decided, summary, self._digest, self.folder.absolute(), caveats)
+        text = _document(decided, summary, self._digest, self.folder.absolute(), caveats)
         # `probe report` may run beside a server, so each writer has a draft of its own.
         draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         try:

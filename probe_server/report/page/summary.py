@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_proto.text_files import read_text
+from probe_proto.files import read_text
 from probe_server.report.answer import Answer
 from probe_server.report.chips import described, remarks
 from probe_server.report.ledger import SUMMARY_FORMAT

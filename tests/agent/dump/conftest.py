@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from probe_agent.lifecycle import Lifecycle
 from probe_agent.pytorch import PrecisionDebugger
+from probe_agent.runtime.lifecycle import Lifecycle
 
 
 class Dumps:

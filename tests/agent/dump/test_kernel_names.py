@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from probe_agent.mindspore import kernel_files
+from probe_agent.mindspore.dump import kernel_files
 from probe_proto import config
 
 

@@ -1,7 +1,7 @@
 import json
 import sys
 
-from tests.processes import run, script
+from tests.support.processes import run, script
 
 JOB = """
     import os, torch

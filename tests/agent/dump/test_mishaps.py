@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from probe_agent.dump.folder import Folder
-from tests.processes import run, script
+from tests.support.processes import run, script
 
 
 def test_a_killed_job_leaves_readable_files(dumps, tmp_path):

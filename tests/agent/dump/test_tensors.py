@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from native import build
-from probe_agent.dump import one_pass
-from probe_agent.dump.figures import NOTHING
-from probe_agent.pytorch import statistics
+from probe_agent.dump import native_statistics
+from probe_agent.dump.elements import NOTHING
+from probe_agent.pytorch.dump import statistics
 
 
 @pytest.fixture(scope="module", params=["native", "torch"])
@@ -19,9 +19,11 @@ def way(request, tmp_path_factory):
             build.find_compiler()
         except build.BuildError as error:
             pytest.skip(str(error))
-        library = one_pass.Library(build.build(build.STATISTICS, tmp_path_factory.mktemp("built")))
+        library = native_statistics.Library(
+            build.build(build.STATISTICS, tmp_path_factory.mktemp("built"))
+        )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(one_pass, "library", lambda: library)
+        patch.setattr(native_statistics, "library", lambda: library)
         yield request.param
 
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from probe_agent.free_benchmark.settings import MODES
-from probe_agent.pytorch import perturbation
+from probe_agent.pytorch.free_benchmark import task as perturbation
 from probe_proto.config import Section
 from probe_proto.errors import UsageError
 

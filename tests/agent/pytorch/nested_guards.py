@@ -13,7 +13,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
-from probe_agent.pytorch.modes import Modes
+from probe_agent.pytorch.hooks.modes import Modes
 
 C = torch._C
 Key = C.DispatchKey

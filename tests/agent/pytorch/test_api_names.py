@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from probe_agent.pytorch import api_names
+from probe_agent.pytorch.hooks import api_names
 from probe_proto import torch_apis
 
 

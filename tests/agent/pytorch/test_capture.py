@@ -6,7 +6,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from probe_agent import Agent, UsageError
-from probe_agent.pytorch import seed_all, snapshot
+from probe_agent.pytorch import seed_all
+from probe_agent.pytorch.online import snapshot
 
 
 def test_every_call_is_accounted_for(checked):

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from probe_agent.pytorch import devices, operators
-from probe_proto import torch_precision
+from probe_agent.pytorch import devices
+from probe_proto import torch_operators, torch_precision
 
 
 def _forbidden():
@@ -30,9 +30,14 @@ def test_a_switch_that_was_ever_off_counts_as_off(monkeypatch):
     assert [read(), read(), read()] == ["true", "false", "false"]
 
 
+def is_collective(schema):
+    namespace = schema.name.partition("::")[0]
+    return torch_operators.is_collective(SimpleNamespace(namespace=namespace, _schema=schema))
+
+
 def test_no_operator_of_atens_is_taken_for_a_collective():
     schemas = (s for s in torch._C._jit_get_all_schemas() if s.name.startswith("aten::"))
-    assert [s.name for s in schemas if operators._is_collective(s)] == []
+    assert [s.name for s in schemas if is_collective(s)] == []
 
 
 @pytest.mark.parametrize(
@@ -52,4 +57,4 @@ def test_no_operator_of_atens_is_taken_for_a_collective():
     ],
 )
 def test_a_librarys_fused_collective_is_known(schema, collective):
-    assert operators._is_collective(torch._C.parse_schema(schema)) is collective
+    assert is_collective(torch._C.parse_schema(schema)) is collective

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from probe_agent.lifecycle import Lifecycle
 from probe_agent.pytorch import PrecisionDebugger, fallback
-from probe_agent.pytorch.modes import Modes
+from probe_agent.pytorch.hooks.modes import Modes
+from probe_agent.runtime.lifecycle import Lifecycle
 from tests.npu.jobs import inner_calls
-from tests.processes import run
+from tests.support.processes import run
 
 
 @pytest.fixture(scope="module")

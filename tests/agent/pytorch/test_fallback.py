@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from probe_agent import UsageError, operator_names
+from probe_agent import UsageError
+from probe_agent.cli import operator_names
 from probe_agent.pytorch import fallback
 
 aten = torch.ops.aten

@@ -12,11 +12,12 @@ import pytest
 import torch
 from torch import nn
 
-from probe_agent.pytorch import checked_kernel, snapshot
-from probe_agent.pytorch.compiled_code import CompiledCode
-from probe_agent.pytorch.modes import Modes
-from probe_agent.pytorch.other_threads import OtherThreads
-from tests.processes import notices, script
+from probe_agent.pytorch import checked_kernel
+from probe_agent.pytorch.hooks.modes import Modes
+from probe_agent.pytorch.online import snapshot
+from probe_agent.pytorch.online.compiled_code import CompiledCode
+from probe_agent.pytorch.online.other_threads import OtherThreads
+from tests.support.processes import notices, script
 
 X = torch.ones(2, 2)
 

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probe_agent.sidecar.backlog import Backlog
-from probe_agent.sidecar.packer import Packer
-from probe_proto import uploads
+from probe_agent.sidecar.dedup import DedupEncoder
+from probe_proto import messages
 from probe_proto.call import Call, Tensor
 from probe_proto.errors import WireError
 from probe_proto.messages import CHUNK_BYTES, message
-from probe_server.intake.window import Forgotten, Window
-from tests.wire import framed
+from probe_server.intake.grpc_service import Forgotten, Window
+from tests.support.wire import framed
 
 SIZES = (0, 9, 4096, 4096, 300_000, CHUNK_BYTES, 2 * CHUNK_BYTES + 5)
 CONTENTS = [random.Random(seed).randbytes(size) for seed, size in enumerate(SIZES)]
@@ -28,7 +28,7 @@ def carry(packer, window, stream):
     """Move all that is committed into `stream`, and return how many bytes travelled."""
     travelled = 0
     while data := packer.next_upload():
-        upload, chunk = uploads.split(data)
+        upload, chunk = messages.split_upload(data)
         assert upload.offset == len(stream) and len(chunk) <= CHUNK_BYTES
         stream += b"".join(piece for piece, _ in window.unpack(upload, chunk))
         window.trim(packer.window)
@@ -51,7 +51,13 @@ def add(backlog, data):
 def test_the_stream_arrives_whole_whatever_the_window(calls, reach):
     with tempfile.TemporaryDirectory() as root:
         backlog = Backlog(Path(root, "rank0"), 4 * CHUNK_BYTES, 1 << 30)
-        packer, window, arrived, sent, travelled = Packer(backlog), Window(), bytearray(), b"", 0
+        packer, window, arrived, sent, travelled = (
+            DedupEncoder(backlog),
+            Window(),
+            bytearray(),
+            b"",
+            0,
+        )
         packer.window = reach
         for picks, at_once in calls:
             sent += add(backlog, record(picks))
@@ -65,10 +71,10 @@ def test_the_stream_arrives_whole_whatever_the_window(calls, reach):
 
 def test_an_acknowledgement_from_an_earlier_connection_moves_it_on(tmp_path):
     backlog = Backlog(tmp_path / "rank0", 64 * CHUNK_BYTES, 0)
-    packer, window = Packer(backlog), Window()
+    packer, window = DedupEncoder(backlog), Window()
     packer.window = 1 << 30
     first, second = add(backlog, record([6])), add(backlog, record([6, 6]))
-    list(window.unpack(*uploads.split(packer.next_upload())))
+    list(window.unpack(*messages.split_upload(packer.next_upload())))
     backlog.release(len(first))
     assert packer.next_upload() == b""
     arrived = bytearray(first)
@@ -93,18 +99,20 @@ def test_a_repeat_of_what_is_not_there_is_refused(repeat, error):
 
 
 def test_a_message_cannot_ask_for_repeats_without_end():
-    repeats = [{"size": 1}] * uploads.MOST_REPEATS
-    assert len(uploads.split(uploads.join([b"x"], repeats=repeats))[0].repeats) == len(repeats)
+    repeats = [{"size": 1}] * messages.MOST_REPEATS
+    assert len(
+        messages.split_upload(messages.join_upload([b"x"], repeats=repeats))[0].repeats
+    ) == len(repeats)
     with pytest.raises(WireError, match="over 1,000 repeats"):
-        uploads.split(uploads.join([b"x"], repeats=[*repeats, {}]))
+        messages.split_upload(messages.join_upload([b"x"], repeats=[*repeats, {}]))
 
 
 @given(st.sampled_from([0, 1, 127, 128, 16383, 16384, CHUNK_BYTES]), st.integers(0, 1 << 62))
 def test_an_upload_is_what_protobuf_writes(size, offset):
     chunk = CONTENTS[-1][:size]
-    data = uploads.join([chunk[:1], chunk[1:]], offset=offset)
+    data = messages.join_upload([chunk[:1], chunk[1:]], offset=offset)
     assert data == message("Upload")(chunk=chunk, offset=offset).SerializeToString()
-    upload, found = uploads.split(data)
+    upload, found = messages.split_upload(data)
     assert (upload.offset, found) == (offset, chunk)
 
 
@@ -114,6 +122,6 @@ def test_any_bytes_are_read_as_protobuf_reads_them(tail, head):
         expected = message("Upload").FromString(head + tail).chunk
     except Exception:
         with pytest.raises(WireError):
-            uploads.split(head + tail)
+            messages.split_upload(head + tail)
     else:
-        assert uploads.split(head + tail)[1] == expected
+        assert messages.split_upload(head + tail)[1] == expected

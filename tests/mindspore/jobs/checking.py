@@ -13,8 +13,9 @@ import models
 from mindspore import amp, mint, nn, ops
 
 import probe_agent
-from probe_agent.lifecycle import Lifecycle
-from probe_agent.mindspore import hook_loader, tasks
+from probe_agent.mindspore import tasks
+from probe_agent.mindspore.hooks import step_library
+from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
 
 
@@ -111,11 +112,11 @@ def wrappers_by_step(path):
 
 
 def with_step_hooks(variables, native, path):
-    loading = hook_loader.HookLoader.from_environment.__func__
-    built = mock.Mock(wraps=lambda: loading(hook_loader.HookLoader, native))
+    loading = step_library.HookLoader.from_environment.__func__
+    built = mock.Mock(wraps=lambda: loading(step_library.HookLoader, native))
     with (
         mock.patch.dict(os.environ, variables),
-        mock.patch.object(hook_loader.HookLoader, "from_environment", built),
+        mock.patch.object(step_library.HookLoader, "from_environment", built),
     ):
         result = dumping.trained(path, "Vision")
         Lifecycle.current.close()

@@ -8,7 +8,7 @@ from mindspore import amp, mint, nn, ops
 
 import probe_agent
 from probe_agent.mindspore import values
-from probe_agent.mindspore.standby import Standby
+from probe_agent.mindspore.hooks.lazy_start import LazyStart
 
 X = ms.Tensor([[0.5, 1.0], [-1.0, 2.0]])
 
@@ -69,6 +69,6 @@ def is_complete(options, name):
 def first_in_a_thread():
     """Return how often a task began, where only another thread ever computes."""
     began, layer = [], nn.Dense(2, 2)
-    Standby(lambda: began.append(True), launched=True)
+    LazyStart(lambda: began.append(True), launched=True)
     _in_thread(lambda: layer(layer(X)))
     return len(began)

@@ -8,8 +8,8 @@ import traceback
 
 import mindspore
 
-from probe_agent.lifecycle import Lifecycle
 from probe_agent.mindspore import PrecisionDebugger
+from probe_agent.runtime.lifecycle import Lifecycle
 
 # Otherwise each wait for the pipeline spins for milliseconds on a busy machine.
 mindspore.runtime.launch_blocking()

@@ -12,7 +12,7 @@ from probe_agent.pytorch import PrecisionDebugger
 from probe_server.verdict.outcome import Status, worst
 from tests.cann import control
 from tests.npu.jobs import training
-from tests.server.offline.entries import check_here
+from tests.server.run_ut.entries import check_here
 
 # The API that each is to be blamed on, and the direction in which it shows first.
 FAULTS = {

@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from probe_server.inquiry.inquirer import Inquirer
-from probe_server.inquiry.keeping import Keeping
-from probe_server.offline import device
-from probe_server.offline.kernels import Watch
+from probe_server.diagnosis.diagnose import Diagnoser
+from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.replay import npu
+from probe_server.run_ut import device
+from probe_server.run_ut.execution import Watch
 from probe_server.verdict.outcome import Method, Status
 from tests.cann.control import planted
 
@@ -86,7 +86,7 @@ def not_passed(scene, folder):
     return {
         call.operator: row.status.value
         for call in watch.calls
-        for row in Inquirer(Method()).rows(call, Keeping(str(folder), "0"))
+        for row in Diagnoser(Method()).rows(call, ArtifactWriter(str(folder), "0"))
         if row.status is not Status.PASS
     }
 

@@ -10,8 +10,8 @@ import sys
 import torch
 import torch_npu
 
-from probe_agent.lifecycle import Lifecycle
 from probe_agent.pytorch import PrecisionDebugger
+from probe_agent.runtime.lifecycle import Lifecycle
 from tests.cann import control
 from tests.npu.jobs import inner_calls
 from tests.npu.jobs.stage import perform

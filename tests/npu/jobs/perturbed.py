@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from probe_agent.pytorch import perturbation
+from probe_agent.pytorch.free_benchmark import task
 from probe_proto.config import Section
 from tests.cann import control
 from tests.npu.jobs import training
@@ -32,7 +32,7 @@ unperturbed = cache(train)
 def benchmark(folder, mode, stage, fault):
     plain = unperturbed(fault)
     values = {"dump_path": str(folder), "free_benchmark": {"pert_mode": mode, "fuzz_stage": stage}}
-    session = perturbation.begin(Section(Path("config.json"), "", values), False, True)
+    session = task.begin(Section(Path("config.json"), "", values), False, True)
     session.resume()
     unchanged = train(fault) == plain
     session.close()

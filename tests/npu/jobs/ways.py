@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from probe_agent.pytorch.modes import DISPATCH_MODES
+from probe_agent.pytorch.hooks.modes import DISPATCH_MODES
 from probe_proto import torch_values
 from probe_proto.torch_precision import precision_flags
 from tests.cann import control

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.scorecard.recorder import record_apis, rows_of, status_of
-from probe_agent.pytorch import whole_calls
+from probe_agent.pytorch.online import api_capture
 from probe_proto import torch_apis
 from probe_proto.call import Call, Tensor, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
@@ -123,7 +123,7 @@ def test_what_cannot_go_as_a_whole_goes_as_kernels(monkeypatch):
     ):
         calls = through(function, x)
         assert named(calls) == [] and {status_of(call) for call in calls} == {"pass"}
-    monkeypatch.setattr(whole_calls, "_MOST_HELD_BYTES", 100)
+    monkeypatch.setattr(api_capture, "_MOST_HELD_BYTES", 100)
     operators = [call.operator for call in through(functional.silu, weights(64))]
     assert operators == ["Functional.silu", "aten.silu_backward.default"]
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from cryptography import x509
 
-from tests.processes import BIN, ENVIRONMENT, Results, free_port, run
+from tests.support.processes import BIN, ENVIRONMENT, Results, free_port, run
 
 
 def test_demo(tmp_path):

@@ -9,8 +9,7 @@ import pytest
 
 from probe_server.commands import compare as compare_command
 from probe_server.compare import compare
-from probe_server.compare.data_mapping import read_mapping
-from probe_server.compare.name_mappings import NameMappings
+from probe_server.compare.mapping_files import NameMappings, read_mapping
 
 CELLS = """
 trunk.Trunk: body.Body

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from probe_agent.dump import settings
-from probe_agent.pytorch.dump_capture import DumpCapture
+from probe_agent.pytorch.dump.capture import DumpCapture
 from probe_proto.config import Section
 from probe_server.compare import compare
 

@@ -10,13 +10,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from probe_proto import text_files
+from probe_proto import files
 from probe_proto.call import Symbol
 from probe_proto.errors import UsageError
+from probe_server.dumps.call_sites import read_parents, read_stacks, source_line
 from probe_server.dumps.dump import parse_entry, read_dump
 from probe_server.dumps.elements import BadEntry, Opaque, TensorRecord, parse_element, tensors_in
 from probe_server.dumps.names import Name, parse_name
-from probe_server.dumps.places import read_parents, read_stacks, source_line
 from probe_server.dumps.tensor_files import load_tensor
 
 TENSOR = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [2], "Max": math.inf}
@@ -74,7 +74,7 @@ def test_elements(content, element):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
 def test_encodings(tmp_path, monkeypatch, encoding, large):
     if large:
-        monkeypatch.setattr(text_files, "MAX_BYTES", 10)
+        monkeypatch.setattr(files, "MAX_BYTES", 10)
     (tmp_path / "dump.json").write_text(TEXT, encoding)
     assert read_dump(tmp_path).data == DUMP["data"]
 

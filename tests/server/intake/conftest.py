@@ -1,6 +1,6 @@
 import pytest
 
-from tests.wire import negation
+from tests.support.wire import negation
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from probe_proto.call import Call, Site, Tensor
-from tests.wire import framed
+from tests.support.wire import framed
 
 ONE = Tensor("float32", (1,), (1,), b"\0\0\x80\x3f")
 

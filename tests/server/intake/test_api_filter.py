@@ -1,6 +1,6 @@
 import pytest
 
-from probe_server.intake.api_filter import ApiFilter
+from probe_server.report.api_filter import ApiFilter
 
 
 @pytest.mark.parametrize(

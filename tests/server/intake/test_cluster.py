@@ -8,12 +8,12 @@ from importlib import util
 import pytest
 
 from probe_proto.errors import UsageError
-from probe_server.intake import cluster
-from tests import processes
-from tests.processes import free_port, wait_for
-from tests.ray_nodes import Cluster
+from probe_server.workers.ray import pool
 from tests.server.intake import mishaps
-from tests.wire import Connection, deliver, ending, negation
+from tests.support import processes
+from tests.support.processes import free_port, wait_for
+from tests.support.ray_nodes import Cluster
+from tests.support.wire import Connection, deliver, ending, negation
 
 needs_ray = pytest.mark.skipif(not util.find_spec("ray"), reason="the ray extra is not installed")
 
@@ -72,13 +72,13 @@ def test_a_lost_node_costs_no_verdict_and_a_call_that_crashes_all_is_one_skip(
 )
 def test_an_address_that_leads_to_no_cluster(address, remedy):
     with pytest.raises(UsageError, match=remedy):
-        cluster.reach(address.format(port=free_port()))
+        pool.reach(address.format(port=free_port()))
 
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(UsageError, match=r"\[ray\]"):
-        cluster.reach("auto")
+        pool.reach("auto")
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,9 @@ def test_a_missing_extra_is_named(monkeypatch):
     ],
 )
 def test_a_cluster_that_cannot_run_the_workers(has, gpus, workers, device, remedy):
-    node = {"address": "127.0.0.1", "cpus": 8, "gpus": gpus, "has": has or cluster.release()}
+    node = {"address": "127.0.0.1", "cpus": 8, "gpus": gpus, "has": has or pool.release()}
     with pytest.raises(UsageError, match=remedy):
-        cluster.plan([node], workers, device)
+        pool.plan([node], workers, device)
 
 
 @pytest.mark.parametrize(
@@ -101,5 +101,5 @@ def test_a_cluster_that_cannot_run_the_workers(has, gpus, workers, device, remed
     [(None, "cpu", (32, 0)), (None, "cuda", (2, 1)), (5, "cuda", (5, 0.3333))],
 )
 def test_workers_are_spread_over_the_clusters_gpus(workers, device, expected):
-    node = {"address": "127.0.0.1", "cpus": 20, "gpus": 0, "has": cluster.release()}
-    assert cluster.plan([node, {**node, "gpus": 2}], workers, device) == expected
+    node = {"address": "127.0.0.1", "cpus": 20, "gpus": 0, "has": pool.release()}
+    assert pool.plan([node, {**node, "gpus": 2}], workers, device) == expected

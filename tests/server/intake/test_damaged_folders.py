@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 
-from tests.wire import Connection, ending, negation, step_end
+from tests.support.wire import Connection, ending, negation, step_end
 
 
 def test_only_that_job_is_concerned_and_its_answer_says_so(shared_server):

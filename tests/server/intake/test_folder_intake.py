@@ -2,8 +2,8 @@
 
 from probe_proto import spool
 from probe_proto.spool import Manifest, StreamFolder
-from tests.processes import wait_for
-from tests.wire import ending, hello
+from tests.support.processes import wait_for
+from tests.support.wire import ending, hello
 
 
 def stream_folder(root, job, end=None, tally=(), **fields):

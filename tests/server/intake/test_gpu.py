@@ -12,14 +12,14 @@ import torch
 from probe_proto.call import Call, Tensor
 from probe_proto.errors import UsageError
 from probe_server.commands import serve
-from probe_server.intake.limits import Limits
-from probe_server.intake.orders import Mark
-from probe_server.intake.pool import Pool
-from probe_server.intake.process import Process
+from probe_server.limits import Limits
 from probe_server.verdict.outcome import Method
-from tests.processes import first_on_path, script
+from probe_server.workers.pool import Pool
+from probe_server.workers.process import Process
+from probe_server.workers.protocol import Mark
 from tests.server.intake.pools import at_work, judge
-from tests.wire import framed
+from tests.support.processes import first_on_path, script
+from tests.support.wire import framed
 
 TROUBLES = """
     import pathlib, torch

@@ -12,9 +12,9 @@ import pytest
 
 from probe_proto import stream
 from probe_proto.messages import PULSE_METHOD, SERVICE, message
-from tests import processes
-from tests.processes import wait_for
-from tests.wire import Connection, channel, deliver, ending
+from tests.support import processes
+from tests.support.processes import wait_for
+from tests.support.wire import Connection, channel, deliver, ending
 
 GOES_ON = b"".join(stream.end({"taken": 1}, command_goes_on=True))
 

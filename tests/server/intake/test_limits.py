@@ -9,9 +9,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from probe_proto.call import Call, Tensor
-from probe_server.intake.budget import Budget
-from tests.processes import children, wait_for
-from tests.wire import Connection, channel, deliver, ending, framed, negation
+from probe_server.limits import Budget
+from tests.support.processes import children, wait_for
+from tests.support.wire import Connection, channel, deliver, ending, framed, negation
 
 
 def test_a_few_bytes_cannot_ask_for_much_memory_or_time(serve, call):

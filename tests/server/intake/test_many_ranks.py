@@ -3,7 +3,7 @@
 import json
 from contextlib import ExitStack
 
-from tests.wire import Connection, ending, negation
+from tests.support.wire import Connection, ending, negation
 
 
 def test_each_of_many_ranks_gets_its_verdicts_and_hears_of_the_fault(shared_server, call):

@@ -13,18 +13,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probe_proto.stream import Record
-from probe_server.intake import seat as seats
-from probe_server.intake.limits import Limits
-from probe_server.intake.orders import HEAD, Mark
-from probe_server.intake.pool import Pool
-from probe_server.intake.process import CpuMeter
-from probe_server.intake.seat import Seat, Task
-from probe_server.intake.turns import Turns
+from probe_server.limits import Limits
 from probe_server.verdict.outcome import Method
-from tests.processes import children, wait_for
+from probe_server.workers import handle as seats
+from probe_server.workers.handle import Task, WorkerHandle
+from probe_server.workers.pool import FairQueue, Pool
+from probe_server.workers.process import CpuMeter
+from probe_server.workers.protocol import HEAD, Mark
 from tests.server.intake import mishaps
 from tests.server.intake.pools import at_work, judge, statuses
-from tests.wire import negation
+from tests.support.processes import children, wait_for
+from tests.support.wire import negation
 
 
 def test_a_call_that_hangs_or_crashes_holds_up_no_other(monkeypatch, tmp_path, call):
@@ -88,7 +87,7 @@ def test_a_payload_stays_whole_until_its_call_is_answered(steps):
                 assert not place or tray[place : place + len(payload)] == payload
 
     tray, written, given_out = mmap.mmap(-1, 1000), bytearray(), deque()
-    seat = Seat(SimpleNamespace(tray=tray, write=write))
+    seat = WorkerHandle(SimpleNamespace(tray=tray, write=write))
     asyncio.run(scenario())
 
 
@@ -98,7 +97,7 @@ def test_cpu_time_counts_as_progress_only_for_a_long_call(monkeypatch):
 
     now, heard = 0, []
     monkeypatch.setattr(seats, "time", SimpleNamespace(monotonic=lambda: now))
-    seat = Seat(SimpleNamespace(tray=None, write=lambda parts: asyncio.sleep(0)))
+    seat = WorkerHandle(SimpleNamespace(tray=None, write=lambda parts: asyncio.sleep(0)))
     asyncio.run(scenario())
     for now in 1, 9:  # noqa: B007
         seat.hear(Mark.COMPUTING)
@@ -106,7 +105,7 @@ def test_cpu_time_counts_as_progress_only_for_a_long_call(monkeypatch):
 
 
 def test_jobs_take_turns_and_so_do_their_ranks():
-    turns = Turns()
+    turns = FairQueue()
     for name in ["a0"] * 3 + ["a1"] * 2 + ["b0"] * 3:
         turns.put(*name, name)
     turns.put_back(*turns.take(), "again")

@@ -6,8 +6,8 @@ import grpc
 import pytest
 
 from probe_proto import stream
-from tests.processes import children, is_running, run, wait_for
-from tests.wire import Connection, deliver, ending, negation, step_end
+from tests.support.processes import children, is_running, run, wait_for
+from tests.support.wire import Connection, deliver, ending, negation, step_end
 
 FORWARD = negation("Torch.neg.0") + negation("Torch.neg.1", result=5.0)
 REST = negation("Torch.neg.0", backward=True) + negation("Torch.neg.1") + step_end(0, 4) + ending(4)

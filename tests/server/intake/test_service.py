@@ -8,8 +8,8 @@ import pytest
 
 from probe_proto import stream
 from probe_proto.call import Call, Site, Tensor
-from tests.processes import children, wait_for
-from tests.wire import Connection, deliver, ending, framed
+from tests.support.processes import children, wait_for
+from tests.support.wire import Connection, deliver, ending, framed
 
 
 def test_a_cut_connection_resumes_with_no_call_twice(serve, call):

@@ -10,7 +10,7 @@ import mindspore as ms
 from mindspore import mint, nn, ops
 
 from probe_agent.dump import settings
-from probe_agent.mindspore.dump_capture import DumpCapture
+from probe_agent.mindspore.dump.capture import DumpCapture
 from probe_proto.config import Section
 from tests.server.mindspore import data
 

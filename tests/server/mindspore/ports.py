@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from probe_agent.dump import settings
-from probe_agent.pytorch.dump_capture import DumpCapture
+from probe_agent.pytorch.dump.capture import DumpCapture
 from probe_proto.config import Section
 from tests.server.mindspore import data
 

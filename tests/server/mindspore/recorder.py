@@ -38,7 +38,7 @@ class Recorder:
     def __init__(self):
         import mindspore as ms
 
-        from probe_agent.mindspore.catalog import attributes_of
+        from probe_agent.mindspore.hooks.catalog import attributes_of
 
         self.ms, self.attributes = ms, attributes_of
         self.owners = {

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from probe_proto.call import Site
+from probe_server.report import wording
 from probe_server.report.history import History
-from probe_server.report.page import wording
-from probe_server.report.page.members import MAX_RANGES, MAX_TEXTS, Ranges
+from probe_server.report.page.digest import MAX_RANGES, MAX_TEXTS, Ranges
 from probe_server.verdict.outcome import Row, Status
 from tests.server.page.results import details, finding, row, summary, written
 

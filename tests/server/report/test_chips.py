@@ -5,8 +5,8 @@ import json
 import torch
 
 from probe_proto.call import Site
-from probe_server.inquiry.inquirer import Inquirer
-from probe_server.inquiry.keeping import Keeping
+from probe_server.diagnosis.diagnose import Diagnoser
+from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.report.ledger import Ledger, Start
 from probe_server.report.terminal import closing_summary
 from probe_server.verdict import outcome
@@ -23,7 +23,7 @@ def account(folder, *calls):
     for step, (rank, flags, kernel) in enumerate(calls):
         start = ledger.starts.setdefault(str(rank), Start(rank, "torch", finished=True))
         call = call_on(flags, GELU, kernel, torch.randn(500))
-        rows = Inquirer(outcome.Method()).rows(call, Keeping(str(folder), "0"))
+        rows = Diagnoser(outcome.Method()).rows(call, ArtifactWriter(str(folder), "0"))
         ledger.add(start, call.operator, Site(step), outcome.loads(outcome.dumps(rows)))
     summary = ledger.summary("job")
     return ledger, summary, [closing_summary("job", ledger, folder), written(folder, summary).text]

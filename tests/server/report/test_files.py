@@ -1,11 +1,11 @@
 import pytest
 
 from probe_proto.call import Site
+from probe_server.report.folder import RankFiles
 from probe_server.report.ledger import Ledger, Start
-from probe_server.report.rank_files import RankFiles
-from probe_server.report.store import Shelf, Store
+from probe_server.report.store import JobStore, Store
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
-from tests.processes import Results
+from tests.support.processes import Results
 
 PASS, SKIP, WARNING, ERROR = (
     Row(status, status.value.lower(), metrics=Metrics()) for status in Status
@@ -21,7 +21,7 @@ def store(tmp_path):
 
 @pytest.fixture
 def files(store):
-    return RankFiles(Shelf(store, "."), "20260101000000", 0, three_way=True)
+    return RankFiles(JobStore(store, "."), "20260101000000", 0, three_way=True)
 
 
 @pytest.fixture

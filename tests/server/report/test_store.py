@@ -6,15 +6,15 @@ import shutil
 import pytest
 
 from probe_proto.errors import UsageError
-from probe_server.offline.shelf import PlainShelf
 from probe_server.report import store as store_module
-from probe_server.report.store import Shelf, Store
+from probe_server.report.store import JobStore, Store
+from probe_server.run_ut.results import DirectWriter
 
 
 @contextlib.contextmanager
 def opened(path):
     with contextlib.closing(Store(path)) as store:
-        yield store, Shelf(store, "job")
+        yield store, JobStore(store, "job")
 
 
 def test_a_write_that_is_cut_anywhere_is_completed(tmp_path, monkeypatch):
@@ -97,7 +97,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_live_file_that_is_damaged_begins_again(tmp_path, monkeypatch, edit, moment):
     with opened(tmp_path) as (store, shelf):
-        other, path, left = Shelf(store, "other"), shelf.path / "t.csv", []
+        other, path, left = JobStore(store, "other"), shelf.path / "t.csv", []
         commit(store, (shelf, b"head\n1\n2\n"), (other, b"head\n1\n"))
 
         def damage():
@@ -134,7 +134,7 @@ def test_a_file_that_is_saved_unchanged_goes_on(tmp_path):
 
 def test_a_folder_that_cannot_be_written_concerns_only_its_job(tmp_path):
     with opened(tmp_path) as (store, shelf):
-        other = Shelf(store, "other")
+        other = JobStore(store, "other")
         shelf.path.touch()
         shelf.replace("summary.json", b"{}")
         commit(store, (shelf, b"head\n1\n"), (other, b"head\n1\n"))
@@ -157,7 +157,7 @@ def test_the_state_is_saved_again_if_all_was_deleted(tmp_path):
 
 @pytest.mark.parametrize("edit", ["cut in a row", "file deleted"])
 def test_a_dumps_check_stops_at_a_damaged_file(tmp_path, edit):
-    shelf = PlainShelf(tmp_path, 0)
+    shelf = DirectWriter(tmp_path, 0)
     shelf.append("t.csv", b"head\n1\n2\n")
     EDITS[edit](tmp_path / "t.csv")
     with pytest.raises(UsageError, match=r"t\.csv was removed or edited"):

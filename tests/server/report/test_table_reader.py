@@ -7,10 +7,10 @@ import re
 import pytest
 
 from probe_proto.errors import UsageError
-from probe_server.compare.details_files import read_details
-from probe_server.offline import resume
+from probe_server.precision_compare import read_details
 from probe_server.report import table_reader, tables
 from probe_server.report.page.details import DetailsFile
+from probe_server.run_ut import resume
 
 NAME = "accuracy_checking_{}_20260101000000.csv"
 ROWS = [

@@ -13,13 +13,13 @@ from benchmarks.scorecard import faults
 from benchmarks.scorecard.recorder import record, rows_of
 from probe_proto.call import Site
 from probe_proto.torch_values import read_elements, to_torch
-from probe_server.inquiry.inquirer import Inquirer
-from probe_server.inquiry.keeping import Keeping
+from probe_server.diagnosis.diagnose import Diagnoser
+from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.replay import templates
 from probe_server.replay.tiling import grid as tiling
 from probe_server.report.ledger import Ledger, Start
 from probe_server.verdict.outcome import Method
-from tests.server.inquiry.test_inquiry import Device, edited
+from tests.server.diagnosis.test_diagnosis import Device, edited
 from tests.server.replay import calls
 from tests.server.replay.test_npu_attention import CASES, Case
 
@@ -264,10 +264,10 @@ FLAWS = {
 @pytest.mark.parametrize("diagnosis", FLAWS)
 def test_the_inquiry_speaks_of_the_whole_output(diagnosis, cut_from, tmp_path, monkeypatch):
     edit, message = FLAWS[diagnosis]
-    call, keeping = product(edit), Keeping(str(tmp_path), "now")
-    whole = Inquirer(Method()).rows(call, replace(keeping, stamp="whole"))[0]
+    call, keeping = product(edit), ArtifactWriter(str(tmp_path), "now")
+    whole = Diagnoser(Method()).rows(call, replace(keeping, stamp="whole"))[0]
     cut_from(2000)
-    (row,) = Inquirer(Method()).rows(call, keeping)
+    (row,) = Diagnoser(Method()).rows(call, keeping)
     assert re.search(message, row.message)
     assert (row.insight["diagnosis"], row.insight["map"]) == (diagnosis, whole.insight["map"])
     monkeypatch.setattr(sys, "argv", ["reproduce.py"])
@@ -288,7 +288,7 @@ def test_what_the_time_budget_leaves_out_is_told(cut_from, tmp_path):
     assert ledger.summary("job")["partly_checked"] == {"aten.mm.default": 1}
     for edge in (0, slice(None)), (-1, slice(None)), (slice(None), 0), (slice(None), -1):
         call = product(lambda out, edge=edge: out[edge].zero_())
-        (row,) = Inquirer(Method(call_seconds=0)).rows(call, Keeping(str(tmp_path), "now"))
+        (row,) = Diagnoser(Method(call_seconds=0)).rows(call, ArtifactWriter(str(tmp_path), "now"))
         assert row.status == "error" and "of it was checked" in row.message
         assert "map" not in row.insight
 

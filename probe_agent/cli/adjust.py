@@ -1,0 +1,102 @@
+"""`probe-agent adjust`: changes the coverage of the jobs that are running on this machine.
+
+Each sidecar listens on an abstract Unix socket, which leaves no file behind, and answers only its
+own user and root. The job's own process takes no part, so nothing here can hold it up.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from probe_agent import settings
+from probe_agent.online import ring
+from probe_agent.settings import Coverage
+from probe_proto import command_line
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+
+_PREFIX = "npu-probe/1/"  # The number is the version of the messages.
+_SECONDS = 5.0
+_LONGEST_MESSAGE = 1 << 14
+_CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
+
+
+def serve(hello: Mapping[str, Any], shared: ring.Reader) -> None:
+    """In the sidecar: take requests for ever. Where that cannot be done, delivery goes on."""
+    with contextlib.suppress(OSError), _socket() as listener:
+        listener.bind(f"\0{_PREFIX}{hello['start']}")
+        listener.listen()
+        while True:
+            peer, _ = listener.accept()
+            with peer, contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                peer.settimeout(_SECONDS)
+                if _user(peer) in (os.getuid(), 0):
+                    request = json.loads(peer.recv(_LONGEST_MESSAGE))
+                    peer.send(json.dumps(_answer(request, hello, shared)).encode())
+
+
+def _answer(request: Mapping[str, Any], hello: Mapping[str, Any], shared: ring.Reader) -> Any:
+    meant = request["job"] in (None, hello["job"])
+    meant &= hello["rank"] in Indices.parse(request["ranks"], "ranks")
+    coverage = Coverage.unpacked(shared.order)
+    if meant and request["changes"]:
+        coverage = coverage._replace(**settings.coverage_changes(request["changes"], str))
+        shared.order = coverage.packed()
+    return {"job": hello["job"], "rank": hello["rank"], "meant": meant, **coverage._asdict()}
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = command_line.Parser(
+        "probe-agent adjust",
+        "Change what the agent checks in your jobs that are running on this machine, from their "
+        "next step on. With neither --coverage nor --budget, only list them.",
+    )
+    parser.add_argument("--coverage", metavar="sample|all|off")
+    parser.add_argument("--budget", metavar="PERCENT", help="of the job's time, for sample")
+    parser.add_argument("--job-id", metavar="ID", help="only this job")
+    parser.add_argument("--ranks", metavar="0,2-3", help="only these ranks")
+    flags = vars(parser.parse_args(arguments))
+    changes = {key: flags[key] for key in ("coverage", "budget") if flags[key] is not None}
+    settings.coverage_changes(changes, lambda key: f"--{key}")
+    Indices.parse(flags["ranks"], "--ranks")
+    request = {"job": flags["job_id"], "ranks": flags["ranks"], "changes": changes}
+    answers = sorted(_ask(request), key=lambda answer: (answer["job"], answer["rank"]))
+    if not any(answer["meant"] for answer in answers):
+        others = ", ".join(f"rank {a['rank']} of job {a['job']}" for a in answers[:10])
+        raise UsageError(
+            f"no such rank is running here, but there is {others}; give one of those"
+            if others
+            else "no job of yours is running under the agent here; run this on the job's machine, "
+            "in its container, as its user, and once it has begun to compute"
+        )
+    for answer in answers:
+        if answer["meant"]:
+            budget = f", budget {answer['budget']:g}%" * (answer["calls"] == "sample")
+            print(f"job {answer['job']}, rank {answer['rank']}: coverage {answer['calls']}{budget}")
+    return 0
+
+
+def _ask(request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    sockets = Path("/proc/net/unix").read_text(errors="replace").split()
+    for name in sorted({word[1:] for word in sockets if word.startswith(f"@{_PREFIX}")}):
+        with contextlib.suppress(OSError, ValueError), _socket() as sidecar:
+            sidecar.settimeout(_SECONDS)
+            sidecar.connect(f"\0{name}")
+            # Root reaches another user's job only by its name.
+            if _user(sidecar) == os.getuid() or (os.getuid() == 0 and request["job"]):
+                sidecar.send(json.dumps(request).encode())
+                yield json.loads(sidecar.recv(_LONGEST_MESSAGE))
+
+
+def _socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+
+
+def _user(peer: socket.socket) -> int:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])

@@ -1,0 +1,206 @@
+"""`probe-agent doctor`: tries each thing that a check needs, and then a small real check."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from probe_agent import settings
+from probe_agent.cli.doctor.record import Outcome, Record
+from probe_agent.cli.doctor.report import Report, answer, device_lines, require_writable
+from probe_agent.settings import Settings
+from probe_agent.sidecar.tls_diagnosis import diagnose
+from probe_proto import command_line, tls
+from probe_proto.command_line import Exit
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+
+_OLDEST = {"torch": (2, 1), "grpcio": (1, 49), "protobuf": (3, 20), "cryptography": (40,)}
+_CONNECT_SECONDS = 3.0
+_SIDECAR_SECONDS = 25.0  # Longer than a sidecar outlives its job.
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = command_line.Parser(
+        "probe-agent doctor",
+        "Check the versions, the certificates and the way to the server, and then have a built-in "
+        "set of calls on this machine's device checked.",
+    )
+    add = parser.add_argument
+    add("--server", metavar="HOST[:PORT]", help="default: a server of its own, on this machine")
+    add("--tls-path", metavar="DIR", help="folder with ca.crt, client.crt and client.key")
+    add("--config", metavar="FILE", help="msprobe's config.json; flags override it")
+    add("--insecure", action="store_true", help="send the calls in plaintext")
+    add("--unit", metavar="kernel|api", help="check kernels (the default) or whole APIs")
+    add(
+        "--report",
+        metavar="FILE",
+        help="write what was seen as JSON, with no host name, user name, path or address in it",
+    )
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = vars(_parser().parse_args(arguments))
+    report, name = Report(), options.pop("report")
+    path = None if name is None else require_writable(name)
+    try:
+        status = _examine(options, report)
+    except UsageError as error:
+        _say("PROBLEM", str(error))
+        status = Exit.COULD_NOT_RUN
+    if path is not None:
+        report.write(path, status)
+    return status
+
+
+def _examine(options: dict[str, Any], report: Report) -> Exit:
+    found = {name: _version(name) for name in ("npu-probe", *_OLDEST, "torch-npu")}
+    report.versions = {"python": platform.python_version(), **found}
+    _check_versions(found)
+    report.stage = "connection"
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="probe-doctor-")))
+        if own_server := not (options["server"] or options["config"]):
+            if options["tls_path"]:
+                _check_certificates(options["tls_path"])
+            address = stack.enter_context(_own_server(scratch))
+            options.update(server=address, insecure=True, tls_path=None)
+        chosen = settings.resolve({**options, "spool": scratch / "spool"}, as_flags=True)
+        report.server, report.unit = "" if own_server else chosen.server.host, chosen.unit
+        if chosen.nfs_path:
+            raise UsageError(
+                "no verdict comes back through a shared folder; give --server, or no flag to "
+                "check this machine alone"
+            )
+        _check_the_way(chosen)
+        report.stage = "exercises"
+        _exercise(chosen, scratch, report)
+    report.stage = "verdicts"
+    lines, status = answer(report.record, report.heard)
+    for line in lines:
+        _say(*line)
+    return status
+
+
+def _say(state: str, text: str) -> None:
+    print(f"{state:<8} {text}", flush=True)
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _check_versions(found: Mapping[str, str]) -> None:
+    for name, oldest in _OLDEST.items():
+        if _numbers(found[name]) < oldest:
+            state = f"is {found[name]}" if found[name] else "is not installed"
+            raise UsageError(
+                f"{name} {state}; install {'.'.join(map(str, oldest))} or later for "
+                f"{sys.executable}, or run the doctor in the job's own environment"
+            )
+    if found["torch-npu"] and _numbers(found["torch-npu"]) != _numbers(found["torch"]):
+        _say("note", f"torch-npu {found['torch-npu']} was not built for torch {found['torch']}")
+    listed = ", ".join(f"{name} {version}" for name, version in found.items() if version)
+    _say("ok", f"versions: Python {platform.python_version()}, {listed}")
+
+
+def _check_certificates(folder: str) -> tls.Credentials:
+    credentials = tls.load(Path(folder).expanduser(), "client")
+    _say("ok", f"certificates: dates, chain and key in {folder}")
+    return credentials
+
+
+def _check_the_way(chosen: Settings) -> None:
+    credentials = _check_certificates(chosen.tls_path) if chosen.tls_path else None
+    found = diagnose(chosen.server, credentials, chosen.tls_path)
+    try:
+        socket.create_connection((chosen.server.host, chosen.server.port), _CONNECT_SECONDS).close()
+    except OSError:
+        raise UsageError(found.text) from None
+    if found.certain:
+        raise UsageError(found.text)
+    _say("ok", f"connection: {chosen.server} answers")
+
+
+@contextmanager
+def _own_server(scratch: Path) -> Iterator[str]:
+    """Yield its address. Only made-up tensors go to it, and only over the loopback interface."""
+    command = [sys.executable, "-m", "probe_server.commands.serve", "--insecure", "--port", "0"]
+    with subprocess.Popen(
+        [*command, "--host", "127.0.0.1", "--workers", "1", "-o", "results"],
+        cwd=scratch,
+        env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"},  # It has no use for torch_npu.
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as server:
+        try:
+            line = ""
+            for line in server.stdout or ():
+                if line.startswith("listening on "):
+                    _say("note", "no --server was given, so the doctor has started one of its own")
+                    yield line.split()[-1]
+                    return
+            raise UsageError(
+                f"no server can start here ({line.strip()}); name one with --server and --tls-path"
+            )
+        finally:
+            server.kill()
+
+
+def _exercise(chosen: Settings, scratch: Path, report: Report) -> None:
+    """Put what the exercises recorded into `report`, and what the server told their sidecar."""
+    job = f"doctor-{platform.node()}-{chosen.launch_id}"[:200]
+    everything = replace(
+        chosen, ranks=Indices(), steps=Indices(), scope=(), names=(), coverage="all", job_id=job
+    )
+    handed = replace(everything, wants_verdicts=True).to_json()
+    outcome, saved = scratch / "outcome.json", scratch / "record.json"
+    python = [sys.executable, "-X", "faulthandler"]  # Or a crash would say nothing.
+    status = subprocess.call(
+        [*python, "-m", "probe_agent.pytorch.doctor_process", handed, saved],
+        cwd=scratch,
+        env={**os.environ, settings.OUTCOME_VARIABLE: str(outcome)},
+    )
+    record = report.record = Record.load(saved)
+    if record.problem:
+        raise UsageError(record.problem)
+    for line in device_lines(record.device) if record.device else ():
+        _say(*line)
+    # After a crash the sidecar still delivers what came before it.
+    deadline = time.monotonic() + (_SIDECAR_SECONDS if status and record.runs else 0)
+    while not (heard := _read_outcome(outcome)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    report.heard = heard
+    if status and not (heard and any(run.outcome is Outcome.FAILED for run in record.runs)):
+        raise UsageError(f"the built-in calls ended with status {status}; see the lines above")
+    if not heard:
+        raise UsageError("the check did not run; see the agent's line above")
+
+
+def _read_outcome(path: Path) -> dict[str, Any]:
+    try:
+        outcome: dict[str, Any] = json.loads(path.read_text())
+    except (OSError, ValueError):  # It is not there, or not all there, yet.
+        return {}
+    return outcome

@@ -1,5 +1,0 @@
-"""`probe-agent doctor`: the command, what its run records, its answer, and its report file."""
-
-from probe_agent.doctor.command import main
-
-__all__ = ["main"]

@@ -1,0 +1,155 @@
+"""Level `L2`: MindSpore dumps the kernels of its graphs, or CANN those of one API call."""
+
+import ctypes
+from functools import partial
+from typing import Any
+
+import mindspore
+
+from probe_agent.mindspore import runtime, values
+from probe_agent.mindspore.dump import kernel_files
+from probe_agent.mindspore.dump.kernel_files import KernelSettings
+from probe_agent.mindspore.hooks import gradients
+from probe_agent.mindspore.hooks.lifecycle import TaskObserver
+from probe_agent.mindspore.hooks.wrappers import ApiCall, Leave
+from probe_agent.runtime import log
+from probe_agent.runtime.guard import on_the_jobs_behalf
+from probe_proto.errors import UsageError
+
+_CANN = "libascendcl.so"
+
+
+class _Progress:
+    """Implements `lifecycle.Task`. Calls are wanted only to find the one that `list` names."""
+
+    def __init__(self, settings: KernelSettings) -> None:
+        self.step = 0
+        self.over = self.found = False
+        self.rank = runtime.find_rank()
+        self._settings = settings
+
+    @property
+    def wanted(self) -> bool:
+        return self.wants(self.step)
+
+    def wants(self, step: int) -> bool:
+        dump = self._settings.dump
+        chosen = step in dump.steps and self.rank.number in dump.ranks
+        return chosen and bool(self._settings.api) and not self.over
+
+    def join(self) -> None:
+        self.rank = runtime.find_rank()
+
+    def begin_step(self, step: int) -> None:
+        self.step = step
+
+    def finish(self, withdrawn: bool = False) -> None:
+        api, chosen = self._settings.api, self.rank.number in self._settings.dump.ranks
+        if api and chosen and not (self.over or self.found or withdrawn):
+            advice = "take its name from a dump at level L1"
+            log.say(f"nothing was dumped: no call was {api}; {advice}", self.rank.number)
+        self.over = True
+
+    def fail(self, error: BaseException) -> None:
+        if not self.over:
+            log.say(f"dumping is off, and the job goes on: {error}", self.rank.number)
+        self.over = True
+
+    def drain(self) -> None:
+        """MindSpore and CANN write the files."""
+
+    def disown(self) -> None:
+        self.over = True
+
+
+class KernelDump(TaskObserver[_Progress]):
+    def __init__(self, settings: KernelSettings, launched: bool, manual: bool) -> None:
+        """Raises UsageError."""
+        self._settings = settings
+        self._file = ""
+        self._cann: Any = None
+        self._configure()
+        log.mark(log.JOINED)
+        super().__init__(_Progress(settings), launched, manual)
+
+    def resume(self) -> None:
+        with self._guard():  # The job may have chosen its mode, or learnt its rank, only now.
+            if not self._task.over and not self._joined:
+                self._configure()
+        super().resume()
+
+    def _configure(self) -> None:
+        settings, on_cpu = self._settings, runtime.device_target() == "CPU"
+        if settings.api:
+            rank = runtime.find_rank()
+            self._file = kernel_files.configure_api(settings, rank.number if rank.certain else None)
+            return
+        if on_cpu and settings.dump.task == "statistics":  # MindSpore would raise in the job.
+            raise UsageError('MindSpore has no kernel statistics on a CPU; use task "tensor"')
+        path = kernel_files.configure(settings, runtime.runs_whole_graphs())
+        if path != self._file:
+            idle = on_cpu and not runtime.in_graph_mode()
+            remark = "; on a CPU it does so only in graph mode" if idle else ""
+            log.say_once(path.rpartition("/")[2], f"MindSpore dumps as {path} says{remark}")
+        self._file = path
+
+    def _begin_api(self, call: ApiCall) -> Leave | None:
+        name = self._numbered(call.label)
+        if self._settings.api in (name, f"{name}.forward"):
+            self.open_window()
+            return lambda returned: self.close_window()
+        if self._settings.api == f"{name}.backward" and runtime.records_gradients():
+            runtime.wait()
+            inputs = values.tensors_in([*call.args, *call.kwargs.values()])
+            return partial(self._await_backward, gradients.Ends(inputs))
+        return None
+
+    def _await_backward(self, ends: gradients.Ends, returned: list[Any]) -> None:
+        runtime.wait()
+        ends.watch(values.tensors_in(returned), True, self._passes, _Backward(self))
+
+    def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
+        return None
+
+    def open_window(self) -> None:
+        """CANN dumps every kernel that runs until `close_window`."""
+        self._task.found = True
+        self._configure()
+        try:
+            self._cann = ctypes.CDLL(_CANN)
+        except OSError:
+            raise UsageError(f"dumping one call's kernels needs an NPU, and {_CANN}") from None
+        on_the_jobs_behalf(mindspore.runtime.synchronize)
+        self._call_cann("aclmdlInitDump")
+        try:
+            self._call_cann("aclmdlSetDump", self._file.encode())
+        except UsageError:
+            self._cann.aclmdlFinalizeDump()
+            raise
+
+    def close_window(self) -> None:
+        try:
+            on_the_jobs_behalf(mindspore.runtime.synchronize)
+        finally:
+            self._call_cann("aclmdlFinalizeDump")
+
+    def _call_cann(self, name: str, *arguments: bytes) -> None:
+        if status := getattr(self._cann, name)(*arguments):
+            raise UsageError(f"CANN's {name} gave the error {status}; see its log")
+
+
+class _Backward:
+    """Implements `gradients.Receiver`."""
+
+    def __init__(self, dump: KernelDump) -> None:
+        self._dump = dump
+
+    def begin(self) -> bool:
+        self._dump.open_window()
+        return True
+
+    def repeat(self) -> None:
+        """The first pass was dumped."""
+
+    def end(self, incoming: object, outgoing: object) -> None:
+        self._dump.close_window()

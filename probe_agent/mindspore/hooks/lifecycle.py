@@ -1,0 +1,182 @@
+"""A task's life in a MindSpore process, where the hooks are wrappers."""
+
+import threading
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from probe_agent.mindspore import runtime, values
+from probe_agent.mindspore.hooks import catalog, gradients
+from probe_agent.mindspore.hooks.cells import Cells
+from probe_agent.mindspore.hooks.step_library import StepHooks
+from probe_agent.mindspore.hooks.steps import StepWatcher
+from probe_agent.mindspore.hooks.wrappers import ApiCall, Cell, Leave, Observer, switchboard
+from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.lifecycle import AnyTask, Lifecycle
+
+Result = TypeVar("Result")
+
+
+class _Wrappers:
+    def __init__(self, observer: Observer) -> None:
+        self.installed = False
+        self._observer = observer
+
+    def set(self, installed: bool) -> None:
+        if installed or self.installed:
+            self.installed = installed
+            switchboard.observer = self._observer if installed else None
+            switchboard.refresh()
+
+
+class TaskObserver(Lifecycle[AnyTask]):
+    """Implements `hooks.Observer`. Making one makes it the process's task."""
+
+    def __init__(self, task: AnyTask, launched: bool, manual: bool) -> None:
+        self._cells = Cells()
+        self._passes = gradients.Passes(self._contain)
+        self._step_hooks = StepHooks()
+        self._counters: Counter[str] = Counter()
+        self._joined = False
+        self.make_room()
+        Lifecycle.current = self
+        switchboard.observer = switchboard.bell = switchboard.on_unseen = None
+        switchboard.thread = threading.get_ident()
+        switchboard.refresh()
+        super().__init__(task, _Wrappers(self), launched, manual)
+
+    def close(self, withdrawn: bool = False) -> None:
+        super().close(withdrawn)
+        with self._guard():
+            self._step_hooks.close()
+
+    def name_cells(self, model: object) -> None:
+        """Raises UsageError."""
+        if not self._task.over:
+            self._cells.use(model)
+
+    # What the wrappers report.
+
+    def enter_api(self, call: ApiCall) -> Leave | None:
+        return self._contained(self._contain(partial(self._sort, call)))
+
+    def enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> Leave | None:
+        depth = len(self._cells.running)
+        inner = self._contained(self._contain(partial(self._enter_cell, cell, args, kwargs)))
+
+        def leave(returned: list[Any]) -> None:
+            try:
+                if inner is not None:
+                    inner(returned)
+            finally:
+                self._leave_cell(depth)
+
+        return leave
+
+    def enter_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None:
+        return self._contained(
+            self._contain(lambda: self._begin_jit(name, args, kwargs) if self._join() else None)
+        )
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        with self._passes.running():
+            yield
+
+    # What each task decides.
+
+    @abstractmethod
+    def _begin_api(self, call: ApiCall) -> Leave | None:
+        """The call computes, in a chosen rank and step."""
+
+    @abstractmethod
+    def _begin_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None: ...
+
+    def _begin_cell(self, cell: Cell, path: str, args: Any, kwargs: Any) -> Leave | None:
+        return None
+
+    def _count_not_computing(self) -> None:
+        return None
+
+    def _leave_cell(self, depth: int) -> None:
+        self._cells.leave(depth)
+
+    # Inside.
+
+    def _numbered(self, label: str) -> str:
+        """Return a name such as `Mint.add.3`, for the step's next call of that API."""
+        self._counters[label] += 1
+        return f"{label}.{self._counters[label] - 1}"
+
+    def _sort(self, call: ApiCall) -> Leave | None:
+        on_numbers = call.primitive is not None and not values.tensors_in(call.args)
+        if on_numbers or not catalog.computes(call.api, call.args):
+            self._count_not_computing()
+        elif self._join():
+            if runtime.tracer():
+                return self._begin_jit(call.api.name, None, {})
+            return self._begin_api(call)
+        return None
+
+    def _enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> Leave | None:
+        path = self._cells.enter(cell, recomputing=bool(self._passes))
+        return None if runtime.tracer() else self._begin_cell(cell, path, args, kwargs)
+
+    def _contained(self, leave: Leave | None) -> Leave | None:
+        if leave is None:
+            return None
+        return lambda returned: self._contain(partial(leave, returned))
+
+    def _contain(self, action: Callable[[], Result]) -> Result | None:
+        """Work on the job's tensors, unseen by the wrappers, if calls are wanted."""
+        try:
+            if self.active and self._task.wanted:
+                inside, switchboard.inside = switchboard.inside, True
+                try:
+                    return action()
+                finally:
+                    switchboard.inside = inside
+        except Exception as error:
+            self.fail(error)
+            with self._guard():
+                pass
+        return None
+
+    def _join(self) -> bool:
+        if runtime.is_scheduler():
+            self._task.disown()
+        wanted = super()._join()
+        self._joined = self._joined or wanted or self._trains or not self._launched
+        self._tell_step_hooks()
+        return wanted
+
+    def _update_hooks(self) -> None:
+        super()._update_hooks()
+        self._tell_step_hooks()
+
+    def _tell_step_hooks(self) -> None:
+        if self._joined and not self._paused and not self._task.over:
+            self._step_hooks.begin(self._task.step)
+
+    def _watch_steps(self) -> StepWatcher:
+        return StepWatcher(self._on_training, self.fail)
+
+    def _find_rank(self) -> Rank:
+        return runtime.find_rank()
+
+    def _begin_step(self, step: int) -> None:
+        super()._begin_step(step)
+        if self._task.wanted:
+            switchboard.refresh(renew=True)
+
+    def _end_step(self) -> None:
+        self._step_hooks.end()
+        self._cells.begin_step()
+        self._counters.clear()
+
+    def _leave_to_parent(self) -> None:
+        self._step_hooks.disown()
+        super()._leave_to_parent()

@@ -1,0 +1,1 @@
+"""Dumps and the overflow check in a PyTorch process."""

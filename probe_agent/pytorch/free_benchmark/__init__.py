@@ -1,0 +1,1 @@
+"""The free benchmark in a PyTorch process."""

@@ -1,0 +1,179 @@
+"""The `free_benchmark` task in a PyTorch process.
+
+The job's own call runs once, untouched. All that follows works on copies of its inputs.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+
+from probe_agent.free_benchmark import settings, verdict
+from probe_agent.free_benchmark.record import Dialect
+from probe_agent.free_benchmark.rerun import NotChecked, Rerun, attempt
+from probe_agent.free_benchmark.session import Session
+from probe_agent.pytorch import devices, distributed
+from probe_agent.pytorch.free_benchmark.rerun import (
+    Backward,
+    Forward,
+    TorchTensors,
+    computes,
+    tensors_in,
+)
+from probe_agent.pytorch.hooks.api_names import api_name
+from probe_agent.pytorch.hooks.labels import Labels
+from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle
+from probe_agent.pytorch.hooks.modes import Modes, unseen
+from probe_agent.runtime.lifecycle import Lifecycle
+from probe_proto import config
+
+_DIALECT = Dialect("pert_mode", "symbol_flipping")
+# Forward's inputs wait on the device for backward.
+_MOST_HELD_BYTES = 2 << 30
+
+
+def begin(config_section: config.Section, launched: bool, manual: bool) -> FreeBenchmark:
+    """`manual` waits for `resume`, and counts only the steps that `step` ends."""
+    chosen = settings.read(config_section)
+    Lifecycle.make_room()
+    benchmark = Lifecycle.current = FreeBenchmark(chosen, launched, manual)
+    return benchmark
+
+
+class _Thread(threading.local):
+    call: tuple[str, Forward] | None = None
+
+
+class FreeBenchmark(ModeLifecycle[Session]):
+    """With no hook on kernels, PyTorch takes the same paths as in a plain run."""
+
+    def __init__(self, chosen: settings.Settings, launched: bool, manual: bool) -> None:
+        self._settings = chosen
+        self._held = 0
+        self._running = _Thread()
+        self._tensors = TorchTensors()
+        self._labels = Labels()
+        super().__init__(
+            Session(chosen, _DIALECT, distributed.find_rank), Modes(self), launched, manual
+        )
+
+    # What the hook reports.
+
+    def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
+        api = api_name(function, caller)
+        if not self._task.wanted or not self._labels.enter_api(api):
+            return False
+        self._running.call = None
+        with self._checking():
+            tensors = tensors_in([args, list(kwargs.values())])
+            if tensors and computes(api) and self._has_stage(tensors) and self._join():
+                call = self._labels.kernel(api)[0]
+                if self._task.record and self._settings.selects(call):
+                    named = self._settings.names(call)
+                    self._running.call = call, Forward(api, function, args, kwargs, named)
+        return True
+
+    def exit_api(self, returned: Sequence[object]) -> None:
+        self._labels.exit_api()
+        opened, self._running.call = self._running.call, None
+        if opened is None or not returned:
+            return
+        call, forward = opened
+        with self._checking():
+            devices.wait_for(forward.places)
+            if not (outputs := forward.finish(returned[0])):
+                return
+            if self._settings.fixes:
+                self._fix(forward, outputs)
+            elif self._settings.stage == "forward":
+                self._judge(self._task.step, call, forward, outputs)
+            else:
+                self._await_gradients(call, forward, outputs)
+
+    def backward(self) -> AbstractContextManager[None]:
+        return self._labels.backward()
+
+    # One call.
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            with unseen():
+                yield
+        except (NotChecked, devices.CannotWait) as reason:
+            if record := self._task.record:
+                record.not_checked(str(reason))
+        except Exception as error:
+            self.fail(error)
+
+    def _has_stage(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return self._settings.stage == "forward" or (
+            torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        )
+
+    def _judge(self, step: int, call: str, rehearsal: Rerun, outputs: Sequence[Any]) -> None:
+        mode, forward = self._settings.mode, self._settings.stage == "forward"
+        with attempt("comparing its results failed"), torch.no_grad(), torch._C._DisableAutocast():
+            findings = verdict.judge(mode, rehearsal, outputs, self._tensors, forward)
+        if record := self._task.record:
+            record.judged(step, call, outputs, findings)
+
+    def _fix(self, forward: Forward, outputs: Sequence[torch.Tensor]) -> None:
+        """Overwriting the values keeps the job's graph, views and checkpoints as they are."""
+        better = verdict.perturbed_result(self._settings.mode, forward, outputs, self._tensors)
+        with attempt("its result cannot be replaced"):
+            for output, values in zip(outputs, better, strict=True):
+                assert values is not None
+                output.data.copy_(values)
+        if record := self._task.record:
+            record.fixed()
+
+    def _await_gradients(self, call: str, forward: Forward, outputs: Sequence[Any]) -> None:
+        nodes: dict[Any, dict[int, int]] = {}
+        for position, output in enumerate(outputs):
+            if output.grad_fn is not None:
+                nodes.setdefault(output.grad_fn, {})[output.output_nr] = position
+        size = sum(tensor.untyped_storage().nbytes() for tensor in forward.inputs)
+        if nodes and self._held + size > _MOST_HELD_BYTES:
+            with attempt("copying its inputs failed"):
+                forward.park()
+        else:
+            self._held += size
+            weakref.finalize(forward, self._release, size)
+        for node, positions in nodes.items():
+            node.register_prehook(
+                partial(self._on_gradients, self._task.step, call, [forward], positions)
+            )
+
+    def _on_gradients(
+        self, step: int, call: str, waiting: list[Forward], positions: dict[int, int], grads: Any
+    ) -> None:
+        """Only the first pass counts, so that the copies go even if the job keeps its graph."""
+        if not waiting or self._task.record is None:
+            return
+        forward = waiting.pop()
+        if arrived := {
+            at: grads[slot] for slot, at in positions.items() if grads[slot] is not None
+        }:
+            with self._checking():
+                devices.wait_for(forward.places)
+                rehearsal = Backward(forward, arrived)
+                self._judge(step, call, rehearsal, rehearsal.run(rehearsal.inputs))
+
+    def _release(self, size: int) -> None:
+        self._held -= size
+
+    def _begin_step(self, step: int) -> None:
+        super()._begin_step(step)
+        self._labels.begin_step()
+
+    def _count_compiled(self) -> None:
+        if record := self._task.record:
+            record.not_checked("the calls inside a compiled function are not seen")

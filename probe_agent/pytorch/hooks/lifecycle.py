@@ -1,0 +1,69 @@
+"""A task's life in a PyTorch process, where the hooks are modes."""
+
+import threading
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from probe_agent.pytorch import distributed, npu_graphs
+from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
+from probe_agent.pytorch.hooks.modes import Modes, unseen
+from probe_agent.pytorch.hooks.steps import StepWatcher, compiled_functions
+from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.lifecycle import AnyTask, Lifecycle
+
+Result = TypeVar("Result")
+
+
+class ModeLifecycle(Lifecycle[AnyTask]):
+    _watcher: StepWatcher | None
+
+    def __init__(self, task: AnyTask, modes: Modes, launched: bool, manual: bool) -> None:
+        self._modes = modes
+        super().__init__(task, modes, launched, manual)
+
+    def before_api(self, function: Any, args: Any) -> None:
+        if self._watcher is not None:
+            self._watcher.before_api(function, args)
+
+    def while_idle(self) -> None:
+        """An API is called while the modes are in, and have nothing to do."""
+
+    @abstractmethod
+    def _count_compiled(self) -> None:
+        """Generated kernels reach no hook, so only each compiled function can be counted."""
+
+    def _contain(self, action: Callable[[], Result]) -> Result | None:
+        """Work on the job's tensors from outside the kernel hook, if calls are wanted."""
+        try:
+            if self.active and self._task.wanted:
+                if DISPATCH_MODES.length():
+                    with unseen():
+                        return action()
+                with torch._C.DisableTorchFunction():  # The same, and this runs for every call.
+                    return action()
+        except Exception as error:
+            self.fail(error)
+        return None
+
+    def _update_hooks(self) -> None:
+        npu_graphs.watch()  # Also in steps that are left alone, where a graph may be captured.
+        super()._update_hooks()
+
+    def _watch_steps(self) -> StepWatcher:
+        return StepWatcher(self._on_training, self._in_training_loop, self.fail)
+
+    def _find_rank(self) -> Rank:
+        return distributed.find_rank()
+
+    def _is_data_worker(self) -> bool:
+        return torch.utils.data.get_worker_info() is not None
+
+    def _in_training_loop(self) -> bool:
+        return threading.get_ident() == self._thread and torch._C._current_autograd_node() is None
+
+    def _end_step(self) -> None:
+        for _ in range(compiled_functions() if self._task.wanted else 0):
+            self._count_compiled()

@@ -1,0 +1,183 @@
+"""Counts the steps of a job that does not say where they end.
+
+A step ends with its optimizer updates, and the next begins at the next forward pass. No hook runs
+in between, other than one after each update and one before the first module call that follows.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from probe_agent.pytorch.hooks.dynamo import in_compiled_function, is_compiling
+from probe_agent.pytorch.hooks.module_hooks import ModuleHook
+from probe_proto.call import leaves
+
+_INSPECTIONS = frozenset({
+    "__get__", "__set__", "__repr__", "__format__", "__len__", "detach", "dim", "item", "numel",
+    "size", "tolist", "is_complex", "is_floating_point", "data_ptr",
+})  # fmt: skip
+
+
+class StepWatcher:
+    """Calls `on_event(True)` when a step begins, and `on_event(False)` at other signs of training.
+
+    `usable` tells whether the calling code is the training loop itself.
+    """
+
+    def __init__(
+        self,
+        on_event: Callable[[bool], None],
+        usable: Callable[[], bool],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._on_error = on_error
+        self._on_event = on_event
+        self._usable = usable
+        self._updated = self._has_modules = self._removed = False
+        self._nodes_at_update = 0
+        self._scalers: dict[Any, Any] = {}
+        self._forward_hook: ModuleHook | None = None
+        self._update_hook = register_optimizer_step_post_hook(self._after_update)
+        self._watch_for_forward()
+        self._watch_scalers()
+
+    @property
+    def awaits_graph(self) -> bool:
+        """Whether, with no module hook, only a growing autograd graph can show the next step."""
+        return self._updated and not self._has_modules
+
+    def before_api(self, function: Any, args: Any) -> None:
+        """With no module hook, begin the next step at the first sign of a forward pass."""
+        if (
+            self.awaits_graph
+            and self._usable()
+            and (self._graph_grew() or _on_weight(function, args))
+        ):
+            self._begin()
+
+    def _graph_grew(self) -> bool:
+        return bool(torch._C._autograd._get_sequence_nr() != self._nodes_at_update)
+
+    def _begin(self) -> None:
+        began, self._updated = self._updated, False
+        self._on_event(began)
+
+    def remove(self) -> None:
+        self._removed = True
+        self._update_hook.remove()
+        self._remove_forward_hook()
+        for scaler, step in self._scalers.items():
+            scaler.step = step
+
+    def _watch_for_forward(self) -> None:
+        if compiled_functions():  # The modules that it has traced call no hook.
+            self._has_modules = False
+            self._remove_forward_hook()
+        elif self._forward_hook is None:
+            self._forward_hook = ModuleHook(self._before_forward)
+
+    def _remove_forward_hook(self) -> None:
+        hook, self._forward_hook = self._forward_hook, None
+        if hook is not None:
+            hook.remove()
+
+    def _before_forward(self, module: object, args: object) -> None:
+        if not in_compiled_function():
+            self._contained(self._note_forward)
+
+    def _after_update(self, *ignored: object) -> None:
+        if not is_compiling() and not self._removed:
+            self._contained(self._note_update)
+
+    def _contained(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._on_error(error)
+
+    def _note_forward(self) -> None:
+        if not self._usable() or self._forward_hook is None:
+            return
+        self._remove_forward_hook()
+        self._has_modules = True
+        self._watch_scalers()
+        self._begin()
+
+    def _note_update(self) -> None:
+        if self.awaits_graph and self._graph_grew() and self._usable():
+            self._begin()  # Late, because that step ran with no hook.
+        if self._removed:  # That was the end of the last chosen step.
+            return
+        self._updated, self._nodes_at_update = True, torch._C._autograd._get_sequence_nr()
+        self._watch_for_forward()
+        if self._usable():
+            self._on_event(False)
+
+    def _watch_scalers(self) -> None:
+        """A gradient scaler that skips an update never reaches the optimizer, and has no hook."""
+        base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
+        for scaler in _family(base):
+            if "step" in vars(scaler) and scaler not in self._scalers:
+                self._scalers[scaler] = vars(scaler)["step"]
+                scaler.step = self._reporting(self._scalers[scaler])
+
+    def _reporting(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(step)
+        def step_and_report(*args: Any, **kwargs: Any) -> Any:
+            result = step(*args, **kwargs)
+            self._after_update()
+            return result
+
+        return step_and_report
+
+
+def _on_weight(function: Any, args: Any) -> bool:
+    if not torch.is_grad_enabled() or getattr(function, "__name__", "") in _INSPECTIONS:
+        return False
+    with torch._C.DisableTorchFunction():
+        tensors = [value for value in leaves(args) if isinstance(value, torch.Tensor)]
+        return any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
+
+
+def compiled_functions() -> int:
+    """Return how many functions `torch.compile` has compiled in this process."""
+    frames = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
+    return len(getattr(frames, "seen", ()))
+
+
+def _family(cls: Any) -> Iterator[Any]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from _family(subclass)
+
+
+class ResumeHook:
+    """Rings before each call of a module that is inside no other.
+
+    Any deeper, and a checkpoint's forward and its recomputation could take different paths.
+    """
+
+    def __init__(self, ring: Callable[[], None]) -> None:
+        self._ring = ring
+        self._call = torch.nn.Module._call_impl.__code__
+        self._hook: ModuleHook | None = None
+
+    def set(self, installed: bool) -> None:
+        if not installed and self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+        # A compiled function would be compiled again for the time without the modes.
+        elif installed and self._hook is None and not compiled_functions():
+            self._hook = ModuleHook(self._before_forward)
+
+    def _before_forward(self, module: object, args: object) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not self._call:
+            frame = frame.f_back
+        if frame is None and not in_compiled_function():
+            self._ring()

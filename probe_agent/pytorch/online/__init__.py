@@ -1,0 +1,1 @@
+"""The online check in a PyTorch process."""

@@ -1,0 +1,176 @@
+"""`--unit api`: sends an API call as a whole, forward and backward, in place of its kernels.
+
+A call is taken at its first kernel, so one that computes nothing costs no copy. Whatever cannot go
+as a whole is left to be checked kernel by kernel.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from types import FrameType
+from typing import Any
+
+import torch
+
+from probe_agent.dump.kinds import writes_first_argument
+from probe_agent.online.checker import Checker
+from probe_agent.pytorch.hooks import gradients
+from probe_agent.pytorch.hooks.replaced_apis import ReplacedApis
+from probe_agent.pytorch.operators import Operator
+from probe_proto import torch_apis
+from probe_proto.call import Call, Site, Tensor, leaves
+from probe_proto.torch_values import PLAIN_TYPES
+
+# Forward's inputs wait in the job's memory for backward.
+_MOST_HELD_BYTES = 2 << 30
+_DROPOUT_POSITIONS = {
+    "Functional.scaled_dot_product_attention": 4,
+    "Functional.multi_head_attention_forward": 10,
+}
+
+# It takes a call's result, and returns the call to send.
+Finish = Callable[[object], Call]
+# It returns None for a call that is not chosen, and raises `Unreadable`.
+Take = Callable[[Operator, Sequence[Any], Mapping[str, Any]], Finish | None]
+
+
+@dataclass
+class _Open:
+    name: str
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    first_node: int
+    under_autocast: bool
+    whole: bool | None = None  # None until its first kernel.
+    finish: Finish | None = None
+    autocast: torch.dtype | None = None  # Set if a kernel really ran in it.
+
+
+class _Thread(threading.local):
+    call: _Open | None = None
+
+
+class ApiCapture:
+    def __init__(self, checker: Checker, contain: gradients.Contain) -> None:
+        self._checker = checker
+        self._contain = contain
+        self._thread = _Thread()
+        self._covered = gradients.Covered()
+        self._replaced = ReplacedApis()
+        self._held = 0
+
+    def enter(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None
+    ) -> None:
+        self._replaced.mention_any_around(caller)
+        known = name.startswith("NPU.") or torch_apis.is_whole(name)
+        if known and not torch._C._are_functorch_transforms_active():
+            first_node = torch._C._autograd._get_sequence_nr()
+            autocast = torch._C._is_any_autocast_enabled()
+            self._thread.call = _Open(name, args, kwargs, first_node, autocast)
+
+    def absorbs(
+        self, kernel: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], take: Take
+    ) -> bool:
+        """Return whether a computing kernel is part of a whole call."""
+        if (call := self._thread.call) is None:
+            return bool(self._covered)
+        if call.whole is None:
+            call.whole = False  # It stays so if the call is unreadable.
+            if (operator := _as_operator(call, kernel)) is None:
+                return False
+            if operator.schema:
+                call.args, call.kwargs = args, kwargs
+            call.finish, call.whole = take(operator, call.args, call.kwargs), True
+        if call.under_autocast and call.autocast is None:
+            call.autocast = _narrow_dtype(_tensors(args))
+        return call.whole
+
+    def leave(self) -> Callable[[object], None] | None:
+        """Return what to call with the result, if the call was taken."""
+        call, self._thread.call = self._thread.call, None
+        return partial(self._send, call, call.finish) if call and call.finish else None
+
+    def _send(self, call: _Open, finish: Finish, result: object) -> None:
+        forward = finish(result)
+        if call.autocast is not None:
+            dtype = str(call.autocast).removeprefix("torch.")
+            forward = replace(forward, precision={**forward.precision, "autocast": dtype})
+        self._checker.send(forward)
+        if torch.is_grad_enabled() and not forward.unreadable and not _saved_by_the_job():
+            self._watch_backward(call, forward, result)
+
+    def _watch_backward(self, call: _Open, forward: Call, result: object) -> None:
+        inputs = _tensors([call.args, list(call.kwargs.values())])
+        outputs = inputs[:1] if result is None else _tensors(result)
+        written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
+        numbers = range(call.first_node, torch._C._autograd._get_sequence_nr())
+        # Only the references of fused operators look at what forward gave.
+        kept = forward.result if forward.schema else None
+        size = sum(len(t.data) for t in leaves([forward.inputs, kept]) if isinstance(t, Tensor))
+        if self._held + size > _MOST_HELD_BYTES:
+            return
+        if (span := gradients.find_span(inputs, outputs, written, numbers)) is None:
+            return
+        template = replace(forward, result=None, writes={}, stray_bytes=0, outputs=kept)
+        input_count, output_count = len(inputs), len(outputs)
+
+        def deliver(incoming: dict[int, Tensor], outgoing: dict[int, list[Tensor]]) -> None:
+            site = template.site
+            self._checker.send(
+                replace(
+                    template,
+                    site=Site(self._checker.step, site.api, True, site.module, site.source),
+                    incoming=[incoming.get(at) for at in range(output_count)],
+                    result=[list(outgoing.get(at, ())) for at in range(input_count)],
+                )
+            )
+
+        self._held += size
+        weakref.finalize(deliver, self._release, size)
+        gradients.GradientWatch(span, self._covered, deliver, self._contain)
+
+    def _release(self, size: int) -> None:
+        self._held -= size
+
+
+def _as_operator(call: _Open, first: Operator) -> Operator | None:
+    """Describe the call for its snapshot, or return None if its kernels are to go instead."""
+    tensors = _tensors([call.args, list(call.kwargs.values())])
+    if not tensors or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
+        return None
+    if first.random or _drops_out(call):  # A draw can be followed only by its mask.
+        return None
+    if call.name.startswith("NPU."):  # It goes with its kernel's schema and arguments.
+        return replace(first, name=call.name) if first.api == call.name else None
+    in_place = writes_first_argument(call.name.rpartition(".")[2])
+    written: set[int | str] = {0, "out"} if in_place else {"out"}
+    return replace(first, name=call.name, schema="", written=frozenset(written))
+
+
+def _saved_by_the_job() -> bool:
+    """The job's own hooks may save other values for backward than forward was given."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    hooks = top(True) if top else None
+    return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith("torch.")
+
+
+def _drops_out(call: _Open) -> bool:
+    if call.name.startswith("VF."):  # Its chance is its only float, and `train` comes next.
+        return any(type(a) is float and a > 0 and b for a, b in pairwise(call.args))
+    if (at := _DROPOUT_POSITIONS.get(call.name)) is None:
+        return False
+    chance = call.args[at] if at < len(call.args) else call.kwargs.get("dropout_p")
+    return bool(chance and call.kwargs.get("training", True))
+
+
+def _tensors(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _narrow_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype | None:
+    narrow = (t.dtype for t in tensors if t.dtype in (torch.float16, torch.bfloat16))
+    return next(narrow, None)

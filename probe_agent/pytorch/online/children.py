@@ -1,0 +1,114 @@
+"""Decides whether a child process of a PyTorch job is a rank, a gap, or a helper to leave alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+from probe_agent.pytorch import distributed
+from probe_agent.pytorch.hooks.dynamo import is_compiling
+from probe_agent.pytorch.hooks.module_hooks import ModuleHook
+from probe_agent.pytorch.online.capture import Capture
+from probe_agent.runtime import lineage, log, stray_gaps
+from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.lifecycle import Lifecycle
+from probe_agent.runtime.lineage import Role
+from probe_agent.runtime.patches import Function, Patch
+from probe_agent.runtime.stray_gaps import StrayGap
+from probe_agent.settings import Settings
+
+
+class Child:
+    """Waits, with no hook on any operator, for the process to be given its work or to run a model.
+
+    The signs of a model are a call of a module with weights, and a backward pass.
+    """
+
+    _current: ClassVar[Child | None] = None
+
+    def __init__(self, settings: Settings, launched: bool) -> None:
+        """Unless the parent was `launched`, a model here is a gap in the parent's check."""
+        if Child._current is not None:  # The parent's, before the fork.
+            Child._current._remove()
+        Child._current = self
+        self._settings = settings
+        self._launched = launched
+        self._starts = [
+            Patch(module.BaseProcess, "_bootstrap", self._watching_start)
+            for module in lineage.process_modules()
+        ]
+        self._backward = Patch(torch.Tensor, "backward", self._watching_backward)
+        self._forward = ModuleHook(self._before_forward)
+        for patch in (*self._starts, self._backward):
+            patch.apply()
+
+    def start(self) -> None:
+        """Call this once the process's role is known."""
+        role = lineage.role()
+        if role is Role.DATA_WORKER:
+            self._remove()
+        elif role in (Role.NUMBERED, Role.OTHER_CHILD) and self._launched:
+            if role is Role.NUMBERED:
+                self._remove()
+            self._begin(is_rank=role is Role.NUMBERED)
+
+    def _remove(self) -> None:
+        self._forward.remove()
+        for patch in (*self._starts, self._backward):
+            patch.undo()
+
+    def _begin(self, is_rank: bool) -> None:
+        if Lifecycle.current is None and not Lifecycle.started_by_script:
+            Capture.begin(self._settings, launched=True)
+        if isinstance(capture := Lifecycle.current, Capture) and capture.launched:
+            capture.decide_child(is_rank)
+
+    def _on_model(self) -> None:
+        if (role := lineage.role()) is Role.STARTING:
+            return
+        self._remove()
+        rank = distributed.find_rank()
+        if self._launched and (role is not Role.POOL_WORKER or rank.in_group):
+            self._begin(is_rank=True)
+        elif not Lifecycle.started_by_script and rank.number in self._settings.ranks:
+            gap = StrayGap.POOL if self._launched else StrayGap.CHILD_OF_A_BLOCK
+            stray_gaps.leave(self._settings, gap)
+
+    def _before_forward(self, module: torch.nn.Module, args: object) -> None:
+        if _has_weights(module):
+            self._contain(self._on_model)
+
+    def _watching_backward(self, original: Function) -> Function:
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if not is_compiling():
+                self._contain(self._on_model)
+            return original(*args, **kwargs)
+
+        return backward
+
+    def _watching_start(self, original: Function) -> Function:
+        def bootstrap(child: Any, *args: Any, **kwargs: Any) -> Any:
+            lineage.note_start(child)
+            self._contain(self.start)
+            return original(child, *args, **kwargs)
+
+        return bootstrap
+
+    def _contain(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            pass_on_if_the_jobs(error)
+            self._remove()
+            log.say_failure("this process runs unchecked", error)
+            stray_gaps.leave(self._settings, StrayGap.FAILURE)
+
+
+def _has_weights(module: torch.nn.Module) -> bool:
+    """A frozen script and a quantised layer keep theirs apart from the parameters."""
+    return isinstance(module, torch.jit.ScriptModule) or any(
+        "_packed_params" in part._modules or any(w is not None for w in part._parameters.values())
+        for part in torch.nn.Module.modules(module)
+    )

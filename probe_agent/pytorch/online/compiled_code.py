@@ -1,0 +1,191 @@
+"""Notices compiled code and replayed device graphs, whose kernels do not pass the dispatcher.
+
+Each is reported when it runs, whenever it was compiled or recorded.
+"""
+
+import functools
+import inspect
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_agent.pytorch.hooks.dynamo import is_compiling
+from probe_agent.pytorch.hooks.modes import Modes
+from probe_agent.runtime.patches import Function, Patch
+
+_COMPILED = "the job runs compiled code, whose generated kernels are not seen; "
+_DYNAMO = _COMPILED + "to check the model, run it with TORCHDYNAMO_DISABLE=1"
+_AHEAD_OF_TIME = _COMPILED + "to check the model, run it without AOTInductor"
+_FUSED = _COMPILED + "to check what TorchScript fuses, run it with PYTORCH_JIT=0"
+_REPLAYED = (
+    "the job replays a device graph, whose kernels are not seen; to check them, run it eagerly"
+)
+_TRITON = (
+    "the job launches Triton kernels, which are not seen; "
+    "to check one, mark the function that launches it with checked_kernel"
+)
+# The module, class and method by which such code is run. Some libraries go round Dynamo.
+_RUNNERS = (
+    ("torch._inductor.output_code", "CompiledFxGraph", "__call__", _DYNAMO),
+    ("torchair.core._backend", "TorchNpuGraph", "run", _DYNAMO),
+    ("torch_npu.dynamo.torchair.core._backend", "TorchNpuGraph", "run", _DYNAMO),
+    *(
+        ("torch._C._aoti", runner, method, _AHEAD_OF_TIME)
+        for runner in (
+            "AOTIModelPackageLoader",
+            "AOTIModelContainerRunnerCpu",
+            "AOTIModelContainerRunnerCuda",
+        )
+        for method in ("run", "boxed_run")
+    ),
+    ("triton.runtime.jit", "JITFunction", "run", _TRITON),
+    ("torch.cuda", "CUDAGraph", "replay", _REPLAYED),
+    ("torch.xpu", "XPUGraph", "replay", _REPLAYED),
+    ("torch_npu.npu", "NPUGraph", "replay", _REPLAYED),
+)
+# They run a graph's operators one by one, through the dispatcher.
+_EAGER_BACKENDS = ("eager", "aot_eager")
+_FUSION_GROUPS = ("TensorExprGroup", "FusionGroup", "CudaFusionGroup", "oneDNNFusionGroup")
+_MOST_SCRIPTS = 4096
+
+
+class CompiledCode:
+    def __init__(
+        self, on_run: Callable[[str], None], on_error: Callable[[Exception], None], modes: Modes
+    ) -> None:
+        """`on_run` is given the gap's reason, at each run and on any thread. Neither may raise."""
+        self._modes = modes
+        self._on_run = on_run
+        self._on_error = on_error
+        self._installed = False
+        self._module_count = 0
+        self._patches: dict[tuple[type, str], Patch] = {}
+        self._graphs: set[str] = set()
+        self._wrapped: list[tuple[dict[str, Any], str, Function]] = []
+        self._script_runs: Counter[int] = Counter()
+        self._fused_scripts: set[int] = set()
+
+    def set(self, installed: bool) -> None:
+        if installed == self._installed:
+            return
+        self._installed = installed
+        if installed:
+            for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+                self._patch(script, "__call__", self._watching_script)
+            self._watch_runners()
+            self._watch_graphs()
+        else:
+            self._remove()
+
+    def _remove(self) -> None:
+        while self._patches:
+            self._patches.popitem()[1].undo()
+        while self._wrapped:
+            scope, name, wrapper = self._wrapped.pop()
+            if scope.get(name) is wrapper:
+                scope[name] = vars(wrapper)["__wrapped__"]
+        self._graphs.clear()
+
+    def notice_imports(self) -> None:
+        """This is quick enough for each call of an API."""
+        if self._installed and len(sys.modules) != self._module_count:
+            self._watch_runners()
+
+    def poll(self) -> None:
+        """Call this now and then, and before a step ends."""
+        if self._installed:
+            self._watch_runners()
+            if self._watch_graphs():  # Dynamo compiles a graph when it is to run.
+                self._on_run(_DYNAMO)
+
+    def _watch_runners(self) -> None:
+        self._module_count = len(sys.modules)
+        for module, name, method, reason in _RUNNERS:
+            if (runner := _loaded(module, name)) is not None:
+                self._patch(runner, method, functools.partial(self._reporting, reason))
+        # Older releases make a graph's guards with all modes set aside. Each later call would find
+        # our mode's dispatch keys and compile again, until Dynamo gave up.
+        guards = _loaded("torch._dynamo.guards", "CheckFunctionManager")
+        if guards is not None and not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+            self._patch(guards, "__init__", self._modes.restoring_mode)
+
+    def _patch(self, owner: type, name: str, wrap: Callable[[Function], Function]) -> None:
+        if (owner, name) not in self._patches:
+            self._patches[owner, name] = Patch(owner, name, wrap)
+            self._patches[owner, name].apply()
+
+    def _reporting(self, reason: str, original: Function) -> Function:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            # Only with the hooks in can a bare Triton kernel be told from part of a checked call.
+            if not is_compiling() and (reason != _TRITON or self._modes.watching):
+                self._on_run(reason)
+            return original(*args, **kwargs)
+
+        return run
+
+    def _watch_graphs(self) -> bool:
+        """Wrap what any backend has made of a new graph, and return whether there was one.
+
+        Dynamo keeps it among the globals of the job's function, and lists those to clean them up.
+        """
+        manager = _loaded("torch._dynamo.utils", "CleanupManager")
+        found = False
+        for hooks in list(getattr(getattr(manager, "instance", None), "values", {}).values()):
+            for hook in hooks:
+                if hook.name not in self._graphs and hook.name.startswith("__compiled_fn"):
+                    self._graphs.add(hook.name)
+                    graph = hook.scope.get(hook.name)
+                    if graph is not None and _generates_kernels(graph):
+                        wrapper = hook.scope[hook.name] = self._reporting(_DYNAMO, graph)
+                        vars(wrapper)["__wrapped__"] = graph
+                        self._wrapped.append((hook.scope, hook.name, wrapper))
+                        found = True
+        return found
+
+    def _watching_script(self, original: Function) -> Function:
+        def run(script: object, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(script, *args, **kwargs)
+            if not is_compiling():
+                try:
+                    self._after_script(id(script))
+                except Exception as error:
+                    self._on_error(error)
+            return result
+
+        return run
+
+    def _after_script(self, script: int) -> None:
+        """Only fused operators are hidden. A search of the graph is slow, so it grows rarer."""
+        if len(self._script_runs) > _MOST_SCRIPTS:
+            self._script_runs.clear()
+            self._fused_scripts.clear()
+        runs = self._script_runs[script] = self._script_runs[script] + 1
+        if runs <= 4 or runs.bit_count() == 1 or script in self._fused_scripts:
+            graph: Any = torch._C._last_executed_optimized_graph()
+            if graph is not None and any(graph.findNode(f"prim::{k}") for k in _FUSION_GROUPS):
+                self._fused_scripts.add(script)
+                self._on_run(_FUSED)
+
+
+def _loaded(module: str, name: str) -> Any:
+    """Look without importing anything, as a lazy module's `getattr` would."""
+    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
+
+
+def _generates_kernels(graph: Any) -> bool:
+    inner = inspect.unwrap(getattr(graph, "_torchdynamo_orig_callable", graph))
+    if isinstance(getattr(inner, "__self__", inner), torch.fx.GraphModule):
+        return False
+    # Nothing ties a graph to its backend in every release, so all that the job uses must be eager.
+    known = _loaded("torch._dynamo.eval_frame", "cached_backends") or {}
+    latest = _loaded("torch._dynamo.eval_frame", "most_recent_backend")
+    backends = [backend for backend in (*known.values(), latest) if backend]
+    return not backends or not all(_name_of(b).startswith(_EAGER_BACKENDS) for b in backends)
+
+
+def _name_of(backend: object) -> str:
+    return str(getattr(backend, "compiler_name", "") or getattr(backend, "_compiler_name", ""))

@@ -1,0 +1,221 @@
+"""Decides what becomes of each kernel call, and sends those that are taken."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from probe_agent.online.checker import Checker
+from probe_agent.online.read_failures import ReadFailed, ReadFailures, Unreadable
+from probe_agent.online.scheduler import integer_in_signature
+from probe_agent.pytorch import devices, distributed
+from probe_agent.pytorch.guard_band import storage_key
+from probe_agent.pytorch.hooks.labels import Labels
+from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
+from probe_agent.pytorch.online.snapshot import Scratch, Snapshot
+from probe_agent.pytorch.operators import Operator
+from probe_proto.call import Call, Fate, Site, leaves
+
+_MAX_BUSY_STORAGES = 100_000
+_CALLS_PER_JOIN = 64
+_WITHOUT_VALUES = ("FakeTensor", "FunctionalTensor")
+
+
+class Kernels:
+    def __init__(
+        self, checker: Checker, labels: Labels, join: Callable[[], bool], whole: ApiCapture | None
+    ) -> None:
+        """`join` is called when the process computes, and returns whether to go on."""
+        self.seen = 0  # Computing calls on the device that is checked.
+        self._checker = checker
+        self._labels = labels
+        self._join = join
+        self._whole = whole
+        self._failures = ReadFailures(checker)
+        self._has_accelerator: bool | None = None
+        self._used_accelerator = self._trains_on_host = False
+        self._busy_storages: set[Hashable] = set()
+        self._scratches: list[Scratch] = []
+        self._calls = 0
+        self._joined_in_group: bool | None = None
+
+    def before(
+        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Callable[[object], None] | None:
+        """Return what to call with the kernel's result, if anything."""
+        if not operator.computes:
+            self._checker.count(Fate.NOT_COMPUTING)
+            return None
+        values = _flat(args, kwargs)
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        device_type = _device_type(tensors, kwargs)
+        # Only PyTorch's own tracing modes lie below ours.
+        if device_type == "meta" or torch._C._len_torch_dispatch_stack():
+            self._checker.count(Fate.NOT_COMPUTING)
+            return None
+        if not self._joined():
+            return None
+        api, backward, place = self._labels.kernel(operator.api)
+        if not self._checks(device_type, tensors, backward or bool(place.module)):
+            self._checker.count(Fate.ON_HOST)
+            return None
+        self.seen += 1
+        if _writes_in_background(operator, args, device_type):
+            self._note_busy(tensors)
+        site = Site(self._checker.step, api, backward, place.module, place.source)
+        if self._whole is not None and not operator.name.startswith("custom."):
+            with suppress(Unreadable):
+                take = partial(self._take_whole, site, place.modules, device_type)
+                if self._whole.absorbs(operator, args, kwargs, take):
+                    return None
+        signature = partial(_signature, operator, values)
+        if not self._checker.decide(site, place.modules, signature, operator.name):
+            return None
+        try:
+            scratch = self._scratches.pop()
+        except IndexError:  # Another thread has it, or a kernel that raised did.
+            scratch = Scratch()
+        try:
+            snapshot = self._snapshot(operator, args, kwargs, device_type, scratch)
+        except Unreadable as error:
+            unread = self._unreadable(operator, site, error)
+            return lambda result: self._checker.send(unread)
+        return partial(self._send, snapshot, operator, site, scratch)
+
+    def would_check(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether a model's kernels on these tensors are of those that are checked."""
+        device_type = _device_type(tensors, {})
+        return device_type != "meta" and self._checks(device_type, tensors, in_model=True)
+
+    def _joined(self) -> bool:
+        """Finding the rank is slow, and it hardly ever changes but with a new process group."""
+        self._calls += 1
+        grouped = distributed.has_group()
+        if grouped != self._joined_in_group or self._calls % _CALLS_PER_JOIN == 0:
+            self._joined_in_group = grouped if self._join() else None
+        return self._joined_in_group is not None
+
+    def _send(
+        self, snapshot: Snapshot, operator: Operator, site: Site, scratch: Scratch, result: object
+    ) -> None:
+        self._checker.send(self._finish(snapshot, operator, site, result))
+        scratch.clear()
+        self._scratches.append(scratch)
+
+    def _take_whole(
+        self,
+        site: Site,
+        modules: Sequence[str],
+        device_type: str,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Finish | None:
+        """Return None for a call that is not chosen. Raises Unreadable."""
+        signature = partial(_signature, operator, _flat(args, kwargs))
+        if not self._checker.decide(site, modules, signature, operator.name):
+            return None
+        snapshot = self._snapshot(operator, args, kwargs, device_type)
+        return partial(self._finish, snapshot, operator, site)
+
+    def _finish(self, snapshot: Snapshot, operator: Operator, site: Site, result: object) -> Call:
+        try:
+            return snapshot.finish(site, result)
+        except Unreadable as error:
+            return self._unreadable(operator, site, error)
+        except (MemoryError, RuntimeError) as error:
+            return self._unreadable(operator, site, _failed_reading(error))
+
+    def _unreadable(self, operator: Operator, site: Site, error: Unreadable) -> Call:
+        self._failures.note(error)
+        return Call(operator.name, site, operator.schema, unreadable=str(error)[:500])
+
+    def _snapshot(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        device_type: str,
+        scratch: Scratch | None = None,
+    ) -> Snapshot:
+        if operator.collective:
+            raise Unreadable("a collective cannot be replayed from one rank's data")
+        try:
+            return Snapshot(operator, args, kwargs, device_type, self._busy_storages, scratch)
+        except (MemoryError, RuntimeError) as error:
+            raise _failed_reading(error) from None
+
+    def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
+        """The CPU's kernels count only in a job that has no accelerator, or does not use it."""
+        if device_type != "cpu":
+            self._used_accelerator = True
+            return True
+        if self._has_accelerator is None:
+            self._has_accelerator = devices.has_accelerator()
+        if (
+            in_model
+            and not self._trains_on_host
+            and any(tensor.requires_grad for tensor in tensors)
+        ):
+            self._trains_on_host = True
+        return not self._used_accelerator and (self._trains_on_host or not self._has_accelerator)
+
+    def _note_busy(self, tensors: Sequence[torch.Tensor]) -> None:
+        if len(self._busy_storages) > _MAX_BUSY_STORAGES:
+            self._busy_storages.clear()
+        self._busy_storages.update(storage_key(t) for t in tensors if t.layout == torch.strided)
+
+
+def _writes_in_background(operator: Operator, args: Sequence[Any], device_type: str) -> bool:
+    non_blocking = operator.name == "aten.copy_.default" and any(args[2:])
+    on_side_stream = (
+        bool(operator.written) and device_type != "cpu" and devices.on_side_stream(device_type)
+    )
+    return operator.collective or non_blocking or on_side_stream
+
+
+def _flat(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    values: list[Any] = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, (list, tuple)):
+            values.extend(leaves(value))
+        else:
+            values.append(value)
+    return values
+
+
+def _device_type(tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> str:
+    """Return where a call runs: "meta" for one on tensors that have no values."""
+    types = set()
+    for tensor in tensors:
+        if type(tensor).__name__ in _WITHOUT_VALUES:
+            return "meta"
+        if not tensor.is_cpu:
+            types.add(tensor.device.type)
+    if (place := kwargs.get("device")) is not None and place.type != "cpu":
+        types.add(place.type)
+    if not types:
+        return "cpu"
+    return "meta" if "meta" in types else min(types)
+
+
+def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
+    parts: list[Hashable] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            parts += value.dtype, value.is_cpu or value.device
+            if value.layout is torch.strided and not value.is_nested:
+                parts += value.shape, value.stride()
+            if not operator.schema:
+                parts.append(value.requires_grad and torch.is_grad_enabled())
+        elif value is None or isinstance(value, (bool, str, torch.dtype)):
+            parts.append(value)
+        elif isinstance(value, int):
+            parts.append(integer_in_signature(value))
+    return tuple(parts)
+
+
+def _failed_reading(error: Exception) -> Unreadable:
+    return Unreadable(str(error)) if isinstance(error, devices.CannotWait) else ReadFailed(error)

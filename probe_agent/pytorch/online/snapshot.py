@@ -1,0 +1,183 @@
+"""Copies what a kernel reads before it runs, and what it wrote afterwards."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from probe_agent.online.read_failures import Unreadable
+from probe_agent.pytorch import devices
+from probe_agent.pytorch.guard_band import GuardBand, storage_key
+from probe_agent.pytorch.operators import Operator
+from probe_proto.call import Buffer, Call, Site, Tensor, Value, leaves
+from probe_proto.torch_precision import precision_flags
+from probe_proto.torch_values import (
+    SWAPPED,
+    dtype_name,
+    elements_in_place,
+    is_swapped,
+    read_elements,
+    to_symbol,
+)
+
+_LEAST_BYTES = 1 << 20
+_MOST_BYTES = 32 << 20
+_ALIGNMENT = 64
+
+
+class Copy(NamedTuple):
+    holder: bytes | bytearray
+    start: int
+    size: int
+
+    @property
+    def view(self) -> memoryview:
+        return memoryview(self.holder)[self.start : self.start + self.size]
+
+    def equals(self, other: Buffer) -> bool:
+        # Comparing two memoryviews would go byte by byte.
+        return len(other) == self.size and self.holder.startswith(other, self.start)
+
+
+class Scratch:
+    def __init__(self) -> None:
+        self._memory = bytearray()
+        self._used = 0
+
+    def keep(self, data: memoryview) -> Copy:
+        """Return a copy that lasts until `clear`."""
+        start, end = self._used, self._used + len(data)
+        if end > _MOST_BYTES:
+            return Copy(bytes(data), 0, len(data))
+        if end > len(self._memory):  # The earlier copies hold on to the old memory.
+            self._memory = bytearray(min(max(2 * end, _LEAST_BYTES), _MOST_BYTES))
+        memoryview(self._memory)[start:end] = data
+        self._used = end + -end % _ALIGNMENT
+        return Copy(self._memory, start, len(data))
+
+    def clear(self) -> None:
+        self._used = 0
+
+
+_PLAIN_VALUES = (bool, int, float, complex, str)
+
+
+class _Input(NamedTuple):
+    live: torch.Tensor
+    declared_written: bool
+    copy: Copy
+
+
+class Snapshot:
+    def __init__(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        device_type: str,
+        busy_storages: set[Hashable],
+        scratch: Scratch | None = None,
+    ) -> None:
+        """`busy_storages` may be written by something else while the kernel runs.
+
+        With a `scratch` the call only borrows its bytes, from that and from the job's own tensors.
+        It must then be sent before either is used again.
+        """
+        self._operator = operator
+        self._scratch = scratch
+        self._places = set() if device_type == "cpu" else _places([args, list(kwargs.values())])
+        devices.wait_for(self._places)  # A non-blocking copy may still be filling a host tensor.
+        self._storages: dict[Hashable, int] = {}
+        self._read: dict[Hashable, tuple[Tensor, Copy | None]] = {}
+        self._inputs: list[_Input] = []
+        written = operator.written
+        self._args = tuple([self._value(value, key in written) for key, value in enumerate(args)])
+        self._kwargs = {key: self._value(value, key in written) for key, value in kwargs.items()}
+        self._precision = precision_flags(device_type)
+        self._guard = None
+        if declared := [live for live, declared, _ in self._inputs if declared]:
+            idle = [t for t in declared if not busy_storages or storage_key(t) not in busy_storages]
+            self._guard = GuardBand(idle)
+
+    def finish(self, site: Site, result: object) -> Call:
+        if self._places or not (isinstance(result, torch.Tensor) and result.is_cpu):
+            devices.wait_for(self._places | _places(result))
+        self._read = {}
+        writes = {}
+        for position, (live, declared, before) in enumerate(self._inputs):
+            if not declared and (now := elements_in_place(live)) and before.equals(now):
+                continue
+            after, _ = self._tensor(live, keep=False)
+            if declared or not before.equals(after.data):
+                writes[position] = after
+        return Call(
+            operator=self._operator.name,
+            site=site,
+            schema=self._operator.schema,
+            args=self._args,
+            kwargs=self._kwargs_as_run(result),
+            result=self._value(result, None),
+            writes=writes,
+            precision=self._precision,
+            stray_bytes=self._guard.changed_bytes() if self._guard else 0,
+        )
+
+    def _kwargs_as_run(self, result: object) -> Mapping[str, Value]:
+        """An NPU has no float64, so torch_npu asks its cast kernel for float32 instead."""
+        if (
+            self._operator.name == "aten._to_copy.default"
+            and self._kwargs.get("dtype") == to_symbol(torch.float64)
+            and isinstance(result, torch.Tensor)
+            and (result.device.type, result.dtype) == ("npu", torch.float32)
+        ):
+            return {**self._kwargs, "dtype": to_symbol(torch.float32)}
+        return self._kwargs
+
+    def _value(self, value: object, declared_written: bool | None) -> Value:
+        """`declared_written` is None for a result."""
+        if value is None or isinstance(value, _PLAIN_VALUES):
+            return value
+        if isinstance(value, torch.Tensor):
+            tensor, copy = self._tensor(value, keep=declared_written is not None)
+            if copy is not None:
+                self._inputs.append(_Input(value, bool(declared_written), copy))
+            return tensor
+        if isinstance(value, list | tuple):
+            items = [self._value(item, declared_written) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if symbol := to_symbol(value):
+            return symbol
+        raise Unreadable(f"a value of type {type(value).__name__} cannot be sent")
+
+    def _tensor(self, live: torch.Tensor, keep: bool) -> tuple[Tensor, Copy | None]:
+        """`keep` asks for a copy that outlasts the kernel."""
+        if live.layout is not torch.strided or live.is_nested or live.is_quantized:
+            raise Unreadable("sparse, nested, quantized and mkldnn tensors cannot be sent")
+        if not live.is_cpu and is_swapped(live):
+            raise Unreadable(SWAPPED)
+        storage, shape, strides = storage_key(live), tuple(live.shape), live.stride()
+        offset, dtype, requires_grad = int(live.storage_offset()), live.dtype, live.requires_grad
+        view = storage, offset, shape, strides, dtype, live.is_conj(), live.is_neg(), requires_grad
+        if (known := self._read.get(view)) is None:
+            data, copy = self._elements(live, keep)
+            number = self._storages.setdefault(storage, len(self._storages))
+            device = "cpu" if live.is_cpu else str(live.device)
+            tensor = Tensor(
+                dtype_name(dtype), shape, strides, data, number, offset, device, requires_grad
+            )
+            known = self._read[view] = tensor, copy
+        return known
+
+    def _elements(self, live: torch.Tensor, keep: bool) -> tuple[Buffer, Copy | None]:
+        if self._scratch is None or (lent := elements_in_place(live)) is None:
+            data = read_elements(live)
+            return data, Copy(data, 0, len(data)) if keep else None
+        if not keep:
+            return lent, None
+        copy = self._scratch.keep(lent)
+        return copy.view, copy
+
+
+def _places(value: object) -> set[torch.device]:
+    found = (leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(value))
+    return {place for place in found if isinstance(place, torch._C.device)}

@@ -1,0 +1,1 @@
+"""What every task needs inside a job's process, under any framework."""

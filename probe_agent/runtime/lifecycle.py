@@ -1,0 +1,234 @@
+"""Keeps a task's hooks installed in a process exactly while they are wanted."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from probe_agent.runtime import identity, lineage
+from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_proto.errors import UsageError
+
+
+class Task(Protocol):
+    """The part of a task that knows no framework, such as `Checker` or `Dumper`."""
+
+    step: int
+
+    @property
+    def wanted(self) -> bool: ...
+    @property
+    def over(self) -> bool: ...
+    def wants(self, step: int) -> bool: ...
+    def join(self) -> None: ...
+    def begin_step(self, step: int) -> None: ...
+    def finish(self, withdrawn: bool = False) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
+    def drain(self) -> None: ...
+    def disown(self) -> None: ...
+
+
+class Hooks(Protocol):
+    """What an adapter puts into its framework to see the calls."""
+
+    installed: bool
+
+    def set(self, installed: bool) -> None: ...
+
+
+class Watcher(Protocol):
+    """What an adapter puts into its framework to count the steps."""
+
+    @property
+    def awaits_graph(self) -> bool:
+        """Whether it takes the hooks to see the next step begin."""
+
+    def remove(self) -> None: ...
+
+
+AnyTask = TypeVar("AnyTask", bound=Task)
+
+
+class Lifecycle(ABC, Generic[AnyTask]):
+    """A process has at most one. Once it is made, no method raises an error of ours."""
+
+    current: ClassVar[Lifecycle[Any] | None] = None
+    started_by_script: ClassVar[bool] = False  # Whether this process has had such a one.
+
+    @staticmethod
+    def make_room() -> None:
+        """Call this before making the one that is to be `current`."""
+        if (other := Lifecycle.current) is not None:
+            if not other._launched:
+                raise UsageError("an agent is already running in this process; use only one")
+            other.close(withdrawn=True)  # What the script says wins over the launcher.
+        watch_process()
+
+    def __init__(self, task: AnyTask, hooks: Hooks, launched: bool, manual: bool) -> None:
+        """`manual` waits for `resume`, and counts only the steps that `step` ends."""
+        self.active = False
+        self._task = task
+        self._hooks = hooks
+        self._launched = launched
+        Lifecycle.started_by_script |= not launched
+        self._paused = manual
+        self._trains = False
+        self._explicit_steps = 0
+        self._thread = threading.get_ident()
+        self._watcher: Watcher | None = None
+        with self._guard():
+            if not manual and not task.over:
+                self._watcher = self._watch_steps()
+
+    @property
+    def launched(self) -> bool:
+        return self._launched
+
+    @property
+    def trains(self) -> bool:
+        """Whether it has seen a model run, or an optimizer."""
+        return self._trains
+
+    def pause(self) -> None:
+        with self._guard():
+            self._paused = True
+
+    def resume(self) -> None:
+        with self._guard():
+            self._paused = False
+            self._join()
+
+    def step(self) -> None:
+        with self._guard():
+            self._stop_watching()
+            self._join()
+            self._explicit_steps += 1
+            if self._explicit_steps > self._task.step:  # Updates may have counted ahead.
+                self._begin_step(self._explicit_steps)
+
+    def skip_to(self, step: int) -> None:
+        """Count on from `step`, as a job does that resumes from a checkpoint."""
+        with self._guard():
+            self._explicit_steps = step
+            if step != self._task.step:
+                self._begin_step(step)
+
+    def close(self, withdrawn: bool = False) -> None:
+        """Finish, and wait for the calls to be delivered."""
+        with self._guard():
+            if not self._launched:
+                self._join()  # Or a server that waits for this rank would never hear of it.
+            self._end_step()
+            self._finish(withdrawn)
+        if Lifecycle.current is self:
+            Lifecycle.current = None
+        try:
+            self._task.drain()
+        except Exception as error:
+            self.fail(error)
+
+    def close_at_exit(self) -> None:
+        self.close()
+
+    def fail(self, error: BaseException) -> None:
+        pass_on_if_the_jobs(error)
+        self.active = False
+        self._task.fail(error)
+
+    @abstractmethod
+    def _watch_steps(self) -> Watcher:
+        """Have `_on_training` called at each update, and at the forward pass that follows."""
+
+    @abstractmethod
+    def _find_rank(self) -> identity.Rank: ...
+
+    def _is_data_worker(self) -> bool:
+        return False
+
+    def _is_undecided(self) -> bool:
+        return identity.is_undecided(self._trains, self._find_rank)
+
+    def _finish(self, withdrawn: bool) -> None:
+        self._task.finish(withdrawn)
+
+    def _set_hooks(self, installed: bool) -> None:
+        self._hooks.set(installed)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Contain our own errors, and afterwards bring the hooks in line with the state."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+        try:
+            self._update_hooks()
+        except Exception as error:
+            self.fail(error)
+
+    def _update_hooks(self) -> None:
+        task, watcher = self._task, self._watcher
+        on_the_verge = watcher is not None and watcher.awaits_graph
+        wanted = task.wanted or (on_the_verge and task.wants(task.step + 1))
+        self.active = wanted and not self._paused
+        if threading.get_ident() == self._thread:
+            self._set_hooks(self.active)
+        if task.over and not self._hooks.installed:
+            self._stop_watching()
+
+    def _stop_watching(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            watcher.remove()
+
+    def _join(self) -> bool:
+        if self._is_data_worker():
+            self._task.disown()
+        elif self._launched and self._is_undecided():
+            return False
+        self._task.join()
+        return self._task.wanted
+
+    def _on_training(self, step_begins: bool) -> None:
+        with self._guard():
+            self._trains = True
+            self._join()
+            if step_begins:
+                self._begin_step(self._task.step + 1)
+
+    def _begin_step(self, step: int) -> None:
+        self._end_step()
+        self._task.begin_step(step)
+
+    @abstractmethod
+    def _end_step(self) -> None:
+        """The step is about to end."""
+
+    def _leave_to_parent(self) -> None:
+        with self._guard():
+            self._task.disown()
+        Lifecycle.current = None
+
+
+@cache
+def watch_process() -> None:
+    """Registered once: a fork handler cannot be taken back."""
+
+    def at_exit() -> None:
+        if Lifecycle.current is not None:
+            Lifecycle.current.close_at_exit()
+
+    def in_forked_child() -> None:
+        lineage.note_fork()
+        Lifecycle.started_by_script = False
+        if Lifecycle.current is not None:
+            Lifecycle.current._leave_to_parent()
+
+    atexit.register(at_exit)
+    os.register_at_fork(after_in_child=in_forked_child)

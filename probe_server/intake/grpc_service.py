@@ -1,0 +1,281 @@
+"""The gRPC service, and the cache that lets a sender refer back to bytes that it has sent."""
+
+import asyncio
+import json
+import socket
+import time
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grpc
+from cryptography import x509
+
+from probe_proto.address import Address
+from probe_proto.call import Buffer
+from probe_proto.errors import UsageError, WireError
+from probe_proto.messages import METHOD, PULSE_METHOD, SERVICE, message, split_upload
+from probe_proto.tls import Credentials
+from probe_proto.tls_folder import RENEW
+from probe_server.jobs.connection import Connection
+from probe_server.jobs.context import ServerContext
+from probe_server.jobs.manager import Busy, JobManager, Refusal
+
+MOST_BYTES = 128 << 20
+_BYTES_PER_CHUNK = 256  # What Python needs to hold one, however short.
+
+
+class Forgotten(Exception):
+    """The window shrank before the sender heard of it. A new connection mends that."""
+
+
+class Window:
+    def __init__(self) -> None:
+        self._chunks: list[Buffer] = []
+        self._starts: list[int] = []
+        self._end = 0
+
+    def unpack(self, upload: Any, chunk: Buffer) -> Iterator[tuple[Buffer, bool]]:
+        """Yield the stream's bytes, and whether each piece is a repeat. Raises WireError."""
+        view, done = memoryview(chunk), 0
+        if upload.keep and view:
+            self._chunks.append(view)
+            self._starts.append(self._end)
+            self._end += len(view)
+        for repeat in upload.repeats:
+            if not done <= repeat.at <= len(view) or repeat.source + repeat.size > self._end:
+                raise WireError("a repeat lies outside what the connection has carried")
+            if repeat.at > done:
+                yield view[done : repeat.at], False
+            done = repeat.at
+            for piece in self._recall(repeat.source, repeat.source + repeat.size):
+                yield piece, True
+        if done < len(view):
+            yield view[done:], False
+
+    def trim(self, size: int) -> None:
+        """Forget all but the last `size` bytes."""
+        whole = bisect_right(self._starts, self._end - size) - 1
+        spare = max(whole, len(self._chunks) - 1 - size // _BYTES_PER_CHUNK)
+        if spare > 0:
+            del self._chunks[:spare], self._starts[:spare]
+
+    def _recall(self, start: int, end: int) -> list[Buffer]:
+        if start == end:
+            return []
+        if (first := bisect_right(self._starts, start) - 1) < 0:
+            raise Forgotten("the server has more ranks now, and remembers less of each")
+        last = bisect_right(self._starts, end - 1)
+        pairs = zip(self._starts[first:last], self._chunks[first:last], strict=True)
+        return [chunk[max(start - at, 0) : end - at] for at, chunk in pairs]
+
+
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # Or a second server on the port would silently take half the ranks.
+    ("grpc.max_receive_message_length", 4 << 20),
+    # Agents ping an idle connection every 10 s, which gRPC would otherwise punish.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # And the server pings them, to notice a machine that has gone.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_GREETING_SECONDS = 10.0  # For a Hello, or a goodbye.
+_ACK_SECONDS = 0.02  # Between acknowledgements, at least.
+_PROGRESS_SECONDS = 1.0
+_WINDOWS_PART = 8  # All connections' windows together, of a replay's memory.
+
+
+class _Revoked(Exception):
+    pass
+
+
+def check_address(address: Address, flag: str = "--port") -> None:
+    """gRPC gives one message for every failure to bind, so try it first with a plain socket."""
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(
+            address.host, address.port, type=socket.SOCK_STREAM
+        )[0]
+        with socket.socket(family, kind) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(target)
+    except OSError as error:
+        raise UsageError(
+            f"cannot listen on {address}: {error.strerror}; choose a free {flag}, and a --host "
+            "that is this machine's"
+        ) from None
+
+
+class Service:
+    def __init__(
+        self, desk: JobManager, facilities: ServerContext, keys: Credentials | None
+    ) -> None:
+        self.server = grpc.aio.server(options=_OPTIONS)
+        self._desk = desk
+        self._facilities = facilities
+        self._keys = keys
+        self._accepting = True
+        self._refreshed = 0.0
+        self._connections = 0
+        check: Any = grpc.stream_stream_rpc_method_handler(
+            self._check, None, message("Ack").SerializeToString
+        )
+        pulse: Any = grpc.unary_unary_rpc_method_handler(
+            self._pulse, message("CommandState").FromString, message("Ack").SerializeToString
+        )
+        methods = {METHOD: check, PULSE_METHOD: pulse}
+        handlers = grpc.method_handlers_generic_handler(SERVICE, methods)
+        self.server.add_generic_rpc_handlers([handlers])
+
+    async def listen(self, address: Address) -> Address:
+        """Start, and return the address with the port that was really taken."""
+        try:
+            if (keys := self._keys) is None:
+                port = self.server.add_insecure_port(str(address))
+            else:
+                secrets = grpc.ssl_server_credentials(
+                    [(keys.key, keys.chain)], keys.authorities, require_client_auth=True
+                )
+                port = self.server.add_secure_port(str(address), secrets)
+        except RuntimeError:
+            raise UsageError(f"cannot listen on {address}; choose another --port") from None
+        await self.server.start()
+        return Address(address.host, port)
+
+    def stop_accepting(self) -> None:
+        self._accepting = False
+        self._desk.wake_all()
+
+    async def close(self) -> None:
+        await self.server.stop(grace=2 * _PROGRESS_SECONDS)  # For the last acknowledgements.
+
+    async def _check(self, uploads: Any, context: Any) -> None:
+        codes = grpc.StatusCode
+        try:
+            chain = _peer_chain(context) if self._keys else []
+            self._require_unrevoked(chain, fresh=True)
+            first = await asyncio.wait_for(context.read(), _GREETING_SECONDS)
+            if first is grpc.aio.EOF or not (first := split_upload(first)[0]).HasField("hello"):
+                raise WireError("a stream must begin with a Hello")
+            if not self._accepting:
+                await context.abort(codes.UNAVAILABLE, "the server is stopping")
+            await self._serve(self._desk.admit(first.hello), chain, context)
+        except asyncio.TimeoutError:
+            await context.abort(codes.DEADLINE_EXCEEDED, "the rest of a message never came")
+        except _Revoked as reason:
+            self._facilities.totals["refusals"] += 1
+            await context.abort(codes.PERMISSION_DENIED, str(reason))
+        except Forgotten as reason:
+            await context.abort(codes.ABORTED, str(reason))
+        except Busy as reason:
+            await context.abort(codes.RESOURCE_EXHAUSTED, str(reason))
+        except Refusal as reason:
+            await context.abort(codes.FAILED_PRECONDITION, str(reason))
+        except WireError as error:
+            await context.abort(codes.INVALID_ARGUMENT, str(error))
+        except OSError as error:
+            self._facilities.committer.fail(error)
+
+    async def _pulse(self, state: Any, context: Any) -> Any:
+        try:
+            self._require_unrevoked(_peer_chain(context) if self._keys else [])
+        except _Revoked as reason:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(reason))
+        if not self._desk.note_pulse(state.start, state.runs):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "it does not wait for this command")
+        return message("Ack")()
+
+    def _require_unrevoked(self, chain: Sequence[x509.Certificate], fresh: bool = False) -> None:
+        if self._keys is None:
+            return
+        if fresh or time.monotonic() - self._refreshed > _PROGRESS_SECONDS:
+            self._refreshed = time.monotonic()
+            try:
+                self._keys.revocations.refresh()
+            except (OSError, UsageError) as error:
+                self._facilities.screen.say(f"{error}. The list from before stays in force")
+        if when := self._keys.revocations.revoked(chain):
+            raise _Revoked(f"its client.crt was revoked on {when}; {RENEW}")
+
+    async def _serve(
+        self, feed: Connection, chain: Sequence[x509.Certificate], context: Any
+    ) -> None:
+        """Acknowledge until the sender has closed its side, or a newer connection takes over."""
+        inflow, account = feed.inflow, feed.inflow.account
+        window = Window()
+        self._connections += 1
+        receiving = asyncio.ensure_future(self._receive(feed, window, context))
+        receiving.add_done_callback(lambda _: inflow.wake())
+        told, told_at = (-1, -1), 0.0
+        suspects: dict[str, str] = {}
+        try:
+            while feed.current:
+                self._require_unrevoked(chain)
+                window.trim(self._window_bytes(1.0))
+                # Half a record holds memory that other ranks may be waiting for.
+                if feed.seconds_stalled > self._facilities.limits.rank_seconds:
+                    raise asyncio.TimeoutError
+                no_goodbye = inflow.done and time.monotonic() - told_at > _GREETING_SECONDS
+                if told != (inflow.acknowledged, inflow.progress):
+                    told, told_at = (inflow.acknowledged, inflow.progress), time.monotonic()
+                    findings = {
+                        operator: json.dumps(brief)
+                        for operator, status in account.suspects.items()
+                        if (suspects.get(operator) != status or inflow.done)
+                        and (brief := inflow.job.ledger.brief_for(account, operator))
+                    }
+                    suspects = dict(account.suspects)
+                    ack = message("Ack")(
+                        offset=told[0],
+                        progress=told[1],
+                        counts=account.counts,
+                        findings=findings,
+                        gaps=inflow.job.gaps_for(account) if inflow.done else (),
+                        window=self._window_bytes(0.5),
+                        verdicts=inflow.verdicts.encoded()
+                        if inflow.done and inflow.verdicts
+                        else (),
+                    )
+                    await context.write(ack)
+                    await asyncio.sleep(_ACK_SECONDS)
+                elif receiving.done() and (error := receiving.exception()):
+                    raise error
+                elif inflow.idle and (receiving.done() or not self._accepting or no_goodbye):
+                    return
+                else:
+                    await inflow.change()  # The desk wakes it at each pulse.
+        finally:
+            self._connections -= 1
+            receiving.cancel()
+            receiving.add_done_callback(lambda _: feed.close())
+            receiving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Moot.
+
+    def _window_bytes(self, part: float) -> int:
+        """A sender is offered less than is kept, so that more ranks can join without a miss."""
+        share = self._facilities.limits.replay_bytes // _WINDOWS_PART / self._connections
+        return min(int(share * part), MOST_BYTES)
+
+    async def _receive(self, feed: Connection, window: Window, context: Any) -> None:
+        while True:
+            if (data := await context.read()) is grpc.aio.EOF:
+                return
+            upload, chunk = split_upload(data)
+            if upload.HasField("goodbye"):
+                feed.inflow.confirmed = feed.inflow.done
+                return
+            offset = upload.offset
+            for piece, repeat in window.unpack(upload, chunk):
+                if not (feed.current and self._accepting):
+                    return
+                await feed.take(offset, piece, repeat)
+                offset += len(piece)
+            window.trim(self._window_bytes(1.0))
+
+
+def _peer_chain(context: Any) -> list[x509.Certificate]:
+    facts = context.auth_context()
+    pems = [*facts["x509_pem_cert"], *facts.get("x509_pem_cert_chain", ())]
+    return x509.load_pem_x509_certificates(b"".join(pems))

@@ -1,0 +1,337 @@
+"""One job on the server: its ranks' streams, and the report that their verdicts go into."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from probe_proto.call import Fate, Gauge
+from probe_proto.codec import Label
+from probe_proto.errors import UsageError
+from probe_server.jobs.context import ServerContext
+from probe_server.jobs.page_refresher import PageRefresher
+from probe_server.report import folder, terminal
+from probe_server.report.folder import ResultsFolder
+from probe_server.report.history import History
+from probe_server.report.ledger import Ledger, Start
+from probe_server.report.store import JobStore
+from probe_server.report.tables import printable
+from probe_server.verdict.outcome import Row, worst
+
+# The kinds of state by which a job can be found in the store.
+BY_NAME, BY_START, BY_LAUNCH, UNFINISHED = "job", "start", "launch", "unfinished"
+NO_JOB = "(none)"  # In place of the id, where no rank has connected.
+_HISTORY, _HISTORY_OF_A_RANK = "history", "history of a rank"
+_ORIGIN, _AWAITED = "origin", "awaited"
+# With no pulse for this long, a command has ended, as when its container was taken down with it.
+_COMMAND_SECONDS = 20.0
+_SUMMARY_SECONDS = 1.0
+# A summary lists every rank, so a large job's is made less often.
+_SUMMARYS_SHARE_OF_TIME = 0.02
+_FEW_STARTS = 64
+_BRIEF_SECONDS_A_START = 0.001
+
+
+@dataclass(frozen=True)
+class _Identity:
+    name: str
+    shared: bool
+    stamp: str
+    standard: str
+    three_way: bool
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """What a start's `Hello` said of where it comes from."""
+
+    job: str
+    shared: bool
+    launch: str
+
+
+class _Ledger(Ledger):
+    """A finding weighs all ranks and is told to each, so in a large job one is told for a while."""
+
+    def __init__(self, prefix: str, accepted: tuple[str, ...]) -> None:
+        super().__init__(prefix, accepted)
+        self._briefs: dict[tuple[str, bool], tuple[float, dict[str, Any] | None]] = {}
+
+    def brief(self, operator: str) -> dict[str, Any] | None:
+        if len(self.starts) <= _FEW_STARTS:
+            return super().brief(operator)
+        key = operator, operator in self.histories and self.histories[operator].erred
+        stale_at, brief = self._briefs.get(key, (0.0, None))
+        if brief is None or time.monotonic() > stale_at:
+            brief = super().brief(operator)
+            self._briefs[key] = time.monotonic() + len(self.starts) * _BRIEF_SECONDS_A_START, brief
+        return brief
+
+
+class Job:
+    def __init__(self, identity: _Identity, shelf: JobStore, facilities: ServerContext) -> None:
+        self.name, self.shared = identity.name, identity.shared
+        self.shelf = shelf
+        self.ledger = _Ledger("" if shelf.scope == "." else f"{shelf.scope}/", facilities.accepted)
+        self.open_starts: dict[str, Start] = {}
+        self.concluded = False
+        self.names = {self.name}  # A script's processes may arrive at several.
+        self._launches: set[str] = set()
+        self._awaited = ""  # The start whose command goes on.
+        self._awaited_until = 0.0
+        self._folder = ResultsFolder(shelf, self.name, identity.stamp, identity.three_way)
+        self._facilities = facilities
+        self._stamp = identity.stamp
+        self._refresh_at = 0.0
+        self._publisher = PageRefresher(shelf.path, facilities.page_thread)
+
+    @classmethod
+    def create(cls, name: str, shared: bool, shelf: JobStore, facilities: ServerContext) -> Job:
+        method, stamp = facilities.method, folder.claim(shelf.path)
+        identity = _Identity(name, shared, stamp, method.standard, method.three_way)
+        job = cls(identity, shelf, facilities)
+        shelf.forget()
+        shelf.put(BY_NAME, name, asdict(identity))
+        shelf.put("totals", "", job.ledger.totals)
+        return job
+
+    @classmethod
+    def resume(cls, shelf: JobStore, facilities: ServerContext) -> Job | None:
+        """Return the job as it was last written, or None if its CSVs are gone or were edited."""
+        if not shelf.repair():
+            return None
+        (identity,) = (_Identity(**saved) for saved in shelf.load(BY_NAME).values())
+        method = facilities.method
+        if (identity.standard, identity.three_way) != (method.standard, method.three_way):
+            raise UsageError(
+                f"the job in {shelf.path} was begun with --standard {identity.standard}"
+                f"{' --three-way' * identity.three_way}; give the same to carry on, or another -o"
+            )
+        job = cls(identity, shelf, facilities)
+        job.ledger.resume(shelf.load("totals")[""], shelf.load(BY_START))
+        job.ledger.histories = {k: History(**v) for k, v in shelf.load(_HISTORY).items()}
+        for key, tally in shelf.load(_HISTORY_OF_A_RANK).items():
+            rank, _, operator = key.partition(" ")
+            job.ledger.histories[operator].ranks[rank] = tally
+        for start, account in job.ledger.starts.items():
+            job._folder.rank(account.rank, resumed=True)
+            if not account.finished:
+                job.reopen(start)
+        for saved in shelf.load(_ORIGIN).values():
+            job._note_origin(_Origin(**saved))
+        if awaited := shelf.load(_AWAITED).get(""):
+            job._await_command(awaited)
+        return job
+
+    @property
+    def under_way(self) -> bool:
+        """Whether a rank has not finished, or the launcher's command may start another."""
+        return bool(self.open_starts or self._awaited)
+
+    def has_launch(self, launch: str) -> bool:
+        return bool(launch) and launch in self._launches
+
+    def rivals(self, hello: Any) -> list[str]:
+        """Return the starts by which another launch has been the rank that `hello` claims."""
+        if not hello.rank_is_exclusive or self.has_launch(hello.launch):
+            return []
+        return [
+            start
+            for start, account in self.ledger.starts.items()
+            if (account.rank, account.world_size) == (hello.rank, hello.world_size)
+            and not account.withdrawn
+        ]
+
+    def awaits(self, start: str) -> bool:
+        return bool(start) and start == self._awaited
+
+    def note_pulse(self, start: str, runs: bool) -> bool:
+        """Note whether the command behind `start` still runs. Return whether it is awaited."""
+        if self.awaits(start) and runs:
+            self._awaited_until = time.monotonic() + _COMMAND_SECONDS
+        elif self.awaits(start):
+            self.stop_awaiting()
+        return self.awaits(start)
+
+    def check_pulse(self) -> None:
+        if self._awaited and time.monotonic() > self._awaited_until:
+            self.stop_awaiting()
+
+    def stop_awaiting(self) -> None:
+        self._awaited, self.ledger.awaited_ranks = "", []
+        self.shelf.put(_AWAITED, "", None)
+
+    def _await_command(self, start: str) -> None:
+        self._awaited, self.ledger.awaited_ranks = start, [self.ledger.starts[start].rank]
+        self._awaited_until = time.monotonic() + _COMMAND_SECONDS
+        self.shelf.put(_AWAITED, "", start)
+
+    def _note_origin(self, origin: _Origin) -> None:
+        self.names.add(origin.job)
+        self.shared |= origin.shared
+        self._launches.add(origin.launch)
+
+    @property
+    def finished_ranks(self) -> set[int]:
+        return {s.rank for s in self.ledger.starts.values() if s.finished and not s.withdrawn}
+
+    @property
+    def returning_ranks(self) -> set[int]:
+        """Those whose last start failed so lately that another may yet come."""
+        since = time.time() - self._facilities.limits.rank_seconds
+        latest = {s.rank: s for s in self.ledger.starts.values() if not s.withdrawn}
+        return {rank for rank, s in latest.items() if s.may_return and s.finished_at > since}
+
+    @property
+    def idle_seconds(self) -> float:
+        return time.time() - max((s.finished_at for s in self.ledger.starts.values()), default=0)
+
+    def keeping(self, rank: int) -> bytes:
+        """Return where a worker keeps a failing call: the JSON of an `ArtifactWriter`."""
+        place = {"folder": str(self.shelf.path.absolute()), "stamp": self._stamp, "rank": rank}
+        return json.dumps({**place, "error_data": self._facilities.error_data}).encode()
+
+    def begin(self, hello: Any) -> None:
+        self.ledger.starts[hello.start] = Start(
+            hello.rank,
+            hello.framework[:100],
+            world_size=hello.world_size,
+            chosen_ranks=hello.ranks[:1000],
+            chosen_steps=hello.steps[:1000],
+            coverage=hello.coverage[:100],
+            budget=hello.budget,
+        )
+        origin = _Origin(hello.job, hello.job_is_shared, hello.launch[:200])
+        self._note_origin(origin)
+        self.shelf.put(_ORIGIN, hello.start, origin)
+        if origin.launch:
+            self.shelf.put(BY_LAUNCH, origin.launch, True)
+        self._folder.rank(hello.rank)
+        self.reopen(hello.start)
+
+    def reopen(self, start: str) -> None:
+        account = self.open_starts[start] = self.ledger.starts[start]
+        account.finished, account.problem = False, ""
+        self.concluded = False
+        self.shelf.put(UNFINISHED, "", True)
+        self.shelf.put(BY_START, start, account)
+
+    def advance(self, start: str, offset: int, size: int) -> None:
+        """Note that the stream is accounted for up to `offset`, with `size` more bytes taken in."""
+        account = self.ledger.starts[start]
+        account.offset = offset
+        self.ledger.bytes_received += size
+        self._facilities.totals["bytes"] += size
+        self.shelf.put(BY_START, start, account)
+        self.shelf.put("totals", "", self.ledger.totals)
+
+    def add_call(self, start: str, label: Label, rows: list[Row] | None) -> None:
+        """`rows` is None for a call that the server's lists leave out."""
+        account, screen = self.open_starts[start], self._facilities.screen
+        if rows is None:
+            self.ledger.add_filtered(account, label.operator)
+            return
+        self._folder.rank(account.rank).add(start, *label, rows)
+        if finding := self.ledger.add(account, *label, rows):
+            screen.say(terminal.first_error(finding, account.rank))
+        if history := self.ledger.histories.get(operator := printable(label.operator)):
+            # Apart, or each commit would write every rank's tally of every operator.
+            self.shelf.put(_HISTORY, operator, partial(replace, history, ranks={}))
+            tally = history.ranks.get(str(account.rank))
+            self.shelf.put(_HISTORY_OF_A_RANK, f"{account.rank} {operator}", tally)
+        status = worst(row.status for row in rows)
+        self._facilities.totals[status.value.lower()] += 1
+        screen.count(status)
+
+    def end_step(self, start: str, step: int, tally: Mapping[str, int]) -> None:
+        account = self.open_starts[start]
+        if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):
+            account.note_step(step)  # Otherwise it is the empty step after the last `step()`.
+        _note_tally(account, tally)
+        self._folder.rank(account.rank).end_step(start)
+
+    def end(self, start: str, end: Any) -> None:
+        account = self.abandon(start, end.problem, end.tally)
+        account.ended, account.withdrawn, account.may_return = True, end.withdrawn, end.may_return
+        if end.tally.get(Gauge.ENDED_EARLY):  # The chosen steps are over, whatever follows.
+            self.stop_awaiting()
+        elif end.command_goes_on:
+            self._await_command(start)
+        self._folder.rank(account.rank).end_step(start)
+
+    def abandon(self, start: str, problem: str, tally: Mapping[str, int]) -> Start:
+        """Stop waiting for a stream. It can be reopened."""
+        account = self.open_starts.pop(start)
+        account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
+        if tally:
+            _note_tally(account, tally)
+        self.shelf.put(BY_START, start, account)
+        return account
+
+    def refresh(self) -> None:
+        if not self.concluded and time.monotonic() >= self._refresh_at:
+            began = time.thread_time()
+            self._note_file_gaps()
+            self._folder.write_summary(self.ledger)
+            self._publisher.refresh(self._summary)
+            pause = (time.thread_time() - began) / _SUMMARYS_SHARE_OF_TIME
+            self._refresh_at = time.monotonic() + max(pause, _SUMMARY_SECONDS)
+
+    def gaps_for(self, account: Start) -> list[str]:
+        self._note_file_gaps()
+        return self.ledger.gaps_for(account)
+
+    def _note_file_gaps(self) -> None:
+        told, self.ledger.file_gaps = self.ledger.file_gaps, self.shelf.gaps
+        for gap in self.ledger.file_gaps:
+            if gap not in told:
+                self._facilities.screen.say(printable(f"in {self.shelf.path}, {gap}"))
+
+    def _summary(self) -> dict[str, Any]:
+        return copy.deepcopy(self._folder.summary(self.ledger))
+
+    def retire(self) -> None:
+        """Close the CSVs of a job whose folder another is about to take."""
+        self._folder.draft_open_steps()
+
+    def conclude(self, for_good: bool = True) -> None:
+        """Write the report. Unless `for_good`, a server that starts on this folder carries on."""
+        self.concluded, self.ledger.awaited_ranks = True, []
+        for account in self.open_starts.values():
+            account.problem = "the server was stopped before it finished"
+        self.shelf.inspect()
+        self._note_file_gaps()
+        self._folder.draft_open_steps()
+        self._folder.write_summary(self.ledger)
+        text = terminal.closing_summary(self.name, self.ledger, self.shelf.path)
+
+        def announce() -> None:
+            say = self._facilities.screen.say
+            page = asyncio.wrap_future(self._publisher.finish(self._summary()))
+            self._facilities.pages.add(page)
+            page.add_done_callback(lambda _: say(page.result() + text))
+            page.add_done_callback(self._facilities.pages.discard)
+            if for_good and self.concluded:  # Only now, so that a kill before this repeats it.
+                self.shelf.put(UNFINISHED, "", None)
+
+        self._facilities.committer.after(self, announce)
+
+
+def show_waiting(root: Path, ranks: frozenset[int], facilities: ServerContext) -> None:
+    """Set an earlier run's summary and page aside, and write a page that says nothing has come."""
+    ledger = Ledger()
+    ledger.expected_ranks = ranks
+    summary = {**ledger.summary(NO_JOB), "stamp": folder.claim(root)}
+    PageRefresher(root, facilities.page_thread).finish(summary).result()
+
+
+def _note_tally(account: Start, tally: Mapping[str, int]) -> None:
+    account.note_tally(tally)
+    account.world_size = tally.get(Gauge.WORLD_SIZE) or account.world_size

@@ -1,0 +1,328 @@
+"""Decides which job a stream belongs to, and when a job, or the server's work, is over."""
+
+import asyncio
+import math
+import re
+import time
+from functools import partial
+from itertools import count
+from typing import Any
+
+from probe_proto.command_line import Exit
+from probe_proto.errors import UsageError
+from probe_proto.files import as_path
+from probe_proto.indices import Indices
+from probe_proto.messages import VERSION
+from probe_server.jobs.connection import Connection
+from probe_server.jobs.context import ServerContext
+from probe_server.jobs.job import (
+    BY_LAUNCH,
+    BY_NAME,
+    BY_START,
+    NO_JOB,
+    UNFINISHED,
+    Job,
+    show_waiting,
+)
+from probe_server.jobs.rank_stream import BROKEN, RankStream, VerdictTable
+from probe_server.report import folder
+from probe_server.report.page import Page
+from probe_server.report.store import JobStore
+from probe_server.report.tables import printable
+
+# The scope of the one job of a server with a rank list: `-o` itself.
+_ONLY = "."
+# How long a rank that may have missed its last acknowledgement has to ask for it again.
+_CONFIRM_SECONDS = 10.0
+_QUIET_SECONDS = 3.0  # Most commands end a moment after their last rank.
+_PULSE_SECONDS = 1.0
+_QUIET_STREAMS_A_PULSE = 100
+
+
+class Refusal(Exception):
+    """Why a stream is not taken. The agent prints it in the job's log."""
+
+
+class Busy(Refusal):
+    """It may be taken later."""
+
+
+class JobManager:
+    """It holds only the jobs that are under way. The others are in the store."""
+
+    def __init__(self, rank_list: Indices, facilities: ServerContext) -> None:
+        self._rank_list = rank_list
+        self._listed = frozenset(rank_list.listed())
+        self._single = bool(rank_list.ranges)
+        self._facilities = facilities
+        self._screen = facilities.screen
+        self._jobs: dict[str, Job] = {}  # By scope.
+        self._inflows: dict[str, RankStream] = {}  # By start, for each start of those jobs.
+        # The status and losses of each job that this server has concluded, by scope.
+        self._outcomes: dict[str, tuple[Exit, int]] = {}
+        self._heard = False  # From any rank, since this server started.
+        self._over = False
+        self._shows_waiting = False
+        self._wait_said = ""
+
+    @property
+    def idle(self) -> bool:
+        """Whether every call that was accepted has its verdict on disk."""
+        return all(inflow.idle for inflow in self._inflows.values())
+
+    @property
+    def streams(self) -> int:
+        return sum(len(job.open_starts) for job in self._jobs.values())
+
+    @property
+    def lost(self) -> int:
+        losses = {scope: lost for scope, (_, lost) in self._outcomes.items()}
+        for scope, job in self._jobs.items():
+            if not job.concluded:
+                losses[scope] = job.ledger.counts["lost"]
+        return sum(losses.values())
+
+    def resume(self) -> None:
+        """Take up the jobs that an earlier server on this folder did not see to their end."""
+        for scope in self._scopes(UNFINISHED, ""):
+            if job := self._load(scope):
+                self._screen.say(f"carrying on with job {printable(job.name)} in {job.shelf.path}")
+        root = self._facilities.store.root
+        if not self._single:
+            folder.claim(root)  # What a server with a rank list left would pass for this one's.
+        elif not self._jobs:
+            show_waiting(root, self._listed, self._facilities)
+            self._shows_waiting = True
+
+    def admit(self, hello: Any) -> Connection:
+        try:
+            inflow = self._inflow(hello)
+        except (Refusal, UsageError) as reason:
+            self._facilities.totals["refusals"] += 1
+            raise reason if isinstance(reason, Refusal) else Refusal(str(reason)) from None
+        self._heard = True
+        if inflow.account.finished and not inflow.account.ended:  # It has come back after all.
+            inflow.job.reopen(inflow.start)
+        inflow.cause, inflow.last_tally = BROKEN, {}
+        if hello.wants_verdicts and inflow.verdicts is None:
+            inflow.verdicts = VerdictTable()
+        inflow.skip_to(hello.offset)
+        return Connection(inflow, self._facilities)
+
+    def note_pulse(self, start: str, runs: bool) -> bool:
+        """Note whether the command behind a start still runs. Return whether it is awaited."""
+        return start in self._inflows and self._inflows[start].job.note_pulse(start, runs)
+
+    def tick(self) -> bool:
+        """Do what depends on time. Return whether the one job that was to be served is over."""
+        now, patience = time.monotonic(), self._facilities.limits.rank_seconds
+        busy = set()
+        for inflow in self._inflows.values():
+            if inflow.connection and not inflow.job.awaits(inflow.start):
+                busy.add(inflow.job)
+                continue
+            away = now - inflow.disconnected_at
+            if not inflow.account.finished and away > patience and inflow.idle:
+                wait = f", and nothing more came for {patience} s" * math.isfinite(away)
+                inflow.job.abandon(inflow.start, inflow.cause + wait, inflow.last_tally)
+            unsure = inflow.account.ended and not inflow.confirmed and away < _CONFIRM_SECONDS
+            if unsure or not (inflow.account.finished and inflow.idle):
+                busy.add(inflow.job)
+        for job in self._jobs.values():
+            job.check_pulse()
+            if job.under_way or self._single:
+                job.refresh()
+            elif not job.concluded:
+                self._conclude(job, for_good=True)
+            elif job not in busy:
+                self._facilities.committer.after((job, "done"), partial(self._put_away, job))
+        if self._single and self._jobs and not busy:
+            job = self._jobs[_ONLY]
+            self._over = self._command_ended(job) and self._all_ranks_came(job)
+        return self._over
+
+    async def pulse(self) -> None:
+        """Let each connection tell of its progress. Quiet ones only mind the time, in turn."""
+        told: dict[RankStream, int] = {}
+        for beat in count():
+            await asyncio.sleep(_PULSE_SECONDS)
+            turns = 1 + len(self._inflows) // _QUIET_STREAMS_A_PULSE
+            for place, inflow in enumerate(self._inflows.values()):
+                if inflow.progress != told.get(inflow) or (place + beat) % turns == 0:
+                    inflow.wake()
+            told = {inflow: inflow.progress for inflow in self._inflows.values()}
+
+    def wake_all(self) -> None:
+        for inflow in self._inflows.values():
+            inflow.wake()
+
+    def close(self) -> Exit:
+        """Stage every report, and return the exit status."""
+        if self._single and not self._jobs:
+            self._create(NO_JOB, False, _ONLY)
+        for job in self._jobs.values():
+            if not job.concluded:
+                self._conclude(job, for_good=self._over if self._single else not job.under_way)
+        statuses = {status for status, _ in self._outcomes.values()}
+        if not statuses:
+            self._screen.say("no job connected, so nothing was checked")
+        return Exit.FAULT if Exit.FAULT in statuses else max(statuses, default=Exit.INCOMPLETE)
+
+    def _conclude(self, job: Job, for_good: bool) -> None:
+        job.conclude(for_good)
+        self._outcomes[job.shelf.scope] = (job.ledger.exit_status, job.ledger.counts["lost"])
+
+    def _command_ended(self, job: Job) -> bool:
+        if job.under_way and job.idle_seconds > _QUIET_SECONDS:
+            self._say_wait("waiting for the job's command, which may start more ranks, to end")
+        return not job.under_way
+
+    def _say_wait(self, wait: str) -> None:
+        if wait != self._wait_said:
+            self._wait_said = wait
+            self._screen.say(wait)
+
+    def _all_ranks_came(self, job: Job) -> bool:
+        limits, returning = self._facilities.limits, job.returning_ranks
+        absent = self._listed - job.finished_ranks
+        if job.idle_seconds > limits.absent_seconds:
+            absent = frozenset()
+        ranks = ",".join(map(str, sorted(absent or returning)[:20]))
+        wait = (
+            f"waiting up to {limits.absent_seconds} s for rank {ranks}"
+            if absent
+            else f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
+        )
+        if ranks:
+            self._say_wait(wait)
+        return not ranks
+
+    def _inflow(self, hello: Any) -> RankStream:
+        if hello.version != VERSION:
+            raise Refusal(
+                f"it speaks protocol {VERSION} and the agent {hello.version}; install the same "
+                "release of npu-probe on both sides"
+            )
+        if not 0 < len(hello.start) <= 200 or len(hello.job) > 200:
+            raise Refusal("the job's id is over 200 characters; give a shorter --job-id")
+        if hello.rank not in self._rank_list:
+            raise Refusal(
+                f"it was started for ranks {self._rank_list} only; give the agent the same ranks"
+            )
+        if hello.start not in self._inflows:
+            for scope in set(self._scopes(BY_START, hello.start)) - self._jobs.keys():
+                self._load(scope)
+        if inflow := self._inflows.get(hello.start):
+            return inflow
+        if self.streams >= (most := self._facilities.limits.streams):
+            raise Busy(f"it serves {most:,} ranks already; raise --max-streams, or add a server")
+        job = self._only_job(hello) if self._single else self._one_of_many(hello)
+        job.begin(hello)
+        inflow = self._inflows[hello.start] = RankStream(hello.start, job, self._facilities)
+        self._screen.say(f"rank {hello.rank} of job {printable(hello.job)} connected")
+        return inflow
+
+    def _one_of_many(self, hello: Any) -> Job:
+        jobs = [job for job in reversed(self._jobs.values()) if not self._is_taken(job, hello)]
+        own = [job for job in jobs if job.under_way and job.has_launch(hello.launch)]
+        namesakes = [job for job in (*own, *jobs) if hello.job in job.names]
+        job = max(namesakes, key=lambda job: job.under_way, default=None)
+        if job is not None and job.under_way:
+            return job
+        for earlier in own:
+            if not (earlier.shared and hello.job_is_shared):  # One had no rendezvous to go by.
+                return earlier
+            earlier.stop_awaiting()  # The command has gone on to another run.
+        if job is None and (scopes := self._scopes(BY_NAME, hello.job)):
+            job = self._recent(scopes[-1])
+        if job is None and (scopes := self._scopes(BY_LAUNCH, hello.launch)):
+            job = self._jobs.get(scopes[-1]) or self._recent(scopes[-1])
+            job = None if job and job.shared and hello.job_is_shared else job
+        # An id such as the rendezvous address comes round again with the next run.
+        if job is not None:
+            late = job.idle_seconds < self._facilities.limits.absent_seconds
+            late &= hello.rank not in job.finished_ranks
+            if late or job.returning_ranks:
+                return job
+        name = re.sub(r"[^\w.-]", "_", hello.job).strip(".-")[:60] or "job"
+        root = self._facilities.store.root
+        scopes_to_try = (f"{name}.{n}" if n > 1 else name for n in count(1))
+        free = (s for s in scopes_to_try if not (s in self._jobs or (root / as_path(s)).exists()))
+        return self._create(hello.job, hello.job_is_shared, next(free))
+
+    def _is_taken(self, job: Job, hello: Any) -> bool:
+        """Whether another launch is, or has been to its end, the rank that `hello` claims."""
+        rivals = (self._inflows[start] for start in job.rivals(hello))
+        return any(_is_live(i) or (i.account.ended and not i.account.may_return) for i in rivals)
+
+    def _only_job(self, hello: Any) -> Job:
+        if (job := self._jobs.get(_ONLY)) is None:
+            return self._create(hello.job, hello.job_is_shared, _ONLY)
+        contested = any(_is_live(self._inflows[start]) for start in job.rivals(hello))
+        if job.has_launch(hello.launch) or (hello.job in job.names and not contested):
+            return job
+        # Ranks that were launched apart make up different ids, and are still one job.
+        another = job.shared and hello.job_is_shared
+        same_rank = [i for i in self._inflows.values() if i.account.rank == hello.rank]
+        if not self._heard and (another or same_rank):  # A new run, where the last was cut short.
+            job.retire()
+            self._inflows.clear()
+            return self._create(hello.job, hello.job_is_shared, _ONLY)
+        if another or any(map(_is_live, same_rank)):
+            raise Refusal(
+                f"it serves only job {printable(job.name)}; start another server, or one without "
+                "--rank-list"
+            )
+        return job
+
+    def _scopes(self, kind: str, key: str) -> list[str]:
+        found = self._facilities.store.find(kind, key)
+        return [scope for scope in found if (scope == _ONLY) == self._single]
+
+    def _recent(self, scope: str) -> Job | None:
+        """Load a job that is over, if it is fresh enough for another start to belong to it."""
+        starts = JobStore(self._facilities.store, scope).load(BY_START).values()
+        idle = time.time() - max((start["finished_at"] for start in starts), default=0)
+        if scope in self._jobs or idle > self._facilities.limits.absent_seconds:
+            return None
+        try:
+            return self._load(scope)
+        except UsageError:  # It was judged in another way, so this is a run of its own.
+            return None
+
+    def _load(self, scope: str) -> Job | None:
+        shelf = JobStore(self._facilities.store, scope)
+        if (job := Job.resume(shelf, self._facilities)) is None:
+            self._screen.say(f"the CSVs in {shelf.path} are gone or edited, so their job is over")
+            shelf.forget()
+            return None
+        job.concluded = not (self._single or shelf.load(UNFINISHED) or job.open_starts)
+        job.ledger.expected_ranks = self._listed
+        self._jobs[scope] = job
+        for start in job.ledger.starts:
+            self._inflows[start] = RankStream(start, job, self._facilities)
+        return job
+
+    def _create(self, name: str, shared: bool, scope: str) -> Job:
+        shelf = JobStore(self._facilities.store, scope)
+        if self._shows_waiting:  # Or that page would be kept as an earlier run's.
+            self._shows_waiting = False
+            Page(shelf.path).path.unlink(missing_ok=True)
+        job = self._jobs[scope] = Job.create(name, shared, shelf, self._facilities)
+        job.ledger.expected_ranks = self._listed
+        return job
+
+    def _put_away(self, job: Job) -> None:
+        """Free the memory of a job that is over, and all on disk."""
+        inflows = [self._inflows.get(start) for start in job.ledger.starts]
+        if self._jobs.get(job.shelf.scope) is not job or not job.concluded:
+            return
+        if any(inflow and (inflow.connection or not inflow.idle) for inflow in inflows):
+            return
+        del self._jobs[job.shelf.scope]
+        for start in job.ledger.starts:
+            self._inflows.pop(start, None)
+
+
+def _is_live(inflow: RankStream) -> bool:
+    return inflow.connection is not None and not inflow.account.finished

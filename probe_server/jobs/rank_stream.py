@@ -1,0 +1,206 @@
+"""The stream of one start of one rank. Its calls are judged side by side, and written in order."""
+
+import asyncio
+import json
+import math
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from probe_proto import codec
+from probe_proto.codec import Label
+from probe_proto.errors import WireError
+from probe_proto.stream import Record
+from probe_server.jobs.context import ServerContext
+from probe_server.jobs.job import Job
+from probe_server.replay.failure import failed
+from probe_server.report.tables import printable
+from probe_server.verdict.outcome import Row, Status, skipped
+
+# Together they keep an Ack well below the 4 MiB that gRPC takes.
+_MOST_BYTES = 2 << 20
+_LONGEST_MESSAGE = 600
+_LONGEST_NAME = 200
+_RANKS = {status.value: rank for rank, status in enumerate(Status)}
+
+
+class VerdictTable:
+    """It keeps the worst row of each kind. It is in memory only, so a restart empties it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, str, int, str], dict[str, Any]] = {}
+
+    def add(self, label: Label, rows: Sequence[Row]) -> None:
+        operator = printable(label.operator)[:_LONGEST_NAME]
+        for output, row in enumerate(rows):
+            key = label.site.step, operator, output, row.device_dtype[:_LONGEST_NAME]
+            entry = dict(zip(("step", "operator", "output", "dtype"), key, strict=True))
+            ratio = row.error_to_allowed
+            entry.update(
+                status=row.status.value,
+                message=printable(row.message)[:_LONGEST_MESSAGE],
+                error_to_allowed=ratio if ratio is not None and math.isfinite(ratio) else None,
+            )
+            if (known := self._entries.get(key)) is not None:
+                self._entries[key] = {
+                    **max(known, entry, key=_badness),
+                    "calls": known["calls"] + 1,
+                }
+            elif len(self._entries) * _LONGEST_MESSAGE < _MOST_BYTES:
+                self._entries[key] = {**entry, "calls": 1}
+
+    def encoded(self) -> list[str]:
+        """Return the entries as JSON, the worst first, as far as they fit."""
+        texts, room = [], _MOST_BYTES
+        for entry in sorted(self._entries.values(), key=_badness, reverse=True):
+            text = json.dumps(entry)
+            if (room := room - len(text)) < 0:
+                break
+            texts.append(text)
+        return texts
+
+
+def _badness(entry: dict[str, Any]) -> tuple[int, float]:
+    return _RANKS[entry["status"]], entry["error_to_allowed"] or 0.0
+
+
+BROKEN = "its connection broke"
+# Beyond either, the server stops reading from this rank. So no rank can crowd out the others.
+_WINDOW_BYTES_A_WORKER = 24 << 20
+_WINDOW_CALLS_A_WORKER = 64
+_FILTERED = "the server's black_list or white_list leaves it out"
+
+
+class _Pending(NamedTuple):
+    kind: str | None
+    content: Any
+    end: int
+    size: int
+    rows: "asyncio.Future[list[Row]] | list[Row] | None" = None
+
+
+class RankStream:
+    def __init__(self, start: str, job: Job, facilities: ServerContext) -> None:
+        self.start = start
+        self.job = job
+        self.account = job.ledger.starts[start]
+        self.accepted = self.acknowledged = self.account.offset
+        self.progress = 0
+        self.connection: object | None = None
+        self.confirmed = False  # Whether the sender knows that its End is acknowledged.
+        self.disconnected_at = time.monotonic()
+        # For the report, should it never come back: why, and its last tally if that is known.
+        self.cause = BROKEN
+        self.last_tally: Mapping[str, int] = {}
+        self.verdicts: VerdictTable | None = None  # If the sender has asked for them.
+        self._accepted_end = self.account.ended
+        self._facilities = facilities
+        self._pending: deque[_Pending] = deque()
+        self._keeping = job.keeping(self.account.rank)
+        self._changed = asyncio.Event()
+        self._written = asyncio.Event()
+
+    @property
+    def idle(self) -> bool:
+        """Whether all that was accepted has its verdict on disk."""
+        return self.acknowledged == self.accepted
+
+    @property
+    def done(self) -> bool:
+        return self.account.ended and self.idle
+
+    def skip_to(self, offset: int) -> None:
+        """Go on from `offset`. The sender's tally will show the calls before it as lost."""
+        if offset > self.accepted and not self._accepted_end:
+            self._queue(_Pending(None, None, offset, 0))
+
+    def accept(self, record: Record) -> "asyncio.Future[list[Row]] | None":
+        """Queue a record. Return its replay, if one holds on to it. Raises WireError."""
+        if record.end <= self.accepted:  # Sent again after a reconnection.
+            return None
+        if record.end - record.size != self.accepted:
+            raise WireError("a record does not begin where the last one ended")
+        if self._accepted_end:
+            raise WireError("a record follows the end of the stream")
+        kind, content = codec.outline(record.header)
+        self._accepted_end = kind == "end"
+        rows = self._verdict(content, record) if kind == "call" else None
+        self._queue(_Pending(kind, content, record.end, record.size - record.repeated, rows))
+        return rows if isinstance(rows, asyncio.Future) else None
+
+    async def room(self) -> None:
+        """Return when there is room for another record."""
+        workers = self._facilities.pool.size
+        while len(self._pending) >= workers * _WINDOW_CALLS_A_WORKER or (
+            len(self._pending) > workers
+            and self.accepted - self.account.offset > workers * _WINDOW_BYTES_A_WORKER
+        ):
+            self._written.clear()
+            await self._written.wait()
+        await self._facilities.committer.keep_pace()
+
+    async def change(self) -> None:
+        """Wait until a record is acknowledged, or `wake` is called."""
+        await self._changed.wait()
+
+    def wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    def note_progress(self) -> None:
+        self.progress += 1
+
+    def _queue(self, pending: _Pending) -> None:
+        self.accepted = pending.end
+        self._pending.append(pending)
+        self._write_ready()
+
+    def _verdict(
+        self, label: codec.Label, record: Record
+    ) -> "asyncio.Future[list[Row]] | list[Row] | None":
+        facilities = self._facilities
+        if not facilities.api_filter.admits(label.site.api, label.operator):
+            return None
+        if record.payload is None:
+            limit = facilities.limits.call_bytes >> 20
+            return skipped(failed(f"it is over this server's limit of {limit:,} MiB a call"))
+        job, rank = self.job, self.account.rank
+        judging = facilities.pool.judge(job, rank, record, self._keeping, self.note_progress)
+        judging.add_done_callback(lambda _: self._write_ready())
+        return judging
+
+    def _write_ready(self) -> None:
+        committer = self._facilities.committer
+        try:
+            while self._pending and not committer.failure:
+                kind, content, end, size, rows = self._pending[0]
+                if isinstance(rows, asyncio.Future):
+                    if not rows.done():
+                        return
+                    rows = rows.result()
+                self._write(kind, content, rows)
+                self.job.advance(self.start, end, size)
+                self._pending.popleft()
+                committer.after(self, partial(self._acknowledge, end))
+                self._written.set()
+        except Exception as error:
+            committer.fail(error)
+
+    def _write(self, kind: str | None, content: Any, rows: list[Row] | None) -> None:
+        match kind:
+            case "call":
+                self.job.add_call(self.start, content, rows)
+                if self.verdicts is not None:
+                    self.verdicts.add(content, rows or skipped(_FILTERED))
+            case "step_end":
+                self.job.end_step(self.start, content.step, content.tally)
+            case "gap":
+                self.account.note_unseen(content.reason)
+            case "end":
+                self.job.end(self.start, content)
+
+    def _acknowledge(self, offset: int) -> None:
+        self.acknowledged = offset
+        self.wake()

@@ -1,0 +1,276 @@
+"""Runs a call on the device, forward and then backward, and describes what ran as calls."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves, stored_shape
+from probe_proto.torch_operators import computes, is_random
+from probe_proto.torch_values import read_elements, to_symbol
+from probe_server.dumps.elements import TensorRecord
+from probe_server.replay.api.trace import address
+from probe_server.replay.failure import NotJudged
+from probe_server.run_ut.arguments import Inputs
+from probe_server.run_ut.device import Device
+from probe_server.run_ut.functions import Function
+
+
+class Reader:
+    """Numbers the storages that it meets, so that a call shows which tensors share one."""
+
+    def __init__(self) -> None:
+        self._storages: dict[Hashable, int] = {}
+
+    def tensor(self, live: torch.Tensor) -> Tensor:
+        if live.layout != torch.strided or live.is_nested or live.is_quantized:
+            raise NotJudged("sparse, nested and quantized tensors cannot be judged")
+        storage = self._storages.setdefault(address(live), len(self._storages))
+        name, offset = str(live.dtype).removeprefix("torch."), int(live.storage_offset())
+        layout = tuple(live.shape), live.stride()
+        data = read_elements(live.detach())
+        return Tensor(name, *layout, data, storage, offset, str(live.device), live.requires_grad)
+
+    def value(self, live: Any) -> Value:
+        converted: Value = map_leaves(self._leaf, live)
+        return converted
+
+    def arguments(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Value, ...], dict[str, Value]]:
+        return tuple(map(self.value, args)), {key: self.value(v) for key, v in kwargs.items()}
+
+    def writes(self, live: list[torch.Tensor], before: list[Tensor]) -> dict[int, Tensor]:
+        after = enumerate(map(self.tensor, live))
+        return {
+            at: now
+            for at, now in after
+            if (now.data, now.shape) != (before[at].data, before[at].shape)
+        }
+
+    def _leaf(self, live: Any) -> Value:
+        if isinstance(live, torch.Tensor):
+            return self.tensor(live)
+        if live is None or isinstance(live, bool | int | float | complex | str):
+            return live
+        if (symbol := to_symbol(live)) is None:
+            raise NotJudged(f"a value of the type {type(live).__name__} cannot be judged")
+        return symbol
+
+
+def tensors_among(*values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+class Kernel(NamedTuple):
+    operator: Any
+    results: list[torch.Tensor]
+    call: Call | None
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self, device: Device, copies: bool) -> None:
+        TorchDispatchMode.__init__(self)
+        self.kernels: list[Kernel] = []  # Those that compute.
+        self._device = device
+        self._copies = copies
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @property
+    def draws(self) -> bool:
+        """Whether a kernel is random. A draw can be followed only kernel by kernel."""
+        return any(is_random(kernel.operator) for kernel in self.kernels)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [kernel.call for kernel in self.kernels if kernel.call is not None]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not computes(func):
+            return func(*args, **kwargs)
+        if not self._copies:
+            self.kernels.append(Kernel(func, [], None))
+            return func(*args, **kwargs)
+        reader = Reader()
+        self._device.synchronize()
+        call = Call(str(func), Site(), str(func._schema), *reader.arguments(args, kwargs))
+        result = func(*args, **kwargs)
+        self._device.synchronize()
+        call = replace(
+            call,
+            result=reader.value(result),
+            writes=reader.writes(tensors_among(args, list(kwargs.values())), call.inputs),
+            precision=self._device.precision,
+        )
+        self.kernels.append(Kernel(func, tensors_among(result), call))
+        return result
+
+
+# The gaps of a strided view are allocated too, up to this many times its elements.
+_MOST_SPAN = 64
+
+
+class Run:
+    """The constructor runs the forward."""
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: Inputs,
+        device: Device,
+        autocast: torch.dtype | None,
+        tracks: bool,
+    ) -> None:
+        assert function.run is not None
+        self.function, self.autocast = function, autocast
+        self._device = device
+        self._reader = Reader()
+        args, kwargs = _placed(inputs, device, tracks)
+        self._inputs = tensors_among(args, list(kwargs.values()))
+        # Each is an `_Attached`. It stays the input's own if the call writes in place.
+        self._nodes: list[Any] = [tensor.grad_fn for tensor in self._inputs]
+        call = Call(function.operator, Site(), "", *self._reader.arguments(args, kwargs))
+        lowered = torch.autocast(device.place.type, autocast) if autocast else nullcontext()
+        self.watch = Watch(device, copies=not function.whole)
+        with torch.set_grad_enabled(tracks), lowered, self.watch:
+            self.result = function.run(*args, **kwargs)
+        device.synchronize()
+        self.outputs = self._inputs[:1] if self.result is None else tensors_among(self.result)
+        self.call = replace(
+            call,
+            schema=self._schema(),
+            result=self._reader.value(self.result),
+            writes=self._reader.writes(self._inputs, call.inputs),
+            precision={**device.precision, **autocast_flag(autocast)},
+        )
+
+    @property
+    def calls(self) -> list[Call]:
+        return [self.call] if self.function.whole else self.watch.calls
+
+    @property
+    def in_place(self) -> bool:
+        return any(output is tensor for output in self.outputs for tensor in self._inputs)
+
+    def last_node_inputs(self) -> list[int | None] | None:
+        """Return which input each gradient of its last autograd node goes to.
+
+        None if that node is not the whole call.
+        """
+        node = next((output.grad_fn for output in self.outputs if output.grad_fn), None)
+        if node is None:
+            return None
+        places = {own: at for at, own in enumerate(self._nodes) if own is not None}
+        following = [each for each, _ in node.next_functions]
+        if any(each is not None and each not in places for each in following):
+            return None
+        return [places.get(each) for each in following]
+
+    def backward(self, incoming: Sequence[torch.Tensor | None]) -> list[Call]:
+        """`incoming` has a gradient or None for each of `outputs`. Empty if nothing computes."""
+        pairs = [(o, g) for o, g in zip(self.outputs, incoming, strict=True) if g is not None]
+        nodes: dict[int, Any] = {}
+        for at, node in enumerate(self._nodes):
+            if node is not None and not any(self._inputs[at] is t for t in self._inputs[:at]):
+                nodes[at] = node
+        if not nodes or not pairs or not all(output.requires_grad for output, _ in pairs):
+            raise NotJudged("no gradient passes through it when it is run again")
+        sent = [gradient.to(output.dtype).to(output.device) for output, gradient in pairs]
+        entering = iter([self._reader.tensor(gradient) for gradient in sent])
+        watch = Watch(self._device, copies=not self.function.whole)
+        anchors = [node.anchor for node in nodes.values()]
+        with watch:
+            torch.autograd.grad([output for output, _ in pairs], anchors, sent, allow_unused=True)
+        self._device.synchronize()
+        if not self.function.whole or not watch.kernels:
+            return watch.calls
+        gradients = {at: node.gradient for at, node in nodes.items()}
+        leaving = [tensors_among(gradients.get(at)) for at in range(len(self._inputs))]
+        arrived: list[Value] = [None if g is None else next(entering) for g in incoming]
+        return [as_backward(self.call, arrived, self._reader.value(leaving))]
+
+    def _schema(self) -> str:
+        """A fused operator's reference binds its arguments by the installed release's schema."""
+        name = self.function.operator.replace("NPU.", "npu::", 1)
+        schemas = (kernel.operator._schema for kernel in self.watch.kernels)
+        return next((str(schema) for schema in schemas if schema.name == name), "")
+
+
+def as_backward(forward: Call, incoming: list[Value], gradients: Value) -> Call:
+    outputs = list(leaves(forward.result)) if forward.operator.startswith("NPU.") else None
+    site = Site(backward=True)
+    return replace(
+        forward, site=site, result=gradients, writes={}, outputs=outputs, incoming=incoming
+    )
+
+
+def autocast_flag(dtype: torch.dtype | None) -> dict[str, str]:
+    return {"autocast": str(dtype).removeprefix("torch.")} if dtype else {}
+
+
+def _placed(inputs: Inputs, device: Device, tracks: bool) -> tuple[list[Any], dict[str, Any]]:
+    placed: dict[int, torch.Tensor] = {}
+    tensors = tensors_among(inputs.args, list(inputs.kwargs.values()))
+
+    def place(leaf: Any) -> Any:
+        if isinstance(leaf, torch.device):
+            return device.place
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if id(leaf) not in placed:
+            placed[id(leaf)] = _on_device(leaf, inputs.records[id(leaf)], device, tracks, homes)
+        return placed[id(leaf)]
+
+    # A job on an accelerator keeps some arguments, such as lengths, on the host.
+    homes = {inputs.records[id(t)].fields.get("device") == "cpu" for t in tensors}
+    kwargs = {key: map_leaves(place, value) for key, value in inputs.kwargs.items()}
+    if isinstance(kwargs.get("device"), str | int):
+        kwargs["device"] = device.place
+    kwargs.pop("pin_memory", None)
+    return map_leaves(place, inputs.args), kwargs
+
+
+def _on_device(
+    host: torch.Tensor, record: TensorRecord, device: Device, tracks: bool, homes: set[bool]
+) -> torch.Tensor:
+    """Return a copy with the job's strides. It is no leaf, so that it can be written in place."""
+    stays = record.fields.get("device") == "cpu" and len(homes) > 1
+    place = torch.device("cpu") if stays else device.place
+    wanted = (
+        tracks and bool(record.requires_grad) and (host.is_floating_point() or host.is_complex())
+    )
+    strides = record.strides or host.stride()
+    span = 1 + sum((size - 1) * step for size, step in zip(host.shape, strides, strict=True))
+    if strides == host.stride() or not host.numel() or span > _MOST_SPAN * host.numel():
+        tensor = host.to(place, copy=True)
+    else:
+        memory, sizes = host.new_zeros(span), stored_shape(host.shape, strides)
+        memory.as_strided(sizes, strides).copy_(host[tuple(map(slice, sizes))])
+        tensor = memory.to(place).as_strided(host.shape, strides).detach()
+    return _Attached.apply(tensor, torch.empty(0, requires_grad=True)) if wanted else tensor  # type: ignore[no-untyped-call]
+
+
+class _Attached(torch.autograd.Function):
+    """A node that gives a tensor a history without copying it, and keeps the gradient that comes.
+
+    Asking for the gradient of `anchor` runs it. torch 2.1 cannot be asked for that of an edge.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.set_materialize_grads(False)
+        ctx.anchor, ctx.gradient = anchor, None
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None]:
+        ctx.gradient = gradient
+        return None, None

@@ -1,0 +1,166 @@
+"""Puts one task's calls before the judge, under the precision that each origin may have used."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from probe_proto.call import Call, Site, Tensor, leaves
+from probe_proto.torch_values import to_torch
+from probe_server.diagnosis.diagnose import Diagnoser
+from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.dumps.dump import Entry
+from probe_server.dumps.elements import Element, TensorRecord, walk
+from probe_server.replay.habits import MAYBE_NPU
+from probe_server.run_ut import arguments
+from probe_server.run_ut.messages import RECORDED, Part, Setup, Task
+from probe_server.verdict.judge import judge
+from probe_server.verdict.outcome import Method, Row, Status, worst
+
+# msprobe does not record a job's precision flags. These are on by default, on an NPU or a GPU...
+_USUAL = {
+    "chip": MAYBE_NPU,
+    "conv_fp32": "tf32",
+    "rnn_fp32": "tf32",
+    "float16_partial_sums": "true",
+    "bfloat16_partial_sums": "true",
+}
+# ...and these are a job's choice, or an older chip's.
+_POSSIBLE = {"matmul_fp32": "fp16", "conv_fp32": "fp16", "saturation": "true"}
+_DOUBT = (
+    "right only if the job allowed shortened float32 products (HF32, TF32) or saturated, which "
+    "msprobe's dump does not say"
+)
+_FAILED = (Status.WARNING, Status.ERROR)
+
+
+class EntryJudge:
+    def __init__(
+        self,
+        setup: Setup,
+        inquirer: Diagnoser,
+        on_progress: Callable[[], None],
+        task: Task,
+        entry: Entry,
+        autocast: dict[str, str],
+    ) -> None:
+        self._task, self._setup, self._on_progress = task, setup, on_progress
+        self._inquirer = inquirer
+        context = arguments.context(entry)
+        self._stated = isinstance(flags := context.get("precision"), dict)
+        known = {str(k): str(v) for k, v in flags.items()} if isinstance(flags, dict) else _USUAL
+        self._flags = {**known, **autocast}
+        self._passed: tuple[Call, list[Row]] | None = None
+
+    def of_device(self, origin: str, calls: list[Call], backward: bool) -> Part:
+        part = Part(origin, [])
+        for call in calls:
+            rows = self._inquire(call, backward)
+            self._passed = (call, rows) if _status(rows) is Status.PASS else None
+            self._describe(part, call, rows)
+        return part
+
+    def of_record(self, readings: Iterable[Call], backward: bool) -> Part:
+        """The first reading of the call under which the record is right stands."""
+        verdicts: list[tuple[Call, list[Row]]] = []
+        for call in readings:
+            verdicts.append((call, self._as_passed(call) or self.judge_recorded(call)))
+            if _status(verdicts[-1][1]) is Status.PASS:
+                del verdicts[:-1]
+                break
+        part, (call, rows) = Part(RECORDED, []), verdicts[0]
+        if _status(rows) in _FAILED and not any(_DOUBT in row.message for row in rows):
+            rows = self._inquire(replace(call, precision=self._flags), backward)
+        self._describe(part, call, rows)
+        return part
+
+    def of_figures(self, rows: list[Row], given: Element, outputs: Element) -> list[Part]:
+        made = _worst(_figures(outputs))
+        ends = _figures(given)
+        scalars = [leaf for _, leaf in walk(given) if isinstance(leaf, float)]
+        return [Part(RECORDED, rows, made, _given(scalars, ends))] if rows or made else []
+
+    def judge_recorded(self, call: Call) -> list[Row]:
+        def under(flags: dict[str, str]) -> list[Row]:
+            return self._judge(replace(call, precision={**self._flags, **flags}))
+
+        rows = under({})
+        wrong = [row for row in rows if row.status is Status.ERROR]
+        if wrong and not self._stated and _status(under(_POSSIBLE)) is Status.PASS:
+            for row in wrong:
+                row.status, row.message = Status.WARNING, f"{_DOUBT}; {row.message}"
+        return rows
+
+    def _judge(self, call: Call) -> list[Row]:
+        return judge(call, Method(self._setup.standard), self._on_progress)
+
+    def _inquire(self, call: Call, backward: bool) -> list[Row]:
+        """Judge it, and keep a reproducer and its tensors if it fails."""
+        setup = self._setup
+        call = replace(call, site=Site(setup.step, self._task.name, backward))
+        keeping = ArtifactWriter(setup.folder, setup.stamp, setup.rank)
+        rows = self._inquirer.rows(call, keeping)
+        if setup.error_data and _status(rows) in _FAILED:
+            try:
+                replace(keeping, folder=setup.error_data).write_error_data(call)
+            except Exception as error:  # The verdict stands without the files.
+                next(r for r in rows if r.status in _FAILED).message += f"; not saved: {error}"
+        return rows
+
+    def _as_passed(self, call: Call) -> list[Row] | None:
+        """The same bytes need no second verdict."""
+        if self._passed is None or self._passed[0].writes:
+            return None
+        passed, rows = self._passed
+        same = passed.operator == call.operator and _content(passed) == _content(call)
+        return [replace(row) for row in rows] if same else None
+
+    def _describe(self, part: Part, call: Call, rows: list[Row]) -> None:
+        saturates = {**self._flags, **call.precision}.get("saturation") == "true"
+        outputs = _extremes([call.result, list(call.writes.values())], saturates)
+        if made := _worst(outputs):
+            values = list(leaves([call.args, list(call.kwargs.values()), call.incoming]))
+            scalars = [value for value in values if isinstance(value, float)]
+            if not part.made:  # What one kernel hands the next was not given to the call.
+                part.given = _given(scalars, _extremes(values, saturates))
+            part.made = "nan" if part.made == "nan" else made
+        part.rows += rows
+
+
+def _status(rows: list[Row]) -> Status:
+    return worst(row.status for row in rows)
+
+
+def _content(call: Call) -> list[Any]:
+    values = leaves([call.args, list(call.kwargs.items()), call.incoming, call.result])
+    return [(v.dtype, v.shape, v.strides, v.data) if isinstance(v, Tensor) else v for v in values]
+
+
+def _extremes(values: Any, saturates: bool) -> list[float]:
+    """A device that saturates gives the largest finite value in place of an infinity."""
+    found = []
+    for value in leaves(values):
+        if isinstance(value, Tensor) and value.data and "float" in value.dtype:
+            tensor = to_torch(value)
+            wide = tensor if tensor.element_size() > 2 else tensor.float()  # For any torch's CPU.
+            low, high = (float(end) for end in wide.aminmax())
+            full = saturates and high == torch.finfo(tensor.dtype).max
+            found += [low, math.inf if full else high]
+    return found
+
+
+def _figures(element: Element) -> list[float]:
+    records = (leaf for _, leaf in walk(element) if isinstance(leaf, TensorRecord))
+    return [end for record in records for end in (record.min, record.max) if end is not None]
+
+
+def _worst(figures: list[float]) -> Literal["", "inf", "nan"]:
+    if any(map(math.isnan, figures)):
+        return "nan"
+    return "inf" if any(map(math.isinf, figures)) else ""
+
+
+def _given(scalars: list[float], extremes: list[float]) -> Literal["", "constant", "tensor"]:
+    return "tensor" if _worst(extremes) else "constant" if _worst(scalars) else ""

@@ -1,0 +1,139 @@
+"""Tells an overflow that the mathematics demands from one that only the device has."""
+
+from collections import Counter
+from enum import Enum
+from pathlib import Path
+
+from probe_proto.command_line import Exit
+from probe_server.dumps.dump import Dump
+from probe_server.report.answer import Answer as Outcome
+from probe_server.report.tables import Table, printable
+from probe_server.report.wording import several
+from probe_server.run_ut.messages import RECORDED, Answer, Part
+from probe_server.run_ut.plan import Places
+from probe_server.run_ut.results import DirectWriter, gaps
+from probe_server.verdict.outcome import Row, Status
+
+COLUMNS = ("API Name", "Origin", "Found", "Cause", "Status", "Message", "Step", "Module", "Source")
+_MOST_LINES = 10
+
+
+class Cause(str, Enum):
+    """From the most to the least telling."""
+
+    DEVICE = "device"
+    UNKNOWN = "unknown"
+    INTERMEDIATE = "intermediate"
+    MATHEMATICS = "mathematics"
+    INHERITED = "inherited"
+    MASK = "mask"
+
+
+_MEANINGS = {
+    Cause.DEVICE: (Status.ERROR, "the device and the reference differ in a NaN or infinity"),
+    Cause.UNKNOWN: (Status.SKIP, "could not be checked"),
+    Cause.INTERMEDIATE: (
+        Status.WARNING,
+        "the result fits its dtype, but a step on the way does not",
+    ),
+    Cause.MATHEMATICS: (Status.PASS, "the exact result is undefined, or does not fit its dtype"),
+    Cause.INHERITED: (Status.PASS, "an input held a NaN or infinity already"),
+    Cause.MASK: (Status.PASS, "the call was given it as a constant, as for a mask"),
+}
+
+
+def classify(part: Part) -> tuple[Cause, str] | None:
+    """Return None for outputs that were judged, and that are rightly finite."""
+
+    def first(status: Status, about_overflow: bool = True) -> Row | None:
+        rows = (row for row in part.rows if row.status is status)
+        return next((row for row in rows if not about_overflow or _overflows(row)), None)
+
+    if row := first(Status.ERROR):
+        return Cause.DEVICE, row.message
+    if row := first(Status.SKIP, about_overflow=False):
+        return Cause.UNKNOWN, row.message
+    if not part.made:
+        return None
+    if part.given:
+        return Cause.INHERITED if part.given == "tensor" else Cause.MASK, ""
+    if row := first(Status.WARNING):
+        return Cause.INTERMEDIATE if row.metrics else Cause.UNKNOWN, row.message
+    if not part.rows:
+        return Cause.UNKNOWN, "statistics cannot show its cause; dump with the task overflow_check"
+    return Cause.MATHEMATICS, ""
+
+
+def _overflows(row: Row) -> bool:
+    named = any(word in row.message for word in ("NaN", "infinity", "overflows"))
+    return named or (row.metrics is not None and row.metrics.non_finite_failing > 0)
+
+
+class Overflows:
+    def __init__(self, dump: Dump, folder: Path, stamp: str, places: Places, step: int) -> None:
+        name = f"overflow_check_result_{stamp}.csv"
+        self._path = folder / name
+        self._table = Table(DirectWriter(folder, 0), name, COLUMNS, resumed=False)
+        self._dump, self._places, self._step = dump, places, step
+        self._causes: Counter[Cause] = Counter()
+        self._firsts: dict[Cause, str] = {}
+        self._skips: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
+        self._finite = 0
+        self._unexplained = 0
+
+    def add(self, call: str, answers: list[Answer]) -> list[str]:
+        for answer in answers:
+            name = f"{call}.{'backward' if answer.backward else 'forward'}"
+            found = [(part, *verdict) for part in answer.parts if (verdict := classify(part))]
+            self._finite += bool(answer.parts and not found)
+            if failure := next((row.message for row in answer.rows if row.failed), None):
+                self._failures[failure] += 1
+            place = (self._step, *self._places.of(call)) if found else ()
+            for part, cause, message in found:
+                status, meaning = _MEANINGS[cause]
+                origin = "recorded" if part.origin == RECORDED else part.origin
+                row = (name, origin, part.made, cause.value, status.value, message or meaning)
+                self._table.write([(*row, *place)])
+            if found:
+                part, cause, message = min(found, key=lambda each: list(Cause).index(each[1]))
+                self._causes[cause] += 1
+                self._firsts.setdefault(
+                    cause, ", ".join(filter(None, [name, *map(str, place[1:])]))
+                )
+                if cause is Cause.UNKNOWN:
+                    self._skips[message] += 1
+                    self._unexplained += bool(part.made)
+        return []
+
+    @property
+    def exit_status(self) -> Exit:
+        return self._outcome().status
+
+    def _outcome(self) -> Outcome:
+        found = gaps(self._dump)
+        for commonest, _ in self._failures.most_common(1):
+            calls = several(self._failures.total(), "call")
+            found.append(printable(f"{calls} could not be judged, most often because {commonest}"))
+        if self._unexplained:
+            found.append(f"the cause of {several(self._unexplained, 'overflow')} is not known")
+        wrong, unknown = self._causes[Cause.DEVICE], self._causes[Cause.UNKNOWN]
+        right = self._finite + self._causes.total() - wrong - unknown
+        return Outcome({"pass": right, "error": wrong, "skip": unknown}, {}, found)
+
+    def summary(self, devices: set[str]) -> str:
+        outcome = self._outcome()
+        scope = " in what was checked" if self._causes[Cause.UNKNOWN] else ""
+        headline = {
+            Exit.FAULT: "An overflow is the device's own",
+            Exit.NO_FAULT: f"No overflow{scope} is the device's own",
+        }.get(outcome.status, "No overflow was traced to the device, but the check is incomplete")
+        lines = ["", f"{headline} (run again on {', '.join(sorted(devices)) or 'no device'})"]
+        lines.append(f"{self._finite:>10,} calls are rightly finite")
+        for cause in (cause for cause in Cause if self._causes[cause]):
+            lines.append(f"{self._causes[cause]:>10,} {cause.value}: {_MEANINGS[cause][1]}")
+            reasons = self._skips.most_common(_MOST_LINES) if cause is Cause.UNKNOWN else []
+            notes = [f"{n:,}: {why}" for why, n in reasons] or [f"first at {self._firsts[cause]}"]
+            lines += [f"{'':>13}{printable(note)}" for note in notes]
+        lines += [f"Incomplete: {gap}" for gap in outcome.gaps]
+        return "\n".join([*lines, f"Results are in {self._path}"])

@@ -1,0 +1,133 @@
+"""Which of a dump's entries become tasks, and what becomes of the others."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from probe_proto.call import MINDSPORE
+from probe_proto.errors import UsageError
+from probe_server.dumps import call_sites
+from probe_server.dumps.dump import Dump
+from probe_server.dumps.names import parse_name
+from probe_server.replay.failure import failed
+from probe_server.report.api_filter import ApiFilter
+from probe_server.run_ut.messages import Answer, Task
+
+_REPLAYED = {
+    "pytorch": ("Functional", "Tensor", "Torch", "VF", "Aten", "NPU"),
+    MINDSPORE: ("Functional", "Tensor", "Mint", "MintFunctional", "Primitive"),
+}
+# What `-f` compares. All else describes values, or where the call was made.
+_SIGNATURE = ("type", "dtype", "shape", "strides", "requires_grad", "value", "format")
+
+
+@dataclass
+class Plan:
+    tasks: list[Task] = field(default_factory=list)
+    # The calls that are not run: a name, and an answer for each of its directions.
+    skips: list[tuple[str, list[Answer]]] = field(default_factory=list)
+    filtered: int = 0
+    repeats: int = 0
+    remarks: list[str] = field(default_factory=list)
+
+
+def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str]) -> Plan:
+    """`done` are the calls that an earlier run has judged."""
+    if (replayed := _REPLAYED.get(dump.framework)) is None:
+        raise UsageError(
+            f"{dump.path} is a dump of {dump.framework}, and only PyTorch's and MindSpore's can be "
+            "checked; compare it with `probe compare`"
+        )
+    plan, seen = Plan(), set[bytes]()
+    for text, content in dump.data.items():
+        if (name := parse_name(text)) is None:
+            if text not in done:
+                plan.skips.append(
+                    (text, [Answer.skipped(False, failed("it is not the name of a call"))])
+                )
+            continue
+        if name.is_module:
+            continue
+        backward = name.direction == "backward"
+        if backward and f"{name.call}.forward" in dump.data:
+            continue
+        partner = None if backward else dump.data.get(f"{name.call}.backward")
+        calls = 1 + (partner is not None)
+        if not chosen.admits(name.call, name.operator):
+            plan.filtered += calls
+        elif drop_repeats and not _is_first(name.operator, content, partner, seen):
+            plan.repeats += calls
+        elif name.call in done:
+            continue
+        elif name.kind not in replayed or backward:
+            directions = (backward, True)[:calls]
+            answers = [Answer.skipped(each, _why_not(name.kind, replayed)) for each in directions]
+            plan.skips.append((name.call, answers))
+        else:
+            plan.tasks.append(Task(name.call, content, partner))
+    if dump.level == "L0":
+        plan.remarks.append("modules cannot be run again; dump at the level L1 or mix")
+    elif dump.framework == MINDSPORE and dump.task == "statistics":
+        plan.remarks.append(
+            "MindSpore's calls are not run again, so statistics can show a fault but pass no "
+            "call; dump with the task `tensor`"
+        )
+    return plan
+
+
+def _why_not(kind: str, replayed: Collection[str]) -> str:
+    if kind in replayed:
+        return "the dump lacks the forward of this backward"
+    if kind == "Distributed":
+        return "a distributed call needs its peers, so it is not run again"
+    if kind == "Jit":
+        return "compiled code is not checked"
+    return "calls of this kind are not run again"
+
+
+def _is_first(operator: str, content: Any, partner: Any, seen: set[bytes]) -> bool:
+    def outline(value: Any) -> Any:
+        if isinstance(value, list):
+            return [outline(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        keys = _SIGNATURE if isinstance(value.get("type"), str) else value
+        return {key: outline(value[key]) for key in keys if key in value}
+
+    try:
+        parts = [outline(content.get(key)) for key in ("input_args", "input_kwargs", "output")]
+        text = json.dumps([operator, partner is None, parts])
+    except (AttributeError, RecursionError):  # A bad entry, which is to get its SKIP.
+        return True
+    known = len(seen)
+    seen.add(hashlib.sha256(text.encode()).digest()[:16])
+    return len(seen) > known
+
+
+class Places:
+    """The module and source line of each call. The files that give them are optional."""
+
+    def __init__(self, dump: Dump) -> None:
+        self.problems: list[str] = []
+        self._dump = dump
+        self._stacks: dict[str, list[str]] = {}
+        self._parents: dict[str, str] = {}
+        if "format" in dump.header:  # Our own entries say it themselves.
+            return
+        try:
+            if (path := dump.path.with_name(call_sites.STACK_FILE)).exists():
+                self._stacks = call_sites.read_stacks(path)
+            if (path := dump.path.with_name(call_sites.CONSTRUCT_FILE)).exists():
+                self._parents = call_sites.read_parents(path)
+        except UsageError as error:
+            self.problems.append(f"going on without modules or source lines: {error}")
+
+    def of(self, call: str) -> tuple[str, str]:
+        entry = self._dump.data.get(key := f"{call}.forward")
+        if isinstance(entry, dict) and isinstance(context := entry.get("context"), dict):
+            return str(context.get("module", "")), str(context.get("source", ""))
+        parent = parse_name(self._parents.get(key, ""))
+        module = parent.api.rpartition(".")[0] or parent.api if parent else ""
+        return module, call_sites.source_line(self._stacks.get(key, ()))

@@ -1,0 +1,191 @@
+"""The account of a dump's check, kept and written by the online report's own classes."""
+
+import json
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from probe_proto.call import Fate, Site
+from probe_proto.errors import UsageError
+from probe_server.dumps.dump import Dump
+from probe_server.dumps.names import operator_of
+from probe_server.report import terminal
+from probe_server.report.coverage import DUMP
+from probe_server.report.folder import RankFiles
+from probe_server.report.ledger import Ledger, Start
+from probe_server.report.page import Page
+from probe_server.report.store import JobStore
+from probe_server.report.tables import printable
+from probe_server.run_ut.messages import RECORDED, Answer, Part
+from probe_server.run_ut.plan import Places, Plan
+from probe_server.verdict.outcome import Metrics, Row, Status, worst
+
+
+def gaps(dump: Dump) -> list[str]:
+    """Return why no check of this dump can be complete."""
+    return [printable(f"the dump is incomplete: {cause}") for cause in dump.gaps]
+
+
+class DirectWriter(JobStore):
+    """One dump is one rank, so the names lose their `_rank<N>`."""
+
+    def __init__(self, path: Path, rank: int) -> None:
+        self.scope, self.path = "", path
+        self._suffix = f"_rank{rank}.csv"
+        self._sizes: dict[Path, int] = {}  # As we left each file.
+
+    def put(self, kind: str, key: str, value: object) -> None:
+        """No state is kept."""
+
+    def load(self, kind: str) -> dict[str, Any]:
+        return {}
+
+    def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
+        if not rows:
+            return
+        path = self.path / name.replace(self._suffix, ".csv")
+        if path in self._sizes and not (path.exists() and path.stat().st_size == self._sizes[path]):
+            raise UsageError(f"{path} was removed or edited during the check; look at a copy")
+        with path.open("ab") as file:
+            file.write(rows)
+            self._sizes[path] = file.tell()
+
+    def replace(self, name: str, content: bytes) -> None:
+        (draft := self.path / f".{name}.new").write_bytes(content)
+        draft.replace(self.path / name)
+
+
+_START = "dump"
+_MOST_REASONS = 100
+_REASONS_SHOWN = 5
+
+
+class Results:
+    def __init__(
+        self,
+        dump: Dump,
+        places: Places,
+        plan: Plan,
+        folder: Path,
+        stamp: str,
+        resumed: bool,
+        accepted: tuple[str, ...] = (),
+    ) -> None:
+        self.ledger = Ledger("", accepted)
+        self._dump, self._places, self._folder = dump, places, folder
+        self._stamp = stamp
+        rank, self.step = position(dump)
+        self._start = self.ledger.starts[_START] = Start(rank, dump.framework, coverage=DUMP)
+        self._start.tally = {Fate.REPEAT: plan.repeats, Fate.NOT_COMPUTING: 0}
+        for _ in range(plan.filtered):
+            self.ledger.add_filtered(self._start)
+        self._shelf = DirectWriter(folder, rank)
+        self._files = RankFiles(self._shelf, stamp, rank, three_way=False, resumed=resumed)
+        self._judged: Counter[str] = Counter()  # By origin.
+        self._not_replayed: Counter[str] = Counter()
+        self._not_recorded: Counter[str] = Counter()
+
+    def add(self, call: str, answers: list[Answer]) -> list[str]:
+        """Write one call's rows. Return a line for each operator's first error."""
+        operator, lines = operator_of(call), []
+        for answer in answers:
+            if not answer.rows:
+                self._start.tally[Fate.NOT_COMPUTING] += 1
+                continue
+            site = Site(self.step, call, answer.backward, *self._places.of(call))
+            rows = [row for part in answer.parts for row in _labelled(part)]
+            self._files.add(_START, operator, site, rows)
+            if finding := self.count(operator, site, rows):
+                lines.append(finding)
+            self._note_origins(answer)
+        self._files.end_step(_START)
+        return lines
+
+    def count(self, operator: str, site: Site, rows: list[Row]) -> str | None:
+        """Count a call whose rows are written already."""
+        finding = self.ledger.add(self._start, operator, site, _led_by_the_worst(rows))
+        return terminal.first_error(finding, self._start.rank) if finding else None
+
+    def close(self, finished: bool, devices: set[str]) -> str:
+        """Write summary.json and the page, and return the closing summary."""
+        stopped = [] if finished else ["the check was stopped before it finished"]
+        self._start.finished, self._start.problem = True, "; ".join([*gaps(self._dump), *stopped])
+        job = str(self._dump.path)
+        origins: dict[str, Any] = {
+            "devices": sorted(devices),
+            "run_again": self._judged[""],
+            "recorded": self._judged[RECORDED],
+            "not_run_again": dict(self._not_replayed.most_common()),
+            "recorded_not_judged": dict(self._not_recorded.most_common()),
+        }
+        summary = {**self.ledger.summary(job), "stamp": self._stamp, "offline": origins}
+        text = json.dumps(summary, indent=2, ensure_ascii=False)
+        self._shelf.replace("summary.json", f"{text}\n".encode(errors="backslashreplace"))
+        Page(self._folder).refresh(summary)
+        *body, last = terminal.closing_summary(job, self.ledger, self._folder).split("\n")
+        return "\n".join([*body, *self._origin_lines(devices), last])
+
+    def _note_origins(self, answer: Answer) -> None:
+        judged = [
+            p.origin for p in answer.parts if any(r.status is not Status.SKIP for r in p.rows)
+        ]
+        self._judged[""] += any(origin != RECORDED for origin in judged)
+        self._judged[RECORDED] += RECORDED in judged and not answer.not_recorded
+        for tally, reason in (
+            (self._not_replayed, answer.not_replayed),
+            (self._not_recorded, answer.not_recorded),
+        ):
+            if reason and judged:
+                known = reason in tally or len(tally) < _MOST_REASONS
+                tally[printable(reason) if known else "other reasons"] += 1
+
+    def _origin_lines(self, devices: set[str]) -> list[str]:
+        lines = []
+        for title, count, tally in (
+            (f"run again on {', '.join(sorted(devices))}", self._judged[""], self._not_replayed),
+            ("judged as the job recorded them", self._judged[RECORDED], self._not_recorded),
+        ):
+            if devices:
+                lines.append(f"Calls {title}: {count:,}")
+            lines += [
+                f"{'':>10}   {n:,} not: {why}" for why, n in tally.most_common(_REASONS_SHOWN)
+            ]
+        return lines
+
+
+def position(dump: Dump) -> tuple[int, int]:
+    """Return its rank and step, from the file or else its folders."""
+    rank, step = (dump.header.get(key) for key in ("rank", "step"))
+    return (
+        rank if type(rank) is int else dump.rank or 0,
+        step if type(step) is int else dump.step or 0,
+    )
+
+
+def _led_by_the_worst(rows: list[Row]) -> list[Row]:
+    """The ledger reads the first row's insight, and here each kernel and origin has its own."""
+    status = worst(row.status for row in rows)
+    end = next(at for at, row in enumerate(rows) if row.status is status) + 1
+    insight = next((row.insight for row in reversed(rows[:end]) if row.insight), None)
+    return [replace(rows[0], insight=insight), *rows[1:]]
+
+
+def _labelled(part: Part) -> list[Row]:
+    """A row says whose output it is about, unless it is a plain pass of the device."""
+
+    def message(row: Row) -> str:
+        if part.origin == RECORDED:
+            return f"as recorded in the dump{': ' if row.message else ''}{row.message}"
+        failed = row.status in (Status.WARNING, Status.ERROR)
+        return f"run again on {part.origin}: {row.message}" if failed else row.message
+
+    return [replace(row, message=message(row), metrics=_figures(row)) for row in part.rows]
+
+
+def _figures(row: Row) -> Metrics | None:
+    """msprobe 26 takes a figure under `相对误差错误率` to mean that the inputs had eight bits.
+
+    And where no cell of that column is blank, its `api_precision_compare` skips every row.
+    """
+    return row.metrics and row.metrics._replace(relative_failing=None)  # type: ignore[arg-type]

@@ -1,0 +1,204 @@
+"""The server's life, from starting its workers to its exit status."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import sqlite3
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from probe_proto import host
+from probe_proto.address import Address
+from probe_proto.command_line import Exit
+from probe_proto.errors import UsageError
+from probe_proto.indices import Indices
+from probe_proto.tls import Credentials
+from probe_server.intake.grpc_service import Service
+from probe_server.intake.shared_folder import FolderIntake
+from probe_server.jobs.committer import Committer
+from probe_server.jobs.context import ServerContext
+from probe_server.jobs.manager import JobManager
+from probe_server.limits import Budget, Limits, usable_cores
+from probe_server.report.api_filter import ApiFilter
+from probe_server.report.store import STATE, Store
+from probe_server.report.terminal import Terminal
+from probe_server.server.monitoring import Health, Metrics
+from probe_server.verdict.outcome import Method
+from probe_server.workers.pool import RETREATS, Pool
+from probe_server.workers.ray.pool import ClusterPool
+
+_USUAL_WORKERS = 8  # At most.
+_TICK_SECONDS = 0.1
+_METRICS_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    address: Address | None  # None if calls come only through `nfs_path`.
+    credentials: Credentials | None
+    nfs_path: Path | None
+    output: Path
+    rank_list: Indices
+    workers: int | None  # None for as many as suit the machine, or the cluster.
+    ray: str | None
+    method: Method
+    api_filter: ApiFilter
+    limits: Limits
+    health: Address | None
+    metrics: Address | None
+    error_data: bool
+    accepted: tuple[str, ...] = ()  # Operators whose faults the user knows of.
+
+
+async def serve(settings: ServerSettings) -> Exit:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):  # Each rank takes one, and 1,024 is usual.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.environ["GRPC_DNS_RESOLVER"] = "native"  # Its own knows only /etc/hosts and DNS.
+    host.reuse_freed_memory(settings.limits.call_bytes)
+    try:
+        with contextlib.closing(Store(settings.output)) as store:
+            return await _Server(settings, store).run()
+    except Exception as error:
+        if explanation := _explain(error, settings.output):
+            raise UsageError(explanation) from None
+        raise
+
+
+def _explain(error: Exception, output: Path) -> str | None:
+    again = "start again on the same -o. The agents keep the calls that were not acknowledged"
+    if remedy := host.limit_behind(error):
+        return f"cannot go on: {remedy}, and {again}"
+    if isinstance(error, OSError):
+        cause = f"{error.strerror}{host.suspected_limits()}"
+        return f"cannot go on writing results in {output}: {cause}; make room and {again}"
+    if isinstance(error, sqlite3.Error):
+        return f"{output / STATE} is damaged ({error}); choose another -o"
+    return None
+
+
+def _pool(settings: ServerSettings, say: Callable[[str], None]) -> Pool:
+    method, limits = settings.method, settings.limits
+    if settings.ray:
+        return ClusterPool(settings.ray, settings.workers, method, limits, say)
+    usual = max(min(usable_cores(), _USUAL_WORKERS), len(method.device.split(",")))
+    return Pool(settings.workers or usual, method, limits, say)
+
+
+class _Server:
+    def __init__(self, settings: ServerSettings, store: Store) -> None:
+        self._settings = settings
+        self._screen = Terminal()
+        self._committer = Committer(store)
+        self._pool = _pool(settings, self._screen.say)
+        self._facilities = ServerContext(
+            settings.limits,
+            settings.method,
+            settings.api_filter,
+            store,
+            self._committer,
+            self._pool,
+            Budget(settings.limits.call_bytes),
+            self._screen,
+            settings.error_data,
+            settings.accepted,
+        )
+        self._desk = JobManager(settings.rank_list, self._facilities)
+        self._health = Health()
+        self._service: Service | None = None
+        self._following: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._signals: list[int] = []
+
+    async def run(self) -> Exit:
+        desk, committer, signals = self._desk, self._committer, self._signals
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
+        try:
+            for task in await self._pool.start():
+                self._keep(task)
+            desk.resume()
+            self._keep(committer.run())
+            self._keep(desk.pulse())
+            await self._open()
+            while not (committer.failure or desk.tick() or signals):
+                await asyncio.sleep(_TICK_SECONDS)
+            await self._stop_accepting()
+            if signals and not desk.idle:
+                self._screen.say(
+                    "finishing the calls that were accepted; signal again to stop at once"
+                )
+            while not (desk.idle or signals[1:] or committer.failure):
+                await asyncio.sleep(_TICK_SECONDS)
+        finally:
+            if self._service is not None:
+                await self._service.close()
+            await self._health.close()
+            for task in self._tasks:
+                task.cancel()
+            # gRPC's own tasks too, which print a traceback if the loop ends before they do.
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=2)  # `wait_for` can swallow a cancellation.
+            self._pool.close()
+            self._screen.close()
+        for mark, calls in self._pool.retreats.items():
+            self._screen.say(f"calls replayed on the CPU because they {RETREATS[mark]}: {calls:,}")
+        return await self._conclude()
+
+    async def _open(self) -> None:
+        settings, say = self._settings, self._screen.say
+        if settings.address or settings.health:
+            host.require_room_for_grpc()
+        await self._health.set(serving=True)
+        if settings.health:
+            say(f"health on {await self._health.listen(settings.health)}")
+        if settings.metrics:
+            metrics = Metrics(self._desk, self._facilities)
+            say(f"metrics on {metrics.listen(settings.metrics)}")
+            self._keep(_keep_current(metrics))
+        if settings.address:
+            self._service = Service(self._desk, self._facilities, settings.credentials)
+            self._health.add_to(self._service.server)
+            say(f"listening on {await self._service.listen(settings.address)}")
+        if settings.nfs_path:
+            one_job = bool(settings.rank_list.ranges)
+            intake = FolderIntake(settings.nfs_path, self._desk, self._facilities, one_job)
+            self._following = self._keep(intake.run())
+            say(f"listening on {settings.nfs_path}")
+
+    async def _stop_accepting(self) -> None:
+        await self._health.set(serving=False)
+        if self._service is not None:
+            self._service.stop_accepting()
+        if self._following is not None:
+            self._following.cancel()
+
+    async def _conclude(self) -> Exit:
+        status = Exit.COULD_NOT_RUN if self._committer.failure else self._desk.close()
+        for _ in ("the reports", "that they are complete"):
+            await self._committer.commit()
+            await asyncio.gather(*self._facilities.pages)
+        if self._committer.failure:
+            raise self._committer.failure
+        return status
+
+    def _keep(self, work: "Coroutine[Any, Any, None] | asyncio.Task[None]") -> "asyncio.Task[None]":
+        """Run `work` in the background. Should it fail, so does the server."""
+
+        def watch(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._committer.fail(error)
+
+        self._tasks.append(asyncio.ensure_future(work))
+        self._tasks[-1].add_done_callback(watch)
+        return self._tasks[-1]
+
+
+async def _keep_current(metrics: Metrics) -> None:
+    while True:
+        await asyncio.sleep(_METRICS_SECONDS)
+        metrics.update()

@@ -1,0 +1,131 @@
+"""What an operator's tools can ask: the standard gRPC health service, and Prometheus metrics."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import grpc
+import prometheus_client
+from google.protobuf.wrappers_pb2 import Int32Value, StringValue
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from probe_proto.address import Address
+from probe_proto.errors import UsageError
+from probe_proto.messages import SERVICE
+from probe_server.jobs.context import ServerContext
+from probe_server.jobs.manager import JobManager
+from probe_server.workers.pool import RETREATS
+
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+
+
+class Health:
+    """Both the whole server, "", and its one service are SERVING until it begins to stop.
+
+    grpcio-health-checking would bring the newest grpcio and protobuf into a job's environment. On
+    the wire, a request of `grpc.health.v1` is a StringValue, and its answer an Int32Value.
+    """
+
+    def __init__(self) -> None:
+        self._status = _SERVING
+        self._changed = asyncio.Condition()
+        self._own: Any = None
+
+    def add_to(self, server: Any) -> None:
+        codec = StringValue.FromString, Int32Value.SerializeToString
+        methods: dict[str, Any] = {
+            "Check": grpc.unary_unary_rpc_method_handler(self._check, *codec),
+            "Watch": grpc.unary_stream_rpc_method_handler(self._watch, *codec),
+        }
+        handler = grpc.method_handlers_generic_handler("grpc.health.v1.Health", methods)
+        server.add_generic_rpc_handlers([handler])
+
+    async def listen(self, address: Address) -> Address:
+        """Answer in plaintext on a port of its own, since Kubernetes' probes speak no TLS."""
+        self._own = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+        self.add_to(self._own)
+        try:
+            port = self._own.add_insecure_port(str(address))
+        except RuntimeError:
+            raise UsageError(f"cannot listen on {address}; choose another --health-port") from None
+        await self._own.start()
+        return Address(address.host, port)
+
+    async def set(self, serving: bool) -> None:
+        async with self._changed:
+            self._status = _SERVING if serving else _NOT_SERVING
+            self._changed.notify_all()
+
+    async def close(self) -> None:
+        if self._own is not None:
+            await self._own.stop(grace=None)
+
+    def _status_of(self, request: StringValue) -> int:
+        return self._status if request.value in ("", SERVICE) else _SERVICE_UNKNOWN
+
+    async def _check(self, request: StringValue, context: Any) -> Int32Value:
+        if (status := self._status_of(request)) == _SERVICE_UNKNOWN:
+            await context.abort(grpc.StatusCode.NOT_FOUND)
+        return Int32Value(value=status)
+
+    async def _watch(self, request: StringValue, context: Any) -> AsyncIterator[Int32Value]:
+        while True:
+            yield Int32Value(value=(told := self._status_of(request)))
+            async with self._changed:
+                while self._status_of(request) == told:
+                    await self._changed.wait()
+
+
+class Metrics:
+    """The HTTP server's threads read only figures that `update` has left for them."""
+
+    def __init__(self, desk: JobManager, facilities: ServerContext) -> None:
+        self._desk = desk
+        self._facilities = facilities
+        self._families: list[Any] = []
+
+    def listen(self, address: Address) -> Address:
+        self.update()
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(self)
+        prometheus_client.ProcessCollector(registry=registry)
+        try:
+            server, _ = prometheus_client.start_http_server(address.port, address.host, registry)
+        except OSError:
+            raise UsageError(f"cannot listen on {address}; choose another --metrics-port") from None
+        return Address(address.host, server.server_port)
+
+    def collect(self) -> Iterator[Any]:
+        yield from self._families
+
+    def update(self) -> None:
+        desk, totals, pool = self._desk, self._facilities.totals, self._facilities.pool
+        verdicts = CounterMetricFamily("probe_verdicts", "Calls judged.", labels=["status"])
+        for status in ("pass", "warning", "error", "skip"):
+            verdicts.add_metric([status], totals[status])
+        retreats = CounterMetricFamily(
+            "probe_cpu_fallbacks", "Calls for a GPU that the CPU replayed.", labels=["reason"]
+        )
+        for mark in RETREATS:
+            retreats.add_metric([mark.name.lower()], pool.retreats[mark])
+        counters = (
+            ("probe_received_bytes", "Bytes of records taken in.", totals["bytes"]),
+            ("probe_refused_streams", "Streams refused after the handshake.", totals["refusals"]),
+            (
+                "probe_worker_failures",
+                "Workers that crashed, hung or did not start.",
+                pool.failures,
+            ),
+        )
+        gauges = (
+            ("probe_queued_calls", "Calls that wait for their verdict.", pool.waiting),
+            ("probe_queued_bytes", "Memory held for those calls.", self._facilities.budget.held),
+            ("probe_open_streams", "Ranks that have not finished.", desk.streams),
+            ("probe_lost_calls", "Calls that were captured and have not come.", desk.lost),
+        )
+        self._families = [
+            verdicts,
+            retreats,
+            *(CounterMetricFamily(name, text, value) for name, text, value in counters),
+            *(GaugeMetricFamily(name, text, value) for name, text, value in gauges),
+        ]

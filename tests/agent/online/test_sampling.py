@@ -1,0 +1,243 @@
+"""The real `Checker`'s sampling, on a job whose clock, costs and sidecar are made up.
+
+The job reports exactly what it spends. How near an adapter's account comes to that is measured by
+`benchmarks.left_on`.
+"""
+
+import random
+from collections import Counter, defaultdict
+from functools import partial
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from probe_agent.online import checker, scheduler, selection
+from probe_agent.online.budget import HEAD_START_SECONDS, Budget
+from probe_agent.online.findings_log import ServerFeedback
+from probe_agent.online.sidecar_client import SidecarClient
+from probe_agent.runtime.identity import Rank
+from probe_agent.settings import Settings
+from probe_proto.address import Address
+from probe_proto.call import Fate, Gauge, Site
+
+MIB = 1 << 20
+
+
+class Kernel(NamedTuple):
+    operator: str
+    shape: object = 0
+    size: int = MIB
+    layer: int = 0
+
+
+def model(step, layers=8):
+    body = [Kernel(op, 0, MIB, layer) for layer in range(layers) for op in ("mm", "silu", "add")]
+    start_up = [Kernel("normal_")] * (step == 0)
+    return [*start_up, *body, Kernel("mm", "logits", 400 * MIB), Kernel("adam")]
+
+
+class Clock:
+    now = 0.0
+
+    @classmethod
+    def read(cls):
+        return cls.now
+
+
+class Sidecar:
+    """The client, its ring and its findings in one. A test sets the state of the server here."""
+
+    def __init__(self, *arguments):
+        self.ring = self.board = self
+        self.in_flight, self.lag, self.room, self.order = 0, 0.0, True, 0
+        self.fates, self.gauges, self.suspects = Counter(), {}, ()
+
+    def has_room(self, patience=0.0):
+        return self.room
+
+    def count(self, fate):
+        self.fates[fate] += 1
+
+    def measure(self, gauge, value):
+        self.gauges[gauge] = value
+
+    def read(self):
+        return ServerFeedback({operator: {} for operator in self.suspects})
+
+    def send(self, kernel):
+        return kernel.size
+
+    def mark(self):
+        pass
+
+    def end_step(self, step):
+        pass
+
+
+@pytest.fixture(scope="module", autouse=True)
+def made_up_surroundings():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checker, SidecarClient.__name__, Sidecar)
+        patch.setattr(
+            checker, "time", SimpleNamespace(monotonic=Clock.read, perf_counter=Clock.read)
+        )
+        patch.setattr(selection, "Budget", partial(Budget, clock=Clock.read))
+        patch.setattr(selection, "sidecar_seconds_per_byte", lambda: 0.0)
+        yield
+
+
+class Job:
+    """Reports to a `Checker` as an adapter does, and keeps what each step cost."""
+
+    def __init__(self, percent=1.0, rank=0, step_seconds=1.0, hook_seconds=1e-3):
+        self.step_seconds, self.hook_seconds = step_seconds, hook_seconds
+        self.costs, self.taken = defaultdict(float), []
+        chosen = Settings(Address("host", 1), "", "", budget=percent, job_id="made-up")
+        self.checker = checker.Checker(chosen, "none", lambda: Rank(rank, True))
+        self.checker.join()
+        self.sidecar = self.checker.board
+
+    def run(self, steps, kernels=model):
+        for _ in range(steps):
+            self.checker.note_training()
+            for kernel in kernels(self.checker.step) if self.checker.wanted else ():
+                self.call(kernel)
+                self.checker.tick()
+                if not self.checker.wanted:
+                    break
+            Clock.now += self.step_seconds
+            self.checker.begin_step(self.checker.step + 1)
+        return self
+
+    def call(self, kernel):
+        step, seconds = self.checker.step, self.hook_seconds
+        if self.checker.decide(Site(step), (), lambda: kernel.shape, kernel.operator):
+            self.taken.append((step, kernel))
+            self.checker.send(kernel)
+            seconds += kernel.size * 5e-10
+        Clock.now += seconds
+        self.costs[step] += seconds
+        self.checker.spend(seconds)
+
+    def share(self, first_step=0):
+        """Return the percent by which the steps from `first_step` on were made longer."""
+        cost = sum(cost for step, cost in self.costs.items() if step >= first_step)
+        return 100 * cost / ((self.checker.step - first_step) * self.step_seconds)
+
+
+HEAD_START_STEPS = 3  # For a job that shows nothing new after its first.
+
+
+@settings(max_examples=12)
+@given(
+    percent=st.sampled_from([0.3, 1, 5]),
+    step_seconds=st.floats(0.3, 3),
+    hook_seconds=st.floats(1e-5, 3e-3),
+)
+def test_a_whole_run_costs_the_head_start_and_the_budget(percent, step_seconds, hook_seconds):
+    job = Job(percent, 0, step_seconds, hook_seconds).run(round(600 / step_seconds / percent) + 120)
+    assert sum(job.costs[step] for step in range(HEAD_START_STEPS)) < HEAD_START_SECONDS
+    assert 0.4 * percent < job.share(HEAD_START_STEPS) < 1.1 * percent
+    assert job.sidecar.gauges[Gauge.AGENT_MICROSECONDS] / 1e6 == pytest.approx(
+        sum(job.costs.values()), rel=1e-4
+    )
+
+
+def test_the_head_start_is_over_the_budget_of_a_short_run_and_within_that_of_a_long_one():
+    job = Job().run(20)
+    assert job.share() > 1.5
+    assert job.run(2000).share() < 1.1
+
+
+def test_a_quick_job_borrows_for_its_first_visits_and_pays_it_back():
+    job = Job(step_seconds=0.002).run(2000, lambda step: model(step)[:-2])
+    assert {step for step, kernel in job.taken if kernel.operator == "silu"} >= {64, 256, 1024}
+    assert job.share(HEAD_START_STEPS) > 2
+    job.run(60_000, lambda step: model(step)[:-2])
+    assert job.share(HEAD_START_STEPS) < 1.05 and job.share() < 1.15
+    assert len(Job(0.001, step_seconds=0.002).run(2000).costs) <= 4
+
+
+def test_the_first_step_takes_each_signature_once():
+    job = Job().run(1)
+    assert [kernel[:2] for _, kernel in job.taken] == list(dict.fromkeys(k[:2] for k in model(0)))
+
+
+def test_every_layer_and_the_largest_call_are_revisited():
+    job = Job().run(1000)
+    assert {kernel for step, kernel in job.taken if step > 20} == set(model(1))
+    assert len(job.costs) < 300
+
+
+def test_ranks_sample_the_same_steps_and_begin_at_other_layers():
+    first, second = Job().run(3000), Job(rank=3, hook_seconds=1.03e-3).run(3000)
+    slowest = sum(max(first.costs[step], second.costs[step]) for step in range(20, 3000))
+    assert slowest / 2980 < 0.0135
+    for rank in (0, 3):
+        job = Job(rank=rank, hook_seconds=1e-5).run(60, lambda step: model(step, 100))
+        assert next(k.layer for step, k in job.taken if step and k.operator == "silu") == 1 + rank
+
+
+def test_an_operator_of_every_other_step_is_revisited():
+    job = Job().run(1000, lambda step: [*model(step), Kernel(f"turn{step % 2}")])
+    assert {"turn0", "turn1"} <= {kernel.operator for step, kernel in job.taken if step > 20}
+
+
+def test_a_suspect_is_checked_more_often():
+    def checks(suspects):
+        job = Job()
+        job.sidecar.suspects = suspects
+        job.run(1000, lambda step: model(step, 100))
+        return Counter(kernel.operator for _, kernel in job.taken)
+
+    assert checks({"silu"})["silu"] > 1.5 * checks(())["silu"]
+    assert checks({"silu"})["add"] > 100
+
+
+def test_dynamic_shapes_crowd_out_nothing_and_fill_no_memory(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_SIGNATURES", 500)
+    draw = random.Random(0)
+
+    def kernels(step):
+        changing = [Kernel(op, draw.random()) for op in ("forward", "backward") for _ in range(99)]
+        return [*changing, Kernel("adam")]
+
+    job = Job(hook_seconds=2e-5).run(600, kernels)
+    assert job.share(20) < 1.05 and sum(job.costs.values()) < 0.0105 * 600 + HEAD_START_SECONDS
+    late = Counter(kernel.operator for step, kernel in job.taken if step > 300)
+    assert min(late[operator] for operator in ("forward", "backward", "adam")) > 30
+    assert len(job.checker._selection.sampler.rota._signatures) <= 500
+
+
+def test_a_new_signature_does_not_wait_for_its_turn():
+    job = Job().run(500)
+    job.run(200, lambda step: [*model(step), Kernel("add", "new"), Kernel("gelu")])
+    first = min(step for step in job.costs if step >= 500)
+    assert (first, Kernel("gelu")) in job.taken
+    steps = sorted(step for step in job.costs if step >= 500)
+    assert any((step, Kernel("add", "new")) in job.taken for step in steps[:3])
+
+
+@pytest.mark.parametrize(("sign", "value"), [("in_flight", 150 * MIB), ("lag", 60)])
+def test_a_server_that_is_behind_gets_no_more_until_it_catches_up(sign, value):
+    job = Job().run(20)
+    setattr(job.sidecar, sign, value)
+    assert max(job.run(300).costs) <= 20  # Step 20 had been decided.
+    setattr(job.sidecar, sign, 1)
+    assert max(job.run(100).costs) >= 320
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "value", "fate"),
+    [("room", False, Fate.RING_FULL), ("in_flight", 9 << 30, Fate.SERVER_BEHIND)],
+)
+def test_a_signature_that_was_left_is_taken_next_time(obstacle, value, fate):
+    job = Job()
+    before = getattr(job.sidecar, obstacle)
+    for state in (value, before, before):
+        setattr(job.sidecar, obstacle, state)
+        job.call(Kernel("mm"))
+    assert list(job.sidecar.fates) == [fate, Fate.TAKEN, Fate.REPEAT]
