@@ -18,13 +18,13 @@ from pathlib import Path
 import numpy
 import torch
 
-from benchmarks.scorecard.recorder import record
 from probe_proto import codec, host
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
 from probe_server.diagnosis.diagnose import Diagnoser
 from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.verdict.outcome import Method, worst
+from tests.support.recorder import record
 
 aten = torch.ops.aten
 TOKENS, WIDTH, WORDS = 4096, 4096, 32000

@@ -13,10 +13,10 @@ from collections import Counter
 import torch
 
 from benchmarks.online import make_step
-from benchmarks.scorecard.recorder import record
 from probe_proto import codec, host
 from probe_server.verdict import error_scan, outcome
 from probe_server.verdict.judge import judge
+from tests.support.recorder import record
 
 ROUNDS = 5
 

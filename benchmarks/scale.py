@@ -191,7 +191,7 @@ async def idle(server, ranks):
 async def real_step(server, rounds):
     """Every call of one step of the Llama in online.py."""
     from benchmarks.online import make_step
-    from benchmarks.scorecard.recorder import record
+    from tests.support.recorder import record
 
     (step := make_step())()
     calls = record(step)

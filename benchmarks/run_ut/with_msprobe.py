@@ -16,7 +16,7 @@ from tests.support.msprobe_files import cpu_as_device
 
 def dump(folder, jobs):
     """Each job is a child, since the debugger is a singleton and patches torch for good."""
-    from benchmarks.scorecard import models
+    from tests.support import models
 
     # Some releases break transformers' imports, so the models are built first.
     steps = {job: models.trainer(*job.split(":")[:2]) for job in jobs}

@@ -11,7 +11,8 @@ import multiprocessing
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.scorecard import faults, models, opinfo, tasks
+from benchmarks.scorecard import opinfo, tasks
+from tests.support import models, planted_faults
 
 _ALARMS = ["true error", "error", "warning", "SKIP"]
 _VERDICTS = ["error", "warning", "pass", "SKIP"]
@@ -64,7 +65,11 @@ def _faults(workloads, jobs):
     _print_signatures(signatures)
     print("A dropped fault changed the values too little to count, and was not judged.")
     for header, structural in ("Numerical fault", False), ("Structural fault", True):
-        kinds = [kind for kind in faults.FAULTS if (kind in faults.STRUCTURAL) == structural]
+        kinds = [
+            kind
+            for kind in planted_faults.FAULTS
+            if (kind in planted_faults.STRUCTURAL) == structural
+        ]
         _table(header, {kind: groups[kind] for kind in kinds}, [*_VERDICTS, "dropped"])
         print()
     total = sum(groups.values(), Counter())
@@ -92,10 +97,10 @@ def _sizes(workloads, stride, jobs):
 
     for dtype, sizes in tasks.SIZES.items():
         if any(key[0] == dtype for key in outcomes):
-            print(f"\n| {dtype}, too large by this fraction | {' | '.join(faults.SIZED)} |")
-            print("|--:" * (len(faults.SIZED) + 1) + "|")
+            print(f"\n| {dtype}, too large by this fraction | {' | '.join(planted_faults.SIZED)} |")
+            print("|--:" * (len(planted_faults.SIZED) + 1) + "|")
             for size in sizes:
-                cells = " | ".join(cell(dtype, kind, size) for kind in faults.SIZED)
+                cells = " | ".join(cell(dtype, kind, size) for kind in planted_faults.SIZED)
                 print(f"| {size:g} | {cells} |")
 
 

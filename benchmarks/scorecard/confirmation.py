@@ -2,9 +2,9 @@
 
 import torch
 
-from benchmarks.scorecard.faults import rerun_all
 from probe_proto.call import Tensor, leaves
 from probe_proto.torch_values import to_torch
+from tests.support.planted_faults import rerun_all
 
 # An alarm counts as true if the kernel errs this many times more than it needs to.
 FACTOR = 4

@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 
-from benchmarks.scorecard import confirmation, faults, models, opinfo
-from benchmarks.scorecard.recorder import record, record_apis, rows_of, status_of
-from benchmarks.scorecard.second_device import second_device
+from benchmarks.scorecard import confirmation, opinfo
+from tests.support import models, planted_faults
+from tests.support.recorder import record, record_apis, rows_of, status_of
+from tests.support.second_device import second_device
 
 # How a piece of work is run and recorded.
 DEVICES = {"cpu": record, "second": partial(record, device=second_device), "api": record_apis}
@@ -66,11 +67,11 @@ def _outcome(faulty):
 def faulty(task):
     """Return the outcome of each kind of fault in each signature, and why some had none."""
     outcomes, left_out = [], Counter()
-    for call, honest, reason in faults.targets(_third_step(*task)):
+    for call, honest, reason in planted_faults.targets(_third_step(*task)):
         left_out[reason] += 1
         if reason:
             continue
-        for kind, plant in faults.FAULTS.items():
+        for kind, plant in planted_faults.FAULTS.items():
             if (planted := plant(call, honest)) is not None:
                 where = f"{' '.join(task)} {honest.dtype}{tuple(honest.shape)}"
                 outcomes.append((kind, _outcome(planted), call.operator, where))
@@ -81,13 +82,14 @@ def by_size(task):
     """Count the outcomes by dtype, kind and size, in every `stride`th signature."""
     name, precision, stride = task
     outcomes, left_out = Counter(), Counter()
-    for call, honest, reason in list(faults.targets(_third_step(name, precision)))[::stride]:
+    targets = list(planted_faults.targets(_third_step(name, precision)))
+    for call, honest, reason in targets[::stride]:
         left_out[reason] += 1
         if reason:
             continue
         dtype = str(honest.dtype).removeprefix("torch.")
-        for kind, size in itertools.product(faults.SIZED, SIZES.get(dtype, ())):
-            if (planted := faults.sized(call, honest, kind, size)) is not None:
+        for kind, size in itertools.product(planted_faults.SIZED, SIZES.get(dtype, ())):
+            if (planted := planted_faults.sized(call, honest, kind, size)) is not None:
                 outcomes[dtype, kind, size, _outcome(planted)] += 1
     return outcomes, left_out
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from benchmarks.scorecard import models
 from examples import pytorch_cpu_faults
+from tests.support import models
 from tests.support.processes import run
 
 MODELS = ("llama", "gpt2", "resnet")

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from benchmarks.scorecard.recorder import cpu, record, rows_of
 from probe_server.verdict.outcome import worst
+from tests.support.recorder import cpu, record, rows_of
 
 
 class Verdict:

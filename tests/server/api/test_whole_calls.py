@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks.scorecard.recorder import record_apis, rows_of, status_of
 from probe_agent.pytorch.online import api_capture
 from probe_proto import torch_apis
 from probe_proto.call import Call, Tensor, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
+from tests.support.recorder import record_apis, rows_of, status_of
 
 
 def weights(*shape, dtype=torch.float32):

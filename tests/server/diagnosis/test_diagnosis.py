@@ -11,12 +11,12 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.scorecard.recorder import record, record_apis
 from probe_proto.call import Call, Site
 from probe_server.diagnosis import reproducer
 from probe_server.diagnosis.diagnose import Diagnoser
 from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.verdict.outcome import Method
+from tests.support.recorder import record, record_apis
 
 aten = torch.ops.aten
 

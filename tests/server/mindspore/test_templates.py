@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks.scorecard.recorder import rows_of, status_of
 from probe_proto.call import Tensor, map_leaves
 from probe_proto.torch_values import to_torch
 from probe_server.diagnosis.diagnose import Diagnoser
@@ -20,6 +19,7 @@ from probe_server.verdict.outcome import Method
 from tests.server.mindspore import stand_in
 from tests.server.mindspore.cases import CASES
 from tests.server.mindspore.stand_in import wire
+from tests.support.recorder import rows_of, status_of
 
 NO_GRADIENT = "no dense gradient passed through it"
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.scorecard.recorder import rows_of
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_symbol
 from probe_server.replay import templates
 from probe_server.verdict.outcome import worst
+from tests.support.recorder import rows_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 BUILDS = ["2.1.0.post8", "2.5.1", "2.7.1", "2.9.0", "2.13.0", "2.14.0"]

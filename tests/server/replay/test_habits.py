@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from benchmarks.scorecard.recorder import record_apis
 from probe_proto.call import Tensor, map_leaves
 from probe_server.verdict import standards
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
 from tests.server.replay.calls import DTYPES, altered, honest, judged, make_call
 from tests.server.replay.npu_cases import ROWS, unpermute
+from tests.support.recorder import record_apis
 
 aten = torch.ops.aten
 A2, A3, A5 = ({"chip": name} for name in ("Ascend910B1", "Ascend910_9391", "Ascend950PR_9589"))

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from benchmarks.scorecard.recorder import record, rows_of
 from probe_proto.call import Call
 from probe_server.replay import permitted
 from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Rule, each, registered
 from probe_server.replay.rules import registry, rule_for
+from tests.support.recorder import record, rows_of
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.scorecard.recorder import record, status_of
 from examples.pytorch_cpu_faults import FAULTS
+from tests.support.recorder import record, status_of
 
 
 @pytest.mark.parametrize("operator", FAULTS)

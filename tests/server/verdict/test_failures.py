@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from benchmarks.scorecard.recorder import rows_of
 from probe_proto import command_line
 from probe_proto.call import Call, Site
 from probe_proto.torch_values import to_symbol
 from probe_server.report.ledger import Ledger, Start
 from probe_server.run_ut.execution import Reader
 from probe_server.verdict import tolerance
+from tests.support.recorder import rows_of
 
 aten = torch.ops.aten
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from benchmarks.scorecard import faults, models
-from benchmarks.scorecard.recorder import record, status_of
+from tests.support import models, planted_faults
+from tests.support.recorder import record, status_of
 
 aten = torch.ops.aten
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -147,9 +147,11 @@ def test_the_scorecards_faults_in_a_convolutional_net():
     step()
     step()
     targets = [
-        (call, honest) for call, honest, reason in faults.targets(record(step)) if not reason
+        (call, honest)
+        for call, honest, reason in planted_faults.targets(record(step))
+        if not reason
     ]
-    planted = (plant(*target) for target in targets for plant in faults.FAULTS.values())
+    planted = (plant(*target) for target in targets for plant in planted_faults.FAULTS.values())
     outcomes = [status_of(call) for call in planted if call]
     assert len(outcomes) > 300 and outcomes.count("error") >= 0.99 * len(outcomes)
 

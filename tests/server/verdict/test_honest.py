@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from benchmarks.scorecard.recorder import record, rows_of
-from benchmarks.scorecard.second_device import second_device
+from tests.support.recorder import record, rows_of
+from tests.support.second_device import second_device
 
 aten = torch.ops.aten
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -9,8 +9,6 @@ import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks.scorecard import faults
-from benchmarks.scorecard.recorder import record, rows_of
 from probe_proto.call import Site
 from probe_proto.torch_values import read_elements, to_torch
 from probe_server.diagnosis.diagnose import Diagnoser
@@ -22,6 +20,8 @@ from probe_server.verdict.outcome import Method
 from tests.server.diagnosis.test_diagnosis import Device, edited
 from tests.server.replay import calls
 from tests.server.replay.test_npu_attention import CASES, Case
+from tests.support import planted_faults
+from tests.support.recorder import record, rows_of
 
 aten = torch.ops.aten
 MM = aten.mm.default
@@ -215,7 +215,7 @@ def product(edit=lambda result: None):
     return record(lambda: left @ right, lambda op, args, _: edited(op, edit)(*args))[0]
 
 
-@pytest.mark.parametrize("kind", faults.FAULTS)
+@pytest.mark.parametrize("kind", planted_faults.FAULTS)
 def test_each_kind_of_fault_is_found_in_blocks(kind, cut_from):
     x, found = torch.randn(300, 200), 0
     wide = torch.randn(160, 400).bfloat16()
@@ -227,7 +227,9 @@ def test_each_kind_of_fault_is_found_in_blocks(kind, cut_from):
 
     cut_from(130_000)
     for call in record(work):
-        if grids_of(call) and (faulty := faults.FAULTS[kind](call, faults.main_output(call))):
+        if grids_of(call) and (
+            faulty := planted_faults.FAULTS[kind](call, planted_faults.main_output(call))
+        ):
             found += 1
             assert "error" in [row.status for row in rows_of(faulty)], call.operator
     assert found
@@ -250,7 +252,7 @@ def test_an_overwritten_input_is_found_in_blocks(cut_from):
 @pytest.mark.parametrize("shape", [(63, 96), (64, 97), (6144,), (1, 96), (64, 96, 1)])
 def test_a_wrong_shape_is_stated_for_the_whole_output(shape, cut_from):
     cut_from(2000)
-    call = faults._with_output(product(), torch.zeros(shape))
+    call = planted_faults._with_output(product(), torch.zeros(shape))
     assert [row.message for row in rows_of(call)] == [f"wrong shape: {shape}, expected (64, 96)"]
 
 
@@ -316,7 +318,7 @@ def test_a_large_tensor_is_borrowed_only_if_it_is_aligned():
     values = torch.arange(1 << 22, dtype=torch.float32)
     memory = memoryview(bytearray(b"\0" + read_elements(values)))
     for data, shared in (memoryview(bytearray(memory[1:])), True), (memory[1:], False):
-        tensor = to_torch(replace(faults._packed(values), data=data), borrow=True)
+        tensor = to_torch(replace(planted_faults._packed(values), data=data), borrow=True)
         assert torch.equal(tensor, values)
         data[3] = 0x40
         assert (tensor[0] == 2) == shared

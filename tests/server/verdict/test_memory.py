@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from benchmarks.scorecard.recorder import record, rows_of
 from probe_proto import codec
 from probe_server.replay import failure
 from probe_server.replay.replay import Replay
@@ -11,6 +10,7 @@ from probe_server.verdict.allowance.noise import RoundingNoise
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
 from probe_server.workers import main
+from tests.support.recorder import record, rows_of
 
 
 def exhaust(*arguments):

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.scorecard.recorder import status_of
 from probe_agent.pytorch import operators
 from probe_proto.call import Symbol, Tensor, leaves, map_leaves
 from probe_proto.torch_values import from_symbol, read_elements, to_torch
 from probe_server.replay import permitted, schemas
+from tests.support.recorder import status_of
 
 FAULTS = {}
 # These have no size, so finding them says nothing of how tight the allowances are.
