@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from probe_proto.spool import sync_folder
+from probe_proto.files import sync_folder
 
 _SEALED_BYTES = 256
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_proto.files import as_path
+from probe_proto.files import as_path, write_atomically
 from probe_server.report.growing_file import Damage, GrowingFile, Tail
 
 STATE = ".probe-state.sqlite"
@@ -308,11 +308,6 @@ def _noting_blocks(shelf: JobStore, key: tuple[str, str], batch: Batch) -> Itera
 
 
 def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.new")
     with contextlib.suppress(FileNotFoundError):  # Its folder is being deleted just now.
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, content)

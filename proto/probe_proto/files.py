@@ -1,5 +1,6 @@
-"""Files and paths: text in any editor's encoding, and paths that arrive as text."""
+"""Files and paths: text in any editor's encoding, atomic writes, and paths that arrive as text."""
 
+import contextlib
 import math
 import os
 from collections.abc import Sequence
@@ -56,6 +57,43 @@ def read_pem(path: Path) -> bytes:
     # The headers of a key that is encrypted in the old way must be followed by an empty line.
     ends = ["\n\n" if line.startswith("DEK-Info:") else "\n" for line in lines]
     return "".join(line + end for line, end in zip(lines, ends, strict=True) if line).encode()
+
+
+def write_atomically(
+    path: Path,
+    *parts: bytes | bytearray | memoryview,
+    mode: int = 0o666,
+    fsync: bool = False,
+    concurrent: bool = False,
+) -> None:
+    """Replace `path` with `parts`, so that no reader sees half of them. Raises OSError.
+
+    They go first into `.<name>.new`, which the next write clears away if this one is killed. Say
+    `concurrent` if others may write the same path at once: each then has a draft of its own.
+    """
+    tag = f".{os.urandom(8).hex()}" if concurrent else ""
+    draft = path.with_name(f".{path.name}{tag}.new")
+    draft.unlink(missing_ok=True)  # With O_EXCL, so that a link in its place is not followed.
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.writelines(parts)
+            if fsync:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise
+    if fsync:
+        sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names in a folder outlast a power cut, where its file system can."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    with contextlib.suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def as_path(text: str) -> str:

@@ -18,6 +18,7 @@ from typing import Any
 
 from probe_proto.call import Buffer
 from probe_proto.errors import WireError
+from probe_proto.files import write_atomically
 from probe_proto.messages import message
 
 FORMAT = 1
@@ -167,30 +168,8 @@ class StreamFolder:
             os.close(descriptor)
 
     def _write(self, name: str, parts: list[Buffer], sync: bool = False) -> None:
-        draft = self.path / f".{name}.new"
-        draft.unlink(missing_ok=True)
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            with open(descriptor, "wb") as file:
-                file.writelines(parts)
-                if sync:
-                    file.flush()
-                    os.fsync(descriptor)
-            draft.replace(self.path / name)
-        except OSError:
-            draft.unlink(missing_ok=True)
-            raise
-        if sync:
-            sync_folder(self.path)
+        write_atomically(self.path / name, *parts, mode=0o600, fsync=sync)
 
 
 def segment_name(offset: int) -> str:
     return f"{offset:020d}.bytes"
-
-
-def sync_folder(path: Path) -> None:
-    """Make the names in a folder outlast a power cut, where its file system can."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    with contextlib.suppress(OSError):
-        os.fsync(descriptor)
-    os.close(descriptor)

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import os
 import threading
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -15,6 +14,7 @@ from string import Template
 from typing import Any
 
 from probe_proto.errors import UsageError
+from probe_proto.files import write_atomically
 from probe_server.report.answer import Answer
 from probe_server.report.page import answer, charts, coverage, details, findings, verdicts
 from probe_server.report.page import summary as summaries
@@ -148,11 +148,6 @@ class Page:
     def _write(self, summary: Summary, caveats: list[str]) -> str:
         decided = answer.with_errors_in_files(summary.answer, self._digest)
         text = _document(decided, summary, self._digest, self.folder.absolute(), caveats)
-        # `probe report` may run beside a server, so each writer has a draft of its own.
-        draft = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
-        try:
-            draft.write_bytes(text.encode(errors="backslashreplace"))
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        # `probe report` may run beside a server.
+        write_atomically(self.path, text.encode(errors="backslashreplace"), concurrent=True)
         return decided.headline
