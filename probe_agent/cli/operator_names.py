@@ -35,9 +35,9 @@ def parse(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
 
 def require_known(names: Iterable[str], flag: str) -> None:
     """Only ATen's are known before the job has imported its own libraries."""
-    import torch
+    from probe_agent.pytorch import compat
 
-    known = {n.replace("::", ".") for n in torch._C._dispatch_get_all_op_names()}
+    known = {n.replace("::", ".") for n in compat.all_operator_names()}
     known |= {f"{name}.default" for name in known} | {".".join(n.split(".")[:2]) for n in known}
     for name in names:
         if name.startswith("aten.") and name not in known:

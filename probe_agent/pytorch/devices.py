@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from probe_agent.pytorch import npu_graphs
+from probe_agent.pytorch import compat, npu_graphs
 from probe_agent.runtime import guard, log
 from probe_proto.torch_precision import fuses_lazily
 
@@ -23,15 +23,15 @@ def has_accelerator() -> bool:
     Both start the runtime in some releases, or keep their answer for good, though the job may
     yet fork or choose its visible devices.
     """
-    if hasattr(torch, torch._C._get_privateuse1_backend_name()):
+    if hasattr(torch, compat.plugin_backend_name()):
         return True  # Such as torch_npu, which is loaded only where its runtime is.
-    if getattr(torch._C, "_has_xpu", False) or torch.version.hip:
+    if compat.HAS_XPU or torch.version.hip:
         return True
     if not torch.backends.cuda.is_built():
         return False
     with warnings.catch_warnings():  # It remarks on a missing driver.
         warnings.simplefilter("ignore")
-        return torch.cuda._device_count_nvml() > 0
+        return compat.cuda_device_count() > 0
 
 
 def is_recording_graph(device_type: str) -> bool:

@@ -10,10 +10,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_agent.pytorch import operators
+from probe_agent.pytorch import compat, operators
 from probe_agent.pytorch.distributed import find_rank
 from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.hooks.dispatch_keys import leans_on_autograd, run_in_parts, run_kernel
@@ -48,11 +46,11 @@ def replace_until_exit(names: Sequence[str]) -> None:
     atexit.register(block.close)
 
 
-class _Fallback(TorchDispatchMode):
+class _Fallback(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, names: Sequence[str]) -> None:
-        TorchDispatchMode.__init__(self)
+        compat.TorchDispatchMode.__init__(self)
         self._names = frozenset(names)
         self._used: set[str] = set()
         self._said: set[str] = set()
@@ -73,7 +71,7 @@ class _Fallback(TorchDispatchMode):
             return NotImplemented  # The subclass runs first, and its local kernels come here.
         if not self._replaces(func) or any(cls not in PLAIN_TYPES for cls in types):
             return self._pass_on(func, types, args, kwargs)
-        with torch._C.DisableTorchFunction():
+        with compat.DisableTorchFunction():
             needs_graph = _needs_the_kernels_graph(func, args, kwargs)
             for way, run in _WAYS if _can_go_round(func, args, kwargs, needs_graph) else ():
                 try:
@@ -89,13 +87,13 @@ class _Fallback(TorchDispatchMode):
 
     def _pass_on(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Inference mode shows a composite whole, and the kernel to replace may be inside."""
-        operator = isinstance(func, torch._ops.OpOverload) and operators.describe(func)
+        operator = isinstance(func, compat.OpOverload) and operators.describe(func)
         if not (operator and operator.composite and operator.computes):
             return run_kernel(func, types, args, kwargs)
         return run_in_parts(self, func, args, kwargs)
 
     def _replaces(self, func: Any) -> bool:
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, compat.OpOverload):
             return False
         if func not in self._chosen:
             matches = self._names & {str(func), str(func.overloadpacket)}
@@ -138,7 +136,7 @@ def _by_decomposition(func: Any, args: Any, kwargs: Any) -> Any:
     """Where the CPU is the device, the same kernel in float64 may have the same fault."""
     if any(tensor.device.type != "cpu" for tensor in _tensors(args, kwargs)):
         raise TypeError("the CPU's own kernel is another")
-    return _on_the_host(func, args, kwargs, decomposition_table[func])
+    return _on_the_host(func, args, kwargs, compat.decomposition_table[func])
 
 
 def _on_the_host(func: Any, args: Any, kwargs: Any, run: Any = None) -> Any:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
-
+from probe_agent.pytorch import compat
 from probe_proto.torch_operators import computes, is_collective, is_random, written_arguments
 
 _BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
@@ -45,9 +44,9 @@ def describe(overload: Any) -> Operator:
 
 
 def _is_composite(name: str) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_kernel = compat.has_kernel_for_key
     return (
-        torch._C._dispatch_has_kernel(name)
+        compat.has_kernel(name)
         and has_kernel(name, "CompositeImplicitAutograd")
         and not any(has_kernel(name, backend) for backend in _BACKENDS)
     )

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from probe_agent.pytorch.compat import is_compiling
 from probe_agent.pytorch.hooks.call_site import Places
-from probe_agent.pytorch.hooks.dynamo import is_compiling
 from probe_proto.errors import UsageError
 
 Module = torch.nn.Module

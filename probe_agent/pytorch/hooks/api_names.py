@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from probe_agent.pytorch import compat
+
 _BINARY = {
     "add": "add", "sub": "sub", "mul": "mul", "div": "truediv", "matmul": "matmul", "pow": "pow",
     "remainder": "mod",
@@ -23,13 +25,7 @@ _OPERATOR_CODES = frozenset(
     if name.startswith(("BINARY_", "INPLACE_", "UNARY_", "COMPARE_"))
 )
 _FUNCTIONS = (BuiltinFunctionType, FunctionType)
-_PREFIXES = {
-    "torch.nn.functional": "Functional.",
-    "torch._C._nn": "Functional.",
-    "torch._C._linalg": "Torch.linalg.",
-    "torch._C._special": "Torch.special.",
-    "torch._C._fft": "Torch.fft.",
-}
+_PREFIXES = {"torch.nn.functional": "Functional", **compat.NATIVE_NAMESPACES}
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -75,9 +71,9 @@ def _public_functions() -> dict[object, str]:
 
 
 def _describe(function: Any) -> str:
-    if isinstance(function, torch._ops.OpOverload):
+    if isinstance(function, compat.OpOverload):
         function = function.overloadpacket
-    if isinstance(function, torch._ops.OpOverloadPacket):
+    if isinstance(function, compat.OpOverloadPacket):
         namespace, _, name = function._qualified_op_name.partition("::")
         return f"{'NPU' if namespace == 'npu' else 'Aten'}.{name}"
     name = getattr(function, "__name__", type(function).__name__)
@@ -92,6 +88,6 @@ def _describe(function: Any) -> str:
     if prefix := _PREFIXES.get(module):  # The job may have replaced it under its public name.
         # Such as `linalg_norm`, or `_max_pool2d`, to which the public function passes the call on.
         for bare in (name.removeprefix(f"{module.rpartition('._')[2]}_").lstrip("_"), name):
-            if bare in vars(namespaces()[prefix[:-1]]):
-                return prefix + bare
+            if bare in vars(namespaces()[prefix]):
+                return f"{prefix}.{bare}"
     return f"Torch.{name}"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from probe_agent.pytorch import compat
 from probe_agent.runtime.folders import AGENT_FOLDER
 
 # Names under which wrappers keep the real module.
@@ -39,7 +40,7 @@ class Places:
         self._roots: set[int] = set()  # That were seen to be inside no other module in this step.
         self._entries: dict[int, _Entry] = {}
         self._strangers: set[type] = set()
-        self._call = torch.nn.Module._call_impl.__code__
+        self._call = compat.module_call_code()
         self._backward = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
         self._libraries = (os.path.dirname(torch.__file__) + os.sep, AGENT_FOLDER + os.sep)
         self._file_names: dict[str, str] = {}
@@ -74,7 +75,7 @@ class Places:
 
     def _nearby(self) -> Place | None:
         """Look no further than the innermost module, in the forward pass of a known model."""
-        if torch._C._current_autograd_node() is not None:
+        if compat.current_node() is not None:
             return None
         source, entry, call, file_names = "", None, self._call, self._file_names
         frame: FrameType | None = sys._getframe(2)

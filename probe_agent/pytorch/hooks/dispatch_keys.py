@@ -18,15 +18,12 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_agent.pytorch import operators
+from probe_agent.pytorch import compat, operators
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES, PYTHON_KEYS, is_ours
 from probe_agent.runtime.guard import pass_on_if_the_jobs
 from probe_proto.call import leaves
 
-_C: Any = torch._C
-_Key = _C.DispatchKey
 _LAZY_VALUES = ("Conjugate", "Negative", "ZeroTensor")
 _AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
@@ -47,27 +44,29 @@ class _Route(NamedTuple):
 
 def run_kernel(func: Any, types: Sequence[type], args: Any, kwargs: Mapping[str, Any]) -> Any:
     """From inside a mode, run the job's call."""
-    if types or DISPATCH_MODES.length() or not isinstance(func, torch._ops.OpOverload):
+    if types or DISPATCH_MODES.length() or not isinstance(func, compat.OpOverload):
         return func(*args, **kwargs)  # Another handler comes next.
     if (route := _route(func, args, kwargs)) is None:
         return func(*args, **kwargs)
-    with _C._RestorePythonTLSSnapshot(), _C._ExcludeDispatchKeyGuard(route.still_off):
+    with compat.RestorePythonTLSSnapshot(), compat.ExcludeDispatchKeyGuard(route.still_off):
         for key in PYTHON_KEYS:  # They were on for the mode, which has been set aside since.
-            _C._dispatch_tls_set_dispatch_key_included(key, False)
+            compat.set_key_included(key, False)
         if route.kernel_key is None:
             return func(*args, **kwargs)
         return func._op_dk(route.kernel_key, *args, **kwargs)
 
 
-def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+def run_in_parts(
+    mode: compat.TorchDispatchMode, func: Any, args: Any, kwargs: Mapping[str, Any]
+) -> Any:
     """From inside `mode`, run a composite so that `mode` sees the kernels that it calls."""
     below = (DISPATCH_MODES.at(index) for index in range(DISPATCH_MODES.length()))
     alone = all(is_ours(type(other).__module__) for other in below) and not in_jobs_handler()
     still_off = _all_but(*_LAZY_VALUES, *(_autocast_inside(func) if alone else ()))
-    with _C._RestorePythonTLSSnapshot(), _C._ExcludeDispatchKeyGuard(still_off):
+    with compat.RestorePythonTLSSnapshot(), compat.ExcludeDispatchKeyGuard(still_off):
         DISPATCH_MODES.push(mode)
         try:
-            return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+            return func._op_dk(compat.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         finally:
             DISPATCH_MODES.pop()
 
@@ -115,13 +114,13 @@ def _has_autograd_everywhere(func: Any) -> bool:
 
 def _kernel_without_autograd(func: Any, backend: Any) -> Any:
     """Return the key of the backend's kernel, unless an autograd kernel has run before it."""
-    name = _C._dispatch_key_name(backend)
+    name = compat.key_name(backend)
     if _kernels(func) & {f"Autograd{name}", "BackendSelect"}:
         return None
     for key in (name, *_ALIASES):
         if _is_registered(func, key):
-            parsed = _C._dispatch_key_parse(key)
-            return parsed if _C._dispatch_is_included_in_alias(backend, parsed) else None
+            parsed = compat.parse_key(key)
+            return parsed if compat.is_key_in_alias(backend, parsed) else None
     return None
 
 
@@ -134,7 +133,7 @@ def _autocast_inside(func: Any) -> tuple[str, ...]:
 def _kernels(func: Any) -> frozenset[str]:
     """Return the keys at which the operator has a kernel, rather than a fallback or nothing."""
     # Only this text tells a fallthrough from a kernel in every release.
-    rows = re.findall(r"^(\w+): (.*)$", _C._dispatch_dump_table(func.name()), re.MULTILINE)
+    rows = re.findall(r"^(\w+): (.*)$", compat.dispatch_table(func.name()), re.MULTILINE)
     return frozenset(
         key for key, what in rows if not re.match(r"fallthrough|.*\[backend fallback\]", what)
     )
@@ -142,17 +141,15 @@ def _kernels(func: Any) -> frozenset[str]:
 
 def _is_registered(func: Any, key: str) -> bool:
     name = func.name()
-    return bool(
-        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
+    return bool(compat.has_kernel(name) and compat.has_kernel_for_key(name, key))
 
 
 @cache
 def _all_but(*names: str) -> Any:
     """Return the keys that PyTorch switches off for a mode, without these."""
-    keys = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python)
-    for key in (*PYTHON_KEYS, *map(_C._dispatch_key_parse, names)):
-        keys = keys - _C.DispatchKeySet(key)
+    keys = compat.all_keys() - compat.keys_after(compat.DispatchKey.Python)
+    for key in (*PYTHON_KEYS, *map(compat.parse_key, names)):
+        keys = keys - compat.DispatchKeySet(key)
     return keys
 
 
@@ -161,14 +158,14 @@ def _backend(args: Any, kwargs: Mapping[str, Any]) -> Any:
     found = None
     for value in leaves([args, list(kwargs.values())]):
         if isinstance(value, torch.Tensor):
-            keys = _C._dispatch_keys(value)
+            keys = compat.dispatch_keys(value)
             found = keys if found is None else found | keys
     return None if found is None else (found & _backend_keys()).highestPriorityTypeId()
 
 
 @cache
 def _backend_keys() -> Any:
-    return _C._dispatch_keyset_full_after(_Key.BackendSelect)
+    return compat.keys_after(compat.DispatchKey.BackendSelect)
 
 
 def in_jobs_handler() -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe_agent.pytorch import devices
+from probe_agent.pytorch import compat, devices
 from probe_proto.call import Tensor
 from probe_proto.torch_values import read_elements
 
@@ -133,7 +133,7 @@ class Covered:
         self.thread = _Thread()
 
     def __bool__(self) -> bool:
-        node = None if self.thread.node is None else torch._C._current_autograd_node()
+        node = None if self.thread.node is None else compat.current_node()
         return node is not None and node._sequence_nr() == self.thread.node
 
 
@@ -192,10 +192,9 @@ class SpanHooks(ABC):
     def _pass_on(
         self, take: Callable[[int, torch.Tensor], None], places: list[tuple[int, int]], grads: Any
     ) -> None:
-        this_pass = torch._C._current_graph_task_id()
+        this_pass = compat.current_graph_task()
         if self._last_pass is None:
-            engine = torch.autograd.Variable._execution_engine  # Some of the nodes may never run.
-            engine.queue_callback(partial(self._contain, self._finish))
+            compat.after_backward(partial(self._contain, self._finish))  # Some may never run.
             self._begin()
         elif self._done and this_pass != self._last_pass:
             self._repeat()
@@ -235,7 +234,7 @@ class GradientWatch(SpanHooks):
         if not all(_readable(grads[slot]) for slot, _ in entries if grads[slot] is not None):
             self._done, self._deliver = True, None  # Its kernels go instead.
         if not self._done:
-            self._covered.thread.node = torch._C._current_autograd_node()._sequence_nr()
+            self._covered.thread.node = compat.current_node()._sequence_nr()
         super()._enter(entries, grads)
 
     def _leave(self, exits: list[tuple[int, int]], grads: Any) -> None:
@@ -260,7 +259,7 @@ class GradientWatch(SpanHooks):
 
 def _readable(gradient: torch.Tensor) -> bool:
     """A vectorised Jacobian's gradients have no memory of their own."""
-    has_memory = gradient.layout == torch.strided and torch._C._has_storage(gradient)
+    has_memory = gradient.layout == torch.strided and compat.has_storage(gradient)
     return has_memory and not devices.obstacle(gradient.device.type)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.call_site import Place, Places
 
 # A job with no optimizer is one endless step. Its oldest graphs are long gone.
@@ -56,13 +57,13 @@ class Labels:
 
     def skip_unseen(self) -> None:
         """Call this when the hooks go in."""
-        self._thread.claimed = torch._C._autograd._get_sequence_nr()
+        self._thread.claimed = compat.next_node_number()
 
     def enter_api(self, name: str) -> bool:
         """Return False for a call that is only part of a backward formula or hook."""
         if self._thread.api is not None:
             return False
-        if torch._C._current_autograd_node() is not None and not self._recomputing():
+        if compat.current_node() is not None and not self._recomputing():
             return False
         # A custom autograd.Function makes its node before the first API call of its forward.
         self._claim(Origin(""), _MAX_UNSEEN_NODES)
@@ -89,14 +90,14 @@ class Labels:
         """
         if (origin := self._thread.api) is not None:
             return origin.api, False, self._place(origin)
-        node = torch._C._current_autograd_node()
+        node = compat.current_node()
         place = self._places.here()
         if node is None or place.recomputing:
             origin = Origin(self._numbered(name), place)
             self._claim(origin, _MAX_UNSEEN_NODES)
             return origin.api, False, place
         origin = self._origin_of(node._sequence_nr(), place.in_backward) or Origin("", place)
-        self._claim(origin, _MAX_UNSEEN_NODES, derived_in=torch._C._current_graph_task_id())
+        self._claim(origin, _MAX_UNSEEN_NODES, derived_in=compat.current_graph_task())
         return origin.api or self._numbered(name), True, self._place(origin)
 
     def _recomputing(self) -> bool:
@@ -111,7 +112,7 @@ class Labels:
         home = self._origins.get((self._home, number))
         if own is not None and in_own_backward:
             return own.origin
-        if own is not None and own.derived_in not in (None, torch._C._current_graph_task_id()):
+        if own is not None and own.derived_in not in (None, compat.current_graph_task()):
             # Where both threads used the number, no label is better than a wrong one.
             return own.origin if home is None or home is own else None
         return home.origin if home is not None else None
@@ -126,7 +127,7 @@ class Labels:
         return origin.place
 
     def _claim(self, origin: Origin, most: int, derived_in: int | None = None) -> None:
-        first, end = self._thread.claimed, torch._C._autograd._get_sequence_nr()
+        first, end = self._thread.claimed, compat.next_node_number()
         if first == end:
             return
         self._thread.claimed = end

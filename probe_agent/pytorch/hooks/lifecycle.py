@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from probe_agent.pytorch import distributed, npu_graphs
+from probe_agent.pytorch import compat, distributed, npu_graphs
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.hooks.modes import Modes, unseen
-from probe_agent.pytorch.hooks.steps import StepWatcher, compiled_functions
+from probe_agent.pytorch.hooks.steps import StepWatcher
 from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import AnyTask, Lifecycle
 
@@ -42,7 +42,7 @@ class ModeLifecycle(Lifecycle[AnyTask]):
                 if DISPATCH_MODES.length():
                     with unseen():
                         return action()
-                with torch._C.DisableTorchFunction():  # The same, and this runs for every call.
+                with compat.DisableTorchFunction():  # The same, and this runs for every call.
                     return action()
         except Exception as error:
             self.fail(error)
@@ -62,8 +62,8 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         return torch.utils.data.get_worker_info() is not None
 
     def _in_training_loop(self) -> bool:
-        return threading.get_ident() == self._thread and torch._C._current_autograd_node() is None
+        return threading.get_ident() == self._thread and compat.current_node() is None
 
     def _end_step(self) -> None:
-        for _ in range(compiled_functions() if self._task.wanted else 0):
+        for _ in range(compat.compiled_functions() if self._task.wanted else 0):
             self._count_compiled()

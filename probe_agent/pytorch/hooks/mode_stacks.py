@@ -4,31 +4,15 @@ Steps begin and end inside the job's own `with` blocks, so a plain push or pop c
 for one of theirs. At the bottom, ours also sees only the kernels that really run.
 """
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _pop_mode
-
-from probe_agent.pytorch.hooks.dynamo import is_compiling
+from probe_agent.pytorch import compat
 from probe_agent.runtime.patches import Function, Patch
 
-_C: Any = torch._C
-PYTHON_KEYS = (_C.DispatchKey.Python, _C.DispatchKey.PythonTLSSnapshot)
-# Each puts back the whole set of dispatch keys that it found. The last, inside which every function
-# of `torch.compile` runs, also imposes a set.
-_KEY_GUARDS = (
-    ("_InferenceMode", "__exit__"),
-    ("_IncludeDispatchKeyGuard", "__exit__"),
-    ("_EnablePreDispatch", "__exit__"),
-    ("_PreserveDispatchKeyGuard", "__exit__"),
-    ("_ForceDispatchKeyGuard", "__exit__"),
-    ("_ForceDispatchKeyGuard", "__enter__"),
-)
+PYTHON_KEYS = (compat.DispatchKey.Python, compat.DispatchKey.PythonTLSSnapshot)
 
 
 @dataclass(frozen=True)
@@ -69,33 +53,16 @@ class ModeStack:
             self.push(mode)
 
 
-FUNCTION_MODES = ModeStack(
-    torch._C._len_torch_function_stack,
-    torch._C._get_function_stack_at,
-    torch._C._push_on_torch_function_stack,
-    torch._C._pop_torch_function_stack,
-)
-DISPATCH_MODES = ModeStack(
-    torch._C._len_torch_dispatch_stack,
-    torch._C._get_dispatch_stack_at,
-    torch._C._push_on_torch_dispatch_stack,
-    _pop_mode,
-)
+FUNCTION_MODES = ModeStack(*compat.FUNCTION_STACK)
+DISPATCH_MODES = ModeStack(*compat.DISPATCH_STACK)
 
 
 def _must_stay_lowest(mode: object) -> bool:
-    """Newer releases take a default device from the bottom of the stack.
-
-    Older ones take it from the top, as `with torch.device(...)` does, which never enters the mode.
-    """
-    if not isinstance(mode, DeviceContext) or not _defaults_are_lowest():
-        return False
-    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    return mode is default or mode.device is torch.utils._device.CURRENT_DEVICE
-
-
-def _defaults_are_lowest() -> bool:
-    return "_len_torch_function_stack" in inspect.unwrap(DeviceContext.__exit__).__code__.co_names
+    return (
+        isinstance(mode, compat.DeviceContext)
+        and compat.default_device_is_lowest()
+        and compat.is_default_device(mode)
+    )
 
 
 @cache
@@ -105,14 +72,14 @@ def follow_default_devices() -> None:
     A default device that ends inside `with torch.device(...)` puts that block's mode back at the
     bottom. The block would then end by taking ours from the top, and its device would stay.
     """
-    if _defaults_are_lowest():
-        Patch(DeviceContext, "__exit__", _then_lowering_ours).apply()
+    if compat.default_device_is_lowest():
+        Patch(compat.DeviceContext, "__exit__", _then_lowering_ours).apply()
 
 
 def _then_lowering_ours(original: Function) -> Function:
     def call(*args: Any) -> Any:
         result = original(*args)
-        if not is_compiling():
+        if not compat.is_compiling():
             for mode in reversed([FUNCTION_MODES.at(at) for at in range(FUNCTION_MODES.length())]):
                 if is_ours(type(mode).__module__):
                     FUNCTION_MODES.remove(mode)
@@ -130,20 +97,19 @@ def follow_key_guards() -> None:
     A guard such as `inference_mode` ends by restoring the keys, but not the stack. If our mode left
     inside it, PyTorch then fails an assertion. If ours came, no mode is called, nor the job's next.
     """
-    for guard, method in _KEY_GUARDS:
-        if hasattr(_C, guard):
-            Patch(getattr(_C, guard), method, _then_matching_keys).apply()
+    for guard, method in compat.KEY_GUARDS:
+        Patch(guard, method, _then_matching_keys).apply()
 
 
 def _then_matching_keys(original: Function) -> Function:
     def call(*args: Any) -> Any:
         result = original(*args)
         count = DISPATCH_MODES.length()
-        if _C._dispatch_tls_is_dispatch_key_included(PYTHON_KEYS[0]) != bool(count) and all(
+        if compat.is_key_included(PYTHON_KEYS[0]) != bool(count) and all(
             is_ours(type(DISPATCH_MODES.at(index)).__module__) for index in range(count)
         ):
             for key in PYTHON_KEYS:
-                _C._dispatch_tls_set_dispatch_key_included(key, bool(count))
+                compat.set_key_included(key, bool(count))
         return result
 
     return call

@@ -13,11 +13,9 @@ from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from probe_agent.pytorch import operators
+from probe_agent.pytorch import compat, operators
 from probe_agent.pytorch.hooks.dispatch_keys import in_jobs_handler, run_in_parts, run_kernel
-from probe_agent.pytorch.hooks.dynamo import in_compiler, is_compiling, skip_our_frames
 from probe_agent.pytorch.hooks.mode_stacks import (
     DISPATCH_MODES,
     FUNCTION_MODES,
@@ -72,7 +70,7 @@ class Modes:
         self._dispatch_mode = None if kernels is None else _KernelMode(kernels, self._thread)
         pairs = (FUNCTION_MODES, self._function_mode), (DISPATCH_MODES, self._dispatch_mode)
         self._pairs = [(stack, mode) for stack, mode in pairs if mode is not None]
-        skip_our_frames()
+        compat.skip_our_frames()
         follow_default_devices()
         if kernels is not None:
             follow_key_guards()
@@ -84,7 +82,7 @@ class Modes:
         """
         if installed == self.installed or self._thread.in_api or self._thread.in_kernel:
             return
-        if torch._C._current_graph_task_id() != -1 or in_jobs_handler() or in_compiler():
+        if compat.current_graph_task() != -1 or in_jobs_handler() or compat.in_compiler():
             return
         if installed or all(stack.holds(mode) for stack, mode in self._pairs):
             self.installed = self._thread.has_modes = installed
@@ -124,8 +122,8 @@ class Modes:
 @contextmanager
 def unseen() -> Iterator[None]:
     """For our own work on tensors outside the kernel hook, which no mode is to see."""
-    others = _disable_current_modes() if DISPATCH_MODES.length() else nullcontext()
-    with torch._C.DisableTorchFunction(), others:
+    others = compat.disable_dispatch_modes() if DISPATCH_MODES.length() else nullcontext()
+    with compat.DisableTorchFunction(), others:
         yield
 
 
@@ -136,7 +134,7 @@ class _ApiMode(TorchFunctionMode):
         self._thread = thread
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_compiling():
+        if compat.is_compiling():
             return func(*args, **(kwargs or {}))
         if type(func) not in NATIVE_TYPES:
             func = original_of(func, sys._getframe().f_back)
@@ -186,11 +184,11 @@ class _ApiMode(TorchFunctionMode):
             FUNCTION_MODES.remove(self)
 
 
-class _KernelMode(TorchDispatchMode):
+class _KernelMode(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, observer: KernelObserver, thread: _Thread) -> None:
-        TorchDispatchMode.__init__(self)
+        compat.TorchDispatchMode.__init__(self)
         self._observer = observer
         self._thread = thread
 
@@ -212,12 +210,12 @@ class _KernelMode(TorchDispatchMode):
 
     def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         observer, after, composite = self._observer, None, False
-        if observer.active and isinstance(func, torch._ops.OpOverload):
+        if observer.active and isinstance(func, compat.OpOverload):
             try:
                 operator = operators.describe(func)
                 composite = operator.composite and operator.computes
                 if not composite:
-                    with torch._C.DisableTorchFunction():
+                    with compat.DisableTorchFunction():
                         after = observer.before_kernel(operator, args, kwargs)
             except Exception as error:
                 observer.fail(error)
@@ -226,7 +224,7 @@ class _KernelMode(TorchDispatchMode):
         result = run_kernel(func, types, args, kwargs)
         if after is not None:
             try:
-                with torch._C.DisableTorchFunction():
+                with compat.DisableTorchFunction():
                     after(result)
             except Exception as error:
                 observer.fail(error)

@@ -3,13 +3,12 @@
 PyTorch's own global hooks cost ten times as much, and make `torch.compile` warn and compile again.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 
-from probe_agent.pytorch.hooks.dynamo import is_compiling, skip_our_frames
+from probe_agent.pytorch import compat
 from probe_agent.runtime.patches import Function, Patch
 
 
@@ -21,33 +20,24 @@ class ModuleHook:
     def __init__(self, before: Callable[[torch.nn.Module, Any], None]) -> None:
         self.before = before
         if not ModuleHook.installed:
-            skip_our_frames()
-            _change_call(_PATCH.apply)
+            compat.skip_our_frames()
+            compat.change_module_call(_PATCH.apply)
         ModuleHook.installed[self] = None
 
     def remove(self) -> None:
         ModuleHook.installed.pop(self, None)
         if not ModuleHook.installed:
-            _change_call(_PATCH.undo)
+            compat.change_module_call(_PATCH.undo)
 
 
 def _with_hooks(original: Function) -> Function:
     def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
+        if not compat.is_compiling():
             for hook in tuple(ModuleHook.installed):
                 hook.before(module, args)
         return original(module, *args, **kwargs)
 
     return call
-
-
-def _change_call(change: Callable[[], None]) -> None:
-    """Dynamo goes straight to `forward`, with fewer guards, if `__call__` is the one it knows."""
-    before = torch.nn.Module.__call__
-    change()
-    dynamo = getattr(sys.modules.get("torch._dynamo.variables.nn_module"), "__dict__", {})
-    if dynamo.get("unpatched_nn_module_call") is before:
-        dynamo["unpatched_nn_module_call"] = torch.nn.Module.__call__
 
 
 _PATCH = Patch(torch.nn.Module, "__call__", _with_hooks)

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.api_names import namespaces
 from probe_agent.runtime import log
 from probe_proto import torch_apis
@@ -36,7 +37,7 @@ def original_of(function: Any, caller: FrameType | None) -> Any:
     """Return the function that has turned to a mode. `caller` is the frame that called the mode."""
     if type(function) is FunctionType and _is_torchs(function.__globals__):
         return function
-    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(function, compat.OpOverload | compat.OpOverloadPacket):
         return function
     methods = vars(torch.Tensor)
     if caller is None or caller.f_code is not torch.overrides.handle_torch_function.__code__:

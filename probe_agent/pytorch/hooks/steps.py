@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from probe_agent.pytorch.hooks.dynamo import in_compiled_function, is_compiling
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_proto.call import leaves
 
@@ -61,7 +61,7 @@ class StepWatcher:
             self._begin()
 
     def _graph_grew(self) -> bool:
-        return bool(torch._C._autograd._get_sequence_nr() != self._nodes_at_update)
+        return compat.next_node_number() != self._nodes_at_update
 
     def _begin(self) -> None:
         began, self._updated = self._updated, False
@@ -75,7 +75,7 @@ class StepWatcher:
             scaler.step = step
 
     def _watch_for_forward(self) -> None:
-        if compiled_functions():  # The modules that it has traced call no hook.
+        if compat.compiled_functions():  # The modules that it has traced call no hook.
             self._has_modules = False
             self._remove_forward_hook()
         elif self._forward_hook is None:
@@ -87,11 +87,11 @@ class StepWatcher:
             hook.remove()
 
     def _before_forward(self, module: object, args: object) -> None:
-        if not in_compiled_function():
+        if not compat.in_compiled_function():
             self._contained(self._note_forward)
 
     def _after_update(self, *ignored: object) -> None:
-        if not is_compiling() and not self._removed:
+        if not compat.is_compiling() and not self._removed:
             self._contained(self._note_update)
 
     def _contained(self, action: Callable[[], None]) -> None:
@@ -113,7 +113,7 @@ class StepWatcher:
             self._begin()  # Late, because that step ran with no hook.
         if self._removed:  # That was the end of the last chosen step.
             return
-        self._updated, self._nodes_at_update = True, torch._C._autograd._get_sequence_nr()
+        self._updated, self._nodes_at_update = True, compat.next_node_number()
         self._watch_for_forward()
         if self._usable():
             self._on_event(False)
@@ -139,15 +139,9 @@ class StepWatcher:
 def _on_weight(function: Any, args: Any) -> bool:
     if not torch.is_grad_enabled() or getattr(function, "__name__", "") in _INSPECTIONS:
         return False
-    with torch._C.DisableTorchFunction():
+    with compat.DisableTorchFunction():
         tensors = [value for value in leaves(args) if isinstance(value, torch.Tensor)]
         return any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
-
-
-def compiled_functions() -> int:
-    """Return how many functions `torch.compile` has compiled in this process."""
-    frames = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
-    return len(getattr(frames, "seen", ()))
 
 
 def _family(cls: Any) -> Iterator[Any]:
@@ -164,7 +158,7 @@ class ResumeHook:
 
     def __init__(self, ring: Callable[[], None]) -> None:
         self._ring = ring
-        self._call = torch.nn.Module._call_impl.__code__
+        self._call = compat.module_call_code()
         self._hook: ModuleHook | None = None
 
     def set(self, installed: bool) -> None:
@@ -172,12 +166,12 @@ class ResumeHook:
             self._hook.remove()
             self._hook = None
         # A compiled function would be compiled again for the time without the modes.
-        elif installed and self._hook is None and not compiled_functions():
+        elif installed and self._hook is None and not compat.compiled_functions():
             self._hook = ModuleHook(self._before_forward)
 
     def _before_forward(self, module: object, args: object) -> None:
         frame: FrameType | None = sys._getframe()
         while frame is not None and frame.f_code is not self._call:
             frame = frame.f_back
-        if frame is None and not in_compiled_function():
+        if frame is None and not compat.in_compiled_function():
             self._ring()

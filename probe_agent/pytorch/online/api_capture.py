@@ -17,6 +17,7 @@ import torch
 
 from probe_agent.dump.kinds import writes_first_argument
 from probe_agent.online.checker import Checker
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.hooks.replaced_apis import ReplacedApis
 from probe_agent.pytorch.operators import Operator
@@ -67,9 +68,9 @@ class ApiCapture:
     ) -> None:
         self._replaced.mention_any_around(caller)
         known = name.startswith("NPU.") or torch_apis.is_whole(name)
-        if known and not torch._C._are_functorch_transforms_active():
-            first_node = torch._C._autograd._get_sequence_nr()
-            autocast = torch._C._is_any_autocast_enabled()
+        if known and not compat.in_functorch_transform():
+            first_node = compat.next_node_number()
+            autocast = compat.is_any_autocast_enabled()
             self._thread.call = _Open(name, args, kwargs, first_node, autocast)
 
     def absorbs(
@@ -107,7 +108,7 @@ class ApiCapture:
         inputs = _tensors([call.args, list(call.kwargs.values())])
         outputs = inputs[:1] if result is None else _tensors(result)
         written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
-        numbers = range(call.first_node, torch._C._autograd._get_sequence_nr())
+        numbers = range(call.first_node, compat.next_node_number())
         # Only the references of fused operators look at what forward gave.
         kept = forward.result if forward.schema else None
         size = sum(len(t.data) for t in leaves([forward.inputs, kept]) if isinstance(t, Tensor))
@@ -153,8 +154,7 @@ def _as_operator(call: _Open, first: Operator) -> Operator | None:
 
 def _saved_by_the_job() -> bool:
     """The job's own hooks may save other values for backward than forward was given."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    hooks = top(True) if top else None
+    hooks = compat.saved_tensor_hooks()
     return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith("torch.")
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast, overload
 
-from probe_agent.pytorch.hooks.dynamo import is_compiling, skip_our_frames
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.online.capture import Capture
 from probe_agent.pytorch.operators import Operator
 from probe_proto.errors import UsageError
@@ -49,11 +49,11 @@ def _wrap(function: Function, name: str | None, writes: str | Iterable[str]) -> 
     written = frozenset([writes] if isinstance(writes, str) else writes)
     operator = _describe(name or getattr(function, "__name__", ""), signature, written)
 
-    skip_our_frames()
+    compat.skip_our_frames()
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (capture := Capture.running()) is None:
+        if compat.is_compiling() or (capture := Capture.running()) is None:
             return function(*args, **kwargs)
         try:
             bound = signature.bind(*args, **kwargs)

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from probe_agent.pytorch import distributed
-from probe_agent.pytorch.hooks.dynamo import is_compiling
+from probe_agent.pytorch import compat, distributed
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.pytorch.online.capture import Capture
 from probe_agent.runtime import lineage, log, stray_gaps
@@ -82,7 +81,7 @@ class Child:
 
     def _watching_backward(self, original: Function) -> Function:
         def backward(*args: Any, **kwargs: Any) -> Any:
-            if not is_compiling():
+            if not compat.is_compiling():
                 self._contain(self._on_model)
             return original(*args, **kwargs)
 

@@ -11,9 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from probe_agent.pytorch.hooks.dynamo import is_compiling
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.modes import Modes
 from probe_agent.runtime.patches import Function, Patch
 
@@ -30,11 +29,11 @@ _TRITON = (
 )
 # The module, class and method by which such code is run. Some libraries go round Dynamo.
 _RUNNERS = (
-    ("torch._inductor.output_code", "CompiledFxGraph", "__call__", _DYNAMO),
+    (compat.INDUCTOR_GRAPHS, "CompiledFxGraph", "__call__", _DYNAMO),
     ("torchair.core._backend", "TorchNpuGraph", "run", _DYNAMO),
     ("torch_npu.dynamo.torchair.core._backend", "TorchNpuGraph", "run", _DYNAMO),
     *(
-        ("torch._C._aoti", runner, method, _AHEAD_OF_TIME)
+        (compat.AOT_INDUCTOR, runner, method, _AHEAD_OF_TIME)
         for runner in (
             "AOTIModelPackageLoader",
             "AOTIModelContainerRunnerCpu",
@@ -74,7 +73,7 @@ class CompiledCode:
             return
         self._installed = installed
         if installed:
-            for script in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+            for script in compat.SCRIPT_TYPES:
                 self._patch(script, "__call__", self._watching_script)
             self._watch_runners()
             self._watch_graphs()
@@ -105,12 +104,11 @@ class CompiledCode:
     def _watch_runners(self) -> None:
         self._module_count = len(sys.modules)
         for module, name, method, reason in _RUNNERS:
-            if (runner := _loaded(module, name)) is not None:
+            if (runner := compat.loaded(module, name)) is not None:
                 self._patch(runner, method, functools.partial(self._reporting, reason))
         # Older releases make a graph's guards with all modes set aside. Each later call would find
         # our mode's dispatch keys and compile again, until Dynamo gave up.
-        guards = _loaded("torch._dynamo.guards", "CheckFunctionManager")
-        if guards is not None and not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        if (guards := compat.modeless_guard_builder()) is not None:
             self._patch(guards, "__init__", self._modes.restoring_mode)
 
     def _patch(self, owner: type, name: str, wrap: Callable[[Function], Function]) -> None:
@@ -121,7 +119,7 @@ class CompiledCode:
     def _reporting(self, reason: str, original: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
             # Only with the hooks in can a bare Triton kernel be told from part of a checked call.
-            if not is_compiling() and (reason != _TRITON or self._modes.watching):
+            if not compat.is_compiling() and (reason != _TRITON or self._modes.watching):
                 self._on_run(reason)
             return original(*args, **kwargs)
 
@@ -132,24 +130,22 @@ class CompiledCode:
 
         Dynamo keeps it among the globals of the job's function, and lists those to clean them up.
         """
-        manager = _loaded("torch._dynamo.utils", "CleanupManager")
         found = False
-        for hooks in list(getattr(getattr(manager, "instance", None), "values", {}).values()):
-            for hook in hooks:
-                if hook.name not in self._graphs and hook.name.startswith("__compiled_fn"):
-                    self._graphs.add(hook.name)
-                    graph = hook.scope.get(hook.name)
-                    if graph is not None and _generates_kernels(graph):
-                        wrapper = hook.scope[hook.name] = self._reporting(_DYNAMO, graph)
-                        vars(wrapper)["__wrapped__"] = graph
-                        self._wrapped.append((hook.scope, hook.name, wrapper))
-                        found = True
+        for hook in compat.dynamo_globals():
+            if hook.name not in self._graphs and hook.name.startswith("__compiled_fn"):
+                self._graphs.add(hook.name)
+                graph = hook.scope.get(hook.name)
+                if graph is not None and _generates_kernels(graph):
+                    wrapper = hook.scope[hook.name] = self._reporting(_DYNAMO, graph)
+                    vars(wrapper)["__wrapped__"] = graph
+                    self._wrapped.append((hook.scope, hook.name, wrapper))
+                    found = True
         return found
 
     def _watching_script(self, original: Function) -> Function:
         def run(script: object, /, *args: Any, **kwargs: Any) -> Any:
             result = original(script, *args, **kwargs)
-            if not is_compiling():
+            if not compat.is_compiling():
                 try:
                     self._after_script(id(script))
                 except Exception as error:
@@ -165,15 +161,10 @@ class CompiledCode:
             self._fused_scripts.clear()
         runs = self._script_runs[script] = self._script_runs[script] + 1
         if runs <= 4 or runs.bit_count() == 1 or script in self._fused_scripts:
-            graph: Any = torch._C._last_executed_optimized_graph()
+            graph = compat.last_script_graph()
             if graph is not None and any(graph.findNode(f"prim::{k}") for k in _FUSION_GROUPS):
                 self._fused_scripts.add(script)
                 self._on_run(_FUSED)
-
-
-def _loaded(module: str, name: str) -> Any:
-    """Look without importing anything, as a lazy module's `getattr` would."""
-    return getattr(sys.modules.get(module), "__dict__", {}).get(name)
 
 
 def _generates_kernels(graph: Any) -> bool:
@@ -181,9 +172,7 @@ def _generates_kernels(graph: Any) -> bool:
     if isinstance(getattr(inner, "__self__", inner), torch.fx.GraphModule):
         return False
     # Nothing ties a graph to its backend in every release, so all that the job uses must be eager.
-    known = _loaded("torch._dynamo.eval_frame", "cached_backends") or {}
-    latest = _loaded("torch._dynamo.eval_frame", "most_recent_backend")
-    backends = [backend for backend in (*known.values(), latest) if backend]
+    backends = compat.dynamo_backends()
     return not backends or not all(_name_of(b).startswith(_EAGER_BACKENDS) for b in backends)
 
 

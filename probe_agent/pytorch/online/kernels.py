@@ -13,6 +13,7 @@ from probe_agent.online.scheduler import integer_in_signature
 from probe_agent.pytorch import devices, distributed
 from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.hooks.labels import Labels
+from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
 from probe_agent.pytorch.online.snapshot import Scratch, Snapshot
 from probe_agent.pytorch.operators import Operator
@@ -52,7 +53,7 @@ class Kernels:
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         device_type = _device_type(tensors, kwargs)
         # Only PyTorch's own tracing modes lie below ours.
-        if device_type == "meta" or torch._C._len_torch_dispatch_stack():
+        if device_type == "meta" or DISPATCH_MODES.length():
             self._checker.count(Fate.NOT_COMPUTING)
             return None
         if not self._joined():

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from probe_agent.pytorch.hooks.dynamo import is_compiling
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.mode_stacks import FUNCTION_MODES
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, original_of
@@ -81,7 +81,7 @@ class OtherThreads:
             self._remove_lookout()  # Under any mode, attention layers leave their fast path.
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *ignored: object) -> None:
-        if not is_compiling() and not self._thread.has_hooks:
+        if not compat.is_compiling() and not self._thread.has_hooks:
             self._report(lambda: (w for g in optimizer.param_groups for w in g["params"][:1]))
 
     def _remove_lookout(self) -> None:
@@ -91,10 +91,10 @@ class OtherThreads:
     def _report(self, find_values: Callable[[], Iterable[object]]) -> bool:
         """Return whether there were tensors among the values."""
         # Autograd's threads inherit the hooks, or else the lookout of the thread that they serve.
-        if torch._C._current_graph_task_id() != -1:
+        if compat.current_graph_task() != -1:
             return False
         try:
-            with torch._C.DisableTorchFunction():
+            with compat.DisableTorchFunction():
                 tensors = [value for value in find_values() if isinstance(value, torch.Tensor)]
                 if tensors and self._hooks:
                     self._on_computing(tensors)
@@ -112,7 +112,7 @@ class _Lookout(TorchFunctionMode):
         self._report = report
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not is_compiling():
+        if not compat.is_compiling():
             if type(func) not in NATIVE_TYPES:
                 func = original_of(func, sys._getframe().f_back)
             if is_model_work(getattr(func, "__name__", "")):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from probe_agent.online.read_failures import Unreadable
-from probe_agent.pytorch import devices
+from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.guard_band import GuardBand, storage_key
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Buffer, Call, Site, Tensor, Value, leaves
@@ -180,4 +180,4 @@ class Snapshot:
 
 def _places(value: object) -> set[torch.device]:
     found = (leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(value))
-    return {place for place in found if isinstance(place, torch._C.device)}
+    return {place for place in found if isinstance(place, compat.Device)}
