@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from probe_agent.online import ring
 from probe_agent.runtime import identity, log
+from probe_agent.runtime.call_filter import read_scope
 from probe_agent.runtime.folders import writable_folder
 from probe_proto import config
 from probe_proto.address import Address, parse_address, parse_host, parse_port
@@ -190,17 +191,12 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
         "ranks": root.indices("rank"),
         "steps": root.indices("step"),
         "coverage": "all",
-        "scope": online.names("scope"),
+        "scope": read_scope(online, "check"),
         "names": online.names("list"),
         "tls_path": online.text("tls_path", "./"),
         "nfs_path": online.text("nfs_path"),
         "insecure": online.flag("insecure") or root.flag("insecure"),
     }
-    if len(online.names("scope")) not in (0, 2):
-        raise UsageError(
-            f"{online.where('scope')} takes two names, the first and the last call to check, "
-            'like ["Functional.linear.0.forward", "Functional.silu.1.forward"]'
-        )
     if not values["nfs_path"] and (host := online.text("host")):
         port = parse_port(online.get("port", DEFAULT_PORT), online.where("port"))
         values["server"] = Address(parse_host(host, online.where("host")), port)

@@ -10,8 +10,8 @@ from probe_agent.dump import overflow
 from probe_agent.dump.elements import Element
 from probe_agent.dump.folder import Folder, Stack
 from probe_agent.dump.settings import DumpSettings
-from probe_agent.online.selection import Scope
 from probe_agent.runtime import log
+from probe_agent.runtime.call_filter import CallFilter
 from probe_agent.runtime.identity import Rank
 
 
@@ -56,7 +56,7 @@ class Dumper:
         self._hunts = settings.task == "overflow_check"
         self._find_rank = find_rank
         self._rank = find_rank()
-        self._scope = Scope(settings.scope)
+        self._scope = CallFilter(settings.scope)
         self._lock = threading.RLock()  # Each device's backward has a thread of its own.
         self._folder: Folder | None = None
         self._counters: Counter[str] = Counter()

@@ -15,6 +15,7 @@ from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.runtime import identity, lineage, log, stray_gaps
 from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lineage import Role
+from probe_agent.runtime.rank_state import RankState
 from probe_agent.runtime.stray_gaps import StrayGap
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Call, Fate, Gauge, Site
@@ -23,46 +24,37 @@ from probe_proto.errors import UsageError
 _TICK_SECONDS = 0.02
 
 
-class Checker:
+class Checker(RankState):
+    wanted = False
+
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
-        self.step = 0
+        super().__init__(settings.ranks, settings.steps, find_rank)
         self.board: FindingsLog | None = None  # Of the rank that the process last was.
-        self.wanted = False  # Whether calls should be captured now.
         self.settings = settings
         self.framework = framework
         self._job = ""  # The id under which the stream was opened.
-        self._find_rank = find_rank
-        self._rank = find_rank()
-        self._selection = Selection(settings, self._rank.number)
+        self._selection = Selection(settings, self.rank.number)
         self._outbox: SidecarClient | None = None
         self._draining: list[SidecarClient] = []
-        self._joined = self._finished = self._trains = self._visited = False
+        self._trains = self._visited = False
         self._not_computing_before_joining = 0
         self._gaps: list[str] = []
         self._foreseen = (-1, False)
         self._began = self._ticked = time.monotonic()
         self._look_in()
-        if self._rank.certain and not self._chosen:  # On purpose, so the launcher need not say so.
-            log.mark(log.JOINED)
 
     def wants(self, step: int) -> bool:
         """Whether a step that has not begun will be captured. The answer stands."""
-        if self._finished or not self._chosen or step not in self.settings.steps:
+        if not super().wants(step):
             return False
         if self._foreseen[0] != step:
             self._foreseen = step, self._selection.allows(step, self._in_flight, self._lag)
         return self._foreseen[1]
 
     @property
-    def over(self) -> bool:
-        """Whether no later call can be wanted."""
+    def _rank_is_final(self) -> bool:
         # A variable may be left over from elsewhere, until the job has had time to set it.
-        settled = self._rank.in_group or (self._rank.certain and self._trains)
-        return self._finished or (settled and not self._chosen)
-
-    @property
-    def finished(self) -> bool:
-        return self._finished
+        return self.rank.in_group or (self.rank.certain and self._trains)
 
     @property
     def streams(self) -> bool:
@@ -76,15 +68,7 @@ class Checker:
     @property
     def resting(self) -> bool:
         """Whether calls may be wanted again before this step ends, so that `tick` is needed."""
-        return not self.wanted and self._in_chosen_step and (self._visited or not self.step)
-
-    @property
-    def _chosen(self) -> bool:
-        return self._rank.number in self.settings.ranks
-
-    @property
-    def _in_chosen_step(self) -> bool:
-        return not self._finished and self._chosen and self.step in self.settings.steps
+        return not self.wanted and self.in_chosen_step and (self._visited or not self.step)
 
     @property
     def _job_id(self) -> str:
@@ -98,23 +82,18 @@ class Checker:
     def _lag(self) -> float:
         return self._outbox.lag if self._outbox else 0.0
 
-    def join(self) -> None:
-        """Note that the process computes, which makes it a rank."""
-        if self._finished:
-            return
-        before, rank = self._rank, self._find_rank()
-        if not before.in_group or rank.in_group:  # A rank outlasts its process group.
-            self._rank = rank
+    def _on_join(self, before: Rank) -> None:
+        rank = self.rank
         # A script may set the rendezvous's variables only just before it makes its group.
         moved = self.streams and rank.in_group and not before.in_group and self._job != self._job_id
-        if self._rank.number != before.number or moved:
+        if self.rank.number != before.number or moved:
             coverage = self._selection.coverage
             self._close(withdrawn=True)
-            self._selection = Selection(self.settings, self._rank.number)
+            self._selection = Selection(self.settings, self.rank.number)
             self._selection.change(coverage)
             self._foreseen = (-1, False)
             self._look_in()
-        if self._outbox is None and self._chosen:
+        if self._outbox is None and self.chosen:
             self._outbox = self._open()
             self._outbox.ring.order = self._selection.coverage.packed()
             self.board = self._outbox.board
@@ -123,12 +102,9 @@ class Checker:
             self._not_computing_before_joining = 0
             for reason in self._gaps:
                 self._outbox.note_gap(reason)
-            log.say_once("attached", _attached(self.settings, self._job), self._rank.number)
+            log.say_once("attached", _attached(self.settings, self._job), self.rank.number)
         if self._outbox is not None:
-            self._outbox.ring.measure(Gauge.WORLD_SIZE, self._rank.world_size)
-        if not self._joined:
-            self._joined = True
-            log.mark(log.JOINED)
+            self._outbox.ring.measure(Gauge.WORLD_SIZE, self.rank.world_size)
 
     def note_training(self) -> None:
         """Note that this step has begun its forward pass, or has updated the weights."""
@@ -141,18 +117,18 @@ class Checker:
 
     def note_gap(self, reason: str, in_any_step: bool = False) -> None:
         """Tell the server and the job's log, once, of computing that cannot be seen."""
-        chosen = self._chosen and not self._finished if in_any_step else self._in_chosen_step
+        chosen = self.chosen if in_any_step else self.in_chosen_step
         if reason in self._gaps or not chosen:
             return
         self._gaps.append(reason)
         topic = f"gap-{hashlib.sha256(reason.encode()).hexdigest()}"
-        log.say_once(topic, f"the check is incomplete: {reason}", self._rank.number)
+        log.say_once(topic, f"the check is incomplete: {reason}", self.rank.number)
         if self._outbox is not None:
             self._outbox.note_gap(reason)
 
     def collect_stray_gaps(self) -> None:
         """Take over the gaps of processes that have no stream. That makes this one a rank."""
-        if self._finished or not self._chosen:
+        if not self.chosen:
             return
         for reason in stray_gaps.collect(self.settings):
             self.join()
@@ -226,14 +202,9 @@ class Checker:
         began = time.perf_counter()
         self._end_step(steps_ended=step)
         self._selection.budget.end_step()
-        self.step = step
         self._selection.begin_step()
-        if self.settings.steps.ends_before(step):
-            if self._outbox is not None:
-                self._outbox.ring.measure(Gauge.ENDED_EARLY, 1)
-                self.collect_stray_gaps()
-            self.finish()
-        else:
+        super().begin_step(step)
+        if not self.settings.steps.ends_before(step):
             self._take_orders(within_step=False)
             self._look_in()
         self._selection.budget.spent += time.perf_counter() - began
@@ -244,7 +215,7 @@ class Checker:
         `cut_short` says how the job failed or was stopped. With `exits`, a launched process ends.
         """
         self._end_step()
-        self._finished = True
+        self._stop()
         command = identity.command_that_goes_on() if exits and self.streams else 0
         self._close(
             f"{cut_short} in step {self.step}" if cut_short else "",
@@ -255,18 +226,19 @@ class Checker:
 
     def fail(self, error: BaseException) -> None:
         """Switch checking off, with one message. This never raises."""
-        if self._finished:
+        if self.finished:
             return
-        self._finished, self.wanted = True, False
+        was_chosen = self.chosen
+        self._stop()
         log.mark(log.JOINED)  # The launcher would guess at another cause.
         outbox = self._outbox
         if isinstance(error, SidecarGone) and outbox is not None:
             if not outbox.ring.gave_up:
-                log.say(f"checking is off, and the job goes on: {error}", self._rank.number)
+                log.say(f"checking is off, and the job goes on: {error}", self.rank.number)
             outbox.kill()
         else:
-            log.say_failure("checking is off, and the job goes on", error, self._rank.number)
-        if outbox is None and self._chosen:
+            log.say_failure("checking is off, and the job goes on", error, self.rank.number)
+        if outbox is None and was_chosen:
             with contextlib.suppress(Exception):
                 if lineage.role() in (Role.MAIN, Role.NUMBERED) and not self._job:
                     self._outbox = self._open()  # Only to say so.
@@ -285,17 +257,25 @@ class Checker:
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's sidecar without a word to it."""
-        self._finished, self.wanted = True, False
+        self._stop()
         for outbox in (self._outbox, *self._draining):
             if outbox is not None:
                 outbox.ring.close()
         self._outbox, self._draining = None, []
 
+    def _stop(self) -> None:
+        super()._stop()
+        self.wanted = False
+
+    def _after_last_step(self) -> None:
+        if self._outbox is not None:
+            self._outbox.ring.measure(Gauge.ENDED_EARLY, 1)
+            self.collect_stray_gaps()
+        self.finish()
+
     def _open(self) -> SidecarClient:
         self._job = self._job_id
-        return SidecarClient(
-            self.settings, self._rank.number, self.framework, self._rank.world_size
-        )
+        return SidecarClient(self.settings, self.rank.number, self.framework, self.rank.world_size)
 
     def _look_in(self) -> None:
         self.wanted = False
@@ -329,7 +309,7 @@ class Checker:
             self._look_away(whole_step=False)
             if within_step and "off" in (coverage.calls, before.calls):
                 self._note_partial_step()
-            if within_step and self._in_chosen_step and coverage.calls != "off":
+            if within_step and self.in_chosen_step and coverage.calls != "off":
                 self._begin_visit(whole_step=False)
 
     def _note_partial_step(self) -> None:
@@ -346,7 +326,7 @@ class Checker:
         self._look_away(whole_step=True)
         self._publish()
         visited, self._visited = self._visited, False
-        if self._outbox is not None and not self._finished:
+        if self._outbox is not None and not self.finished:
             if steps_ended:
                 self._outbox.ring.measure(Gauge.STEPS, steps_ended)
             if visited:

@@ -6,37 +6,11 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from probe_agent.online import ring
 from probe_agent.online.budget import Budget, sidecar_seconds_per_byte
 from probe_agent.online.sampler import Pipe, Sampler
+from probe_agent.runtime.call_filter import CallFilter
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Fate, Gauge, Site
 
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
-
-
-class Scope:
-    """msprobe's `scope`: a step's calls from the first name to the last, or all if it has none."""
-
-    def __init__(self, ends: Sequence[str]) -> None:
-        self.ends = ends
-        self._began = self._reached_last = False
-
-    def begin_step(self) -> None:
-        self._began = self._reached_last = False
-
-    def admits(self, names: Sequence[str]) -> bool:
-        """`names` are those of a call and of whatever it is part of."""
-        if not self.ends:
-            return True
-        first, last = self.ends
-        self._began = self._began or first in names
-        if self._began and last in names:  # True for each part of the last call.
-            self._reached_last = True
-            return True
-        return self._began and not self._reached_last
-
-    @property
-    def unmet(self) -> str:
-        """The name that this step is still waiting for, if any."""
-        return self.ends[self._began] if self.ends and not self._reached_last else ""
 
 
 class Selection:
@@ -49,8 +23,7 @@ class Selection:
         self.sampler = Sampler(self.budget, rank, memory, settings.spool_mib << 20)
         self._sending = sidecar_seconds_per_byte()
         self._named_steps = {first for first, _ in settings.steps.ranges}
-        self._scope = Scope([_MODULE_COUNTER.sub(r"\1", name) for name in settings.scope])
-        self._substrings = [_MODULE_COUNTER.sub(r"\1", name) for name in settings.names]
+        self._filter = CallFilter(_uncounted(settings.scope), _uncounted(settings.names))
 
     @property
     def overrun(self) -> bool:
@@ -73,7 +46,7 @@ class Selection:
         return keeps_up and self.budget.allows_part()
 
     def begin_step(self) -> None:
-        self._scope.begin_step()
+        self._filter.begin_step()
 
     def begin_visit(self, whole_step: bool, in_flight: int, suspects: Collection[str]) -> None:
         if self.coverage.calls == "sample":
@@ -88,9 +61,9 @@ class Selection:
         pipe: Pipe,
     ) -> Fate:
         """`modules` are those around the call, as `Module.<path>.<Class>`."""
-        if self._scope.ends or self._substrings:
+        if self._filter.restricts:
             names = [f"{name}.{site.direction}" for name in (site.api, *modules)]
-            if not (self._scope.admits([*names, site.api]) and self._in_list(names)):
+            if not self._filter.admits([*names, site.api]):
                 return Fate.OUT_OF_SCOPE
         if self.coverage.calls == "all":
             return Fate.TAKEN
@@ -116,11 +89,7 @@ class Selection:
             Gauge.JOB_MICROSECONDS: round(seconds * 1e6),
         }
 
-    def _in_list(self, names: Sequence[str]) -> bool:
-        # A module's name counts only where the entry says so: "linear" must not mean all of
-        # `Module.linear_attention`.
-        return not self._substrings or any(
-            part in name
-            for part in self._substrings
-            for name in (names if part.startswith(("Module", "Cell")) else names[:1])
-        )
+
+def _uncounted(names: Sequence[str]) -> list[str]:
+    """Drop the number from each module's name, since online their calls are not counted."""
+    return [_MODULE_COUNTER.sub(r"\1", name) for name in names]

@@ -24,7 +24,7 @@ def selection(**options):
     [
         ({}, [0, 1, 2, 3, 4, 5]),
         ({"names": ("relu",)}, [1, 5]),
-        ({"names": ("mlp",)}, []),
+        ({"names": ("mlp",)}, [0, 1, 5]),
         ({"names": ("Module.mlp.Mlp.forward.0",)}, [0, 1]),
         ({"scope": ("Functional.relu.0.forward", "Functional.linear.1.backward")}, [1, 2, 3, 4]),
         (
