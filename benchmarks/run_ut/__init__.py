@@ -1,1 +1,1 @@
-"""`probe run-ut` on dumps made by msprobe, and beside its own checker. See docs/run-ut.md."""
+"""`probe run-ut` on dumps made by msprobe, and beside its own checker. See docs/measurements.md."""

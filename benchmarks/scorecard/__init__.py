@@ -1,1 +1,1 @@
-"""How well the verdict tells wrong kernels from honest ones. See docs/scorecard.md."""
+"""How well the verdict tells wrong kernels from honest ones. See docs/measurements.md."""

@@ -1,1 +1,1 @@
-"""Long runs of real jobs against real servers on loopback. docs/delivery.md has the figures."""
+"""Long runs of real jobs against real servers on loopback. docs/measurements.md has the figures."""

@@ -1,4 +1,4 @@
-"""References for a team's own kernels. docs/operators.md explains them.
+"""References for a team's own kernels. docs/devices.md explains them.
 
 On the server's host: pip install ./examples/reference_plugin
 """

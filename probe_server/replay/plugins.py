@@ -1,7 +1,7 @@
 """References for users' own kernels, from packages installed beside the server.
 
 A plugin is an entry point that names a mapping from operators' names to plain functions.
-docs/operators.md says how to write one. A call only ever selects among the functions installed.
+docs/devices.md says how to write one. A call only ever selects among the functions installed.
 """
 
 import inspect

@@ -1,7 +1,7 @@
 """A stream on disk. A spool and a shared folder both hold one such folder for each start of a rank.
 
 Every file is renamed into place, and every segment has a checksum, so a reader can tell what is
-half written, half copied or damaged. docs/architecture.md describes the format.
+half written, half copied or damaged. docs/formats.md describes the format.
 """
 
 import contextlib

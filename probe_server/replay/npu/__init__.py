@@ -2,7 +2,7 @@
 
 An entry is named without overload, and serves all of them. Each is plain mathematics in the steps
 that a kernel might take, since the allowance follows from those steps. Each forward reference can
-be differentiated by autograd. docs/operators.md says where the facts come from.
+be differentiated by autograd. docs/devices.md says where the facts come from.
 """
 
 from collections.abc import Iterator
