@@ -9,7 +9,7 @@ from probe_proto import codec, messages, spool, stream
 from probe_proto.call import Call, Site, Symbol, Tensor, leaves
 from probe_proto.errors import WireError
 from probe_proto.messages import message
-from probe_server.intake.grpc_service import Forgotten, Window
+from probe_server.intake.grpc_service import DedupCache, DedupMiss
 
 # Between the files of a spool, or the messages of a connection, in one input.
 SEPARATOR = b"\xf0NEXT\xf0"
@@ -44,8 +44,8 @@ def spool_folder(data, path: Path):
 
 def connection(data):
     """Put a stream together from uploads, which may refer to earlier ones."""
-    window, reader = Window(), stream.Reader(0, 1 << 20)
-    with contextlib.suppress(WireError, Forgotten):
+    window, reader = DedupCache(), stream.Reader(0, 1 << 20)
+    with contextlib.suppress(WireError, DedupMiss):
         for part in data.split(SEPARATOR):
             for piece, _ in window.unpack(*messages.split_upload(part)):
                 for found in reader.feed(piece):

@@ -27,7 +27,7 @@ class Limits:
         return 5 * self.rank_seconds
 
 
-class Budget:
+class ByteSemaphore:
     """First come, first served, so a large call is not starved. One always fits by itself."""
 
     def __init__(self, size: int) -> None:
@@ -35,7 +35,7 @@ class Budget:
         self._size = size
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
-    async def take(self, size: int) -> None:
+    async def acquire(self, size: int) -> None:
         if not self._waiting and self._fits(size):
             self.held += size
             return
@@ -44,10 +44,10 @@ class Budget:
         try:
             await granted
         except asyncio.CancelledError:
-            self.give_back(0 if granted.cancelled() else size)
+            self.release(0 if granted.cancelled() else size)
             raise
 
-    def give_back(self, size: int) -> None:
+    def release(self, size: int) -> None:
         self.held -= size
         while self._waiting:
             size, granted = self._waiting[0]

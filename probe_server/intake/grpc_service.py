@@ -25,11 +25,11 @@ MOST_BYTES = 128 << 20
 _BYTES_PER_CHUNK = 256  # What Python needs to hold one, however short.
 
 
-class Forgotten(Exception):
+class DedupMiss(Exception):
     """The window shrank before the sender heard of it. A new connection mends that."""
 
 
-class Window:
+class DedupCache:
     def __init__(self) -> None:
         self._chunks: list[Buffer] = []
         self._starts: list[int] = []
@@ -64,7 +64,7 @@ class Window:
         if start == end:
             return []
         if (first := bisect_right(self._starts, start) - 1) < 0:
-            raise Forgotten("the server has more ranks now, and remembers less of each")
+            raise DedupMiss("the server has more ranks now, and remembers less of each")
         last = bisect_right(self._starts, end - 1)
         pairs = zip(self._starts[first:last], self._chunks[first:last], strict=True)
         return [chunk[max(start - at, 0) : end - at] for at, chunk in pairs]
@@ -86,7 +86,7 @@ _OPTIONS = (
 _GREETING_SECONDS = 10.0  # For a Hello, or a goodbye.
 _ACK_SECONDS = 0.02  # Between acknowledgements, at least.
 _PROGRESS_SECONDS = 1.0
-_WINDOWS_PART = 8  # All connections' windows together, of a replay's memory.
+_CACHES_PART = 8  # All connections' windows together, of a replay's memory.
 
 
 class _Revoked(Exception):
@@ -109,13 +109,13 @@ def check_address(address: Address, flag: str = "--port") -> None:
         ) from None
 
 
-class Service:
+class GrpcService:
     def __init__(
-        self, desk: JobManager, facilities: ServerContext, keys: Credentials | None
+        self, manager: JobManager, context: ServerContext, keys: Credentials | None
     ) -> None:
         self.server = grpc.aio.server(options=_OPTIONS)
-        self._desk = desk
-        self._facilities = facilities
+        self._manager = manager
+        self._context = context
         self._keys = keys
         self._accepting = True
         self._refreshed = 0.0
@@ -147,45 +147,45 @@ class Service:
 
     def stop_accepting(self) -> None:
         self._accepting = False
-        self._desk.wake_all()
+        self._manager.wake_all()
 
     async def close(self) -> None:
         await self.server.stop(grace=2 * _PROGRESS_SECONDS)  # For the last acknowledgements.
 
-    async def _check(self, uploads: Any, context: Any) -> None:
+    async def _check(self, uploads: Any, rpc: Any) -> None:
         codes = grpc.StatusCode
         try:
-            chain = _peer_chain(context) if self._keys else []
+            chain = _peer_chain(rpc) if self._keys else []
             self._require_unrevoked(chain, fresh=True)
-            first = await asyncio.wait_for(context.read(), _GREETING_SECONDS)
+            first = await asyncio.wait_for(rpc.read(), _GREETING_SECONDS)
             if first is grpc.aio.EOF or not (first := split_upload(first)[0]).HasField("hello"):
                 raise WireError("a stream must begin with a Hello")
             if not self._accepting:
-                await context.abort(codes.UNAVAILABLE, "the server is stopping")
-            await self._serve(self._desk.admit(first.hello), chain, context)
+                await rpc.abort(codes.UNAVAILABLE, "the server is stopping")
+            await self._serve(self._manager.admit(first.hello), chain, rpc)
         except asyncio.TimeoutError:
-            await context.abort(codes.DEADLINE_EXCEEDED, "the rest of a message never came")
+            await rpc.abort(codes.DEADLINE_EXCEEDED, "the rest of a message never came")
         except _Revoked as reason:
-            self._facilities.totals["refusals"] += 1
-            await context.abort(codes.PERMISSION_DENIED, str(reason))
-        except Forgotten as reason:
-            await context.abort(codes.ABORTED, str(reason))
+            self._context.totals["refusals"] += 1
+            await rpc.abort(codes.PERMISSION_DENIED, str(reason))
+        except DedupMiss as reason:
+            await rpc.abort(codes.ABORTED, str(reason))
         except Busy as reason:
-            await context.abort(codes.RESOURCE_EXHAUSTED, str(reason))
+            await rpc.abort(codes.RESOURCE_EXHAUSTED, str(reason))
         except Refusal as reason:
-            await context.abort(codes.FAILED_PRECONDITION, str(reason))
+            await rpc.abort(codes.FAILED_PRECONDITION, str(reason))
         except WireError as error:
-            await context.abort(codes.INVALID_ARGUMENT, str(error))
+            await rpc.abort(codes.INVALID_ARGUMENT, str(error))
         except OSError as error:
-            self._facilities.committer.fail(error)
+            self._context.committer.fail(error)
 
-    async def _pulse(self, state: Any, context: Any) -> Any:
+    async def _pulse(self, state: Any, rpc: Any) -> Any:
         try:
-            self._require_unrevoked(_peer_chain(context) if self._keys else [])
+            self._require_unrevoked(_peer_chain(rpc) if self._keys else [])
         except _Revoked as reason:
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(reason))
-        if not self._desk.note_pulse(state.start, state.runs):
-            await context.abort(grpc.StatusCode.NOT_FOUND, "it does not wait for this command")
+            await rpc.abort(grpc.StatusCode.PERMISSION_DENIED, str(reason))
+        if not self._manager.note_heartbeat(state.start, state.runs):
+            await rpc.abort(grpc.StatusCode.NOT_FOUND, "it does not wait for this command")
         return message("Ack")()
 
     def _require_unrevoked(self, chain: Sequence[x509.Certificate], fresh: bool = False) -> None:
@@ -196,36 +196,36 @@ class Service:
             try:
                 self._keys.revocations.refresh()
             except (OSError, UsageError) as error:
-                self._facilities.screen.say(f"{error}. The list from before stays in force")
+                self._context.terminal.say(f"{error}. The list from before stays in force")
         if when := self._keys.revocations.revoked(chain):
             raise _Revoked(f"its client.crt was revoked on {when}; {RENEW}")
 
     async def _serve(
-        self, feed: Connection, chain: Sequence[x509.Certificate], context: Any
+        self, connection: Connection, chain: Sequence[x509.Certificate], rpc: Any
     ) -> None:
         """Acknowledge until the sender has closed its side, or a newer connection takes over."""
-        inflow, account = feed.inflow, feed.inflow.account
-        window = Window()
+        stream, account = connection.stream, connection.stream.account
+        cache = DedupCache()
         self._connections += 1
-        receiving = asyncio.ensure_future(self._receive(feed, window, context))
-        receiving.add_done_callback(lambda _: inflow.wake())
+        receiving = asyncio.ensure_future(self._receive(connection, cache, rpc))
+        receiving.add_done_callback(lambda _: stream.wake())
         told, told_at = (-1, -1), 0.0
         suspects: dict[str, str] = {}
         try:
-            while feed.current:
+            while connection.current:
                 self._require_unrevoked(chain)
-                window.trim(self._window_bytes(1.0))
+                cache.trim(self._cache_bytes(1.0))
                 # Half a record holds memory that other ranks may be waiting for.
-                if feed.seconds_stalled > self._facilities.limits.rank_seconds:
+                if connection.seconds_stalled > self._context.limits.rank_seconds:
                     raise asyncio.TimeoutError
-                no_goodbye = inflow.done and time.monotonic() - told_at > _GREETING_SECONDS
-                if told != (inflow.acknowledged, inflow.progress):
-                    told, told_at = (inflow.acknowledged, inflow.progress), time.monotonic()
+                no_goodbye = stream.done and time.monotonic() - told_at > _GREETING_SECONDS
+                if told != (stream.acknowledged, stream.progress):
+                    told, told_at = (stream.acknowledged, stream.progress), time.monotonic()
                     findings = {
                         operator: json.dumps(brief)
                         for operator, status in account.suspects.items()
-                        if (suspects.get(operator) != status or inflow.done)
-                        and (brief := inflow.job.ledger.brief_for(account, operator))
+                        if (suspects.get(operator) != status or stream.done)
+                        and (brief := stream.job.ledger.brief_for(account, operator))
                     }
                     suspects = dict(account.suspects)
                     ack = message("Ack")(
@@ -233,49 +233,49 @@ class Service:
                         progress=told[1],
                         counts=account.counts,
                         findings=findings,
-                        gaps=inflow.job.gaps_for(account) if inflow.done else (),
-                        window=self._window_bytes(0.5),
-                        verdicts=inflow.verdicts.encoded()
-                        if inflow.done and inflow.verdicts
+                        gaps=stream.job.gaps_for(account) if stream.done else (),
+                        window=self._cache_bytes(0.5),
+                        verdicts=stream.verdicts.encoded()
+                        if stream.done and stream.verdicts
                         else (),
                     )
-                    await context.write(ack)
+                    await rpc.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)
                 elif receiving.done() and (error := receiving.exception()):
                     raise error
-                elif inflow.idle and (receiving.done() or not self._accepting or no_goodbye):
+                elif stream.idle and (receiving.done() or not self._accepting or no_goodbye):
                     return
                 else:
-                    await inflow.change()  # The desk wakes it at each pulse.
+                    await stream.change()  # The manager wakes it at each pulse.
         finally:
             self._connections -= 1
             receiving.cancel()
-            receiving.add_done_callback(lambda _: feed.close())
+            receiving.add_done_callback(lambda _: connection.close())
             receiving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Moot.
 
-    def _window_bytes(self, part: float) -> int:
+    def _cache_bytes(self, part: float) -> int:
         """A sender is offered less than is kept, so that more ranks can join without a miss."""
-        share = self._facilities.limits.replay_bytes // _WINDOWS_PART / self._connections
+        share = self._context.limits.replay_bytes // _CACHES_PART / self._connections
         return min(int(share * part), MOST_BYTES)
 
-    async def _receive(self, feed: Connection, window: Window, context: Any) -> None:
+    async def _receive(self, connection: Connection, cache: DedupCache, rpc: Any) -> None:
         while True:
-            if (data := await context.read()) is grpc.aio.EOF:
+            if (data := await rpc.read()) is grpc.aio.EOF:
                 return
             upload, chunk = split_upload(data)
             if upload.HasField("goodbye"):
-                feed.inflow.confirmed = feed.inflow.done
+                connection.stream.confirmed = connection.stream.done
                 return
             offset = upload.offset
-            for piece, repeat in window.unpack(upload, chunk):
-                if not (feed.current and self._accepting):
+            for piece, repeat in cache.unpack(upload, chunk):
+                if not (connection.current and self._accepting):
                     return
-                await feed.take(offset, piece, repeat)
+                await connection.take(offset, piece, repeat)
                 offset += len(piece)
-            window.trim(self._window_bytes(1.0))
+            cache.trim(self._cache_bytes(1.0))
 
 
-def _peer_chain(context: Any) -> list[x509.Certificate]:
-    facts = context.auth_context()
+def _peer_chain(rpc: Any) -> list[x509.Certificate]:
+    facts = rpc.auth_context()
     pems = [*facts["x509_pem_cert"], *facts.get("x509_pem_cert_chain", ())]
     return x509.load_pem_x509_certificates(b"".join(pems))

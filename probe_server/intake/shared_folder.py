@@ -48,15 +48,15 @@ class FolderIntake:
     """All reading is in threads, since a network file system can hang."""
 
     def __init__(
-        self, root: Path, desk: JobManager, facilities: ServerContext, one_job: bool
+        self, root: Path, manager: JobManager, context: ServerContext, one_job: bool
     ) -> None:
         self._root = root
         self._one_job = one_job
-        self._desk = desk
-        self._facilities = facilities
+        self._manager = manager
+        self._context = context
         self._followers: dict[Path, asyncio.Task[None]] = {}
         self._empty_since = time.monotonic()
-        self._hopeless: set[Path] = set()
+        self._without_manifest: set[Path] = set()
 
     async def run(self) -> None:
         try:
@@ -65,45 +65,49 @@ class FolderIntake:
                     paths = set(await asyncio.to_thread(find_streams, self._root))
                     for path, task in list(self._followers.items()):
                         if task.done() and (error := task.exception()):
-                            self._facilities.committer.fail(error)
+                            self._context.committer.fail(error)
                         if task.done() and path not in paths:
                             del self._followers[path]
                     for path in sorted(paths - self._followers.keys()):
-                        follower = _Follower(path, self._desk, self._facilities, self._hopeless)
+                        follower = _StreamFollower(
+                            path, self._manager, self._context, self._without_manifest
+                        )
                         self._followers[path] = asyncio.ensure_future(follower.run())
-                    self._mind_the_wait(paths)
+                    self._check_for_streams(paths)
                 await asyncio.sleep(_SCAN_SECONDS)
         finally:
             for task in self._followers.values():
                 task.cancel()
 
-    def _mind_the_wait(self, paths: set[Path]) -> None:
+    def _check_for_streams(self, paths: set[Path]) -> None:
         """Say so if nothing has come, and stop if nothing that is there can ever be checked."""
         if paths:
             self._empty_since = math.inf
         elif time.monotonic() - self._empty_since > _QUIET_SECONDS:
             self._empty_since = math.inf
-            self._facilities.screen.say(
+            self._context.terminal.say(
                 printable(f"{self._root} holds no calls so far, and the server waits for some")
             )
-        if self._one_job and paths and paths <= self._hopeless and self._desk.idle:
-            self._facilities.committer.fail(
+        if self._one_job and paths and paths <= self._without_manifest and self._manager.idle:
+            self._context.committer.fail(
                 UsageError(printable(f"nothing in {self._root} can be checked: {_NO_MANIFEST}"))
             )
 
 
-class _Follower:
+class _StreamFollower:
     def __init__(
-        self, path: Path, desk: JobManager, facilities: ServerContext, hopeless: set[Path]
+        self, path: Path, manager: JobManager, context: ServerContext, without_manifest: set[Path]
     ) -> None:
-        self._hopeless = hopeless  # The spools that have long been without a manifest.
+        self._without_manifest = (
+            without_manifest  # The spools that have long been without a manifest.
+        )
         self._folder = StreamFolder(path)
-        self._desk = desk
-        self._facilities = facilities
+        self._manager = manager
+        self._context = context
         self._said = ""
         self._released = 0
-        self._stirred = time.monotonic()
-        self._signs: int | None = None
+        self._last_activity = time.monotonic()
+        self._fingerprint: int | None = None
         self._pulse = b""
         self._failed = False
 
@@ -113,10 +117,10 @@ class _Follower:
             try:
                 if await asyncio.to_thread(self._folder.lacks_manifest):
                     await self._wait_for_manifest()
-                if await self._has_stirred() and await self._follow():
+                if await self._has_changed() and await self._follow():
                     return
             except Busy as reason:
-                self._signs, self._stirred = None, time.monotonic()
+                self._fingerprint, self._last_activity = None, time.monotonic()
                 self._say(f"waits, because {reason}")
             except Refusal as reason:
                 self._say(f"is refused by this server: {reason}")
@@ -126,7 +130,7 @@ class _Follower:
                     return
                 self._failed = True
                 if isinstance(error, OSError) and not self._given_up:
-                    self._signs = None  # NFS has passing errors, so try again unprompted.
+                    self._fingerprint = None  # NFS has passing errors, so try again unprompted.
                 self._say(f"cannot be read: {_describe(error)}")
             await asyncio.sleep(_QUIET_SECONDS if self._given_up else _SCAN_SECONDS)
 
@@ -135,23 +139,25 @@ class _Follower:
         self._say(f"cannot be read: {_NO_MANIFEST}")
         self._failed = True
         while await asyncio.to_thread(self._folder.lacks_manifest):
-            await self._has_stirred()
-            (self._hopeless.add if self._given_up else self._hopeless.discard)(self._folder.path)
+            await self._has_changed()
+            (self._without_manifest.add if self._given_up else self._without_manifest.discard)(
+                self._folder.path
+            )
             await asyncio.sleep(_SCAN_SECONDS)
-        self._hopeless.discard(self._folder.path)
+        self._without_manifest.discard(self._folder.path)
 
     @property
     def _given_up(self) -> bool:
-        return time.monotonic() - self._stirred > self._facilities.limits.rank_seconds
+        return time.monotonic() - self._last_activity > self._context.limits.rank_seconds
 
-    async def _has_stirred(self) -> bool:
-        before, self._signs = (
-            self._signs,
+    async def _has_changed(self) -> bool:
+        before, self._fingerprint = (
+            self._fingerprint,
             await asyncio.to_thread(self._folder.fingerprint, self._failed),
         )
-        if self._failed and before not in (None, self._signs):  # A copy may be under way.
-            self._stirred = time.monotonic()
-        return before != self._signs
+        if self._failed and before not in (None, self._fingerprint):  # A copy may be under way.
+            self._last_activity = time.monotonic()
+        return before != self._fingerprint
 
     async def _follow(self) -> bool:
         """Read for as long as the stream grows. Return whether it is all checked."""
@@ -159,46 +165,46 @@ class _Follower:
         hello = message("Hello")(**manifest.hello)
         if manifest.end is None:  # Another server may have freed the beginning.
             hello.offset = max(hello.offset, await asyncio.to_thread(self._folder.checked))
-        feed = self._desk.admit(hello)
-        inflow, self._folder = feed.inflow, StreamFolder(self._folder.path)
+        connection = self._manager.admit(hello)
+        stream, self._folder = connection.stream, StreamFolder(self._folder.path)
         try:
-            await self._read(feed, manifest)
-            while feed.current and not inflow.idle:
-                await inflow.change()
-            await self._follow_command(inflow.job, inflow.start, manifest)
-            await self._release(feed, manifest)
+            await self._read(connection, manifest)
+            while connection.current and not stream.idle:
+                await stream.change()
+            await self._follow_command(stream.job, stream.start, manifest)
+            await self._release(connection, manifest)
         except (OSError, WireError) as error:
-            inflow.cause = f"{self._folder.path.name} cannot be read ({_describe(error)})"
+            stream.cause = f"{self._folder.path.name} cannot be read ({_describe(error)})"
             raise
         finally:
-            inflow.last_tally, inflow.confirmed = manifest.tally, True
-            feed.close(since=self._stirred)
-        if manifest.end is not None and feed.offset >= manifest.end and not inflow.done:
-            inflow.disconnected_at = -math.inf  # The spool says that nothing follows.
-        return inflow.done
+            stream.last_tally, stream.confirmed = manifest.tally, True
+            connection.close(since=self._last_activity)
+        if manifest.end is not None and connection.offset >= manifest.end and not stream.done:
+            stream.disconnected_at = -math.inf  # The spool says that nothing follows.
+        return stream.done
 
-    async def _read(self, feed: Connection, manifest: Manifest) -> None:
-        inflow = feed.inflow
-        while feed.current and not inflow.account.ended:
-            if manifest.end is not None and feed.offset >= manifest.end:
-                inflow.cause = "its spool had no room for the last calls"
+    async def _read(self, connection: Connection, manifest: Manifest) -> None:
+        stream = connection.stream
+        while connection.current and not stream.account.ended:
+            if manifest.end is not None and connection.offset >= manifest.end:
+                stream.cause = "its spool had no room for the last calls"
                 if manifest.unfinished:
-                    inflow.cause = "its sidecar was killed before the last calls were in the spool"
+                    stream.cause = "its sidecar was killed before the last calls were in the spool"
                 return
-            if data := await asyncio.to_thread(self._folder.read, offset := feed.offset):
-                await feed.take(offset, data[: manifest.end and manifest.end - offset])
-                self._stirred = time.monotonic()
+            if data := await asyncio.to_thread(self._folder.read, offset := connection.offset):
+                await connection.take(offset, data[: manifest.end and manifest.end - offset])
+                self._last_activity = time.monotonic()
             elif manifest.end is not None:
                 raise WireError(f"the bytes from {offset} on are missing; copy the spool again")
             else:
                 if self._pulse != (pulse := await asyncio.to_thread(self._folder.pulse)):
-                    self._pulse, self._stirred = pulse, time.monotonic()
-                if time.monotonic() - self._stirred > _QUIET_SECONDS:
-                    inflow.cause = "it stopped writing to the shared folder"
+                    self._pulse, self._last_activity = pulse, time.monotonic()
+                if time.monotonic() - self._last_activity > _QUIET_SECONDS:
+                    stream.cause = "it stopped writing to the shared folder"
                     return
                 await asyncio.sleep(_POLL_SECONDS)
-            if not inflow.account.ended:
-                await self._release(feed, manifest)
+            if not stream.account.ended:
+                await self._release(connection, manifest)
 
     async def _follow_command(self, job: Job, start: str, manifest: Manifest) -> None:
         """Pass on the pulses of a command that goes on after the stream. A spool has none."""
@@ -206,17 +212,17 @@ class _Follower:
             pulse = LAST_PULSE if manifest.end else await asyncio.to_thread(self._folder.pulse)
             if pulse != self._pulse or pulse == LAST_PULSE:
                 self._pulse = pulse
-                job.note_pulse(start, runs=pulse != LAST_PULSE)
+                job.note_heartbeat(start, runs=pulse != LAST_PULSE)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def _release(self, feed: Connection, manifest: Manifest) -> None:
+    async def _release(self, connection: Connection, manifest: Manifest) -> None:
         """Free what has its verdicts. A spool is only read, so it can be checked again."""
-        offset = feed.inflow.acknowledged
+        offset = connection.stream.acknowledged
         if manifest.end is not None or offset <= self._released:
             return
         self._released = offset
         try:
-            if feed.inflow.done:
+            if connection.stream.done:
                 await asyncio.to_thread(self._folder.remove)
             else:
                 await asyncio.to_thread(self._folder.release, offset)
@@ -226,7 +232,7 @@ class _Follower:
     def _say(self, text: str) -> None:
         if text != self._said:
             self._said = text
-            self._facilities.screen.say(printable(f"{self._folder.path} {text}"))
+            self._context.terminal.say(printable(f"{self._folder.path} {text}"))
 
 
 def _describe(error: Exception) -> str:

@@ -40,7 +40,7 @@ class Committer:
             pause, self._spent = self._spent / _MOST_SHARE_OF_TIME, 0.0
             await asyncio.sleep(min(max(pause, _GATHER_SECONDS), _LONGEST_GATHER_SECONDS))
 
-    async def keep_pace(self) -> None:
+    async def wait_for_disk(self) -> None:
         """Wait if the disk has fallen behind."""
         if self._store.staged.size > _MOST_STAGED_BYTES:
             await asyncio.shield(self.commit())

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from probe_server.jobs.committer import Committer
-from probe_server.limits import Budget, Limits
+from probe_server.limits import ByteSemaphore, Limits
 from probe_server.report.api_filter import ApiFilter
 from probe_server.report.store import Store
 from probe_server.report.terminal import Terminal
@@ -22,8 +22,8 @@ class ServerContext:
     store: Store
     committer: Committer
     pool: Pool
-    budget: Budget
-    screen: Terminal
+    memory: ByteSemaphore
+    terminal: Terminal
     error_data: bool = False
     accepted: tuple[str, ...] = ()  # Operators whose errors the user knows of.
     page_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))

@@ -76,57 +76,57 @@ class _Ledger(Ledger):
 
 
 class Job:
-    def __init__(self, identity: _Identity, shelf: JobStore, facilities: ServerContext) -> None:
+    def __init__(self, identity: _Identity, store: JobStore, context: ServerContext) -> None:
         self.name, self.shared = identity.name, identity.shared
-        self.shelf = shelf
-        self.ledger = _Ledger("" if shelf.scope == "." else f"{shelf.scope}/", facilities.accepted)
+        self.store = store
+        self.ledger = _Ledger("" if store.scope == "." else f"{store.scope}/", context.accepted)
         self.open_starts: dict[str, Start] = {}
         self.concluded = False
         self.names = {self.name}  # A script's processes may arrive at several.
         self._launches: set[str] = set()
         self._awaited = ""  # The start whose command goes on.
         self._awaited_until = 0.0
-        self._folder = ResultsFolder(shelf, self.name, identity.stamp, identity.three_way)
-        self._facilities = facilities
+        self._folder = ResultsFolder(store, self.name, identity.stamp, identity.three_way)
+        self._context = context
         self._stamp = identity.stamp
         self._refresh_at = 0.0
-        self._publisher = PageRefresher(shelf.path, facilities.page_thread)
+        self._page_refresher = PageRefresher(store.path, context.page_thread)
 
     @classmethod
-    def create(cls, name: str, shared: bool, shelf: JobStore, facilities: ServerContext) -> Job:
-        method, stamp = facilities.method, folder.claim(shelf.path)
+    def create(cls, name: str, shared: bool, store: JobStore, context: ServerContext) -> Job:
+        method, stamp = context.method, folder.claim(store.path)
         identity = _Identity(name, shared, stamp, method.standard, method.three_way)
-        job = cls(identity, shelf, facilities)
-        shelf.forget()
-        shelf.put(BY_NAME, name, asdict(identity))
-        shelf.put("totals", "", job.ledger.totals)
+        job = cls(identity, store, context)
+        store.forget()
+        store.put(BY_NAME, name, asdict(identity))
+        store.put("totals", "", job.ledger.totals)
         return job
 
     @classmethod
-    def resume(cls, shelf: JobStore, facilities: ServerContext) -> Job | None:
+    def resume(cls, store: JobStore, context: ServerContext) -> Job | None:
         """Return the job as it was last written, or None if its CSVs are gone or were edited."""
-        if not shelf.repair():
+        if not store.repair():
             return None
-        (identity,) = (_Identity(**saved) for saved in shelf.load(BY_NAME).values())
-        method = facilities.method
+        (identity,) = (_Identity(**saved) for saved in store.load(BY_NAME).values())
+        method = context.method
         if (identity.standard, identity.three_way) != (method.standard, method.three_way):
             raise UsageError(
-                f"the job in {shelf.path} was begun with --standard {identity.standard}"
+                f"the job in {store.path} was begun with --standard {identity.standard}"
                 f"{' --three-way' * identity.three_way}; give the same to carry on, or another -o"
             )
-        job = cls(identity, shelf, facilities)
-        job.ledger.resume(shelf.load("totals")[""], shelf.load(BY_START))
-        job.ledger.histories = {k: History(**v) for k, v in shelf.load(_HISTORY).items()}
-        for key, tally in shelf.load(_HISTORY_OF_A_RANK).items():
+        job = cls(identity, store, context)
+        job.ledger.resume(store.load("totals")[""], store.load(BY_START))
+        job.ledger.histories = {k: History(**v) for k, v in store.load(_HISTORY).items()}
+        for key, tally in store.load(_HISTORY_OF_A_RANK).items():
             rank, _, operator = key.partition(" ")
             job.ledger.histories[operator].ranks[rank] = tally
         for start, account in job.ledger.starts.items():
             job._folder.rank(account.rank, resumed=True)
             if not account.finished:
                 job.reopen(start)
-        for saved in shelf.load(_ORIGIN).values():
+        for saved in store.load(_ORIGIN).values():
             job._note_origin(_Origin(**saved))
-        if awaited := shelf.load(_AWAITED).get(""):
+        if awaited := store.load(_AWAITED).get(""):
             job._await_command(awaited)
         return job
 
@@ -138,7 +138,7 @@ class Job:
     def has_launch(self, launch: str) -> bool:
         return bool(launch) and launch in self._launches
 
-    def rivals(self, hello: Any) -> list[str]:
+    def rival_starts(self, hello: Any) -> list[str]:
         """Return the starts by which another launch has been the rank that `hello` claims."""
         if not hello.rank_is_exclusive or self.has_launch(hello.launch):
             return []
@@ -152,7 +152,7 @@ class Job:
     def awaits(self, start: str) -> bool:
         return bool(start) and start == self._awaited
 
-    def note_pulse(self, start: str, runs: bool) -> bool:
+    def note_heartbeat(self, start: str, runs: bool) -> bool:
         """Note whether the command behind `start` still runs. Return whether it is awaited."""
         if self.awaits(start) and runs:
             self._awaited_until = time.monotonic() + _COMMAND_SECONDS
@@ -160,18 +160,18 @@ class Job:
             self.stop_awaiting()
         return self.awaits(start)
 
-    def check_pulse(self) -> None:
+    def check_heartbeat(self) -> None:
         if self._awaited and time.monotonic() > self._awaited_until:
             self.stop_awaiting()
 
     def stop_awaiting(self) -> None:
         self._awaited, self.ledger.awaited_ranks = "", []
-        self.shelf.put(_AWAITED, "", None)
+        self.store.put(_AWAITED, "", None)
 
     def _await_command(self, start: str) -> None:
         self._awaited, self.ledger.awaited_ranks = start, [self.ledger.starts[start].rank]
         self._awaited_until = time.monotonic() + _COMMAND_SECONDS
-        self.shelf.put(_AWAITED, "", start)
+        self.store.put(_AWAITED, "", start)
 
     def _note_origin(self, origin: _Origin) -> None:
         self.names.add(origin.job)
@@ -185,7 +185,7 @@ class Job:
     @property
     def returning_ranks(self) -> set[int]:
         """Those whose last start failed so lately that another may yet come."""
-        since = time.time() - self._facilities.limits.rank_seconds
+        since = time.time() - self._context.limits.rank_seconds
         latest = {s.rank: s for s in self.ledger.starts.values() if not s.withdrawn}
         return {rank for rank, s in latest.items() if s.may_return and s.finished_at > since}
 
@@ -195,8 +195,8 @@ class Job:
 
     def keeping(self, rank: int) -> bytes:
         """Return where a worker keeps a failing call: the JSON of an `ArtifactWriter`."""
-        place = {"folder": str(self.shelf.path.absolute()), "stamp": self._stamp, "rank": rank}
-        return json.dumps({**place, "error_data": self._facilities.error_data}).encode()
+        place = {"folder": str(self.store.path.absolute()), "stamp": self._stamp, "rank": rank}
+        return json.dumps({**place, "error_data": self._context.error_data}).encode()
 
     def begin(self, hello: Any) -> None:
         self.ledger.starts[hello.start] = Start(
@@ -210,9 +210,9 @@ class Job:
         )
         origin = _Origin(hello.job, hello.job_is_shared, hello.launch[:200])
         self._note_origin(origin)
-        self.shelf.put(_ORIGIN, hello.start, origin)
+        self.store.put(_ORIGIN, hello.start, origin)
         if origin.launch:
-            self.shelf.put(BY_LAUNCH, origin.launch, True)
+            self.store.put(BY_LAUNCH, origin.launch, True)
         self._folder.rank(hello.rank)
         self.reopen(hello.start)
 
@@ -220,35 +220,35 @@ class Job:
         account = self.open_starts[start] = self.ledger.starts[start]
         account.finished, account.problem = False, ""
         self.concluded = False
-        self.shelf.put(UNFINISHED, "", True)
-        self.shelf.put(BY_START, start, account)
+        self.store.put(UNFINISHED, "", True)
+        self.store.put(BY_START, start, account)
 
     def advance(self, start: str, offset: int, size: int) -> None:
         """Note that the stream is accounted for up to `offset`, with `size` more bytes taken in."""
         account = self.ledger.starts[start]
         account.offset = offset
         self.ledger.bytes_received += size
-        self._facilities.totals["bytes"] += size
-        self.shelf.put(BY_START, start, account)
-        self.shelf.put("totals", "", self.ledger.totals)
+        self._context.totals["bytes"] += size
+        self.store.put(BY_START, start, account)
+        self.store.put("totals", "", self.ledger.totals)
 
     def add_call(self, start: str, label: Label, rows: list[Row] | None) -> None:
         """`rows` is None for a call that the server's lists leave out."""
-        account, screen = self.open_starts[start], self._facilities.screen
+        account, say = self.open_starts[start], self._context.terminal.say
         if rows is None:
             self.ledger.add_filtered(account, label.operator)
             return
         self._folder.rank(account.rank).add(start, *label, rows)
         if finding := self.ledger.add(account, *label, rows):
-            screen.say(terminal.first_error(finding, account.rank))
+            say(terminal.first_error(finding, account.rank))
         if history := self.ledger.histories.get(operator := printable(label.operator)):
             # Apart, or each commit would write every rank's tally of every operator.
-            self.shelf.put(_HISTORY, operator, partial(replace, history, ranks={}))
+            self.store.put(_HISTORY, operator, partial(replace, history, ranks={}))
             tally = history.ranks.get(str(account.rank))
-            self.shelf.put(_HISTORY_OF_A_RANK, f"{account.rank} {operator}", tally)
+            self.store.put(_HISTORY_OF_A_RANK, f"{account.rank} {operator}", tally)
         status = worst(row.status for row in rows)
-        self._facilities.totals[status.value.lower()] += 1
-        screen.count(status)
+        self._context.totals[status.value.lower()] += 1
+        self._context.terminal.count(status)
 
     def end_step(self, start: str, step: int, tally: Mapping[str, int]) -> None:
         account = self.open_starts[start]
@@ -272,7 +272,7 @@ class Job:
         account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
         if tally:
             _note_tally(account, tally)
-        self.shelf.put(BY_START, start, account)
+        self.store.put(BY_START, start, account)
         return account
 
     def refresh(self) -> None:
@@ -280,7 +280,7 @@ class Job:
             began = time.thread_time()
             self._note_file_gaps()
             self._folder.write_summary(self.ledger)
-            self._publisher.refresh(self._summary)
+            self._page_refresher.refresh(self._summary)
             pause = (time.thread_time() - began) / _SUMMARYS_SHARE_OF_TIME
             self._refresh_at = time.monotonic() + max(pause, _SUMMARY_SECONDS)
 
@@ -289,10 +289,10 @@ class Job:
         return self.ledger.gaps_for(account)
 
     def _note_file_gaps(self) -> None:
-        told, self.ledger.file_gaps = self.ledger.file_gaps, self.shelf.gaps
+        told, self.ledger.file_gaps = self.ledger.file_gaps, self.store.gaps
         for gap in self.ledger.file_gaps:
             if gap not in told:
-                self._facilities.screen.say(printable(f"in {self.shelf.path}, {gap}"))
+                self._context.terminal.say(printable(f"in {self.store.path}, {gap}"))
 
     def _summary(self) -> dict[str, Any]:
         return copy.deepcopy(self._folder.summary(self.ledger))
@@ -306,30 +306,30 @@ class Job:
         self.concluded, self.ledger.awaited_ranks = True, []
         for account in self.open_starts.values():
             account.problem = "the server was stopped before it finished"
-        self.shelf.inspect()
+        self.store.inspect()
         self._note_file_gaps()
         self._folder.draft_open_steps()
         self._folder.write_summary(self.ledger)
-        text = terminal.closing_summary(self.name, self.ledger, self.shelf.path)
+        text = terminal.closing_summary(self.name, self.ledger, self.store.path)
 
         def announce() -> None:
-            say = self._facilities.screen.say
-            page = asyncio.wrap_future(self._publisher.finish(self._summary()))
-            self._facilities.pages.add(page)
+            say = self._context.terminal.say
+            page = asyncio.wrap_future(self._page_refresher.finish(self._summary()))
+            self._context.pages.add(page)
             page.add_done_callback(lambda _: say(page.result() + text))
-            page.add_done_callback(self._facilities.pages.discard)
+            page.add_done_callback(self._context.pages.discard)
             if for_good and self.concluded:  # Only now, so that a kill before this repeats it.
-                self.shelf.put(UNFINISHED, "", None)
+                self.store.put(UNFINISHED, "", None)
 
-        self._facilities.committer.after(self, announce)
+        self._context.committer.after(self, announce)
 
 
-def show_waiting(root: Path, ranks: frozenset[int], facilities: ServerContext) -> None:
+def show_waiting(root: Path, ranks: frozenset[int], context: ServerContext) -> None:
     """Set an earlier run's summary and page aside, and write a page that says nothing has come."""
     ledger = Ledger()
     ledger.expected_ranks = ranks
     summary = {**ledger.summary(NO_JOB), "stamp": folder.claim(root)}
-    PageRefresher(root, facilities.page_thread).finish(summary).result()
+    PageRefresher(root, context.page_thread).finish(summary).result()
 
 
 def _note_tally(account: Start, tally: Mapping[str, int]) -> None:

@@ -35,8 +35,8 @@ _ONLY = "."
 # How long a rank that may have missed its last acknowledgement has to ask for it again.
 _CONFIRM_SECONDS = 10.0
 _QUIET_SECONDS = 3.0  # Most commands end a moment after their last rank.
-_PULSE_SECONDS = 1.0
-_QUIET_STREAMS_A_PULSE = 100
+_WAKE_SECONDS = 1.0
+_IDLE_STREAMS_PER_WAKE = 100
 
 
 class Refusal(Exception):
@@ -50,28 +50,28 @@ class Busy(Refusal):
 class JobManager:
     """It holds only the jobs that are under way. The others are in the store."""
 
-    def __init__(self, rank_list: Indices, facilities: ServerContext) -> None:
+    def __init__(self, rank_list: Indices, context: ServerContext) -> None:
         self._rank_list = rank_list
         self._listed = frozenset(rank_list.listed())
         self._single = bool(rank_list.ranges)
-        self._facilities = facilities
-        self._screen = facilities.screen
+        self._context = context
+        self._terminal = context.terminal
         self._jobs: dict[str, Job] = {}  # By scope.
-        self._inflows: dict[str, RankStream] = {}  # By start, for each start of those jobs.
+        self._streams: dict[str, RankStream] = {}  # By start, for each start of those jobs.
         # The status and losses of each job that this server has concluded, by scope.
         self._outcomes: dict[str, tuple[Exit, int]] = {}
-        self._heard = False  # From any rank, since this server started.
+        self._any_connected = False  # From any rank, since this server started.
         self._over = False
         self._shows_waiting = False
-        self._wait_said = ""
+        self._announced_wait = ""
 
     @property
     def idle(self) -> bool:
         """Whether every call that was accepted has its verdict on disk."""
-        return all(inflow.idle for inflow in self._inflows.values())
+        return all(stream.idle for stream in self._streams.values())
 
     @property
-    def streams(self) -> int:
+    def open_streams(self) -> int:
         return sum(len(job.open_starts) for job in self._jobs.values())
 
     @property
@@ -86,75 +86,77 @@ class JobManager:
         """Take up the jobs that an earlier server on this folder did not see to their end."""
         for scope in self._scopes(UNFINISHED, ""):
             if job := self._load(scope):
-                self._screen.say(f"carrying on with job {printable(job.name)} in {job.shelf.path}")
-        root = self._facilities.store.root
+                self._terminal.say(
+                    f"carrying on with job {printable(job.name)} in {job.store.path}"
+                )
+        root = self._context.store.root
         if not self._single:
             folder.claim(root)  # What a server with a rank list left would pass for this one's.
         elif not self._jobs:
-            show_waiting(root, self._listed, self._facilities)
+            show_waiting(root, self._listed, self._context)
             self._shows_waiting = True
 
     def admit(self, hello: Any) -> Connection:
         try:
-            inflow = self._inflow(hello)
+            stream = self._stream_for(hello)
         except (Refusal, UsageError) as reason:
-            self._facilities.totals["refusals"] += 1
+            self._context.totals["refusals"] += 1
             raise reason if isinstance(reason, Refusal) else Refusal(str(reason)) from None
-        self._heard = True
-        if inflow.account.finished and not inflow.account.ended:  # It has come back after all.
-            inflow.job.reopen(inflow.start)
-        inflow.cause, inflow.last_tally = BROKEN, {}
-        if hello.wants_verdicts and inflow.verdicts is None:
-            inflow.verdicts = VerdictTable()
-        inflow.skip_to(hello.offset)
-        return Connection(inflow, self._facilities)
+        self._any_connected = True
+        if stream.account.finished and not stream.account.ended:  # It has come back after all.
+            stream.job.reopen(stream.start)
+        stream.cause, stream.last_tally = BROKEN, {}
+        if hello.wants_verdicts and stream.verdicts is None:
+            stream.verdicts = VerdictTable()
+        stream.skip_to(hello.offset)
+        return Connection(stream, self._context)
 
-    def note_pulse(self, start: str, runs: bool) -> bool:
+    def note_heartbeat(self, start: str, runs: bool) -> bool:
         """Note whether the command behind a start still runs. Return whether it is awaited."""
-        return start in self._inflows and self._inflows[start].job.note_pulse(start, runs)
+        return start in self._streams and self._streams[start].job.note_heartbeat(start, runs)
 
     def tick(self) -> bool:
         """Do what depends on time. Return whether the one job that was to be served is over."""
-        now, patience = time.monotonic(), self._facilities.limits.rank_seconds
+        now, patience = time.monotonic(), self._context.limits.rank_seconds
         busy = set()
-        for inflow in self._inflows.values():
-            if inflow.connection and not inflow.job.awaits(inflow.start):
-                busy.add(inflow.job)
+        for stream in self._streams.values():
+            if stream.connection and not stream.job.awaits(stream.start):
+                busy.add(stream.job)
                 continue
-            away = now - inflow.disconnected_at
-            if not inflow.account.finished and away > patience and inflow.idle:
+            away = now - stream.disconnected_at
+            if not stream.account.finished and away > patience and stream.idle:
                 wait = f", and nothing more came for {patience} s" * math.isfinite(away)
-                inflow.job.abandon(inflow.start, inflow.cause + wait, inflow.last_tally)
-            unsure = inflow.account.ended and not inflow.confirmed and away < _CONFIRM_SECONDS
-            if unsure or not (inflow.account.finished and inflow.idle):
-                busy.add(inflow.job)
+                stream.job.abandon(stream.start, stream.cause + wait, stream.last_tally)
+            unsure = stream.account.ended and not stream.confirmed and away < _CONFIRM_SECONDS
+            if unsure or not (stream.account.finished and stream.idle):
+                busy.add(stream.job)
         for job in self._jobs.values():
-            job.check_pulse()
+            job.check_heartbeat()
             if job.under_way or self._single:
                 job.refresh()
             elif not job.concluded:
                 self._conclude(job, for_good=True)
             elif job not in busy:
-                self._facilities.committer.after((job, "done"), partial(self._put_away, job))
+                self._context.committer.after((job, "done"), partial(self._unload, job))
         if self._single and self._jobs and not busy:
             job = self._jobs[_ONLY]
             self._over = self._command_ended(job) and self._all_ranks_came(job)
         return self._over
 
-    async def pulse(self) -> None:
+    async def wake_periodically(self) -> None:
         """Let each connection tell of its progress. Quiet ones only mind the time, in turn."""
         told: dict[RankStream, int] = {}
         for beat in count():
-            await asyncio.sleep(_PULSE_SECONDS)
-            turns = 1 + len(self._inflows) // _QUIET_STREAMS_A_PULSE
-            for place, inflow in enumerate(self._inflows.values()):
-                if inflow.progress != told.get(inflow) or (place + beat) % turns == 0:
-                    inflow.wake()
-            told = {inflow: inflow.progress for inflow in self._inflows.values()}
+            await asyncio.sleep(_WAKE_SECONDS)
+            turns = 1 + len(self._streams) // _IDLE_STREAMS_PER_WAKE
+            for place, stream in enumerate(self._streams.values()):
+                if stream.progress != told.get(stream) or (place + beat) % turns == 0:
+                    stream.wake()
+            told = {stream: stream.progress for stream in self._streams.values()}
 
     def wake_all(self) -> None:
-        for inflow in self._inflows.values():
-            inflow.wake()
+        for stream in self._streams.values():
+            stream.wake()
 
     def close(self) -> Exit:
         """Stage every report, and return the exit status."""
@@ -165,25 +167,25 @@ class JobManager:
                 self._conclude(job, for_good=self._over if self._single else not job.under_way)
         statuses = {status for status, _ in self._outcomes.values()}
         if not statuses:
-            self._screen.say("no job connected, so nothing was checked")
+            self._terminal.say("no job connected, so nothing was checked")
         return Exit.FAULT if Exit.FAULT in statuses else max(statuses, default=Exit.INCOMPLETE)
 
     def _conclude(self, job: Job, for_good: bool) -> None:
         job.conclude(for_good)
-        self._outcomes[job.shelf.scope] = (job.ledger.exit_status, job.ledger.counts["lost"])
+        self._outcomes[job.store.scope] = (job.ledger.exit_status, job.ledger.counts["lost"])
 
     def _command_ended(self, job: Job) -> bool:
         if job.under_way and job.idle_seconds > _QUIET_SECONDS:
-            self._say_wait("waiting for the job's command, which may start more ranks, to end")
+            self._announce_wait("waiting for the job's command, which may start more ranks, to end")
         return not job.under_way
 
-    def _say_wait(self, wait: str) -> None:
-        if wait != self._wait_said:
-            self._wait_said = wait
-            self._screen.say(wait)
+    def _announce_wait(self, wait: str) -> None:
+        if wait != self._announced_wait:
+            self._announced_wait = wait
+            self._terminal.say(wait)
 
     def _all_ranks_came(self, job: Job) -> bool:
-        limits, returning = self._facilities.limits, job.returning_ranks
+        limits, returning = self._context.limits, job.returning_ranks
         absent = self._listed - job.finished_ranks
         if job.idle_seconds > limits.absent_seconds:
             absent = frozenset()
@@ -194,10 +196,10 @@ class JobManager:
             else f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
         )
         if ranks:
-            self._say_wait(wait)
+            self._announce_wait(wait)
         return not ranks
 
-    def _inflow(self, hello: Any) -> RankStream:
+    def _stream_for(self, hello: Any) -> RankStream:
         if hello.version != VERSION:
             raise Refusal(
                 f"it speaks protocol {VERSION} and the agent {hello.version}; install the same "
@@ -209,18 +211,18 @@ class JobManager:
             raise Refusal(
                 f"it was started for ranks {self._rank_list} only; give the agent the same ranks"
             )
-        if hello.start not in self._inflows:
+        if hello.start not in self._streams:
             for scope in set(self._scopes(BY_START, hello.start)) - self._jobs.keys():
                 self._load(scope)
-        if inflow := self._inflows.get(hello.start):
-            return inflow
-        if self.streams >= (most := self._facilities.limits.streams):
+        if stream := self._streams.get(hello.start):
+            return stream
+        if self.open_streams >= (most := self._context.limits.streams):
             raise Busy(f"it serves {most:,} ranks already; raise --max-streams, or add a server")
         job = self._only_job(hello) if self._single else self._one_of_many(hello)
         job.begin(hello)
-        inflow = self._inflows[hello.start] = RankStream(hello.start, job, self._facilities)
-        self._screen.say(f"rank {hello.rank} of job {printable(hello.job)} connected")
-        return inflow
+        stream = self._streams[hello.start] = RankStream(hello.start, job, self._context)
+        self._terminal.say(f"rank {hello.rank} of job {printable(hello.job)} connected")
+        return stream
 
     def _one_of_many(self, hello: Any) -> Job:
         jobs = [job for job in reversed(self._jobs.values()) if not self._is_taken(job, hello)]
@@ -240,33 +242,37 @@ class JobManager:
             job = None if job and job.shared and hello.job_is_shared else job
         # An id such as the rendezvous address comes round again with the next run.
         if job is not None:
-            late = job.idle_seconds < self._facilities.limits.absent_seconds
+            late = job.idle_seconds < self._context.limits.absent_seconds
             late &= hello.rank not in job.finished_ranks
             if late or job.returning_ranks:
                 return job
         name = re.sub(r"[^\w.-]", "_", hello.job).strip(".-")[:60] or "job"
-        root = self._facilities.store.root
+        root = self._context.store.root
         scopes_to_try = (f"{name}.{n}" if n > 1 else name for n in count(1))
         free = (s for s in scopes_to_try if not (s in self._jobs or (root / as_path(s)).exists()))
         return self._create(hello.job, hello.job_is_shared, next(free))
 
     def _is_taken(self, job: Job, hello: Any) -> bool:
         """Whether another launch is, or has been to its end, the rank that `hello` claims."""
-        rivals = (self._inflows[start] for start in job.rivals(hello))
-        return any(_is_live(i) or (i.account.ended and not i.account.may_return) for i in rivals)
+        rival_starts = (self._streams[start] for start in job.rival_starts(hello))
+        return any(
+            _is_live(i) or (i.account.ended and not i.account.may_return) for i in rival_starts
+        )
 
     def _only_job(self, hello: Any) -> Job:
         if (job := self._jobs.get(_ONLY)) is None:
             return self._create(hello.job, hello.job_is_shared, _ONLY)
-        contested = any(_is_live(self._inflows[start]) for start in job.rivals(hello))
+        contested = any(_is_live(self._streams[start]) for start in job.rival_starts(hello))
         if job.has_launch(hello.launch) or (hello.job in job.names and not contested):
             return job
         # Ranks that were launched apart make up different ids, and are still one job.
         another = job.shared and hello.job_is_shared
-        same_rank = [i for i in self._inflows.values() if i.account.rank == hello.rank]
-        if not self._heard and (another or same_rank):  # A new run, where the last was cut short.
+        same_rank = [i for i in self._streams.values() if i.account.rank == hello.rank]
+        if not self._any_connected and (
+            another or same_rank
+        ):  # A new run, where the last was cut short.
             job.retire()
-            self._inflows.clear()
+            self._streams.clear()
             return self._create(hello.job, hello.job_is_shared, _ONLY)
         if another or any(map(_is_live, same_rank)):
             raise Refusal(
@@ -276,14 +282,14 @@ class JobManager:
         return job
 
     def _scopes(self, kind: str, key: str) -> list[str]:
-        found = self._facilities.store.find(kind, key)
+        found = self._context.store.find(kind, key)
         return [scope for scope in found if (scope == _ONLY) == self._single]
 
     def _recent(self, scope: str) -> Job | None:
         """Load a job that is over, if it is fresh enough for another start to belong to it."""
-        starts = JobStore(self._facilities.store, scope).load(BY_START).values()
+        starts = JobStore(self._context.store, scope).load(BY_START).values()
         idle = time.time() - max((start["finished_at"] for start in starts), default=0)
-        if scope in self._jobs or idle > self._facilities.limits.absent_seconds:
+        if scope in self._jobs or idle > self._context.limits.absent_seconds:
             return None
         try:
             return self._load(scope)
@@ -291,38 +297,38 @@ class JobManager:
             return None
 
     def _load(self, scope: str) -> Job | None:
-        shelf = JobStore(self._facilities.store, scope)
-        if (job := Job.resume(shelf, self._facilities)) is None:
-            self._screen.say(f"the CSVs in {shelf.path} are gone or edited, so their job is over")
-            shelf.forget()
+        store = JobStore(self._context.store, scope)
+        if (job := Job.resume(store, self._context)) is None:
+            self._terminal.say(f"the CSVs in {store.path} are gone or edited, so their job is over")
+            store.forget()
             return None
-        job.concluded = not (self._single or shelf.load(UNFINISHED) or job.open_starts)
+        job.concluded = not (self._single or store.load(UNFINISHED) or job.open_starts)
         job.ledger.expected_ranks = self._listed
         self._jobs[scope] = job
         for start in job.ledger.starts:
-            self._inflows[start] = RankStream(start, job, self._facilities)
+            self._streams[start] = RankStream(start, job, self._context)
         return job
 
     def _create(self, name: str, shared: bool, scope: str) -> Job:
-        shelf = JobStore(self._facilities.store, scope)
+        store = JobStore(self._context.store, scope)
         if self._shows_waiting:  # Or that page would be kept as an earlier run's.
             self._shows_waiting = False
-            Page(shelf.path).path.unlink(missing_ok=True)
-        job = self._jobs[scope] = Job.create(name, shared, shelf, self._facilities)
+            Page(store.path).path.unlink(missing_ok=True)
+        job = self._jobs[scope] = Job.create(name, shared, store, self._context)
         job.ledger.expected_ranks = self._listed
         return job
 
-    def _put_away(self, job: Job) -> None:
+    def _unload(self, job: Job) -> None:
         """Free the memory of a job that is over, and all on disk."""
-        inflows = [self._inflows.get(start) for start in job.ledger.starts]
-        if self._jobs.get(job.shelf.scope) is not job or not job.concluded:
+        streams = [self._streams.get(start) for start in job.ledger.starts]
+        if self._jobs.get(job.store.scope) is not job or not job.concluded:
             return
-        if any(inflow and (inflow.connection or not inflow.idle) for inflow in inflows):
+        if any(stream and (stream.connection or not stream.idle) for stream in streams):
             return
-        del self._jobs[job.shelf.scope]
+        del self._jobs[job.store.scope]
         for start in job.ledger.starts:
-            self._inflows.pop(start, None)
+            self._streams.pop(start, None)
 
 
-def _is_live(inflow: RankStream) -> bool:
-    return inflow.connection is not None and not inflow.account.finished
+def _is_live(stream: RankStream) -> bool:
+    return stream.connection is not None and not stream.account.finished

@@ -82,7 +82,7 @@ class _Pending(NamedTuple):
 
 
 class RankStream:
-    def __init__(self, start: str, job: Job, facilities: ServerContext) -> None:
+    def __init__(self, start: str, job: Job, context: ServerContext) -> None:
         self.start = start
         self.job = job
         self.account = job.ledger.starts[start]
@@ -96,7 +96,7 @@ class RankStream:
         self.last_tally: Mapping[str, int] = {}
         self.verdicts: VerdictTable | None = None  # If the sender has asked for them.
         self._accepted_end = self.account.ended
-        self._facilities = facilities
+        self._context = context
         self._pending: deque[_Pending] = deque()
         self._keeping = job.keeping(self.account.rank)
         self._changed = asyncio.Event()
@@ -132,14 +132,14 @@ class RankStream:
 
     async def room(self) -> None:
         """Return when there is room for another record."""
-        workers = self._facilities.pool.size
+        workers = self._context.pool.size
         while len(self._pending) >= workers * _WINDOW_CALLS_A_WORKER or (
             len(self._pending) > workers
             and self.accepted - self.account.offset > workers * _WINDOW_BYTES_A_WORKER
         ):
             self._written.clear()
             await self._written.wait()
-        await self._facilities.committer.keep_pace()
+        await self._context.committer.wait_for_disk()
 
     async def change(self) -> None:
         """Wait until a record is acknowledged, or `wake` is called."""
@@ -160,19 +160,19 @@ class RankStream:
     def _verdict(
         self, label: codec.Label, record: Record
     ) -> "asyncio.Future[list[Row]] | list[Row] | None":
-        facilities = self._facilities
-        if not facilities.api_filter.admits(label.site.api, label.operator):
+        context = self._context
+        if not context.api_filter.admits(label.site.api, label.operator):
             return None
         if record.payload is None:
-            limit = facilities.limits.call_bytes >> 20
+            limit = context.limits.call_bytes >> 20
             return skipped(failed(f"it is over this server's limit of {limit:,} MiB a call"))
         job, rank = self.job, self.account.rank
-        judging = facilities.pool.judge(job, rank, record, self._keeping, self.note_progress)
+        judging = context.pool.judge(job, rank, record, self._keeping, self.note_progress)
         judging.add_done_callback(lambda _: self._write_ready())
         return judging
 
     def _write_ready(self) -> None:
-        committer = self._facilities.committer
+        committer = self._context.committer
         try:
             while self._pending and not committer.failure:
                 kind, content, end, size, rows = self._pending[0]

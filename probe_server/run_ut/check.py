@@ -21,15 +21,15 @@ from probe_server.run_ut.judge_entry import EntryJudge
 from probe_server.run_ut.messages import RECORDED, Answer, Part, Setup, Task
 from probe_server.verdict.outcome import Status, skipped
 
-Examine = Callable[[Task, Entry, dict[str, str]], EntryJudge]
+MakeJudge = Callable[[Task, Entry, dict[str, str]], EntryJudge]
 _NARROW = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Iterator[Answer]:
+def answers(task: Task, setup: Setup, device: Device, make_judge: MakeJudge) -> Iterator[Answer]:
     """Yield the forward's answer, and then the backward's if the task has one."""
     try:
         entry = parse_entry(task.name, task.forward)
-        if (check := _check_for(task, entry, setup, device, examine)) is None:
+        if (check := _check_for(task, entry, setup, device, make_judge)) is None:
             yield from map(Answer, task.directions)
             return
         forward = check.forward()
@@ -45,19 +45,19 @@ def answers(task: Task, setup: Setup, device: Device, examine: Examine) -> Itera
 
 
 def _check_for(
-    task: Task, entry: Entry, setup: Setup, device: Device, examine: Examine
+    task: Task, entry: Entry, setup: Setup, device: Device, make_judge: MakeJudge
 ) -> "_Check | mindspore.Check | None":
     """Return None for a call that computes nothing."""
     if setup.framework == MINDSPORE:
         idle = mindspore.computes_nothing(task.operator)
-        return None if idle else mindspore.Check(task, entry, setup, examine)
+        return None if idle else mindspore.Check(task, entry, setup, make_judge)
     idle = not api_computes(task.operator, task.backward is not None)
-    return None if idle else _Check(task, entry, setup, device, examine)
+    return None if idle else _Check(task, entry, setup, device, make_judge)
 
 
 class _Check:
     def __init__(
-        self, task: Task, entry: Entry, setup: Setup, device: Device, examine: Examine
+        self, task: Task, entry: Entry, setup: Setup, device: Device, make_judge: MakeJudge
     ) -> None:
         self._task, self._setup, self._device = task, setup, device
         self._entry = entry
@@ -74,15 +74,15 @@ class _Check:
         self._run = self._best_run()
         run = self._run
         lowered = run.autocast if run and self._fits(run) else self._autocast_by_dtypes()
-        self._examiner = examine(task, entry, autocast_flag(lowered))
+        self._judge = make_judge(task, entry, autocast_flag(lowered))
 
     def forward(self) -> Answer:
         answer, run = Answer(backward=False), self._run
-        idle = run is not None and not run.watch.kernels
+        idle = run is not None and not run.recorder.kernels
         if run is not None and idle and self._agrees_with_the_record(run):
             return answer
         if run is not None and not idle:
-            answer.parts.append(self._examiner.of_device(str(self._device.place), run.calls, False))
+            answer.parts.append(self._judge.of_device(str(self._device.place), run.calls, False))
         self._add_recorded(answer, lambda function: self._recording.forward(function, run))
         if answer.not_recorded == recorded.ONLY_STATISTICS:
             self._add_figures(answer)
@@ -91,7 +91,7 @@ class _Check:
     def backward(self, entry: Entry) -> Answer:
         answer, run = Answer(backward=True), self._run
         if run is not None:
-            if not run.watch.kernels and run.in_place:
+            if not run.recorder.kernels and run.in_place:
                 return answer  # It returned its input, so the entry is of the call before.
             try:
                 calls = run.backward(self._incoming(run, entry))
@@ -100,12 +100,12 @@ class _Check:
             else:
                 if not calls:
                     return answer
-                answer.parts.append(self._examiner.of_device(str(self._device.place), calls, True))
+                answer.parts.append(self._judge.of_device(str(self._device.place), calls, True))
         ours = self._setup.ours
         self._add_recorded(answer, lambda f: self._recording.backward(f, run, entry, ours))
         if answer.not_recorded == recorded.ONLY_STATISTICS:
             given: Element = [self._entry.args, self._entry.kwargs, entry.args]
-            answer.parts += self._examiner.of_figures([], given, entry.output)
+            answer.parts += self._judge.of_figures([], given, entry.output)
         return self._with_failure(answer)
 
     def _best_run(self) -> Run | None:
@@ -144,7 +144,7 @@ class _Check:
         tracks = tracks and self._inputs.kwargs.get("out") is None
         tracks = tracks and not function.operator.startswith("Torch._f")  # Optimizers' kernels.
         run = Run(function, self._inputs, self._device, autocast, tracks)
-        if function.whole and run.watch.draws:
+        if function.whole and run.recorder.draws:
             run = Run(function._replace(whole=False), self._inputs, self._device, autocast, tracks)
         return run
 
@@ -202,7 +202,7 @@ class _Check:
         first = [self._run.function] if self._run else []
         others = [f for f in self._readings if not first or f.operator != first[0].operator]
         try:
-            part = self._examiner.of_record((make(f) for f in (*first, *others)), answer.backward)
+            part = self._judge.of_record((make(f) for f in (*first, *others)), answer.backward)
         except NotJudged as error:
             if not is_failure(str(error)):
                 answer.not_recorded = str(error)
@@ -222,9 +222,9 @@ class _Check:
             return
         finite = run is not None and not answer.parts[0].made if answer.parts else False
         rows = statistics_check.suspicions(
-            self._task.operator, entry, finite, self._examiner.judge_recorded
+            self._task.operator, entry, finite, self._judge.judge_recorded
         )
-        answer.parts += self._examiner.of_figures(rows, [entry.args, entry.kwargs], entry.output)
+        answer.parts += self._judge.of_figures(rows, [entry.args, entry.kwargs], entry.output)
 
     def _with_failure(self, answer: Answer) -> Answer:
         """That the CPU cannot run what the job's device could says nothing of that device."""

@@ -19,7 +19,7 @@ from probe_server.run_ut.device import Device
 from probe_server.run_ut.functions import Function
 
 
-class Reader:
+class TensorReader:
     """Numbers the storages that it meets, so that a call shows which tensors share one."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class Kernel(NamedTuple):
     call: Call | None
 
 
-class Watch(TorchDispatchMode):
+class KernelRecorder(TorchDispatchMode):
     def __init__(self, device: Device, copies: bool) -> None:
         TorchDispatchMode.__init__(self)
         self.kernels: list[Kernel] = []  # Those that compute.
@@ -98,7 +98,7 @@ class Watch(TorchDispatchMode):
         if not self._copies:
             self.kernels.append(Kernel(func, [], None))
             return func(*args, **kwargs)
-        reader = Reader()
+        reader = TensorReader()
         self._device.synchronize()
         call = Call(str(func), Site(), str(func._schema), *reader.arguments(args, kwargs))
         result = func(*args, **kwargs)
@@ -131,15 +131,15 @@ class Run:
         assert function.run is not None
         self.function, self.autocast = function, autocast
         self._device = device
-        self._reader = Reader()
+        self._reader = TensorReader()
         args, kwargs = _placed(inputs, device, tracks)
         self._inputs = tensors_among(args, list(kwargs.values()))
         # Each is an `_Attached`. It stays the input's own if the call writes in place.
         self._nodes: list[Any] = [tensor.grad_fn for tensor in self._inputs]
         call = Call(function.operator, Site(), "", *self._reader.arguments(args, kwargs))
         lowered = torch.autocast(device.place.type, autocast) if autocast else nullcontext()
-        self.watch = Watch(device, copies=not function.whole)
-        with torch.set_grad_enabled(tracks), lowered, self.watch:
+        self.recorder = KernelRecorder(device, copies=not function.whole)
+        with torch.set_grad_enabled(tracks), lowered, self.recorder:
             self.result = function.run(*args, **kwargs)
         device.synchronize()
         self.outputs = self._inputs[:1] if self.result is None else tensors_among(self.result)
@@ -153,7 +153,7 @@ class Run:
 
     @property
     def calls(self) -> list[Call]:
-        return [self.call] if self.function.whole else self.watch.calls
+        return [self.call] if self.function.whole else self.recorder.calls
 
     @property
     def in_place(self) -> bool:
@@ -184,13 +184,13 @@ class Run:
             raise NotJudged("no gradient passes through it when it is run again")
         sent = [gradient.to(output.dtype).to(output.device) for output, gradient in pairs]
         entering = iter([self._reader.tensor(gradient) for gradient in sent])
-        watch = Watch(self._device, copies=not self.function.whole)
+        recorder = KernelRecorder(self._device, copies=not self.function.whole)
         anchors = [node.anchor for node in nodes.values()]
-        with watch:
+        with recorder:
             torch.autograd.grad([output for output, _ in pairs], anchors, sent, allow_unused=True)
         self._device.synchronize()
-        if not self.function.whole or not watch.kernels:
-            return watch.calls
+        if not self.function.whole or not recorder.kernels:
+            return recorder.calls
         gradients = {at: node.gradient for at, node in nodes.items()}
         leaving = [tensors_among(gradients.get(at)) for at in range(len(self._inputs))]
         arrived: list[Value] = [None if g is None else next(entering) for g in incoming]
@@ -199,7 +199,7 @@ class Run:
     def _schema(self) -> str:
         """A fused operator's reference binds its arguments by the installed release's schema."""
         name = self.function.operator.replace("NPU.", "npu::", 1)
-        schemas = (kernel.operator._schema for kernel in self.watch.kernels)
+        schemas = (kernel.operator._schema for kernel in self.recorder.kernels)
         return next((str(schema) for schema in schemas if schema.name == name), "")
 
 

@@ -39,7 +39,7 @@ def computes_nothing(operator: str) -> bool:
 
 class Check:
     def __init__(
-        self, task: Task, entry: Entry, setup: Setup, examine: Callable[..., EntryJudge]
+        self, task: Task, entry: Entry, setup: Setup, make_judge: Callable[..., EntryJudge]
     ) -> None:
         self._operator, self._entry, self._setup = task.operator, entry, setup
         self._tensors = arguments.Tensors(Path(setup.tensor_folder), task.name)
@@ -47,7 +47,7 @@ class Check:
         # Ours names each tensor's device, from which the template knows MindSpore's defaults.
         context = {"precision": {}, **arguments.context(entry)}
         stated = replace(entry, fields={"context": context}) if setup.ours else entry
-        self._examiner = examine(task, stated, {})
+        self._judge = make_judge(task, stated, {})
 
     def forward(self) -> Answer:
         try:
@@ -55,7 +55,7 @@ class Check:
         except _OnlyStatistics:
             entry, family = self._entry, self._operator.partition(".")[0]
             rows = statistics_check.suspicions(
-                f"{family}.{_bare(self._operator)}", entry, False, self._judge
+                f"{family}.{_bare(self._operator)}", entry, False, self._judge_named
             )
             return self._by_figures(False, rows, [entry.args, entry.kwargs], entry.output)
 
@@ -66,17 +66,17 @@ class Check:
             given: Element = [self._entry.args, self._entry.kwargs, entry.args]
             return self._by_figures(True, [], given, entry.output)
 
-    def _judge(self, call: Call) -> Any:
+    def _judge_named(self, call: Call) -> Any:
         named = replace(call, operator=self._operator, framework=MINDSPORE)
-        return self._examiner.judge_recorded(named)
+        return self._judge.judge_recorded(named)
 
     def _judged(self, readings: list[Call], backward: bool) -> Answer:
-        part = self._examiner.of_record(readings, backward)
+        part = self._judge.of_record(readings, backward)
         return Answer(backward, [part], not_replayed=_NOT_RUN)
 
     def _by_figures(self, backward: bool, rows: Any, given: Element, outputs: Element) -> Answer:
         """Figures can show a fault, but never that there is none."""
-        answer = Answer(backward, self._examiner.of_figures(rows, given, outputs), _NOT_RUN)
+        answer = Answer(backward, self._judge.of_figures(rows, given, outputs), _NOT_RUN)
         if all(row.status is Status.PASS for row in answer.rows):
             answer.parts += Answer.skipped(backward, ONLY_STATISTICS).parts
         return answer

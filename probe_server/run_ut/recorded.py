@@ -16,7 +16,7 @@ from probe_server.replay.api.trace import address
 from probe_server.replay.failure import NotJudged
 from probe_server.replay.operands import Recorded
 from probe_server.run_ut.arguments import Inputs, Tensors
-from probe_server.run_ut.execution import Reader, Run, as_backward, tensors_among
+from probe_server.run_ut.execution import Run, TensorReader, as_backward, tensors_among
 from probe_server.run_ut.functions import Function
 
 ONLY_STATISTICS = "the dump holds only statistics"
@@ -30,7 +30,7 @@ class Recording:
     def __init__(self, entry: Entry, inputs: Inputs, tensors: Tensors, inputs_after: bool) -> None:
         self._entry, self._inputs, self._tensors = entry, inputs, tensors
         self._inputs_after = inputs_after
-        self._reader = Reader()
+        self._reader = TensorReader()
         self._kept: list[torch.Tensor] = []  # So that no storage's address is used twice.
 
     def outputs(self) -> list[Any]:
@@ -107,7 +107,7 @@ class Recording:
 
     def _kernel(self, run: Run, outputs: list[Any]) -> Call:
         """Where the API is one kernel that returns its outputs, the recorded ones stand in."""
-        kernel = run.watch.kernels[0] if len(run.watch.kernels) == 1 else None
+        kernel = run.recorder.kernels[0] if len(run.recorder.kernels) == 1 else None
         shown = [output for output in outputs if isinstance(output, torch.Tensor)]
         if kernel is None or kernel.call is None or len(shown) != len(run.outputs):
             raise NotJudged(_BY_KERNELS)

@@ -21,7 +21,7 @@ from probe_server.run_ut.results import position
 _LINE_SECONDS = 30.0
 
 
-class Progress:
+class _ProgressBar:
     def __init__(self, total: int) -> None:
         self._bar = tqdm(total=total, desc="checked", unit=" APIs", disable=None, leave=False)
         self._total, self._done, self._shown = total, 0, time.monotonic()
@@ -71,7 +71,7 @@ def workers(setup: Setup, devices: Sequence[str], count: int, seconds: float) ->
 
 def carry_out(plan: Plan, pool: Pool, record: Record) -> None:
     terminal = Terminal()
-    with closing(Progress(len(plan.tasks))) as progress:
+    with closing(_ProgressBar(len(plan.tasks))) as progress:
         for task, answers in pool.results(plan.tasks):
             for line in record(task.name, answers):
                 terminal.say(line)

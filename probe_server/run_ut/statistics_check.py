@@ -12,7 +12,7 @@ from probe_proto.call import Call, leaves
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, tensors_in, walk
 from probe_server.replay.operands import Recorded
-from probe_server.run_ut.execution import Reader
+from probe_server.run_ut.execution import TensorReader
 from probe_server.run_ut.generation import dtype_of
 from probe_server.verdict.outcome import Row, Status
 
@@ -129,7 +129,7 @@ def _ends(operator: str, bare: str, entry: Entry, judge: Callable[[Call], list[R
         orders = [[output.min, output.max], [output.max, output.min]]
     else:
         return []
-    reader, dtype, verdicts = Reader(), dtype_of(source), []
+    reader, dtype, verdicts = TensorReader(), dtype_of(source), []
     tensor = torch.tensor(ends, dtype=dtype)
     args, kwargs = reader.arguments([tensor, *entry.args[1:]], entry.kwargs)
     for order in orders:

@@ -61,12 +61,12 @@ def main(events: TextIO, setup: Setup) -> None:
     except Exception as error:
         return say(json.dumps({"refused": _cannot_start(error)}))
     say(json.dumps({"ready": str(chosen.place)}))
-    examine = partial(
+    make_judge = partial(
         EntryJudge, setup, Diagnoser(Method(setup.standard), on_progress), on_progress
     )
     for line in sys.stdin.buffer:
         failed = False
-        for answer in check.answers(Task(*json.loads(line)), setup, chosen, examine):
+        for answer in check.answers(Task(*json.loads(line)), setup, chosen, make_judge):
             failed |= any(not part.origin for part in answer.parts)
             say(answer.encode())
         say(json.dumps({"done": not failed or chosen.is_sound()}))

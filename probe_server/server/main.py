@@ -17,16 +17,16 @@ from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.tls import Credentials
-from probe_server.intake.grpc_service import Service
+from probe_server.intake.grpc_service import GrpcService
 from probe_server.intake.shared_folder import FolderIntake
 from probe_server.jobs.committer import Committer
 from probe_server.jobs.context import ServerContext
 from probe_server.jobs.manager import JobManager
-from probe_server.limits import Budget, Limits, usable_cores
+from probe_server.limits import ByteSemaphore, Limits, usable_cores
 from probe_server.report.api_filter import ApiFilter
 from probe_server.report.store import STATE, Store
 from probe_server.report.terminal import Terminal
-from probe_server.server.monitoring import Health, Metrics
+from probe_server.server.monitoring import HealthService, PrometheusMetrics
 from probe_server.verdict.outcome import Method
 from probe_server.workers.pool import RETREATS, Pool
 from probe_server.workers.ray.pool import ClusterPool
@@ -92,47 +92,47 @@ def _pool(settings: ServerSettings, say: Callable[[str], None]) -> Pool:
 class _Server:
     def __init__(self, settings: ServerSettings, store: Store) -> None:
         self._settings = settings
-        self._screen = Terminal()
+        self._terminal = Terminal()
         self._committer = Committer(store)
-        self._pool = _pool(settings, self._screen.say)
-        self._facilities = ServerContext(
+        self._pool = _pool(settings, self._terminal.say)
+        self._context = ServerContext(
             settings.limits,
             settings.method,
             settings.api_filter,
             store,
             self._committer,
             self._pool,
-            Budget(settings.limits.call_bytes),
-            self._screen,
+            ByteSemaphore(settings.limits.call_bytes),
+            self._terminal,
             settings.error_data,
             settings.accepted,
         )
-        self._desk = JobManager(settings.rank_list, self._facilities)
-        self._health = Health()
-        self._service: Service | None = None
+        self._manager = JobManager(settings.rank_list, self._context)
+        self._health = HealthService()
+        self._service: GrpcService | None = None
         self._following: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._signals: list[int] = []
 
     async def run(self) -> Exit:
-        desk, committer, signals = self._desk, self._committer, self._signals
+        manager, committer, signals = self._manager, self._committer, self._signals
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
         try:
             for task in await self._pool.start():
-                self._keep(task)
-            desk.resume()
-            self._keep(committer.run())
-            self._keep(desk.pulse())
+                self._run_in_background(task)
+            manager.resume()
+            self._run_in_background(committer.run())
+            self._run_in_background(manager.wake_periodically())
             await self._open()
-            while not (committer.failure or desk.tick() or signals):
+            while not (committer.failure or manager.tick() or signals):
                 await asyncio.sleep(_TICK_SECONDS)
             await self._stop_accepting()
-            if signals and not desk.idle:
-                self._screen.say(
+            if signals and not manager.idle:
+                self._terminal.say(
                     "finishing the calls that were accepted; signal again to stop at once"
                 )
-            while not (desk.idle or signals[1:] or committer.failure):
+            while not (manager.idle or signals[1:] or committer.failure):
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
             if self._service is not None:
@@ -144,30 +144,32 @@ class _Server:
             if others := asyncio.all_tasks() - {asyncio.current_task()}:
                 await asyncio.wait(others, timeout=2)  # `wait_for` can swallow a cancellation.
             self._pool.close()
-            self._screen.close()
+            self._terminal.close()
         for mark, calls in self._pool.retreats.items():
-            self._screen.say(f"calls replayed on the CPU because they {RETREATS[mark]}: {calls:,}")
+            self._terminal.say(
+                f"calls replayed on the CPU because they {RETREATS[mark]}: {calls:,}"
+            )
         return await self._conclude()
 
     async def _open(self) -> None:
-        settings, say = self._settings, self._screen.say
+        settings, say = self._settings, self._terminal.say
         if settings.address or settings.health:
             host.require_room_for_grpc()
         await self._health.set(serving=True)
         if settings.health:
             say(f"health on {await self._health.listen(settings.health)}")
         if settings.metrics:
-            metrics = Metrics(self._desk, self._facilities)
+            metrics = PrometheusMetrics(self._manager, self._context)
             say(f"metrics on {metrics.listen(settings.metrics)}")
-            self._keep(_keep_current(metrics))
+            self._run_in_background(_update_periodically(metrics))
         if settings.address:
-            self._service = Service(self._desk, self._facilities, settings.credentials)
+            self._service = GrpcService(self._manager, self._context, settings.credentials)
             self._health.add_to(self._service.server)
             say(f"listening on {await self._service.listen(settings.address)}")
         if settings.nfs_path:
             one_job = bool(settings.rank_list.ranges)
-            intake = FolderIntake(settings.nfs_path, self._desk, self._facilities, one_job)
-            self._following = self._keep(intake.run())
+            intake = FolderIntake(settings.nfs_path, self._manager, self._context, one_job)
+            self._following = self._run_in_background(intake.run())
             say(f"listening on {settings.nfs_path}")
 
     async def _stop_accepting(self) -> None:
@@ -178,15 +180,17 @@ class _Server:
             self._following.cancel()
 
     async def _conclude(self) -> Exit:
-        status = Exit.COULD_NOT_RUN if self._committer.failure else self._desk.close()
+        status = Exit.COULD_NOT_RUN if self._committer.failure else self._manager.close()
         for _ in ("the reports", "that they are complete"):
             await self._committer.commit()
-            await asyncio.gather(*self._facilities.pages)
+            await asyncio.gather(*self._context.pages)
         if self._committer.failure:
             raise self._committer.failure
         return status
 
-    def _keep(self, work: "Coroutine[Any, Any, None] | asyncio.Task[None]") -> "asyncio.Task[None]":
+    def _run_in_background(
+        self, work: "Coroutine[Any, Any, None] | asyncio.Task[None]"
+    ) -> "asyncio.Task[None]":
         """Run `work` in the background. Should it fail, so does the server."""
 
         def watch(task: "asyncio.Task[None]") -> None:
@@ -198,7 +202,7 @@ class _Server:
         return self._tasks[-1]
 
 
-async def _keep_current(metrics: Metrics) -> None:
+async def _update_periodically(metrics: PrometheusMetrics) -> None:
     while True:
         await asyncio.sleep(_METRICS_SECONDS)
         metrics.update()

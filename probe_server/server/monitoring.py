@@ -19,7 +19,7 @@ from probe_server.workers.pool import RETREATS
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 
 
-class Health:
+class HealthService:
     """Both the whole server, "", and its one service are SERVING until it begins to stop.
 
     grpcio-health-checking would bring the newest grpcio and protobuf into a job's environment. On
@@ -76,12 +76,12 @@ class Health:
                     await self._changed.wait()
 
 
-class Metrics:
+class PrometheusMetrics:
     """The HTTP server's threads read only figures that `update` has left for them."""
 
-    def __init__(self, desk: JobManager, facilities: ServerContext) -> None:
-        self._desk = desk
-        self._facilities = facilities
+    def __init__(self, manager: JobManager, context: ServerContext) -> None:
+        self._manager = manager
+        self._context = context
         self._families: list[Any] = []
 
     def listen(self, address: Address) -> Address:
@@ -99,7 +99,7 @@ class Metrics:
         yield from self._families
 
     def update(self) -> None:
-        desk, totals, pool = self._desk, self._facilities.totals, self._facilities.pool
+        manager, totals, pool = self._manager, self._context.totals, self._context.pool
         verdicts = CounterMetricFamily("probe_verdicts", "Calls judged.", labels=["status"])
         for status in ("pass", "warning", "error", "skip"):
             verdicts.add_metric([status], totals[status])
@@ -119,9 +119,9 @@ class Metrics:
         )
         gauges = (
             ("probe_queued_calls", "Calls that wait for their verdict.", pool.waiting),
-            ("probe_queued_bytes", "Memory held for those calls.", self._facilities.budget.held),
-            ("probe_open_streams", "Ranks that have not finished.", desk.streams),
-            ("probe_lost_calls", "Calls that were captured and have not come.", desk.lost),
+            ("probe_queued_bytes", "Memory held for those calls.", self._context.memory.held),
+            ("probe_open_streams", "Ranks that have not finished.", manager.open_streams),
+            ("probe_lost_calls", "Calls that were captured and have not come.", manager.lost),
         )
         self._families = [
             verdicts,

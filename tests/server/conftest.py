@@ -3,6 +3,7 @@ import torch
 
 from probe_server.verdict.outcome import worst
 from tests.support.recorder import cpu, record, rows_of
+from tests.support.wire import negation
 
 
 class Verdict:
@@ -29,3 +30,9 @@ def verdict():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def call():
+    """The record of a call that passes."""
+    return negation()

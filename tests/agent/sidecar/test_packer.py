@@ -12,7 +12,7 @@ from probe_proto import messages
 from probe_proto.call import Call, Tensor
 from probe_proto.errors import WireError
 from probe_proto.messages import CHUNK_BYTES, message
-from probe_server.intake.grpc_service import Forgotten, Window
+from probe_server.intake.grpc_service import DedupCache, DedupMiss
 from tests.support.wire import framed
 
 SIZES = (0, 9, 4096, 4096, 300_000, CHUNK_BYTES, 2 * CHUNK_BYTES + 5)
@@ -53,7 +53,7 @@ def test_the_stream_arrives_whole_whatever_the_window(calls, reach):
         backlog = Backlog(Path(root, "rank0"), 4 * CHUNK_BYTES, 1 << 30)
         packer, window, arrived, sent, travelled = (
             DedupEncoder(backlog),
-            Window(),
+            DedupCache(),
             bytearray(),
             b"",
             0,
@@ -71,7 +71,7 @@ def test_the_stream_arrives_whole_whatever_the_window(calls, reach):
 
 def test_an_acknowledgement_from_an_earlier_connection_moves_it_on(tmp_path):
     backlog = Backlog(tmp_path / "rank0", 64 * CHUNK_BYTES, 0)
-    packer, window = DedupEncoder(backlog), Window()
+    packer, window = DedupEncoder(backlog), DedupCache()
     packer.window = 1 << 30
     first, second = add(backlog, record([6])), add(backlog, record([6, 6]))
     list(window.unpack(*messages.split_upload(packer.next_upload())))
@@ -84,13 +84,13 @@ def test_an_acknowledgement_from_an_earlier_connection_moves_it_on(tmp_path):
 @pytest.mark.parametrize(
     ("repeat", "error"),
     [
-        ({"source": 0, "size": 5}, Forgotten),
+        ({"source": 0, "size": 5}, DedupMiss),
         ({"source": 19, "size": 2}, WireError),
         ({"at": 1, "source": 15, "size": 1}, WireError),
     ],
 )
 def test_a_repeat_of_what_is_not_there_is_refused(repeat, error):
-    window = Window()
+    window = DedupCache()
     for _ in range(2):
         list(window.unpack(message("Upload")(keep=True), bytes(10)))
     window.trim(5)

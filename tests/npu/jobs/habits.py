@@ -18,7 +18,7 @@ from probe_server.diagnosis.diagnose import Diagnoser
 from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.replay import npu
 from probe_server.run_ut import device
-from probe_server.run_ut.execution import Watch
+from probe_server.run_ut.execution import KernelRecorder
 from probe_server.verdict.outcome import Method, Status
 from tests.cann.control import planted
 
@@ -81,7 +81,7 @@ FAULTS = {
 def not_passed(scene, folder):
     """Return each such operator's status. Its reproducer goes into `folder`."""
     torch.manual_seed(0)
-    with Watch(device.select("npu:0", jit_compile=False), copies=True) as watch:
+    with KernelRecorder(device.select("npu:0", jit_compile=False), copies=True) as watch:
         scene()
     return {
         call.operator: row.status.value

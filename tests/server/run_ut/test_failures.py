@@ -9,12 +9,12 @@ from probe_proto.call import Call
 from probe_server.dumps.dump import read_dump
 from probe_server.replay import formats
 from probe_server.replay.failure import is_failure, reason_of
-from probe_server.run_ut.execution import Reader
+from probe_server.run_ut.execution import TensorReader
 from probe_server.run_ut.results import gaps
 from tests.server.run_ut.entries import Writer
 from tests.support.recorder import rows_of
 
-X = Reader().tensor(torch.ones(2))
+X = TensorReader().tensor(torch.ones(2))
 SWIGLU = "npu::npu_swiglu(Tensor input, int dim, {}) -> Tensor"
 
 

@@ -7,7 +7,7 @@ from probe_proto import command_line
 from probe_proto.call import Call, Site
 from probe_proto.torch_values import to_symbol
 from probe_server.report.ledger import Ledger, Start
-from probe_server.run_ut.execution import Reader
+from probe_server.run_ut.execution import TensorReader
 from probe_server.verdict import tolerance
 from tests.support.recorder import rows_of
 
@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 
 def call_of(operator, result, *args):
-    read = Reader().tensor
+    read = TensorReader().tensor
     given = tuple(read(value) if isinstance(value, torch.Tensor) else value for value in args)
     return Call(str(operator), schema=str(operator._schema), args=given, result=read(result))
 

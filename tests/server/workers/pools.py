@@ -11,7 +11,7 @@ def judge(pool, data, folder="/nonexistent", **keeping):
     return [pool.judge("job", 0, record, keeping, lambda: None) for record in Reader().feed(data)]
 
 
-def at_work(pool, scenario):
+def run_with_pool(pool, scenario):
     async def run():
         try:
             tasks = await pool.start()

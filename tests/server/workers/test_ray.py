@@ -9,7 +9,7 @@ import pytest
 
 from probe_proto.errors import UsageError
 from probe_server.workers.ray import pool
-from tests.server.intake import mishaps
+from tests.server.workers import crashing_plugin
 from tests.support import processes
 from tests.support.processes import free_port, wait_for
 from tests.support.ray_nodes import Cluster
@@ -22,7 +22,7 @@ needs_ray = pytest.mark.skipif(not util.find_spec("ray"), reason="the ray extra 
 def test_a_lost_node_costs_no_verdict_and_a_call_that_crashes_all_is_one_skip(
     serve, call, tmp_path, monkeypatch
 ):
-    with closing(Cluster(PYTHONPATH=mishaps.install(tmp_path))) as ray:
+    with closing(Cluster(PYTHONPATH=crashing_plugin.install(tmp_path))) as ray:
         for name, value in ray.environment.items():
             monkeypatch.setitem(processes.ENVIRONMENT, name, value)
         head, other = ray.add_node(cpus=1), ray.add_node(cpus=1)
@@ -30,12 +30,12 @@ def test_a_lost_node_costs_no_verdict_and_a_call_that_crashes_all_is_one_skip(
 
         (gate := tmp_path / "gate").mkdir()
         small, large = negation(result=2.0), negation("Torch.neg.1", size=3 << 20)
-        data = mishaps.record("wait", gate) * 2 + (call + small) * 4 + large + ending(11)
+        data = crashing_plugin.record("wait", gate) * 2 + (call + small) * 4 + large + ending(11)
         with Connection(server, job="midway") as connection:
             connection.send(data)
-            wait_for(lambda: len(mishaps.visitors(gate)) == 2)
+            wait_for(lambda: len(crashing_plugin.worker_ids(gate)) == 2)
             for node in head, other:
-                assert set(ray.processes(node)) & set(mishaps.visitors(gate))
+                assert set(ray.processes(node)) & set(crashing_plugin.worker_ids(gate))
             ray.cut_power(other)
             (gate / "go").touch()
             connection.finish(len(data))
@@ -49,10 +49,12 @@ def test_a_lost_node_costs_no_verdict_and_a_call_that_crashes_all_is_one_skip(
         assert len(list(job.folder.glob("ut_error_data*/**/*.json"))) == 4
 
         (graves := tmp_path / "graves").mkdir()
-        deliver(server, call + mishaps.record("crash", graves) + call + ending(3), job="crash")
+        deliver(
+            server, call + crashing_plugin.record("crash", graves) + call + ending(3), job="crash"
+        )
         before, crashed, after = server.job("crash").details()
         assert [row["Status"] for row in (before, crashed, after)] == ["pass", "SKIP", "pass"]
-        assert "crashed" in crashed["Message"] and len(mishaps.visitors(graves)) >= 2
+        assert "crashed" in crashed["Message"] and len(crashing_plugin.worker_ids(graves)) >= 2
 
         ray.cut_power(head)
         deliver(server, call * 3 + ending(3), job="alone")

@@ -28,10 +28,10 @@ REFERENCES = {"custom.crash": crash, "custom.wait": wait}
 
 def install(folder):
     """Return what to put on a server's path."""
-    (record := folder / "mishaps-1.dist-info").mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: mishaps\nVersion: 1\n")
+    (record := folder / "crashing_plugin-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: crashing_plugin\nVersion: 1\n")
     (record / "entry_points.txt").write_text(
-        f"[npu_probe.references]\nmishaps = {__name__}:REFERENCES\n"
+        f"[npu_probe.references]\ncrashing_plugin = {__name__}:REFERENCES\n"
     )
     paths = [folder, Path(__file__).parents[3], os.environ.get("PYTHONPATH")]
     return os.pathsep.join(map(str, filter(None, paths)))
@@ -42,6 +42,6 @@ def record(name, folder):
     return framed(Call(f"custom.{name}.default", site, args=(ONE, str(folder)), result=ONE))
 
 
-def visitors(folder):
+def worker_ids(folder):
     """Return the ids of the processes that have begun such a call."""
     return [int(path.name.removeprefix("worker")) for path in folder.glob("worker*")]

@@ -20,26 +20,26 @@ from probe_server.workers.handle import Task, WorkerHandle
 from probe_server.workers.pool import FairQueue, Pool
 from probe_server.workers.process import CpuMeter
 from probe_server.workers.protocol import HEAD, Mark
-from tests.server.intake import mishaps
-from tests.server.intake.pools import at_work, judge, statuses
+from tests.server.workers import crashing_plugin
+from tests.server.workers.pools import judge, run_with_pool, statuses
 from tests.support.processes import children, wait_for
 from tests.support.wire import negation
 
 
 def test_a_call_that_hangs_or_crashes_holds_up_no_other(monkeypatch, tmp_path, call):
-    monkeypatch.setenv("PYTHONPATH", mishaps.install(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", crashing_plugin.install(tmp_path))
     pool, wrong = Pool(2, Method(), Limits(), print), negation(result=2.0)
 
     async def scenario():
-        data = mishaps.record("wait", tmp_path) + wrong * 6
+        data = crashing_plugin.record("wait", tmp_path) + wrong * 6
         waiting, *others = judge(pool, data, tmp_path, error_data=True)
         assert await statuses(others) == ["error"] * 6 and not waiting.done()
         (tmp_path / "go").touch()
         assert await statuses([waiting]) == ["pass"]
-        data = call * 3 + mishaps.record("crash", tmp_path) + (wrong + call) * 3
+        data = call * 3 + crashing_plugin.record("crash", tmp_path) + (wrong + call) * 3
         return await statuses(judge(pool, data))
 
-    assert at_work(pool, scenario) == ["pass"] * 3 + ["SKIP"] + ["error", "pass"] * 3
+    assert run_with_pool(pool, scenario) == ["pass"] * 3 + ["SKIP"] + ["error", "pass"] * 3
     assert len(list(tmp_path.glob("ut_error_data/**/*.json"))) == 6  # None was replayed twice.
     assert pool.failures == 1
 
@@ -59,7 +59,7 @@ def test_a_worker_that_cannot_be_started_is_tried_again(monkeypatch, call):
         return await statuses(judge(pool, call + negation(size=5 << 20)))  # Too large for the tray.
 
     pool, before = Pool(1, Method(), Limits(), mend), set(children(os.getpid()))
-    assert at_work(pool, judge_after_a_kill) == ["pass"] * 2
+    assert run_with_pool(pool, judge_after_a_kill) == ["pass"] * 2
     assert len(said) == 1 and "could not start" in said[0]
 
 

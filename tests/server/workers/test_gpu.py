@@ -17,13 +17,13 @@ from probe_server.verdict.outcome import Method
 from probe_server.workers.pool import Pool
 from probe_server.workers.process import Process
 from probe_server.workers.protocol import Mark
-from tests.server.intake.pools import at_work, judge
+from tests.server.workers.pools import judge, run_with_pool
 from tests.support.processes import first_on_path, script
 from tests.support.wire import framed
 
 TROUBLES = """
     import pathlib, torch
-    from tests.server.intake import python_gpu
+    from tests.server.workers import python_gpu
 
     torch.backends.cuda.matmul.allow_tf32 = True
     python_gpu.install(pathlib.Path(__file__).with_name("ran"))
@@ -51,7 +51,7 @@ def test_what_the_device_cannot_replay_the_cpu_does(troubled_device, tmp_path):
     data = record("tanh") + record("exp") + record("exp", off=0.1) + record("sin") + record("cos")
     one, count = (Tensor("float32", (1,), (1,), struct.pack("<f", 1), n) for n in range(2))
     data += framed(Call("aten.histc.default", args=(one, 1), result=count))  # No decomposition.
-    found = at_work(pool, lambda: asyncio.gather(*judge(pool, data + record("tanh"))))
+    found = run_with_pool(pool, lambda: asyncio.gather(*judge(pool, data + record("tanh"))))
     due = ["pass", "pass", "error", *["pass"] * 4]
     assert [row.status for (row,) in found] == [row.three_way.status for (row,) in found] == due
     assert pool.retreats == {Mark.DID_NOT_FIT: 2, Mark.NO_KERNEL: 2, Mark.DEVICE_BROKE: 1}
@@ -69,7 +69,7 @@ def test_workers_take_the_devices_in_turn_and_one_that_fails_is_named(monkeypatc
 
     monkeypatch.setattr(Process, "worker", start_the_last)
     with pytest.raises(UsageError, match=r"\(cuda:98: .+\); give fewer --workers, or another"):
-        at_work(Pool(3, Method(device="cuda:98,cuda:99"), Limits(), print), None)
+        run_with_pool(Pool(3, Method(device="cuda:98,cuda:99"), Limits(), print), None)
     assert devices == ["cuda:98", "cuda:99", "cuda:98"]
 
 

@@ -9,7 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from probe_proto.call import Call, Tensor
-from probe_server.limits import Budget
+from probe_server.limits import ByteSemaphore
 from tests.support.processes import children, wait_for
 from tests.support.wire import Connection, channel, deliver, ending, framed, negation
 
@@ -94,18 +94,18 @@ def test_progress_is_a_streams_own_and_chunks_may_skip_only_what_was_taken(share
 
 def test_memory_is_granted_in_order_and_a_sender_that_leaves_takes_none():
     async def scenario():
-        budget = Budget(10)
-        await budget.take(6)
-        large, gone, small = (asyncio.ensure_future(budget.take(size)) for size in (99, 5, 1))
+        memory = ByteSemaphore(10)
+        await memory.acquire(6)
+        large, gone, small = (asyncio.ensure_future(memory.acquire(size)) for size in (99, 5, 1))
         await asyncio.sleep(0)
         gone.cancel()
         await asyncio.sleep(0)
-        assert budget.held == 6
-        budget.give_back(6)
+        assert memory.held == 6
+        memory.release(6)
         await large
-        assert (budget.held, small.done()) == (99, False)
-        budget.give_back(99)
+        assert (memory.held, small.done()) == (99, False)
+        memory.release(99)
         await small
-        assert budget.held == 1
+        assert memory.held == 1
 
     asyncio.run(scenario())
