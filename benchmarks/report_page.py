@@ -17,6 +17,7 @@ from pathlib import Path
 from benchmarks import browser
 from probe_server.report import tables
 from probe_server.report.page import Page
+from probe_server.report.summary import Summary
 
 RANKS, STEPS, OPERATORS, MODULES, FAULTY = 1000, 5000, 120, 2400, 30
 ROWS_PER_RANK = 1000
@@ -99,13 +100,14 @@ def measure(folder):
         append(folder, rank, range(0, STEPS, STEPS // ROWS_PER_RANK), draw)
     page, values = Page(folder), summary(draw)
     (folder / "summary.json").write_text(json.dumps(values))
+    known = Summary.load(folder)
     figures = {
         "csv_mb": round(sum(path.stat().st_size for path in folder.glob("*.csv")) / 1e6),
-        "first_refresh_s": seconds(lambda: page.refresh(values)),
+        "first_refresh_s": seconds(lambda: page.refresh(known)),
     }
     for rank in range(RANKS):
         append(folder, rank, [STEPS - 1] * 10, draw)
-    figures["refresh_after_10000_rows_s"] = seconds(lambda: page.refresh(values))
+    figures["refresh_after_10000_rows_s"] = seconds(lambda: page.refresh(known))
     figures["page_mb"] = round(page.path.stat().st_size / 1e6, 2)
     figures["peak_memory_mb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
     return figures | (in_browser(page.path) if browser.find() else {"browser": browser.MISSING})

@@ -1,10 +1,9 @@
 """The three-way verdict from two details files: each device against the CPU, then each other."""
 
-import csv
 import re
 from array import array
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -145,9 +144,9 @@ def compare_details(npu_path: Path, gpu_path: Path, folder: Path) -> Outcome:
             tail = [verdict.status.value, verdict.standard, verdict.message]
             yield [row.name, *figures, *tail, *row.place, row.operator]
 
-    _write(outcome.files[1], tables.THREE_WAY_DETAILS, details())
+    tables.write(outcome.files[1], tables.THREE_WAY_DETAILS, details())
     results = (_result(call, row, found) for (_, call), (row, found) in calls.items())
-    _write(outcome.files[0], tables.THREE_WAY_RESULT, results)
+    tables.write(outcome.files[0], tables.THREE_WAY_RESULT, results)
     return outcome
 
 
@@ -263,10 +262,3 @@ def _result(call: str, row: Detail, found: dict[str, ThreeWay]) -> list[object]:
     words = [found[key].status.value if key in found else None for key in ("forward", "backward")]
     notes = [f"{key}: {one.message}" for key, one in found.items() if one.status is not Status.PASS]
     return [call, *words, " | ".join(notes), *row.place]
-
-
-def _write(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(header)
-        writer.writerows(map(tables.cell, row) for row in rows)

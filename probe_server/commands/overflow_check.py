@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from datetime import datetime, timedelta
 
 from probe_server.commands import dump_flags
 from probe_server.commands.requirements import writable_folder
@@ -20,6 +19,7 @@ def run(flags: argparse.Namespace) -> int:
 
     # These are slow to import, and `probe --help` needs none.
     from probe_server.report.api_filter import ApiFilter
+    from probe_server.report.tables import new_stamp
     from probe_server.report.terminal import Terminal
     from probe_server.run_ut import plan, session
     from probe_server.run_ut.overflows import Overflows
@@ -27,12 +27,8 @@ def run(flags: argparse.Namespace) -> int:
     work, places = plan.make(dump, ApiFilter(), False, ()), plan.Places(dump)
     for problem in (*places.problems, *work.remarks):
         print(f"probe: {problem}", file=sys.stderr)
-    folder, moment = (
-        writable_folder("." if flags.out_path is None else flags.out_path, "-o"),
-        datetime.now(),
-    )
-    while any(folder.glob(f"*_{(stamp := f'{moment:%Y%m%d%H%M%S}')}*")):
-        moment += timedelta(seconds=1)
+    folder = writable_folder("." if flags.out_path is None else flags.out_path, "-o")
+    stamp = new_stamp(folder)
     setup = session.setup_for(dump, folder, stamp, jit_compile)
     count = min(len(devices), len(work.tasks))
     with dump_flags.writing(folder), session.workers(setup, devices, count, seconds) as pool:

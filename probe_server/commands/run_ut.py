@@ -11,7 +11,7 @@ from probe_proto.errors import UsageError
 from probe_server.commands import dump_flags
 from probe_server.commands.requirements import writable_folder
 from probe_server.dumps.dump import Dump
-from probe_server.report import accepted
+from probe_server.report import answer
 
 NAMES = ("run-ut", "run_ut", "acc_check")
 SUMMARY = "check the calls of a dump: as the job recorded them, and run again on this machine"
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser, splits: int | None = None) ->
         default=splits,
         help=f"processes, which take the devices in turn; default: {splits or 'one a device'}",
     )
-    accepted.add_flag(parser)
+    answer.add_accept_flag(parser)
     parser.add_argument(
         "--standard",
         choices=("probe", "msprobe"),
@@ -59,7 +59,7 @@ def run(flags: argparse.Namespace) -> int:
     splits = len(devices) if flags.num_splits is None else flags.num_splits
     count = config.parse_count(splits, "-n", 1, 64)
     seconds, jit_compile = dump_flags.replay_seconds(flags), dump_flags.jit_compile(flags)
-    settings, known_faults = _settings(flags.config_path), accepted.parse(flags.accept)
+    settings, known_faults = _settings(flags.config_path), answer.parse_accepted(flags.accept)
     _require_offline(flags, settings)
     dump = dump_flags.dump(flags)
 

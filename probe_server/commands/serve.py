@@ -20,7 +20,7 @@ from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
 from probe_server.commands.requirements import SERVER, require, writable_folder
 from probe_server.limits import Limits
-from probe_server.report import accepted, api_filter
+from probe_server.report import answer, api_filter
 from probe_server.verdict.outcome import Method
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--ray", metavar="ADDRESS", help="replay on this Ray cluster: its HOST:PORT, or auto")
     add("--standard", metavar="msprobe", default="probe", help="give msprobe's two-way verdict")
     add("--three-way", action="store_true", help="also write msprobe's api_precision_compare CSVs")
-    accepted.add_flag(parser)
+    answer.add_accept_flag(parser)
     add("--save-error-data", action="store_true", help="keep the tensors of every failing call")
     add("--config", metavar="FILE", help="msprobe's config.json; flags override its run_ut section")
     add("--insecure", action="store_true", help="accept plaintext from anyone who can connect")
@@ -95,7 +95,7 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
     from probe_server.server.main import ServerSettings
     from probe_server.workers.ray import pool
 
-    section, known_faults = _read_config(flags.config), accepted.parse(flags.accept)
+    section, known_faults = _read_config(flags.config), answer.parse_accepted(flags.accept)
 
     def choose(key: str, default: object) -> tuple[object, str]:
         """Return a setting's value, and its name where it was given."""

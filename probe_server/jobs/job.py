@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 import json
 import time
 from collections.abc import Mapping
@@ -20,8 +19,10 @@ from probe_server.jobs.page_refresher import PageRefresher
 from probe_server.report import folder, terminal
 from probe_server.report.folder import ResultsFolder
 from probe_server.report.history import History
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report.ledger import Ledger
+from probe_server.report.starts import Start
 from probe_server.report.store import JobStore
+from probe_server.report.summary import Summary
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, worst
 
@@ -86,7 +87,7 @@ class Job:
         self._launches: set[str] = set()
         self._awaited = ""  # The start whose command goes on.
         self._awaited_until = 0.0
-        self._folder = ResultsFolder(store, self.name, identity.stamp, identity.three_way)
+        self._folder = ResultsFolder(store, identity.stamp, identity.three_way)
         self._context = context
         self._stamp = identity.stamp
         self._refresh_at = 0.0
@@ -121,7 +122,7 @@ class Job:
             rank, _, operator = key.partition(" ")
             job.ledger.histories[operator].ranks[rank] = tally
         for start, account in job.ledger.starts.items():
-            job._folder.rank(account.rank, resumed=True)
+            job._folder.open(account.rank, resumed=True)
             if not account.finished:
                 job.reopen(start)
         for saved in store.load(_ORIGIN).values():
@@ -213,7 +214,7 @@ class Job:
         self.store.put(_ORIGIN, hello.start, origin)
         if origin.launch:
             self.store.put(BY_LAUNCH, origin.launch, True)
-        self._folder.rank(hello.rank)
+        self._folder.open(hello.rank)
         self.reopen(hello.start)
 
     def reopen(self, start: str) -> None:
@@ -238,7 +239,7 @@ class Job:
         if rows is None:
             self.ledger.add_filtered(account, label.operator)
             return
-        self._folder.rank(account.rank).add(start, *label, rows)
+        self._folder.add(account.rank, start, *label, rows)
         if finding := self.ledger.add(account, *label, rows):
             say(terminal.first_error(finding, account.rank))
         if history := self.ledger.histories.get(operator := printable(label.operator)):
@@ -255,7 +256,7 @@ class Job:
         if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):
             account.note_step(step)  # Otherwise it is the empty step after the last `step()`.
         _note_tally(account, tally)
-        self._folder.rank(account.rank).end_step(start)
+        self._folder.end_step(account.rank, start)
 
     def end(self, start: str, end: Any) -> None:
         account = self.abandon(start, end.problem, end.tally)
@@ -264,7 +265,7 @@ class Job:
             self.stop_awaiting()
         elif end.command_goes_on:
             self._await_command(start)
-        self._folder.rank(account.rank).end_step(start)
+        self._folder.end_step(account.rank, start)
 
     def abandon(self, start: str, problem: str, tally: Mapping[str, int]) -> Start:
         """Stop waiting for a stream. It can be reopened."""
@@ -279,8 +280,8 @@ class Job:
         if not self.concluded and time.monotonic() >= self._refresh_at:
             began = time.thread_time()
             self._note_file_gaps()
-            self._folder.write_summary(self.ledger)
-            self._page_refresher.refresh(self._summary)
+            self._folder.write_summary(summary := self._summary())
+            self._page_refresher.refresh(summary)
             pause = (time.thread_time() - began) / _SUMMARYS_SHARE_OF_TIME
             self._refresh_at = time.monotonic() + max(pause, _SUMMARY_SECONDS)
 
@@ -294,8 +295,8 @@ class Job:
             if gap not in told:
                 self._context.terminal.say(printable(f"in {self.store.path}, {gap}"))
 
-    def _summary(self) -> dict[str, Any]:
-        return copy.deepcopy(self._folder.summary(self.ledger))
+    def _summary(self) -> Summary:
+        return self.ledger.summary(self.name, self._stamp)
 
     def retire(self) -> None:
         """Close the CSVs of a job whose folder another is about to take."""
@@ -309,8 +310,8 @@ class Job:
         self.store.inspect()
         self._note_file_gaps()
         self._folder.draft_open_steps()
-        self._folder.write_summary(self.ledger)
-        text = terminal.closing_summary(self.name, self.ledger, self.store.path)
+        self._folder.write_summary(summary := self._summary())
+        text = terminal.closing_summary(summary, self.store.path, self.ledger.prefix)
 
         def announce() -> None:
             say = self._context.terminal.say
@@ -328,7 +329,7 @@ def show_waiting(root: Path, ranks: frozenset[int], context: ServerContext) -> N
     """Set an earlier run's summary and page aside, and write a page that says nothing has come."""
     ledger = Ledger()
     ledger.expected_ranks = ranks
-    summary = {**ledger.summary(NO_JOB), "stamp": folder.claim(root)}
+    summary = ledger.summary(NO_JOB, folder.claim(root))
     PageRefresher(root, context.page_thread).finish(summary).result()
 
 

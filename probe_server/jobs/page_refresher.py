@@ -1,12 +1,11 @@
 """Keeps each job's report.html fresh, on a thread, so that no verdict waits for a page."""
 
 import time
-from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from probe_server.report.page import Page
+from probe_server.report.summary import Summary
 
 _REFRESH_SECONDS = 5.0
 # A page that takes long to make is made less often.
@@ -20,16 +19,16 @@ class PageRefresher:
         self._work: Future[str] | None = None
         self._due = time.monotonic() + _REFRESH_SECONDS / 5
 
-    def refresh(self, summary: Callable[[], Mapping[str, Any]]) -> None:
+    def refresh(self, summary: Summary) -> None:
         """Make the page anew, unless it is fresh or being made."""
         if time.monotonic() >= self._due and (self._work is None or self._work.done()):
-            self._work = self._thread.submit(self._write, summary())
+            self._work = self._thread.submit(self._write, summary)
 
-    def finish(self, summary: Mapping[str, Any]) -> "Future[str]":
+    def finish(self, summary: Summary) -> "Future[str]":
         """The result is a line for the user, if the page could not be written."""
         return self._thread.submit(self._write, summary)
 
-    def _write(self, summary: Mapping[str, Any]) -> str:
+    def _write(self, summary: Summary) -> str:
         began = time.monotonic()
         try:
             self._page.refresh(summary)
@@ -38,6 +37,6 @@ class PageRefresher:
         finally:
             spent = time.monotonic() - began
             # A job that has no fault may gain a rank, and its page must then not stay green.
-            pause = _REFRESH_SECONDS if summary["answer"]["status"] else 0.0
+            pause = _REFRESH_SECONDS if summary.answer.status else 0.0
             self._due = began + max(pause, spent / _MOST_SHARE_OF_TIME)
         return ""

@@ -4,48 +4,134 @@ The terminal, the page, summary.json and the exit status all take it from `Answe
 nothing themselves.
 """
 
-from __future__ import annotations
-
+import argparse
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from probe_proto import indices
 from probe_proto.command_line import Exit
-from probe_server.report import spans
-from probe_server.report.accepted import is_accepted, matches
-from probe_server.report.coverage import Coverage
-from probe_server.report.left_out import LeftOut
+from probe_proto.errors import UsageError
+from probe_server.replay.failure import is_failure
 from probe_server.report.tables import printable
-from probe_server.report.wording import named, several
+from probe_server.report.wording import listed, named, percent, several
 
 UNFINISHED = "it has not finished"
 NOTHING_CHECKED = "no call was checked"
 _OF_RANK = re.compile(r"rank (\d{1,18})(:? .*)")
+_MOST_SKIP_REASONS = 3
+_OTHER_REASONS = "for other reasons, which the details files give"
+_UNNAMED = "other operators"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of a job was checked, in calls, ranks and steps, and what that cost it."""
+
+    share: float | None = None  # Of the whole job's calls. An estimate, if they are `uncounted`.
+    uncounted: str = "these results do not record the job's size"  # Empty if all were counted.
+    ranks: int = 0  # That the job has, or 0 if that is not known.
+    ranks_sampled: int = 0
+    steps_known: bool = False  # Whether `steps` are all that those ranks ran.
+    # The rest are sums over the ranks.
+    steps: int = 0
+    steps_sampled: int = 0
+    operators: int = 0
+    operators_sampled: int = 0
+    signatures: int = 0
+    signatures_sampled: int = 0
+    agent_seconds: float = 0.0
+    job_seconds: float = 0.0
+
+    def statement(self, checked: int, seen: int) -> str:
+        """Say how much was checked. Only a job whose calls were all counted gets a share."""
+        if not checked:
+            return "No call was checked."
+        verb = "was" if checked == 1 else "were"
+        if not self.uncounted:
+            share = percent(checked / max(seen, checked))
+            return f"{checked:,} of {several(seen, 'call')} {verb} checked ({share})."
+        known = [f"{several(checked, 'call')} {verb} checked", self._steps(), self._ranks()]
+        unknown = f"Their share of the job is not known: {self.uncounted}."
+        return f"{', '.join(filter(None, known))}. {unknown}"
+
+    def sampling(self) -> str:
+        if not self.signatures:
+            return ""
+        return (
+            f"Sampled, summed over the ranks: {self.operators_sampled:,} of {self.operators:,} "
+            f"operators seen, {self.signatures_sampled:,} of {self.signatures:,} signatures."
+        )
+
+    def cost(self) -> str:
+        """Say what the agent cost. There is nothing for a dump, whose calls no agent chose."""
+        if not self.job_seconds:
+            return ""
+        share = percent(self.agent_seconds / self.job_seconds)
+        return f"The agent took {self.agent_seconds:,.2f} s, or {share} of the job's time."
+
+    def _steps(self) -> str:
+        if not self.steps_sampled:
+            return ""
+        text = f"in {several(self.steps_sampled, 'step')}"
+        if self.steps_known:
+            text = f"in {self.steps_sampled:,} of {several(self.steps, 'step')}"
+        if self.ranks_sampled > 1:
+            text += " over all ranks"
+        if self.steps_known and self.steps_sampled < self.steps and not self._ranks():
+            text += f" ({percent(self.steps_sampled / self.steps)} of the steps)"
+        return text
+
+    def _ranks(self) -> str:
+        some = self.ranks_sampled < self.ranks
+        return f"on {self.ranks_sampled:,} of {self.ranks:,} ranks" if some else ""
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """What a check left out by choice, or for want of a reference. None of it is a gap."""
+
+    reasons: list[str]  # A phrase for each thing, and why.
+    advice: str = ""  # How to check more.
+    operators: list[str] = field(default_factory=list)
+    ranks: list[list[int]] = field(default_factory=list)  # Inclusive ranges.
+    steps: list[list[int | None]] = field(default_factory=list)  # The last may have no end.
+
+    @classmethod
+    def of_calls(
+        cls, reasons: Mapping[str, Mapping[str, int]], partly: Mapping[str, int]
+    ) -> "LeftOut":
+        """Word what a summary's `reasons` and `partly_checked` leave out."""
+        skipped: dict[str, Counter[str]] = defaultdict(Counter)  # The operators, by reason.
+        for text, calls in reasons.get("skip", {}).items():
+            operator, _, reason = text.partition(": ")
+            if not reason:  # The entry for those that there was no room to list.
+                operator, reason = _UNNAMED, _OTHER_REASONS
+            if not is_failure(reason):
+                room = reason in skipped or len(skipped) < _MOST_SKIP_REASONS
+                skipped[reason if room else _OTHER_REASONS][operator] += calls
+        lines = [f"{_calls_of(operators)}, skipped: {why}" for why, operators in skipped.items()]
+        if partly:
+            lines.append(f"parts of {_calls_of(Counter(partly))}: too large for --call-seconds")
+        for reason, calls in reasons.get("not_sampled", {}).items():
+            lines.append(f"{several(calls, 'call')}: {reason}")
+        every = {operator for operators in skipped.values() for operator in operators} - {_UNNAMED}
+        return cls([printable(line) for line in lines], operators=sorted(every))
 
 
 @dataclass(frozen=True)
 class Answer:
-    counts: Mapping[str, int]  # As in summary.json.
-    errors: Mapping[str, int]  # The calls that were wrong, by operator.
+    """The exit status and the headline of a check, and all that they rest on."""
+
+    counts: dict[str, int]  # As in summary.json.
+    errors: dict[str, int]  # The calls that were wrong, by operator.
     known_gaps: list[str]
     coverage: Coverage = field(default_factory=Coverage)
-    left_out: LeftOut = field(default_factory=LeftOut)
-    accept: tuple[str, ...] = ()
-
-    @classmethod
-    def from_summary(cls, values: Mapping[str, Any]) -> Answer:
-        """Take up the answer in a summary.json, or give one to that of an earlier release."""
-        errors = (finding for finding in values["findings"] if finding["status"] == "error")
-        return cls(
-            {name: int(calls) for name, calls in values["counts"].items()},
-            {printable(str(finding["operator"])): int(finding["count"]) for finding in errors},
-            [printable(str(gap)) for gap in values.get("gaps", [])],
-            Coverage.from_summary(values.get("coverage", {})),
-            LeftOut.from_summary(values),
-            tuple(map(printable, values.get("answer", {}).get("accept", []))),
-        )
+    left_out: LeftOut = field(default_factory=lambda: LeftOut([]))
+    accept: tuple[str, ...] = ()  # The names of --accept.
 
     @property
     def status(self) -> Exit:
@@ -91,7 +177,7 @@ class Answer:
     def gap_lines(self) -> list[str]:
         """Return the gaps for people: ranks with the same gap share a line."""
         shared = self._ranks_by_gap.items()
-        lines = [named("rank", spans.of(ranks)) + gap for gap, ranks in shared]
+        lines = [named("rank", indices.spans_of(ranks)) + gap for gap, ranks in shared]
         return [*lines, *(gap for gap in self.gaps if not _OF_RANK.fullmatch(gap))]
 
     @property
@@ -104,7 +190,7 @@ class Answer:
 
     @property
     def unmatched(self) -> list[str]:
-        return [name for name in self.accept if not any(matches(name, o) for o in self.errors)]
+        return [name for name in self.accept if not any(_matches(name, o) for o in self.errors)]
 
     def accepted_lines(self) -> list[str]:
         return [
@@ -119,7 +205,7 @@ class Answer:
             "headline": self.headline,
             "checked": self.how_much,
             "gaps": self.gaps,
-            "left_out": asdict(self.left_out),
+            "left_out": self.left_out,
             "accept": list(self.accept),
             "accepted": self.accepted,
             "unmatched": self.unmatched,
@@ -141,3 +227,43 @@ class Answer:
 def losses(calls: int) -> list[str]:
     """Return the gap that lost calls leave, if there are any."""
     return [f"{several(calls, 'call')} {'was' if calls == 1 else 'were'} lost"] if calls else []
+
+
+def add_accept_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accept",
+        metavar="OPERATOR",
+        action="append",
+        default=[],
+        help="a known fault: its errors are listed, and do not fail the check; may be repeated",
+    )
+
+
+def parse_accepted(given: Iterable[str]) -> tuple[str, ...]:
+    """Take `mm`, `aten::mm`, `aten.mm.default`, `Functional.linear` and lists of those."""
+    names = []
+    for text in given:
+        for word in re.split(r"[,;\s]+", text.strip().strip(",;")):
+            name = word.removeprefix("torch.ops.").replace("::", ".")
+            if not re.fullmatch(r"\w+(\.\w+)*", name):
+                raise UsageError(
+                    f"--accept is {word!r}; name an operator as a finding does, like "
+                    "aten.mm.default, or aten.mm for all its overloads"
+                )
+            names.append(name)
+    return tuple(dict.fromkeys(names))
+
+
+def is_accepted(operator: str, names: Iterable[str]) -> bool:
+    return any(_matches(name, operator) for name in names)
+
+
+def _matches(name: str, operator: str) -> bool:
+    """A name may lack the overload, or that and the library. It is never only the library."""
+    parts = operator.split(".")
+    return name in (operator, ".".join(parts[:2]), *parts[1:2])
+
+
+def _calls_of(operators: Counter[str]) -> str:
+    names = [name for name, _ in operators.most_common()]
+    return f"{several(operators.total(), 'call')} of {listed(names)}"

@@ -1,175 +1,221 @@
-"""A job's results folder: each rank's two CSVs, and summary.json."""
+"""A results folder: each rank's CSVs and summary.json, for the online and the offline check."""
 
 import json
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from probe_proto.call import Site
+from probe_proto.errors import UsageError
+from probe_proto.files import write_atomically
 from probe_server.report import tables
-from probe_server.report.ledger import Ledger
-from probe_server.report.store import JobStore
-from probe_server.report.tables import Table
+from probe_server.report.summary import SUMMARY_FILE, Summary
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay, worst
 
+PAGE_FILE = "report.html"
+DETAILS_PREFIX = "accuracy_checking_details"
+_DETAILS_NAME = re.compile(DETAILS_PREFIX + r"_(?P<stamp>\d{14})(?:_rank(?P<rank>\d{1,18}))?\.csv")
 # A job with no optimizer is one endless step. Its oldest calls have long had their backward.
 _MAX_OPEN_APIS = 100_000
 
 
+class ResultWriter(Protocol):
+    """What takes a results folder's bytes to the disk: a `JobStore` or a `DirectWriter`."""
+
+    def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
+        """Add `rows` to a file for good. `draft` follows them until the next append."""
+
+    def replace(self, name: str, content: bytes) -> None:
+        """Write a file whole."""
+
+    def put(self, kind: str, key: str, value: object) -> None:
+        """Keep `value` for a server that starts again. None deletes."""
+
+    def load(self, kind: str) -> dict[str, Any]:
+        """Return what was put, by key."""
+
+
+class DirectWriter:
+    """The `ResultWriter` of the offline checks. It writes at once, and keeps no state or draft."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sizes: dict[Path, int] = {}  # As we left each file.
+
+    def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
+        if not rows:
+            return
+        path = self._folder / name
+        if path in self._sizes and not (path.exists() and path.stat().st_size == self._sizes[path]):
+            raise UsageError(f"{path} was removed or edited during the check; look at a copy")
+        with path.open("ab") as file:
+            file.write(rows)
+            self._sizes[path] = file.tell()
+
+    def replace(self, name: str, content: bytes) -> None:
+        write_atomically(self._folder / name, content)
+
+    def put(self, kind: str, key: str, value: object) -> None:
+        pass
+
+    def load(self, kind: str) -> dict[str, Any]:
+        return {}
+
+
+class ResultsFolder:
+    """The writer of one job's rows and summary, called from one thread.
+
+    The rank None is that of a dump, whose files have no `_rank<N>` in their names.
+    """
+
+    def __init__(self, writer: ResultWriter, stamp: str, three_way: bool = False) -> None:
+        self._writer = writer
+        self._stamp = stamp
+        self._layouts = [_OURS, _THREE_WAY] if three_way else [_OURS]
+        self._ranks: dict[int | None, list[_TablePair]] = {}
+
+    def open(self, rank: int | None, resumed: bool = False) -> None:
+        """Begin a rank's files, unless they are open. If `resumed`, they have their headers."""
+        if rank not in self._ranks:
+            suffix = self._stamp if rank is None else f"{self._stamp}_rank{rank}"
+            self._ranks[rank] = [
+                _TablePair(self._writer, layout, suffix, resumed) for layout in self._layouts
+            ]
+
+    def add(self, rank: int | None, start: str, operator: str, site: Site, rows: list[Row]) -> None:
+        for pair in self._ranks[rank]:
+            pair.add(start, operator, site, rows)
+
+    def end_step(self, rank: int | None, start: str) -> None:
+        for pair in self._ranks[rank]:
+            pair.end_step(start)
+
+    def draft_open_steps(self) -> None:
+        """Show the steps whose end never came. If it comes after all, their rows are replaced."""
+        for pairs in self._ranks.values():
+            for pair in pairs:
+                pair.draft_open_steps()
+
+    def write_summary(self, summary: Summary) -> None:
+        self._writer.replace(
+            SUMMARY_FILE, f"{summary.to_json()}\n".encode(errors="backslashreplace")
+        )
+
+
+def claim(path: Path) -> str:
+    """Return a stamp for a new job's files. Nothing that an earlier run left is overwritten."""
+    stamp = tables.new_stamp(path)
+    for earlier in (path / SUMMARY_FILE, path / PAGE_FILE):
+        if earlier.exists():
+            earlier.rename(earlier.with_stem(f"{earlier.stem}_before_{stamp}"))
+    return stamp
+
+
+def details_files(path: Path, stamp: str) -> tuple[str, dict[str, int | None]]:
+    """Return `stamp`, or the latest if it is empty, and the rank of each of its details files."""
+    found = [match for name in sorted(os.listdir(path)) if (match := _DETAILS_NAME.fullmatch(name))]
+    stamp = stamp or max((match["stamp"] for match in found), default="")
+    return stamp, {
+        m[0]: int(m["rank"]) if m["rank"] else None for m in found if m["stamp"] == stamp
+    }
+
+
+class _Layout(NamedTuple):
+    """The form of a result file and its details file."""
+
+    prefix: str
+    result_columns: Sequence[str]
+    details_columns: Sequence[str]
+    # From an output's row and its place: its verdict, and its cells between name and operator.
+    cells: Callable[[Row, list[object]], tuple[Row | ThreeWay, list[object]]]
+
+
+def _our_cells(row: Row, place: list[object]) -> tuple[Row, list[object]]:
+    figures = row.metrics or [None] * len(Metrics._fields)
+    tail = [row.status.value, row.message, *place, row.error_to_allowed]
+    return row, [row.bench_dtype, row.device_dtype, row.shape, *figures, *tail]
+
+
+def _three_way_cells(row: Row, place: list[object]) -> tuple[ThreeWay, list[object]]:
+    # msprobe has no standard for a wrong shape, a random output or a SKIP, so ours stands.
+    verdict = row.three_way or ThreeWay(row.status, message=row.message)
+    figures = map(verdict.cells.get, tables.THREE_WAY_FIGURES)
+    return verdict, [*figures, verdict.status.value, verdict.standard, verdict.message, *place]
+
+
+_OURS = _Layout("accuracy_checking", tables.RESULT, tables.DETAILS, _our_cells)
+_THREE_WAY = _Layout(
+    "api_precision_compare", tables.THREE_WAY_RESULT, tables.THREE_WAY_DETAILS, _three_way_cells
+)
+
+
 @dataclass
-class _Api:
+class _OpenApi:
+    """An API call whose step has not ended. The names of its fields are stored."""
+
     start: str
     site: Site
     statuses: dict[str, Status] = field(default_factory=dict)  # By direction.
     messages: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, int] = field(default_factory=dict)
 
+    def cells(self) -> list[object]:
+        verdicts = [self.statuses.get(direction) for direction in ("forward", "backward")]
+        words = [verdict and verdict.value for verdict in verdicts]
+        return [self.site.api, *words, " | ".join(self.messages.values()), *_place(self.site)]
+
 
 class _TablePair:
-    def __init__(self, shelf: JobStore, result: Table, details: Table) -> None:
-        self.details = details
-        self._result = result
-        self._shelf = shelf
-        self._kind = f"open rows of {result.name}"
-        self._apis: dict[str, _Api] = {}  # By start, step and name, as JSON.
+    """A details file, whose rows are written at once, and its result file, a step behind."""
 
-    def resume(self) -> None:
-        for key, saved in self._shelf.load(self._kind).items():
-            statuses = {direction: Status(word) for direction, word in saved["statuses"].items()}
-            self._apis[key] = _Api(**{**saved, "site": Site(**saved["site"]), "statuses": statuses})
+    def __init__(self, writer: ResultWriter, layout: _Layout, suffix: str, resumed: bool) -> None:
+        self._writer, self._cells = writer, layout.cells
+        self._result = f"{layout.prefix}_result_{suffix}.csv"
+        self._details = f"{layout.prefix}_details_{suffix}.csv"
+        self._kind = f"open rows of {self._result}"
+        self._apis: dict[str, _OpenApi] = {}  # By start, step and name, as JSON.
+        if resumed:
+            for key, saved in writer.load(self._kind).items():
+                api = self._apis[key] = _OpenApi(**{**saved, "site": Site(**saved["site"])})
+                api.statuses = {direction: Status(word) for direction, word in api.statuses.items()}
+        else:
+            writer.append(self._result, tables.header(layout.result_columns))
+            writer.append(self._details, tables.header(layout.details_columns))
 
-    def note(self, start: str, operator: str, site: Site, status: Status, message: str) -> str:
-        """Count an output towards its API's verdict, and return the name of its row."""
+    def add(self, start: str, operator: str, site: Site, rows: list[Row]) -> None:
         if len(self._apis) >= _MAX_OPEN_APIS:
-            self._write(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
-        key = json.dumps([start, site.step, site.api])
-        api = self._apis.setdefault(key, _Api(start, site))
-        self._shelf.put(self._kind, key, api)
-        direction = site.direction
-        so_far = api.statuses.get(direction, Status.PASS)
-        api.statuses[direction] = worst([so_far, status])
-        if api.statuses[direction] is not so_far:
-            api.messages[direction] = f"{direction}, {operator}: {message}"
-        index = api.outputs.get(direction, 0)
-        api.outputs[direction] = index + 1
-        return f"{site.api}.{direction}.output.{index}"
+            self._close(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
+        key, direction, details = json.dumps([start, site.step, site.api]), site.direction, []
+        api = self._apis.setdefault(key, _OpenApi(start, site))
+        self._writer.put(self._kind, key, api)
+        for row in rows:
+            verdict, cells = self._cells(row, _place(site))
+            so_far = api.statuses.get(direction, Status.PASS)
+            api.statuses[direction] = worst([so_far, verdict.status])
+            if api.statuses[direction] is not so_far:
+                api.messages[direction] = f"{direction}, {operator}: {verdict.message}"
+            index = api.outputs.get(direction, 0)
+            api.outputs[direction] = index + 1
+            details.append([f"{site.api}.{direction}.output.{index}", *cells, operator])
+        self._writer.append(self._details, tables.encode(details))
 
     def end_step(self, start: str) -> None:
-        self._write([key for key, api in self._apis.items() if api.start == start])
+        self._close([key for key, api in self._apis.items() if api.start == start])
 
     def draft_open_steps(self) -> None:
         if self._apis:
-            self._result.draft(map(_result_row, self._apis.values()))
+            draft = tables.encode(api.cells() for api in self._apis.values())
+            self._writer.append(self._result, b"", draft)
 
-    def _write(self, keys: list[str]) -> None:
-        self._result.write([_result_row(self._apis.pop(key)) for key in keys])
+    def _close(self, keys: list[str]) -> None:
+        self._writer.append(self._result, tables.encode(self._apis.pop(k).cells() for k in keys))
         for key in keys:
-            self._shelf.put(self._kind, key, None)
-
-
-class RankFiles:
-    def __init__(
-        self, shelf: JobStore, stamp: str, rank: int, three_way: bool, resumed: bool = False
-    ) -> None:
-        def pair(family: str, result: Sequence[str], details: Sequence[str]) -> _TablePair:
-            made = _TablePair(
-                shelf,
-                Table(shelf, f"{family}_result_{stamp}_rank{rank}.csv", result, resumed),
-                Table(shelf, f"{family}_details_{stamp}_rank{rank}.csv", details, resumed),
-            )
-            if resumed:
-                made.resume()
-            return made
-
-        self._ours = pair("accuracy_checking", tables.RESULT, tables.DETAILS)
-        self._pairs = [self._ours]
-        if three_way:
-            headers = (tables.THREE_WAY_RESULT, tables.THREE_WAY_DETAILS)
-            self._pairs.append(pair("api_precision_compare", *headers))
-
-    def add(self, start: str, operator: str, site: Site, rows: list[Row]) -> None:
-        self._ours.details.write([self._detail(start, operator, site, row) for row in rows])
-        for pair in self._pairs[1:]:
-            pair.details.write([_three_way(pair, start, operator, site, row) for row in rows])
-
-    def end_step(self, start: str) -> None:
-        for pair in self._pairs:
-            pair.end_step(start)
-
-    def draft_open_steps(self) -> None:
-        """Show the steps whose end never came. If it comes after all, their rows are replaced."""
-        for pair in self._pairs:
-            pair.draft_open_steps()
-
-    def _detail(self, start: str, operator: str, site: Site, row: Row) -> list[object]:
-        name = self._ours.note(start, operator, site, row.status, row.message)
-        figures = row.metrics or [None] * len(Metrics._fields)
-        return [
-            *(name, row.bench_dtype, row.device_dtype, row.shape),
-            *figures,
-            *(row.status.value, row.message, *_place(site), row.error_to_allowed, operator),
-        ]
-
-
-def _result_row(api: _Api) -> list[object]:
-    verdicts = [api.statuses.get(direction) for direction in ("forward", "backward")]
-    words = [verdict and verdict.value for verdict in verdicts]
-    return [api.site.api, *words, " | ".join(api.messages.values()), *_place(api.site)]
-
-
-def _three_way(pair: _TablePair, start: str, operator: str, site: Site, row: Row) -> list[object]:
-    # msprobe has no standard for a wrong shape, a random output or a SKIP, so ours stands.
-    verdict = row.three_way or ThreeWay(row.status, message=row.message)
-    name = pair.note(start, operator, site, verdict.status, verdict.message)
-    figures = [verdict.cells.get(column) for column in tables.THREE_WAY_FIGURES]
-    tail = [verdict.status.value, verdict.standard, verdict.message, *_place(site), operator]
-    return [name, *figures, *tail]
+            self._writer.put(self._kind, key, None)
 
 
 def _place(site: Site) -> list[object]:
     return [site.step, site.module, site.source]
-
-
-_SUMMARY = "summary.json"
-_PAGE = "report.html"
-_STAMP = "%Y%m%d%H%M%S"
-
-
-def claim(path: Path) -> str:
-    """Return a stamp for a new job's files. Nothing that an earlier run left is overwritten."""
-    moment = datetime.now()
-    while any(path.glob(f"*_{moment:{_STAMP}}*")):
-        moment += timedelta(seconds=1)
-    stamp = f"{moment:{_STAMP}}"
-    for earlier in (path / _SUMMARY, path / _PAGE):
-        if earlier.exists():
-            earlier.rename(earlier.with_stem(f"{earlier.stem}_before_{stamp}"))
-    return stamp
-
-
-class ResultsFolder:
-    def __init__(self, shelf: JobStore, job: str, stamp: str, three_way: bool) -> None:
-        self._shelf = shelf
-        self._job = job
-        self._stamp = stamp
-        self._three_way = three_way
-        self._ranks: dict[int, RankFiles] = {}
-
-    def rank(self, rank: int, resumed: bool = False) -> RankFiles:
-        if rank not in self._ranks:
-            self._ranks[rank] = RankFiles(self._shelf, self._stamp, rank, self._three_way, resumed)
-        return self._ranks[rank]
-
-    def summary(self, ledger: Ledger) -> dict[str, Any]:
-        return {**ledger.summary(self._job), "stamp": self._stamp}
-
-    def write_summary(self, ledger: Ledger) -> None:
-        text = json.dumps(self.summary(ledger), indent=2, ensure_ascii=False)
-        self._shelf.replace(_SUMMARY, f"{text}\n".encode(errors="backslashreplace"))
-
-    def draft_open_steps(self) -> None:
-        for files in self._ranks.values():
-            files.draft_open_steps()

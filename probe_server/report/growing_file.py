@@ -15,7 +15,7 @@ _SEALED_BYTES = 256
 
 
 class Damage(Enum):
-    """Each value says what happened to a file, and what its reader has lost by it."""
+    """What happened to a file. Each value also says what its reader has lost by it."""
 
     REMOVED = "removed while the job ran: the earlier rows are lost, as are reproducers beside them"
     EDITED = "edited while the job ran: the earlier rows are only in the copy named edited<N>_..."
@@ -43,7 +43,7 @@ class Tail(NamedTuple):
 
 
 class GrowingFile:
-    """It remembers the file as we left it, and writes into no other."""
+    """A CSV as we left it, into which rows go only while it is so. `Store` calls it, locked."""
 
     def __init__(self, path: Path, header: bytes = b"") -> None:
         self.path = path
@@ -60,7 +60,7 @@ class GrowingFile:
         self._write(tail)
 
     def damage(self) -> Damage | None:
-        """Being touched, or saved unchanged, is none."""
+        """Return what was done to the file. Being touched, or saved unchanged, is no damage."""
         if not self._end:
             return None
         try:
@@ -87,7 +87,7 @@ class GrowingFile:
         self._end, self._checksum, self._last_bytes = 0, 0, b""
 
     def next_tail(self, rows: bytes, draft: bytes) -> Tail:
-        """The first row that a file ever gets is its header."""
+        """Plan the next write. The first row that a file ever gets is its header."""
         self.header = self.header or _first_line(rows)
         if not self._end and not rows.startswith(self.header):
             rows = self.header + rows

@@ -5,16 +5,17 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from probe_proto.call import Site
+from probe_server.report.summary import ErrorMap, Finding, InputCase
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Insight, Row, Status, worst
 
-_MOST_CASES = 64
+MOST_CASES = 64
 MOST_PER_CASE = 16
-_MOST_MODULES = 20
+MOST_MODULES = 20
 _MOST_DIAGNOSES = 64
 # A condition is named only if at least this share of the calls that meet it fail.
 _MOSTLY = 0.8
@@ -31,10 +32,10 @@ Tally = list[int]  # The calls that passed, and those that failed.
 
 @dataclass
 class History:
-    """It holds only what JSON can, so that a restarted server can take it up again.
+    """One operator's passes and failures, by rank, input and step. The ledger keeps it.
 
     A failure is an error, or a warning while there is no error. Beside errors, a warning counts
-    neither as a failure nor as a pass.
+    neither as a failure nor as a pass. The fields are stored by name, and hold only what JSON can.
     """
 
     cases: dict[str, Tally] = field(default_factory=dict)
@@ -54,9 +55,7 @@ class History:
     evidence: dict[str, Any] = field(default_factory=dict)
     unsaved: dict[str, int] = field(default_factory=dict)
     habit: str = ""
-    habitual: int = (
-        0  # The calls whose only warning is of that habit. The rest count them as passed.
-    )
+    habitual: int = 0  # The calls whose only warning is of that habit. They count as passed.
     within_cann_bar: int = 0  # Of the calls that failed.
 
     def note(
@@ -74,7 +73,7 @@ class History:
             return
         if case := insight.get("case"):
             key = json.dumps([printable(part) for part in case])
-            if failed and key not in self.cases and len(self.cases) >= _MOST_CASES:
+            if failed and key not in self.cases and len(self.cases) >= MOST_CASES:
                 passing = next((k for k, t in self.cases.items() if not t[1]), "")
                 for by_case in (self.cases, self.outputs, self.patterns):
                     by_case.pop(passing, None)
@@ -83,7 +82,7 @@ class History:
                 (self.dtypes, case[0]),
                 (self.layouts, case[2]),
             ):
-                if name in tallies or len(tallies) < _MOST_CASES:
+                if name in tallies or len(tallies) < MOST_CASES:
                     tallies.setdefault(name, [0, 0])[failed] += 1
             if key in self.cases:
                 _extend(self.outputs.setdefault(key, []), shapes)
@@ -95,7 +94,7 @@ class History:
 
     def note_rows(self, rank: int, site: Site, rows: list[Row]) -> None:
         status = worst(row.status for row in rows)
-        failing = [row for row in rows if row.status in (Status.WARNING, Status.ERROR)]
+        failing = [row for row in rows if row.status.is_fault]
         if failing and all(row.habit for row in failing):
             self.habit, self.habitual, status = failing[0].habit, self.habitual + 1, Status.PASS
         self.within_cann_bar += bool(failing) and all(row.within_cann_bar for row in failing)
@@ -123,7 +122,7 @@ class History:
         if not 0 <= self.first_failure <= site.step:
             self.first_failure = site.step
         module = printable(site.module)
-        if module and module not in self.modules and len(self.modules) < _MOST_MODULES:
+        if module and module not in self.modules and len(self.modules) < MOST_MODULES:
             self.modules.append(module)
         if (text := insight.get("diagnosis")) is not None and (
             text in self.diagnoses or len(self.diagnoses) < _MOST_DIAGNOSES
@@ -147,38 +146,33 @@ class History:
         unit: int = 10 ** int(math.log10(runs))
         return min(math.ceil(runs / unit) * unit, _MOST_REPEATS)
 
-    def entry(self, prefix: str) -> dict[str, Any]:
-        """Return its part of a finding. `prefix` leads from `-o` to the job's folder."""
-        script = self.evidence.get("reproducer")
-        cases = sorted(self.cases.items(), key=lambda item: -item[1][1])
+    def explained(self, finding: Finding, prefix: str) -> Finding:
+        """Return `finding` with what is known here. `prefix` is the ledger's."""
+        script, wrong = self.evidence.get("reproducer"), self.evidence.get("map")
+        cases = sorted(self.cases, key=lambda key: -self.cases[key][1])
         why_none = self.evidence.get("no_reproducer")
         if self.habit and self.first_failure < 0:
             cases, why_none = [], "a healthy device does the same"
-        return {
-            "diagnosis": self.diagnosis,
-            "reproducer": script and prefix + script,
-            "no_reproducer": None if script else why_none,
-            "repeat": self.repeat,
-            "checked": sum(tally[0] + tally[1] for tally in self.ranks.values()),
-            "modules": self.modules,
-            "cases": [
-                dict(
-                    zip(
-                        ("dtypes", "shapes", "layout", "pass", "fail"),
-                        json.loads(k) + t,
-                        strict=True,
-                    ),
-                    outputs=self.outputs.get(k, []),
-                    module_patterns=self.patterns.get(k, []),
-                )
-                for k, t in cases
-            ],
-            "map": self.evidence.get("map"),
-            "unsaved": self.unsaved,
-            "habit": self.habit or None,
-            "habitual": self.habitual,
-            "within_cann_bar": self.within_cann_bar,
-        }
+        return replace(
+            finding,
+            diagnosis=self.diagnosis,
+            reproducer=script and prefix + script,
+            no_reproducer=None if script else why_none,
+            repeat=self.repeat,
+            checked=sum(tally[0] + tally[1] for tally in self.ranks.values()),
+            modules=list(self.modules),
+            cases=[self._case(key) for key in cases],
+            map=ErrorMap(**wrong) if wrong else None,
+            unsaved=dict(self.unsaved),
+            habit=self.habit or None,
+            habitual=self.habitual,
+            within_cann_bar=self.within_cann_bar,
+        )
+
+    def _case(self, key: str) -> InputCase:
+        (dtypes, shapes, layout), (passed, failed) = json.loads(key), self.cases[key]
+        outputs, patterns = list(self.outputs.get(key, [])), list(self.patterns.get(key, []))
+        return InputCase(passed, failed, dtypes, shapes, layout, outputs, patterns)
 
     def _how(self) -> str:
         """What most of the calls that were looked into have in common."""
@@ -202,7 +196,7 @@ class History:
         due = elsewhere * rate >= (_MOSTLY if rate >= _MOSTLY else _MISSING_FAILURES)
         due &= rate >= _MOSTLY or failed >= 3 * len(bad)  # A lone failure has to land somewhere.
         if due and len(bad) <= 8 and self._in_failing_cases()[0] > passed:
-            ranks = f"rank{'s' * (len(bad) > 1)} {', '.join(map(str, bad))}"
+            ranks = f"{'ranks' if len(bad) > 1 else 'rank'} {', '.join(map(str, bad))}"
             return f"only on {ranks}, where the same kernel passes elsewhere: suspect the device"
         if _sole_failing(self.layouts) == "strided":
             return "fails only on non-contiguous input"

@@ -50,6 +50,8 @@ _BLOCKS = (PermissionError, FileExistsError, NotADirectoryError, IsADirectoryErr
 
 @dataclass
 class Batch:
+    """What one commit writes. A file's key is its scope and its name."""
+
     # Of each file in `rows` and `files`. A scope can pass to another job within a batch.
     owners: dict[tuple[str, str], JobStore] = field(default_factory=dict)
     forgotten: set[str] = field(default_factory=set)
@@ -66,7 +68,10 @@ class Batch:
 
 
 class Store:
-    """One thread stages and takes batches, and another may write them. A scope is a subfolder."""
+    """The state file and the CSVs of all jobs. Each job has a scope, which is its subfolder.
+
+    The event loop stages and takes batches, and the committer's thread writes them.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -110,27 +115,27 @@ class Store:
             if rest:
                 self._commit(rest, {})
 
-    def repair(self, shelf: JobStore) -> bool:
-        """Complete the shelf's last batch. If a file is gone or was edited, just return False."""
+    def repair(self, job: JobStore) -> bool:
+        """Complete the job's last batch. If a file is gone or was edited, just return False."""
         query = "SELECT name, start, kept, seal, data FROM tails WHERE scope = ?"
-        tails = {name: Tail(*tail) for name, *tail in self.query(query, shelf.scope)}
+        tails = {name: Tail(*tail) for name, *tail in self.query(query, job.scope)}
         try:
-            if not all(tail.fits(shelf.path / name) for name, tail in tails.items()):
+            if not all(tail.fits(job.path / name) for name, tail in tails.items()):
                 return False
             for name, tail in tails.items():
-                shelf.files[name] = GrowingFile(shelf.path / name)
-                shelf.files[name].resume(tail)
+                job.files[name] = GrowingFile(job.path / name)
+                job.files[name].resume(tail)
         except _BLOCKS:
             return False
-        shelf.damaged = frozenset((Damage[d], name) for d, name in shelf.load(_DAMAGE).values())
+        job.damaged = frozenset((Damage[d], name) for d, name in job.load(_DAMAGE).values())
         return True
 
-    def inspect(self, shelf: JobStore) -> None:
+    def inspect(self, job: JobStore) -> None:
         """Note the damage that the next batch would find."""
         with self._files_lock:
-            for name, file in shelf.files.items():
+            for name, file in job.files.items():
                 if damage := file.damage():
-                    _note(damage, shelf, (shelf.scope, name), self.staged)
+                    _note(damage, job, (job.scope, name), self.staged)
 
     def _restore_state(self) -> None:
         """If `-o` itself was deleted, the state lives on only in the connection. Save it again."""
@@ -149,14 +154,14 @@ class Store:
     def _write_rows(self, batch: Batch) -> Batch:
         """Return what is left to write, because a file was damaged just then."""
         tails, rest = {}, Batch(retired=batch.retired)
-        for key, shelf in batch.owners.items():
+        for key, job in batch.owners.items():
             if key in batch.files:
                 continue
-            if (file := shelf.files.get(key[1])) is None:
-                file = shelf.files[key[1]] = GrowingFile(shelf.path / key[1])
-            with _noting_blocks(shelf, key, batch):
+            if (file := job.files.get(key[1])) is None:
+                file = job.files[key[1]] = GrowingFile(job.path / key[1])
+            with _noting_blocks(job, key, batch):
                 if damage := file.damage():
-                    _note(damage, shelf, key, batch)
+                    _note(damage, job, key, batch)
                     if damage is Damage.BLOCKED:
                         continue
                     file.begin_again()
@@ -165,10 +170,10 @@ class Store:
                     tails[key] = file.next_tail(rows, batch.drafts.get(key, file.draft))
         self._commit(batch, tails)
         for key, tail in tails.items():
-            shelf = batch.owners[key]
-            with _noting_blocks(shelf, key, rest):
-                if not shelf.files[key[1]].append(tail):
-                    rest.owners[key], rest.rows[key] = shelf, bytearray(tail.data[: tail.kept])
+            job = batch.owners[key]
+            with _noting_blocks(job, key, rest):
+                if not job.files[key[1]].append(tail):
+                    rest.owners[key], rest.rows[key] = job, bytearray(tail.data[: tail.kept])
                     rest.drafts[key] = tail.data[tail.kept :]
         return rest
 
@@ -196,7 +201,7 @@ class Store:
 
 
 class JobStore:
-    """One job's part of the store."""
+    """One job's part of the store, and its `ResultWriter`. The event loop calls it."""
 
     def __init__(self, store: Store, scope: str) -> None:
         self.scope = scope
@@ -221,7 +226,7 @@ class JobStore:
         self._store.inspect(self)
 
     def put(self, kind: str, key: str, value: object | Callable[[], object]) -> None:
-        """`value` is read when the batch is taken, so it may go on changing. None deletes."""
+        """Stage `value`. It is read when the batch is taken, so it may go on changing."""
         self._store.staged.values[self.scope, kind, key] = value
 
     def load(self, kind: str) -> dict[str, Any]:
@@ -240,7 +245,6 @@ class JobStore:
         batch.damage = [noted for noted in batch.damage if noted[0] != self.scope]
 
     def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
-        """Add `rows` to a file for good. `draft` follows them until the next append."""
         batch = self._store.staged
         batch.rows.setdefault((self.scope, name), bytearray()).extend(rows)
         batch.drafts[self.scope, name] = draft
@@ -284,27 +288,27 @@ def _plain(value: Any) -> Any:
 
 def _add_idle_files(batch: Batch) -> None:
     """A summary speaks for all of a job's files, so with one the idle ones are looked at too."""
-    for shelf in {batch.owners[key] for key in batch.files}:
-        idle = {(shelf.scope, name): shelf for name in shelf.files}
+    for job in {batch.owners[key] for key in batch.files}:
+        idle = {(job.scope, name): job for name in job.files}
         batch.owners.update(idle)
-        if shelf.scope in batch.forgotten:  # The new job has written no file yet.
+        if job.scope in batch.forgotten:  # The new job has written no file yet.
             batch.retired.update(idle)
 
 
-def _note(damage: Damage, shelf: JobStore, key: tuple[str, str], batch: Batch) -> None:
-    """Tell the shelf, and have `batch` keep it for a server that starts again."""
-    if (damage, key[1]) not in shelf.damaged:
-        shelf.damaged |= {(damage, key[1])}
+def _note(damage: Damage, job: JobStore, key: tuple[str, str], batch: Batch) -> None:
+    """Tell the job, and have `batch` keep it for a server that starts again."""
+    if (damage, key[1]) not in job.damaged:
+        job.damaged |= {(damage, key[1])}
         if key not in batch.retired:
-            batch.damage.append((shelf.scope, damage, key[1]))
+            batch.damage.append((job.scope, damage, key[1]))
 
 
 @contextlib.contextmanager
-def _noting_blocks(shelf: JobStore, key: tuple[str, str], batch: Batch) -> Iterator[None]:
+def _noting_blocks(job: JobStore, key: tuple[str, str], batch: Batch) -> Iterator[None]:
     try:
         yield
     except _BLOCKS:
-        _note(Damage.BLOCKED, shelf, key, batch)
+        _note(Damage.BLOCKED, job, key, batch)
 
 
 def _replace(path: Path, content: bytes) -> None:

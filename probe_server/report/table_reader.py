@@ -39,7 +39,7 @@ class Unreadable(Exception):
 
 
 class TableReader:
-    """Yields each row's cells for `columns`, and "" for a cell or column that the file lacks."""
+    """The reader of one file. It yields each row's cells for `columns`, and "" for any it lacks."""
 
     def __init__(self, columns: Sequence[str], needed: Sequence[str]) -> None:
         self.header: list[str] = []  # Under our names, where a column is one of ours.
@@ -185,6 +185,13 @@ def number(cell: str) -> float | None:
     if text.lower() in _BLANKS:
         return None
     return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def plain(text: str) -> str:
+    """Return a cell without the apostrophe that keeps a spreadsheet from running it."""
+    if text.startswith("'") and tables.cell(text[1:]) == text:
+        text = text[1:]
+    return tables.printable(text.strip())
 
 
 def step(cell: str) -> int | None:

@@ -1,13 +1,17 @@
-"""CSV files as msprobe writes them: UTF-8 with a BOM, CRLF, and one space for an empty cell."""
+"""The columns and the one encoder of CSV files, and the time stamps in their names.
+
+They are as msprobe writes them: UTF-8 with a BOM, CRLF, and one space for an empty cell.
+"""
 
 import codecs
+import contextlib
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
+from itertools import count
 from pathlib import Path
-
-from probe_server.report.store import JobStore
+from typing import Any
 
 _PLACE = ("Step", "Module", "Source")
 _VERDICTS = ("Forward Test Success", "Backward Test Success", "Message", *_PLACE)
@@ -40,27 +44,6 @@ _LONGEST_CELL = 4000
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
-class Table:
-    def __init__(self, shelf: JobStore, name: str, header: Sequence[str], resumed: bool) -> None:
-        self.name = name
-        self._shelf = shelf
-        if not resumed:
-            shelf.append(name, codecs.BOM_UTF8 + _encode([header]))
-
-    def write(self, rows: Iterable[Sequence[object]]) -> None:
-        self._shelf.append(self.name, _encode(rows))
-
-    def draft(self, rows: Iterable[Sequence[object]]) -> None:
-        """End the file with rows that the next write takes back."""
-        self._shelf.append(self.name, b"", draft=_encode(rows))
-
-
-def _encode(rows: Iterable[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows([cell(value) for value in row] for row in rows)
-    return text.getvalue().encode()
-
-
 def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
@@ -78,16 +61,43 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def encode(
+    rows: Iterable[Sequence[Any]], spell: Callable[[Any], object] = cell, line_end: str = "\r\n"
+) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator=line_end).writerows(map(spell, row) for row in rows)
+    return text.getvalue().encode()
+
+
+def header(columns: Sequence[str]) -> bytes:
+    return codecs.BOM_UTF8 + encode([columns])
+
+
+def write(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with path.open("wb") as file:
+        file.write(header(columns))
+        file.writelines(encode([row]) for row in rows)
+
+
+def new_stamp(folder: Path) -> str:
+    """Return a stamp that no file in `folder` has."""
+    return next(stamp for stamp in _stamps() if not any(folder.glob(f"*_{stamp}*")))
+
+
 def new_files(folder: Path, stems: Sequence[str], suffix: str) -> list[Path]:
-    """Make empty files. A later second stands in for one whose names are taken."""
-    moment = datetime.now()
+    """Make empty files under one stamp, so that no other process can take their names."""
+    stamps = _stamps()
     while True:
-        paths = [folder / f"{stem}_{moment:%Y%m%d%H%M%S}{suffix}" for stem in stems]
-        try:
+        stamp = next(stamps)
+        paths = [folder / f"{stem}_{stamp}{suffix}" for stem in stems]
+        with contextlib.suppress(FileExistsError):
             if not any(path.exists() for path in paths):
                 for path in paths:
                     path.touch(exist_ok=False)
                 return paths
-        except FileExistsError:
-            pass
-        moment += timedelta(seconds=1)
+
+
+def _stamps() -> Iterator[str]:
+    """Yield the time now, and then later seconds, to stand in for one that is taken."""
+    now = datetime.now()
+    return (f"{now + timedelta(seconds=later):%Y%m%d%H%M%S}" for later in count())

@@ -8,12 +8,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from probe_proto import indices
 from probe_proto.command_line import Exit
 from probe_proto.indices import Indices
-from probe_server.report import spans, wording
+from probe_server.report import wording
 from probe_server.report.answer import Answer
-from probe_server.report.chips import described, remarks
-from probe_server.report.ledger import Finding, Ledger
+from probe_server.report.summary import Failures, Finding, Summary
 from probe_server.report.tables import printable
 from probe_server.report.wording import named, several
 from probe_server.verdict.outcome import Status
@@ -22,6 +22,8 @@ _MOST_LINES = 10
 
 
 class Terminal:
+    """Standard output, with a live count below the messages. The main thread writes to it."""
+
     def __init__(self) -> None:
         self._verdicts: Counter[str] = Counter()
         self._bar: Any = None
@@ -44,41 +46,39 @@ class Terminal:
             self._bar.close()
 
 
-def first_error(finding: Finding, rank: int) -> str:
-    return f"first error in {finding.operator}: rank {rank}, {_where(finding)}"
+def first_error(errors: Failures, rank: int) -> str:
+    return f"first error in {errors.operator}: rank {rank}, {_where(errors)}"
 
 
-def closing_summary(job: str, ledger: Ledger, folder: Path) -> str:
-    """The answer first, then the suspects, then an account of every call."""
-    answer, findings, reasons = ledger.answer, ledger.findings, ledger.reasons
-    counts = answer.counts
-    lines = ["", f"Job {printable(job)}: {answer.headline[0].lower()}{answer.headline[1:]}"]
-    lines += _answer_lines(answer)
+def closing_summary(summary: Summary, folder: Path, prefix: str = "") -> str:
+    """Return the answer, the suspects and an account of every call. `prefix` is the ledger's."""
+    answer, findings, counts = summary.answer, summary.findings, summary.answer.counts
+    headline = answer.headline[0].lower() + answer.headline[1:]
+    lines = ["", f"Job {printable(summary.job)}: {headline}", *_answer_lines(answer)]
     for finding in findings[:_MOST_LINES]:
-        status = "accepted error" if ledger.is_accepted(finding) else finding.status.value
         lines += [
             "",
-            f"{status}: {finding.operator}, in {several(finding.count, 'call')} "
-            f"on {named('rank', spans.of(finding.ranks))}",
+            f"{'accepted error' if finding.accepted else finding.status}: {finding.operator}, in "
+            f"{several(finding.count, 'call')} on {named('rank', indices.spans_of(finding.ranks))}",
             f"  first at {_where(finding)}",
             f"  {printable(finding.message)}",
-            *_advice(ledger, finding, folder),
+            *_advice(finding, folder, prefix),
         ]
     lines += _more(len(findings), "")
-    runs = sorted({(a, b) for start in ledger.starts.values() for a, b in start.steps})
-    steps = str(Indices(tuple(runs[:_MOST_LINES]))) + " and more" * (len(runs) > _MOST_LINES)
+    runs = sorted({span for start in summary.ranks for span in start.steps_sampled})
+    steps = f"{Indices(tuple(runs[:_MOST_LINES]))}{' and more' if runs[_MOST_LINES:] else ''}"
     lines += [
         "",
-        *(f"On {described(chip)}" for chip in ledger.chips.entries[:_MOST_LINES]),
+        *(f"On {chip}" for chip in summary.chips[:_MOST_LINES]),
         *filter(None, (answer.coverage.sampling(), answer.coverage.cost())),
         f"{several(sum(counts.values()), 'call')} seen; steps sampled: {steps or 'none'}",
     ]
     for name, count in counts.items():
         lines.append(f"{count:>10,} {name.replace('_', ' ')}")
-        causes = list(reasons.get(name, {}).items())
+        causes = list(summary.reasons.get(name, {}).items())
         lines += [f"{'':>10}   {number:,}: {cause}" for cause, number in causes[:_MOST_LINES]]
         lines += _more(len(causes), " " * 13)
-    if partly := sum(ledger.partly_checked.values()):
+    if partly := sum(summary.partly_checked.values()):
         lines.append(f"{partly:>10,} of those checked only in part; see --call-seconds")
     return "\n".join([*lines, f"Results are in {folder}"])
 
@@ -96,25 +96,24 @@ def _answer_lines(answer: Answer) -> list[str]:
     return [*lines, f"  {answer.left_out.advice}"] if answer.left_out.advice else lines
 
 
-def _advice(ledger: Ledger, finding: Finding, folder: Path) -> list[str]:
-    entry = ledger.entry(finding)
-    lines = [f"  diagnosis: {entry['diagnosis']}"] if entry["diagnosis"] else []
-    lines += [f"  {remark}" for remark in remarks(entry)]
-    if script := entry["reproducer"]:
-        path = folder / script.removeprefix(ledger.prefix)
-        lines.append(f"  reproduce it: {wording.reproduce_command(str(path), entry['repeat'])}")
-    elif entry["no_reproducer"]:
-        lines.append(f"  no reproducer: {printable(entry['no_reproducer'])}")
-    if finding.status is Status.ERROR and (flag := wording.fallback_flag(finding.operator)):
+def _advice(finding: Finding, folder: Path, prefix: str) -> list[str]:
+    lines = [f"  diagnosis: {finding.diagnosis}"] if finding.diagnosis else []
+    lines += [f"  {remark}" for remark in finding.remarks()]
+    if finding.reproducer:
+        path = folder / finding.reproducer.removeprefix(prefix)
+        lines.append(f"  reproduce it: {wording.reproduce_command(str(path), finding.repeat)}")
+    elif finding.no_reproducer:
+        lines.append(f"  no reproducer: {printable(finding.no_reproducer)}")
+    if finding.status == "error" and (flag := wording.fallback_flag(finding.operator)):
         lines.append(f"  go round it: run the job under probe-agent {flag}")
-    return lines + [f"  {n:,} not saved: {printable(why)}" for why, n in entry["unsaved"].items()]
+    return lines + [f"  {n:,} not saved: {printable(why)}" for why, n in finding.unsaved.items()]
 
 
-def _where(finding: Finding) -> str:
-    site = finding.site
-    parts = (f"step {site.step}", f"{site.api}.{site.direction}", site.module, site.source)
+def _where(failures: Failures) -> str:
+    parts = (f"step {failures.example_step}", failures.api, failures.module, failures.source)
     return printable(", ".join(filter(None, parts)))
 
 
 def _more(total: int, indent: str) -> list[str]:
-    return [f"{indent}and {total - _MOST_LINES} more in summary.json"] * (total > _MOST_LINES)
+    rest = total - _MOST_LINES
+    return [f"{indent}and {rest} more in summary.json"] if rest > 0 else []

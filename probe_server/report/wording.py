@@ -5,11 +5,12 @@ import re
 import shlex
 from collections.abc import Iterable
 
-from probe_proto.indices import Indices
-from probe_server.report import spans
-from probe_server.report.spans import Span, joined, size
+from probe_proto.indices import Indices, Span, joined, size
+from probe_server.report.tables import printable
 
-_MOST_RANGES = 8
+_MOST_RANGES, _MOST_RANGES_ON_PAGE = 8, 12
+_MOST_OPERATORS = 8
+_KERNEL = re.compile(r"(aten|npu)\.\w+\.\w+", re.ASCII)
 
 
 def several(count: int, noun: str) -> str:
@@ -17,7 +18,7 @@ def several(count: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Nearly all is never rounded up to all."""
+    """Word a share. Nearly all is never rounded up to all."""
     if 0.99 < share < 1:
         return "over 99%"
     if 0 < share < 1e-6:
@@ -27,17 +28,20 @@ def percent(share: float) -> str:
 
 def named(noun: str, ranges: Iterable[Span]) -> str:
     """Return `rank 1` or `ranks 0,2-3`, in the form that the flags take."""
-    whole = spans.joined(ranges)
-    text = f"{noun}{'' if spans.size(whole) == 1 else 's'} {Indices(tuple(whole[:_MOST_RANGES]))}"
-    rest = spans.size(whole[_MOST_RANGES:])
+    whole = joined(ranges)
+    text = f"{noun}{'' if size(whole) == 1 else 's'} {Indices(tuple(whole[:_MOST_RANGES]))}"
+    rest = size(whole[_MOST_RANGES:])
     return f"{text} and {rest:,} more" if rest else text
 
 
-_MAX_RANGES = 12
+def listed(operators: list[str]) -> str:
+    rest = len(operators) - _MOST_OPERATORS
+    names = ", ".join(operators[:_MOST_OPERATORS])
+    return f"{names} and {several(rest, 'other operator')}" if rest > 0 else names
 
 
 def ratio(value: float) -> str:
-    """An error over its allowance. Just above 1 never reads as 1."""
+    """Word an error over its allowance. Just above 1 never reads as 1."""
     if value < 0:
         return ""
     if math.isinf(value):
@@ -51,11 +55,11 @@ def span(first: int, last: int) -> str:
     return str(first) if first == last else f"{first}\N{EN DASH}{last}"
 
 
-def ranges(spans: Iterable[tuple[int, int]]) -> str:
+def ranges(spans: Iterable[Span]) -> str:
     """Merge inclusive ranges, and name the first few."""
     merged = joined(spans)
-    text = ", ".join(span(first, last) for first, last in merged[:_MAX_RANGES])
-    rest = size(merged[_MAX_RANGES:])
+    text = ", ".join(span(first, last) for first, last in merged[:_MOST_RANGES_ON_PAGE])
+    rest = size(merged[_MOST_RANGES_ON_PAGE:])
     return f"{text} and {rest:,} more, up to {merged[-1][1]}" if rest else text
 
 
@@ -64,11 +68,9 @@ def numbers(values: Iterable[int]) -> str:
 
 
 def cut(text: str, length: int = 200) -> str:
-    """Shorten in the middle, since a path's end says as much as its start."""
+    """Return text fit to show, shortened in the middle: a path's end says as much as its start."""
+    text = printable(text)
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
-
-
-_KERNEL = re.compile(r"(aten|npu)\.\w+\.\w+", re.ASCII)
 
 
 def reproduce_command(script: str, repeat: int) -> str:

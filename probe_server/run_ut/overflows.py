@@ -6,12 +6,14 @@ from pathlib import Path
 
 from probe_proto.command_line import Exit
 from probe_server.dumps.dump import Dump
+from probe_server.report import tables
 from probe_server.report.answer import Answer as Outcome
-from probe_server.report.tables import Table, printable
+from probe_server.report.folder import DirectWriter
+from probe_server.report.tables import printable
 from probe_server.report.wording import several
 from probe_server.run_ut.messages import RECORDED, Answer, Part
 from probe_server.run_ut.plan import Places
-from probe_server.run_ut.results import DirectWriter, gaps
+from probe_server.run_ut.results import gaps
 from probe_server.verdict.outcome import Row, Status
 
 COLUMNS = ("API Name", "Origin", "Found", "Cause", "Status", "Message", "Step", "Module", "Source")
@@ -73,7 +75,8 @@ class Overflows:
     def __init__(self, dump: Dump, folder: Path, stamp: str, places: Places, step: int) -> None:
         name = f"overflow_check_result_{stamp}.csv"
         self._path = folder / name
-        self._table = Table(DirectWriter(folder, 0), name, COLUMNS, resumed=False)
+        self._writer = DirectWriter(folder)
+        self._writer.append(name, tables.header(COLUMNS))
         self._dump, self._places, self._step = dump, places, step
         self._causes: Counter[Cause] = Counter()
         self._firsts: dict[Cause, str] = {}
@@ -94,7 +97,7 @@ class Overflows:
                 status, meaning = _MEANINGS[cause]
                 origin = "recorded" if part.origin == RECORDED else part.origin
                 row = (name, origin, part.made, cause.value, status.value, message or meaning)
-                self._table.write([(*row, *place)])
+                self._writer.append(self._path.name, tables.encode([(*row, *place)]))
             if found:
                 part, cause, message = min(found, key=lambda each: list(Cause).index(each[1]))
                 self._causes[cause] += 1

@@ -1,60 +1,21 @@
 """The account of a dump's check, kept and written by the online report's own classes."""
 
-import json
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from probe_proto.call import Fate, Site
-from probe_proto.errors import UsageError
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.names import operator_of
 from probe_server.report import terminal
-from probe_server.report.coverage import DUMP
-from probe_server.report.folder import RankFiles
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report.folder import DirectWriter, ResultsFolder
+from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
-from probe_server.report.store import JobStore
+from probe_server.report.starts import DUMP, Start
 from probe_server.report.tables import printable
 from probe_server.run_ut.messages import RECORDED, Answer, Part
 from probe_server.run_ut.plan import Places, Plan
 from probe_server.verdict.outcome import Metrics, Row, Status, worst
-
-
-def gaps(dump: Dump) -> list[str]:
-    """Return why no check of this dump can be complete."""
-    return [printable(f"the dump is incomplete: {cause}") for cause in dump.gaps]
-
-
-class DirectWriter(JobStore):
-    """One dump is one rank, so the names lose their `_rank<N>`."""
-
-    def __init__(self, path: Path, rank: int) -> None:
-        self.scope, self.path = "", path
-        self._suffix = f"_rank{rank}.csv"
-        self._sizes: dict[Path, int] = {}  # As we left each file.
-
-    def put(self, kind: str, key: str, value: object) -> None:
-        """No state is kept."""
-
-    def load(self, kind: str) -> dict[str, Any]:
-        return {}
-
-    def append(self, name: str, rows: bytes, draft: bytes = b"") -> None:
-        if not rows:
-            return
-        path = self.path / name.replace(self._suffix, ".csv")
-        if path in self._sizes and not (path.exists() and path.stat().st_size == self._sizes[path]):
-            raise UsageError(f"{path} was removed or edited during the check; look at a copy")
-        with path.open("ab") as file:
-            file.write(rows)
-            self._sizes[path] = file.tell()
-
-    def replace(self, name: str, content: bytes) -> None:
-        (draft := self.path / f".{name}.new").write_bytes(content)
-        draft.replace(self.path / name)
-
 
 _START = "dump"
 _MOST_REASONS = 100
@@ -62,6 +23,8 @@ _REASONS_SHOWN = 5
 
 
 class Results:
+    """The ledger and the results folder of one dump. run-ut's main thread calls it."""
+
     def __init__(
         self,
         dump: Dump,
@@ -80,8 +43,8 @@ class Results:
         self._start.tally = {Fate.REPEAT: plan.repeats, Fate.NOT_COMPUTING: 0}
         for _ in range(plan.filtered):
             self.ledger.add_filtered(self._start)
-        self._shelf = DirectWriter(folder, rank)
-        self._files = RankFiles(self._shelf, stamp, rank, three_way=False, resumed=resumed)
+        self._files = ResultsFolder(DirectWriter(folder), stamp)
+        self._files.open(None, resumed)
         self._judged: Counter[str] = Counter()  # By origin.
         self._not_replayed: Counter[str] = Counter()
         self._not_recorded: Counter[str] = Counter()
@@ -95,11 +58,11 @@ class Results:
                 continue
             site = Site(self.step, call, answer.backward, *self._places.of(call))
             rows = [row for part in answer.parts for row in _labelled(part)]
-            self._files.add(_START, operator, site, rows)
+            self._files.add(None, _START, operator, site, rows)
             if finding := self.count(operator, site, rows):
                 lines.append(finding)
             self._note_origins(answer)
-        self._files.end_step(_START)
+        self._files.end_step(None, _START)
         return lines
 
     def count(self, operator: str, site: Site, rows: list[Row]) -> str | None:
@@ -111,19 +74,17 @@ class Results:
         """Write summary.json and the page, and return the closing summary."""
         stopped = [] if finished else ["the check was stopped before it finished"]
         self._start.finished, self._start.problem = True, "; ".join([*gaps(self._dump), *stopped])
-        job = str(self._dump.path)
-        origins: dict[str, Any] = {
+        origins = {
             "devices": sorted(devices),
             "run_again": self._judged[""],
             "recorded": self._judged[RECORDED],
             "not_run_again": dict(self._not_replayed.most_common()),
             "recorded_not_judged": dict(self._not_recorded.most_common()),
         }
-        summary = {**self.ledger.summary(job), "stamp": self._stamp, "offline": origins}
-        text = json.dumps(summary, indent=2, ensure_ascii=False)
-        self._shelf.replace("summary.json", f"{text}\n".encode(errors="backslashreplace"))
+        summary = replace(self.ledger.summary(str(self._dump.path), self._stamp), offline=origins)
+        self._files.write_summary(summary)
         Page(self._folder).refresh(summary)
-        *body, last = terminal.closing_summary(job, self.ledger, self._folder).split("\n")
+        *body, last = terminal.closing_summary(summary, self._folder).split("\n")
         return "\n".join([*body, *self._origin_lines(devices), last])
 
     def _note_origins(self, answer: Answer) -> None:
@@ -154,6 +115,11 @@ class Results:
         return lines
 
 
+def gaps(dump: Dump) -> list[str]:
+    """Return why no check of this dump can be complete."""
+    return [printable(f"the dump is incomplete: {cause}") for cause in dump.gaps]
+
+
 def position(dump: Dump) -> tuple[int, int]:
     """Return its rank and step, from the file or else its folders."""
     rank, step = (dump.header.get(key) for key in ("rank", "step"))
@@ -177,7 +143,7 @@ def _labelled(part: Part) -> list[Row]:
     def message(row: Row) -> str:
         if part.origin == RECORDED:
             return f"as recorded in the dump{': ' if row.message else ''}{row.message}"
-        failed = row.status in (Status.WARNING, Status.ERROR)
+        failed = row.status.is_fault
         return f"run again on {part.origin}: {row.message}" if failed else row.message
 
     return [replace(row, message=message(row), metrics=_figures(row)) for row in part.rows]

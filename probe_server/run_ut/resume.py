@@ -4,8 +4,6 @@ Both are written again in their first form, since new rows cannot be added to an
 """
 
 import contextlib
-import csv
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ from pathlib import Path
 
 from probe_proto.call import Site
 from probe_proto.errors import UsageError
+from probe_proto.files import write_atomically
 from probe_server.dumps.names import operator_of
 from probe_server.report import table_reader, tables
 from probe_server.report.table_reader import FIGURES, STATUSES, TableReader
@@ -24,7 +23,9 @@ _VERDICTS = ("Forward Test Success", "Backward Test Success", "Status")
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierRun:
+    """The rows of the calls that an earlier run finished."""
+
     folder: Path
     stamp: str
     results: list[list[str]]
@@ -49,14 +50,10 @@ class Earlier:
             ("details", tables.DETAILS, self.details),
         ):
             path = self.folder / f"accuracy_checking_{kind}_{self.stamp}.csv"
-            draft = path.with_name(f".{path.name}.new")
-            with draft.open("w", encoding="utf-8-sig", newline="") as file:
-                cells = ([_cell(text) for text in row] for row in rows)
-                csv.writer(file).writerows(itertools.chain([header], cells))
-            draft.replace(path)
+            write_atomically(path, tables.header(header), tables.encode(rows, _cell))
 
 
-def read(path: Path) -> Earlier:
+def read(path: Path) -> EarlierRun:
     if not (match := _NAME.fullmatch(path.name)):
         raise UsageError(
             f"-csv_path: {path} is not named accuracy_checking_result_<time>.csv; give an earlier "
@@ -66,13 +63,13 @@ def read(path: Path) -> Earlier:
     for row in _table(path, tables.RESULT, required=3):
         if row[1] or row[2]:
             results[row[0]] = row
-    other = path.with_name(path.name.replace("result", "details"))
+    other = path.with_name(f"accuracy_checking_details_{match[1]}.csv")
     details = [
         row
         for row in _table(other, tables.DETAILS, required=23)
         if re.sub(r"\.(forward|backward)(\.output\.\d+)?$", "", row[0]) in results
     ]
-    return Earlier(path.parent, match[1], list(results.values()), details)
+    return EarlierRun(path.parent, match[1], list(results.values()), details)
 
 
 def _table(path: Path, columns: Sequence[str], required: int) -> list[list[str]]:

@@ -1,4 +1,4 @@
-"""Sets of ranks or steps, as people write them."""
+"""Sets of ranks or steps as inclusive ranges, which stay small however large the job is."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ _SEPARATOR = re.compile(r"[,;\uff0c\uff1b\u3001\s]+")
 _DASH = re.compile(r"\s*[-\u2013\uff0d]\s*")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 
+Span = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Indices:
-    """Inclusive ranges of integers. With no range, it holds every integer."""
+    """A choice of ranks or steps, as people write it. With no range, it holds every integer."""
 
-    ranges: tuple[tuple[int, int], ...] = ()
+    ranges: tuple[Span, ...] = ()
 
     @classmethod
     def parse(cls, value: object, name: str) -> Indices:
@@ -54,3 +56,36 @@ class Indices:
 
     def __str__(self) -> str:
         return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in self.ranges)
+
+
+def joined(spans: Iterable[Span]) -> list[Span]:
+    """Return the same numbers as the fewest ranges, in order."""
+    result: list[Span] = []
+    for first, last in sorted(set(spans)):
+        if result and first <= result[-1][1] + 1:
+            result[-1] = (result[-1][0], max(last, result[-1][1]))
+        elif first <= last:
+            result.append((first, last))
+    return result
+
+
+def spans_of(numbers: Iterable[int]) -> list[Span]:
+    return joined((number, number) for number in numbers)
+
+
+def size(spans: Iterable[Span]) -> int:
+    return sum(last - first + 1 for first, last in joined(spans))
+
+
+def without(spans: Iterable[Span], removed: Iterable[Span]) -> list[Span]:
+    result, holes = [], joined(removed)[::-1]
+    for first, last in joined(spans):
+        while holes and holes[-1][0] <= last:
+            start, end = holes[-1]
+            result.append((first, start - 1))
+            first = max(first, end + 1)
+            if end > last:  # It may reach into the next range too.
+                break
+            holes.pop()
+        result.append((first, last))
+    return joined(result)

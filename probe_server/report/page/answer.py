@@ -5,10 +5,11 @@ from dataclasses import replace
 from probe_proto.command_line import Exit
 from probe_server.report import wording
 from probe_server.report.answer import UNFINISHED, Answer
-from probe_server.report.page.details import ERROR, plain
+from probe_server.report.page.details import ERROR
 from probe_server.report.page.digest import OTHER_OPERATORS, Digest
 from probe_server.report.page.markup import Html, code, note, tag
-from probe_server.report.page.summary import Summary
+from probe_server.report.summary import Summary
+from probe_server.report.table_reader import plain
 from probe_server.report.wording import cut, several
 
 _MAX_LISTED = 8

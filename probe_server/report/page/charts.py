@@ -11,14 +11,24 @@ from probe_server.report import wording
 from probe_server.report.page.details import ERROR, PASS, STATUSES, WARNING
 from probe_server.report.page.digest import NOTHING, Digest, Series, Worst, merged
 from probe_server.report.page.markup import Html, code, join, note, tag
-from probe_server.report.page.summary import Map
+from probe_server.report.summary import ErrorMap
 from probe_server.report.wording import cut
 
-AXIS_HEIGHT = 24
+_AXIS_HEIGHT = 24
 _MARGIN = 8
 _LOWEST, _HIGHEST = -4, 9  # Powers of ten. Whatever lies beyond is drawn at the edge.
 _TICK_DISTANCE = 22
 _MOST_STEP_LABELS = 6
+# The grid of ranks.
+_MAX_ROWS = 32
+_MOST_LABELS = 16
+# The map of an output.
+_MAX_MAP_SIDE = 32
+_SHADES = 4
+_FAINTEST = 0.55  # One wrong element among a million must still catch the eye.
+_WIDTH = 224
+_TALLEST = 160
+_LARGEST_CELL = 28
 
 
 @dataclass(frozen=True)
@@ -33,9 +43,10 @@ class _Scale:
 
 
 def step_chart(series: Series, digest: Digest, height: int, backdrop: Series | None = None) -> Html:
-    """`backdrop` is drawn in grey, behind `series`."""
+    """Draw `series` as dots by step, with `backdrop` in grey behind them."""
     backdrop = backdrop or {}
-    ratios = [ratio for _, ratio in (*series.values(), *backdrop.values())]
+    every = [*series.values(), *backdrop.values()]
+    ratios = [ratio for _, ratio in every]
     powers = [_power(ratio) for ratio in ratios if 0 < ratio < math.inf]
     low = max(math.floor(min([-1.0, *powers])), _LOWEST)
     high = min(math.ceil(max([1.0, *powers])) + (math.inf in ratios), _HIGHEST)
@@ -43,18 +54,18 @@ def step_chart(series: Series, digest: Digest, height: int, backdrop: Series | N
     picture = tag(
         "svg",
         _grid(scale),
-        step_axis(digest, _MARGIN + height),
+        _step_axis(digest, _MARGIN + height),
         _dots(backdrop, digest, scale),
         _dots(series, digest, scale),
         width="100%",
-        height=_MARGIN + height + AXIS_HEIGHT,
+        height=_MARGIN + height + _AXIS_HEIGHT,
         role="img",
-        aria_label=f"By step. The worst is {describe(max([*series.values(), *backdrop.values()]))}",
+        aria_label=f"By step. The worst is {_describe(max(every))}",
     )
     return tag("div.chart", picture)
 
 
-def step_axis(digest: Digest, y: float) -> Html:
+def _step_axis(digest: Digest, y: float) -> Html:
     bins, width = digest.bins, digest.steps_per_bin
     first, last = digest.steps.start, digest.steps.stop - 1
     most = _MOST_STEP_LABELS if last < 10_000 else 3
@@ -80,7 +91,7 @@ def percent(share: float) -> str:
     return f"{100 * share:.4g}%"
 
 
-def describe(worst: Worst) -> str:
+def _describe(worst: Worst) -> str:
     severity, ratio = worst
     figure = f", {wording.ratio(ratio)} times the allowance" if ratio >= 0 else ""
     return f"{STATUSES[severity].value}{figure}"
@@ -105,7 +116,7 @@ def _dots(series: Series, digest: Digest, scale: _Scale) -> Html:
         dots.append(
             tag(
                 f"circle.{STATUSES[severity].value}",
-                tag("title", f"step {steps}: {describe((severity, ratio))}"),
+                tag("title", f"step {steps}: {_describe((severity, ratio))}"),
                 cx=percent((index - bins.start + 0.5) / len(bins)),
                 cy=scale.y(math.inf if ratio < 0 else ratio),  # A failure without a figure.
                 r=4 if len(series) <= 40 else 2.5,
@@ -118,11 +129,7 @@ def _power(ratio: float) -> float:
     return math.log10(ratio) if ratio > 0 else -math.inf
 
 
-_MAX_ROWS = 32
-_MOST_LABELS = 16
-
-
-def rank_grid(digest: Digest) -> Html | None:
+def _rank_grid(digest: Digest) -> Html | None:
     ranks = sorted(rank for rank in digest.ranks if rank is not None)
     if len(ranks) < 2:
         return None
@@ -140,9 +147,9 @@ def rank_grid(digest: Digest) -> Html | None:
     picture = tag(
         "svg",
         *parts,
-        step_axis(digest, len(rows) * pitch - 4),
+        _step_axis(digest, len(rows) * pitch - 4),
         width="100%",
-        height=len(rows) * pitch + AXIS_HEIGHT,
+        height=len(rows) * pitch + _AXIS_HEIGHT,
         role="img",
         aria_label="The worst verdict by rank and step",
     )
@@ -172,7 +179,7 @@ def _row(series: Series, digest: Digest, who: str, y: int, height: int) -> Html:
         parts.append(
             tag(
                 f"rect.{STATUSES[severity].value}",
-                tag("title", f"{who}, step {steps}: {describe(worst)}"),
+                tag("title", f"{who}, step {steps}: {_describe(worst)}"),
                 x=percent((run[0] - bins.start) / len(bins)),
                 y=y,
                 width=percent(len(run) / len(bins)),
@@ -205,23 +212,19 @@ def steps_section(digest: Digest) -> Html | None:
                 "its allowance. For a pass that is an upper bound. What is off the scale, such as "
                 "zero or infinity, is drawn at the edge."
             ),
-            rank_grid(digest),
+            _rank_grid(digest),
         ),
         id="history",
     )
 
 
-_SHADES = 4
-_FAINTEST = 0.55  # One wrong element among a million must still catch the eye.
-_WIDTH = 224
-_TALLEST = 160
-_LARGEST_CELL = 28
-
-
-def error_map(wrong: Map) -> Html:
-    rows, columns = len(wrong.cells), len(wrong.cells[0])
+def error_map(wrong: ErrorMap) -> Html | None:
+    grid = [row[:_MAX_MAP_SIDE] for row in wrong.cells[:_MAX_MAP_SIDE]]
+    if not (grid and grid[0]):
+        return None
+    rows, columns = len(grid), len(grid[0])
     shapes: dict[int, list[str]] = {}
-    for y, row in enumerate(wrong.cells):
+    for y, row in enumerate(grid):
         for x, share in enumerate(row):
             if share > 0:
                 shade = math.ceil(min(share, 1) * _SHADES)

@@ -3,13 +3,13 @@
 from probe_proto.command_line import Exit
 from probe_server.report import wording
 from probe_server.report.answer import Answer
-from probe_server.report.coverage import Coverage
 from probe_server.report.page.answer import left_out
 from probe_server.report.page.charts import percent
-from probe_server.report.page.details import ERROR, PASS, SKIP, WARNING, plain
-from probe_server.report.page.digest import NOTHING, Digest, Operator
+from probe_server.report.page.details import ERROR, PASS, SKIP, WARNING
+from probe_server.report.page.digest import NOTHING, Digest, OperatorDigest
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
-from probe_server.report.page.summary import Summary
+from probe_server.report.summary import Summary
+from probe_server.report.table_reader import plain
 from probe_server.report.wording import cut, several
 
 _MEANINGS = {
@@ -23,42 +23,35 @@ _MEANINGS = {
     "not_sampled": ("Not sampled", "seen, but not chosen for checking"),
     "lost": ("Lost", "chosen, but never checked"),
 }
+_IN_PART = "checked only in part, for lack of time"
+_LEFT_ASIDE = "with nothing to compute, such as views"
 _OPEN_REASONS = 4
 _MAX_REASONS = 100
 _MAX_OPERATORS = 300
 
 
 def render(answer: Answer, summary: Summary, digest: Digest) -> Html:
-    steps = [span for start in summary.starts for span in start.steps]
-    ranks = {start.rank for start in summary.starts}
-    frameworks = sorted({start.framework for start in summary.starts} - {""})
-    uneven = len({tuple(start.steps) for start in summary.starts}) > 1
-    partly = f"{several(summary.partly_checked, 'large call')} checked only in part"
-    idle = summary.counts["not_computing"]
-    sampled = wording.ranges(steps) + ", though not each on every rank" * uneven
-    listed = sum(last - first + 1 for first, last in steps)
-    unlisted = ", and more in between" * (answer.coverage.steps_sampled > listed)
+    counts, starts = answer.counts, summary.ranks
+    partly, idle = sum(summary.partly_checked.values()), counts["not_computing"]
+    frameworks = sorted({start.framework for start in starts} - {""})
     scope = [
         ("Sampling", answer.coverage.sampling()),
         ("Cost", answer.coverage.cost()),
-        ("Steps", f"{sampled}{unlisted}. Calls in other steps were not seen." if steps else None),
-        ("In part", f"{partly}, for lack of time" * (summary.partly_checked > 0)),
-        ("Ranks", wording.numbers(ranks)),
+        ("Steps", _steps(summary)),
+        ("In part", f"{several(partly, 'large call')} {_IN_PART}" if partly > 0 else None),
+        ("Ranks", wording.numbers(start.rank for start in starts)),
         ("Framework", cut(", ".join(frameworks))),
-        *(("Chip", cut(chip, 400)) for chip in summary.chips),
-        (
-            "Left aside",
-            f"{several(idle, 'call')} with nothing to compute, such as views" * (idle > 0),
-        ),
+        *(("Chip", cut(str(chip), 400)) for chip in summary.chips),
+        ("Left aside", f"{several(idle, 'call')} {_LEFT_ASIDE}" if idle > 0 else None),
     ]
-    lines = [_line(name, summary) for name in _MEANINGS if summary.counts[name]]
+    lines = [_line(name, summary) for name in _MEANINGS if counts[name]]
     return tag(
         "section",
         tag("h2", "Coverage"),
         tag(
             "div.panel",
             tag("h4", answer.how_much),
-            _bar(summary, answer.coverage),
+            _bar(answer),
             tag("ul.account", *lines) if lines else note("No call that computes was seen."),
             facts(scope),
             left_out(answer) if answer.status is Exit.FAULT else None,
@@ -68,9 +61,21 @@ def render(answer: Answer, summary: Summary, digest: Digest) -> Html:
     )
 
 
-def _bar(summary: Summary, coverage: Coverage) -> Html | None:
+def _steps(summary: Summary) -> str | None:
+    if not (steps := [span for start in summary.ranks for span in start.steps_sampled]):
+        return None
+    text = wording.ranges(steps)
+    if len({tuple(start.steps_sampled) for start in summary.ranks}) > 1:
+        text += ", though not each on every rank"
+    if summary.answer.coverage.steps_sampled > sum(last - first + 1 for first, last in steps):
+        text += ", and more in between"
+    return f"{text}. Calls in other steps were not seen."
+
+
+def _bar(answer: Answer) -> Html | None:
     """The bar stands for the whole job, so there is none if the job's size is not known."""
-    total = sum(summary.counts[name] for name in _MEANINGS)
+    counts = [(name, answer.counts[name]) for name in _MEANINGS if answer.counts[name]]
+    total, coverage = sum(calls for _, calls in counts), answer.coverage
     if not total or coverage.share is None or not coverage.steps_known:
         return None
     seen = 1.0
@@ -78,7 +83,6 @@ def _bar(summary: Summary, coverage: Coverage) -> Html | None:
         seen = min(coverage.steps_sampled / max(coverage.steps, 1), 1)
         seen *= coverage.ranks_sampled / max(coverage.ranks, 1)
     # A few errors among a million calls still get a sliver.
-    counts = [(name, summary.counts[name]) for name in _MEANINGS if summary.counts[name]]
     widths = [(name, max(calls / total * seen, 0.006)) for name, calls in counts]
     if seen < 1:
         widths.append(("not_sampled", 1 - seen))
@@ -106,7 +110,7 @@ def _line(name: str, summary: Summary) -> Html:
     rest = lines[_OPEN_REASONS:]
     return tag(
         "li",
-        tag("strong.figure", f"{summary.counts[name]:,}"),
+        tag("strong.figure", f"{summary.answer.counts[name]:,}"),
         tag(
             "div",
             tag(f"span.key.{name}", title),
@@ -121,7 +125,7 @@ def _operators(digest: Digest) -> Html | None:
     if not digest.operators:
         return None
 
-    def urgency(pair: tuple[str, Operator]) -> tuple[int, int, int, str]:
+    def urgency(pair: tuple[str, OperatorDigest]) -> tuple[int, int, int, str]:
         name, operator = pair
         return -operator.outputs[ERROR], -operator.outputs[WARNING], -operator.outputs[SKIP], name
 

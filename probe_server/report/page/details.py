@@ -1,17 +1,14 @@
 """Reads a details CSV as it grows, whether we wrote it or a spreadsheet saved it again."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from probe_server.report import table_reader
 from probe_server.report.table_reader import Cells, TableReader, Unreadable
-from probe_server.report.tables import cell, printable
 from probe_server.verdict.outcome import Status
 
-NAME = re.compile(r"accuracy_checking_details_(?P<stamp>\d{14})(?:_rank(?P<rank>\d{1,18}))?\.csv")
 PASS, SKIP, WARNING, ERROR = range(4)
 STATUSES = tuple(Status)  # By severity.
 
@@ -25,7 +22,7 @@ _SEAL_BYTES = 256
 
 
 class Output(NamedTuple):
-    """A detail row. Its text is still as in the file; see `plain`."""
+    """A detail row. Its text is still as in the file; see `table_reader.plain`."""
 
     severity: int
     ratio: float  # Negative where the row has none.
@@ -40,14 +37,9 @@ class Output(NamedTuple):
     message: str
 
 
-def plain(text: str) -> str:
-    """Return a cell without the apostrophe that keeps a spreadsheet from running it."""
-    if text.startswith("'") and cell(text[1:]) == text:
-        text = text[1:]
-    return printable(text.strip())
-
-
 class DetailsFile:
+    """A details file, and how far its `Page` has read it."""
+
     def __init__(self, path: Path, rank: int | None) -> None:
         self.path = path
         self.rank = rank

@@ -9,6 +9,14 @@ from probe_server.report.page.details import PASS, WARNING, Output
 
 MAX_RANGES = 32
 MAX_TEXTS = 16
+MAX_STEP_BINS = 128
+MAX_OPERATORS = 1000
+MAX_GROUPS = (3000, 500, 500, 1000)  # By severity, so that passes never crowd out an error.
+OTHER_OPERATORS = "(other operators)"
+
+Worst = tuple[int, float]  # Severity first, and then error over allowance.
+Series = dict[int, Worst]  # By bin of steps.
+NOTHING: Worst = (-1, -1.0)
 
 
 class Ranges:
@@ -68,16 +76,6 @@ class Members:
         self.shapes.add(output.shape)
 
 
-MAX_STEP_BINS = 128
-MAX_OPERATORS = 1000
-MAX_GROUPS = (3000, 500, 500, 1000)  # By severity, so that passes never crowd out an error.
-OTHER_OPERATORS = "(other operators)"
-
-Worst = tuple[int, float]  # Severity first, and then error over allowance.
-Series = dict[int, Worst]  # By bin of steps.
-NOTHING: Worst = (-1, -1.0)
-
-
 @dataclass
 class Group:
     """The outputs that share a verdict, an operator, a module and a source line."""
@@ -88,14 +86,18 @@ class Group:
 
 
 @dataclass
-class Operator:
+class OperatorDigest:
+    """One operator's count of outputs, and the worst of them by step."""
+
     outputs: list[int] = field(default_factory=lambda: [0, 0, 0, 0])  # By severity.
     series: Series = field(default_factory=dict)
 
 
 class Digest:
+    """The worst verdicts by operator, rank and step, and the groups of the page's table."""
+
     def __init__(self) -> None:
-        self.operators: dict[str, Operator] = {}
+        self.operators: dict[str, OperatorDigest] = {}
         self.ranks: dict[int | None, Series] = {}
         self.groups: dict[tuple[int, str, str, str], Group] = {}
         self.ungrouped = [0, 0, 0, 0]  # Outputs for which the table had no room, by severity.
@@ -133,9 +135,9 @@ class Digest:
                 of_rank[index] = worst
             self._group(output, first_of_kind=operator.outputs[output.severity] == 1)
 
-    def _admit(self, name: str) -> Operator:
+    def _admit(self, name: str) -> OperatorDigest:
         full = len(self.operators) >= MAX_OPERATORS
-        return self.operators.setdefault(OTHER_OPERATORS if full else name, Operator())
+        return self.operators.setdefault(OTHER_OPERATORS if full else name, OperatorDigest())
 
     def _group(self, output: Output, first_of_kind: bool) -> None:
         key = (output.severity, output.operator, output.module, output.source)

@@ -3,11 +3,13 @@
 from pathlib import Path, PurePosixPath
 
 from probe_server.report import wording
+from probe_server.report.history import MOST_CASES, MOST_MODULES
 from probe_server.report.page import charts
-from probe_server.report.page.details import plain
 from probe_server.report.page.digest import Digest, Series
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
-from probe_server.report.page.summary import MAX_CASES, MAX_MODULES, Case, Finding, Summary
+from probe_server.report.summary import Finding, InputCase, Summary
+from probe_server.report.table_reader import plain
+from probe_server.report.tables import printable
 from probe_server.report.wording import cut, fallback_flag, reproduce_command, several
 
 _MAX_CARDS = 20
@@ -20,13 +22,13 @@ def render(summary: Summary, digest: Digest, folder: Path) -> Html | None:
     if not summary.findings:
         return None
     series = {plain(name): operator.series for name, operator in digest.operators.items()}
-    ranks = len({start.rank for start in summary.starts})
+    ranks = len({start.rank for start in summary.ranks})
     cards = [
         tag(
             f"article.finding.{finding.status}",
             _description(finding, ranks),
             _history(series.get(finding.operator, {}), digest),
-            _cases(finding.cases),
+            _cases(finding.cases[:MOST_CASES]),
             _reproducer(finding, folder),
             _way_round(finding),
             id=f"finding-{number}",
@@ -59,15 +61,16 @@ def _description(finding: Finding, all_ranks: int) -> Html:
         tag("header", tag("span.badge", finding.badge), tag("h3", code(cut(finding.operator)))),
         finding.diagnosis and tag("p.diagnosis", _sentence(cut(finding.diagnosis, 600))),
         finding.message and tag("p.message", cut(finding.message, 1000)),
-        *(note(_sentence(cut(remark, 600))) for remark in finding.remarks),
+        *(note(_sentence(cut(remark, 600))) for remark in finding.remarks()),
         tag("div.evidence", known, charts.error_map(finding.map) if finding.map else None),
     )
 
 
 def _modules(finding: Finding) -> Html:
-    lines = [tag("div", code(cut(name))) for name in finding.modules if name != finding.module]
+    names = list(filter(None, finding.modules[:MOST_MODULES]))
+    lines = [tag("div", code(cut(name))) for name in names if name != printable(finding.module)]
     rest = lines[_OPEN_MODULES:]
-    limit = _limit(len(finding.modules), MAX_MODULES, "modules")
+    limit = _limit(len(names), MOST_MODULES, "modules")
     return join(*lines[:_OPEN_MODULES], folded(f"{len(rest)} more", *rest, limit) if rest else None)
 
 
@@ -85,7 +88,7 @@ def _history(series: Series, digest: Digest) -> Html | None:
     return join(title, charts.step_chart(series, digest, height=96))
 
 
-def _cases(cases: list[Case]) -> Html | None:
+def _cases(cases: list[InputCase]) -> Html | None:
     if not cases:
         return None
     failing = sorted((case for case in cases if case.failed), key=lambda case: -case.failed)
@@ -98,11 +101,11 @@ def _cases(cases: list[Case]) -> Html | None:
         tag("h4", "Which inputs fail"),
         _case_table(failing[:shown] + passing[:also]),
         folded(several(len(rest), "more case"), _case_table(rest)) if rest else None,
-        _limit(len(cases), MAX_CASES, "cases"),
+        _limit(len(cases), MOST_CASES, "cases"),
     )
 
 
-def _case_table(cases: list[Case]) -> Html:
+def _case_table(cases: list[InputCase]) -> Html:
     rows = [
         (
             _shapes(cut(case.shapes)),
@@ -128,7 +131,7 @@ def _reproducer(finding: Finding, folder: Path) -> Html | None:
         why = finding.no_reproducer
         return tag("p.note.unreproduced", f"No reproducer: {cut(why, 600)}") if why else None
     # It is relative to the server's -o, which is this folder or the one above.
-    path = PurePosixPath(finding.reproducer)
+    path = PurePosixPath(printable(finding.reproducer))
     within = PurePosixPath(*path.parts[1:])
     present = [option for option in (path, within) if _is_file(folder / option)]
     guess = within if path.parts[:1] == (folder.name,) else path

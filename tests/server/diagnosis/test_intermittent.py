@@ -9,7 +9,8 @@ import torch
 from probe_proto.call import Site
 from probe_server.diagnosis.diagnose import Diagnoser
 from probe_server.diagnosis.reproducer import ArtifactWriter
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report.ledger import Ledger
+from probe_server.report.starts import Start
 from probe_server.verdict.outcome import Method
 from tests.server.diagnosis.test_diagnosis import (
     MM,

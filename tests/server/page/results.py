@@ -10,6 +10,7 @@ from html.parser import HTMLParser
 
 from probe_server.report import tables
 from probe_server.report.page import Page
+from probe_server.report.summary import Summary
 
 STAMP = "20260101120000"
 MM = "aten.mm.default"
@@ -79,7 +80,9 @@ def save(folder, values):
 
 
 def written(folder, values=None, page=None):
-    (page or Page(folder)).refresh(values or summary())
+    """`values` are a ledger's own summary, or the keys of a summary.json."""
+    known = values if isinstance(values, Summary) else Summary.from_json(values or summary())
+    (page or Page(folder)).refresh(known)
     return Report(folder)
 
 

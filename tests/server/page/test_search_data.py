@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +7,7 @@ from probe_proto.call import Site
 from probe_server.report import wording
 from probe_server.report.history import History
 from probe_server.report.page.digest import MAX_RANGES, MAX_TEXTS, Ranges
+from probe_server.report.summary import Summary
 from probe_server.verdict.outcome import Row, Status
 from tests.server.page.results import details, finding, row, summary, written
 
@@ -43,7 +45,8 @@ def test_a_case_belongs_to_the_rows_of_its_modules_and_outputs(tmp_path):
         verdict = Row(Status.ERROR, shape=shape, insight={"case": ["float32", inputs, "strided"]})
         history.note_rows(0, Site(module=module), [verdict])
     details(tmp_path, *(row("error", module=module, Shape=shape) for module, _, shape in calls))
-    report = written(tmp_path, summary(finding(cases=history.entry("")["cases"])))
+    known = Summary.from_json(summary(finding()))
+    report = written(tmp_path, replace(known, findings=[history.explained(*known.findings, "")]))
     for cells, (_, inputs, _) in zip(report.rows, calls, strict=True):
         assert f"{inputs}\nfloat32\nstrided" in cells
 

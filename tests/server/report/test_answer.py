@@ -7,12 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from probe_proto import indices
 from probe_proto.call import Site
 from probe_proto.errors import UsageError
 from probe_server.replay.failure import failed
-from probe_server.report import accepted, folder, spans
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report import folder
+from probe_server.report.answer import is_accepted, parse_accepted
+from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
+from probe_server.report.starts import Start
+from probe_server.report.summary import Summary
 from probe_server.report.terminal import closing_summary
 from probe_server.verdict.outcome import Row, Status
 from tests.server.page.results import MM, Report, details, row, save, summary, written
@@ -32,7 +36,7 @@ def rank(number=0, steps=(0, 1), of=2, rows=(PASS,), tally=(), **fields):
 
 
 def job(*ranks, expected=(), accept=()):
-    ledger = Ledger(accepted=accepted.parse(accept))
+    ledger = Ledger(accepted=parse_accepted(accept))
     ledger.expected_ranks = frozenset(expected)
     for name, (start, calls) in enumerate(ranks):
         ledger.starts[str(name)] = start
@@ -44,9 +48,11 @@ def job(*ranks, expected=(), accept=()):
 
 def told(ledger, path):
     """Return summary.json, and what the terminal and the page say, once all are seen to agree."""
-    values = json.loads(json.dumps(ledger.summary("job")))
+    live = ledger.summary("job")
+    values = json.loads(live.to_json())
+    assert Summary.from_json(values).to_json() == live.to_json()
     answer, page = values["answer"], written(path, values)
-    terminal = closing_summary("job", ledger, Path("results"))
+    terminal = closing_summary(live, Path("results"))
     assert (answer["status"], answer["gaps"]) == (ledger.exit_status, values["gaps"])
     assert page.answer == {0: "clean", 1: "fault", 3: "incomplete"}[answer["status"]]
     assert f"<h1>{answer['headline']}</h1>" in page.html
@@ -190,18 +196,18 @@ def test_a_warning_on_one_rank_is_kept_apart_from_the_errors_on_another(tmp_path
     ],
 )
 def test_the_names_that_accept_an_operator(name, matches):
-    assert accepted.is_accepted(MM, accepted.parse([name])) == matches
+    assert is_accepted(MM, parse_accepted([name])) == matches
 
 
 @pytest.mark.parametrize("name", ["", "*", "aten.", "aten.mm(a)"])
 def test_what_is_no_name_is_refused(name):
     with pytest.raises(UsageError, match="name an operator"):
-        accepted.parse([name])
+        parse_accepted([name])
 
 
 def test_a_rebuilt_page_keeps_what_was_accepted(tmp_path):
     details(tmp_path, row("error"), row("error"))
-    save(tmp_path, ANSWERS["an accepted fault"][0].summary("job"))
+    save(tmp_path, json.loads(ANSWERS["an accepted fault"][0].summary("job").to_json()))
     assert Page(tmp_path).rebuild() == f"{WHOLE}, other than 1 accepted"
 
 
@@ -228,4 +234,4 @@ def test_ranges_subtract_like_sets(some, others):
     def members(ranges):
         return {number for first, last in ranges for number in range(first, last + 1)}
 
-    assert spans.without(some, others) == spans.of(members(some) - members(others))
+    assert indices.without(some, others) == indices.spans_of(members(some) - members(others))

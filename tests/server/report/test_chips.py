@@ -7,7 +7,8 @@ import torch
 from probe_proto.call import Site
 from probe_server.diagnosis.diagnose import Diagnoser
 from probe_server.diagnosis.reproducer import ArtifactWriter
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report.ledger import Ledger
+from probe_server.report.starts import Start
 from probe_server.report.terminal import closing_summary
 from probe_server.verdict import outcome
 from tests.server.page.results import written
@@ -26,7 +27,8 @@ def account(folder, *calls):
         rows = Diagnoser(outcome.Method()).rows(call, ArtifactWriter(str(folder), "0"))
         ledger.add(start, call.operator, Site(step), outcome.loads(outcome.dumps(rows)))
     summary = ledger.summary("job")
-    return ledger, summary, [closing_summary("job", ledger, folder), written(folder, summary).text]
+    texts = [closing_summary(summary, folder), written(folder, summary).text]
+    return ledger, json.loads(summary.to_json()), texts
 
 
 def test_each_chip_is_listed_with_its_switches(tmp_path):
@@ -40,12 +42,12 @@ def test_each_chip_is_listed_with_its_switches(tmp_path):
     ]
     assert all("Ascend910B1, with compatible_impl=true" in text for text in texts)
 
-    saved, restarted = json.loads(json.dumps(ledger.totals())), Ledger()
+    saved, restarted = json.loads(json.dumps(ledger.totals(), default=vars)), Ledger()
     restarted.resume(saved, {})
-    assert restarted.summary("job")["chips"] == summary["chips"]
+    assert restarted.summary("job").chips == ledger.summary("job").chips
     del saved["chips"]  # As an earlier release saved them.
     restarted.resume(saved, {})
-    assert restarted.summary("job")["chips"] == []
+    assert restarted.summary("job").chips == []
 
 
 def test_a_habit_is_told_and_blames_no_device(tmp_path):

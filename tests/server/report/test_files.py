@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from probe_proto.call import Site
-from probe_server.report.folder import RankFiles
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report.folder import ResultsFolder
+from probe_server.report.ledger import Ledger
+from probe_server.report.starts import Start
 from probe_server.report.store import JobStore, Store
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
 from tests.support.processes import Results
@@ -21,7 +24,9 @@ def store(tmp_path):
 
 @pytest.fixture
 def files(store):
-    return RankFiles(JobStore(store, "."), "20260101000000", 0, three_way=True)
+    files = ResultsFolder(JobStore(store, "."), "20260101000000", three_way=True)
+    files.open(0)
+    return files
 
 
 @pytest.fixture
@@ -36,15 +41,15 @@ def written(store):
 
 
 def test_an_api_gets_the_worst_verdict_when_its_step_ends(files, written):
-    files.add("s", "aten.a.default", Site(3, "Torch.f.0"), [PASS, SKIP])
-    files.add("s", "aten.b.default", Site(3, "Torch.f.0", backward=True), [ERROR])
-    files.add("s", "aten.c.default", Site(3, "Torch.f.0", backward=True), [WARNING])
+    files.add(0, "s", "aten.a.default", Site(3, "Torch.f.0"), [PASS, SKIP])
+    files.add(0, "s", "aten.b.default", Site(3, "Torch.f.0", backward=True), [ERROR])
+    files.add(0, "s", "aten.c.default", Site(3, "Torch.f.0", backward=True), [WARNING])
     results = written()
     assert [row["API Name"].removeprefix("Torch.f.0.") for row in results.details()] == [
         "forward.output.0", "forward.output.1", "backward.output.0", "backward.output.1"
     ]  # fmt: skip
     assert results.results() == []
-    files.end_step("s")
+    files.end_step(0, "s")
     (row,) = written().results()
     assert list(row.values())[:5] == [
         "Torch.f.0", "SKIP", "error",
@@ -70,8 +75,10 @@ def test_msprobes_columns_come_first(files, written, samples, ours, sample):
 
 def test_three_way_rows(files, written):
     verdict = ThreeWay(Status.ERROR, "双千指标法", {"双千指标": 0.5})
-    files.add("s", "aten.a.default", Site(api="Torch.f.0"), [Row(Status.PASS, three_way=verdict)])
-    files.end_step("s")
+    files.add(
+        0, "s", "aten.a.default", Site(api="Torch.f.0"), [Row(Status.PASS, three_way=verdict)]
+    )
+    files.end_step(0, "s")
     (detail,) = written().table("api_precision_compare_details")
     assert (detail["双千指标"], detail["比对结果"], detail["比对算法"]) == (
         "0.5",
@@ -86,7 +93,7 @@ def test_a_finding_shows_its_first_error_and_counts_its_warnings():
     for rank, step, row in (0, 1, WARNING), (2, 5, ERROR), (1, 4, ERROR), (0, 6, PASS):
         start = ledger.starts.setdefault(str(rank), Start(rank, "", finished=True))
         ledger.add(start, "aten.a.default", Site(step, module=f"m{step}"), [row])
-    (finding,) = ledger.summary("job")["findings"]
+    (finding,) = json.loads(ledger.summary("job").to_json())["findings"]
     keys = ("status", "count", "ranks", "first_step", "module")
     assert [finding[key] for key in keys] == ["error", 2, [1, 2], 4, "m4"]
     assert [finding["warnings"][key] for key in keys] == ["warning", 1, [0], 1, "m1"]
@@ -101,8 +108,8 @@ def test_only_skips_are_no_success():
 
 @pytest.mark.parametrize("name", ["=1+1", " @SUM(A1)", "-2", "\uff1d1", "\t=1", "a\r\n=1,2"])
 def test_a_name_from_the_wire_stays_text(files, written, name):
-    files.add("s", name, Site(0, name, module=name, source=name), [Row(Status.ERROR, name)])
-    files.end_step("s")
+    files.add(0, "s", name, Site(0, name, module=name, source=name), [Row(Status.ERROR, name)])
+    files.end_step(0, "s")
     (detail,), (result,) = written().details(), written().results()
     cells = [cell.lstrip() for cell in (*detail.values(), *result.values())]
     assert not any(cell.startswith(tuple("=+-@\uff1d")) or "\n" in cell for cell in cells)

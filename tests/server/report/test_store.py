@@ -7,8 +7,8 @@ import pytest
 
 from probe_proto.errors import UsageError
 from probe_server.report import store as store_module
+from probe_server.report.folder import DirectWriter
 from probe_server.report.store import JobStore, Store
-from probe_server.run_ut.results import DirectWriter
 
 
 @contextlib.contextmanager
@@ -26,15 +26,15 @@ def test_a_write_that_is_cut_anywhere_is_completed(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     for number in range(30):
-        with opened(tmp_path) as (store, shelf):
-            assert shelf.repair()
+        with opened(tmp_path) as (store, job):
+            assert job.repair()
             if number:
-                assert (shelf.path / "t.csv").read_bytes() == expected + draft
-                assert shelf.load("n") == {"": number - 1}
+                assert (job.path / "t.csv").read_bytes() == expected + draft
+                assert job.load("n") == {"": number - 1}
             rows, draft = noise.randbytes(noise.randrange(1, 600)), b"draft" * noise.randrange(3)
             expected += rows
-            shelf.append("t.csv", rows, draft)
-            shelf.put("n", "", number)
+            job.append("t.csv", rows, draft)
+            job.put("n", "", number)
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
                 patch.setattr(store_module.os, "pwrite", dying)
                 store.write(store.take())
@@ -42,14 +42,14 @@ def test_a_write_that_is_cut_anywhere_is_completed(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("edit", [os.unlink, lambda path: path.write_bytes(b"saved by Excel")])
 def test_a_file_that_was_edited_is_left_alone(tmp_path, edit):
-    with opened(tmp_path) as (store, shelf):
+    with opened(tmp_path) as (store, job):
         for rows in b"first", b"second":
-            shelf.append("t.csv", rows)
+            job.append("t.csv", rows)
             store.write(store.take())
-        edit(shelf.path / "t.csv")
-        before = [path.read_bytes() for path in shelf.path.iterdir()]
-        assert not shelf.repair()
-        assert [path.read_bytes() for path in shelf.path.iterdir()] == before
+        edit(job.path / "t.csv")
+        before = [path.read_bytes() for path in job.path.iterdir()]
+        assert not job.repair()
+        assert [path.read_bytes() for path in job.path.iterdir()] == before
 
 
 def test_one_server_has_the_folder(tmp_path):
@@ -65,8 +65,8 @@ def test_a_damaged_state_is_named(tmp_path):
 
 
 def commit(store, *writes):
-    for shelf, rows in writes:
-        shelf.append("t.csv", rows)
+    for job, rows in writes:
+        job.append("t.csv", rows)
     store.write(store.take())
 
 
@@ -96,13 +96,13 @@ EDITS = {
 @pytest.mark.parametrize("moment", ["between batches", "within a batch"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_live_file_that_is_damaged_begins_again(tmp_path, monkeypatch, edit, moment):
-    with opened(tmp_path) as (store, shelf):
-        other, path, left = JobStore(store, "other"), shelf.path / "t.csv", []
-        commit(store, (shelf, b"head\n1\n2\n"), (other, b"head\n1\n"))
+    with opened(tmp_path) as (store, job):
+        other, path, left = JobStore(store, "other"), job.path / "t.csv", []
+        commit(store, (job, b"head\n1\n2\n"), (other, b"head\n1\n"))
 
         def damage():
             EDITS[edit](path)
-            left.extend(file.read_bytes() for file in shelf.path.glob("*"))
+            left.extend(file.read_bytes() for file in job.path.glob("*"))
 
         def commit_and_damage(*arguments):
             monkeypatch.undo()
@@ -113,52 +113,52 @@ def test_a_live_file_that_is_damaged_begins_again(tmp_path, monkeypatch, edit, m
             damage()
         else:
             monkeypatch.setattr(store, "_commit", commit_and_damage)
-        commit(store, (shelf, b"3\n"), (other, b"2\n"))
-        commit(store, (shelf, b"4\n"))
+        commit(store, (job, b"3\n"), (other, b"2\n"))
+        commit(store, (job, b"4\n"))
         assert path.read_bytes() == b"head\n3\n4\n"
-        assert [copy.read_bytes() for copy in shelf.path.glob("edited1_t.csv")] == left
+        assert [copy.read_bytes() for copy in job.path.glob("edited1_t.csv")] == left
         assert ((other.path / "t.csv").read_bytes(), other.gaps) == (b"head\n1\n2\n", [])
-        (gap,) = shelf.gaps
+        (gap,) = job.gaps
         assert gap.startswith("t.csv was removed" if "deleted" in edit else "t.csv was edited")
-    with opened(tmp_path) as (store, shelf):
-        assert shelf.repair() and shelf.gaps == [gap]
+    with opened(tmp_path) as (store, job):
+        assert job.repair() and job.gaps == [gap]
 
 
 def test_a_file_that_is_saved_unchanged_goes_on(tmp_path):
-    with opened(tmp_path) as (store, shelf):
-        commit(store, (shelf, b"head\n1\n"))
-        save_by_rename(shelf.path / "t.csv", b"head\n1\n")
-        commit(store, (shelf, b"2\n"))
-        assert ((shelf.path / "t.csv").read_bytes(), shelf.gaps) == (b"head\n1\n2\n", [])
+    with opened(tmp_path) as (store, job):
+        commit(store, (job, b"head\n1\n"))
+        save_by_rename(job.path / "t.csv", b"head\n1\n")
+        commit(store, (job, b"2\n"))
+        assert ((job.path / "t.csv").read_bytes(), job.gaps) == (b"head\n1\n2\n", [])
 
 
 def test_a_folder_that_cannot_be_written_concerns_only_its_job(tmp_path):
-    with opened(tmp_path) as (store, shelf):
+    with opened(tmp_path) as (store, job):
         other = JobStore(store, "other")
-        shelf.path.touch()
-        shelf.replace("summary.json", b"{}")
-        commit(store, (shelf, b"head\n1\n"), (other, b"head\n1\n"))
-        shelf.path.unlink()
-        commit(store, (shelf, b"2\n"))
-        assert (shelf.path / "t.csv").read_bytes() == b"head\n2\n"
+        job.path.touch()
+        job.replace("summary.json", b"{}")
+        commit(store, (job, b"head\n1\n"), (other, b"head\n1\n"))
+        job.path.unlink()
+        commit(store, (job, b"2\n"))
+        assert (job.path / "t.csv").read_bytes() == b"head\n2\n"
         assert (other.path / "t.csv").read_bytes() == b"head\n1\n"
-        assert shelf.gaps[0].startswith("summary.json and 1 more were not writable")
+        assert job.gaps[0].startswith("summary.json and 1 more were not writable")
 
 
 def test_the_state_is_saved_again_if_all_was_deleted(tmp_path):
-    with opened(tmp_path) as (store, shelf):
-        shelf.put("n", "", 1)
-        commit(store, (shelf, b"head\n1\n"))
+    with opened(tmp_path) as (store, job):
+        job.put("n", "", 1)
+        commit(store, (job, b"head\n1\n"))
         shutil.rmtree(tmp_path)
-        commit(store, (shelf, b"2\n"))
-    with opened(tmp_path) as (store, shelf):
-        assert shelf.repair() and shelf.load("n") == {"": 1} and "removed" in shelf.gaps[0]
+        commit(store, (job, b"2\n"))
+    with opened(tmp_path) as (store, job):
+        assert job.repair() and job.load("n") == {"": 1} and "removed" in job.gaps[0]
 
 
 @pytest.mark.parametrize("edit", ["cut in a row", "file deleted"])
 def test_a_dumps_check_stops_at_a_damaged_file(tmp_path, edit):
-    shelf = DirectWriter(tmp_path, 0)
-    shelf.append("t.csv", b"head\n1\n2\n")
+    job = DirectWriter(tmp_path)
+    job.append("t.csv", b"head\n1\n2\n")
     EDITS[edit](tmp_path / "t.csv")
     with pytest.raises(UsageError, match=r"t\.csv was removed or edited"):
-        shelf.append("t.csv", b"3\n")
+        job.append("t.csv", b"3\n")

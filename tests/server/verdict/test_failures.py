@@ -6,7 +6,8 @@ import torch
 from probe_proto import command_line
 from probe_proto.call import Call, Site
 from probe_proto.torch_values import to_symbol
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report.ledger import Ledger
+from probe_server.report.starts import Start
 from probe_server.run_ut.execution import TensorReader
 from probe_server.verdict import tolerance
 from tests.support.recorder import rows_of

@@ -15,7 +15,8 @@ from probe_server.diagnosis.diagnose import Diagnoser
 from probe_server.diagnosis.reproducer import ArtifactWriter
 from probe_server.replay import templates
 from probe_server.replay.tiling import grid as tiling
-from probe_server.report.ledger import Ledger, Start
+from probe_server.report.ledger import Ledger
+from probe_server.report.starts import Start
 from probe_server.verdict.outcome import Method
 from tests.server.diagnosis.test_diagnosis import Device, edited
 from tests.server.replay import calls
@@ -287,7 +288,7 @@ def test_what_the_time_budget_leaves_out_is_told(cut_from, tmp_path):
     ledger = Ledger()
     ledger.add(Start(0, "torch"), "aten.mm.default", Site(), [row])
     ledger.add(Start(0, "torch"), "aten.mm.default", Site(), rows_of(product()))
-    assert ledger.summary("job")["partly_checked"] == {"aten.mm.default": 1}
+    assert ledger.summary("job").partly_checked == {"aten.mm.default": 1}
     for edge in (0, slice(None)), (-1, slice(None)), (slice(None), 0), (slice(None), -1):
         call = product(lambda out, edge=edge: out[edge].zero_())
         (row,) = Diagnoser(Method(call_seconds=0)).rows(call, ArtifactWriter(str(tmp_path), "now"))

@@ -1,0 +1,224 @@
+"""A job's results at one moment, as summary.json holds them.
+
+The ledger makes a `Summary`, and the file, the page and the terminal all read that one. It shares
+nothing that the ledger goes on changing, so another thread may read it. The names of the fields
+are the file's keys, and a default is for a key that an earlier release lacks.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from probe_proto import indices
+from probe_proto.errors import UsageError
+from probe_proto.files import read_text
+from probe_server.report.answer import Answer, LeftOut
+from probe_server.report.tables import printable
+from probe_server.report.wording import named, several
+
+SUMMARY_FILE = "summary.json"
+_FORMAT = 1
+_COUNTS = ("pass", "warning", "error", "skip", "not_sampled", "not_computing", "lost")
+_KEYS = {"passed": "pass", "failed": "fail"}  # No field can be called `pass`.
+
+
+@dataclass(frozen=True)
+class InputCase:
+    """An operator's calls whose inputs have the same dtypes, shapes and layout."""
+
+    passed: int
+    failed: int
+    dtypes: str = ""
+    shapes: str = ""
+    layout: str = ""
+    outputs: list[str] = field(default_factory=list)  # The shapes that such a call gives.
+    module_patterns: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ErrorMap:
+    """The share of wrong elements in each cell of a grid over one output."""
+
+    shape: list[int]
+    cells: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Failures:
+    """All the errors of one operator, or all its warnings, with one of them as an example."""
+
+    operator: str
+    status: str
+    count: int
+    ranks: list[int] = field(default_factory=list)
+    first_step: int = 0
+    module: str = ""
+    source: str = ""
+    api: str = ""
+    message: str = ""
+    example_step: int = 0  # Later than `first_step` if the first failure was only a habit.
+
+
+@dataclass(frozen=True)
+class Finding(Failures):
+    """An operator's worst failures, with what its other calls show about them."""
+
+    diagnosis: str | None = None
+    reproducer: str | None = None  # A script's path from `-o`.
+    no_reproducer: str | None = None
+    repeat: int = 1
+    checked: int = 0
+    modules: list[str] = field(default_factory=list)
+    cases: list[InputCase] = field(default_factory=list)
+    map: ErrorMap | None = None
+    unsaved: dict[str, int] = field(default_factory=dict)
+    habit: str | None = None
+    habitual: int = 0
+    within_cann_bar: int = 0
+    accepted: bool = False
+    warnings: Failures | None = None  # Of an operator that has errors too.
+
+    @property
+    def badge(self) -> str:
+        return "accepted" if self.accepted else self.status
+
+    def remarks(self) -> list[str]:
+        """Return what holds for its calls beyond the example."""
+        lines, total = [], self.count
+        if (warnings := self.warnings) and warnings.count:
+            total += warnings.count
+            ranks = named("rank", indices.spans_of(warnings.ranks))
+            lines.append(
+                f"it also drew a warning in {several(warnings.count, 'call')}, on {ranks}, "
+                f"from step {warnings.first_step}"
+            )
+        if 0 < self.habitual < total:
+            lines.append(f"{self.habitual:,} of these calls only show a habit: {self.habit}")
+        if within := self.within_cann_bar:
+            failing = total - self.habitual
+            lines.append(f"within CANN's published bar: {within:,} of the {failing:,} that fail")
+        return [printable(line) for line in lines]
+
+
+@dataclass(frozen=True)
+class RankSteps:
+    """The steps that one start of a rank sampled."""
+
+    rank: int
+    framework: str = ""
+    steps_sampled: list[indices.Span] = field(default_factory=list)
+
+
+@dataclass
+class ChipUse:
+    """A kind of NPU with one setting of its switches, and the calls that ran on it."""
+
+    chip: str | None
+    switches: dict[str, str]
+    ranks: list[int] = field(default_factory=list)
+    calls: int = 0
+
+    def __str__(self) -> str:
+        switches = ", ".join(f"{key}={value}" for key, value in self.switches.items())
+        chip = self.chip or "an NPU that the calls do not name"
+        return printable(f"{chip}, with {switches}" if switches else chip)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """The whole of summary.json. Its `counts`, `coverage` and `gaps` are those of `answer`."""
+
+    job: str = ""
+    answer: Answer
+    bytes_received: int = 0
+    outputs: int = 0  # Each has a row in a details file.
+    findings: list[Finding]
+    reasons: dict[str, dict[str, int]] = field(default_factory=dict)
+    partly_checked: dict[str, int] = field(default_factory=dict)
+    ranks: list[RankSteps] = field(default_factory=list)
+    chips: list[ChipUse] = field(default_factory=list)
+    stamp: str = ""  # In the names of the job's CSVs.
+    offline: dict[str, Any] | None = None  # Where a dump's calls were judged.
+
+    def to_json(self) -> str:
+        answer = self.answer
+        values = {"format": _FORMAT, **vars(self), "answer": answer.entry()}
+        values |= {"counts": answer.counts, "coverage": answer.coverage, "gaps": answer.gaps}
+        if self.offline is None:
+            del values["offline"]
+        return json.dumps(values, indent=2, ensure_ascii=False, default=_keyed)
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Summary":
+        """Take up a parsed summary.json. The answer is decided again, as that may have none."""
+        saved = values.get("answer", {})
+        if (left_out := saved.get("left_out")) is None:  # An earlier release tells only of calls.
+            calls = LeftOut.of_calls(values.get("reasons", {}), values.get("partly_checked", {}))
+            left_out = vars(calls)
+        answer = {
+            "counts": {**dict.fromkeys(_COUNTS, 0), **values["counts"]},
+            "errors": {f["operator"]: f["count"] for f in values["findings"] if _is_error(f)},
+            "known_gaps": values.get("gaps", []),
+            "coverage": values.get("coverage"),
+            "left_out": left_out,
+            "accept": saved.get("accept"),
+        }
+        findings = [
+            {**f, "status": "error" if _is_error(f) else "warning"} for f in values["findings"]
+        ]
+        summary: Summary = _typed(cls, {**values, "answer": answer, "findings": findings})
+        return summary
+
+    @classmethod
+    def load(cls, folder: Path) -> "Summary":
+        """Read a folder's summary.json. Raises UsageError."""
+        path = folder / SUMMARY_FILE
+        if not path.is_file():
+            raise UsageError(f"{path} is missing; give a folder that a check wrote its results in")
+        text = read_text(path)
+        try:
+            values = json.loads(text)
+            if values["format"] == _FORMAT:
+                return cls.from_json(values)
+            why = f"its format is {printable(repr(values['format']))[:20]}, not {_FORMAT}"
+        except KeyError as error:
+            why = f"it lacks the key {error}"
+        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            why = str(error)
+        raise UsageError(f"{path} is not a summary that this npu-probe wrote: {why}; restore it")
+
+
+def _is_error(finding: Mapping[str, Any]) -> bool:
+    return bool(finding["status"] == "error")
+
+
+def _keyed(record: object) -> dict[str, object]:
+    return {_KEYS.get(name, name): value for name, value in vars(record).items()}
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    """Return a JSON value as the type `kind`, with its text safe to show."""
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        return None if value is None else _typed(inner[0], value)
+    if origin is list or Ellipsis in inner:
+        return origin(_typed(inner[0], item) for item in value)
+    if origin is tuple:
+        return tuple(_typed(*pair) for pair in zip(inner, value, strict=True))
+    if origin is dict:
+        return {_typed(str, key): _typed(inner[1], item) for key, item in value.items()}
+    if kind is str:
+        return "" if value is None else printable(str(value))
+    if kind in (int, float, bool):
+        return kind(value)
+    if kind is Any:
+        return value
+    given = {}
+    for part in fields(kind):
+        key = _KEYS.get(part.name, part.name)
+        if value.get(key) not in (None, {}) or part.default is part.default_factory is MISSING:
+            given[part.name] = _typed(part.type, value[key])
+    return kind(**given)
