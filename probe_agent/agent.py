@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from probe_agent import settings
@@ -124,12 +123,8 @@ class Agent:
             self._capture.close(withdrawn=True)
         self._capture = Capture(self._settings)
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None = None,
-        error: BaseException | None = None,
-        traceback: TracebackType | None = None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
+        error = next((part for part in exception if isinstance(part, BaseException)), None)
         capture, self._capture, self._entered = self._capture, None, False
         self._undo.close()
         if capture is not None:

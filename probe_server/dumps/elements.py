@@ -105,7 +105,7 @@ def _constant(kind: str, value: Any) -> Element:
             raise BadEntry("a slice has no three whole bounds")
         return Symbol("slice", ":".join("" if b is None else str(int(b)) for b in bounds))
     if bare == "Size":
-        return _sizes(value, "a size")
+        return _sizes(value, "a size", least=-1)  # As `reshape` and `expand` take it.
     if kind == "complex" and isinstance(value, list) and len(value) == 2:
         real, imaginary = (_figure(part) for part in value)
         if real is not None and imaginary is not None:
@@ -143,8 +143,8 @@ def _tensor(content: dict[str, Any]) -> TensorRecord:
     )
 
 
-def _sizes(value: Any, what: str) -> tuple[int, ...]:
-    if not isinstance(value, list) or not all(type(n) is int and 0 <= n < 2**63 for n in value):
+def _sizes(value: Any, what: str, least: int = 0) -> tuple[int, ...]:
+    if not isinstance(value, list) or not all(type(n) is int and least <= n < 2**63 for n in value):
         raise BadEntry(f"{what} is not a list of whole numbers")
     return tuple(value)
 

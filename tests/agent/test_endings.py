@@ -6,7 +6,7 @@ from tests.support.processes import run
 
 PROGRAM = """
 import atexit, signal, sys
-from probe_agent import endings
+from probe_agent.runtime import endings
 status, signals = endings.ExitStatus(), endings.Signals()
 if sys.argv[1] == "watched":
     status.watch(), signals.watch()
@@ -34,7 +34,7 @@ CAUGHT = "try: {}\nexcept BaseException as error: getattr(error, 'code', None)"
 )
 def test_the_ending_is_told_and_stays_the_same(ending, told):
     watched, alone = (run("python", "-c", PROGRAM + ending, how) for how in ("watched", "alone"))
-    assert watched.stdout.strip().removeprefix("the job ") == told
+    assert watched.stdout.removeprefix("the job ") == f"{told}\n"
     assert (watched.returncode, watched.stderr) == (alone.returncode, alone.stderr)
 
 

@@ -138,7 +138,7 @@ def test_a_dependency_that_cannot_be_imported(tmp_path, function):
 
 
 def test_a_failure_in_the_launchers_watcher_leaves_the_job_alone(shared_server, tmp_path):
-    code = "from probe_agent import launcher; launcher._watch = None; launcher.main()"
+    code = "from probe_agent.cli import launcher; launcher._watch = None; launcher.main()"
     command = *shared_server.agent_flags(), "--", sys.executable, "-c", "exit(7)"
     process = run("python", "-c", code, *command, env={"TMPDIR": os.fspath(tmp_path)})
     assert process.returncode == 7 and process.stderr.count("Traceback") == 1

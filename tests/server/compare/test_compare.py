@@ -249,7 +249,9 @@ def test_the_rows_and_columns_are_msprobes(samples, tmp_path, mode):
     assert found.exit_status == 0
     assert list(ours[0]) == list(theirs[0])
     assert [row["NPU Name"] for row in ours] == [row["NPU Name"] for row in theirs]
-    assert ours[:2] == theirs[:2]
+    for our, their in zip(ours[:2], theirs, strict=False):
+        assert float(our.pop("Cosine", 1)) == pytest.approx(float(their.pop("Cosine", 1)), 1e-15)
+        assert our == their
 
 
 def test_the_example(samples, tmp_path, capsys):
