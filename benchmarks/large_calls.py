@@ -21,8 +21,8 @@ import torch
 from probe_proto import codec, host
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.verdict.outcome import Method, worst
 from tests.support.recorder import record
 
@@ -146,8 +146,8 @@ def check(header, payload, seconds):
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     start = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
-        inquirer = Diagnoser(Method(call_seconds=seconds))
-        found = inquirer.rows(codec.decode(header, payload), ArtifactWriter(folder, "now"))
+        call, method = codec.decode(header, payload), Method(call_seconds=seconds)
+        found = judge_and_diagnose(call, method, Destination(folder, "now"))
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     status, checked = worst(row.status for row in found), min(row.checked for row in found)
     spent = time.process_time() - start

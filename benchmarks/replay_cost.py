@@ -16,6 +16,7 @@ from benchmarks.online import make_step
 from probe_proto import codec, host
 from probe_server.verdict import error_scan, outcome
 from probe_server.verdict.judge import judge
+from probe_server.workers.protocol import to_json
 from tests.support.recorder import record
 
 ROUNDS = 5
@@ -27,7 +28,7 @@ def judged(records):
     for header, payload in records:
         start = time.process_time()
         call = codec.decode(header, payload)
-        outcome.dumps(rows := judge(call, outcome.Method()))
+        to_json(rows := judge(call, outcome.Method()))
         seconds[call.operator] += time.process_time() - start
         verdicts.update(row.status.value for row in rows)
     return seconds, verdicts

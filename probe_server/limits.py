@@ -4,9 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass, field
 
-from probe_proto.host import usable_cores, usable_memory
-
-__all__ = ["Limits", "usable_cores", "usable_memory"]
+from probe_proto.host import usable_memory
 
 
 @dataclass(frozen=True)

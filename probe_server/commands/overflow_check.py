@@ -1,6 +1,7 @@
 """`probe overflow-check`: whose fault is each NaN and infinity of a dump?"""
 
 import argparse
+import asyncio
 import sys
 
 from probe_server.commands import dump_flags
@@ -30,9 +31,14 @@ def run(flags: argparse.Namespace) -> int:
     folder = writable_folder("." if flags.out_path is None else flags.out_path, "-o")
     stamp = new_stamp(folder)
     setup = session.setup_for(dump, folder, stamp, jit_compile)
-    count = min(len(devices), len(work.tasks))
-    with dump_flags.writing(folder), session.workers(setup, devices, count, seconds) as pool:
-        overflows = Overflows(dump, folder, stamp, places, setup.step)
-        session.carry_out(work, pool, overflows.add)
-    Terminal().say(overflows.summary(pool.devices))
-    return overflows.exit_status
+
+    async def check() -> int:
+        count = min(len(devices), len(work.tasks))
+        async with session.DumpPool(setup, devices, count, seconds) as pool:
+            overflows = Overflows(dump, folder, stamp, places, setup.step)
+            await pool.run(work, overflows.add)
+        Terminal().say(overflows.summary(pool.devices))
+        return overflows.exit_status
+
+    with dump_flags.writing(folder):
+        return asyncio.run(check())

@@ -1,6 +1,7 @@
 """`probe run-ut`: check every call of a dump."""
 
 import argparse
+import asyncio
 import shlex
 import sys
 from dataclasses import replace
@@ -87,25 +88,29 @@ def run(flags: argparse.Namespace) -> int:
     if flags.save_error_data:
         name = settings.text("error_data_path", str(folder))
         error_data = str(writable_folder(name, settings.where("error_data_path")))
-    with dump_flags.writing(folder):
+
+    async def check() -> int:
         stamp = earlier.stamp if earlier else results_folder.claim(folder)
         setup = session.setup_for(dump, folder, stamp, jit_compile)
         setup = replace(setup, standard=flags.standard, error_data=error_data)
-        with session.workers(setup, devices, min(count, len(work.tasks)), seconds) as pool:
+        async with session.DumpPool(setup, devices, min(count, len(work.tasks)), seconds) as pool:
             if earlier:
                 earlier.rewrite()
             results = Results(dump, places, work, folder, stamp, bool(earlier), known_faults)
             for verdict in earlier.verdicts(results.step) if earlier else ():
                 results.count(*verdict)
             try:
-                session.carry_out(work, pool, results.add)
+                await pool.run(work, results.add)
             except BaseException:
                 results.close(finished=False, devices=pool.devices)
                 path = folder / f"accuracy_checking_result_{stamp}.csv"
                 print(f"probe: stopped; carry on with -csv_path {path}", file=sys.stderr)
                 raise
         Terminal().say(results.close(finished=True, devices=pool.devices))
-    return results.ledger.exit_status
+        return results.ledger.exit_status
+
+    with dump_flags.writing(folder):
+        return asyncio.run(check())
 
 
 def _settings(name: str | None) -> config.Section:

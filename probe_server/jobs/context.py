@@ -11,7 +11,7 @@ from probe_server.report.api_filter import ApiFilter
 from probe_server.report.store import Store
 from probe_server.report.terminal import Terminal
 from probe_server.verdict.outcome import Method
-from probe_server.workers.pool import Pool
+from probe_server.workers.pool import ReplayPool
 
 
 @dataclass
@@ -21,7 +21,7 @@ class ServerContext:
     api_filter: ApiFilter
     store: Store
     committer: Committer
-    pool: Pool
+    pool: ReplayPool
     memory: ByteSemaphore
     terminal: Terminal
     error_data: bool = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -14,6 +13,7 @@ from typing import Any
 from probe_proto.call import Fate, Gauge
 from probe_proto.codec import Label
 from probe_proto.errors import UsageError
+from probe_server.diagnosis import Destination
 from probe_server.jobs.context import ServerContext
 from probe_server.jobs.page_refresher import PageRefresher
 from probe_server.report import folder, terminal
@@ -194,10 +194,9 @@ class Job:
     def idle_seconds(self) -> float:
         return time.time() - max((s.finished_at for s in self.ledger.starts.values()), default=0)
 
-    def keeping(self, rank: int) -> bytes:
-        """Return where a worker keeps a failing call: the JSON of an `ArtifactWriter`."""
-        place = {"folder": str(self.store.path.absolute()), "stamp": self._stamp, "rank": rank}
-        return json.dumps({**place, "error_data": self._context.error_data}).encode()
+    def destination(self, rank: int) -> Destination:
+        path = str(self.store.path.absolute())
+        return Destination(path, self._stamp, rank, self._context.error_data)
 
     def begin(self, hello: Any) -> None:
         self.ledger.starts[hello.start] = Start(

@@ -18,6 +18,8 @@ from probe_server.jobs.job import Job
 from probe_server.replay.failure import failed
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, skipped
+from probe_server.workers.handle import Request
+from probe_server.workers.protocol import to_json
 
 # Together they keep an Ack well below the 4 MiB that gRPC takes.
 _MOST_BYTES = 2 << 20
@@ -98,7 +100,7 @@ class RankStream:
         self._accepted_end = self.account.ended
         self._context = context
         self._pending: deque[_Pending] = deque()
-        self._keeping = job.keeping(self.account.rank)
+        self._destination = to_json(job.destination(self.account.rank))
         self._changed = asyncio.Event()
         self._written = asyncio.Event()
 
@@ -167,7 +169,9 @@ class RankStream:
             limit = context.limits.call_bytes >> 20
             return skipped(failed(f"it is over this server's limit of {limit:,} MiB a call"))
         job, rank = self.job, self.account.rank
-        judging = context.pool.judge(job, rank, record, self._keeping, self.note_progress)
+        judging = context.pool.submit(
+            Request(record, self._destination, job, rank, self.note_progress)
+        )
         judging.add_done_callback(lambda _: self._write_ready())
         return judging
 

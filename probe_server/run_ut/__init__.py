@@ -1,6 +1,7 @@
 """Checking a dump: each entry becomes calls for the one verdict and the one report writer.
 
 The command's own process loads no framework. It plans the work (`plan`), hands it to workers
-(`pool`) and writes what they find (`results`, `overflows`). A worker builds each call's arguments
-(`arguments`), runs it on the device (`execution`), and has it judged (`check`).
+(`session`) and writes what they find (`results`, `overflows`). A worker (`check`) builds each
+call's arguments (`arguments`), runs it on the device (`execution`), and has it judged
+(`judge_entry`).
 """

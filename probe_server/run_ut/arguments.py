@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from probe_proto.call import READ_FAILED, Symbol
+from probe_proto.host import usable_memory
 from probe_proto.torch_values import from_symbol
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import BadEntry, Element, Opaque, TensorRecord, tensors_in
 from probe_server.dumps.tensor_files import load_tensor
-from probe_server.limits import usable_memory
 from probe_server.replay.failure import NotJudged, failed
 from probe_server.run_ut import generation, input_constraints
 

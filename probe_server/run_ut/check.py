@@ -1,58 +1,77 @@
-"""One task: the call is judged with what the device gives now, and with what the job recorded."""
+"""A worker's check of a dump's call: as the device runs it now, and as the job recorded it."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from probe_proto.call import MINDSPORE, Call
+from probe_proto.call import MINDSPORE, Buffer, Call
 from probe_proto.errors import WireError
+from probe_proto.host import usable_memory
 from probe_proto.torch_operators import api_computes
 from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
 from probe_server.replay.failure import NotJudged, failed, is_failure, log_first
 from probe_server.run_ut import arguments, functions, mindspore, recorded, statistics_check
-from probe_server.run_ut.device import Device
+from probe_server.run_ut.device import Device, select_device
 from probe_server.run_ut.execution import Run, autocast_flag
 from probe_server.run_ut.functions import Function
 from probe_server.run_ut.judge_entry import EntryJudge
 from probe_server.run_ut.messages import RECORDED, Answer, Part, Setup, Task
 from probe_server.verdict.outcome import Status, skipped
+from probe_server.workers.main import Replies
+from probe_server.workers.protocol import Reply, from_json
 
 MakeJudge = Callable[[Task, Entry, dict[str, str]], EntryJudge]
 _NARROW = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def answers(task: Task, setup: Setup, device: Device, make_judge: MakeJudge) -> Iterator[Answer]:
-    """Yield the forward's answer, and then the backward's if the task has one."""
-    try:
-        entry = parse_entry(task.name, task.forward)
-        if (check := _check_for(task, entry, setup, device, make_judge)) is None:
-            yield from map(Answer, task.directions)
-            return
-        forward = check.forward()
-    except Exception as error:  # Whatever one entry holds, it costs only its own call.
-        yield from (Answer.skipped(each, _reason(error)) for each in task.directions)
-        return
-    yield forward
-    if task.backward is not None:
+class Handler:
+    """A `RequestHandler` whose requests are tasks. It replies with each answer as it has it."""
+
+    def __init__(self, text: str, on_progress: Callable[[], None]) -> None:
+        self._setup = from_json(Setup, text)
+        self._device = select_device(self._setup.device, self._setup.jit_compile)
+        self._make_judge = partial(EntryJudge, self._setup, Counter(), on_progress)
+        self.device = str(self._device.place)
+        # An accelerator's driver maps memory as it goes, and a limit would fail the call for it.
+        self.memory_limit = usable_memory() if self._device.is_host else None
+
+    def handle(self, options: bytes, header: bytes, payload: Buffer) -> Replies:
+        has_failed = False
+        for answer in self.answers(from_json(Task, header)):
+            has_failed |= any(not part.origin for part in answer.parts)
+            yield Reply.PARTIAL, [answer]
+        yield Reply.DEVICE_BROKE if has_failed and not self._device.is_sound() else Reply.DONE, []
+
+    def answers(self, task: Task) -> Iterator[Answer]:
+        """Yield the forward's answer, and then the backward's if the task has one."""
         try:
-            yield check.backward(parse_entry(task.name, task.backward))
-        except Exception as error:
-            yield Answer.skipped(True, _reason(error))
+            if (check := self._check_for(task, parse_entry(task.name, task.forward))) is None:
+                yield from map(Answer, task.directions)
+                return
+            forward = check.forward()
+        except Exception as error:  # Whatever one entry holds, it costs only its own call.
+            yield from (Answer.skipped(each, _reason(error)) for each in task.directions)
+            return
+        yield forward
+        if task.backward is not None:
+            try:
+                yield check.backward(parse_entry(task.name, task.backward))
+            except Exception as error:
+                yield Answer.skipped(True, _reason(error))
 
-
-def _check_for(
-    task: Task, entry: Entry, setup: Setup, device: Device, make_judge: MakeJudge
-) -> "_Check | mindspore.Check | None":
-    """Return None for a call that computes nothing."""
-    if setup.framework == MINDSPORE:
-        idle = mindspore.computes_nothing(task.operator)
-        return None if idle else mindspore.Check(task, entry, setup, make_judge)
-    idle = not api_computes(task.operator, task.backward is not None)
-    return None if idle else _Check(task, entry, setup, device, make_judge)
+    def _check_for(self, task: Task, entry: Entry) -> "_Check | mindspore.Check | None":
+        """Return None for a call that computes nothing."""
+        if self._setup.framework == MINDSPORE:
+            idle = mindspore.computes_nothing(task.operator)
+            return None if idle else mindspore.Check(task, entry, self._setup, self._make_judge)
+        idle = not api_computes(task.operator, task.backward is not None)
+        return None if idle else _Check(task, entry, self._setup, self._device, self._make_judge)
 
 
 class _Check:

@@ -38,8 +38,8 @@ class Device:
             return False
 
 
-def select(name: str, jit_compile: bool) -> Device:
-    """`name` is like `npu:1`, `cpu`, or `1` for an NPU, else a GPU, else the CPU."""
+def select_device(name: str, jit_compile: bool) -> Device:
+    """Make a device current: `npu:1`, `cpu`, or `1` for an NPU, else a GPU, else the CPU."""
     kind, _, number = ("", "", name) if name.isdigit() else name.partition(":")
     if kind in ("", "npu") and util.find_spec("torch_npu"):
         try:

@@ -1,16 +1,19 @@
 """Puts one task's calls before the judge, under the precision that each origin may have used."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from probe_proto.call import Call, Site, Tensor, leaves
 from probe_proto.torch_values import to_torch
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
+from probe_server.diagnosis.reproducer import write_error_data
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, walk
 from probe_server.replay.habits import MAYBE_NPU
@@ -33,21 +36,20 @@ _DOUBT = (
     "right only if the job allowed shortened float32 products (HF32, TF32) or saturated, which "
     "msprobe's dump does not say"
 )
-_FAILED = (Status.WARNING, Status.ERROR)
 
 
 class EntryJudge:
     def __init__(
         self,
         setup: Setup,
-        inquirer: Diagnoser,
+        diagnosed: Counter[Path],
         on_progress: Callable[[], None],
         task: Task,
         entry: Entry,
         autocast: dict[str, str],
     ) -> None:
         self._task, self._setup, self._on_progress = task, setup, on_progress
-        self._inquirer = inquirer
+        self._method, self._diagnosed = Method(setup.standard), diagnosed
         context = arguments.context(entry)
         self._stated = isinstance(flags := context.get("precision"), dict)
         known = {str(k): str(v) for k, v in flags.items()} if isinstance(flags, dict) else _USUAL
@@ -57,7 +59,7 @@ class EntryJudge:
     def of_device(self, origin: str, calls: list[Call], backward: bool) -> Part:
         part = Part(origin, [])
         for call in calls:
-            rows = self._inquire(call, backward)
+            rows = self._diagnose(call, backward)
             self._passed = (call, rows) if _status(rows) is Status.PASS else None
             self._describe(part, call, rows)
         return part
@@ -71,8 +73,8 @@ class EntryJudge:
                 del verdicts[:-1]
                 break
         part, (call, rows) = Part(RECORDED, []), verdicts[0]
-        if _status(rows) in _FAILED and not any(_DOUBT in row.message for row in rows):
-            rows = self._inquire(replace(call, precision=self._flags), backward)
+        if _status(rows).is_fault and not any(_DOUBT in row.message for row in rows):
+            rows = self._diagnose(replace(call, precision=self._flags), backward)
         self._describe(part, call, rows)
         return part
 
@@ -84,7 +86,8 @@ class EntryJudge:
 
     def judge_recorded(self, call: Call) -> list[Row]:
         def under(flags: dict[str, str]) -> list[Row]:
-            return self._judge(replace(call, precision={**self._flags, **flags}))
+            flagged = replace(call, precision={**self._flags, **flags})
+            return judge(flagged, self._method, self._on_progress)
 
         rows = under({})
         wrong = [row for row in rows if row.status is Status.ERROR]
@@ -93,20 +96,17 @@ class EntryJudge:
                 row.status, row.message = Status.WARNING, f"{_DOUBT}; {row.message}"
         return rows
 
-    def _judge(self, call: Call) -> list[Row]:
-        return judge(call, Method(self._setup.standard), self._on_progress)
-
-    def _inquire(self, call: Call, backward: bool) -> list[Row]:
+    def _diagnose(self, call: Call, backward: bool) -> list[Row]:
         """Judge it, and keep a reproducer and its tensors if it fails."""
         setup = self._setup
         call = replace(call, site=Site(setup.step, self._task.name, backward))
-        keeping = ArtifactWriter(setup.folder, setup.stamp, setup.rank)
-        rows = self._inquirer.rows(call, keeping)
-        if setup.error_data and _status(rows) in _FAILED:
+        place = Destination(setup.folder, setup.stamp, setup.rank)
+        rows = judge_and_diagnose(call, self._method, place, self._on_progress, self._diagnosed)
+        if setup.error_data and _status(rows).is_fault:
             try:
-                replace(keeping, folder=setup.error_data).write_error_data(call)
+                write_error_data(replace(place, folder=setup.error_data), call)
             except Exception as error:  # The verdict stands without the files.
-                next(r for r in rows if r.status in _FAILED).message += f"; not saved: {error}"
+                next(r for r in rows if r.status.is_fault).message += f"; not saved: {error}"
         return rows
 
     def _as_passed(self, call: Call) -> list[Row] | None:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from probe_server.dumps.names import operator_of
-from probe_server.verdict import outcome
-from probe_server.verdict.outcome import Row
+from probe_server.verdict.outcome import Row, skipped
 
 RECORDED = "recorded"
 
@@ -28,7 +26,6 @@ class Setup:
     inputs_after: bool = False  # Whether inputs may have been recorded after their call.
     standard: str = "probe"
     error_data: str = ""  # The folder for `-save_error_data`.
-    threads: int = 1
     framework: str = ""
 
 
@@ -75,15 +72,6 @@ class Answer:
     def rows(self) -> list[Row]:
         return [row for part in self.parts for row in part.rows]
 
-    def encode(self) -> str:
-        parts = [{**vars(p), "rows": outcome.dumps(p.rows).decode()} for p in self.parts]
-        return json.dumps({"answer": {**vars(self), "parts": parts}})
-
-    @classmethod
-    def decode(cls, values: dict[str, Any]) -> Answer:
-        parts = [Part(**{**p, "rows": outcome.loads(p["rows"].encode())}) for p in values["parts"]]
-        return cls(**{**values, "parts": parts})
-
     @classmethod
     def skipped(cls, backward: bool, reason: str) -> Answer:
-        return cls(backward, [Part("", outcome.skipped(reason))])
+        return cls(backward, [Part("", skipped(reason))])

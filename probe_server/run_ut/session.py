@@ -1,44 +1,33 @@
-"""Takes a plan through the workers, for either command, and shows its progress."""
+"""The command's side of a dump's check: it takes a plan through workers, and shows progress."""
 
+import asyncio
+import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
+from probe_proto.host import usable_cores
+from probe_proto.stream import Record
 from probe_server.dumps.dump import Dump
-from probe_server.limits import usable_cores
+from probe_server.replay.failure import failed
 from probe_server.report.terminal import Terminal
-from probe_server.run_ut.messages import Answer, Setup
+from probe_server.run_ut.messages import Answer, Setup, Task
 from probe_server.run_ut.plan import Plan
-from probe_server.run_ut.pool import Pool
 from probe_server.run_ut.results import position
+from probe_server.workers.handle import Request
+from probe_server.workers.pool import Failure, WorkerPool
+from probe_server.workers.process import WorkerProcess
+from probe_server.workers.protocol import WorkerSetup, to_json
 
 _LINE_SECONDS = 30.0
-
-
-class _ProgressBar:
-    def __init__(self, total: int) -> None:
-        self._bar = tqdm(total=total, desc="checked", unit=" APIs", disable=None, leave=False)
-        self._total, self._done, self._shown = total, 0, time.monotonic()
-
-    def advance(self) -> None:
-        self._done += 1
-        self._bar.update()
-        if self._bar.disable and time.monotonic() - self._shown > _LINE_SECONDS:
-            self._shown = time.monotonic()
-            print(f"checked {self._done:,} of {self._total:,} APIs", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        self._bar.close()
-
-
-# It takes a call's name and answers, and returns what to tell the user at once.
-Record = Callable[[str, list[Answer]], list[str]]
 
 
 def setup_for(dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
@@ -56,25 +45,97 @@ def setup_for(dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
     )
 
 
-@contextmanager
-def workers(setup: Setup, devices: Sequence[str], count: int, seconds: float) -> Iterator[Pool]:
-    """Start `count` workers, which take `devices` in turn. Raises UsageError."""
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = max(int(asked) if asked.isdecimal() else usable_cores() // max(count, 1), 1)
-    setups = [
-        replace(setup, device=devices[n % len(devices)], threads=threads) for n in range(count)
-    ]
-    with closing(Pool(setups, seconds)) as pool:
-        pool.wait_until_ready()
-        yield pool
+class DumpPool(WorkerPool[Answer]):
+    """The workers of `run-ut` and `overflow-check`, which take the named devices in turn."""
+
+    results_type = list[Answer]
+    most_load = 0  # A task's size says nothing of its cost, so a worker holds one at a time.
+    no_worker_seconds = math.inf  # A worker that cannot be replaced ends the command.
+
+    def __init__(self, setup: Setup, names: Sequence[str], size: int, seconds: float) -> None:
+        super().__init__(size, seconds)
+        self.devices: set[str] = set()  # Those that the workers found under the names.
+        self._setup, self._names = setup, names
+        self._supervisors: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> "DumpPool":
+        self._supervisors = await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def run(self, plan: Plan, record: Callable[[str, list[Answer]], list[str]]) -> None:
+        """Give `record` each call's name and answers, in order, and show the lines it returns."""
+        unsent, terminal = iter(plan.tasks), Terminal()
+        sent: deque[tuple[Task, asyncio.Future[list[Answer]]]] = deque()
+
+        def submit_next(_: object = None) -> None:
+            if task := next(unsent, None):
+                sent.append((task, future := self.submit(Request(_encode(task)))))
+                future.add_done_callback(submit_next)
+
+        for _ in range(2 * self.size):  # So that the queue holds each worker's next.
+            submit_next()
+        with closing(_ProgressBar(len(plan.tasks))) as progress:
+            while sent:
+                task, future = sent.popleft()
+                awaited: list[asyncio.Future[Any]] = [future, *self._supervisors]
+                done, _ = await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+                answers = (
+                    future if future in done else done.pop()
+                ).result()  # A supervisor raises.
+                for line in record(task.name, answers[: len(task.directions)]):
+                    terminal.say(line)
+                progress.advance()
+        for call, answers in plan.skips:
+            record(call, answers)
+
+    async def start_worker(self, number: int) -> WorkerProcess:
+        name, asked = self._names[number % len(self._names)], os.environ.get("OMP_NUM_THREADS", "")
+        threads = max(int(asked) if asked.isdecimal() else usable_cores() // self.size, 1)
+        settings = to_json(replace(self._setup, device=name)).decode()
+        # Or torch loads an installed torch_npu, which fails without CANN.
+        env = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if name == "cpu" else {}
+        setup = WorkerSetup(f"{__package__}.check", settings, threads)
+        process = await WorkerProcess.worker(setup, False, **env)
+        self.devices.add(process.greeting.decode())
+        return process
+
+    def on_failure(self, request: Request[Answer], failure: Failure, cause: str) -> None:
+        """Skip both directions that are unanswered. `run` drops one that the task lacks."""
+        reason = f"run again, it crashed the process ({cause})"
+        if failure is Failure.HUNG:
+            reason = f"run again, it made no progress for {self.hang_seconds:g} s"
+        skips = [Answer.skipped(backward, failed(reason)) for backward in (False, True)]
+        self.finish(request, request.results + skips[len(request.results) :])
+
+    def explain_start_failure(self, cause: str) -> str:
+        if "torch_npu" not in cause:
+            return super().explain_start_failure(cause)
+        remedy = "source CANN's set_env.sh, or check on the CPU with `-d cpu`"
+        return f"a worker could not start ({cause}); {remedy}"
 
 
-def carry_out(plan: Plan, pool: Pool, record: Record) -> None:
-    terminal = Terminal()
-    with closing(_ProgressBar(len(plan.tasks))) as progress:
-        for task, answers in pool.results(plan.tasks):
-            for line in record(task.name, answers):
-                terminal.say(line)
-            progress.advance()
-    for call, answers in plan.skips:
-        record(call, answers)
+def _encode(task: Task) -> Record:
+    try:
+        header = to_json(task)
+    except RecursionError:  # The worker then reports a bad entry.
+        header = to_json(Task(task.name, None))
+    return Record(bytearray(header), bytearray(), 0, 0)
+
+
+class _ProgressBar:
+    def __init__(self, total: int) -> None:
+        self._bar = tqdm(total=total, desc="checked", unit=" APIs", disable=None, leave=False)
+        self._total, self._done, self._shown = total, 0, time.monotonic()
+
+    def advance(self) -> None:
+        self._done += 1
+        self._bar.update()
+        if self._bar.disable and time.monotonic() - self._shown > _LINE_SECONDS:
+            self._shown = time.monotonic()
+            print(f"checked {self._done:,} of {self._total:,} APIs", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        self._bar.close()

@@ -22,14 +22,14 @@ from probe_server.intake.shared_folder import FolderIntake
 from probe_server.jobs.committer import Committer
 from probe_server.jobs.context import ServerContext
 from probe_server.jobs.manager import JobManager
-from probe_server.limits import ByteSemaphore, Limits, usable_cores
+from probe_server.limits import ByteSemaphore, Limits
 from probe_server.report.api_filter import ApiFilter
 from probe_server.report.store import STATE, Store
 from probe_server.report.terminal import Terminal
 from probe_server.server.monitoring import HealthService, PrometheusMetrics
 from probe_server.verdict.outcome import Method
-from probe_server.workers.pool import RETREATS, Pool
-from probe_server.workers.ray.pool import ClusterPool
+from probe_server.workers.pool import CPU_FALLBACKS, ReplayPool
+from probe_server.workers.ray.pool import RayPool
 
 _USUAL_WORKERS = 8  # At most.
 _TICK_SECONDS = 0.1
@@ -81,12 +81,12 @@ def _explain(error: Exception, output: Path) -> str | None:
     return None
 
 
-def _pool(settings: ServerSettings, say: Callable[[str], None]) -> Pool:
+def _pool(settings: ServerSettings, say: Callable[[str], None]) -> ReplayPool:
     method, limits = settings.method, settings.limits
     if settings.ray:
-        return ClusterPool(settings.ray, settings.workers, method, limits, say)
-    usual = max(min(usable_cores(), _USUAL_WORKERS), len(method.device.split(",")))
-    return Pool(settings.workers or usual, method, limits, say)
+        return RayPool(settings.ray, settings.workers or 0, method, limits, say)
+    usual = max(min(host.usable_cores(), _USUAL_WORKERS), len(method.device.split(",")))
+    return ReplayPool(settings.workers or usual, method, limits, say)
 
 
 class _Server:
@@ -145,9 +145,9 @@ class _Server:
                 await asyncio.wait(others, timeout=2)  # `wait_for` can swallow a cancellation.
             self._pool.close()
             self._terminal.close()
-        for mark, calls in self._pool.retreats.items():
+        for reply, calls in self._pool.cpu_fallbacks.items():
             self._terminal.say(
-                f"calls replayed on the CPU because they {RETREATS[mark]}: {calls:,}"
+                f"calls replayed on the CPU because they {CPU_FALLBACKS[reply]}: {calls:,}"
             )
         return await self._conclude()
 

@@ -14,7 +14,7 @@ from probe_proto.errors import UsageError
 from probe_proto.messages import SERVICE
 from probe_server.jobs.context import ServerContext
 from probe_server.jobs.manager import JobManager
-from probe_server.workers.pool import RETREATS
+from probe_server.workers.pool import CPU_FALLBACKS
 
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 
@@ -103,11 +103,11 @@ class PrometheusMetrics:
         verdicts = CounterMetricFamily("probe_verdicts", "Calls judged.", labels=["status"])
         for status in ("pass", "warning", "error", "skip"):
             verdicts.add_metric([status], totals[status])
-        retreats = CounterMetricFamily(
+        cpu_fallbacks = CounterMetricFamily(
             "probe_cpu_fallbacks", "Calls for a GPU that the CPU replayed.", labels=["reason"]
         )
-        for mark in RETREATS:
-            retreats.add_metric([mark.name.lower()], pool.retreats[mark])
+        for reply in CPU_FALLBACKS:
+            cpu_fallbacks.add_metric([reply.name.lower()], pool.cpu_fallbacks[reply])
         counters = (
             ("probe_received_bytes", "Bytes of records taken in.", totals["bytes"]),
             ("probe_refused_streams", "Streams refused after the handshake.", totals["refusals"]),
@@ -125,7 +125,7 @@ class PrometheusMetrics:
         )
         self._families = [
             verdicts,
-            retreats,
+            cpu_fallbacks,
             *(CounterMetricFamily(name, text, value) for name, text, value in counters),
             *(GaugeMetricFamily(name, text, value) for name, text, value in gauges),
         ]

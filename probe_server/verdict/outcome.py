@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
@@ -117,18 +116,3 @@ class Method:
 
 def skipped(reason: str) -> list[Row]:
     return [Row(Status.SKIP, reason)]
-
-
-def dumps(rows: list[Row]) -> bytes:
-    return json.dumps(rows, default=vars).encode()
-
-
-def loads(data: bytes) -> list[Row]:
-    rows = [Row(**values) for values in json.loads(data)]
-    for row in rows:
-        row.status = Status(row.status)
-        row.cpu_fallbacks = list(map(CpuFallback, row.cpu_fallbacks))
-        row.metrics = row.metrics and Metrics(*row.metrics)
-        if isinstance(values := row.three_way, dict):
-            row.three_way = ThreeWay(**{**values, "status": Status(values["status"])})
-    return rows

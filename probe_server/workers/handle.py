@@ -1,32 +1,35 @@
-"""One worker's calls. The next ones reach it while it replays the first, so it never waits."""
+"""A worker's requests. The next ones reach it while it works on the first, so it never waits."""
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from probe_proto.call import Buffer
 from probe_proto.stream import Record
-from probe_server.verdict.outcome import Row
-from probe_server.workers.process import Process
-from probe_server.workers.protocol import HEAD, WITHDRAWN, Mark
+from probe_server.workers.process import WorkerProcess
+from probe_server.workers.protocol import HEAD, WITHDRAWN, Reply
 
-# What a busy worker may hold. More would leave it with a backlog when the others have none.
-_MOST_LOAD = 10 << 20
+Result = TypeVar("Result")
+
 _LOAD_OF_A_CALL = 384 << 10  # A replay's fixed cost is about that of so many bytes.
 _ALIGNMENT = 64
 _SILENT_SECONDS = 4.0  # Until then, the CPU time that a worker used may be an earlier call's.
 
 
 @dataclass(eq=False)
-class Task:
-    job: Hashable
-    rank: int
+class Request(Generic[Result]):
+    """A piece of work for a pool. Jobs are served in turn, and so are a job's ranks."""
+
     record: Record
-    keeping: bytes
-    on_progress: Callable[[], None]
-    rows: "asyncio.Future[list[Row]]"
+    options: bytes = b""
+    job: Hashable = None
+    rank: int = 0
+    on_progress: Callable[[], None] = lambda: None
+    results: list[Result] = field(default_factory=list, init=False)  # Those that have come so far.
+    future: "asyncio.Future[list[Result]]" = field(default_factory=asyncio.Future, init=False)
 
     @property
     def load(self) -> int:
@@ -34,92 +37,92 @@ class Task:
 
 
 @dataclass
-class _Order:
-    task: Task | None  # None once it is withdrawn.
+class _Sent(Generic[Result]):
+    request: Request[Result] | None  # None once it is withdrawn.
     load: int
-    on_tray: range | None
+    place: range | None  # Of its payload, in the shared buffer.
 
 
-class WorkerHandle:
-    """The worker answers in order, so the oldest call without an answer is the one under way."""
+class WorkerHandle(Generic[Result]):
+    """The pool's account of one worker. The oldest unanswered request is the one under way."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: WorkerProcess) -> None:
         self.process = process
         self.load = 0
-        self._orders: deque[_Order] = deque()
+        self.began = self.progressed = time.monotonic()  # Of the request under way.
+        self._sent: deque[_Sent[Result]] = deque()
         self._answered = 0
-        self._shut = False  # To more calls, until the one under way is answered.
+        self._accepting = True  # False from a withdrawal until the next answer.
         self._unwritten: list[Buffer] = []
         self._writing: asyncio.Task[None] | None = None
-        self.began = self.progressed = time.monotonic()  # Of the call under way.
 
     @property
-    def current(self) -> Task | None:
-        return self._orders[0].task if self._orders else None
+    def current(self) -> Request[Result] | None:
+        return self._sent[0].request if self._sent else None
 
-    def has_room(self, task: Task) -> bool:
-        if not self._orders:
-            return self.process.alive  # If it died idle, the next call is not to blame.
-        return not self._shut and self.load + task.load <= _MOST_LOAD
+    def has_room(self, request: Request[Result], most_load: int) -> bool:
+        if not self._sent:
+            return self.process.alive  # If it died idle, the next request is not to blame.
+        return self._accepting and self.load + request.load <= most_load
 
-    def give(self, task: Task) -> None:
-        header, payload, tray = task.record.header, task.record.payload, self.process.tray
+    def send(self, request: Request[Result]) -> None:
+        options, header, payload = request.options, request.record.header, request.record.payload
         assert payload is not None
-        place = self._place(len(payload))
-        head = HEAD.pack(len(task.keeping), len(header), len(payload), place.start if place else 0)
-        self._unwritten.append(b"".join([head, task.keeping, header]))
-        if tray is not None and place:
-            tray[place.start : place.stop] = payload
+        place = self._allocate(len(payload))
+        head = HEAD.pack(len(options), len(header), len(payload), place.start if place else 0)
+        self._unwritten.append(b"".join([head, options, header]))
+        if self.process.shared_buffer is not None and place:
+            self.process.shared_buffer[place.start : place.stop] = payload
         elif payload:
             self._unwritten.append(payload)
-        if not self._orders:
+        if not self._sent:
             self.began = self.progressed = time.monotonic()
-        self._orders.append(_Order(task, task.load, place))
-        self.load += task.load
+        request.results = []
+        self._sent.append(_Sent(request, request.load, place))
+        self.load += request.load
         self._writing = self._writing or asyncio.ensure_future(self._write())
 
-    def hear(self, mark: Mark) -> Task | None:
-        """Take note of a line from the worker. Return the call that it answers, if any."""
-        if mark is not Mark.COMPUTING:
+    def receive(self, reply: Reply, results: list[Result]) -> Request[Result] | None:
+        """Account for a line from the worker. Return the request that it ends, if any."""
+        if reply is not Reply.COMPUTING:
             self.progressed = time.monotonic()
-        if mark in (Mark.PROGRESS, Mark.COMPUTING):
-            telling = mark is Mark.PROGRESS or time.monotonic() - self.began > _SILENT_SECONDS
-            if telling and (task := self.current):
-                task.on_progress()
+        if request := self.current:
+            request.results += results
+        if reply in (Reply.PROGRESS, Reply.COMPUTING, Reply.PARTIAL):
+            is_long = time.monotonic() - self.began > _SILENT_SECONDS
+            if request and (is_long or reply is not Reply.COMPUTING):
+                request.on_progress()
             return None
-        order = self._orders.popleft()
+        self.load -= self._sent.popleft().load
         self._answered += 1
-        self.load -= order.load
-        self.began, self._shut = self.progressed, False
-        return order.task
+        self.began, self._accepting = self.progressed, True
+        return request
 
-    def withdraw(self) -> list[Task]:
-        """Take back the calls that wait behind the one under way."""
-        self._shut = True
-        behind = list(self._orders)[1:]
-        tasks = [order.task for order in behind if order.task]
-        if tasks and (tray := self.process.tray) is not None:  # Or it replays them in vain.
-            WITHDRAWN.pack_into(tray, 0, self._answered + len(self._orders))
-        for order in behind:
-            order.task = None
-        return tasks
+    def withdraw(self) -> list[Request[Result]]:
+        """Take back the requests that wait behind the one under way."""
+        self._accepting = False
+        behind = list(self._sent)[1:]
+        requests = [sent.request for sent in behind if sent.request]
+        if requests and self.process.shared_buffer is not None:  # Or it does them in vain.
+            WITHDRAWN.pack_into(self.process.shared_buffer, 0, self._answered + len(self._sent))
+        for sent in behind:
+            sent.request = None
+        return requests
 
     def close(self) -> None:
         if self._writing is not None:
             self._writing.cancel()
         self.process.close()
 
-    def _place(self, size: int) -> range | None:
-        """Find room on the tray, which is used as a ring."""
-        if self.process.tray is None or not size:
+    def _allocate(self, size: int) -> range | None:
+        """Find room in the shared buffer, which is used as a ring."""
+        if self.process.shared_buffer is None or not size:
             return None
-        gaps = [(_ALIGNMENT, len(self.process.tray))]
-        if taken := [order.on_tray for order in self._orders if order.on_tray]:
+        gaps = [(_ALIGNMENT, len(self.process.shared_buffer))]
+        if taken := [sent.place for sent in self._sent if sent.place]:
             first, last = taken[0].start, taken[-1].stop + -taken[-1].stop % _ALIGNMENT
             gaps = [(last, first)] if last <= first else [(_ALIGNMENT, first), (last, gaps[0][1])]
-        return next(
-            (range(start, start + size) for start, end in gaps if size <= end - start), None
-        )
+        return next((range(at, at + size) for at, end in gaps if size <= end - at), None)
 
     async def _write(self) -> None:
         while parts := self._unwritten:

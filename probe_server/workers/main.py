@@ -1,179 +1,142 @@
-"""A worker process. It replays the calls that come on a socket, on the CPU or a GPU."""
+"""A worker process: it loads torch and a handler, limits itself, and answers requests."""
 
 import contextlib
+import ctypes
 import gc
-import json
-import math
 import mmap
 import resource
+import signal
 import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from io import BufferedReader
 from itertools import count
 from pathlib import Path
+from typing import Protocol
 
-import numpy
-import torch
-
-from probe_proto import codec, host
-from probe_proto.call import Buffer, Call, Tensor, leaves
-from probe_proto.errors import WireError
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
-from probe_server.replay.failure import OUT_OF_MEMORY, CpuFallback, failed
-from probe_server.verdict import outcome
-from probe_server.workers.process import bind_to_parent
-from probe_server.workers.protocol import HEAD, WITHDRAWN, Mark, Setup
-
-# CUDA's libraries load their kernels into the host's memory when each is first used.
-HOST_BYTES = 2 << 30
-# Other workers may share the GPU, and PyTorch gives back nothing by itself.
-_MOST_IDLE_BYTES = 1 << 30
-
-
-class Gpu:
-    """Make it before the process's memory is limited, since a context maps several GiB."""
-
-    def __init__(self, name: str) -> None:
-        self._device = torch.device(name)
-        self._api = getattr(torch, self._device.type)
-        self._api.set_device(self._device)  # Or it takes memory on the first GPU too.
-        # With TF32, the float32 replay of `--three-way` would excuse errors in the tenth bit.
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        self._exercise()
-
-    def conclude(self, fallbacks: list[CpuFallback]) -> Mark:
-        """Return the mark for the call that was just replayed."""
-        failed = CpuFallback.NO_KERNEL in fallbacks or CpuFallback.DID_NOT_FIT in fallbacks
-        try:
-            self._api.synchronize(self._device)
-            if failed:
-                self._exercise()
-        except torch.cuda.OutOfMemoryError:
-            pass
-        except RuntimeError:  # After a device-side assert, every later call would fail.
-            return Mark.DEVICE_BROKE
-        with suppress(AttributeError):  # Not every kind of device has a cache.
-            if failed or self._api.memory_reserved(self._device) > _MOST_IDLE_BYTES:
-                self._api.empty_cache()
-        if CpuFallback.DID_NOT_FIT in fallbacks:
-            return Mark.DID_NOT_FIT
-        return Mark.NO_KERNEL if fallbacks else Mark.ROWS
-
-    def _exercise(self) -> None:
-        square = torch.ones(2, 2, dtype=torch.float64, device=self._device)
-        square.mm(square).cpu()
-
+from probe_proto.call import Buffer
+from probe_proto.errors import UsageError
+from probe_server.workers.protocol import (
+    HEAD,
+    WITHDRAWN,
+    Reply,
+    WorkerLost,
+    WorkerSetup,
+    from_json,
+    to_json,
+)
 
 _PROGRESS_SECONDS = 1.0
+_PR_SET_PDEATHSIG = 1
+
+Replies = Iterator[tuple[Reply, Sequence[object]]]
 
 
-class _KeptElsewhere(ArtifactWriter):
-    """On another machine than the server's, nothing of a job is written to disk."""
+class RequestHandler(Protocol):
+    """The work that a worker does. It is made as `Handler(settings, on_progress)`."""
 
-    def write_reproducer(self, *_: object, **__: object) -> None:
-        pass
+    device: str
+    memory_limit: int | None  # Bytes, beyond what the process has once the handler is made.
 
-    write_error_data = write_reproducer
+    def handle(self, options: bytes, header: bytes, payload: Buffer) -> Replies:
+        """Yield any partial results, and then the reply that ends the request."""
 
 
-def main(setup: Setup, descriptor: int, tray_descriptor: int | None = None) -> None:
-    warnings.simplefilter("ignore")  # Operators' deprecation notices are meant for the job.
-    torch.set_num_threads(setup.threads)
-    torch.ones(1).numpy()  # It fails beside a NumPy that torch was not built for.
-    host.reuse_freed_memory(setup.memory)
+def main(setup: WorkerSetup, descriptor: int, buffer_descriptor: int | None = None) -> None:
     bind_to_parent()
+    warnings.simplefilter("ignore")  # Operators' deprecation notices are meant for the job.
     channel = socket.socket(fileno=descriptor)
     channel.setblocking(True)
-    try:
-        gpu = None if setup.method.device == "cpu" else Gpu(setup.method.device)
-    except Exception as error:
-        cause = f"{setup.method.device}: {str(error).strip()}".splitlines()[0][:200]
-        channel.sendall(Mark.LOST.line(cause.encode(errors="replace")))
-        return
-    _confine(setup.memory + (HOST_BYTES if gpu else 0))
-    gc.freeze()  # Or every full collection walks all that torch has imported.
-    shared = bytes(WITHDRAWN.size) if tray_descriptor is None else mmap.mmap(tray_descriptor, 0)
-    source, tray = channel.makefile("rb"), memoryview(shared)
     reported = time.monotonic()
 
     def report_progress() -> None:
         nonlocal reported
         if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
-            channel.sendall(Mark.PROGRESS.line())
+            channel.sendall(Reply.PROGRESS.line())
 
-    inquirer = Diagnoser(setup.method, report_progress)
+    try:
+        handler = _load(setup, report_progress)
+    except Exception as error:
+        reply = Reply.REFUSED if isinstance(error, UsageError) else Reply.LOST
+        channel.sendall(reply.line(" ".join(_describe(error).split()).encode(errors="replace")))
+        return
+    shared = bytes(WITHDRAWN.size) if buffer_descriptor is None else mmap.mmap(buffer_descriptor, 0)
+    source, shared_buffer = channel.makefile("rb"), memoryview(shared)
 
-    def answer(number: int) -> bytes:
-        place, header, payload = _next_order(source, tray)
-        keeping = (ArtifactWriter if setup.keeps else _KeptElsewhere)(**json.loads(place))
-        if number < WITHDRAWN.unpack_from(tray)[0]:
-            return Mark.WITHDRAWN.line()
-        rows = _rows(header, payload, setup.memory, partial(inquirer.rows, keeping=keeping))
-        mark = gpu.conclude(rows[0].cpu_fallbacks) if gpu else Mark.ROWS
-        return mark.line(outcome.dumps(rows))
+    def answer(number: int) -> None:
+        request = _read_request(source, shared_buffer)
+        if number < WITHDRAWN.unpack_from(shared_buffer)[0]:
+            channel.sendall(Reply.WITHDRAWN.line())
+            return
+        for reply, results in handler.handle(*request):
+            channel.sendall(reply.line(to_json(results)))
 
     with contextlib.suppress(ConnectionError):
-        channel.sendall(Mark.PROGRESS.line())
+        channel.sendall(Reply.READY.line(handler.device.encode()))
         for number in count():
-            channel.sendall(answer(number))
+            answer(number)
 
 
-def _next_order(source: BufferedReader, tray: memoryview) -> tuple[bytes, bytes, Buffer]:
+def bind_to_parent() -> None:
+    """See that this process never outlives its parent, and leaves nothing behind."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    # A service manager signals every process at once, and the server needs its workers to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core would hold a job's tensors.
+
+
+def _load(setup: WorkerSetup, on_progress: Callable[[], None]) -> RequestHandler:
+    """Make the handler, and see that a request can take down only this process."""
+    with contextlib.suppress(OSError):  # If memory runs out, lose one call and not the report.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    gc.disable()  # Importing torch makes a million objects, none of which is garbage.
+    import torch
+
+    torch.set_num_threads(setup.threads)
+    torch.ones(1).numpy()  # It fails beside a NumPy that torch was not built for.
+    handler: RequestHandler = import_module(setup.module).Handler(setup.settings, on_progress)
+    gc.freeze()
+    gc.enable()
+    if handler.memory_limit is not None:
+        torch.ones(1 << 20).sum()  # Threads' stacks count as data, so start them first.
+        _limit_memory(handler.memory_limit)
+    return handler
+
+
+def _limit_memory(size: int) -> None:
+    """Refuse larger allocations before a page is touched: a few bytes can ask for any size."""
+    in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
+    if ceiling == resource.RLIM_INFINITY or in_use + size < ceiling:
+        resource.setrlimit(resource.RLIMIT_DATA, (in_use + size, ceiling))
+
+
+def _describe(error: BaseException) -> str:
+    """Give an error with its causes, since torch wraps the failure of a backend that it loads."""
+    if isinstance(error, UsageError | WorkerLost):
+        return str(error)
+    cause = f", from {_describe(error.__cause__)}" if error.__cause__ else ""
+    return f"{type(error).__name__}: {str(error)[:300]}{cause}"
+
+
+def _read_request(source: BufferedReader, shared_buffer: memoryview) -> tuple[bytes, bytes, Buffer]:
     if len(head := source.read(HEAD.size)) < HEAD.size:
         raise ConnectionError
     *sizes, size, place = HEAD.unpack(head)
-    keeping, header = map(source.read, sizes)
-    payload = tray[place : place + size]
-    if size and not place:  # NumPy asks for huge pages, and does not clear them.
+    options, header = map(source.read, sizes)
+    payload = shared_buffer[place : place + size]
+    if size and not place:
+        import numpy  # It asks for huge pages, and does not clear them.
+
         payload = numpy.empty(size, numpy.uint8).data
         if source.readinto(payload) < size:
             raise ConnectionError
-    return keeping, header, payload
-
-
-def _confine(memory: int) -> None:
-    """See that a replay can take down only this process."""
-    with contextlib.suppress(OSError):  # If memory runs out, lose one call and not the server.
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    # Threads' stacks count as data, so start them first. A factory operator can ask for any size
-    # in a few bytes, and this limit refuses it before a page is touched.
-    torch.ones(1 << 20).sum()
-    in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    _, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-    if ceiling == resource.RLIM_INFINITY or in_use + memory < ceiling:
-        resource.setrlimit(resource.RLIMIT_DATA, (in_use + memory, ceiling))
-
-
-def _rows(
-    header: bytes,
-    payload: Buffer,
-    memory: int,
-    judge: Callable[[Call], list[outcome.Row]],
-) -> list[outcome.Row]:
-    too_large = failed(f"its replay needs more than the server's limit of {memory >> 20:,} MiB")
-    try:
-        call = codec.decode(header, payload)
-        # A broadcast tensor is a few bytes on the wire, and its whole size in float64. A dense
-        # one is within the limit of a call, and its blocks may fit.
-        tensors = [v for v in leaves([call.inputs, call.result]) if isinstance(v, Tensor)]
-        if any(math.prod(t.shape) > max(memory // 8, len(t.data)) for t in tensors):
-            return outcome.skipped(too_large)
-        rows = judge(call)
-    except WireError as error:
-        return outcome.skipped(failed(f"the call cannot be read: {error}"))
-    except MemoryError:
-        return outcome.skipped(too_large)
-    for row in rows:
-        row.message = row.message.replace(OUT_OF_MEMORY, too_large)
-    return rows
+    return options, header, payload
 
 
 if __name__ == "__main__":
-    main(Setup.loads(sys.argv[1]), *map(int, sys.argv[2:]))
+    main(from_json(WorkerSetup, sys.argv[1]), *map(int, sys.argv[2:]))

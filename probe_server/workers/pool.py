@@ -1,38 +1,270 @@
-"""The pool of workers. A replay that crashes or hangs costs its own call only."""
+"""The pool of worker processes. A request that crashes or hangs a worker costs only itself."""
 
 import asyncio
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
+from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from probe_proto.errors import UsageError
-from probe_proto.stream import Record
-from probe_server.limits import Limits, usable_cores
+from probe_proto.host import usable_cores
+from probe_server.limits import Limits
 from probe_server.replay.failure import failed
-from probe_server.verdict import outcome
-from probe_server.verdict.outcome import Method, Row
-from probe_server.workers.handle import Task, WorkerHandle
-from probe_server.workers.process import PULSE_SECONDS, Lost, Process
-from probe_server.workers.protocol import Mark, Setup
+from probe_server.verdict.outcome import Method, Row, skipped
+from probe_server.workers.handle import Request, Result, WorkerHandle
+from probe_server.workers.process import POLL_SECONDS, WorkerProcess
+from probe_server.workers.protocol import (
+    ReplaySettings,
+    Reply,
+    WorkerLost,
+    WorkerRefused,
+    from_json,
+)
 
 Item = TypeVar("Item")
 
+CPU_FALLBACKS = {
+    Reply.DID_NOT_FIT: "did not fit on the GPU",
+    Reply.NO_KERNEL: "had no working kernel on the GPU",
+    Reply.DEVICE_BROKE: "left the GPU unusable",
+}
+# The requests that wait behind a long one go to other workers: soon, if one of those is idle.
+_LONG_SECONDS, _VERY_LONG_SECONDS = 0.5, 5.0
+_LONGEST_PAUSE = 30.0  # Between attempts to start a worker.
+
+
+class Failure(Enum):
+    """The reason why no worker has finished a request."""
+
+    CRASHED = auto()
+    HUNG = auto()
+    NO_WORKER = auto()
+
+
+class _DeviceBroke(Exception):
+    """The worker must be replaced, and none of the requests that it holds is to blame."""
+
+
+class WorkerPool(ABC, Generic[Result]):
+    """Hands requests to workers, and replaces a worker that fails. It runs on the event loop.
+
+    A subclass sets the three attributes below, and supplies `start_worker` and `on_failure`. It
+    may override `on_result`, `on_restart_failure` and `explain_start_failure`. Each request that
+    `on_result` or `on_failure` is given must come to `finish`, at once or later.
+    """
+
+    results_type: type[list[Result]]
+    most_load: int  # A busy worker is sent further requests up to this load.
+    no_worker_seconds: float  # While there is no worker, a request waits this long for one.
+
+    def __init__(self, size: int, hang_seconds: float) -> None:
+        self.size = size
+        self.hang_seconds = hang_seconds
+        self.waiting = 0  # Requests that are not finished.
+        self.failures = 0
+        self._handles: list[WorkerHandle[Result]] = []
+        self._queue: FairQueue[Request[Result]] = FairQueue()
+
+    async def start(self) -> list["asyncio.Task[None]"]:
+        """Return the tasks that supervise the workers, once all are ready. Raises UsageError."""
+        try:
+            handles = await asyncio.gather(*map(self._add_worker, range(self.size)))
+        except WorkerLost as cause:
+            self.close()
+            raise self._start_error(cause) from None
+        work = [self._supervise(number, handle) for number, handle in enumerate(handles)]
+        return [asyncio.ensure_future(each) for each in (*work, self._expire_without_workers())]
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().close()
+
+    def submit(self, request: Request[Result]) -> "asyncio.Future[list[Result]]":
+        self._queue.put(request.job, request.rank, request)
+        self.waiting += 1
+        self._dispatch()
+        return request.future
+
+    def finish(self, request: Request[Result], results: list[Result]) -> None:
+        self.waiting -= 1
+        request.record.payload = None
+        request.future.set_result(results)
+
+    @abstractmethod
+    async def start_worker(self, number: int) -> WorkerProcess:
+        """Start the worker of this number, or its replacement. Raises WorkerLost."""
+
+    @abstractmethod
+    def on_failure(self, request: Request[Result], failure: Failure, cause: str) -> None:
+        """Deal with a request that no worker has finished. A crash comes with its `cause`."""
+
+    def on_result(self, request: Request[Result], reply: Reply) -> None:
+        self.finish(request, request.results)
+
+    def on_restart_failure(self, cause: WorkerLost) -> None:
+        """Raise to end the worker's supervising task, or return to have it try again."""
+        raise self._start_error(cause) from None
+
+    def explain_start_failure(self, cause: str) -> str:
+        trial = f"{sys.executable} -c 'import torch; torch.ones(1).numpy()'"
+        return f"a worker could not start ({cause}); check that `{trial}` works"
+
+    def _start_error(self, cause: WorkerLost) -> UsageError:
+        refused = isinstance(cause, WorkerRefused)
+        return UsageError(str(cause) if refused else self.explain_start_failure(str(cause)))
+
+    async def _add_worker(self, number: int) -> WorkerHandle[Result]:
+        handle: WorkerHandle[Result] = WorkerHandle(await self.start_worker(number))
+        self._handles.append(handle)
+        self._dispatch()
+        return handle
+
+    def _dispatch(self) -> None:
+        while request := self._queue.peek():
+            by_load = sorted(self._handles, key=lambda handle: handle.load)
+            if not (
+                free := next((h for h in by_load if h.has_room(request, self.most_load)), None)
+            ):
+                return
+            free.send(self._queue.take())
+
+    def _requeue(self, *requests: Request[Result]) -> None:
+        for request in reversed(requests):
+            self._queue.put_back(request.job, request.rank, request)
+
+    async def _supervise(self, number: int, handle: WorkerHandle[Result]) -> None:
+        while True:
+            failure, cause = await self._read_replies(handle)
+            self._handles.remove(handle)
+            self._requeue(*handle.withdraw())
+            handle.close()
+            if (request := handle.current) and failure:
+                self.on_failure(request, failure, cause)
+            elif request:
+                self._requeue(request)
+            self._dispatch()
+            handle = await self._restart(number)
+
+    async def _restart(self, number: int) -> WorkerHandle[Result]:
+        pause, last_cause = 0.5, ""
+        while True:
+            self.failures += 1
+            try:
+                return await self._add_worker(number)
+            except WorkerLost as cause:
+                if str(cause) != last_cause:
+                    self.on_restart_failure(cause)
+                last_cause = str(cause)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    async def _read_replies(self, handle: WorkerHandle[Result]) -> tuple[Failure | None, str]:
+        """Return when the worker is of no more use, with the failure of the request under way."""
+        try:
+            while not handle.load or time.monotonic() - handle.progressed < self.hang_seconds:
+                for line in await handle.process.read():
+                    self._receive(handle, line)
+                if handle.load and self._holds_up_others(handle):
+                    self._requeue(*handle.withdraw())
+                self._dispatch()
+        except _DeviceBroke:
+            return None, ""
+        except WorkerLost as cause:
+            return Failure.CRASHED, str(cause)
+        return Failure.HUNG, ""
+
+    def _holds_up_others(self, handle: WorkerHandle[Result]) -> bool:
+        spent = time.monotonic() - handle.began
+        return spent > _LONG_SECONDS and (
+            spent > _VERY_LONG_SECONDS or not all(other.load for other in self._handles)
+        )
+
+    def _receive(self, handle: WorkerHandle[Result], line: bytes) -> None:
+        try:
+            reply, content = Reply(line[0]), line[1:-1]
+            request = handle.receive(reply, from_json(self.results_type, content or b"[]"))
+        except (ValueError, TypeError, LookupError):
+            raise WorkerLost("its answer cannot be read") from None
+        if request and reply is Reply.WITHDRAWN:  # It was next when those behind were withdrawn.
+            self._requeue(request)
+        elif request:
+            self.on_result(request, reply)
+        if reply is Reply.DEVICE_BROKE:
+            raise _DeviceBroke
+
+    async def _expire_without_workers(self) -> None:
+        since = time.monotonic()
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if self._handles or not self._queue.peek():
+                since = time.monotonic()
+                continue
+            while self._queue.peek() and time.monotonic() - since >= self.no_worker_seconds:
+                since = time.monotonic()
+                self.on_failure(self._queue.take(), Failure.NO_WORKER, "")
+
+
+class ReplayPool(WorkerPool[Row]):
+    """The server's own workers. They take in turn the devices that `method.device` lists."""
+
+    results_type = list[Row]
+    most_load = 10 << 20  # More would leave a worker with a backlog when the others have none.
+    no_worker_seconds = 60.0
+
+    def __init__(
+        self, size: int, method: Method, limits: Limits, say: Callable[[str], None]
+    ) -> None:
+        super().__init__(size, limits.replay_seconds)
+        self.method, self.limits, self.say = method, limits, say
+        self.cpu_fallbacks: Counter[Reply] = Counter()
+
+    async def start_worker(self, number: int) -> WorkerProcess:
+        devices = self.method.device.split(",")
+        method = replace(self.method, device=devices[number % len(devices)])
+        settings = ReplaySettings(method, self.limits.replay_bytes)
+        return await WorkerProcess.worker(settings.worker(max(usable_cores() // self.size, 1)))
+
+    def on_result(self, request: Request[Row], reply: Reply) -> None:
+        super().on_result(request, reply)
+        if reason := CPU_FALLBACKS.get(reply):
+            self.cpu_fallbacks[reply] += 1
+            if self.cpu_fallbacks[reply] == 1:
+                self.say(f"a call {reason}; such calls are replayed on the CPU, and counted")
+
+    def on_failure(self, request: Request[Row], failure: Failure, cause: str) -> None:
+        reason = {
+            Failure.CRASHED: f"the replay crashed the server's worker ({cause})",
+            Failure.HUNG: f"the replay made no progress for {self.hang_seconds} s",
+            Failure.NO_WORKER: "the server could not start a worker to replay it",
+        }[failure]
+        self.finish(request, skipped(failed(reason)))
+
+    def on_restart_failure(self, cause: WorkerLost) -> None:
+        self.say(f"a replay worker could not start ({cause}); trying again")
+
+    def explain_start_failure(self, cause: str) -> str:
+        if self.method.device == "cpu":
+            return super().explain_start_failure(cause)
+        return f"a worker could not start ({cause}); give fewer --workers, or another --device"
+
 
 class FairQueue(Generic[Item]):
+    """A queue in which jobs take turns, and so do the ranks of each job."""
+
     def __init__(self) -> None:
         # Whoever is first is next. A plain dict takes ever longer to find its first key.
         self._jobs: OrderedDict[Hashable, OrderedDict[Hashable, deque[Item]]] = OrderedDict()
 
     def put(self, job: Hashable, rank: Hashable, item: Item) -> None:
-        self._line(job, rank).append(item)
+        self._items(job, rank).append(item)
 
     def put_back(self, job: Hashable, rank: Hashable, item: Item) -> None:
-        """It has had its turn, so it is next."""
-        self._line(job, rank).appendleft(item)
+        """Return an item that was taken, so that it is next."""
+        self._items(job, rank).appendleft(item)
         self._jobs[job].move_to_end(rank, last=False)
         self._jobs.move_to_end(job, last=False)
 
@@ -51,191 +283,5 @@ class FairQueue(Generic[Item]):
             self._jobs[job] = ranks
         return item
 
-    def _line(self, job: Hashable, rank: Hashable) -> deque[Item]:
+    def _items(self, job: Hashable, rank: Hashable) -> deque[Item]:
         return self._jobs.setdefault(job, OrderedDict()).setdefault(rank, deque())
-
-
-_TRIAL = "import torch; torch.ones(1).numpy()"
-RETREATS = {
-    Mark.DID_NOT_FIT: "did not fit on the GPU",
-    Mark.NO_KERNEL: "had no working kernel on the GPU",
-    Mark.DEVICE_BROKE: "left the GPU unusable",
-}
-# The calls that wait behind a long replay go to other workers: soon, if one of those is idle.
-_LONG_SECONDS, _VERY_LONG_SECONDS = 0.5, 5.0
-_LONGEST_PAUSE = 30.0  # Between attempts to start a worker.
-
-
-class _Spent(Exception):
-    """The worker is of no more use, and none of the calls that it holds is to blame."""
-
-
-class Pool:
-    """`method.device` may list several, with commas. The workers take them in turn."""
-
-    _unstaffed_seconds = 60.0  # While there is no worker, a call waits this long for one.
-
-    def __init__(
-        self, size: int, method: Method, limits: Limits, say: Callable[[str], None]
-    ) -> None:
-        self.size = size
-        self.waiting = 0  # Calls that have no verdict yet.
-        self.failures = 0
-        self.retreats: Counter[Mark] = Counter()
-        self._method = method
-        self._limits = limits
-        self._say = say
-        self._seats: list[WorkerHandle] = []
-        self._turns: FairQueue[Task] = FairQueue()
-
-    async def start(self) -> list["asyncio.Task[None]"]:
-        """Return once every worker is ready, with the tasks that keep them at work."""
-        try:
-            seats = await asyncio.gather(*map(self._staff, range(self.size)))
-        except Lost as cause:
-            raise self._cannot_start(str(cause)) from None
-        work = [self._work(number, seat) for number, seat in enumerate(seats)]
-        return [asyncio.ensure_future(each) for each in (*work, self._mind_vacancy())]
-
-    def close(self) -> None:
-        while self._seats:
-            self._seats.pop().close()
-
-    def judge(
-        self,
-        job: Hashable,
-        rank: int,
-        record: Record,
-        keeping: bytes,
-        on_progress: Callable[[], None],
-    ) -> "asyncio.Future[list[Row]]":
-        """`keeping` is the JSON of an `ArtifactWriter`."""
-        rows = asyncio.get_running_loop().create_future()
-        self._turns.put(job, rank, Task(job, rank, record, keeping, on_progress, rows))
-        self.waiting += 1
-        self._hand_out()
-        return rows
-
-    async def _open(self, number: int) -> Process:
-        """Start the worker of this number. Raises Lost."""
-        threads = max(usable_cores() // self.size, 1)
-        devices = self._method.device.split(",")
-        method = replace(self._method, device=devices[number % len(devices)])
-        return await Process.worker(Setup(method, threads, self._limits.replay_bytes))
-
-    def _cannot_start(self, cause: str) -> UsageError:
-        remedy = f"see above, and check that `{sys.executable} -c '{_TRIAL}'` works"
-        if self._method.device != "cpu":
-            remedy = "give fewer --workers, or another --device"
-        return UsageError(f"a replay worker could not start ({cause}); {remedy}")
-
-    def _answered(self, task: Task, rows: list[Row]) -> None:
-        self._finish(task, rows)
-
-    def _crashed(self, task: Task, cause: str) -> None:
-        self._finish(
-            task, outcome.skipped(failed(f"the replay crashed the server's worker ({cause})"))
-        )
-
-    def _hung(self, task: Task) -> None:
-        seconds = self._limits.replay_seconds
-        self._finish(task, outcome.skipped(failed(f"the replay made no progress for {seconds} s")))
-
-    def _finish(self, task: Task, rows: list[Row]) -> None:
-        self.waiting -= 1
-        task.record.payload = None
-        task.rows.set_result(rows)
-
-    def _do_without_workers(self) -> None:
-        reason = failed("the server could not start a worker to replay it")
-        self._finish(self._turns.take(), outcome.skipped(reason))
-
-    def _hand_out(self) -> None:
-        while task := self._turns.peek():
-            by_load = sorted(self._seats, key=lambda seat: seat.load)
-            if not (seat := next((seat for seat in by_load if seat.has_room(task)), None)):
-                return
-            seat.give(self._turns.take())
-
-    def _put_back(self, tasks: list[Task]) -> None:
-        for task in reversed(tasks):
-            self._put_back_one(task)
-
-    def _put_back_one(self, task: Task) -> None:
-        self._turns.put_back(task.job, task.rank, task)
-
-    async def _staff(self, number: int) -> WorkerHandle:
-        seat = WorkerHandle(await self._open(number))
-        self._seats.append(seat)
-        self._hand_out()
-        return seat
-
-    async def _work(self, number: int, seat: WorkerHandle) -> None:
-        while True:
-            await self._attend(seat)
-            self._hand_out()
-            pause, said = 0.5, ""
-            while True:
-                self.failures += 1
-                try:
-                    seat = await self._staff(number)
-                    break
-                except Lost as cause:
-                    if said != (said := str(cause)):
-                        self._say(f"a replay worker could not start ({cause}); trying again")
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-
-    async def _attend(self, seat: WorkerHandle) -> None:
-        """Take the worker's answers for as long as it is of use, and then settle its calls."""
-        seconds, settle = self._limits.replay_seconds, self._hung
-        try:
-            while not seat.load or time.monotonic() - seat.progressed < seconds:
-                for line in await seat.process.read():
-                    self._hear(seat, line)
-                if seat.load and self._holds_up_others(seat):
-                    self._put_back(seat.withdraw())
-                self._hand_out()
-        except _Spent:
-            settle = self._put_back_one
-        except Lost as cause:
-            settle = partial(self._crashed, cause=str(cause))
-        self._seats.remove(seat)
-        self._put_back(seat.withdraw())
-        seat.close()
-        if task := seat.current:
-            settle(task)
-
-    def _holds_up_others(self, seat: WorkerHandle) -> bool:
-        spent = time.monotonic() - seat.began
-        return spent > _LONG_SECONDS and (
-            spent > _VERY_LONG_SECONDS or not all(other.load for other in self._seats)
-        )
-
-    def _hear(self, seat: WorkerHandle, line: bytes) -> None:
-        try:
-            mark = Mark(line[0])
-            rows = outcome.loads(line[1:]) if line[1:].strip() else None
-            task = seat.hear(mark)
-        except (ValueError, TypeError, IndexError):
-            raise Lost("its answer cannot be read") from None
-        if task and rows:
-            self._answered(task, rows)
-            if reason := RETREATS.get(mark):
-                self.retreats[mark] += 1
-                if self.retreats[mark] == 1:
-                    self._say(f"a call {reason}; such calls are replayed on the CPU, and counted")
-        elif task:  # It was just about to begin when the calls behind it were withdrawn.
-            self._put_back_one(task)
-        if mark is Mark.DEVICE_BROKE:
-            raise _Spent
-
-    async def _mind_vacancy(self) -> None:
-        since = time.monotonic()
-        while True:
-            await asyncio.sleep(PULSE_SECONDS)
-            if self._seats or not self._turns.peek():
-                since = time.monotonic()
-            elif time.monotonic() - since > self._unstaffed_seconds:
-                since = time.monotonic()
-                self._do_without_workers()

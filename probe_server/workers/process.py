@@ -1,13 +1,11 @@
-"""A child process that takes orders and gives answers: a worker, or the bridge to one."""
+"""The parent's end of a worker process, or of the proxy for one on Ray."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import ctypes
 import mmap
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -18,92 +16,79 @@ from pathlib import Path
 from probe_proto import host
 from probe_proto.call import Buffer
 from probe_server.report.tables import printable
-from probe_server.workers.protocol import Mark, Setup
+from probe_server.workers.protocol import Reply, WorkerLost, WorkerRefused, WorkerSetup, to_json
 
-PULSE_SECONDS = 1.0
-_DYING_SECONDS = 5.0
-_PR_SET_PDEATHSIG = 1
-_TUNING = {
+POLL_SECONDS = 1.0
+_DYING_SECONDS = 5.0  # A process with torch loaded outlasts its socket.
+_WORKER_ENVIRONMENT = {
     "THP_MEM_ALLOC_ENABLE": "1",  # Or a replay spends half its time touching fresh memory.
     "OMP_WAIT_POLICY": "PASSIVE",  # Threads that spin are many times slower on a busy machine.
 }
 # Without the working folder on the path, where a user's file could shadow a module.
-_START = "import runpy, sys; del sys.path[0]; runpy.run_module('{}', run_name='__main__')"
+_BOOTSTRAP = "import runpy, sys; del sys.path[0]; runpy.run_module('{}', run_name='__main__')"
 _START_SECONDS = 300.0  # Importing torch from a cold network disk is slow.
-_TRAY_BYTES = 32 << 20
+_SHARED_BUFFER_BYTES = 32 << 20
 _SOCKET_BYTES = 4 << 20  # The system may grant less.
 
 
-class Lost(Exception):
-    """The worker has ended, or never began. The text is the cause."""
+class WorkerProcess:
+    """A child that reads requests from a socket and writes lines. It is used on the event loop."""
 
-
-def bind_to_parent() -> None:
-    """For the child: see that it never outlives the server, and leaves nothing behind."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
-    # A service manager signals every process at once, and the server needs its workers to finish.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core would hold a job's tensors.
-
-
-class Process:
-    def __init__(self, module: str, request: str, defaults: Mapping[str, str], tray: bool) -> None:
+    def __init__(self, module: str, argument: str, env: Mapping[str, str], shares: bool) -> None:
+        self.greeting = b""  # The content of its `Reply.READY`.
         self._loop = asyncio.get_running_loop()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-        self.tray: mmap.mmap | None = None
+        self.shared_buffer: mmap.mmap | None = None
         with theirs, contextlib.ExitStack() as stack:
             descriptors = [theirs.fileno()]
             with contextlib.suppress(OSError):  # Such as `ulimit -f`. The socket will do.
-                if tray:
+                if shares:
                     stack.callback(os.close, memory := host.nameless_file())
-                    os.ftruncate(memory, _TRAY_BYTES)
-                    self.tray = mmap.mmap(memory, _TRAY_BYTES)
+                    os.ftruncate(memory, _SHARED_BUFFER_BYTES)
+                    self.shared_buffer = mmap.mmap(memory, _SHARED_BUFFER_BYTES)
                     descriptors.append(memory)
-            program = [sys.executable, "-c", _START.format(f"{__package__}.{module}")]
+            program = [sys.executable, "-c", _BOOTSTRAP.format(f"{__package__}.{module}")]
             self._child = subprocess.Popen(
-                [*program, request, *map(str, descriptors)],
+                [*program, argument, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                env={**defaults, **os.environ},
+                env=env,
                 pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C asks the server to finish, which needs them.
+                start_new_session=True,  # Ctrl-C is for the parent, which may still need them.
             )
         self._lines: list[bytes] = []
         self._unfinished = bytearray()
         self._ended = False
-        self._cause = ""
-        self._stirred = asyncio.Event()
+        self._reported: WorkerLost | None = None  # The cause, if it gave one itself.
+        self._changed = asyncio.Event()
         self._meter = CpuMeter(self._child.pid) if module == "main" else None
-        self._timer = self._loop.call_later(PULSE_SECONDS, self._pulse)
+        self._timer = self._loop.call_later(POLL_SECONDS, self._poll)
         self._loop.add_reader(self._socket, self._receive)
 
     @classmethod
-    async def worker(cls, setup: Setup, tray: bool = True) -> Process:
-        return await cls.start("main", setup.dumps(), _TUNING, tray)
+    async def worker(cls, setup: WorkerSetup, shares: bool = True, **env: str) -> WorkerProcess:
+        """Start `main`, with a shared buffer if it `shares`, and with `env` in its environment."""
+        env = {**_WORKER_ENVIRONMENT, **os.environ, **env}
+        return await cls.start("main", to_json(setup).decode(), env, shares)
 
     @classmethod
     async def start(
-        cls, module: str, request: str, defaults: Mapping[str, str], tray: bool = False
-    ) -> Process:
-        """Return once it is ready. `defaults` are for its environment. Raises Lost."""
+        cls, module: str, argument: str, env: Mapping[str, str], shares: bool = False
+    ) -> WorkerProcess:
+        """Run a module of this package, and return once it is ready. Raises WorkerLost."""
         try:
-            process = cls(module, request, defaults, tray)
+            process = cls(module, argument, env, shares)
         except OSError as error:
-            raise Lost(host.limit_behind(error) or str(error)) from None
-        deadline = process._loop.time() + _START_SECONDS
+            raise WorkerLost(host.limit_behind(error) or str(error)) from None
         try:
-            while (ready := Mark.PROGRESS.line()) not in (lines := await process.read()):
-                if process._loop.time() > deadline:
-                    raise Lost("timed out")
-        except Lost as cause:
+            await process._wait_until_ready()
+        except BaseException as error:
             process.close()
-            raise Lost(f"{cause}{host.suspected_limits()}") from None
-        except BaseException:
-            process.close()
+            if type(error) is WorkerLost:
+                raise WorkerLost(f"{error}{host.suspected_limits()}") from None
             raise
-        process._lines[:0] = lines[lines.index(ready) + 1 :]
         return process
 
     @property
@@ -116,18 +101,20 @@ class Process:
                 await self._loop.sock_sendall(self._socket, part)
 
     async def read(self) -> list[bytes]:
-        """Return its next lines, or none after a pulse. Raises Lost after its last."""
+        """Return its next lines, or none after `POLL_SECONDS`. Raises WorkerLost after its last."""
         if not (self._ended or self._lines):
-            self._stirred.clear()
-            await self._stirred.wait()
+            self._changed.clear()
+            await self._changed.wait()
         lines, self._lines = self._lines, []
         if self._ended and not lines:
-            for _ in range(100):  # For its own exit status.
-                if not self._cause and self._child.poll() is None:
-                    await asyncio.sleep(0.01)
+            deadline = self._loop.time() + _DYING_SECONDS  # For its own exit status.
+            while (
+                not self._reported and self._child.poll() is None and self._loop.time() < deadline
+            ):
+                await asyncio.sleep(0.01)
             code = self._child.poll()
             self.close()
-            raise Lost(self._cause or _cause(code))
+            raise self._reported or WorkerLost(_cause(code))
         return lines
 
     def close(self) -> None:
@@ -139,7 +126,16 @@ class Process:
             self._loop.remove_reader(self._socket)
             self._loop.remove_writer(self._socket)
             self._socket.close()
-        self.tray = None
+        self.shared_buffer = None
+
+    async def _wait_until_ready(self) -> None:
+        deadline = self._loop.time() + _START_SECONDS
+        while self._loop.time() < deadline:
+            for at, line in enumerate(lines := await self.read()):
+                if line[0] == Reply.READY:
+                    self.greeting, self._lines[:0] = line[1:-1], lines[at + 1 :]
+                    return
+        raise WorkerLost("timed out")
 
     def _receive(self) -> None:
         try:
@@ -152,25 +148,27 @@ class Process:
         if b"\n" in data:
             end = self._unfinished.rindex(b"\n") + 1
             for line in bytes(self._unfinished[:end]).splitlines(keepends=True):
-                if line[0] == Mark.LOST:
-                    self._cause = self._cause or printable(line[1:-1].decode(errors="replace"))
+                if line[0] in (Reply.LOST, Reply.REFUSED):
+                    kind = WorkerLost if line[0] == Reply.LOST else WorkerRefused
+                    text = printable(line[1:-1].decode(errors="replace"))
+                    self._reported = self._reported or kind(text)
                 else:
                     self._lines.append(line)
             del self._unfinished[:end]
-        if self._cause or not data:
+        if self._reported or not data:
             self._ended = True
             self._loop.remove_reader(self._socket)
-        self._stirred.set()
+        self._changed.set()
 
-    def _pulse(self) -> None:
+    def _poll(self) -> None:
         if self._meter and self._meter.has_moved():
-            self._lines.append(Mark.COMPUTING.line())
-        self._stirred.set()
-        self._timer = self._loop.call_later(PULSE_SECONDS, self._pulse)
+            self._lines.append(Reply.COMPUTING.line())
+        self._changed.set()
+        self._timer = self._loop.call_later(POLL_SECONDS, self._poll)
 
 
 class CpuMeter:
-    """One large product is silent for minutes, and a job that is ending should wait for it."""
+    """Tells whether a process computes. One large product is silent for minutes."""
 
     def __init__(self, pid: int) -> None:
         self._status = Path(f"/proc/{pid}/stat")
@@ -189,4 +187,4 @@ def _cause(code: int | None) -> str:
         return "it stopped answering"
     if code == -signal.SIGKILL:
         return "killed, perhaps for lack of memory"
-    return signal.strsignal(-code) or str(code) if code < 0 else f"exit status {code}"
+    return f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"

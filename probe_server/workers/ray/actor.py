@@ -3,12 +3,14 @@
 import asyncio
 from importlib import metadata
 
-from probe_server.workers.process import Lost, Process
-from probe_server.workers.protocol import Mark, Setup
+from probe_server.workers.process import WorkerProcess
+from probe_server.workers.protocol import Reply, WorkerLost, WorkerSetup, from_json
 
 
-class Relay:
-    _worker: Process
+class WorkerActor:
+    """Passes bytes between the proxy and a worker process. Ray calls it on an event loop."""
+
+    _worker: WorkerProcess
     _writing: "asyncio.Task[None] | None" = None
 
     async def release(self) -> str:
@@ -17,19 +19,19 @@ class Relay:
     async def start(self, setup: str) -> str:
         """Return the cause, if the worker cannot start."""
         try:
-            self._worker = await Process.worker(Setup.loads(setup), tray=False)
-        except Lost as cause:
+            self._worker = await WorkerProcess.worker(from_json(WorkerSetup, setup), shares=False)
+        except WorkerLost as cause:
             return str(cause)
         return ""
 
-    async def write(self, orders: bytes) -> None:
-        """Hold one piece in reserve, so that the worker does not wait for the network."""
+    async def write(self, requests: bytes) -> None:
+        """Pass on a piece. One is held in reserve, so that the worker need not wait."""
         if self._writing is not None:
             await self._writing
-        self._writing = asyncio.ensure_future(self._worker.write([orders]))
+        self._writing = asyncio.ensure_future(self._worker.write([requests]))
 
     async def read(self) -> bytes:
         try:
             return b"".join(await self._worker.read())
-        except Lost as cause:
-            return Mark.LOST.line(str(cause).encode())
+        except WorkerLost as cause:
+            return Reply.LOST.line(str(cause).encode())

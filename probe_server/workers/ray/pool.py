@@ -1,30 +1,31 @@
-"""Workers on a Ray cluster, and one at home for what they cannot do."""
+"""Workers on a Ray cluster, and one on the server's host for what they cannot do."""
 
 import asyncio
 import json
 import math
+import os
 import re
 import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
 from probe_proto.address import parse_address
 from probe_proto.errors import UsageError
+from probe_server.diagnosis import Destination
 from probe_server.limits import Limits
 from probe_server.verdict.outcome import Method, Row
-from probe_server.workers.handle import Task
-from probe_server.workers.pool import Pool
-from probe_server.workers.process import Lost, Process
-from probe_server.workers.protocol import Setup
+from probe_server.workers.handle import Request
+from probe_server.workers.pool import Failure, ReplayPool
+from probe_server.workers.process import WorkerProcess
+from probe_server.workers.protocol import ReplaySettings, Reply, WorkerLost, from_json, to_json
 
 _REACH_SECONDS = 5
 _USUAL_WORKERS = 32  # At most. One server's intake cannot feed many more.
-_BRIDGE_SETTINGS = {
+_PROXY_ENVIRONMENT = {
     # It is also how long Ray looks for a node on this machine.
     "RAY_gcs_server_request_timeout_seconds": "10",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -80,102 +81,93 @@ def plan(nodes: list[dict[str, Any]], workers: int | None, device: str) -> tuple
     return workers, 10_000 // math.ceil(workers / gpus) / 10_000 if on_gpus else 0
 
 
-class ClusterPool(Pool):
-    """The worker at home writes what is kept of failing calls, so the nodes need no shared disk.
+class RayPool(ReplayPool):
+    """A pool whose workers are proxies for Ray's, with one local worker beside them.
 
-    It also has the last word on a call whose worker was lost, since it cannot have been lost too.
+    The local worker writes what is kept of failing calls, so the nodes need no shared disk. It
+    also retries, once, each call whose worker was lost or never started.
     """
 
-    _unstaffed_seconds = 0.0
+    no_worker_seconds = 0.0
 
     def __init__(
-        self,
-        address: str,
-        size: int | None,
-        method: Method,
-        limits: Limits,
-        say: Callable[[str], None],
+        self, address: str, size: int, method: Method, limits: Limits, say: Callable[[str], None]
     ) -> None:
-        super().__init__(size or 0, method, limits, say)
+        super().__init__(size, method, limits, say)  # With a size of 0, the cluster decides.
         self._address = address
         self._gpu_share = 0.0
-        self._home = Pool(1, replace(method, device="cpu"), limits, say)
+        self._local = ReplayPool(1, replace(method, device="cpu"), limits, say)
         self._refusals: dict[Path, list[str]] = {}  # Why each reproducer could not be made.
 
     async def start(self) -> list["asyncio.Task[None]"]:
-        self.size, self._gpu_share = plan(await self._survey(), self.size, self._method.device)
-        away, home = await asyncio.gather(super().start(), self._home.start())
-        self._say(f"replaying on Ray, with {self.size} of its CPUs")
-        return [*away, *home]
+        self.size, self._gpu_share = plan(await self._survey(), self.size, self.method.device)
+        remote, local = await asyncio.gather(super().start(), self._local.start())
+        self.say(f"replaying on Ray, with {self.size} of its CPUs")
+        return [*remote, *local]
 
     def close(self) -> None:
         super().close()
-        self._home.close()
+        self._local.close()
 
-    async def _bridge(self, **request: object) -> Process:
-        text = json.dumps({"address": self._address, **request})
-        return await Process.start("ray.proxy", text, _BRIDGE_SETTINGS)
+    async def start_worker(self, number: int) -> WorkerProcess:
+        method = replace(self.method, device="cuda:0" if self._gpu_share else "cpu")
+        setup = ReplaySettings(method, self.limits.replay_bytes, writes_artifacts=False).worker(1)
+        return await self._start_proxy(setup=to_json(setup).decode(), gpus=self._gpu_share)
 
-    async def _survey(self) -> list[dict[str, Any]]:
-        try:
-            with closing(await self._bridge()) as bridge:
-                while not (lines := await bridge.read()):
-                    pass
-        except Lost as cause:
-            raise UsageError(
-                f"--ray: cannot join the cluster at {self._address}: {cause}"
-            ) from None
-        nodes: list[dict[str, Any]] = json.loads(lines[0][1:])
-        return nodes
-
-    async def _open(self, number: int) -> Process:
-        method = replace(self._method, device="cuda:0" if self._gpu_share else "cpu")
-        setup = Setup(method, 1, self._limits.replay_bytes, keeps=False)
-        return await self._bridge(setup=setup.dumps(), gpus=self._gpu_share)
-
-    def _cannot_start(self, cause: str) -> UsageError:
-        return UsageError(
+    def explain_start_failure(self, cause: str) -> str:
+        return (
             f"--ray: a worker could not start ({cause}); see `ray status`, or give fewer --workers"
         )
 
-    def _crashed(self, task: Task, cause: str) -> None:
-        self._say(f"a worker on Ray has ended ({cause}); its calls are replayed elsewhere")
-        self._replay_at_home(task, partial(self._finish, task))
+    def on_failure(self, request: Request[Row], failure: Failure, cause: str) -> None:
+        if failure is Failure.CRASHED:
+            self.say(f"a worker on Ray has ended ({cause}); its calls are replayed elsewhere")
+        if failure is Failure.HUNG:
+            super().on_failure(request, failure, cause)
+        else:
+            self._replay_locally(request, lambda rows: self.finish(request, rows))
 
-    def _do_without_workers(self) -> None:
-        while self._turns.peek():
-            task = self._turns.take()
-            self._replay_at_home(task, partial(self._finish, task))
-
-    def _answered(self, task: Task, rows: list[Row]) -> None:
-        """The node has named the reproducer that a failing call should have, and written none."""
-        if not (insight := rows[0].insight) or "reproducer" not in insight:
-            self._finish(task, rows)
+    def on_result(self, request: Request[Row], reply: Reply) -> None:
+        """Have the files of a failing call written here. The node has only named its reproducer."""
+        if not (insight := request.results[0].insight) or "reproducer" not in insight:
+            super().on_result(request, reply)
             return
-        keeping = json.loads(task.keeping)
-        script = Path(keeping["folder"], insight["reproducer"])
+        destination = from_json(Destination, request.options)
+        script = Path(destination.folder, insight["reproducer"])
         given_up = len(self._refusals.get(script, [])) >= _TRIES_AT_A_REPRODUCER
 
-        def conclude(home_rows: list[Row] | None = None) -> None:
-            if home_rows is not None:
-                kept = home_rows[0].insight or {}
-                other = f"on the server itself: {home_rows[0].message or 'it passes'}"[:200]
+        def conclude(local_rows: list[Row] | None = None) -> None:
+            if local_rows is not None:
+                kept = local_rows[0].insight or {}
+                other = f"on the server itself: {local_rows[0].message or 'it passes'}"[:200]
                 if not script.exists():
                     self._refusals.setdefault(script, []).append(kept.get("no_reproducer", other))
                     del self._refusals[script][:-_TRIES_AT_A_REPRODUCER]
                 failed_too = kept.keys() & {"reproducer", "no_reproducer"}
-                if keeping["error_data"] and ("unsaved" in kept or not failed_too):
+                if destination.error_data and ("unsaved" in kept or not failed_too):
                     insight["unsaved"] = kept.get("unsaved", other)
             if script in self._refusals and not script.exists():
                 del insight["reproducer"]
                 insight["no_reproducer"] = self._refusals[script][-1]
-            self._finish(task, rows)
+            ReplayPool.on_result(self, request, reply)
 
-        if keeping["error_data"] or not (script.exists() or given_up):
-            self._replay_at_home(task, conclude)
+        if destination.error_data or not (script.exists() or given_up):
+            self._replay_locally(request, conclude)
         else:
             conclude()
 
-    def _replay_at_home(self, task: Task, then: Callable[[list[Row]], None]) -> None:
-        rows = self._home.judge(task.job, task.rank, task.record, task.keeping, task.on_progress)
-        rows.add_done_callback(lambda _: then(rows.result()))
+    async def _start_proxy(self, **request: object) -> WorkerProcess:
+        text = json.dumps({"address": self._address, **request})
+        return await WorkerProcess.start("ray.proxy", text, {**_PROXY_ENVIRONMENT, **os.environ})
+
+    async def _survey(self) -> list[dict[str, Any]]:
+        try:
+            with closing(await self._start_proxy()) as proxy:
+                return list(json.loads(proxy.greeting))
+        except WorkerLost as cause:
+            raise UsageError(
+                f"--ray: cannot join the cluster at {self._address}: {cause}"
+            ) from None
+
+    def _replay_locally(self, request: Request[Row], then: Callable[[list[Row]], None]) -> None:
+        self._local.submit(replace(request)).add_done_callback(lambda rows: then(rows.result()))

@@ -19,14 +19,14 @@ from typing import Any, NoReturn
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from probe_server.workers.process import Lost, bind_to_parent
-from probe_server.workers.protocol import Mark
-from probe_server.workers.ray.actor import Relay
+from probe_server.workers.main import bind_to_parent
+from probe_server.workers.protocol import Reply, WorkerLost
+from probe_server.workers.ray.actor import WorkerActor
 
 _PIECE_BYTES = 8 << 20
 _JOIN_SECONDS = 30
 _ANSWER_SECONDS = 60
-_SILENCE_SECONDS = 30  # A relay answers at each pulse.
+_SILENCE_SECONDS = 30  # An actor answers at least once a second.
 _NO_WAIT = socket.MSG_DONTWAIT
 
 
@@ -35,10 +35,10 @@ def main(request: dict[str, Any], descriptor: int) -> NoReturn:
     bind_to_parent()
     server = socket.socket(fileno=descriptor)
     server.setblocking(True)
-    speaking = threading.Lock()
+    sending = threading.Lock()
 
     def tell(lines: bytes) -> None:
-        with speaking:
+        with sending:
             server.sendall(lines)
 
     def until_lost(work: Callable[[], object]) -> NoReturn:
@@ -46,9 +46,9 @@ def main(request: dict[str, Any], descriptor: int) -> NoReturn:
             work()
         except Exception as error:
             with suppress(OSError):
-                tell(Mark.LOST.line(_describe(error).encode(errors="replace")))
+                tell(Reply.LOST.line(_describe(error).encode(errors="replace")))
         finally:
-            os._exit(0)  # Ray then ends the relay, and the worker with it.
+            os._exit(0)  # Ray then ends the actor, and the worker with it.
 
     def run() -> None:
         timer = threading.Timer(_JOIN_SECONDS, until_lost, [_give_up])  # Ray tries for minutes.
@@ -57,19 +57,21 @@ def main(request: dict[str, Any], descriptor: int) -> NoReturn:
         timer.cancel()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Ray has set its own.
         if "setup" not in request:
-            tell(Mark.PROGRESS.line() + Mark.ROWS.line(json.dumps(_survey()).encode()))
+            tell(Reply.READY.line(json.dumps(_survey()).encode()))
             return
-        relay = _hire(request["setup"], request["gpus"])
-        tell(Mark.PROGRESS.line())
-        threading.Thread(target=until_lost, args=[lambda: _send_orders(server, relay)]).start()
+        actor = _start_actor(request["setup"], request["gpus"])
+        tell(Reply.READY.line())
+        threading.Thread(target=until_lost, args=[lambda: _forward_requests(server, actor)]).start()
         while True:
-            tell(ray.get(relay.read.remote(), timeout=_SILENCE_SECONDS))
+            tell(ray.get(actor.read.remote(), timeout=_SILENCE_SECONDS))
 
     until_lost(run)
 
 
 def _give_up() -> NoReturn:
-    raise Lost(f"no Ray head answered there in {_JOIN_SECONDS} s; give the address that it printed")
+    raise WorkerLost(
+        f"no Ray head answered there in {_JOIN_SECONDS} s; give the address that it printed"
+    )
 
 
 def _survey() -> list[dict[str, Any]]:
@@ -98,29 +100,29 @@ def _survey() -> list[dict[str, Any]]:
     return found
 
 
-def _hire(setup: str, gpus: float) -> Any:
-    actor: Any = ray.remote(Relay)
-    relay = actor.options(num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD").remote()
+def _start_actor(setup: str, gpus: float) -> Any:
+    remote: Any = ray.remote(WorkerActor)
+    actor = remote.options(num_cpus=1, num_gpus=gpus, scheduling_strategy="SPREAD").remote()
     try:
-        theirs = ray.get(relay.release.remote(), timeout=_ANSWER_SECONDS)
+        theirs = ray.get(actor.release.remote(), timeout=_ANSWER_SECONDS)
     except ray.exceptions.GetTimeoutError:
         wanted = "a CPU and a GPU" if gpus else "a CPU"
-        raise Lost(f"no Ray node had {wanted} free for {_ANSWER_SECONDS} s") from None
+        raise WorkerLost(f"no Ray node had {wanted} free for {_ANSWER_SECONDS} s") from None
     if theirs != (ours := metadata.version("npu-probe")):  # It joined after the survey.
-        raise Lost(f"its Ray node has npu-probe {theirs}, and this server {ours}")
-    if cause := ray.get(relay.start.remote(setup)):
-        raise Lost(cause)
-    return relay
+        raise WorkerLost(f"its Ray node has npu-probe {theirs}, and this server {ours}")
+    if cause := ray.get(actor.start.remote(setup)):
+        raise WorkerLost(cause)
+    return actor
 
 
-def _send_orders(server: socket.socket, relay: Any) -> None:
-    """One piece is under way at a time, so small calls gather while it is."""
+def _forward_requests(server: socket.socket, actor: Any) -> None:
+    """Send the server's bytes on, one piece at a time, so that small calls gather meanwhile."""
     piece = memoryview(bytearray(_PIECE_BYTES))
     while size := server.recv_into(piece):
         with suppress(BlockingIOError):
             while size < len(piece) and (more := server.recv_into(piece[size:], 0, _NO_WAIT)):
                 size += more
-        ray.get(relay.write.remote(bytes(piece[:size])))
+        ray.get(actor.write.remote(bytes(piece[:size])))
 
 
 def _describe(error: Exception) -> str:

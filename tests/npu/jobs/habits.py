@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.replay import npu
-from probe_server.run_ut import device
+from probe_server.run_ut.device import select_device
 from probe_server.run_ut.execution import KernelRecorder
 from probe_server.verdict.outcome import Method, Status
 from tests.cann.control import planted
@@ -81,12 +81,12 @@ FAULTS = {
 def not_passed(scene, folder):
     """Return each such operator's status. Its reproducer goes into `folder`."""
     torch.manual_seed(0)
-    with KernelRecorder(device.select("npu:0", jit_compile=False), copies=True) as watch:
+    with KernelRecorder(select_device("npu:0", jit_compile=False), copies=True) as recorder:
         scene()
     return {
         call.operator: row.status.value
-        for call in watch.calls
-        for row in Diagnoser(Method()).rows(call, ArtifactWriter(str(folder), "0"))
+        for call in recorder.calls
+        for row in judge_and_diagnose(call, Method(), Destination(str(folder), "0"))
         if row.status is not Status.PASS
     }
 

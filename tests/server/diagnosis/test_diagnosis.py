@@ -12,9 +12,8 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import Call, Site
-from probe_server.diagnosis import reproducer
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination, reproducer
+from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.verdict.outcome import Method
 from tests.support.recorder import record, record_apis
 
@@ -121,7 +120,7 @@ def faulty_call(operator, make, kernel):
 
 
 def inquire(call, folder, **options):
-    return Diagnoser(Method()).rows(call, ArtifactWriter(str(folder), "1", **options))[0].insight
+    return judge_and_diagnose(call, Method(), Destination(str(folder), "1", **options))[0].insight
 
 
 @contextmanager

@@ -2,13 +2,14 @@
 
 import itertools
 import shlex
+from collections import Counter
 
 import pytest
 import torch
 
 from probe_proto.call import Site
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.report.ledger import Ledger
 from probe_server.report.starts import Start
 from probe_server.verdict.outcome import Method
@@ -44,10 +45,13 @@ def now_and_then(spoil, period):
 
 
 def page_of(folder, kernel, calls):
-    ledger, inquirer = Ledger(), Diagnoser(Method())
+    ledger, diagnosed = Ledger(), Counter()
     start = ledger.starts["a"] = Start(0, "torch", finished=True)
     for step in range(calls):
-        rows = inquirer.rows(faulty_call(MM, matrices, kernel), ArtifactWriter(str(folder), "1"))
+        call = faulty_call(MM, matrices, kernel)
+        rows = judge_and_diagnose(
+            call, Method(), Destination(str(folder), "1"), diagnosed=diagnosed
+        )
         ledger.add(start, str(MM), Site(step), rows)
     return written(folder, ledger.summary("job"))
 

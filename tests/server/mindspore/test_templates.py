@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from probe_proto.call import Tensor, map_leaves
 from probe_proto.torch_values import to_torch
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.replay.mindspore import registry
 from probe_server.replay.mindspore.spec import Only, bind
 from probe_server.replay.rule import REQUIRED
@@ -273,8 +273,8 @@ def test_reproducers_tell_real_faults_from_planted_ones(recording, in_mindspore,
         first("Primitive.Adam"), first("Tensor.__getitem__"), first("Functional.where", True),
         first("Functional.cat"),
     ]  # fmt: skip
-    keeping, inquirer = ArtifactWriter(str(tmp_path), "0"), Diagnoser(Method())
-    insights = [inquirer.rows(c, keeping)[0].insight for c in (*real, *map(spoiled, planted))]
+    place, calls = Destination(str(tmp_path), "0"), (*real, *map(spoiled, planted))
+    insights = [judge_and_diagnose(call, Method(), place)[0].insight for call in calls]
     said = in_mindspore("-c", RUN_EACH, *(tmp_path / i["reproducer"] for i in insights))
     statuses = [int(line.split()[1]) for line in said.splitlines() if line.startswith("status")]
     assert statuses == [1] * len(real) + [0] * len(planted), said
@@ -307,7 +307,7 @@ def test_what_is_not_understood_is_skipped(operator, args, kwargs, reason):
 def test_a_diagnosis_names_mindspore_s_argument(tmp_path):
     x, weight, bias = torch.randn(8, 6), torch.randn(4, 6), torch.randn(4)
     call = only("Functional.dense", lambda x, weight, _: x @ weight.T, x, weight, bias)
-    row = Diagnoser(Method()).rows(call, ArtifactWriter(str(tmp_path), "0"))[0]
+    row = judge_and_diagnose(call, Method(), Destination(str(tmp_path), "0"))[0]
     assert row.insight["diagnosis"] == "as if argument `bias` were ignored"
 
 
@@ -368,7 +368,7 @@ def test_dropout_s_backward_must_use_forward_s_mask(tmp_path):
     _, call = stand_in.calls("MintFunctional.dropout", functional.dropout, torch.randn(9, 8).relu())
     assert status_of(call) == "pass"
     other = replace(call, result=[wire(functional.dropout(to_torch(call.incoming[0])))])
-    row = Diagnoser(Method()).rows(other, ArtifactWriter(str(tmp_path), "0"))[0]
+    row = judge_and_diagnose(other, Method(), Destination(str(tmp_path), "0"))[0]
     assert row.status.value == "error"
     assert "random" in row.insight["no_reproducer"]
 

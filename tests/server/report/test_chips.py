@@ -5,12 +5,13 @@ import json
 import torch
 
 from probe_proto.call import Site
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.report.ledger import Ledger
 from probe_server.report.starts import Start
 from probe_server.report.terminal import closing_summary
 from probe_server.verdict import outcome
+from probe_server.workers.protocol import from_json, to_json
 from tests.server.page.results import written
 from tests.server.replay.test_habits import A2, A5, call_on, scaled, tanh_gelu
 
@@ -24,8 +25,8 @@ def account(folder, *calls):
     for step, (rank, flags, kernel) in enumerate(calls):
         start = ledger.starts.setdefault(str(rank), Start(rank, "torch", finished=True))
         call = call_on(flags, GELU, kernel, torch.randn(500))
-        rows = Diagnoser(outcome.Method()).rows(call, ArtifactWriter(str(folder), "0"))
-        ledger.add(start, call.operator, Site(step), outcome.loads(outcome.dumps(rows)))
+        rows = judge_and_diagnose(call, outcome.Method(), Destination(str(folder), "0"))
+        ledger.add(start, call.operator, Site(step), from_json(list[outcome.Row], to_json(rows)))
     summary = ledger.summary("job")
     texts = [closing_summary(summary, folder), written(folder, summary).text]
     return ledger, json.loads(summary.to_json()), texts

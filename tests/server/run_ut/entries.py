@@ -1,16 +1,15 @@
 """Writes dumps as msprobe does, from calls that are made here."""
 
 import json
-from functools import partial
+from dataclasses import replace
 
 import torch
 
-from probe_server.diagnosis.diagnose import Diagnoser
 from probe_server.dumps.dump import read_dump
 from probe_server.report.api_filter import ApiFilter
-from probe_server.run_ut import check, device, plan, session
-from probe_server.run_ut.judge_entry import EntryJudge
-from probe_server.verdict.outcome import Method, worst
+from probe_server.run_ut import check, plan, session
+from probe_server.verdict.outcome import worst
+from probe_server.workers.protocol import to_json
 
 OWNERS = {
     "Functional": torch.nn.functional,
@@ -25,10 +24,9 @@ def check_here(path, device_name, drop_repeats=False):
     """Check a dump in this process, and return each answer with its task."""
     dump = read_dump(path)
     setup = session.setup_for(dump, dump.path.parent, "0", False)
-    examine = partial(EntryJudge, setup, Diagnoser(Method()), lambda: None)
+    handler = check.Handler(to_json(replace(setup, device=device_name)).decode(), lambda: None)
     tasks = plan.make(dump, ApiFilter(), drop_repeats, ()).tasks
-    chosen = device.select(device_name, False)
-    return [(task, each) for task in tasks for each in check.answers(task, setup, chosen, examine)]
+    return [(task, answer) for task in tasks for answer in handler.answers(task)]
 
 
 class Writer:

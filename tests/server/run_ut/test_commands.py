@@ -100,7 +100,7 @@ def test_an_empty_dump_is_not_a_pass(tmp_path, command):
 
 
 BREAKING_KERNELS = """
-import os, signal, sys, time
+import os, resource, signal, sys, time
 
 if any("probe_server.run_ut" in argument for argument in sys.orig_argv):
     import torch
@@ -108,6 +108,9 @@ if any("probe_server.run_ut" in argument for argument in sys.orig_argv):
     library = torch.library.Library("aten", "IMPL")
     library.impl("sinh", lambda x: os.kill(os.getpid(), signal.SIGSEGV), "CPU")
     library.impl("cosh", lambda x: time.sleep(1000), "CPU")
+    library.impl("tanh_backward", lambda *_: os.abort(), "CPU")
+    limit = lambda: resource.getrlimit(resource.RLIMIT_DATA)[0]
+    library.impl("atanh", lambda x: torch.empty(limit(), dtype=torch.uint8)[:2].float(), "CPU")
 """
 
 
@@ -124,6 +127,23 @@ def test_a_crash_and_a_hang_cost_one_skip_each(tmp_path, command, monkeypatch):
     crashed, passed, hung = table(tmp_path)
     assert "crashed" in crashed["Message"] and "no progress" in hung["Message"]
     assert passed["Forward Test Success"] == "pass"
+
+
+def test_a_crash_spares_the_forward_and_a_worker_has_a_memory_limit(tmp_path, command, monkeypatch):
+    writer = Writer(tmp_path / "dump", tensors=False)
+    writer.call("Torch.tanh", torch.ones(2, requires_grad=True)).call("Torch.atanh", torch.zeros(2))
+    script(tmp_path, BREAKING_KERNELS, "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
+    assert command("run-ut", "-api_info", writer.write(), "-o", tmp_path, "-d", "cpu")[0] == 3
+    crashed, greedy = table(tmp_path)
+    assert (crashed["Forward Test Success"], crashed["Backward Test Success"]) == ("pass", "SKIP")
+    assert "signal 6" in crashed["Message"] and "ran out of memory" in greedy["Message"]
+
+
+def test_a_device_that_the_machine_lacks_is_refused_in_one_line(tmp_path, command):
+    dump = Writer(tmp_path / "dump").call("Torch.exp", torch.ones(2)).write()
+    status, said = command("run-ut", "-api_info", dump, "-o", tmp_path, "-d", "cuda:99")
+    assert status == 2 and said.startswith("probe: -d cuda:99: this machine has"), said
 
 
 @pytest.mark.parametrize(

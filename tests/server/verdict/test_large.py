@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from probe_proto.call import Site
 from probe_proto.torch_values import read_elements, to_torch
-from probe_server.diagnosis.diagnose import Diagnoser
-from probe_server.diagnosis.reproducer import ArtifactWriter
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.replay import templates
 from probe_server.replay.tiling import grid as tiling
 from probe_server.report.ledger import Ledger
@@ -267,10 +267,10 @@ FLAWS = {
 @pytest.mark.parametrize("diagnosis", FLAWS)
 def test_the_inquiry_speaks_of_the_whole_output(diagnosis, cut_from, tmp_path, monkeypatch):
     edit, message = FLAWS[diagnosis]
-    call, keeping = product(edit), ArtifactWriter(str(tmp_path), "now")
-    whole = Diagnoser(Method()).rows(call, replace(keeping, stamp="whole"))[0]
+    call, destination = product(edit), Destination(str(tmp_path), "now")
+    whole = judge_and_diagnose(call, Method(), replace(destination, stamp="whole"))[0]
     cut_from(2000)
-    (row,) = Diagnoser(Method()).rows(call, keeping)
+    (row,) = judge_and_diagnose(call, Method(), destination)
     assert re.search(message, row.message)
     assert (row.insight["diagnosis"], row.insight["map"]) == (diagnosis, whole.insight["map"])
     monkeypatch.setattr(sys, "argv", ["reproduce.py"])
@@ -291,7 +291,7 @@ def test_what_the_time_budget_leaves_out_is_told(cut_from, tmp_path):
     assert ledger.summary("job").partly_checked == {"aten.mm.default": 1}
     for edge in (0, slice(None)), (-1, slice(None)), (slice(None), 0), (slice(None), -1):
         call = product(lambda out, edge=edge: out[edge].zero_())
-        (row,) = Diagnoser(Method(call_seconds=0)).rows(call, ArtifactWriter(str(tmp_path), "now"))
+        (row,) = judge_and_diagnose(call, Method(call_seconds=0), Destination(str(tmp_path), "now"))
         assert row.status == "error" and "of it was checked" in row.message
         assert "map" not in row.insight
 

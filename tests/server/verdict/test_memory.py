@@ -9,7 +9,7 @@ from probe_server.replay.replay import Replay
 from probe_server.verdict.allowance.noise import RoundingNoise
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
-from probe_server.workers import main
+from probe_server.workers import replay_handler
 from tests.support.recorder import record, rows_of
 
 
@@ -51,5 +51,7 @@ def test_a_call_that_fits_only_in_blocks_is_not_refused(monkeypatch):
     x = torch.randn(100, 100).bfloat16()
     header, buffers = codec.encode(*record(x.neg))
     monkeypatch.setattr("probe_server.replay.tiling.grid.LARGE", 16_000)
-    rows = main._rows(header, b"".join(buffers), 79_000, lambda call: judge(call, Method()))
+    rows = replay_handler._rows(
+        header, b"".join(buffers), 79_000, lambda call: judge(call, Method())
+    )
     assert [row.status for row in rows] == ["pass"]

@@ -1,14 +1,16 @@
 """Driving a pool of workers with no server around it."""
 
 import asyncio
-import json
 
 from probe_proto.stream import Reader
+from probe_server.diagnosis import Destination
+from probe_server.workers.handle import Request
+from probe_server.workers.protocol import to_json
 
 
-def judge(pool, data, folder="/nonexistent", **keeping):
-    keeping = json.dumps({"folder": str(folder), "stamp": "", **keeping}).encode()
-    return [pool.judge("job", 0, record, keeping, lambda: None) for record in Reader().feed(data)]
+def judge(pool, data, folder="/nonexistent", error_data=False):
+    options = to_json(Destination(str(folder), "", error_data=error_data))
+    return [pool.submit(Request(record, options)) for record in Reader().feed(data)]
 
 
 def run_with_pool(pool, scenario):

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from probe_proto.stream import Record
 from probe_server.limits import Limits
 from probe_server.verdict.outcome import Method
-from probe_server.workers import handle as seats
-from probe_server.workers.handle import Task, WorkerHandle
-from probe_server.workers.pool import FairQueue, Pool
+from probe_server.workers import handle as handles
+from probe_server.workers.handle import Request, WorkerHandle
+from probe_server.workers.pool import FairQueue, ReplayPool
 from probe_server.workers.process import CpuMeter
-from probe_server.workers.protocol import HEAD, Mark
+from probe_server.workers.protocol import HEAD, Reply
 from tests.server.workers import crashing_plugin
 from tests.server.workers.pools import judge, run_with_pool, statuses
 from tests.support.processes import children, wait_for
@@ -28,7 +28,7 @@ from tests.support.wire import negation
 
 def test_a_call_that_hangs_or_crashes_holds_up_no_other(monkeypatch, tmp_path, call):
     monkeypatch.setenv("PYTHONPATH", crashing_plugin.install(tmp_path))
-    pool, wrong = Pool(2, Method(), Limits(), print), negation(result=2.0)
+    pool, wrong = ReplayPool(2, Method(), Limits(), print), negation(result=2.0)
 
     async def scenario():
         data = crashing_plugin.record("wait", tmp_path) + wrong * 6
@@ -56,9 +56,10 @@ def test_a_worker_that_cannot_be_started_is_tried_again(monkeypatch, call):
         os.kill(worker, signal.SIGKILL)
         os.waitid(os.P_PID, worker, os.WEXITED | os.WNOWAIT)
         monkeypatch.setattr(sys, "executable", "/bin/false")
-        return await statuses(judge(pool, call + negation(size=5 << 20)))  # Too large for the tray.
+        # The second is too large for the shared buffer.
+        return await statuses(judge(pool, call + negation(size=5 << 20)))
 
-    pool, before = Pool(1, Method(), Limits(), mend), set(children(os.getpid()))
+    pool, before = ReplayPool(1, Method(), Limits(), mend), set(children(os.getpid()))
     assert run_with_pool(pool, judge_after_a_kill) == ["pass"] * 2
     assert len(said) == 1 and "could not start" in said[0]
 
@@ -72,46 +73,46 @@ def test_a_payload_stays_whole_until_its_call_is_answered(steps):
 
     async def scenario():
         for number, size in enumerate(steps):
-            if size is None and given_out:
-                assert seat.hear(Mark.ROWS) is given_out.popleft()[0]
+            if size is None and sent:
+                assert handle.receive(Reply.DONE, []) is sent.popleft()[0]
             elif size is not None:
                 payload = bytearray([number + 1]) * size
-                seat.give(task := Task(0, 0, Record(b"", payload, size, 0), b"", None, None))
+                handle.send(request := Request(Record(b"", payload, size, 0)))
                 await asyncio.sleep(0)
                 place = HEAD.unpack_from(written)[-1]
                 assert written[HEAD.size :] == (b"" if place else payload) and place % 64 == 0
-                given_out.append((task, place))
+                sent.append((request, place))
                 written.clear()
-            for task, place in given_out:
-                payload = task.record.payload
-                assert not place or tray[place : place + len(payload)] == payload
+            for request, place in sent:
+                payload = request.record.payload
+                assert not place or shared_buffer[place : place + len(payload)] == payload
 
-    tray, written, given_out = mmap.mmap(-1, 1000), bytearray(), deque()
-    seat = WorkerHandle(SimpleNamespace(tray=tray, write=write))
+    shared_buffer, written, sent = mmap.mmap(-1, 1000), bytearray(), deque()
+    handle = WorkerHandle(SimpleNamespace(shared_buffer=shared_buffer, write=write))
     asyncio.run(scenario())
 
 
 def test_cpu_time_counts_as_progress_only_for_a_long_call(monkeypatch):
     async def scenario():
-        seat.give(Task(0, 0, Record(b"", b"", 0, 0), b"", lambda: heard.append(now), None))
+        handle.send(Request(Record(b"", b"", 0, 0), on_progress=lambda: heard.append(now)))
 
     now, heard = 0, []
-    monkeypatch.setattr(seats, "time", SimpleNamespace(monotonic=lambda: now))
-    seat = WorkerHandle(SimpleNamespace(tray=None, write=lambda parts: asyncio.sleep(0)))
+    monkeypatch.setattr(handles, "time", SimpleNamespace(monotonic=lambda: now))
+    handle = WorkerHandle(SimpleNamespace(shared_buffer=None, write=lambda parts: asyncio.sleep(0)))
     asyncio.run(scenario())
     for now in 1, 9:  # noqa: B007
-        seat.hear(Mark.COMPUTING)
-    assert (heard, seat.progressed) == ([9], 0)  # A loop that never ends uses CPU time too.
+        handle.receive(Reply.COMPUTING, [])
+    assert (heard, handle.progressed) == ([9], 0)  # A loop that never ends uses CPU time too.
 
 
 def test_jobs_take_turns_and_so_do_their_ranks():
-    turns = FairQueue()
+    queue = FairQueue()
     for name in ["a0"] * 3 + ["a1"] * 2 + ["b0"] * 3:
-        turns.put(*name, name)
-    turns.put_back(*turns.take(), "again")
-    assert turns.peek() == "again"
-    assert [turns.take() for _ in range(8)] == ["again", "b0", "a1", "b0", "a0", "b0", "a1", "a0"]
-    assert turns.peek() is None
+        queue.put(*name, name)
+    queue.put_back(*queue.take(), "again")
+    assert queue.peek() == "again"
+    assert [queue.take() for _ in range(8)] == ["again", "b0", "a1", "b0", "a0", "b0", "a1", "a0"]
+    assert queue.peek() is None
 
 
 def test_a_worker_makes_progress_only_while_it_computes():

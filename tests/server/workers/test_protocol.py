@@ -1,0 +1,22 @@
+"""Dataclasses on their way between a pool and its workers."""
+
+import math
+
+from probe_server.replay.failure import CpuFallback
+from probe_server.run_ut.messages import Answer, Part
+from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
+from probe_server.workers.protocol import from_json, to_json
+
+
+def test_nested_results_come_back_with_their_types():
+    row = Row(
+        Status.ERROR,
+        "two\nlines",
+        metrics=Metrics(max_error=math.inf),
+        three_way=ThreeWay(Status.WARNING, cells={"a": 1.0}),
+        insight={"case": ["float32"]},
+        cpu_fallbacks=[CpuFallback.NO_KERNEL],
+    )
+    answers = [Answer(True, [Part("cpu", [row, Row(Status.PASS)], "nan")]), Answer(False)]
+    assert b"\n" not in (line := to_json(answers))
+    assert repr(from_json(list[Answer], line)) == repr(answers)
