@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 
-from probe_agent.dump import overflow
-from probe_agent.dump.elements import Element
 from probe_agent.dump.folder import Folder, Stack
 from probe_agent.dump.settings import DumpSettings
 from probe_agent.runtime import log
@@ -53,7 +51,6 @@ class Dumper:
             "framework": framework,
             "framework_version": version,
         }
-        self._hunts = settings.task == "overflow_check"
         self._find_rank = find_rank
         self._rank = find_rank()
         self._scope = CallFilter(settings.scope)
@@ -63,7 +60,7 @@ class Dumper:
         self._skipped: Counter[Skip] = Counter()
         self._all_skipped: Counter[Skip] = Counter()
         self._said: set[str] = set()
-        self._overflows = 0
+        self.overflows = 0
         self._joined = self._finished = self._reached = False
         self._step_is_wanted = self.wants(0)
         if self.over:  # Left out on purpose, so the launcher need not remark on it.
@@ -140,45 +137,16 @@ class Dumper:
         with self._lock:
             if not self._finished:
                 self._opened().add(name, entry, stack)
-                self.place(name, parent)
+                if self.settings.tracks_modules and self.settings.stacks:
+                    self._opened().add_parent(name, parent)
 
-    def place(self, name: str, parent: str | None) -> None:
-        """Note in construct.json which module a call is in."""
+    def note_overflow(self, text: str) -> None:
+        """Announce an overflow whose entry is written, and finish at `overflow_nums`."""
         with self._lock:
-            if self.settings.tracks_modules and self.settings.stacks and not self._finished:
-                self._opened().add_parent(name, parent)
-
-    def judge_overflow(
-        self, name: str, api: str, given: list[Element], results: list[Element]
-    ) -> str:
-        """Return `nan` or `inf` if the call made one. Any other call is counted."""
-        if any(e.get("unread", "overwritten") != "overwritten" for e in given + results):
-            self.count(Skip.UNREAD)
-            return ""
-        if not (kind := overflow.made(api, given, results)):
-            self.count(Skip.NO_OVERFLOW)
-            if any(e.get("nan") for e in results) and any(e.get("nan") for e in given):
-                self._found_orphan(name)
-        return kind
-
-    def found_overflow(self, name: str, context: Mapping[str, str]) -> None:
-        """Call this after writing the entry, with its `context`."""
-        where = " in ".join(filter(None, [context["source"], context["module"]]))
-        with self._lock:
-            self._overflows += 1
-            what = "a NaN" if context["overflow"] == "nan" else "an infinity"
-            self.say(f"step {self.step}: {name} made {what}" + (f", at {where}" if where else ""))
-            if self._overflows == self.settings.most_overflows:
+            self.overflows += 1
+            self.say(f"step {self.step}: {text}")
+            if self.overflows == self.settings.most_overflows:
                 self.finish()
-
-    def _found_orphan(self, name: str) -> None:
-        """Note a call that was given a NaN."""
-        if not self._overflows:
-            self.say_once(
-                "orphan",
-                f"step {self.step}: {name} was given a NaN that no checked call made; it comes "
-                "from the data, another rank, an earlier step or a kernel outside the framework",
-            )
 
     def say(self, text: str) -> None:
         log.say(text, self._rank.number)
@@ -192,7 +160,7 @@ class Dumper:
         """Bring the files up to date. A step in which nothing was chosen gets them too."""
         with self._lock:
             ran = self.wanted and self._joined and bool(self._skipped)
-            if self._folder is not None or (ran and not self._hunts):
+            if self._folder is not None or (ran and not self.settings.checks_overflow):
                 self._opened().flush(self._tally())
 
     def begin_step(self, step: int) -> None:
@@ -266,7 +234,7 @@ class Dumper:
         self._scope.begin_step()
 
     def _explain(self, entries: int) -> None:
-        if (name := self._scope.unmet) and not self._hunts:
+        if (name := self._scope.unmet) and not self.settings.checks_overflow:
             text = f"scope has {name}, but no such call came in its turn in step {self.step}"
             self.say_once("scope", f"{text}; take both names from a dump without scope")
         elif not entries and self.settings.names:
@@ -287,11 +255,11 @@ class Dumper:
             steps = str(self.settings.steps)
             why = f"no call came in step {steps}" if steps else "no call came while dumping was on"
             self.say(f"nothing was dumped: {why}, and the job ended in step {self.step}")
-        elif self._hunts:
-            calls = self._all_skipped[Skip.NO_OVERFLOW] + self._overflows
-            enough = self._overflows == self.settings.most_overflows
+        elif self.settings.checks_overflow:
+            calls = self._all_skipped[Skip.NO_OVERFLOW] + self.overflows
+            enough = self.overflows == self.settings.most_overflows
             self.say(
-                f"{self._overflows} of {calls} calls made a NaN or an infinity"
+                f"{self.overflows} of {calls} calls made a NaN or an infinity"
                 + _gaps(self._all_skipped)
                 + ("; overflow_nums is reached, so no more are checked" if enough else "")
             )

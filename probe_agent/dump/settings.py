@@ -32,17 +32,25 @@ class DumpSettings:
     most_overflows: int | None
 
     @property
+    def checks_overflow(self) -> bool:
+        return self.task == "overflow_check"
+
+    @property
     def tracks_modules(self) -> bool:
         return self.level != "L1"
 
     @property
     def dumps_modules(self) -> bool:
         """An overflow is made by an API, and the modules around it only pass it on."""
-        return self.tracks_modules and self.task != "overflow_check"
+        return self.tracks_modules and not self.checks_overflow
 
     @property
     def dumps_apis(self) -> bool:
-        return self.level != "L0" or self.task == "overflow_check"
+        return self.level != "L0" or self.checks_overflow
+
+    @property
+    def dumps_parameter_gradients(self) -> bool:
+        return {"backward", "output"} <= self.parts
 
 
 def read(root: config.Section, kernels: bool = False) -> DumpSettings:

@@ -3,42 +3,64 @@
 import io
 import math
 import zlib
+from functools import partial
 from typing import Any
 
+import mindspore
 import numpy
 
 from probe_agent.dump import elements
+from probe_agent.dump.adapter import Retained, Role
+from probe_agent.dump.dumper import Dumper
 from probe_agent.dump.elements import Element
 from probe_agent.mindspore import values
 from probe_agent.mindspore.values import Array
+from probe_agent.online.read_failures import Unreadable
 from probe_proto.call import Tensor
 
 # A piece in float64 stays in the CPU's cache for all its passes.
 _PIECE = 1 << 15
 
 
-def describe(tensor: Tensor, checksum: bool) -> Element:
-    element = {
-        **_outline(values.DTYPES[tensor.dtype], tensor.shape),
-        **_measure(values.to_array(tensor).reshape(-1)),
-        "requires_grad": tensor.requires_grad,
-        "device": tensor.device,
-    }
-    return {**element, "md5": f"{zlib.crc32(tensor.data):08x}"} if checksum else element
+class MindSporeTensors:
+    """Implements `dump.adapter.Tensors`, for live tensors and for gradients' copies on the host."""
 
+    tensor_type = mindspore._c_expression.TensorPy
 
-def describe_unread(tensor: Any, reason: str) -> Element:
-    return {**_outline(str(tensor.dtype), tensor.shape), "unread": reason}
+    def __init__(self, dumper: Dumper) -> None:
+        self._dumper = dumper
 
+    def describe_constant(self, value: object) -> Element | None:
+        return {"type": "mindspore.dtype", "value": str(value)} if values.is_dtype(value) else None
 
-def describe_constant(value: object) -> Element | None:
-    return {"type": "mindspore.dtype", "value": str(value)} if values.is_dtype(value) else None
+    def describe(self, tensor: Any, file: str, unread: str) -> Element:
+        if unread:
+            return {**_outline(str(tensor.dtype), tensor.shape), "unread": unread}
+        element, save, _ = self.retain(tensor, file, Role.OPERAND)
+        if file and "unread" not in element:
+            element["data_name"] = save()
+        return element
 
+    def retain(self, tensor: Any, file: str, role: Role) -> Retained:
+        """Each tensor is measured on a copy, so that copy serves whatever the role."""
+        try:
+            copy = tensor if isinstance(tensor, Tensor) else values.read(tensor)
+        except Unreadable as reason:
+            return Retained(self.describe(tensor, "", str(reason)))
+        element = {
+            **_outline(values.DTYPES[copy.dtype], copy.shape),
+            **_measure(values.to_array(copy).reshape(-1)),
+            "requires_grad": copy.requires_grad,
+            "device": copy.device,
+        }
+        if self._dumper.settings.checksums:
+            element["md5"] = f"{zlib.crc32(copy.data):08x}"
+        return Retained(element, partial(self._save, copy, file))
 
-def as_file(tensor: Tensor) -> memoryview:
-    data = io.BytesIO()
-    numpy.save(data, values.to_array(tensor), allow_pickle=False)
-    return data.getbuffer()
+    def _save(self, copy: Tensor, file: str) -> str | None:
+        data = io.BytesIO()
+        numpy.save(data, values.to_array(copy), allow_pickle=False)
+        return self._dumper.save(file, ".npy", data.getbuffer())
 
 
 def _outline(dtype: str, shape: Any) -> Element:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -11,61 +11,32 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from probe_agent.dump import overflow
+from probe_agent.dump.adapter import Names
 from probe_agent.dump.dumper import Dumper, Skip
-from probe_agent.dump.entries import Names
 from probe_agent.dump.kinds import Kind, Risk
+from probe_agent.dump.recorder import OpenCall, ParameterEntry
 from probe_agent.dump.settings import DumpSettings
 from probe_agent.pytorch import distributed
 from probe_agent.pytorch.dump import signatures
-from probe_agent.pytorch.dump.entries import Entries, OpenCall, ParameterGradients, tensors_in
-from probe_agent.pytorch.dump.module_calls import Module, ModuleCalls, ModuleNames
-from probe_agent.pytorch.dump.overflow_entries import OverflowEntries
-from probe_agent.pytorch.dump.signatures import Kinds
+from probe_agent.pytorch.dump.calls import ParameterHooks, TorchCall, tensors_in
+from probe_agent.pytorch.dump.tensors import TorchTensors
 from probe_agent.pytorch.hooks.api_names import api_name
+from probe_agent.pytorch.hooks.call_site import Places
+from probe_agent.pytorch.hooks.dynamo import is_compiling
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle
 from probe_agent.pytorch.hooks.modes import Modes
 from probe_agent.runtime.lifecycle import Lifecycle
+from probe_agent.runtime.patches import Function, Patch, Patches
+from probe_proto.errors import UsageError
 
 
-class Batches:
-    """Fetching a batch is part of no step, and neither is what follows a loader's last."""
+class _RunningCalls(threading.local):
+    """The APIs and modules that one thread is inside."""
 
-    def __init__(self, lifecycle: Lifecycle[Any]) -> None:
-        self._lifecycle = lifecycle
-        self._thread = threading.get_ident()
-        self._fetching = self._began = False
-        self._original: Any = _BaseDataLoaderIter.__next__
-
-        @functools.wraps(self._original)
-        def fetch(iterator: Any) -> Any:
-            return self._fetch(iterator)
-
-        self._replacement: Any = fetch
-        _BaseDataLoaderIter.__next__ = self._replacement  # type: ignore[method-assign, assignment]
-
-    def remove(self) -> None:
-        if _BaseDataLoaderIter.__next__ is self._replacement:
-            _BaseDataLoaderIter.__next__ = self._original  # type: ignore[method-assign]
-
-    def _fetch(self, iterator: Any) -> Any:
-        if self._fetching or threading.get_ident() != self._thread:  # A loader inside a dataset.
-            return self._original(iterator)
-        self._lifecycle.pause()
-        self._fetching = True
-        try:
-            batch = self._original(iterator)
-        finally:
-            self._fetching = False
-        if self._began:
-            self._lifecycle.step()
-        self._began = True
-        self._lifecycle.resume()
-        return batch
-
-
-class _Thread(threading.local):
     def __init__(self) -> None:
         self.apis: list[OpenCall] = []
         self.modules: list[Module] = []
@@ -73,7 +44,12 @@ class _Thread(threading.local):
 
 
 class DumpCapture(ModeLifecycle[Dumper]):
-    """It needs no hook on kernels, so each of them is the one that would run without it."""
+    """Passes the calls of APIs and modules to a `Recorder`, on the job's and autograd's threads.
+
+    It has no hook on kernels, so each of them is the one that would run without it. No hook is put
+    on the job's modules, where it would be copied and saved with them, and none of PyTorch's
+    backward hooks is used, since they add nodes to the graph and forbid in-place calls.
+    """
 
     @classmethod
     def begin(
@@ -87,20 +63,16 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self, settings: DumpSettings, launched: bool, manual: bool, by_batches: bool
     ) -> None:
         dumper = Dumper(settings, "pytorch", str(torch.__version__), distributed.find_rank)
-        self._module_names = ModuleNames()
+        self._module_names = _ModuleNames()
         self._settings = settings
-        self._least_risk = Risk[settings.risk_level]
-        self._running = _Thread()
-        self._kinds = Kinds()
-        self._hunts = settings.task == "overflow_check"
-        entries = OverflowEntries if self._hunts else Entries
-        self._entries = entries(dumper, self._module_names, self._contain)
-        self._parameters = ParameterGradients(self._entries)
-        self._module_calls = ModuleCalls(self._enter_module)
+        self._running = _RunningCalls()
+        self._recorder = overflow.make_recorder(dumper, TorchTensors(dumper))
+        self._parameters: dict[tuple[int, str], ParameterHooks] = {}  # By module's id and name.
+        self._module_patch = Patches(lambda: [Patch(Module, "_call_impl", self._observed)])
         self._unit: tuple[Module, str] | None = None
         self._joined_in: tuple[int, bool] | None = None
         self._hooked_in: int | None = None  # The last step in which dumping was on.
-        self._batches = Batches(self) if by_batches else None
+        self._batches = _BatchSteps(self) if by_batches else None
         manual = manual or by_batches
         sees_apis = settings.dumps_apis or not manual  # Steps may have to be counted by them.
         super().__init__(dumper, Modes(self if sees_apis else None), launched, manual)
@@ -108,7 +80,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
     def pause(self) -> None:
         super().pause()
         with self._guard():
-            self._parameters.forget()
+            self._unhook_parameters()
             self._task.flush()
 
     def close(self, withdrawn: bool = False) -> None:
@@ -124,7 +96,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
     def dump_as_unit(self, unit: tuple[Module, str] | None) -> None:
         """From now on, dump this module under this name and no other call. None ends that."""
         with self._guard():
-            self._unit = None if self._hunts else unit
+            self._unit = None if self._settings.checks_overflow else unit
 
     # What the hooks report.
 
@@ -132,7 +104,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if not self._settings.dumps_apis or not self._task.wanted:
             return False
         name = api_name(function, caller)
-        kind = self._kinds.of(name, function)
+        kind = signatures.kind_of(name, function)
         if kind.risk is Risk.NONE or (name == "Tensor.__getitem__" and _only_slices(args[1])):
             if getattr(function, "__name__", "") != "__get__":
                 self._task.count(Skip.NOT_COMPUTING)
@@ -141,11 +113,11 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if call is not None:
             self._running.apis.append(call)
             if name.startswith("Aten."):
-                call.record.context["library"] = _library_of(function)
+                call.entry.context["library"] = _library_of(function)
         return call is not None
 
     def exit_api(self, returned: Sequence[object]) -> None:
-        self._contain(partial(self._entries.end, self._running.apis.pop(), returned))
+        self._contain(partial(self._recorder.end, self._running.apis.pop(), returned))
 
     def backward(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -158,34 +130,48 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if self._unit is not None:
             self._task.count(Skip.IN_MODULE_DUMP)
             return None
-        numbered = f"{name}.{self._task.number(name)}"
-        own = (f"{numbered}.forward", f"{numbered}.backward")
-        if kind.risk < self._least_risk and not self._task.names_outright(own):
-            self._task.count(Skip.RISK_LEVEL)
+        if (names := self._recorder.name_api(name, self._running.names, kind)) is None:
             return None
         if kwargs.get("inplace"):
             kind = kind._replace(in_place=True)
         args, kwargs = signatures.as_written(args, kwargs, caller)
-        return self._entries.begin(self._running.names.inner(*own), args, kwargs, kind)
+        return self._begin(TorchCall(names, args, kwargs, kind, self._module_names, self._contain))
+
+    def _observed(self, original: Function) -> Function:
+        """Return the replacement of `Module._call_impl`."""
+
+        def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or (leave := self._enter_module(module, args, kwargs)) is None:
+                return original(module, *args, **kwargs)
+            returned = []
+            try:
+                returned.append(original(module, *args, **kwargs))
+                return returned[0]
+            finally:
+                leave(returned)
+
+        return call
 
     def _enter_module(
         self, module: Module, args: Any, kwargs: Any
     ) -> Callable[[Sequence[object]], None] | None:
+        """Return what to call afterwards, with the result in a list, or nothing if it raised."""
         if threading.get_ident() != self._thread and not torch._C._current_autograd_node():
             return None
-        running, outer = self._running, self._running.names
-        depth, call = len(running.modules), self._contain(lambda: self._begin(module, args, kwargs))
+        running = self._running
+        outer, depth = running.names, len(running.modules)
+        call = self._contain(partial(self._begin_module, module, args, kwargs))
         running.modules.append(module)
 
         def leave(returned: Sequence[object]) -> None:
             running.names = outer
             del running.modules[depth:]
             if call is not None:
-                self._contain(partial(self._end, module, call, returned))
+                self._contain(partial(self._end_module, module, call, returned))
 
         return leave
 
-    def _begin(self, module: Module, args: Any, kwargs: Any) -> OpenCall | None:
+    def _begin_module(self, module: Module, args: Any, kwargs: Any) -> OpenCall | None:
         running, unit = self._running, self._unit
         path = self._module_names.path(module, running.modules)
         if unit is not None and unit[0] is not module:
@@ -194,18 +180,35 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if not (path or unit) or not self._takes_part():
             return None
         stem = f"Module.{unit[1] if unit else path}.{type(module).__name__}"
-        number = self._task.number(stem)
-        names = running.names.inner(f"{stem}.forward.{number}", f"{stem}.backward.{number}")
-        running.names = names
+        names = running.names = self._recorder.name_module(stem, running.names)
         if not (self._settings.dumps_modules or unit):
             return None
-        self._parameters.watch(module, stem, path)
-        return self._entries.begin(names, args, kwargs, None, path)
+        if self._settings.dumps_parameter_gradients and torch.is_grad_enabled():
+            self._hook_parameters(module, stem)
+        places = self._module_names
+        return self._begin(TorchCall(names, args, kwargs, None, places, self._contain, path))
 
-    def _end(self, module: Module, call: OpenCall, returned: Sequence[object]) -> None:
-        self._entries.end(call, returned, dict(module.named_parameters(recurse=False)))
+    def _end_module(self, module: Module, call: OpenCall, returned: Sequence[object]) -> None:
+        self._recorder.end(call, returned, dict(module.named_parameters(recurse=False)))
 
     # Inside.
+
+    def _begin(self, call: TorchCall) -> OpenCall | None:
+        if call.is_traced:
+            self._task.count(Skip.TRACED)
+            return None
+        return self._recorder.begin(call)
+
+    def _hook_parameters(self, module: Module, stem: str) -> None:
+        if module._parameters:
+            if (key := (id(module), stem)) not in self._parameters:
+                entry = ParameterEntry(self._recorder, stem)
+                self._parameters[key] = ParameterHooks(entry, self._contain)
+            self._parameters[key].attach(module)
+
+    def _unhook_parameters(self) -> None:
+        while self._parameters:
+            self._parameters.popitem()[1].detach()
 
     def _takes_part(self) -> bool:
         """Within a step, only a new process group can change the rank."""
@@ -218,7 +221,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         super()._set_hooks(installed)
         if installed:
             self._hooked_in = self._task.step
-        self._module_calls.set(
+        self._module_patch.set(
             installed and (self._settings.tracks_modules or self._unit is not None)
         )
 
@@ -227,12 +230,76 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self._module_names.begin_step()
 
     def _end_step(self) -> None:
-        self._parameters.forget()
+        self._unhook_parameters()
         super()._end_step()
 
     def _count_compiled(self) -> None:
         if self._hooked_in == self._task.step:  # Or the step after the last would get a dump.
             self._task.count(Skip.COMPILED)
+
+
+class _ModuleNames(Places):
+    """Modules' paths in the model that the job gave, or else in the outermost module that runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._given: dict[int, tuple[weakref.ref[Module], str]] | None = None
+
+    def use(self, model: object) -> None:
+        models: Any = model if isinstance(model, list | tuple) else [model]
+        if not models or not all(isinstance(each, Module) for each in models):
+            raise UsageError(
+                f"model is a {type(model).__name__}; give a torch.nn.Module, or a list of them"
+            )
+        self._given = {}
+        for index, each in enumerate(models):
+            for path, module in each.named_modules(prefix=str(index) if models is model else ""):
+                if module is not each:
+                    self._given.setdefault(id(module), (weakref.ref(module), path))
+
+    def path(self, module: Module, enclosing: Sequence[Module]) -> str:
+        """Return nothing for the model itself, and for a module that is no part of it."""
+        if self._given is not None:
+            reference, path = self._given.get(id(module), (None, ""))
+            return path if reference is not None and reference() is module else ""
+        if id(module) not in self._entries:
+            self._look_up([module, *reversed(enclosing)])
+        entry = self._entries.get(id(module))
+        return entry.path if entry is not None and entry.full_name else ""
+
+
+class _BatchSteps:
+    """Counts steps by a DataLoader's batches, for `enable_dataloader`.
+
+    Fetching a batch is part of no step, and neither is what follows a loader's last.
+    """
+
+    def __init__(self, lifecycle: Lifecycle[Any]) -> None:
+        self._lifecycle = lifecycle
+        self._thread = threading.get_ident()
+        self._fetching = self._began = False
+        self._patch = Patch(
+            _BaseDataLoaderIter, "__next__", lambda fetch: lambda it: self._fetch(fetch, it)
+        )
+        self._patch.apply()
+
+    def remove(self) -> None:
+        self._patch.undo()
+
+    def _fetch(self, fetch: Function, iterator: Any) -> Any:
+        if self._fetching or threading.get_ident() != self._thread:  # A loader inside a dataset.
+            return fetch(iterator)
+        self._lifecycle.pause()
+        self._fetching = True
+        try:
+            batch = fetch(iterator)
+        finally:
+            self._fetching = False
+        if self._began:
+            self._lifecycle.step()
+        self._began = True
+        self._lifecycle.resume()
+        return batch
 
 
 def _library_of(operator: Any) -> str:

@@ -35,17 +35,16 @@ _CORE = re.compile(
     r"|olution)|_?(batch|instance|layer|group|rms|local_response)_norm\w*|embedding(_bag)?"
     r"|\w*attention\w*|_fused_\w+"
 )
+_kinds: dict[str, Kind] = {}
+
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
 
-class Kinds:
-    def __init__(self) -> None:
-        self._known: dict[str, Kind] = {}
-
-    def of(self, name: str, function: Any) -> Kind:
-        """`name` is the function's `api_name`."""
-        if (kind := self._known.get(name)) is None:
-            kind = self._known[name] = _classify(name, function)
-        return kind
+def kind_of(name: str, function: Any) -> Kind:
+    """Classify a function, whose `api_name` is `name`."""
+    if (kind := _kinds.get(name)) is None:
+        kind = _kinds[name] = _classify(name, function)
+    return kind
 
 
 def _classify(name: str, function: Any) -> Kind:
@@ -84,13 +83,13 @@ def _computes(name: str, function: Any) -> bool:
     )
 
 
-Arguments = tuple[Sequence[Any], Mapping[str, Any]]
-
-
 def as_written(
     args: Sequence[Any], kwargs: Mapping[str, Any], reporter: FrameType | None
 ) -> Arguments:
-    """`reporter` is the frame that called the mode. Where in doubt, nothing is changed."""
+    """Return the arguments in the form that the job wrote, or unchanged where in doubt.
+
+    `reporter` is the frame that called the mode.
+    """
     if not kwargs or reporter is None or reporter.f_code.co_name != "handle_torch_function":
         return args, kwargs
     inner = reporter.f_back

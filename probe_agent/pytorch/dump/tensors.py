@@ -1,19 +1,17 @@
-"""PyTorch's tensors and constants as dump.json's elements, and as `.pt` files.
-
-The zip format costs a checksum that torch.load never looks at. The header is written here, since
-torch_npu patches torch.save: asked for this format it prints a warning, and up to 2.7 gives a zip.
-"""
+"""PyTorch's tensors and constants as dump.json's elements, and as `.pt` files."""
 
 import ctypes
 import io
 import math
 import struct
+import weakref
 import zlib
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 
+from probe_agent.dump.adapter import Retained, Role
 from probe_agent.dump.dumper import Dumper
 from probe_agent.dump.elements import NOTHING, Element
 from probe_agent.pytorch import devices
@@ -25,18 +23,209 @@ from probe_proto.torch_values import PLAIN_TYPES, is_swapped, to_symbol
 _MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
 _STORAGE_KEY = "0"
+_FINGERPRINT = ("Max", "Min", "Mean", "Norm", "nonzero", "nan", "posinf", "neginf")
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_text = cache(str)
 
 
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """`tensor` comes from `statistics.on_host`, and must outlive the result."""
+class TorchTensors:
+    """Implements `dump.adapter.Tensors`. Use it unseen by any mode."""
+
+    tensor_type = torch.Tensor
+
+    def __init__(self, dumper: Dumper) -> None:
+        self._dumper = dumper
+        self._checksums = dumper.settings.checksums
+
+    def describe_constant(self, value: object) -> Element | None:
+        if isinstance(value, bool | int | float | str):
+            return None
+        if isinstance(value, torch.Size):
+            plain = all(isinstance(size, int) for size in value)
+            return {"type": "torch.Size", "value": list(value)} if plain else None
+        if type(value).__name__ == "ProcessGroup":
+            return _describe_group(value)
+        if type(value).__name__ in ("ReduceOp", "RedOpType"):
+            name = str(getattr(value, "op", value)).rpartition(".")[2]
+            return {"type": "torch.distributed.ReduceOp", "value": f"RedOpType.{name}"}
+        if (symbol := to_symbol(value)) is None:
+            return None
+        if symbol.kind == "memory_format":
+            return {"type": "torch.memory_format", "format": symbol.name}
+        if symbol.kind in ("dtype", "layout", "device"):
+            return {"type": f"torch.{symbol.kind}", "value": str(value)}
+        return None
+
+    def describe(self, tensor: torch.Tensor, file: str = "", unread: str = "") -> Element:
+        element = None if unread else _describe_in_place(tensor)
+        if element and not (file or self._checksums):
+            return element
+        measured, element = bool(element), element or _outline(tensor, unread)
+        if "unread" in element:
+            return element
+        tensor = _local_part(tensor)
+        try:
+            devices.wait_for([tensor.device])
+            with torch._C._DisableAutocast():
+                self._read(tensor.detach(), element, file, measured)
+        except (MemoryError, RuntimeError) as error:
+            pass_on_if_the_jobs(error)
+            element["unread"] = f"{READ_FAILED}{error!r}"[:200]
+        return element
+
+    def retain(self, tensor: torch.Tensor, file: str, role: Role) -> Retained:
+        """Hold forward's tensors weakly, so that the job needs no more of the device's memory.
+
+        Those that backward needs are still there when it overflows, since autograd holds them.
+        """
+        element = self.describe(tensor)
+        if "unread" in element:
+            return Retained(element)
+        if not tensor.is_cpu and statistics.saturates(tensor.device.type):
+            self._dumper.say_once(
+                "saturation",
+                "this NPU saturates instead of making infinities, so overflow_check cannot see "
+                "an overflow; set INF_NAN_MODE_ENABLE=1 if the chip has that mode",
+            )
+        save = partial(self._save_if_unchanged, element, file)
+        if role is Role.OPERAND:
+            reference = weakref.ref(tensor)
+            return Retained(element, lambda: save(reference()))
+        if role is Role.GRADIENT:
+            return Retained(element, partial(save, tensor.detach()))
+        values = _local_part(tensor).detach()
+        copy = values.clone() if values.is_cpu else statistics.on_host(values)
+        return Retained(element, partial(save, copy), until_backward=False)
+
+    def _save_if_unchanged(
+        self, before: Element, file: str, tensor: torch.Tensor | None
+    ) -> str | None:
+        if tensor is None:
+            return None
+        if str(tensor.device) == before["device"]:  # On any other, it is our own copy.
+            now = self.describe(tensor)
+            if any(repr(now.get(key)) != repr(before.get(key)) for key in _FINGERPRINT):
+                return None
+        return self.describe(tensor, file).get("data_name")
+
+    def _read(self, tensor: torch.Tensor, element: Element, file: str, measured: bool) -> None:
+        if file or self._checksums:
+            tensor = statistics.on_host(tensor)
+        if not measured:
+            element.update(statistics.measure(tensor))
+        if self._checksums:
+            element["md5"] = f"{zlib.crc32(_memory_of(tensor)):08x}"
+        if file:
+            element["data_name"] = self._dumper.save(file, ".pt", *_file_contents(tensor))
+
+
+def _describe_in_place(tensor: torch.Tensor) -> Element | None:
+    """Describe an ordinary tensor on the host, with as few questions to it as will do."""
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return None
+    try:
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        figures = statistics.measure_in_place(tensor, shape, strides)
+    except RuntimeError as error:  # It is nested, or has no memory of its own.
+        pass_on_if_the_jobs(error)
+        return None
+    return figures and {
+        "type": "torch.Tensor", "dtype": _text(tensor.dtype), "shape": list(shape), **figures,
+        "requires_grad": tensor.requires_grad, "device": "cpu", "strides": strides,
+    }  # fmt: skip
+
+
+def _outline(tensor: torch.Tensor, unread: str) -> Element:
+    requires_grad, tensor = tensor.requires_grad, _local_part(tensor)
+    element: Element = {
+        "type": "torch.Tensor",
+        "dtype": _text(tensor.dtype),
+        "shape": [] if tensor.is_nested or _is_lazy(tensor) else list(tensor.shape),
+        **NOTHING,
+        "requires_grad": requires_grad,
+        "device": "cpu" if tensor.is_cpu else str(tensor.device),
+    }
+    if reason := _why_unreadable(tensor):
+        known = [size if isinstance(size, int) else -1 for size in element["shape"]]
+        return {**element, "shape": known, "unread": reason}
+    element["strides"] = tensor.stride()
+    return {**element, "unread": unread} if unread else element
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return issubclass(type(tensor), _LAZY)
+
+
+def _local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a DTensor. Reading the whole would take a collective."""
+    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
+def _why_unreadable(tensor: torch.Tensor) -> str:
+    cls: Any = type(tensor)
+    if cls not in PLAIN_TYPES:
+        if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            return str(cls.__name__)
+        if _is_lazy(tensor):
+            return "uninitialized"
+    if tensor.is_meta:
+        return "meta"
+    if tensor.is_nested or tensor.is_quantized:
+        return "nested" if tensor.is_nested else "quantized"
+    if tensor.layout != torch.strided:
+        return "mkldnn" if tensor.is_mkldnn else "sparse"
+    try:
+        if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP frees weights so.
+            return "freed"
+    except (NotImplementedError, RuntimeError):
+        return "no memory of its own"
+    if tensor.is_cpu:
+        return ""
+    return "swapped" if is_swapped(tensor) else devices.obstacle(tensor.device.type)
+
+
+def _describe_group(group: Any) -> Element | None:
+    try:
+        ranks = torch.distributed.get_process_group_ranks(group)
+    except (KeyError, RuntimeError, ValueError):  # It is not one of the registered groups.
+        return None
+    name = f"{zlib.crc32(str(ranks).encode()):08x}"
+    return {"type": "torch.ProcessGroup", "group_ranks": ranks, "group_id": name}
+
+
+def autocast_dtype(device_type: str) -> str:
+    """Return the dtype of the autocast that is on for such a device, or nothing."""
+    if hasattr(torch, "get_autocast_dtype"):
+        if not torch.amp.autocast_mode.is_autocast_available(device_type):
+            return ""
+        enabled = torch.is_autocast_enabled(device_type)
+        dtype = torch.get_autocast_dtype(device_type)
+    elif device_type == "cpu":  # Before torch 2.4, each device had functions of its own.
+        enabled, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
+    elif device_type == "cuda":
+        enabled, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
+    elif hasattr(module := getattr(torch, device_type, torch), "get_autocast_dtype"):
+        enabled, dtype = module.is_autocast_enabled(), module.get_autocast_dtype()
+    else:
+        return ""
+    return str(dtype).removeprefix("torch.") if enabled else ""
+
+
+def _memory_of(tensor: torch.Tensor) -> memoryview:
+    """Return the bytes of a tensor from `statistics.on_host`, which must outlive them."""
     size = tensor.numel() * tensor.element_size()
     return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr()) if size else b"")
 
 
-def parts_of(tensor: torch.Tensor) -> tuple[bytes | memoryview, ...]:
-    """Return the file's contents, on the terms of `memory_of`."""
+def _file_contents(tensor: torch.Tensor) -> tuple[bytes | memoryview, ...]:
+    """Return the contents of a `.pt` file in the legacy format, on the terms of `_memory_of`.
+
+    The zip format costs a checksum that torch.load never looks at. The header is written here,
+    since torch_npu patches torch.save: asked for the legacy format it prints a warning, and up to
+    2.7 gives a zip.
+    """
     if (storage := torch.storage._dtype_to_storage_type_map().get(tensor.dtype)) is not None:
-        return _header(storage, tuple(tensor.shape)), memory_of(tensor)
+        return _header(storage, tuple(tensor.shape)), _memory_of(tensor)
     file = io.BytesIO()  # On a full disk, torch's own writer can abort the process.
     try:
         torch.save(tensor, file)  # Only zip can hold float8.
@@ -80,155 +269,3 @@ def _name(module: str, name: str) -> bytes:
 
 def _tuple(*items: bytes) -> bytes:
     return b"(" + b"".join(items) + b"t"
-
-
-_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
-_text = cache(str)
-
-
-class TensorElements:
-    """Use it unseen by any mode."""
-
-    def __init__(self, dumper: Dumper) -> None:
-        self._dumper = dumper
-        self._checksums = dumper.settings.checksums
-
-    def describe(self, tensor: torch.Tensor, file: str = "", unread: str = "") -> Element:
-        """Save it too if `file` names a stem. `unread` is a reason to leave its values alone."""
-        element = None if unread else _at_a_glance(tensor)
-        if element and not (file or self._checksums):
-            return element
-        measured, element = bool(element), element or _outline(tensor, unread)
-        if "unread" in element:
-            return element
-        tensor = local_part(tensor)
-        try:
-            devices.wait_for([tensor.device])
-            with torch._C._DisableAutocast():
-                self._read(tensor.detach(), element, file, measured)
-        except (MemoryError, RuntimeError) as error:
-            pass_on_if_the_jobs(error)
-            element["unread"] = f"{READ_FAILED}{error!r}"[:200]
-        return element
-
-    def _read(self, tensor: torch.Tensor, element: Element, file: str, measured: bool) -> None:
-        if file or self._checksums:
-            tensor = statistics.on_host(tensor)
-        if not measured:
-            element.update(statistics.measure(tensor))
-        if self._checksums:
-            element["md5"] = f"{zlib.crc32(memory_of(tensor)):08x}"
-        if file:
-            element["data_name"] = self._dumper.save(file, ".pt", *parts_of(tensor))
-
-
-def _at_a_glance(tensor: torch.Tensor) -> Element | None:
-    """Describe an ordinary tensor on the host, with as few questions to it as will do."""
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.layout is not torch.strided:
-        return None
-    try:
-        shape, strides = tuple(tensor.shape), tensor.stride()
-        figures = statistics.measure_in_place(tensor, shape, strides)
-    except RuntimeError as error:  # It is nested, or has no memory of its own.
-        pass_on_if_the_jobs(error)
-        return None
-    return figures and {
-        "type": "torch.Tensor", "dtype": _text(tensor.dtype), "shape": list(shape), **figures,
-        "requires_grad": tensor.requires_grad, "device": "cpu", "strides": strides,
-    }  # fmt: skip
-
-
-def _outline(tensor: torch.Tensor, unread: str) -> Element:
-    requires_grad, tensor = tensor.requires_grad, local_part(tensor)
-    element: Element = {
-        "type": "torch.Tensor",
-        "dtype": _text(tensor.dtype),
-        "shape": [] if tensor.is_nested or _is_lazy(tensor) else list(tensor.shape),
-        **NOTHING,
-        "requires_grad": requires_grad,
-        "device": "cpu" if tensor.is_cpu else str(tensor.device),
-    }
-    if reason := why_unreadable(tensor):
-        known = [size if isinstance(size, int) else -1 for size in element["shape"]]
-        return {**element, "shape": known, "unread": reason}
-    element["strides"] = tensor.stride()
-    return {**element, "unread": unread} if unread else element
-
-
-def _is_lazy(tensor: torch.Tensor) -> bool:
-    return issubclass(type(tensor), _LAZY)
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Return this rank's shard of a DTensor. Reading the whole would take a collective."""
-    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
-
-
-def why_unreadable(tensor: torch.Tensor) -> str:
-    cls: Any = type(tensor)
-    if cls not in PLAIN_TYPES:
-        if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-            return str(cls.__name__)
-        if _is_lazy(tensor):
-            return "uninitialized"
-    if tensor.is_meta:
-        return "meta"
-    if tensor.is_nested or tensor.is_quantized:
-        return "nested" if tensor.is_nested else "quantized"
-    if tensor.layout != torch.strided:
-        return "mkldnn" if tensor.is_mkldnn else "sparse"
-    try:
-        if tensor.numel() and not tensor.untyped_storage().nbytes():  # FSDP frees weights so.
-            return "freed"
-    except (NotImplementedError, RuntimeError):
-        return "no memory of its own"
-    if tensor.is_cpu:
-        return ""
-    return "swapped" if is_swapped(tensor) else devices.obstacle(tensor.device.type)
-
-
-def describe_constant(value: object) -> Element | None:
-    if isinstance(value, bool | int | float | str):
-        return None
-    if isinstance(value, torch.Size):
-        plain = all(isinstance(size, int) for size in value)
-        return {"type": "torch.Size", "value": list(value)} if plain else None
-    if type(value).__name__ == "ProcessGroup":
-        return _describe_group(value)
-    if type(value).__name__ in ("ReduceOp", "RedOpType"):
-        name = str(getattr(value, "op", value)).rpartition(".")[2]
-        return {"type": "torch.distributed.ReduceOp", "value": f"RedOpType.{name}"}
-    if (symbol := to_symbol(value)) is None:
-        return None
-    if symbol.kind == "memory_format":
-        return {"type": "torch.memory_format", "format": symbol.name}
-    if symbol.kind in ("dtype", "layout", "device"):
-        return {"type": f"torch.{symbol.kind}", "value": str(value)}
-    return None
-
-
-def _describe_group(group: Any) -> Element | None:
-    try:
-        ranks = torch.distributed.get_process_group_ranks(group)
-    except (KeyError, RuntimeError, ValueError):  # It is not one of the registered groups.
-        return None
-    name = f"{zlib.crc32(str(ranks).encode()):08x}"
-    return {"type": "torch.ProcessGroup", "group_ranks": ranks, "group_id": name}
-
-
-def autocast_dtype(device_type: str) -> str:
-    """Return the dtype of the autocast that is on for such a device, or nothing."""
-    if hasattr(torch, "get_autocast_dtype"):
-        if not torch.amp.autocast_mode.is_autocast_available(device_type):
-            return ""
-        enabled = torch.is_autocast_enabled(device_type)
-        dtype = torch.get_autocast_dtype(device_type)
-    elif device_type == "cpu":  # Before torch 2.4, each device had functions of its own.
-        enabled, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
-    elif device_type == "cuda":
-        enabled, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
-    elif hasattr(module := getattr(torch, device_type, torch), "get_autocast_dtype"):
-        enabled, dtype = module.is_autocast_enabled(), module.get_autocast_dtype()
-    else:
-        return ""
-    return str(dtype).removeprefix("torch.") if enabled else ""
