@@ -31,6 +31,8 @@ def seed_process(seed: int, deterministic: bool) -> None:
 
 
 class Running(Protocol):
+    """A task that has begun, as the debugger drives it."""
+
     def resume(self) -> None: ...
     def pause(self) -> None: ...
     def step(self) -> None: ...
@@ -52,7 +54,7 @@ class Debugger(ABC):
 
     _instance: ClassVar[Debugger | None] = None
     _capture: Running
-    _remarked: set[str]
+    _said: set[str]
 
     def __new__(
         cls,
@@ -68,7 +70,7 @@ class Debugger(ABC):
             file = nothing if config_path is None else config.load(config_path)
             path = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
             debugger = super().__new__(cls)
-            debugger._remarked = set()
+            debugger._said = set()
             debugger._capture = cls._begin(
                 file.overridden(task=task, dump_path=path, level=level, step=step)
             )
@@ -79,16 +81,16 @@ class Debugger(ABC):
     @classmethod
     def start(cls, model: object = None, **others: object) -> None:
         """Begin, if this rank and step are chosen. Modules are named by their place in `model`."""
-        debugger = cls._made()
+        debugger = cls._require_instance()
         for key in (key for key, value in others.items() if value is not None):
-            debugger._remark(f"start({key}=...) is not supported, and has no effect")
+            debugger._say_once(f"start({key}=...) is not supported, and has no effect")
         debugger._name_modules(model)
         debugger._capture.resume()
 
     @classmethod
     def stop(cls) -> None:
         """Stop. It may start again within the step."""
-        cls._made()._capture.pause()
+        cls._require_instance()._capture.pause()
 
     @classmethod
     def forward_backward_dump_end(cls) -> None:
@@ -98,24 +100,24 @@ class Debugger(ABC):
     @classmethod
     def step(cls) -> None:
         """End the step."""
-        cls._made()._capture.step()
+        cls._require_instance()._capture.step()
 
     @classmethod
     def set_init_step(cls, step: int) -> None:
         """Count steps from `step`, as after resuming from a checkpoint."""
         step = config.parse_count(step, "set_init_step", 0, 10**12 - 1)
-        if isinstance(capture := cls._made()._capture, Lifecycle):
+        if isinstance(capture := cls._require_instance()._capture, Lifecycle):
             capture.skip_to(step)
         else:
-            cls._made()._remark("set_init_step() has no effect on this task")
+            cls._require_instance()._say_once("set_init_step() has no effect on this task")
 
     @classmethod
     def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
         """msprobe records the value at level `debug`, which has no counterpart here."""
-        cls._made()._remark("save() belongs to level debug, and records nothing")
+        cls._require_instance()._say_once("save() belongs to level debug, and records nothing")
 
     @classmethod
-    def _made(cls) -> Debugger:
+    def _require_instance(cls) -> Debugger:
         if cls._instance is None:
             raise UsageError(
                 'there is no debugger yet; call PrecisionDebugger("config.json") first'
@@ -133,7 +135,7 @@ class Debugger(ABC):
     @abstractmethod
     def _name_modules(self, model: object) -> None: ...
 
-    def _remark(self, text: str) -> None:
-        if text not in self._remarked:
-            self._remarked.add(text)
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
             log.say(text, self._find_rank().number)

@@ -11,6 +11,7 @@ from probe_agent.dump.settings import DumpSettings
 from probe_agent.runtime import log
 from probe_agent.runtime.call_filter import CallFilter
 from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.rank_state import RankState
 
 
 class Skip(str, Enum):
@@ -37,65 +38,32 @@ _GAPS = frozenset({
 })  # fmt: skip
 
 
-class Dumper:
-    """An adapter reports events, and installs its hooks while `wanted`."""
+class Dumper(RankState):
+    """The dump of one process: it numbers and chooses calls, and has each step's `Folder`.
+
+    A `Recorder` calls it on the job's thread, and on the thread of each device's backward.
+    """
 
     def __init__(
         self, settings: DumpSettings, framework: str, version: str, find_rank: Callable[[], Rank]
     ) -> None:
+        super().__init__(settings.ranks, settings.steps, find_rank)
         self.settings = settings
-        self.step = 0
+        self.filter = CallFilter(settings.scope, settings.names)
+        self.overflows = 0
         self._header = {
             "task": settings.task,
             "level": settings.level,
             "framework": framework,
             "framework_version": version,
         }
-        self._find_rank = find_rank
-        self._rank = find_rank()
-        self._scope = CallFilter(settings.scope)
-        self._lock = threading.RLock()  # Each device's backward has a thread of its own.
+        self._lock = threading.RLock()
         self._folder: Folder | None = None
         self._counters: Counter[str] = Counter()
         self._skipped: Counter[Skip] = Counter()
         self._all_skipped: Counter[Skip] = Counter()
         self._said: set[str] = set()
-        self.overflows = 0
-        self._joined = self._finished = self._reached = False
-        self._step_is_wanted = self.wants(0)
-        if self.over:  # Left out on purpose, so the launcher need not remark on it.
-            log.mark(log.JOINED)
-
-    @property
-    def wanted(self) -> bool:
-        return self._step_is_wanted and not self._finished
-
-    def wants(self, step: int) -> bool:
-        return not self._finished and self._chosen and step in self.settings.steps
-
-    @property
-    def over(self) -> bool:
-        """Whether no later call can be wanted."""
-        return self._finished or (self._rank.certain and not self._chosen)
-
-    @property
-    def _chosen(self) -> bool:
-        return self._rank.number in self.settings.ranks
-
-    def join(self) -> None:
-        """Note that the process computes, which makes it a rank."""
-        if self._finished:
-            return
-        rank = self._find_rank()
-        if self._rank.certain and not rank.certain:  # Its process group has been destroyed.
-            rank = self._rank
-        if rank.number != self._rank.number:
-            self._close(f"this process turned out to be rank {rank.number}")
-        self._rank = rank
-        self._step_is_wanted = self.wants(self.step)
-        if not self._joined:
-            self._joined = True
-            log.mark(log.JOINED)
+        self._saw_calls = False
 
     def number(self, name: str) -> int:
         """Return how many calls of this name the step has had before."""
@@ -105,22 +73,13 @@ class Dumper:
 
     def chooses(self, names: Sequence[str], direction: str) -> bool:
         """Decide on a call as it begins. `names` are its own and those of the modules around it."""
-        if not (self._scope.admits(names) and self.lists(names)):
+        if not self.filter.admits(names):
             self.count(Skip.OUT_OF_SCOPE)
         elif direction not in self.settings.parts:
             self.count(Skip.DATA_MODE)
         else:
             return True
         return False
-
-    def lists(self, names: Sequence[str]) -> bool:
-        parts = self.settings.names
-        return not parts or any(part in name for part in parts for name in names)
-
-    def names_outright(self, names: Sequence[str]) -> bool:
-        """Whether `scope` or `list` has one of these, which outweighs the risk level."""
-        listed = bool(self.settings.names) and self.lists(names)
-        return listed or any(name in self.settings.scope for name in names)
 
     def count(self, reason: Skip) -> None:
         with self._lock:
@@ -129,13 +88,13 @@ class Dumper:
     def save(self, stem: str, suffix: str, *parts: bytes | memoryview) -> str | None:
         """Write a tensor's file, and return its `data_name`."""
         with self._lock:
-            return None if self._finished else self._opened().save(stem, suffix, *parts)
+            return None if self.finished else self._opened().save(stem, suffix, *parts)
 
     def write(
         self, name: str, entry: Mapping[str, object], parent: str | None, stack: Stack = ()
     ) -> None:
         with self._lock:
-            if not self._finished:
+            if not self.finished:
                 self._opened().add(name, entry, stack)
                 if self.settings.tracks_modules and self.settings.stacks:
                     self._opened().add_parent(name, parent)
@@ -149,7 +108,7 @@ class Dumper:
                 self.finish()
 
     def say(self, text: str) -> None:
-        log.say(text, self._rank.number)
+        log.say(text, self.rank.number)
 
     def say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
@@ -159,32 +118,31 @@ class Dumper:
     def flush(self) -> None:
         """Bring the files up to date. A step in which nothing was chosen gets them too."""
         with self._lock:
-            ran = self.wanted and self._joined and bool(self._skipped)
+            ran = self.wanted and self.joined and bool(self._skipped)
             if self._folder is not None or (ran and not self.settings.checks_overflow):
-                self._opened().flush(self._tally())
+                self._opened().flush(self._skipped_counts())
 
     def begin_step(self, step: int) -> None:
         with self._lock:
             self._end_step()
-            self.step, self._step_is_wanted = step, self.wants(step)
-            if self.settings.steps.ends_before(step):
-                self.finish()
+            super().begin_step(step)
 
     def finish(self, withdrawn: bool = False) -> None:
         with self._lock:
-            if self._finished:
+            if self.finished:
                 return
             self._end_step()
-            self._finished = True
-            if self._joined and self._chosen and not withdrawn:
-                self._sum_up()
+            took_part = self.joined and self.chosen
+            self._stop()
+            if took_part and not withdrawn:
+                self._say_summary()
 
     def fail(self, error: BaseException) -> None:
         """Switch dumping off, with one message. This never raises."""
         with self._lock:
-            if self._finished:
+            if self.finished:
                 return
-            self._finished = True
+            self._stop()
             if isinstance(error, OSError):
                 problem = f"cannot write in {self.settings.path}: {error.strerror or error}"
                 remedy = "choose another dump_path, or dump less with step, rank, scope or list"
@@ -198,25 +156,24 @@ class Dumper:
             with contextlib.suppress(Exception):
                 self._close(problem)
 
-    def drain(self) -> None:
-        """Each entry is written as its call ends, so there is nothing to wait for."""
-
     def disown(self) -> None:
-        """In a forked child: let go of the parent's files without touching them."""
-        self._finished, self._lock = True, threading.RLock()
+        self._stop()
+        self._lock = threading.RLock()  # In a forked child, no thread is left to release it.
         folder, self._folder = self._folder, None
         if folder is not None:
-            folder.abandon()
+            folder.close()
+
+    def _on_join(self, before: Rank) -> None:
+        if self.rank.number != before.number:
+            self._close(f"this process turned out to be rank {self.rank.number}")
 
     def _opened(self) -> Folder:
         if self._folder is None:
             settings, tensors = self.settings, self.settings.task != "statistics"
-            self._folder = Folder(
-                settings.path, self.step, self._rank.number, self._header, tensors
-            )
+            self._folder = Folder(settings.path, self.step, self.rank.number, self._header, tensors)
         return self._folder
 
-    def _tally(self) -> dict[str, int]:
+    def _skipped_counts(self) -> dict[str, int]:
         return {reason.value: count for reason, count in self._skipped.items()}
 
     def _end_step(self) -> None:
@@ -225,16 +182,16 @@ class Dumper:
             self.say(
                 f"step {self.step}: {folder.entries} entries in {folder.path}{_gaps(self._skipped)}"
             )
-            self._explain(folder.entries)
-        self._reached = self._reached or folder is not None or bool(self._skipped)
+            self._explain_filter(folder.entries)
+        self._saw_calls = self._saw_calls or folder is not None or bool(self._skipped)
         self._close()
         self._all_skipped += self._skipped
         self._skipped.clear()
         self._counters.clear()
-        self._scope.begin_step()
+        self.filter.begin_step()
 
-    def _explain(self, entries: int) -> None:
-        if (name := self._scope.unmet) and not self.settings.checks_overflow:
+    def _explain_filter(self, entries: int) -> None:
+        if (name := self.filter.unmet) and not self.settings.checks_overflow:
             text = f"scope has {name}, but no such call came in its turn in step {self.step}"
             self.say_once("scope", f"{text}; take both names from a dump without scope")
         elif not entries and self.settings.names:
@@ -246,12 +203,12 @@ class Dumper:
             if folder is not None:
                 try:
                     if problem:
-                        folder.flush(self._tally(), problem)
+                        folder.flush(self._skipped_counts(), problem)
                 finally:
-                    folder.abandon()
+                    folder.close()
 
-    def _sum_up(self) -> None:
-        if not self._reached:
+    def _say_summary(self) -> None:
+        if not self._saw_calls:
             steps = str(self.settings.steps)
             why = f"no call came in step {steps}" if steps else "no call came while dumping was on"
             self.say(f"nothing was dumped: {why}, and the job ended in step {self.step}")

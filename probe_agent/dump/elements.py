@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 Element: TypeAlias = dict[str, Any]
 
+NO_STATISTICS = {"Max": None, "Min": None, "Mean": None, "Norm": None}
 # msprobe refuses deeper nesting, and a longer list is data on its way to becoming a tensor.
 _DEEPEST = 8
 _MOST_ITEMS = 4096
@@ -15,7 +16,10 @@ _LONGEST_TEXT = 4096
 
 
 class Describer:
-    """`special` describes the framework's own values, given their path, and else returns None."""
+    """Turns nested arguments or results into elements, and notes the paths of their tuples.
+
+    `special` describes the framework's own values, given their path, and else returns None.
+    """
 
     def __init__(self, special: Callable[[Any, str], Element | None]) -> None:
         self.tuples: list[str] = []
@@ -58,6 +62,7 @@ def leaves_in(value: Any, enclosing: tuple[int, ...] = ()) -> Iterator[Any]:
 
 
 def elements_in(described: Any) -> Iterator[Element]:
+    """Yield the elements in what `Describer` returned."""
     if isinstance(described, dict) and isinstance(described.get("type"), str):
         yield described
     elif described is not None:
@@ -101,16 +106,16 @@ def _scalar(value: Any) -> Element | None:
     return None
 
 
-NOTHING = {"Max": None, "Min": None, "Mean": None, "Norm": None}
-
-
 def not_finite(low: float, high: float, counts: dict[str, int]) -> Element:
-    """`low` and `high` are the finite extremes, the wrong way round if there are none."""
+    """Return the statistics of a tensor that has NaNs or infinities, given their `counts`.
+
+    `low` and `high` are the finite extremes, the wrong way round if there are none.
+    """
     values = {"nan": math.nan, "posinf": math.inf, "neginf": -math.inf}
     finite = [low, high] if low <= high else []
     present = [values[kind] for kind in counts]
     if "nan" in counts:
-        found = dict.fromkeys(NOTHING, math.nan)
+        found = dict.fromkeys(NO_STATISTICS, math.nan)
     else:
         extremes = present + finite
         found = {"Max": max(extremes), "Min": min(extremes), "Mean": sum(present), "Norm": math.inf}

@@ -1,5 +1,7 @@
 """The files of one rank and step."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import fcntl
@@ -9,42 +11,6 @@ import re
 import zlib
 from collections.abc import Mapping
 
-
-class GrowingJson:
-    """Each member is written over the closing brackets, together with new ones."""
-
-    def __init__(self, descriptor: int, opening: bytes, closing: bytes) -> None:
-        self._descriptor = descriptor
-        self._closing = closing
-        self._end = len(opening)
-        self._separator = b"\n"
-        write_at(descriptor, opening + closing, 0)
-
-    def add(self, member: str) -> int:
-        """Return the bytes added. If this raises, the file is as it was."""
-        data, end = self._separator + member.encode(), self._end
-        try:
-            write_at(self._descriptor, data + self._closing, end)
-            self._end, self._separator = end + len(data), b",\n"
-        except BaseException:
-            self._end = end
-            with contextlib.suppress(OSError):  # Neither needs room that the file had not.
-                os.ftruncate(self._descriptor, end + len(self._closing))
-                write_at(self._descriptor, self._closing, end)
-            raise
-        return len(data)
-
-    def overwrite(self, data: bytes, offset: int) -> None:
-        write_at(self._descriptor, data, offset)
-
-
-def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
-    rest = memoryview(data)
-    while rest:
-        written = os.pwrite(descriptor, rest, offset)
-        rest, offset = rest[written:], offset + written
-
-
 FORMAT = 1
 TENSORS = "dump_tensor_data"
 # The outcome has a line of its own, so that it can be filled in on a full disk.
@@ -52,7 +18,7 @@ _OUTCOME_BYTES = 1024
 _MOST_WAITING_STACKS = 256
 # The job needs the disk too, for its checkpoints: we leave it this much, or a twentieth.
 _MOST_RESERVE = 1 << 30
-_BYTES_BETWEEN_LOOKS = 4 << 20
+_BYTES_BETWEEN_DISK_CHECKS = 4 << 20
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]")
 _LONGEST_NAME = 200
 _encode = json.JSONEncoder(check_circular=False).encode
@@ -61,7 +27,10 @@ Stack = tuple[str, ...]
 
 
 class Folder:
-    """Its methods raise OSError, and leave the files readable when they do."""
+    """The open files of `step<N>/rank<N>`. `Dumper` calls it under its lock.
+
+    Its methods raise OSError, and leave the files readable when they do.
+    """
 
     def __init__(
         self, root: str, step: int, rank: int, header: Mapping[str, object], tensors: bool
@@ -74,7 +43,7 @@ class Folder:
         try:
             self._open(root, step, rank, header, tensors)
         except BaseException:
-            self.abandon()
+            self.close()
             raise
 
     def add(self, name: str, entry: Mapping[str, object], stack: Stack) -> None:
@@ -95,13 +64,13 @@ class Folder:
 
     def save(self, stem: str, suffix: str, *parts: bytes | memoryview) -> str:
         """Write a tensor's file, and return its `data_name`."""
-        name = file_name(stem) + suffix
+        name = _file_name(stem) + suffix
         self._reserve(sum(map(len, parts)))
         descriptor = _create(self._tensors, name)
         try:
             offset = 0
             for part in parts:
-                write_at(descriptor, part, offset)
+                _write_at(descriptor, part, offset)
                 offset += len(part)
         except BaseException:
             os.unlink(name, dir_fd=self._tensors)
@@ -119,7 +88,7 @@ class Folder:
             raise
         self._set_outcome(not problem, problem, skipped)
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         while self._descriptors:
             with contextlib.suppress(OSError):
                 os.close(self._descriptors.pop())
@@ -147,16 +116,16 @@ class Folder:
         self._dump = self._begin(own, "dump.json", opening, b"\n}}\n")
 
     def _enter(self, parent: int, name: str) -> int:
-        """A link is not followed, so nothing is written outside the dump."""
+        """Make and open a subfolder. No link is followed, so all stays inside the dump."""
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, 0o700, dir_fd=parent)
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         return self._keep(os.open(name, flags, dir_fd=parent))
 
-    def _begin(self, parent: int, name: str, opening: bytes, closing: bytes) -> GrowingJson:
+    def _begin(self, parent: int, name: str, opening: bytes, closing: bytes) -> _GrowingJson:
         descriptor = self._keep(_create(parent, name))
         try:
-            return GrowingJson(descriptor, opening, closing)
+            return _GrowingJson(descriptor, opening, closing)
         except BaseException:
             os.unlink(name, dir_fd=parent)
             raise
@@ -173,7 +142,7 @@ class Folder:
             if disk.f_blocks and disk.f_bavail * disk.f_frsize - size < reserve:
                 text = f"the disk's last {reserve >> 20} MiB are left to the job"
                 raise OSError(errno.ENOSPC, text)
-            self._allowance = _BYTES_BETWEEN_LOOKS
+            self._allowance = _BYTES_BETWEEN_DISK_CHECKS
 
     def _write_stacks(self) -> None:
         waiting, self._waiting, self._waiting_names = self._waiting, {}, 0
@@ -190,7 +159,42 @@ class Folder:
         self._dump.overwrite(_outcome(complete, problem, skipped), self._outcome_at)
 
 
-def file_name(stem: str) -> str:
+class _GrowingJson:
+    """A JSON file that stays valid: each member replaces the closing brackets, and adds them."""
+
+    def __init__(self, descriptor: int, opening: bytes, closing: bytes) -> None:
+        self._descriptor = descriptor
+        self._closing = closing
+        self._end = len(opening)
+        self._separator = b"\n"
+        _write_at(descriptor, opening + closing, 0)
+
+    def add(self, member: str) -> int:
+        """Return the bytes added. If this raises, the file is as it was."""
+        data, end = self._separator + member.encode(), self._end
+        try:
+            _write_at(self._descriptor, data + self._closing, end)
+            self._end, self._separator = end + len(data), b",\n"
+        except BaseException:
+            self._end = end
+            with contextlib.suppress(OSError):  # Neither needs room that the file had not.
+                os.ftruncate(self._descriptor, end + len(self._closing))
+                _write_at(self._descriptor, self._closing, end)
+            raise
+        return len(data)
+
+    def overwrite(self, data: bytes, offset: int) -> None:
+        _write_at(self._descriptor, data, offset)
+
+
+def _write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    rest = memoryview(data)
+    while rest:
+        written = os.pwrite(descriptor, rest, offset)
+        rest, offset = rest[written:], offset + written
+
+
+def _file_name(stem: str) -> str:
     """Return `stem` if it is a plain name, and otherwise one that is, and differs as it does."""
     plain = _UNSAFE.sub("_", stem)[:_LONGEST_NAME]
     if plain == stem:
@@ -207,7 +211,7 @@ def _outcome(complete: bool, problem: str, skipped: Mapping[str, int]) -> bytes:
 
 
 def _claim(folder: int) -> bool:
-    """Return False if another process is writing there. Some file systems cannot tell."""
+    """Lock a folder, or return False if another process has. Some file systems cannot tell."""
     try:
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -218,7 +222,7 @@ def _claim(folder: int) -> bool:
 
 
 def _create(folder: int, name: str) -> int:
-    """What an earlier run left is replaced, never written through."""
+    """Open a new file. What an earlier run left is replaced, never written through."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
         return os.open(name, flags, 0o600, dir_fd=folder)

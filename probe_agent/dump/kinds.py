@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Risk(IntEnum):
-    """A dump takes the functions from its `risk_level` up. The names are msprobe's."""
+    """How likely a function is to be at fault, in msprobe's words for `risk_level`."""
 
     NONE = 0  # Views, questions and bookkeeping.
     ALL = 1
@@ -14,6 +14,8 @@ class Risk(IntEnum):
 
 
 class Kind(NamedTuple):
+    """A function's risk, and what it does to its arguments."""
+
     risk: Risk
     in_place: bool
     overwrites: bool  # What its first argument held before is of no account, and may be garbage.

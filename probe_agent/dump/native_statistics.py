@@ -15,6 +15,8 @@ _EMPTY = _LAYOUT.pack(math.inf, -math.inf, 0, 0, 0, 0, 0)
 
 
 class Totals(NamedTuple):
+    """What one pass finds in a tensor's values."""
+
     low: float  # Of the finite values. The wrong way round if there is none.
     high: float
     total: float  # The two sums hold only if `squares` is finite.
@@ -25,15 +27,17 @@ class Totals(NamedTuple):
 
 
 class Library:
+    """The loaded native library."""
+
     def __init__(self, path: Path = _PATH) -> None:
         self._add = ctypes.CDLL(str(path)).probe_add_values
         self._add.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int, ctypes.c_void_p)
         self._add.restype = None
 
     def measure(self, pieces: Iterable[tuple[int, int]], width: int) -> Totals:
-        """A piece is an address and a count. Its memory must last until the next is asked for.
+        """Add up pieces of memory, each given as an address and a count.
 
-        `width` is 4 for float32 and 2 for bfloat16.
+        A piece must last until the next is asked for. `width` is 4 for float32 and 2 for bfloat16.
         """
         memory = _Memory.from_buffer_copy(_EMPTY)
         for address, count in pieces:
@@ -43,7 +47,7 @@ class Library:
 
 @cache
 def library() -> Library | None:
-    """None if it was not built."""
+    """Return the library, or None if it was not built."""
     try:
         return Library()
     except OSError:

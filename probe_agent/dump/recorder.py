@@ -59,7 +59,7 @@ class Recorder:
         """Number a call of an API. Return None if `risk_level` leaves it out."""
         numbered = f"{api}.{self.dumper.number(api)}"
         own = f"{numbered}.forward", f"{numbered}.backward"
-        if kind and kind.risk < self._least_risk and not self.dumper.names_outright(own):
+        if kind and kind.risk < self._least_risk and not self.dumper.filter.names_outright(own):
             self.dumper.count(Skip.RISK_LEVEL)
             return None
         return outer.inner(*own)
@@ -138,7 +138,7 @@ class Recorder:
         return (
             "backward" in self._parts
             and call.records_gradients()
-            and (bool(self.dumper.settings.scope) or self.dumper.lists(call.names.backward))
+            and (bool(self.dumper.settings.scope) or self.dumper.filter.lists(call.names.backward))
         )
 
     def _value(self, entry: Entry, unread: str, value: object, path: str) -> Element | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
+from probe_agent.runtime.call_filter import read_scope
 from probe_agent.runtime.folders import writable_folder
 from probe_proto import config
 from probe_proto.errors import UsageError
@@ -18,13 +19,15 @@ _PAIRS = (("input", "output"), ("forward", "backward"))
 
 @dataclass(frozen=True)
 class DumpSettings:
+    """The settings of the tasks `statistics`, `tensor` and `overflow_check`."""
+
     task: str
     path: str
     level: str
     ranks: Indices
     steps: Indices
     scope: tuple[str, ...]
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # `list`.
     parts: frozenset[str]  # Of input, output, forward and backward.
     checksums: bool
     risk_level: str
@@ -41,7 +44,7 @@ class DumpSettings:
 
     @property
     def dumps_modules(self) -> bool:
-        """An overflow is made by an API, and the modules around it only pass it on."""
+        """Whether modules get entries. They make no overflow, and only pass an API's on."""
         return self.tracks_modules and not self.checks_overflow
 
     @property
@@ -61,11 +64,7 @@ def read(root: config.Section, kernels: bool = False) -> DumpSettings:
     if level == "debug" or (level == "L2" and not kernels):
         why = "has no dump" if level == "debug" else "only MindSpore has"
         raise UsageError(f"{root.where('level')} is {level}, which {why}; use L0, L1 or mix")
-    if len(scope := section.names("scope")) not in (0, 2):
-        raise UsageError(
-            f"{section.where('scope')} takes two names, the first and the last call to dump, "
-            'like ["Functional.linear.0.forward", "Functional.silu.1.forward"]'
-        )
+    scope = read_scope(section, "dump")
     summary = section.choice("summary_mode", ("statistics", "md5", "xor"), "statistics")
     overflow = task == "overflow_check"
     settings = DumpSettings(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from probe_agent.dump import settings as dump_settings
 from probe_agent.runtime import log
+from probe_agent.runtime.call_filter import CallFilter
 from probe_agent.runtime.folders import writable_folder
 from probe_proto import config
 from probe_proto.errors import UsageError
@@ -19,27 +20,31 @@ _DIRECTION = re.compile(r"\.(forward|backward)$")
 
 
 @dataclass(frozen=True)
-class Settings:
+class BenchmarkSettings:
+    """What config.json asks of the free benchmark."""
+
     folder: Path
     ranks: Indices
     steps: Indices
     mode: str
     stage: str
     fixes: bool
-    scope: frozenset[str]  # Without their direction.
-    parts: tuple[str, ...]
+    calls: CallFilter
+    listed: tuple[str, ...]  # `list` as it was written.
 
     def names(self, call: str) -> bool:
-        """Whether `scope` or `list` asks for a call such as `Functional.linear.0`."""
-        full_names = f"{call}.forward {call}.backward"
-        return call in self.scope or any(part in full_names for part in self.parts)
+        """Whether `scope` or `list` asks for a call such as `Functional.linear.0`.
+
+        As in msprobe, this task's `scope` holds any number of single calls, and is no range.
+        """
+        return self.calls.names_outright((call, f"{call}.forward", f"{call}.backward"))
 
     def selects(self, call: str) -> bool:
-        return not (self.scope or self.parts) or self.names(call)
+        return not self.calls.restricts or self.names(call)
 
 
-def read(root: config.Section, modes: Collection[str] = MODES) -> Settings:
-    """`modes` are the perturbations that the framework has."""
+def read(root: config.Section, modes: Collection[str] = MODES) -> BenchmarkSettings:
+    """Check the file's settings. `modes` are the perturbations that the framework has."""
     task = root.section("free_benchmark")
     for remark in (*root.remarks(), *task.remarks()):
         log.say(remark)
@@ -55,9 +60,12 @@ def read(root: config.Section, modes: Collection[str] = MODES) -> Settings:
             f"{task.where('handler_type')} is fix; set fuzz_stage to forward and pert_mode to "
             f"{fixing}, or use check"
         )
-    scope = frozenset(_DIRECTION.sub("", name) for name in task.names("scope"))
-    if scope and task.names("list"):
+    scope = [_DIRECTION.sub("", name) for name in task.names("scope")]
+    listed = task.names("list")
+    if scope and listed:
         raise UsageError(f"{task.where('scope')} and list are both set; keep one")
     ranks, steps = root.indices("rank"), root.indices("step")
     folder = Path(writable_folder(dump_settings.folder(root), root.where("dump_path")))
-    return Settings(folder, ranks, steps, mode, stage, fixes, scope, task.names("list"))
+    return BenchmarkSettings(
+        folder, ranks, steps, mode, stage, fixes, CallFilter(scope, listed), listed
+    )

@@ -10,23 +10,32 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from probe_agent.free_benchmark.rerun import NotChecked, Rerun, Tensor, Tensors, Values
+from probe_agent.free_benchmark.adapter import (
+    HALVES,
+    NotChecked,
+    Rerun,
+    Tensor,
+    Tensors,
+    Values,
+    Way,
+)
 from probe_proto.formats import FORMATS, NumberFormat
 
 # A call's usual error, in unit roundoffs: one in 16 bits. Wider formats round every term of a sum.
 _UNITS = {"bfloat16": 1, "float16": 1, "float32": 256, "float64": 8192}
 _FORMATS = {name: FORMATS[name] for name in _UNITS}
-_HALVES = ("bfloat16", "float16")
-_WAYS = {"improve_precision": "raised", "to_cpu": "host"}
+_WAYS = {"improve_precision": Way.RAISED, "to_cpu": Way.HOST}
 _NOISES = ("add_noise", "bit_noise")
 # Two results are each rounded once, and a fused call rounds what it passes on inside.
 _MARGIN = 4
-_SHAKES = 3
+_JITTERED_RUNS = 3
 # msprobe's limit for float32, 2e-4, is about this many times its spacing.
 _ILL_CONDITIONED = 2048
 
 
 class Finding(NamedTuple):
+    """An output that moved further than rounding explains."""
+
     output: int
     ratio: float | None  # The worst element's relative change. None if it changed its sign.
     cause: str
@@ -56,6 +65,8 @@ def judge(
 
 
 class _Trial:
+    """One call's perturbed run, and the further runs that are made only if needed."""
+
     def __init__(
         self, mode: str, call: Rerun, outputs: Sequence[Tensor | None], tensors: Tensors
     ) -> None:
@@ -68,9 +79,9 @@ class _Trial:
 
     @cached_property
     def after(self) -> Sequence[Tensor | None]:
-        if self._mode == "improve_precision" and self._names.isdisjoint(_HALVES):
+        if self._mode == "improve_precision" and self._names.isdisjoint(HALVES):
             raise NotChecked("it has no 16-bit tensor to raise")
-        return self._run(self._perturbed, _WAYS.get(self._mode, "same"))
+        return self._run(self._perturbed, _WAYS.get(self._mode, Way.SAME))
 
     def finding(self, index: int, forward: bool) -> Finding | None:
         tensors, before, after = self._tensors, self._before[index], self.after[index]
@@ -85,22 +96,22 @@ class _Trial:
             new = tensors.where(abs(new) > number.largest, new * math.inf, new)
             new = tensors.where((abs(new) == math.inf) & (abs(old) >= number.largest), old, new)
         size = self._finite(abs(old), number)
-        allowed = _MARGIN * (self._rounding * self._with_surroundings(size) + number.floor)
+        allowed = _MARGIN * (self._rounding * self._with_neighbours(size) + number.floor)
         gap = self._gap(old, new)
         if (gap <= allowed).all():
             return None
         moved = self._finite(gap, number)
         if forward and self._mode in _NOISES and self._is_amplified(index, moved, size):
             return self._worst(index, old, new, moved, "the call is ill-conditioned")
-        if self._mode not in _WAYS and self._witness is not None:
+        if self._mode not in _WAYS and self._reference is not None:
             gap, reach = self._unexplained(index, old, new)
-            reach = self._with_surroundings(self._finite(reach, number))
+            reach = self._with_neighbours(self._finite(reach, number))
             allowed = self._larger(allowed, _MARGIN * self._rounding * reach)
         elif self._mode == "change_value":
             raise NotChecked("it cannot run at a higher precision, to show what the swap should do")
         if (gap <= allowed).all():
             return None
-        spread = self._with_surroundings(self._finite(self._spread(index), number))
+        spread = self._with_neighbours(self._finite(self._spread(index), number))
         allowed = self._larger(allowed, _MARGIN * spread)
         if (gap <= allowed).all():
             return None
@@ -134,12 +145,12 @@ class _Trial:
         raise NotChecked("it has no floating input that the perturbation changes")
 
     def _noise(self, at: int) -> float:
-        """Return its size relative to an input. Less than the spacing would change nothing."""
+        """Return the relative size of an input's noise. Less than a spacing changes nothing."""
         name = self._tensors.format(self._call.inputs[at])
         added = _usual_error(name) / _MARGIN if self._mode == "add_noise" else 0.0
         return max(2 * _FORMATS[name].unit, added)
 
-    def _run(self, inputs: Sequence[Tensor], way: str) -> Sequence[Tensor | None]:
+    def _run(self, inputs: Sequence[Tensor], way: Way) -> Sequence[Tensor | None]:
         outputs = self._call.run(inputs, way)
         shapes = [
             [None if output is None else tuple(output.shape) for output in side]
@@ -150,9 +161,9 @@ class _Trial:
         return outputs
 
     @cached_property
-    def _witness(self) -> tuple[str, Sequence[Tensor | None]] | None:
+    def _reference(self) -> tuple[Way, Sequence[Tensor | None]] | None:
         """Return a more precise way to run the call, and its outputs. Fused ones have no CPU's."""
-        for way in ("exact",) if self._names.isdisjoint(_HALVES) else ("exact", "raised"):
+        for way in (Way.EXACT,) if self._names.isdisjoint(HALVES) else (Way.EXACT, Way.RAISED):
             try:
                 return way, self._run(self._call.inputs, way)
             except NotChecked:
@@ -160,16 +171,16 @@ class _Trial:
         return None
 
     @cached_property
-    def _witness_after(self) -> Sequence[Tensor | None]:
-        assert self._witness is not None
-        return self._run(self._perturbed, self._witness[0])
+    def _reference_after(self) -> Sequence[Tensor | None]:
+        assert self._reference is not None
+        return self._run(self._perturbed, self._reference[0])
 
     def _unexplained(self, index: int, old: Values, new: Values) -> tuple[Values, Values]:
         """Return the change that the mathematics does not ask for, and the size of the values."""
-        assert self._witness is not None
+        assert self._reference is not None
         tensors, beside = self._tensors, self._before[index]
-        first = tensors.values(self._witness[1][index], beside)
-        second = tensors.values(self._witness_after[index], beside)
+        first = tensors.values(self._reference[1][index], beside)
+        second = tensors.values(self._reference_after[index], beside)
         largest = _FORMATS[tensors.format(beside)].largest
         in_range = (abs(first) < largest) & (abs(second) < largest)
         gap = self._gap(new - old, second - first)
@@ -177,43 +188,48 @@ class _Trial:
         return gap, self._larger(abs(first), abs(second))
 
     @cached_property
-    def _shaken(self) -> list[tuple[Sequence[Tensor | None], Sequence[Tensor | None]]]:
+    def _jittered(self) -> list[tuple[Sequence[Tensor | None], Sequence[Tensor | None]]]:
         """Pairs of outputs, without and with two roundings of noise on half of every input."""
-        way, plain = self._witness or ("same", self._before)
+        way, plain = self._reference or (Way.SAME, self._before)
         starts = [(self._call.inputs, plain)]
         if self._mode == "change_value":
-            starts.append((self._perturbed, self._witness_after))
+            starts.append((self._perturbed, self._reference_after))
         pairs = []
         for inputs, outputs in starts:
-            for shake in range(_SHAKES):
-                shaken = list(inputs)
+            for run in range(_JITTERED_RUNS):
+                jittered = list(inputs)
                 for at in self._floating:
                     factor = 1 - 2 * self._rounding
-                    shaken[at] = self._tensors.scaled(inputs[at], factor, 1 + shake + _SHAKES * at)
-                pairs.append((outputs, self._run(shaken, way)))
+                    jittered[at] = self._tensors.scaled(
+                        inputs[at], factor, 1 + run + _JITTERED_RUNS * at
+                    )
+                pairs.append((outputs, self._run(jittered, way)))
         return pairs
 
     def _spread(self, index: int) -> Values:
         """Return how far each element moves when the inputs are rounded another way."""
         tensors, beside = self._tensors, self._before[index]
         gaps = [
-            self._gap(tensors.values(plain[index], beside), tensors.values(shaken[index], beside))
-            for plain, shaken in self._shaken
+            self._gap(tensors.values(plain[index], beside), tensors.values(jittered[index], beside))
+            for plain, jittered in self._jittered
         ]
         return sum(gaps) / len(gaps)
 
     def _is_amplified(self, index: int, moved: Values, size: Values) -> bool:
-        """A step, such as that of `floor`, moves few elements, or does not move them again."""
+        """Return whether the call magnifies noise.
+
+        A step, such as that of `floor`, moves few elements, or does not move them again.
+        """
         tensors, inputs, beside = self._tensors, list(self._perturbed), self._before[index]
         (at,) = (at for at in self._floating if inputs[at] is not self._call.inputs[at])
-        limit = _ILL_CONDITIONED * self._noise(at) * self._with_surroundings(size)
+        limit = _ILL_CONDITIONED * self._noise(at) * self._with_neighbours(size)
         many = max(2, math.prod(size.shape) / 10)
         if float((moved > limit).sum()) < many:
             return False
         further = []
         for multiple in (2, 3):
             inputs[at] = tensors.scaled(self._call.inputs[at], 1 - multiple * self._noise(at))
-            further.append(tensors.values(self._run(inputs, "same")[index], beside))
+            further.append(tensors.values(self._run(inputs, Way.SAME)[index], beside))
         return float((self._gap(*further) > limit).sum()) >= many
 
     def _has_mask(self) -> bool:
@@ -233,8 +249,8 @@ class _Trial:
     def _finite(self, sizes: Values, number: NumberFormat) -> Values:
         return self._tensors.where(sizes <= number.largest * 1.01, sizes, 0.0)
 
-    def _with_surroundings(self, sizes: Values) -> Values:
-        """An element that is small by cancellation has the error of those in its row and tensor."""
+    def _with_neighbours(self, sizes: Values) -> Values:
+        """Add the size typical of the row or tensor, whose error a cancelled element has too."""
         if not sizes.shape:
             return sizes
         typical = self._tensors.where(sizes < 1e30, sizes, 0.0)  # A mask says nothing of the rest.

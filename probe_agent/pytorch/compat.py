@@ -91,6 +91,7 @@ Device = _C.device  # torch_npu may replace `torch.device`.
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 plugin_backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
 HAS_XPU: bool = getattr(_C, "_has_xpu", False)
+MODULE_CALL = "_call_impl"  # The method of `Module` that runs its hooks and `forward`.
 DataLoaderIterator = dataloader._BaseDataLoaderIter
 REBUILD_TENSOR = ("torch._utils", "_rebuild_tensor_v2")  # What a .pt file calls.
 
@@ -115,6 +116,21 @@ def loaded(module: str, name: str) -> Any:
 def module_call_code() -> CodeType:
     """Return the code of the frame that runs a module, whose `self` is that module."""
     return torch.nn.Module._call_impl.__code__
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """Return the dtype of the autocast that is on for such a device, if one is."""
+    if hasattr(torch, "get_autocast_dtype"):
+        available = torch.amp.autocast_mode.is_autocast_available(device_type)
+        enabled = available and torch.is_autocast_enabled(device_type)
+        return torch.get_autocast_dtype(device_type) if enabled else None
+    if device_type == "cpu":  # Before torch 2.4, each device had functions of its own.
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    if device_type == "cuda":
+        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    module: Any = getattr(torch, device_type, torch)
+    enabled = hasattr(module, "get_autocast_dtype") and module.is_autocast_enabled()
+    return module.get_autocast_dtype() if enabled else None
 
 
 def after_backward(callback: Callable[[], object]) -> None:

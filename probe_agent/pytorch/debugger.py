@@ -61,11 +61,11 @@ def module_dump(module: torch.nn.Module, dump_name: str) -> None:
         raise UsageError(f"module_dump was given a {type(module).__name__}; give a torch.nn.Module")
     if not isinstance(dump_name, str) or not dump_name:
         raise UsageError(f'dump_name is {dump_name!r}; give a name, like "attention"')
-    if isinstance(capture := PrecisionDebugger._made()._capture, DumpCapture):
+    if isinstance(capture := PrecisionDebugger._require_instance()._capture, DumpCapture):
         capture.dump_as_unit((module, dump_name))
 
 
 def module_dump_end() -> None:
     """Go back to dumping what the level says."""
-    if isinstance(capture := PrecisionDebugger._made()._capture, DumpCapture):
+    if isinstance(capture := PrecisionDebugger._require_instance()._capture, DumpCapture):
         capture.dump_as_unit(None)

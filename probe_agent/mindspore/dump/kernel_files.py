@@ -12,6 +12,7 @@ from probe_agent.dump import settings as dump_settings
 from probe_agent.dump.settings import DumpSettings
 from probe_proto import config
 from probe_proto.errors import UsageError
+from probe_proto.files import write_atomically
 from probe_proto.indices import Indices
 
 _CONFIG_VARIABLE = "MINDSPORE_DUMP_CONFIG"
@@ -23,6 +24,8 @@ _CALL = re.compile(r"\w+\.[\w.]+\.\d+(\.forward|\.backward)?")
 
 @dataclass(frozen=True)
 class KernelSettings:
+    """What config.json asks of a dump at level `L2`."""
+
     dump: DumpSettings
     file_format: str
 
@@ -110,13 +113,11 @@ def _size(indices: Indices) -> int:
 
 
 def _write(settings: KernelSettings, name: str, content: object) -> str:
-    """All ranks write the same file, and none may read half of it."""
+    """Write a file that all ranks write at once, and return its path."""
     path = Path(settings.dump.path, name)
-    draft = path.with_name(f".{name}.{os.urandom(8).hex()}")
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft.write_text(json.dumps(content, indent=4) + "\n")
-        draft.replace(path)
+        write_atomically(path, f"{json.dumps(content, indent=4)}\n".encode(), concurrent=True)
     except OSError as error:
         raise UsageError(
             f"cannot write {path}: {error.strerror or error}; choose another dump_path"

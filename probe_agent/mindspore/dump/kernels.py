@@ -14,55 +14,49 @@ from probe_agent.mindspore.hooks.lifecycle import TaskObserver
 from probe_agent.mindspore.hooks.wrappers import ApiCall, Leave
 from probe_agent.runtime import log
 from probe_agent.runtime.guard import on_the_jobs_behalf
+from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.rank_state import RankState
 from probe_proto.errors import UsageError
 
 _CANN = "libascendcl.so"
 
 
-class _Progress:
-    """Implements `lifecycle.Task`. Calls are wanted only to find the one that `list` names."""
+class _KernelDumpState(RankState):
+    """The rank and step of a kernel dump. Calls are wanted only to find the one in `list`."""
 
     def __init__(self, settings: KernelSettings) -> None:
-        self.step = 0
-        self.over = self.found = False
-        self.rank = runtime.find_rank()
-        self._settings = settings
+        super().__init__(settings.dump.ranks, settings.dump.steps, runtime.find_rank)
+        self.found = False
+        self._api = settings.api
 
     @property
     def wanted(self) -> bool:
-        return self.wants(self.step)
+        return bool(self._api) and super().wanted
 
     def wants(self, step: int) -> bool:
-        dump = self._settings.dump
-        chosen = step in dump.steps and self.rank.number in dump.ranks
-        return chosen and bool(self._settings.api) and not self.over
-
-    def join(self) -> None:
-        self.rank = runtime.find_rank()
-
-    def begin_step(self, step: int) -> None:
-        self.step = step
+        return bool(self._api) and super().wants(step)
 
     def finish(self, withdrawn: bool = False) -> None:
-        api, chosen = self._settings.api, self.rank.number in self._settings.dump.ranks
-        if api and chosen and not (self.over or self.found or withdrawn):
+        if self._api and self.chosen and not (self.found or withdrawn):
             advice = "take its name from a dump at level L1"
-            log.say(f"nothing was dumped: no call was {api}; {advice}", self.rank.number)
-        self.over = True
+            log.say(f"nothing was dumped: no call was {self._api}; {advice}", self.rank.number)
+        self._stop()
 
     def fail(self, error: BaseException) -> None:
-        if not self.over:
+        if not self.finished:
             log.say(f"dumping is off, and the job goes on: {error}", self.rank.number)
-        self.over = True
+        self._stop()
 
-    def drain(self) -> None:
-        """MindSpore and CANN write the files."""
+    def _on_join(self, before: Rank) -> None:
+        """Nothing is open for a rank: MindSpore and CANN write the files."""
 
-    def disown(self) -> None:
-        self.over = True
+    def _after_last_step(self) -> None:
+        """MindSpore counts the iterations of its graphs itself, so the task goes on."""
 
 
-class KernelDump(TaskObserver[_Progress]):
+class KernelDump(TaskObserver[_KernelDumpState]):
+    """Configures the dump of kernels, and turns CANN's on around one call, on the job's thread."""
+
     def __init__(self, settings: KernelSettings, launched: bool, manual: bool) -> None:
         """Raises UsageError."""
         self._settings = settings
@@ -70,11 +64,11 @@ class KernelDump(TaskObserver[_Progress]):
         self._cann: Any = None
         self._configure()
         log.mark(log.JOINED)
-        super().__init__(_Progress(settings), launched, manual)
+        super().__init__(_KernelDumpState(settings), launched, manual)
 
     def resume(self) -> None:
         with self._guard():  # The job may have chosen its mode, or learnt its rank, only now.
-            if not self._task.over and not self._joined:
+            if not self._task.finished and not self._joined:
                 self._configure()
         super().resume()
 
@@ -106,13 +100,13 @@ class KernelDump(TaskObserver[_Progress]):
 
     def _await_backward(self, ends: gradients.Ends, returned: list[Any]) -> None:
         runtime.wait()
-        ends.watch(values.tensors_in(returned), True, self._passes, _Backward(self))
+        ends.watch(values.tensors_in(returned), True, self._passes, _GradientReceiver(self))
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
         return None
 
     def open_window(self) -> None:
-        """CANN dumps every kernel that runs until `close_window`."""
+        """Have CANN dump every kernel that runs until `close_window`."""
         self._task.found = True
         self._configure()
         try:
@@ -138,7 +132,7 @@ class KernelDump(TaskObserver[_Progress]):
             raise UsageError(f"CANN's {name} gave the error {status}; see its log")
 
 
-class _Backward:
+class _GradientReceiver:
     """Implements `gradients.Receiver`."""
 
     def __init__(self, dump: KernelDump) -> None:

@@ -4,7 +4,7 @@ import io
 import math
 import zlib
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import mindspore
 import numpy
@@ -25,7 +25,7 @@ _PIECE = 1 << 15
 class MindSporeTensors:
     """Implements `dump.adapter.Tensors`, for live tensors and for gradients' copies on the host."""
 
-    tensor_type = mindspore._c_expression.TensorPy
+    tensor_type: ClassVar[type] = mindspore._c_expression.TensorPy
 
     def __init__(self, dumper: Dumper) -> None:
         self._dumper = dumper
@@ -64,7 +64,12 @@ class MindSporeTensors:
 
 
 def _outline(dtype: str, shape: Any) -> Element:
-    return {"type": "mindspore.Tensor", "dtype": dtype, "shape": list(shape), **elements.NOTHING}
+    return {
+        "type": "mindspore.Tensor",
+        "dtype": dtype,
+        "shape": list(shape),
+        **elements.NO_STATISTICS,
+    }
 
 
 def _measure(flat: Array) -> Element:

@@ -3,12 +3,21 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import mindspore
 import numpy
 
-from probe_agent.free_benchmark.rerun import NotChecked, attempt
+from probe_agent.free_benchmark import adapter
+from probe_agent.free_benchmark.adapter import (
+    REAL_PARTS,
+    WIDER_DTYPES,
+    CallTemplate,
+    NotChecked,
+    Way,
+    attempt,
+)
 from probe_agent.mindspore import runtime, values
 from probe_agent.mindspore.hooks import catalog
 from probe_agent.mindspore.hooks.wrappers import ApiCall
@@ -16,7 +25,19 @@ from probe_agent.mindspore.values import Array
 from probe_agent.online.read_failures import Unreadable
 from probe_proto.call import Tensor, leaves, map_leaves
 
-_PARTS = {"complex64": "float32", "complex128": "float64"}
+# A second draw would move the job's generator, and MindSpore does not show all their states.
+_DRAWS = re.compile(
+    r"dropout|rand|normal(?!i)|bernoulli|uniform|multinomial|gumbel|rrelu|^(random)?shuffle"
+    r"|laplace|^gamma|poisson|sampler?$(?<!gridsample)|choice|exponential|fractional|cauchy"
+)
+_SEEDS = re.compile(r"seed|generator", re.IGNORECASE)
+# Their later outputs are for their backward. They may hold whatever was in the memory, or the mean
+# of an input that is already centred, which is all rounding.
+_WORKSPACES = re.compile(
+    r"Primitive\.((Batch|Layer|Group|Instance)Norm|LSTM|GRU|FlashAttention)\w*"
+)
+_LOWEST_HALF = -65504.0
+_CHANCES = ("dropout", "dropout_p", "keep_prob")
 
 
 class Copy(NamedTuple):
@@ -33,14 +54,134 @@ class Copy(NamedTuple):
         return self.stored.shape
 
 
+class Forward:
+    """Implements `adapter.Rerun` for a forward call. Make it just before the job's call."""
+
+    inner_format = None
+
+    def __init__(self, call: ApiCall, named: bool, mixed: bool) -> None:
+        """Copy the inputs, or raise NotChecked.
+
+        `named` says that the user asked for this very call, and `mixed` that mixed precision may
+        cast its inputs.
+        """
+        given = list(leaves([list(call.args), list(call.kwargs.values())]))
+        _require_repeatable(call, given, named)
+        originals = adapter.distinct_tensors(given, mindspore._c_expression.TensorPy)
+        self.template = CallTemplate(call.function, call.args, call.kwargs, originals)
+        self._are_parameters = [isinstance(t, mindspore.Parameter) for t in originals]
+        self._originals = originals
+        # A copy is contiguous, and so may get another kernel than the job's tensor did.
+        self.is_faithful = not mixed and all(tensor.is_contiguous() for tensor in originals)
+        self.mixed = mixed
+        self._first_only = bool(_WORKSPACES.fullmatch(call.api.name))
+        self.inputs = copies_of(originals)
+
+    def writes_an_input(self) -> bool:
+        pairs = zip(copies_of(self._originals), self.inputs, strict=True)
+        return any(now.stored.data != before.stored.data for now, before in pairs)
+
+    def finish(self, result: object) -> list[Any]:
+        """Return the outputs of the job's call, and let go of its inputs."""
+        originals, self._originals = self._originals, []
+        outputs = self.outputs(result, originals)
+        dtype = str(outputs[0].dtype).lower() if outputs else ""
+        if self.mixed and "float" in dtype:  # The second run is outside the Cell that casts.
+            self.inputs = [_as(copy, dtype) for copy in self.inputs]
+        return outputs
+
+    def outputs(self, result: object, given: Sequence[Any]) -> list[Any]:
+        found = list(given[:1]) if result is None else _tensors(result)
+        return found[:1] if self._first_only else found
+
+    def in_float32(self, result: object) -> object:
+        """Run on the job's own tensors, so that gradients reach them. Raises NotChecked."""
+        with attempt("it cannot run in float32"):
+            given = [
+                _cast(tensor, _dtype_in(tensor.dtype, Way.RAISED)) for tensor in self._originals
+            ]
+            better = iter(_tensors(self.call_with(given, Way.RAISED)))
+            fixed = map_leaves(
+                lambda old: _cast(next(better), old.dtype) if values.is_tensor(old) else old, result
+            )
+            runtime.wait_for_our_own()
+        return fixed
+
+    def run(self, inputs: Sequence[Copy], way: Way = Way.SAME) -> list[Copy]:
+        with attempt(f"it cannot run {way.value}"), runtime.graphs._no_grad():
+            given = self.uploaded(inputs, way, as_parameters=True)
+            outputs = self.outputs(self.call_with(given, way), given)
+            runtime.wait_for_our_own()
+        return copies_of(outputs)
+
+    def uploaded(self, inputs: Sequence[Copy], way: Way, as_parameters: bool) -> list[Any]:
+        tensors = [_upload(copy.stored, way) for copy in inputs]
+        return [
+            mindspore.Parameter(tensor, requires_grad=False) if wanted and as_parameters else tensor
+            for tensor, wanted in zip(tensors, self._are_parameters, strict=True)
+        ]
+
+    def call_with(self, given: Sequence[Any], way: Way) -> object:
+        in_half = (
+            way is not Way.SAME and bool(self.inputs) and self.inputs[0].stored.dtype == "float16"
+        )
+
+        def convert(leaf: Any) -> Any:
+            if in_half and isinstance(leaf, float) and leaf < _LOWEST_HALF:
+                return -math.inf  # A mask, which is meant to overflow.
+            return _dtype_in(leaf, way) if values.is_dtype(leaf) else leaf
+
+        return self.template.call(given, convert)
+
+
+class Backward:
+    """Implements `adapter.Rerun` for a backward call. Run it outside any gradient function."""
+
+    inner_format = None
+
+    def __init__(self, forward: Forward, arrived: Mapping[int, Tensor], wanted: set[int]) -> None:
+        """`wanted` are the positions of the tensor arguments that got a gradient."""
+        self._forward = forward
+        self._arrived = list(arrived)
+        self._all_slots = forward.template.slots
+        self._slots = sorted({self._all_slots[at] for at in wanted})
+        self.inputs = [*forward.inputs, *map(Copy, arrived.values())]
+
+    def run(self, inputs: Sequence[Copy], way: Way = Way.SAME) -> list[Copy | None]:
+        forward, count = self._forward, len(self._forward.inputs)
+        with attempt(f"its backward cannot run {way.value}"):
+            given = forward.uploaded(inputs[:count], way, as_parameters=True)
+            plain = forward.uploaded(inputs[:count], way, as_parameters=False)
+            arriving = tuple(_upload(copy.stored, way) for copy in inputs[count:])
+
+            def outputs(*variables: Any) -> tuple[Any, ...]:
+                for slot, variable in zip(self._slots, variables, strict=True):
+                    given[slot] = variable
+                found = forward.outputs(forward.call_with(given, way), given)
+                return tuple(found[at] for at in self._arrived)
+
+            differentiate = mindspore.ops.GradOperation(get_all=True, sens_param=True)
+            try:
+                gradients = differentiate(outputs)(*(plain[at] for at in self._slots), arriving)
+                runtime.wait_for_our_own()
+            except BaseException:
+                runtime.forget_graph()
+                raise
+        found = dict(zip(self._slots, copies_of(gradients), strict=True))
+        return [found.pop(slot, None) for slot in self._all_slots]
+
+
 class HostTensors:
-    """Implements `free_benchmark.rehearsal.Tensors`."""
+    """Implements `adapter.Tensors` with NumPy."""
+
+    def computing(self) -> AbstractContextManager[object]:
+        return numpy.errstate(all="ignore")
 
     def format(self, tensor: Copy) -> str:
-        return _PARTS.get(tensor.stored.dtype, tensor.stored.dtype)
+        return REAL_PARTS.get(tensor.stored.dtype, tensor.stored.dtype)
 
     def values(self, tensor: Copy, beside: Copy) -> Array:
-        narrow = self.format(beside) in ("float16", "bfloat16", "float32")
+        narrow = self.format(beside) in (*adapter.HALVES, "float32")
         return _real(tensor).astype("float32" if narrow else "float64")
 
     def where(self, condition: Any, chosen: Any, other: Any) -> Array:
@@ -90,155 +231,8 @@ def _real(tensor: Copy) -> Array:
 
 def _like(tensor: Copy, parts: Array) -> Copy:
     dtype = tensor.stored.dtype
-    array = parts[..., 0] + 1j * parts[..., 1] if dtype in _PARTS else parts
+    array = parts[..., 0] + 1j * parts[..., 1] if dtype in REAL_PARTS else parts
     return Copy(values.from_array(array, dtype))
-
-
-_WAYS = {"same": "again on these inputs", "raised": "in float32", "exact": "in float64"}
-_DTYPES: Mapping[str, Mapping[str, str]] = {
-    "raised": dict.fromkeys(("float16", "bfloat16"), "float32"),
-    "exact": {
-        **dict.fromkeys(("float16", "bfloat16", "float32"), "float64"),
-        "complex64": "complex128",
-    },
-}
-# A second draw would move the job's generator, and MindSpore does not show all their states.
-_DRAWS = re.compile(
-    r"dropout|rand|normal(?!i)|bernoulli|uniform|multinomial|gumbel|rrelu|^(random)?shuffle"
-    r"|laplace|^gamma|poisson|sampler?$(?<!gridsample)|choice|exponential|fractional|cauchy"
-)
-_SEEDS = re.compile(r"seed|generator", re.IGNORECASE)
-# Their later outputs are for their backward. They may hold whatever was in the memory, or the mean
-# of an input that is already centred, which is all rounding.
-_WORKSPACES = re.compile(
-    r"Primitive\.((Batch|Layer|Group|Instance)Norm|LSTM|GRU|FlashAttention)\w*"
-)
-_LOWEST_HALF = -65504.0
-_CHANCES = ("dropout", "dropout_p", "keep_prob")
-
-
-class Forward:
-    """Implements `free_benchmark.rerun.Rerun`. Make it just before the job's call."""
-
-    inner_format = None
-
-    def __init__(self, call: ApiCall, named: bool, mixed: bool) -> None:
-        """Raises NotChecked.
-
-        `named` says that the user asked for this very call, and `mixed` that mixed precision may
-        cast its inputs.
-        """
-        given = [list(call.args), list(call.kwargs.values())]
-        _require_repeatable(call, list(leaves(given)), named)
-        originals = list({id(tensor): tensor for tensor in _tensors(given)}.values())
-        slots = {id(tensor): _Slot(at) for at, tensor in enumerate(originals)}
-        self._args, self._keywords = map_leaves(lambda leaf: slots.get(id(leaf), leaf), given)
-        self._names = list(call.kwargs)
-        self._function = call.function
-        self._are_parameters = [isinstance(t, mindspore.Parameter) for t in originals]
-        self._originals = originals
-        # A copy is contiguous, and so may get another kernel than the job's tensor did.
-        self.is_faithful = not mixed and all(tensor.is_contiguous() for tensor in originals)
-        self.mixed = mixed
-        self._first_only = bool(_WORKSPACES.fullmatch(call.api.name))
-        self.inputs = copies_of(originals)
-        self.positions = [slots[id(tensor)].at for tensor in _tensors(given)]
-
-    def writes_an_input(self) -> bool:
-        pairs = zip(copies_of(self._originals), self.inputs, strict=True)
-        return any(now.stored.data != before.stored.data for now, before in pairs)
-
-    def finish(self, result: object) -> list[Any]:
-        """Return the outputs of the job's call, and let go of its inputs."""
-        originals, self._originals = self._originals, []
-        outputs = self.outputs(result, originals)
-        dtype = str(outputs[0].dtype).lower() if outputs else ""
-        if self.mixed and "float" in dtype:  # The second run is outside the Cell that casts.
-            self.inputs = [_as(copy, dtype) for copy in self.inputs]
-        return outputs
-
-    def outputs(self, result: object, given: Sequence[Any]) -> list[Any]:
-        found = list(given[:1]) if result is None else _tensors(result)
-        return found[:1] if self._first_only else found
-
-    def in_float32(self, result: object) -> object:
-        """Run on the job's own tensors, so that gradients reach them. Raises NotChecked."""
-        with attempt("it cannot run in float32"):
-            given = [_cast(tensor, _dtype_in(tensor.dtype, "raised")) for tensor in self._originals]
-            better = iter(_tensors(self.call_with(given, "raised")))
-            fixed = map_leaves(
-                lambda old: _cast(next(better), old.dtype) if values.is_tensor(old) else old, result
-            )
-            runtime.wait_for_our_own()
-        return fixed
-
-    def run(self, inputs: Sequence[Copy], way: str = "same") -> list[Copy]:
-        with attempt(f"it cannot run {_WAYS[way]}"), runtime.graphs._no_grad():
-            given = self.uploaded(inputs, way, as_parameters=True)
-            outputs = self.outputs(self.call_with(given, way), given)
-            runtime.wait_for_our_own()
-        return copies_of(outputs)
-
-    def uploaded(self, inputs: Sequence[Copy], way: str, as_parameters: bool) -> list[Any]:
-        tensors = [_upload(copy.stored, way) for copy in inputs]
-        return [
-            mindspore.Parameter(tensor, requires_grad=False) if wanted and as_parameters else tensor
-            for tensor, wanted in zip(tensors, self._are_parameters, strict=True)
-        ]
-
-    def call_with(self, given: Sequence[Any], way: str) -> object:
-        in_half = way != "same" and bool(self.inputs) and self.inputs[0].stored.dtype == "float16"
-
-        def fill(leaf: Any) -> Any:
-            if isinstance(leaf, _Slot):
-                return given[leaf.at]
-            if in_half and isinstance(leaf, float) and leaf < _LOWEST_HALF:
-                return -math.inf  # A mask, which is meant to overflow.
-            return _dtype_in(leaf, way) if values.is_dtype(leaf) else leaf
-
-        args, keywords = map_leaves(fill, [self._args, self._keywords])
-        return self._function(*args, **dict(zip(self._names, keywords, strict=True)))
-
-
-class Backward:
-    """Implements `Rerun`. Run it only where no gradient function of the job's is running."""
-
-    inner_format = None
-
-    def __init__(self, forward: Forward, arrived: Mapping[int, Tensor], wanted: set[int]) -> None:
-        """`wanted` are the positions of the tensor arguments that got a gradient."""
-        self._forward = forward
-        self._arrived = list(arrived)
-        self._slots = sorted({forward.positions[at] for at in wanted})
-        self.inputs = [*forward.inputs, *map(Copy, arrived.values())]
-
-    def run(self, inputs: Sequence[Copy], way: str = "same") -> list[Copy | None]:
-        forward, count = self._forward, len(self._forward.inputs)
-        with attempt(f"its backward cannot run {_WAYS[way]}"):
-            given = forward.uploaded(inputs[:count], way, as_parameters=True)
-            plain = forward.uploaded(inputs[:count], way, as_parameters=False)
-            arriving = tuple(_upload(copy.stored, way) for copy in inputs[count:])
-
-            def outputs(*variables: Any) -> tuple[Any, ...]:
-                for slot, variable in zip(self._slots, variables, strict=True):
-                    given[slot] = variable
-                found = forward.outputs(forward.call_with(given, way), given)
-                return tuple(found[at] for at in self._arrived)
-
-            differentiate = mindspore.ops.GradOperation(get_all=True, sens_param=True)
-            try:
-                gradients = differentiate(outputs)(*(plain[at] for at in self._slots), arriving)
-                runtime.wait_for_our_own()
-            except BaseException:
-                runtime.forget_graph()
-                raise
-        found = dict(zip(self._slots, copies_of(gradients), strict=True))
-        return [found.pop(slot, None) for slot in forward.positions]
-
-
-class _Slot:
-    def __init__(self, at: int) -> None:
-        self.at = at
 
 
 def copies_of(tensors: Sequence[Any]) -> list[Copy]:
@@ -257,8 +251,8 @@ def _as(copy: Copy, dtype: str) -> Copy:
     return Copy(values.from_array(values.to_array(copy.stored), dtype)) if floats else copy
 
 
-def _dtype_in(dtype: Any, way: str) -> Any:
-    name = _DTYPES.get(way, {}).get(str(dtype).lower())
+def _dtype_in(dtype: Any, way: Way) -> Any:
+    name = WIDER_DTYPES.get(way, {}).get(str(dtype).lower())
     return values.dtype_named(name) if name else dtype
 
 
@@ -266,21 +260,21 @@ def _cast(tensor: Any, dtype: Any) -> Any:
     return tensor if tensor.dtype == dtype else mindspore.ops.cast(tensor, dtype)
 
 
-def _upload(tensor: Tensor, way: str) -> Any:
-    if dtype := _DTYPES.get(way, {}).get(tensor.dtype):
+def _upload(tensor: Tensor, way: Way) -> Any:
+    if dtype := WIDER_DTYPES.get(way, {}).get(tensor.dtype):
         tensor = values.from_array(values.to_array(tensor), dtype)
     return values.to_mindspore(tensor)
 
 
 def _require_repeatable(call: ApiCall, given: Sequence[Any], named: bool) -> None:
     if call.api.kind.collective:
-        raise NotChecked("a collective cannot be repeated by one rank")
+        raise NotChecked(adapter.COLLECTIVE)
     if _draws(call):
-        raise NotChecked("it draws random numbers")
+        raise NotChecked(adapter.RANDOM)
     if call.api.name.startswith(("Primitive.Custom", "Primitive.Py")) and not named:
         raise NotChecked("the job's own operator may have side effects; name it in list")
     if any(callable(value) and not values.is_dtype(value) for value in given):
-        raise NotChecked("it calls a function of the job's")
+        raise NotChecked(adapter.CALLS_BACK)
     plain = (bool, int, float, complex, str, slice, type(None), type(...))
     if not all(isinstance(v, plain) or values.is_tensor(v) or values.is_dtype(v) for v in given):
         raise NotChecked("it has an argument that cannot be copied")

@@ -13,8 +13,7 @@ from probe_agent.dump.adapter import Call, Names
 from probe_agent.dump.elements import leaves_in
 from probe_agent.dump.kinds import Kind
 from probe_agent.dump.recorder import BackwardEntry, ParameterEntry
-from probe_agent.pytorch import devices
-from probe_agent.pytorch.dump.tensors import autocast_dtype
+from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.hooks.call_site import Places
 from probe_proto.torch_precision import precision_flags
@@ -48,8 +47,8 @@ class TorchCall(Call):
     def is_traced(self) -> bool:
         """Whether our own work would become part of what is recorded, or find no values."""
         return bool(
-            torch._C._are_functorch_transforms_active()
-            or torch._C._get_tracing_state()
+            compat.in_functorch_transform()
+            or compat.tracing_state()
             or (self._device_type != "cpu" and devices.is_recording_graph(self._device_type))
         )
 
@@ -61,18 +60,19 @@ class TorchCall(Call):
         context: dict[str, Any] = {"module": self._module_path or place.module}
         context["source"] = place.source
         if chosen:
-            context["autocast"] = autocast_dtype(self._device_type)
+            autocast = compat.autocast_dtype(self._device_type)
+            context["autocast"] = autocast and str(autocast).removeprefix("torch.")
             context["precision"] = self.kind and precision_flags(self._device_type)
-        in_backward = torch._C._current_autograd_node() is not None
+        in_backward = compat.current_node() is not None
         return context, in_backward and (torch.is_grad_enabled() or place.recomputing)
 
     def start(self, follows_backward: bool) -> None:
         if self.kind is None:  # It may write its input. Asking a view now could renumber its node.
             self._edges = _edges_to(self.inputs, views=False)
-        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._first_node = compat.next_node_number()
 
     def finish(self, result: Any) -> Sequence[Any] | None:
-        self._next_node = torch._C._autograd._get_sequence_nr()
+        self._next_node = compat.next_node_number()
         if self.kind and self.kind.collective:
             return self.args
         return [result] if isinstance(result, torch.Size) else None
@@ -173,8 +173,7 @@ class ParameterHooks:
 
     def _add(self, name: str, gradient: torch.Tensor) -> None:
         if self._entry.add(self._hooks, name, gradient):
-            engine = torch.autograd.Variable._execution_engine  # Some may get no gradient.
-            engine.queue_callback(partial(self._contain, self._entry.end))
+            compat.after_backward(partial(self._contain, self._entry.end))  # Some may get none.
 
 
 def tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from probe_agent.dump import overflow
 from probe_agent.dump.adapter import Names
@@ -20,17 +19,16 @@ from probe_agent.dump.dumper import Dumper, Skip
 from probe_agent.dump.kinds import Kind, Risk
 from probe_agent.dump.recorder import OpenCall, ParameterEntry
 from probe_agent.dump.settings import DumpSettings
-from probe_agent.pytorch import distributed
+from probe_agent.pytorch import compat, distributed
 from probe_agent.pytorch.dump import signatures
 from probe_agent.pytorch.dump.calls import ParameterHooks, TorchCall, tensors_in
 from probe_agent.pytorch.dump.tensors import TorchTensors
 from probe_agent.pytorch.hooks.api_names import api_name
 from probe_agent.pytorch.hooks.call_site import Places
-from probe_agent.pytorch.hooks.dynamo import is_compiling
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle
 from probe_agent.pytorch.hooks.modes import Modes
 from probe_agent.runtime.lifecycle import Lifecycle
-from probe_agent.runtime.patches import Function, Patch, Patches
+from probe_agent.runtime.patches import Function, Patch
 from probe_proto.errors import UsageError
 
 
@@ -68,7 +66,8 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self._running = _RunningCalls()
         self._recorder = overflow.make_recorder(dumper, TorchTensors(dumper))
         self._parameters: dict[tuple[int, str], ParameterHooks] = {}  # By module's id and name.
-        self._module_patch = Patches(lambda: [Patch(Module, "_call_impl", self._observed)])
+        self._module_patch = Patch(Module, compat.MODULE_CALL, self._observed)
+        self._sees_modules = False
         self._unit: tuple[Module, str] | None = None
         self._joined_in: tuple[int, bool] | None = None
         self._hooked_in: int | None = None  # The last step in which dumping was on.
@@ -138,10 +137,10 @@ class DumpCapture(ModeLifecycle[Dumper]):
         return self._begin(TorchCall(names, args, kwargs, kind, self._module_names, self._contain))
 
     def _observed(self, original: Function) -> Function:
-        """Return the replacement of `Module._call_impl`."""
+        """Return the replacement of the method that runs a module."""
 
         def call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or (leave := self._enter_module(module, args, kwargs)) is None:
+            if compat.is_compiling() or (leave := self._enter_module(module, args, kwargs)) is None:
                 return original(module, *args, **kwargs)
             returned = []
             try:
@@ -156,7 +155,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self, module: Module, args: Any, kwargs: Any
     ) -> Callable[[Sequence[object]], None] | None:
         """Return what to call afterwards, with the result in a list, or nothing if it raised."""
-        if threading.get_ident() != self._thread and not torch._C._current_autograd_node():
+        if threading.get_ident() != self._thread and not compat.current_node():
             return None
         running = self._running
         outer, depth = running.names, len(running.modules)
@@ -221,9 +220,15 @@ class DumpCapture(ModeLifecycle[Dumper]):
         super()._set_hooks(installed)
         if installed:
             self._hooked_in = self._task.step
-        self._module_patch.set(
-            installed and (self._settings.tracks_modules or self._unit is not None)
-        )
+        wanted = installed and (self._settings.tracks_modules or self._unit is not None)
+        if wanted and not self._sees_modules:
+            self._module_patch.apply()
+            self._sees_modules = True
+        elif self._sees_modules and not wanted:
+            before = getattr(Module, compat.MODULE_CALL)
+            self._module_patch.undo()
+            # If the job has wrapped ours, ours stays, and another would see each call twice.
+            self._sees_modules = getattr(Module, compat.MODULE_CALL) is before
 
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
@@ -279,7 +284,7 @@ class _BatchSteps:
         self._thread = threading.get_ident()
         self._fetching = self._began = False
         self._patch = Patch(
-            _BaseDataLoaderIter, "__next__", lambda fetch: lambda it: self._fetch(fetch, it)
+            compat.DataLoaderIterator, "__next__", lambda fetch: lambda it: self._fetch(fetch, it)
         )
         self._patch.apply()
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from probe_agent.dump.kinds import Kind, Risk, writes_first_argument
-from probe_agent.pytorch import operators
+from probe_agent.pytorch import compat, operators
 from probe_proto import torch_apis
 
 _BOOKKEEPING = re.compile(r"requires_grad_|detach_|pin_memory|_is_\w+|_make_dual|_\w*assert\w*")
@@ -69,16 +69,16 @@ def _classify(name: str, function: Any) -> Kind:
 
 
 def _computes(name: str, function: Any) -> bool:
-    if isinstance(function, torch._ops.OpOverload):
+    if isinstance(function, compat.OpOverload):
         packet = function.overloadpacket
-    elif isinstance(function, torch._ops.OpOverloadPacket):
+    elif isinstance(function, compat.OpOverloadPacket):
         packet = function
     elif name.startswith(("Functional.", "Tensor.__")):
         return torch_apis.resolve(name) is not None or name.startswith("Functional.")
     elif (packet := getattr(torch.ops.aten, "_".join(name.split(".")[1:]), None)) is None:
         return False
-    return isinstance(packet, torch._ops.OpOverloadPacket) and any(
-        torch._C._dispatch_has_kernel(overload.name()) and operators.describe(overload).computes
+    return isinstance(packet, compat.OpOverloadPacket) and any(
+        compat.has_kernel(overload.name()) and operators.describe(overload).computes
         for overload in (getattr(packet, each) for each in packet.overloads())
     )
 

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 import torch
 
 from probe_agent.dump import native_statistics
-from probe_agent.dump.elements import NOTHING, Element, not_finite
+from probe_agent.dump.elements import NO_STATISTICS, Element, not_finite
 from probe_agent.pytorch.hooks.gradients import copy_to_host
 from probe_proto.call import memory_order
 from probe_proto.torch_precision import precision_flags
@@ -25,13 +25,13 @@ _SMALLEST, _LARGEST = 1e-15, 1e15
 
 def measure(tensor: torch.Tensor) -> Element:
     if not (count := tensor.numel()):
-        return dict(NOTHING)
+        return dict(NO_STATISTICS)
     if not tensor.is_cpu:
         if (found := _on_device(tensor, count)) is not None:
             return found
         tensor = on_host(tensor)
     if tensor.dtype == torch.bool or tensor.dtype in _INTEGERS:
-        return _whole(tensor, count)
+        return _of_integers(tensor, count)
     if tensor.dtype in _NARROW_FLOATS and (found := _in_float32(tensor, count)) is not None:
         return found
     return _in_float64(tensor, count)
@@ -80,12 +80,12 @@ def saturates(device_type: str) -> bool:
 
 
 def _on_device(tensor: torch.Tensor, count: int) -> Element | None:
-    """Return None if the host has to do it. Only four numbers are copied otherwise."""
+    """Measure on the device, and copy only four numbers. Return None if the host has to do it."""
     if saturates(tensor.device.type):
         return None
     try:
         if tensor.dtype == torch.bool or tensor.dtype in _INTEGERS:
-            return _whole(tensor, count)
+            return _of_integers(tensor, count)
         if tensor.dtype not in _NARROW_FLOATS:
             return None
         extremes = [extreme.float() for extreme in (tensor.amin(), tensor.amax())]
@@ -97,11 +97,11 @@ def _on_device(tensor: torch.Tensor, count: int) -> Element | None:
     return _if_in_range(low, high, total_value / count, norm_value)
 
 
-def _whole(tensor: torch.Tensor, count: int) -> Element:
+def _of_integers(tensor: torch.Tensor, count: int) -> Element:
     if tensor.dtype == torch.bool:
         true = int(tensor.count_nonzero())
-        return {**NOTHING, "Max": true > 0, "Min": true == count, "nonzero": true}
-    return {**NOTHING, "Max": tensor.amax().item(), "Min": tensor.amin().item()}
+        return {**NO_STATISTICS, "Max": true > 0, "Min": true == count, "nonzero": true}
+    return {**NO_STATISTICS, "Max": tensor.amax().item(), "Min": tensor.amin().item()}
 
 
 def _pieces(tensor: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
@@ -140,7 +140,7 @@ def _in_float32(tensor: torch.Tensor, count: int) -> Element | None:
 
 
 def _masked(tensor: torch.Tensor, count: int) -> Element | None:
-    """Attention scores are large and many, and all that is not finite in them is -inf."""
+    """Measure a tensor with -inf and no NaN or +inf, such as the large attention scores."""
     low, high, hidden = math.inf, -math.inf, 0
     for piece in _pieces(tensor, count):
         if not (most := piece.amax().item()) < math.inf:
@@ -160,7 +160,7 @@ def _if_in_range(low: float, high: float, mean: float, norm: float) -> Element |
 
 
 def _in_float64(tensor: torch.Tensor, count: int) -> Element:
-    """The slow way: for masks, NaNs, extreme values and the rarer dtypes."""
+    """Measure the slow way: for masks, NaNs, extreme values and the rarer dtypes."""
     low, high, mean, norm = math.inf, -math.inf, 0.0, 0.0
     counts = {"nan": 0, "posinf": 0, "neginf": 0}
     for piece in _pieces(tensor, count):

@@ -7,14 +7,14 @@ import struct
 import weakref
 import zlib
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from probe_agent.dump.adapter import Retained, Role
 from probe_agent.dump.dumper import Dumper
-from probe_agent.dump.elements import NOTHING, Element
-from probe_agent.pytorch import devices
+from probe_agent.dump.elements import NO_STATISTICS, Element
+from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.dump import statistics
 from probe_agent.runtime.guard import pass_on_if_the_jobs
 from probe_proto.call import READ_FAILED
@@ -31,7 +31,7 @@ _text = cache(str)
 class TorchTensors:
     """Implements `dump.adapter.Tensors`. Use it unseen by any mode."""
 
-    tensor_type = torch.Tensor
+    tensor_type: ClassVar[type] = torch.Tensor
 
     def __init__(self, dumper: Dumper) -> None:
         self._dumper = dumper
@@ -66,7 +66,7 @@ class TorchTensors:
         tensor = _local_part(tensor)
         try:
             devices.wait_for([tensor.device])
-            with torch._C._DisableAutocast():
+            with compat.DisableAutocast():
                 self._read(tensor.detach(), element, file, measured)
         except (MemoryError, RuntimeError) as error:
             pass_on_if_the_jobs(error)
@@ -141,7 +141,7 @@ def _outline(tensor: torch.Tensor, unread: str) -> Element:
         "type": "torch.Tensor",
         "dtype": _text(tensor.dtype),
         "shape": [] if tensor.is_nested or _is_lazy(tensor) else list(tensor.shape),
-        **NOTHING,
+        **NO_STATISTICS,
         "requires_grad": requires_grad,
         "device": "cpu" if tensor.is_cpu else str(tensor.device),
     }
@@ -164,7 +164,7 @@ def _local_part(tensor: torch.Tensor) -> torch.Tensor:
 def _why_unreadable(tensor: torch.Tensor) -> str:
     cls: Any = type(tensor)
     if cls not in PLAIN_TYPES:
-        if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        if compat.dispatch_keys(tensor).has(compat.DispatchKey.Python):
             return str(cls.__name__)
         if _is_lazy(tensor):
             return "uninitialized"
@@ -193,24 +193,6 @@ def _describe_group(group: Any) -> Element | None:
     return {"type": "torch.ProcessGroup", "group_ranks": ranks, "group_id": name}
 
 
-def autocast_dtype(device_type: str) -> str:
-    """Return the dtype of the autocast that is on for such a device, or nothing."""
-    if hasattr(torch, "get_autocast_dtype"):
-        if not torch.amp.autocast_mode.is_autocast_available(device_type):
-            return ""
-        enabled = torch.is_autocast_enabled(device_type)
-        dtype = torch.get_autocast_dtype(device_type)
-    elif device_type == "cpu":  # Before torch 2.4, each device had functions of its own.
-        enabled, dtype = torch.is_autocast_cpu_enabled(), torch.get_autocast_cpu_dtype()
-    elif device_type == "cuda":
-        enabled, dtype = torch.is_autocast_enabled(), torch.get_autocast_gpu_dtype()
-    elif hasattr(module := getattr(torch, device_type, torch), "get_autocast_dtype"):
-        enabled, dtype = module.is_autocast_enabled(), module.get_autocast_dtype()
-    else:
-        return ""
-    return str(dtype).removeprefix("torch.") if enabled else ""
-
-
 def _memory_of(tensor: torch.Tensor) -> memoryview:
     """Return the bytes of a tensor from `statistics.on_host`, which must outlive them."""
     size = tensor.numel() * tensor.element_size()
@@ -224,7 +206,7 @@ def _file_contents(tensor: torch.Tensor) -> tuple[bytes | memoryview, ...]:
     since torch_npu patches torch.save: asked for the legacy format it prints a warning, and up to
     2.7 gives a zip.
     """
-    if (storage := torch.storage._dtype_to_storage_type_map().get(tensor.dtype)) is not None:
+    if (storage := compat.storage_type_name(tensor.dtype)) is not None:
         return _header(storage, tuple(tensor.shape)), _memory_of(tensor)
     file = io.BytesIO()  # On a full disk, torch's own writer can abort the process.
     try:
@@ -248,7 +230,7 @@ def _header(storage: str, shape: tuple[int, ...]) -> bytes:
         _integer(_MAGIC),
         _integer(_VERSION),
         b"}" + _string("little_endian") + b"\x88s",
-        _name("torch._utils", "_rebuild_tensor_v2") + arguments + b"R",
+        _name(*compat.REBUILD_TENSOR) + arguments + b"R",
         b"]" + key + b"a",
     )
     return b"".join(b"\x80\x02" + each + b"." for each in pickles) + struct.pack("<q", count)

@@ -2,38 +2,204 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
-from probe_agent.free_benchmark.rerun import NotChecked, attempt
-from probe_agent.pytorch import devices, operators
+from probe_agent.free_benchmark import adapter
+from probe_agent.free_benchmark.adapter import CallTemplate, NotChecked, Way, attempt
+from probe_agent.pytorch import compat, devices, operators
 from probe_proto import torch_apis
-from probe_proto.call import leaves, map_leaves
+from probe_proto.call import leaves
 from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import PLAIN_TYPES, SWAPPED, is_swapped
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_PARTS = {torch.complex64: "float32", torch.complex128: "float64"}
 # Some kernels add in another order when their data is aligned differently.
 _ALIGNMENT = 64
+_SPECIAL = "it has a sparse, nested, distributed or otherwise special tensor"
+_WIDER_DTYPES = {
+    way: {getattr(torch, old): getattr(torch, new) for old, new in dtypes.items()}
+    for way, dtypes in adapter.WIDER_DTYPES.items()
+}
+# The calls that a flag lets cut float32 short, and the format with as many bits.
+_PRODUCTS = {
+    "conv_fp32": re.compile(r"conv"),
+    "rnn_fp32": re.compile(r"^VF\."),
+    "matmul_fp32": re.compile(r"linear|mm|mv|matmul|einsum|dot|attention|dist|linalg|^VF\."),
+}
+_SHORT_FORMATS = {"tf32": "float16", "hf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
+# Beside the APIs that can be replayed, these too have no effect but their result.
+_HARMLESS = re.compile(r"Torch\._foreach_\w+|\w+\.(grid_sample|nan_to_num_?)")
+_MOVES = re.compile(r"Tensor\.(__getitem__|cpu|cuda|npu|type|copy_|double|long|int|bool|new_\w+)")
+
+
+@lru_cache(maxsize=4096)
+def computes(api: str) -> bool:
+    """Return whether an API has anything to perturb, unlike views, sizes and copies."""
+    bare = api.rpartition(".")[2]
+    if api.startswith(("Aten.", "NPU.")):
+        return True
+    if _MOVES.fullmatch(api) or not (torch_apis.resolve(api) or _HARMLESS.fullmatch(api)):
+        return False
+    schemas = compat.schemas_for_operator(f"aten::{bare}")
+    return not schemas or any(
+        "Tensor" in str(result.type) and (result.alias_info is None or result.alias_info.is_write)
+        for schema in schemas
+        for result in schema.returns
+    ) or bare.startswith("_foreach_")  # fmt: skip
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+class Forward:
+    """Implements `adapter.Rerun` for a forward call. Make it just before the job's call."""
+
+    def __init__(
+        self, api: str, function: Any, args: Any, kwargs: Mapping[str, Any], named: bool
+    ) -> None:
+        """`named` says that the user asked for this very call. Raises NotChecked."""
+        values = list(leaves([args, list(kwargs.values())]))
+        originals = adapter.distinct_tensors(values, torch.Tensor)
+        _require_repeatable(api, function, values, originals, named)
+        places = {tensor.device for tensor in originals}
+        self._device_type = min({place.type for place in places} - {"cpu"}, default="cpu")
+        if reason := devices.obstacle(self._device_type):
+            raise NotChecked(reason)
+        self.places = places
+        self.inner_format = _inner_format(api, self._device_type)
+        self._differentiable = [t.requires_grad for t in originals]
+        self._grad_enabled = torch.is_grad_enabled()
+        self._autocast = compat.autocast_dtype(self._device_type)
+        self._template = CallTemplate(function, args, kwargs, originals)
+        with attempt("copying its inputs failed"):
+            self.inputs = [_exact_copy(tensor) for tensor in originals]
+            self._random_state = _random_state(places)
+        self._devices: list[torch.device] = []
+        self._originals = originals
+        self._versions = [_version(tensor) for tensor in originals]
+        self._written = [False] * len(originals)
+
+    def finish(self, result: object) -> list[torch.Tensor]:
+        """Return the outputs of the job's call that are its own work. Raises NotChecked."""
+        originals, self._originals = self._originals, []
+        versions = zip(originals, self._versions, strict=True)
+        self._written = [_version(tensor) != version for tensor, version in versions]
+        if not all(map(torch.equal, self._random_state, _random_state(self.places))):
+            raise NotChecked(adapter.RANDOM)
+        self._random_state = []
+        outputs = self._outputs(result, originals)
+        if not all(map(_is_plain, outputs)):
+            raise NotChecked(_SPECIAL)
+        return outputs
+
+    def offload(self) -> None:
+        """Move the copies to the host, until `inputs_on_device` brings them back."""
+        self._devices = [tensor.device for tensor in self.inputs]
+        self.inputs = [tensor.cpu() for tensor in self.inputs]
+
+    def inputs_on_device(self) -> list[torch.Tensor]:
+        if not self._devices:
+            return self.inputs
+        return [
+            tensor.to(device) for tensor, device in zip(self.inputs, self._devices, strict=True)
+        ]
+
+    def run(self, inputs: Sequence[torch.Tensor], way: Way = Way.SAME) -> list[torch.Tensor | None]:
+        with attempt(f"it cannot run {way.value}"):
+            return [output.detach() for output in self.graph(inputs, way)[1]]
+
+    def graph(
+        self, inputs: Sequence[torch.Tensor], way: Way
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Return the leaves that stand for the inputs, and the outputs."""
+        starts = [
+            _converted(_exact_copy(tensor), way).requires_grad_(differentiable)
+            for tensor, differentiable in zip(inputs, self._differentiable, strict=True)
+        ]
+        with self._job_modes(way):
+            given = [
+                start.clone() if written and start.requires_grad else start
+                for start, written in zip(starts, self._written, strict=True)
+            ]
+            result = self._template.call(given, partial(_converted, way=way))
+        return starts, self._outputs(result, given)
+
+    def _outputs(self, result: object, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if result is None:
+            return [t for t, written in zip(given, self._written, strict=True) if written]
+        return tensors_in(result)
+
+    @contextmanager
+    def _job_modes(self, way: Way) -> Iterator[None]:
+        """Restore the grad mode and the autocast under which the job made the call."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            # A checkpoint or an offloader must not be handed what our graph saves.
+            hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
+            stack.enter_context(hooks)
+            if self._autocast is None or way in _WIDER_DTYPES:
+                stack.enter_context(compat.DisableAutocast())
+            else:
+                device_type = "cpu" if way == Way.HOST else self._device_type
+                stack.enter_context(
+                    torch.autocast(device_type, self._autocast, cache_enabled=False)
+                )
+            yield
+
+
+class Backward:
+    """Implements `adapter.Rerun` for a backward call, given the gradients of some outputs."""
+
+    def __init__(self, forward: Forward, arrived: Mapping[int, torch.Tensor]) -> None:
+        if not all(map(_is_plain, arrived.values())) or compat.in_functorch_transform():
+            raise NotChecked(_SPECIAL)
+        with attempt("copying its inputs failed"):
+            self.inputs = [
+                *forward.inputs_on_device(),
+                *(gradient.detach() for gradient in arrived.values()),
+            ]
+        self.inner_format = forward.inner_format
+        self._forward = forward
+        self._positions = list(arrived)
+
+    def run(self, inputs: Sequence[torch.Tensor], way: Way = Way.SAME) -> list[torch.Tensor | None]:
+        count = len(self._forward.inputs)
+        with attempt(f"it cannot run {way.value}"):
+            starts, outputs = self._forward.graph(inputs[:count], way)
+            ends = [outputs[position] for position in self._positions]
+            arriving = [_exact_copy(g).to(end) for g, end in zip(inputs[count:], ends, strict=True)]
+            wanted = [start for start in starts if start.requires_grad]
+            with compat.DisableAutocast():
+                found = iter(torch.autograd.grad(ends, wanted, arriving, allow_unused=True))
+            gradients = [next(found) if start.requires_grad else None for start in starts]
+            return [
+                g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients
+            ]
 
 
 class TorchTensors:
-    """Implements `free_benchmark.rehearsal.Tensors`."""
+    """Implements `adapter.Tensors`, on the tensors' own device where it can."""
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with torch.no_grad(), compat.DisableAutocast():
+            yield
 
     def format(self, tensor: torch.Tensor) -> str:
-        return _PARTS.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+        name = str(tensor.dtype).removeprefix("torch.")
+        return adapter.REAL_PARTS.get(name, name)
 
     def values(self, tensor: torch.Tensor, beside: torch.Tensor) -> torch.Tensor:
         place = beside.device
         # Such a chip has no infinity, and our arithmetic must not raise its overflow flag.
         if place.type == "npu" and precision_flags("npu").get("saturation") == "true":
             place = torch.device("cpu")
-        narrow = self.format(beside) in ("float16", "bfloat16", "float32")
-        if narrow:
+        if self.format(beside) in (*adapter.HALVES, "float32"):
             return _real(tensor).float().to(place)
         return _real(tensor).cpu().double()
 
@@ -71,7 +237,7 @@ class TorchTensors:
         return result
 
 
-def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
+def _exact_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Copy the strides and the alignment too, so that the same kernel runs in the same way."""
     tensor = tensor.detach()
     offset = int(tensor.storage_offset())
@@ -99,190 +265,9 @@ def _movable(parts: torch.Tensor) -> torch.Tensor:
     return (size > info.smallest_normal) & (size < info.max / 2) & (size != 1)
 
 
-_SPECIAL = "it has a sparse, nested, distributed or otherwise special tensor"
-_WAYS = {
-    "same": "again on these inputs",
-    "raised": "in float32",
-    "host": "on the CPU",
-    "exact": "in float64",
-}
-_DTYPES: Mapping[str, Mapping[torch.dtype, torch.dtype]] = {
-    "raised": dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
-    "exact": {
-        **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), torch.float64),
-        torch.complex64: torch.complex128,
-    },
-}
-# The calls that a flag lets cut float32 short, and the format with as many bits.
-_PRODUCTS = {
-    "conv_fp32": re.compile(r"conv"),
-    "rnn_fp32": re.compile(r"^VF\."),
-    "matmul_fp32": re.compile(r"linear|mm|mv|matmul|einsum|dot|attention|dist|linalg|^VF\."),
-}
-_SHORT_FORMATS = {"tf32": "float16", "hf32": "float16", "fp16": "float16", "bf16": "bfloat16"}
-# Beside the APIs that can be replayed, these too have no effect but their result.
-_HARMLESS = re.compile(r"Torch\._foreach_\w+|\w+\.(grid_sample|nan_to_num_?)")
-_MOVES = re.compile(r"Tensor\.(__getitem__|cpu|cuda|npu|type|copy_|double|long|int|bool|new_\w+)")
-
-
-@lru_cache(maxsize=4096)
-def computes(api: str) -> bool:
-    """Views, sizes, copies and the like have nothing to perturb."""
-    bare = api.rpartition(".")[2]
-    if api.startswith(("Aten.", "NPU.")):
-        return True
-    if _MOVES.fullmatch(api) or not (torch_apis.resolve(api) or _HARMLESS.fullmatch(api)):
-        return False
-    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{bare}")
-    return not schemas or any(
-        "Tensor" in str(result.type) and (result.alias_info is None or result.alias_info.is_write)
-        for schema in schemas
-        for result in schema.returns
-    ) or bare.startswith("_foreach_")  # fmt: skip
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-class Forward:
-    """Implements `free_benchmark.rerun.Rerun`. Make it just before the job's call."""
-
-    def __init__(
-        self, api: str, function: Any, args: Any, kwargs: Mapping[str, Any], named: bool
-    ) -> None:
-        """`named` says that the user asked for this very call. Raises NotChecked."""
-        values = list(leaves([args, list(kwargs.values())]))
-        originals = list({id(tensor): tensor for tensor in tensors_in(values)}.values())
-        _require_repeatable(api, function, values, originals, named)
-        places = {tensor.device for tensor in originals}
-        self._device_type = min({place.type for place in places} - {"cpu"}, default="cpu")
-        if reason := devices.obstacle(self._device_type):
-            raise NotChecked(reason)
-        self.places = places
-        self.inner_format = _inner_format(api, self._device_type)
-        self.differentiable = [t.requires_grad for t in originals]
-        self._function = function
-        self._grad_enabled = torch.is_grad_enabled()
-        self._autocast = _autocast_dtype(self._device_type)
-        slots = {id(tensor): _Slot(at) for at, tensor in enumerate(originals)}
-        self._args, self._keywords = map_leaves(
-            lambda leaf: slots.get(id(leaf), leaf), [list(args), list(kwargs.values())]
-        )
-        self._names = list(kwargs)
-        with attempt("copying its inputs failed"):
-            self.inputs = [exact_copy(tensor) for tensor in originals]
-            self._random_state = _random_state(places)
-        self._homes: list[torch.device] = []
-        self._originals = originals
-        self._versions = [_version(tensor) for tensor in originals]
-        self._written = [False] * len(originals)
-
-    def finish(self, result: object) -> list[torch.Tensor]:
-        """Return the outputs of the job's call that are its own work. Raises NotChecked."""
-        originals, self._originals = self._originals, []
-        versions = zip(originals, self._versions, strict=True)
-        self._written = [_version(tensor) != version for tensor, version in versions]
-        if not all(map(torch.equal, self._random_state, _random_state(self.places))):
-            raise NotChecked("it draws random numbers")
-        self._random_state = []
-        outputs = self._outputs(result, originals)
-        if not all(map(_is_plain, outputs)):
-            raise NotChecked(_SPECIAL)
-        return outputs
-
-    def park(self) -> None:
-        """Move the copies to the host, until `fetch` brings them back."""
-        self._homes = [tensor.device for tensor in self.inputs]
-        self.inputs = [tensor.cpu() for tensor in self.inputs]
-
-    def fetch(self) -> list[torch.Tensor]:
-        if not self._homes:
-            return self.inputs
-        return [tensor.to(home) for tensor, home in zip(self.inputs, self._homes, strict=True)]
-
-    def run(self, inputs: Sequence[torch.Tensor], way: str = "same") -> list[torch.Tensor | None]:
-        with attempt(f"it cannot run {_WAYS[way]}"):
-            return [output.detach() for output in self.graph(inputs, way)[1]]
-
-    def graph(
-        self, inputs: Sequence[torch.Tensor], way: str
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Return the leaves that stand for the inputs, and the outputs."""
-        starts = [
-            converted(exact_copy(tensor), way).requires_grad_(differentiable)
-            for tensor, differentiable in zip(inputs, self.differentiable, strict=True)
-        ]
-        with self._as_the_job_had_it(way):
-            given = [
-                start.clone() if written and start.requires_grad else start
-                for start, written in zip(starts, self._written, strict=True)
-            ]
-
-            def fill(leaf: Any) -> Any:
-                return given[leaf.at] if isinstance(leaf, _Slot) else converted(leaf, way)
-
-            args, keywords = map_leaves(fill, [self._args, self._keywords])
-            result = self._function(*args, **dict(zip(self._names, keywords, strict=True)))
-        return starts, self._outputs(result, given)
-
-    def _outputs(self, result: object, given: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        if result is None:
-            return [t for t, written in zip(given, self._written, strict=True) if written]
-        return tensors_in(result)
-
-    @contextmanager
-    def _as_the_job_had_it(self, way: str) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
-            # A checkpoint or an offloader must not be handed what our graph saves.
-            hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
-            stack.enter_context(hooks)
-            if self._autocast is None or way in _DTYPES:
-                stack.enter_context(torch._C._DisableAutocast())
-            else:
-                device_type = "cpu" if way == "host" else self._device_type
-                stack.enter_context(
-                    torch.autocast(device_type, self._autocast, cache_enabled=False)
-                )
-            yield
-
-
-class Backward:
-    """The gradients of a call's inputs, given those that arrived at some of its outputs."""
-
-    def __init__(self, forward: Forward, arrived: Mapping[int, torch.Tensor]) -> None:
-        if not all(map(_is_plain, arrived.values())) or torch._C._are_functorch_transforms_active():
-            raise NotChecked(_SPECIAL)
-        with attempt("copying its inputs failed"):
-            self.inputs = [*forward.fetch(), *(gradient.detach() for gradient in arrived.values())]
-        self.inner_format = forward.inner_format
-        self._forward = forward
-        self._positions = list(arrived)
-
-    def run(self, inputs: Sequence[torch.Tensor], way: str = "same") -> list[torch.Tensor | None]:
-        count = len(self._forward.inputs)
-        with attempt(f"it cannot run {_WAYS[way]}"):
-            starts, outputs = self._forward.graph(inputs[:count], way)
-            ends = [outputs[position] for position in self._positions]
-            arriving = [exact_copy(g).to(end) for g, end in zip(inputs[count:], ends, strict=True)]
-            wanted = [start for start in starts if start.requires_grad]
-            with torch._C._DisableAutocast():
-                found = iter(torch.autograd.grad(ends, wanted, arriving, allow_unused=True))
-            gradients = [next(found) if start.requires_grad else None for start in starts]
-            return [
-                g if g is None or g.layout == torch.strided else g.to_dense() for g in gradients
-            ]
-
-
-class _Slot:
-    def __init__(self, at: int) -> None:
-        self.at = at
-
-
-def converted(value: Any, way: str) -> Any:
+def _converted(value: Any, way: Way) -> Any:
     """Return a tensor, a dtype or a device as that way of running needs it."""
-    dtypes, on_host = _DTYPES.get(way, {}), way in ("host", "exact")
+    dtypes, on_host = _WIDER_DTYPES.get(way, {}), way in (Way.HOST, Way.EXACT)
     if isinstance(value, torch.Tensor):
         return (value.cpu() if on_host else value).to(dtypes.get(value.dtype, value.dtype))
     if isinstance(value, torch.device) and on_host:
@@ -293,7 +278,7 @@ def converted(value: Any, way: str) -> Any:
 def _require_repeatable(
     api: str, function: Any, values: Sequence[Any], tensors: Sequence[torch.Tensor], named: bool
 ) -> None:
-    if torch._C._are_functorch_transforms_active():
+    if compat.in_functorch_transform():
         raise NotChecked("it runs under a transform such as vmap")
     if not all(map(_is_plain, tensors)):
         raise NotChecked(_SPECIAL)
@@ -302,16 +287,16 @@ def _require_repeatable(
     # cuDNN keeps the state of a recurrent layer's dropout to itself.
     drops_out = api.startswith("VF.") and any(isinstance(v, float) and v > 0 for v in values)
     if drops_out or any(isinstance(value, torch.Generator) for value in values):
-        raise NotChecked("it draws random numbers")
+        raise NotChecked(adapter.RANDOM)
     packet = getattr(function, "overloadpacket", function)
-    if isinstance(packet, torch._ops.OpOverloadPacket):
+    if isinstance(packet, compat.OpOverloadPacket):
         overloads = (getattr(packet, name) for name in packet.overloads())
         if any(operators.describe(overload).collective for overload in overloads):
-            raise NotChecked("a collective cannot be repeated by one rank")
+            raise NotChecked(adapter.COLLECTIVE)
         if not named and not packet._qualified_op_name.startswith(("aten::", "npu::")):
             raise NotChecked("a library's own operator may have side effects; name it in list")
     elif any(callable(value) for value in values):
-        raise NotChecked("it calls a function of the job's")
+        raise NotChecked(adapter.CALLS_BACK)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -329,20 +314,6 @@ def _random_state(places: set[torch.device]) -> list[torch.Tensor]:
         if place.type != "cpu":
             states.append(getattr(torch, place.type).get_rng_state(place))
     return states
-
-
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    if not torch._C._is_any_autocast_enabled():
-        return None
-    with suppress(TypeError):  # Before torch 2.4, each device had functions of its own.
-        enabled = torch.is_autocast_enabled(device_type)
-        return torch.get_autocast_dtype(device_type) if enabled else None
-    if device_type == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    if device_type == "cuda":
-        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-    module = getattr(torch, device_type)
-    return module.get_autocast_dtype() if module.is_autocast_enabled() else None
 
 
 def _inner_format(api: str, device_type: str) -> str | None:

@@ -1,12 +1,8 @@
-"""The `free_benchmark` task in a PyTorch process.
-
-The job's own call runs once, untouched. All that follows works on copies of its inputs.
-"""
+"""The `free_benchmark` task in a PyTorch process."""
 
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -16,9 +12,8 @@ from typing import Any
 import torch
 
 from probe_agent.free_benchmark import settings, verdict
-from probe_agent.free_benchmark.record import Dialect
-from probe_agent.free_benchmark.rerun import NotChecked, Rerun, attempt
-from probe_agent.free_benchmark.session import Session
+from probe_agent.free_benchmark.adapter import attempt
+from probe_agent.free_benchmark.session import Dialect, Session
 from probe_agent.pytorch import devices, distributed
 from probe_agent.pytorch.free_benchmark.rerun import (
     Backward,
@@ -40,29 +35,30 @@ _MOST_HELD_BYTES = 2 << 30
 
 
 def begin(config_section: config.Section, launched: bool, manual: bool) -> FreeBenchmark:
-    """`manual` waits for `resume`, and counts only the steps that `step` ends."""
+    """Make the free benchmark this process's task. `manual` is as for `Lifecycle`."""
     chosen = settings.read(config_section)
     Lifecycle.make_room()
     benchmark = Lifecycle.current = FreeBenchmark(chosen, launched, manual)
     return benchmark
 
 
-class _Thread(threading.local):
+class _RunningCall(threading.local):
     call: tuple[str, Forward] | None = None
 
 
 class FreeBenchmark(ModeLifecycle[Session]):
-    """With no hook on kernels, PyTorch takes the same paths as in a plain run."""
+    """Passes each API call to the `Session`, on the job's thread or, in backward, on autograd's.
 
-    def __init__(self, chosen: settings.Settings, launched: bool, manual: bool) -> None:
+    With no hook on kernels, PyTorch takes the same paths as in a plain run.
+    """
+
+    def __init__(self, chosen: settings.BenchmarkSettings, launched: bool, manual: bool) -> None:
         self._settings = chosen
-        self._held = 0
-        self._running = _Thread()
+        self._running = _RunningCall()
         self._tensors = TorchTensors()
         self._labels = Labels()
-        super().__init__(
-            Session(chosen, _DIALECT, distributed.find_rank), Modes(self), launched, manual
-        )
+        session = Session(chosen, self._tensors, _DIALECT, distributed.find_rank)
+        super().__init__(session, Modes(self), launched, manual)
 
     # What the hook reports.
 
@@ -75,7 +71,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
             tensors = tensors_in([args, list(kwargs.values())])
             if tensors and computes(api) and self._has_stage(tensors) and self._join():
                 call = self._labels.kernel(api)[0]
-                if self._task.record and self._settings.selects(call):
+                if self._settings.selects(call):
                     named = self._settings.names(call)
                     self._running.call = call, Forward(api, function, args, kwargs, named)
         return True
@@ -93,7 +89,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
             if self._settings.fixes:
                 self._fix(forward, outputs)
             elif self._settings.stage == "forward":
-                self._judge(self._task.step, call, forward, outputs)
+                self._task.judge(self._task.step, call, forward, outputs)
             else:
                 self._await_gradients(call, forward, outputs)
 
@@ -105,11 +101,8 @@ class FreeBenchmark(ModeLifecycle[Session]):
     @contextmanager
     def _checking(self) -> Iterator[None]:
         try:
-            with unseen():
+            with self._task.checking(devices.CannotWait), unseen():
                 yield
-        except (NotChecked, devices.CannotWait) as reason:
-            if record := self._task.record:
-                record.not_checked(str(reason))
         except Exception as error:
             self.fail(error)
 
@@ -118,22 +111,14 @@ class FreeBenchmark(ModeLifecycle[Session]):
             torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         )
 
-    def _judge(self, step: int, call: str, rehearsal: Rerun, outputs: Sequence[Any]) -> None:
-        mode, forward = self._settings.mode, self._settings.stage == "forward"
-        with attempt("comparing its results failed"), torch.no_grad(), torch._C._DisableAutocast():
-            findings = verdict.judge(mode, rehearsal, outputs, self._tensors, forward)
-        if record := self._task.record:
-            record.judged(step, call, outputs, findings)
-
     def _fix(self, forward: Forward, outputs: Sequence[torch.Tensor]) -> None:
-        """Overwriting the values keeps the job's graph, views and checkpoints as they are."""
+        """Overwrite the outputs' values, which leaves the job's graph, views and checkpoints."""
         better = verdict.perturbed_result(self._settings.mode, forward, outputs, self._tensors)
         with attempt("its result cannot be replaced"):
             for output, values in zip(outputs, better, strict=True):
                 assert values is not None
                 output.data.copy_(values)
-        if record := self._task.record:
-            record.fixed()
+        self._task.count_fixed()
 
     def _await_gradients(self, call: str, forward: Forward, outputs: Sequence[Any]) -> None:
         nodes: dict[Any, dict[int, int]] = {}
@@ -141,12 +126,11 @@ class FreeBenchmark(ModeLifecycle[Session]):
             if output.grad_fn is not None:
                 nodes.setdefault(output.grad_fn, {})[output.output_nr] = position
         size = sum(tensor.untyped_storage().nbytes() for tensor in forward.inputs)
-        if nodes and self._held + size > _MOST_HELD_BYTES:
+        if nodes and self._task.held_bytes + size > _MOST_HELD_BYTES:
             with attempt("copying its inputs failed"):
-                forward.park()
+                forward.offload()
         else:
-            self._held += size
-            weakref.finalize(forward, self._release, size)
+            self._task.hold(forward, size)
         for node, positions in nodes.items():
             node.register_prehook(
                 partial(self._on_gradients, self._task.step, call, [forward], positions)
@@ -155,8 +139,8 @@ class FreeBenchmark(ModeLifecycle[Session]):
     def _on_gradients(
         self, step: int, call: str, waiting: list[Forward], positions: dict[int, int], grads: Any
     ) -> None:
-        """Only the first pass counts, so that the copies go even if the job keeps its graph."""
-        if not waiting or self._task.record is None:
+        """Judge the first pass only, so that the copies go even if the job keeps its graph."""
+        if not waiting or not self._task.chosen:
             return
         forward = waiting.pop()
         if arrived := {
@@ -164,16 +148,11 @@ class FreeBenchmark(ModeLifecycle[Session]):
         }:
             with self._checking():
                 devices.wait_for(forward.places)
-                rehearsal = Backward(forward, arrived)
-                self._judge(step, call, rehearsal, rehearsal.run(rehearsal.inputs))
-
-    def _release(self, size: int) -> None:
-        self._held -= size
+                self._task.judge(step, call, Backward(forward, arrived))
 
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
         self._labels.begin_step()
 
     def _count_compiled(self) -> None:
-        if record := self._task.record:
-            record.not_checked("the calls inside a compiled function are not seen")
+        self._task.count_compiled()

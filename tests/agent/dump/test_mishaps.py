@@ -64,7 +64,7 @@ def test_two_claims_to_one_rank_stay_apart(dumps):
     folders = [Folder(str(dumps.path), 0, 0, {}, tensors=False) for _ in range(2)]
     assert [os.path.basename(folder.path) for folder in folders] == ["rank0", f"proc{os.getpid()}"]
     for folder in folders:
-        folder.abandon()
+        folder.close()
 
 
 def test_the_writer_keeps_nothing_of_what_it_wrote(dumps):
@@ -75,7 +75,21 @@ def test_the_writer_keeps_nothing_of_what_it_wrote(dumps):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     folder.flush({})
-    folder.abandon()
+    folder.close()
     assert peak < 300_000
     stacked = [name for names, _ in dumps.read("stack").values() for name in names]
     assert stacked == list(dumps.read()["data"]) and len(stacked) == 10_000
+
+
+def test_a_module_is_dumped_once_after_the_job_wraps_our_wrapper(dumps, monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Identity())
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", torch.nn.Module._call_impl)
+    debugger = dumps.debugger(level="L0")
+    debugger.start(model)
+    ours = torch.nn.Module._call_impl
+    torch.nn.Module._call_impl = lambda *args, **kwargs: ours(*args, **kwargs)
+    debugger.stop()
+    debugger.start(model)
+    model(torch.ones(1))
+    debugger.stop()
+    assert list(dumps.read()["data"]) == ["Module.0.Identity.forward.0"]

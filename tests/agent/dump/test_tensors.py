@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from native import build
 from probe_agent.dump import native_statistics
-from probe_agent.dump.elements import NOTHING
+from probe_agent.dump.elements import NO_STATISTICS
 from probe_agent.pytorch.dump import statistics
 
 
@@ -57,7 +57,7 @@ def test_figures_agree_with_float64_and_files_hold_the_values(dumps, way):
     entry = data["Module.0.Identity.forward.0"]
     for elements in (entry["input_args"][0], entry["output"]):  # The second reuses file headers.
         for tensor, element in zip(TENSORS, elements, strict=True):
-            assert {key: element[key] for key in NOTHING} == figures(tensor)
+            assert {key: element[key] for key in NO_STATISTICS} == figures(tensor)
             saved = dumps.tensor(element)
             assert saved.dtype == tensor.dtype
             assert torch.equal(saved.to(torch.complex128), tensor.to(torch.complex128))

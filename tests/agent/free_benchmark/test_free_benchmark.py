@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from probe_agent.free_benchmark.settings import MODES
-from probe_agent.pytorch.free_benchmark import task as perturbation
+from probe_agent.pytorch.free_benchmark import task as benchmark_task
 from probe_proto.config import Section
 from probe_proto.errors import UsageError
 
@@ -28,7 +28,7 @@ def benchmark(tmp_path):
     @contextmanager
     def run(manual=True, root=(), **task):
         values = {"dump_path": str(tmp_path), "free_benchmark": task, **dict(root)}
-        session = perturbation.begin(Section(Path("config.json"), "", values), False, manual)
+        session = benchmark_task.begin(Section(Path("config.json"), "", values), False, manual)
         found = SimpleNamespace(session=session)
         session.resume()
         try:

@@ -7,7 +7,6 @@ AGENT = Path(probe_agent.__file__).parent
 PRIVATE = re.compile(
     r"\btorch(\.\w+)*\._(?!_)|^\s*from torch[\w.]* import (\([^)]*|.*)\b_(?!_)", re.MULTILINE
 )
-YET_TO_ADOPT_IT = ("pytorch/dump/", "pytorch/free_benchmark/")
 
 
 def test_private_torch_api_is_used_only_in_compat():
@@ -15,7 +14,6 @@ def test_private_torch_api_is_used_only_in_compat():
         f"{name}: {match[0]}"
         for path in AGENT.rglob("*.py")
         if (name := str(path.relative_to(AGENT))) != "pytorch/compat.py"
-        if not name.startswith(YET_TO_ADOPT_IT)
         for match in PRIVATE.finditer(path.read_text())
     ]
     assert not found
