@@ -145,9 +145,10 @@ def _check(call: Call, fault: Fault, number: Any) -> dict[str, Any]:
         kind, indices = "elements", off[:_MOST_WATCHED].clone()
     unit = formats.number_format(actual.dtype).unit if formats.holds_fractions(actual) else 0.0
     taken = {"expected": right.take(indices), "recorded": recorded.take(indices)}
+    unique = located(fault) and not fault.replay.rule.follows_ties
     if fault.whole and kind == "elements":
         indices = fault.whole.placed(indices)
-    elif kind == "elements" and unit and located(fault) and fault.decision.off is not None:
+    elif kind == "elements" and unit and unique and fault.decision.off is not None:
         check["elsewhere"] = _elsewhere(recorded, right, fault.decision.off, unit)
     return {**check, **taken, "kind": kind, "indices": indices, "rounding": 4 * unit}
 

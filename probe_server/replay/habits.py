@@ -193,6 +193,7 @@ def _reading_mask(replay: Replay) -> Replay | None:
         replay,
         prepare=partial(pooling_ties.with_choices, dimensions),
         reference=partial(pooling_ties.gradient, replay.kernel),
+        follows_ties=True,
         sum=None,
     )
 

@@ -90,6 +90,8 @@ class Rule:
     # Fills in what depends on the original dtypes or on the outputs observed. It may raise
     # NotJudged.
     prepare: Callable[[Arguments, list[Any]], Arguments] | None = None
+    # Whether the reference settles ties as the observed outputs do, so that it fits no other run.
+    follows_ties: bool = False
     # The outputs that hold nothing to judge.
     unjudged: Callable[[Arguments], Collection[int]] | None = None
     # Maps outputs that are not unique to values that are. It is applied to both sides.

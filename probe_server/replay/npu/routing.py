@@ -105,7 +105,7 @@ SPECS = {
     "npu.npu_moe_gating_top_k_softmax": OperatorSpec(
         takes("x", finished=None, k=1),
         ("x", int32, int32),
-        Rule(prepare=_with_choices, reference=_gating),
+        Rule(prepare=_with_choices, reference=_gating, follows_ties=True),
     ),
     "npu.npu_moe_token_permute": _unpadded(
         takes("tokens indices", num_out_tokens=None, padded_mode=False),

@@ -30,7 +30,7 @@ def test_a_few_bytes_cannot_ask_for_much_memory_or_time(serve, call):
         os.kill(children(server.process.pid)[0], signal.SIGSTOP)
         connection.send(rest := call * 2 + ending(6), sent)
         connection.finish(sent + len(rest))
-    assert server.wait() == 0
+    assert server.wait() == 3  # It could not judge them.
     assert [
         row["Message"] if row["Status"] == "SKIP" else row["Status"] for row in server.details()
     ] == [
