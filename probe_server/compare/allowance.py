@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from probe_server.compare import cross_framework_names
-from probe_server.compare.rows import SINGLE_GRAIN, Distance
+from probe_server.compare.rows import FLOAT32_ROUNDOFF, Distance
 
 _FAMILIES = {
     # They round once, after sums in at least float32.
@@ -48,7 +48,7 @@ _FAMILIES = {
 _UNBOUNDED = 1e5
 
 
-class Operand(NamedTuple):
+class TensorScale(NamedTuple):
     """A floating tensor, as far as this needs to know it."""
 
     elements: int
@@ -71,7 +71,7 @@ def families(api: str) -> frozenset[str]:
 
 
 def amplification(
-    kinds: frozenset[str], inputs: Sequence[Operand], output: Operand, backward: bool
+    kinds: frozenset[str], inputs: Sequence[TensorScale], output: TensorScale, backward: bool
 ) -> float:
     """Return the factor on a relative error. In backward, `inputs` are those of the forward."""
     if not inputs:
@@ -90,7 +90,7 @@ def amplification(
     return 2.0 if "norm" in kinds else 1.0
 
 
-def uncancelled(kinds: frozenset[str], inputs: Sequence[Operand], output: Operand) -> float:
+def uncancelled(kinds: frozenset[str], inputs: Sequence[TensorScale], output: TensorScale) -> float:
     """Return the RMS that a forward result would have if nothing in it cancelled."""
     if not inputs:
         return 0.0
@@ -107,7 +107,10 @@ def uncancelled(kinds: frozenset[str], inputs: Sequence[Operand], output: Operan
 
 
 def uncancelled_gradient(
-    kinds: frozenset[str], inputs: Sequence[Operand], arriving: Operand, gradient: Operand
+    kinds: frozenset[str],
+    inputs: Sequence[TensorScale],
+    arriving: TensorScale,
+    gradient: TensorScale,
 ) -> float:
     """Likewise for a gradient. That of a bias before a norm or a softmax cancels to nothing."""
     summed = arriving.size * math.sqrt(max(1.0, arriving.elements / gradient.elements))
@@ -124,7 +127,7 @@ def uncancelled_gradient(
     return summed * others[0].size if others else 0.0
 
 
-def _product(left: Operand, right: Operand, output: Operand) -> float:
+def _product(left: TensorScale, right: TensorScale, output: TensorScale) -> float:
     """Of p x k and k x q, the three counts give k."""
     terms = math.sqrt(left.elements * right.elements / output.elements)
     return left.size * right.size * math.sqrt(max(1.0, terms))
@@ -132,11 +135,11 @@ def _product(left: Operand, right: Operand, output: Operand) -> float:
 
 # A call has several inputs, and each may count more than once, as in a square.
 _GROWTH = 4
-# In grains: two sides that each round once differ by less than one, and two steps are usual.
+# In roundoffs: two sides that each round once differ by less than one, and two steps are usual.
 _ROUNDS_ONCE, _ROUNDS_OFTEN = 2, 6
 
 
-class Noise(NamedTuple):
+class Deviation(NamedTuple):
     """Differences, each relative to the size of the tensor."""
 
     rms: float = 0.0
@@ -144,14 +147,14 @@ class Noise(NamedTuple):
     scale: float = 0.0  # Of the norm, in which independent errors average out.
 
 
-def loudest(noises: Iterable[Noise]) -> Noise:
-    return Noise(*map(max, zip(Noise(), *noises, strict=True)))
+def largest(noises: Iterable[Deviation]) -> Deviation:
+    return Deviation(*map(max, zip(Deviation(), *noises, strict=True)))
 
 
-def measured(distance: Distance) -> Noise:
+def measured(distance: Distance) -> Deviation:
     if not distance.size or not distance.top:
-        return Noise(*[0.0 if distance.same else math.inf] * 3)
-    return Noise(distance.rms / distance.size, distance.peak / distance.top, distance.scale)
+        return Deviation(*[0.0 if distance.same else math.inf] * 3)
+    return Deviation(distance.rms / distance.size, distance.peak / distance.top, distance.scale)
 
 
 def averaging(distance: Distance, elements: int) -> float:
@@ -160,11 +163,11 @@ def averaging(distance: Distance, elements: int) -> float:
     return min(1.0, 4 * distance.top / norm) if norm else 1.0
 
 
-class Path(NamedTuple):
+class ErrorModel(NamedTuple):
     """The way from a call's inputs to one tensor."""
 
-    grain: float
-    inherited: Noise
+    roundoff: float
+    inherited: Deviation
     simple: bool = False
     amplification: float = 1.0
     cancellation: float = 1.0  # How much larger the result would be if nothing cancelled.
@@ -172,24 +175,28 @@ class Path(NamedTuple):
     keeps_scale: bool = False  # Whether errors of different elements are independent.
 
 
-def excess(distance: Distance, elements: int, path: Path) -> float:
+def excess(distance: Distance, elements: int, model: ErrorModel) -> float:
     """Return the difference over its allowance. Above 1, rounding does not explain it."""
     found = measured(distance)
     if math.isinf(found.rms):
         return math.inf
-    own = (_ROUNDS_ONCE if path.simple else _ROUNDS_OFTEN) * path.grain + distance.slack
+    own = (_ROUNDS_ONCE if model.simple else _ROUNDS_OFTEN) * model.roundoff + distance.slack
     # A simple operator sums in float32, whatever it returns.
     own += (
-        2 * (min(path.grain, SINGLE_GRAIN) if path.simple else path.grain) * (path.cancellation - 1)
+        2
+        * (min(model.roundoff, FLOAT32_ROUNDOFF) if model.simple else model.roundoff)
+        * (model.cancellation - 1)
     )
-    gain = _GROWTH * path.amplification * path.cancellation
-    noise, share = path.inherited, averaging(distance, elements)
-    if path.turning:  # That share of the elements turns, or at least a few, each by its whole size.
-        return found.rms / (own + gain * noise.rms + 2 * math.sqrt(path.turning) + share / 2)
+    gain = _GROWTH * model.amplification * model.cancellation
+    noise, share = model.inherited, averaging(distance, elements)
+    if (
+        model.turning
+    ):  # That share of the elements turns, or at least a few, each by its whole size.
+        return found.rms / (own + gain * noise.rms + 2 * math.sqrt(model.turning) + share / 2)
     ratios = [
         found.rms / (own + gain * noise.rms),
         found.peak / (2 * own + 1.5 * gain * max(noise.peak, noise.rms)),
     ]
-    if path.keeps_scale:
+    if model.keeps_scale:
         ratios.append(found.scale / (own + gain * (noise.scale + noise.rms * share)))
     return max(ratios)

@@ -7,9 +7,9 @@ from itertools import product
 from probe_proto.call import MINDSPORE
 from probe_proto.errors import UsageError
 from probe_server.compare import cross_framework_apis, cross_framework_names
-from probe_server.compare.cross_framework_apis import Api, Pair, alike
+from probe_server.compare.cross_framework_apis import ApiCall, ApiPair, alike
 from probe_server.compare.mapping_files import ROOTS, ApiRule, NameMappings
-from probe_server.compare.rows import Row, Side, is_ours
+from probe_server.compare.rows import RowPair, Side, is_ours
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump, Entry
 from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
@@ -30,7 +30,7 @@ def classes_of(names: Iterable[Name]) -> dict[str, str]:
     return {path_of(name): name.api.rpartition(".")[2] for name in names if name.is_module}
 
 
-class Layers:
+class LayerPairing:
     def __init__(
         self, target: Mapping[str, str], bench: Mapping[str, str], mappings: NameMappings
     ) -> None:
@@ -141,7 +141,7 @@ class _Model:
         return tensors_in(self.entry(f"{layer.operator}.forward.{layer.count}").output)
 
 
-class Crossing:
+class CrossFrameworkPairing:
     """Raises UsageError."""
 
     def __init__(self, target: Dump, bench: Dump, mappings: NameMappings) -> None:
@@ -151,7 +151,7 @@ class Crossing:
         self._reversed = bench.framework == MINDSPORE != target.framework
         self._partial = not (is_ours(target) and is_ours(bench))
         ours, theirs = (classes_of(model.layers) for model in self._models)
-        self._layers = Layers(ours, theirs, mappings)
+        self._layers = LayerPairing(ours, theirs, mappings)
         self._rules: dict[str, ApiRule] = {}
         # The calls that have no parameters of their own, and lie in a layer with a partner.
         self._covered: tuple[set[str], set[str]] = set(), set()
@@ -177,10 +177,10 @@ class Crossing:
             )
         return cross_framework_apis.partners(name, ours, theirs, told, self._partial)
 
-    def excuse(self, row: Row, left: str | None, right: str | None) -> str:
+    def skip_reason(self, row: RowPair, left: str | None, right: str | None) -> str:
         """Return why a row is not judged, if it shows only how the frameworks differ."""
         if (left and right) or (row.target and row.bench):
-            return cross_framework_apis.excuse(row)
+            return cross_framework_apis.skip_reason(row)
         side = int(left is None)
         name = self._models[side].names.get(left or right or "")
         if name and name.call in self._covered[side]:
@@ -199,7 +199,7 @@ class Crossing:
 
     def _pair_apis(self, paired: dict[str, str]) -> dict[str, str]:
         taken = {call: call for call in paired.values()}
-        scopes: dict[str, tuple[list[Api], list[Api]]] = defaultdict(lambda: ([], []))
+        scopes: dict[str, tuple[list[ApiCall], list[ApiCall]]] = defaultdict(lambda: ([], []))
         for side, (model, partners) in enumerate(zip(self._models, (paired, taken), strict=True)):
             forward = {name.call for name in model.names.values() if name.direction == "forward"}
             for text, name in model.names.items():
@@ -209,7 +209,7 @@ class Crossing:
                 if scope != _OUTSIDE and not entry.parameters:
                     self._covered[side].add(name.call)
                 if not name.is_module:
-                    scopes[scope][side].append(Api.of(name, entry))
+                    scopes[scope][side].append(ApiCall.of(name, entry))
         agreeing = set(self._ending_alike(paired))
         owners = {paired[n.call]: _owners(n) for n in self._models[0].layers if n.call in paired}
         return {
@@ -230,8 +230,8 @@ class Crossing:
                     yield paired[name.call]
 
     def _in_scope(
-        self, ours: list[Api], theirs: list[Api], owners: Sequence[str], ends_alike: bool
-    ) -> Iterator[Pair]:
+        self, ours: list[ApiCall], theirs: list[ApiCall], owners: Sequence[str], ends_alike: bool
+    ) -> Iterator[ApiPair]:
         """`owners` are the names under which the layer mapping may list the scope's layer."""
         left, right = {api.name: api for api in ours}, {api.name: api for api in theirs}
         for key in product(owners, dict.fromkeys(api.name.api for api in ours)):

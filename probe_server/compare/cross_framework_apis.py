@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from probe_server.compare import allowance, cross_framework_names
 from probe_server.compare.mapping_files import ApiRule
-from probe_server.compare.rows import Row, Side, grain_of, plain_shape, statistics_distance
+from probe_server.compare.rows import RowPair, Side, plain_shape, statistics_distance, unit_roundoff
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import TensorRecord, tensors_in, walk
 from probe_server.dumps.names import Name, operator_of
 
 Sides = Mapping[str, Side]
 # Statistics this near are evidence that two tensors play the same part. It is no verdict.
-_NEAR, _NEAR_GRAINS = 1e-3, 8
+_NEAR, _NEAR_ROUNDOFFS = 1e-3, 8
 # Beyond this, as in an optimizer's lists, rows go by position alone.
 _MOST_SEARCHED = 64
 _LEADING = (".input.0", ".output.0")
@@ -30,8 +30,8 @@ def alike(one: object, other: object) -> bool:
     assert isinstance(one, TensorRecord) and isinstance(other, TensorRecord)
     if (found := statistics_distance(one, other, coarse=True)) is None:
         return False
-    grain = grain_of(one, other)
-    share = max(_NEAR, _NEAR_GRAINS * grain) if grain else 0.0
+    roundoff = unit_roundoff(one, other)
+    share = max(_NEAR, _NEAR_ROUNDOFFS * roundoff) if roundoff else 0.0
     return found.peak <= share * found.top and found.rms <= share * found.size
 
 
@@ -108,7 +108,7 @@ def partners(
     return pairs
 
 
-def excuse(row: Row) -> str:
+def skip_reason(row: RowPair) -> str:
     """Return why a row of two paired entries is not judged, or nothing if it is."""
     if row.target is None or row.bench is None:
         is_parameter = row.side.role == "parameter" or ".parameters_grad" in row.side.name
@@ -141,7 +141,7 @@ _TRIED = 4
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "pow")
 
 
-class Api(NamedTuple):
+class ApiCall(NamedTuple):
     name: Name
     inputs: list[TensorRecord]
     output: list[TensorRecord]  # Only the first, since each framework adds others of its own.
@@ -149,7 +149,7 @@ class Api(NamedTuple):
     transposes: bool
 
     @classmethod
-    def of(cls, name: Name, entry: Entry) -> "Api":
+    def of(cls, name: Name, entry: Entry) -> "ApiCall":
         given = [leaf for _, leaf in walk([entry.args or [], entry.kwargs])]
         is_arithmetic = cross_framework_names.operator(name.api) in _ARITHMETIC
         numbers = [float(v) for v in given if is_arithmetic and isinstance(v, int | float)]
@@ -166,31 +166,31 @@ class Api(NamedTuple):
         return operator, self.name.direction, self.transposes, self.shapes()
 
 
-Pair = tuple[Api, Api]
+ApiPair = tuple[ApiCall, ApiCall]
 
 
 def calls_by_rule(
-    rule: ApiRule, ours: Iterable[Api], theirs: Iterable[Api], told: bool
-) -> list[Pair]:
+    rule: ApiRule, ours: Iterable[ApiCall], theirs: Iterable[ApiCall], told: bool
+) -> list[ApiPair]:
     """The calls of a rule that the user has `told` need not have the same shapes."""
     left, right = (
         [api for api in side if name in (api.name.operator, operator_of(api.name.call))]
         for side, name in zip((ours, theirs), rule.apis, strict=True)
     )
-    agreeing, rest = _matched(left, right, (lambda _: None) if told else Api.shapes)
+    agreeing, rest = _matched(left, right, (lambda _: None) if told else ApiCall.shapes)
     return agreeing + rest
 
 
 def renamed(
-    name: str, others: Sequence[str], ours: Iterable[Api], theirs: Iterable[Api]
-) -> list[Pair]:
+    name: str, others: Sequence[str], ours: Iterable[ApiCall], theirs: Iterable[ApiCall]
+) -> list[ApiPair]:
     """The layer mapping says that the bench has one of `others` where we have the API `name`."""
     left = [api for api in ours if api.name.api == name]
     agreeing, rest = _matched(left, _called(others, list(theirs)), lambda api: api.name.direction)
     return agreeing + rest
 
 
-def _called(names: Sequence[str], apis: list[Api]) -> list[Api]:
+def _called(names: Sequence[str], apis: list[ApiCall]) -> list[ApiCall]:
     """Where no call has one of the very names, `__add__` is also `add`."""
     operators = set(map(cross_framework_names.operator, names))
     return [api for api in apis if api.name.api in names] or [
@@ -198,11 +198,11 @@ def _called(names: Sequence[str], apis: list[Api]) -> list[Api]:
     ]
 
 
-def by_evidence(ours: list[Api], theirs: list[Api], ends_alike: bool) -> Iterator[Pair]:
+def by_evidence(ours: list[ApiCall], theirs: list[ApiCall], ends_alike: bool) -> Iterator[ApiPair]:
     """`ends_alike` says that the layer's outputs agree, so that nothing in it went wrong."""
-    agreeing, rest = _matched(ours, theirs, Api.key)
+    agreeing, rest = _matched(ours, theirs, ApiCall.key)
     yield from agreeing
-    same_code = list(map(Api.key, ours)) == list(map(Api.key, theirs))
+    same_code = list(map(ApiCall.key, ours)) == list(map(ApiCall.key, theirs))
     # Masks and tables are made again and again, and agree long after the runs have parted.
     places, firsts = {api.name: at for at, api in enumerate(ours)}, dict[Hashable, int]()
     for one, _ in sorted(agreeing, key=lambda pair: places[pair[0].name]):
@@ -216,15 +216,15 @@ def by_evidence(ours: list[Api], theirs: list[Api], ends_alike: bool) -> Iterato
 
 
 def _matched(
-    ours: list[Api], theirs: list[Api], key: Callable[[Api], Hashable]
-) -> tuple[list[Pair], list[Pair]]:
+    ours: list[ApiCall], theirs: list[ApiCall], key: Callable[[ApiCall], Hashable]
+) -> tuple[list[ApiPair], list[ApiPair]]:
     """Return the pairs whose values agree, and the rest in order where as many are left of each."""
-    groups: dict[Hashable, tuple[list[Api], list[Api]]] = defaultdict(lambda: ([], []))
+    groups: dict[Hashable, tuple[list[ApiCall], list[ApiCall]]] = defaultdict(lambda: ([], []))
     for side, apis in enumerate((ours, theirs)):
         for api in apis:
             groups[key(api)][side].append(api)
-    agreeing: list[Pair] = []
-    rest: list[Pair] = []
+    agreeing: list[ApiPair] = []
+    rest: list[ApiPair] = []
     for left, right in groups.values():
         open_, alone, last = dict(enumerate(right)), [], -1
         for one in left:
@@ -240,7 +240,7 @@ def _matched(
     return agreeing, rest
 
 
-def _apart(one: Api, other: Api) -> float:
+def _apart(one: ApiCall, other: ApiCall) -> float:
     """In 16 bits the calls of neighbouring layers may agree too, so the nearest comes first."""
     pairs = zip(one.output, other.output, strict=False)
     gaps = [
@@ -252,7 +252,7 @@ def _apart(one: Api, other: Api) -> float:
     return sum(filter(math.isfinite, gaps))
 
 
-def _agree(one: Api, other: Api) -> bool:
+def _agree(one: ApiCall, other: ApiCall) -> bool:
     return _among(one.output, other.output) and _among(one.inputs, other.inputs)
 
 

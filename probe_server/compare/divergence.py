@@ -14,42 +14,42 @@ from typing import Any, NamedTuple
 
 from probe_proto.formats import BFLOAT16, FLOAT16, FLOAT32, SHORTENED
 from probe_server.compare import allowance, exact_checks
-from probe_server.compare.allowance import Noise, Operand, Path, loudest
+from probe_server.compare.allowance import Deviation, ErrorModel, TensorScale, largest
 from probe_server.compare.exact_checks import lost_write
-from probe_server.compare.rows import SINGLE_GRAIN, Distance, Finding, Row, grain_of
+from probe_server.compare.rows import FLOAT32_ROUNDOFF, Distance, RowOutcome, RowPair, unit_roundoff
 from probe_server.dumps.elements import TensorRecord
 from probe_server.dumps.names import Name
 
-_DIFFERING = (Finding.PARTS, Finding.INHERITS, Finding.TIE)
+_DIFFERING = (RowOutcome.DIVERGES, RowOutcome.INHERITS, RowOutcome.TIE)
 _SHORT_FORMATS = {**SHORTENED, "float16": FLOAT16, "bfloat16": BFLOAT16}
-_SHORT_GRAINS = {name: number.unit for name, number in _SHORT_FORMATS.items()}
+_SHORT_ROUNDOFFS = {name: number.unit for name, number in _SHORT_FORMATS.items()}
 # Beyond this, a difference that rounding can explain could hide any fault.
-_DROWNED = 1 / 8
+_TOO_NOISY = 1 / 8
 # Once the runs have parted, inputs that just pass may explain an output that just fails.
 _CLEARLY = 4
 # Each framework approximates functions in its own way. MindSpore's `tanh` on a CPU errs by 1e-4.
-_CROSSED_GRAIN = 1024 * FLOAT32.unit
+_CROSS_FRAMEWORK_ROUNDOFF = 1024 * FLOAT32.unit
 _UNINITIALIZED = "it is memory that nothing has written yet"
 
 
 class _Seen(NamedTuple):
-    finding: Finding
+    outcome: RowOutcome
     message: str
-    noise: Noise
+    noise: Deviation
 
 
 @dataclass(slots=True)
 class _Inputs:
-    operands: list[Operand] = field(default_factory=list)
-    noise: Noise = field(default_factory=Noise)
-    grain: float = 0.0
+    operands: list[TensorScale] = field(default_factory=list)
+    noise: Deviation = field(default_factory=Deviation)
+    roundoff: float = 0.0
     differ: bool = False
     uninitialized: bool = False
     integers: bool = False
     chosen: bool = False  # One is a choice that rounding may have turned unseen.
 
 
-class Judge:
+class DivergenceTracker:
     """One rank's calls, in order. It carries what it knows from step to step."""
 
     def __init__(self) -> None:
@@ -60,79 +60,94 @@ class Judge:
         self._spreading = False  # Values have parted, so later drift is no longer honest.
         self.begin_step("statistics", coarse=False, trained=False)
 
-    def begin_step(self, mode: str, coarse: bool, trained: bool, crossed: bool = False) -> None:
+    def begin_step(
+        self, mode: str, coarse: bool, trained: bool, across_frameworks: bool = False
+    ) -> None:
         """`coarse` is for msprobe's dumps. `trained` says that updates have rounded the weights.
 
-        `crossed` says that the dumps are of different frameworks.
+        `across_frameworks` says that the dumps are of different frameworks.
         """
         self._mode, self._coarse, self._trained = mode, coarse, trained
         self._forwards: dict[str, _Inputs] = {}
-        self._drift = {False: Noise(), True: Noise()}  # By whether it is backward.
-        self._coarsest = self._finest = _CROSSED_GRAIN * crossed
+        self._drift = {False: Deviation(), True: Deviation()}  # By whether it is backward.
+        self._coarsest = self._finest = _CROSS_FRAMEWORK_ROUNDOFF * across_frameworks
         self._largest_gradient = 0.0
 
-    def pass_over(self, row: Row) -> None:
+    def note_unjudged(self, row: RowPair) -> None:
         """Take note of a row with no partner, whose rounding reaches the rows after it."""
         if isinstance(row.side.value, TensorRecord):
-            self._coarsest = max(self._coarsest, grain_of(row.side.value))
+            self._coarsest = max(self._coarsest, unit_roundoff(row.side.value))
 
-    def settle(self, name: Name, rows: Sequence[Row], contexts: Sequence[Any]) -> None:
-        """Give each row its finding. `contexts` are what our dumps add to the two entries."""
+    def judge(self, name: Name, rows: Sequence[RowPair], contexts: Sequence[Any]) -> None:
+        """Give each row its outcome. `contexts` are what our dumps add to the two entries."""
         kinds = allowance.families(name.api)
         inputs = [row for row in rows if row.side.role != "output"]
         for row in inputs:
             unread = row.side.name.endswith(".input.out") or (
                 "overwriting" in kinds and row.side.name.endswith(".forward.input.0")
             )
-            self._settle_input(name, row, unread)
+            self._judge_input(name, row, unread)
         whole = self._gather(name, inputs)
-        whole.grain = max(whole.grain, self._finest, self._inner_grain(name, kinds, contexts))
+        whole.roundoff = max(
+            whole.roundoff, self._finest, self._inner_roundoff(name, kinds, contexts)
+        )
         if name.direction == "forward":
             self._forwards[name.call] = whole
-        lanes: dict[str, list[Row]] = {}
+        by_position: dict[str, list[RowPair]] = {}
         if name.api.startswith("_foreach_"):  # Each tensor of its lists is a call of its own.
             for row in inputs:
-                lanes.setdefault(_lane(row), []).append(row)
+                by_position.setdefault(_list_position(row), []).append(row)
         outputs = [row for row in rows if row.side.role == "output"]
         for row in outputs:
-            lane = lanes.get(_lane(row))
-            self._settle_output(name, row, self._gather(name, lane) if lane else whole, outputs)
-            if row.finding is Finding.AGREES and self._mode != "md5" and not self._coarse:
-                self._look_for_lost_write(name, lane or inputs, row)
+            at_position = by_position.get(_list_position(row))
+            self._judge_output(
+                name, row, self._gather(name, at_position) if at_position else whole, outputs
+            )
+            if row.outcome is RowOutcome.AGREES and self._mode != "md5" and not self._coarse:
+                self._look_for_lost_write(name, at_position or inputs, row)
         for row in rows:
-            if row.finding is Finding.AGREES and row.damage:
-                row.settle(Finding.DAMAGED, f"only its statistics agree: {row.damage}")
-            elif row.finding is Finding.AGREES and (remark := exact_checks.remark(row)):
-                row.settle(Finding.REMARK, f"{remark}; the values agree")
+            if row.outcome is RowOutcome.AGREES and row.damage:
+                row.settle(RowOutcome.DAMAGED, f"only its statistics agree: {row.damage}")
+            elif row.outcome is RowOutcome.AGREES and (remark := exact_checks.remark(row)):
+                row.settle(RowOutcome.REMARK, f"{remark}; the values agree")
 
-    def _look_for_lost_write(self, name: Name, inputs: Sequence[Row], row: Row) -> None:
+    def _look_for_lost_write(self, name: Name, inputs: Sequence[RowPair], row: RowPair) -> None:
         if message := lost_write(name, inputs, row):
-            row.settle(Finding.INHERITS if self._parted else Finding.PARTS, message)
+            row.settle(RowOutcome.INHERITS if self._parted else RowOutcome.DIVERGES, message)
             self._parted = self._spreading = True
 
-    def _settle_input(self, name: Name, row: Row, unread: bool) -> None:
-        if self._is_settled(name, row, Finding.INHERITS if self._parted else Finding.PARTS):
+    def _judge_input(self, name: Name, row: RowPair, unread: bool) -> None:
+        if self._judge_exactly(
+            name, row, RowOutcome.INHERITS if self._parted else RowOutcome.DIVERGES
+        ):
             return
         assert row.records and row.distance
         if unread:
-            return row.settle(Finding.UNJUDGED, "the call does not read its values")
+            return row.settle(RowOutcome.UNJUDGED, "the call does not read its values")
         is_weight = row.side.role == "parameter" and not self._trained
         backward = name.direction != "forward" or self._largest_gradient > 0
         ratio = math.inf
-        if grain := grain_of(*row.records):
-            path = Path(grain, Noise(), simple=True)
+        if roundoff := unit_roundoff(*row.records):
+            model = ErrorModel(roundoff, Deviation(), simple=True)
             if not is_weight:
-                path = self._unknown_path(name, row, max(grain, self._coarsest), backward)
-            ratio = self._excess(row, path)
-        blame = Finding.INHERITS if self._parted and not is_weight else Finding.PARTS
-        if blame is Finding.PARTS and not grain and self._drift[True].rms and self._choices:
-            blame = Finding.TIE
+                model = self._unknown_origin(name, row, max(roundoff, self._coarsest), backward)
+            ratio = self._excess(row, model)
+        blame = RowOutcome.INHERITS if self._parted and not is_weight else RowOutcome.DIVERGES
+        if (
+            blame is RowOutcome.DIVERGES
+            and not roundoff
+            and self._drift[True].rms
+            and self._choices
+        ):
+            blame = RowOutcome.TIE
         cause = "the runs have parted already" if self._parted else "it arrives so"
         self._conclude(name, row, ratio, blame, cause)
         if self._spreading:
             self._touched.add(_fingerprint(row))
 
-    def _unknown_path(self, name: Name, row: Row, grain: float, backward: bool) -> Path:
+    def _unknown_origin(
+        self, name: Name, row: RowPair, roundoff: float, backward: bool
+    ) -> ErrorModel:
         """It comes from calls that the dumps lack, or is a sum of gradients."""
         assert row.records and row.distance
         cancellation = 1.0
@@ -141,8 +156,8 @@ class Judge:
             beside = self._largest_gradient if backward else float(self._trained)
             cancellation = max(1.0, beside / row.distance.size)
         hides_kinks = name.is_module and name.direction == "backward"
-        return Path(
-            grain,
+        return ErrorModel(
+            roundoff,
             self._drift[backward],
             simple=not (backward or self._trained or name.is_module or self._coarse),
             cancellation=cancellation,
@@ -150,55 +165,62 @@ class Judge:
             keeps_scale=not backward,
         )
 
-    def _settle_output(self, name: Name, row: Row, inputs: _Inputs, outputs: Sequence[Row]) -> None:
+    def _judge_output(
+        self, name: Name, row: RowPair, inputs: _Inputs, outputs: Sequence[RowPair]
+    ) -> None:
         kinds = allowance.families(name.api)
         forward = (
             self._forwards.get(name.call, _Inputs()) if name.direction != "forward" else inputs
         )
-        floating = bool(row.records and grain_of(*row.records))
+        floating = bool(row.records and unit_roundoff(*row.records))
         has_choice = bool(inputs.operands) and (inputs.noise.rms > 0 or "ordering" in kinds)
         may_turn = inputs.chosen or forward.chosen or (has_choice and not floating)
         if may_turn and row.records and not floating and self._mode == "statistics":
             self._choices.add(_fingerprint(row))
-        blame, cause = Finding.PARTS, "its inputs agree"
+        blame, cause = RowOutcome.DIVERGES, "its inputs agree"
         if inputs.differ or forward.differ:
-            blame, cause = Finding.INHERITS, "its inputs differ already"
+            blame, cause = RowOutcome.INHERITS, "its inputs differ already"
         elif may_turn:
-            blame, cause = Finding.TIE, "rounding may have turned a near tie"
+            blame, cause = RowOutcome.TIE, "rounding may have turned a near tie"
         elif "random" in kinds:
             cause = "it draws random numbers; see seed_all(rm_dropout=True)"
-        if self._is_settled(name, row, Finding.INHERITS if self._parted else blame, blame):
+        if self._judge_exactly(name, row, RowOutcome.INHERITS if self._parted else blame, blame):
             return
         if "allocating" in kinds or inputs.uninitialized:
-            row.settle(Finding.UNJUDGED, _UNINITIALIZED)
-            self._seen[_fingerprint(row)] = _Seen(Finding.UNJUDGED, _UNINITIALIZED, Noise())
+            row.settle(RowOutcome.UNJUDGED, _UNINITIALIZED)
+            self._seen[_fingerprint(row)] = _Seen(RowOutcome.UNJUDGED, _UNINITIALIZED, Deviation())
             return
         ratio = math.inf
-        if floating and blame is Finding.INHERITS and self._spreading:
+        if floating and blame is RowOutcome.INHERITS and self._spreading:
             assert row.records
             drift = self._drift[name.direction != "forward"]
-            grain = max(grain_of(*row.records), self._coarsest)
-            ratio = self._excess(row, Path(grain, drift, simple=True))
+            roundoff = max(unit_roundoff(*row.records), self._coarsest)
+            ratio = self._excess(row, ErrorModel(roundoff, drift, simple=True))
         elif floating:
-            ratio = self._excess(row, self._path(name, row, inputs, forward, outputs))
+            ratio = self._excess(row, self._error_model(name, row, inputs, forward, outputs))
         unsure = ratio < _CLEARLY or name.is_module or (inputs.integers and self._mode != "tensor")
-        if self._parted and blame is Finding.PARTS and unsure:
-            blame, cause = Finding.INHERITS, "the runs have parted already"
+        if self._parted and blame is RowOutcome.DIVERGES and unsure:
+            blame, cause = RowOutcome.INHERITS, "the runs have parted already"
         self._conclude(name, row, ratio, blame, cause)
-        if blame is Finding.INHERITS:
+        if blame is RowOutcome.INHERITS:
             self._touched.add(_fingerprint(row))
 
-    def _path(
-        self, name: Name, row: Row, inputs: _Inputs, forward: _Inputs, outputs: Sequence[Row]
-    ) -> Path:
+    def _error_model(
+        self,
+        name: Name,
+        row: RowPair,
+        inputs: _Inputs,
+        forward: _Inputs,
+        outputs: Sequence[RowPair],
+    ) -> ErrorModel:
         assert row.records and row.distance
         kinds, output = allowance.families(name.api), _operand(row)
         backward = name.direction != "forward"
-        grain = max(inputs.grain, forward.grain, grain_of(*row.records))
-        noise, whole = loudest([inputs.noise, forward.noise]), 0.0
+        roundoff = max(inputs.roundoff, forward.roundoff, unit_roundoff(*row.records))
+        noise, whole = largest([inputs.noise, forward.noise]), 0.0
         if name.is_module or not inputs.operands:  # What runs inside may not be in the dumps.
-            grain = max(grain, self._coarsest if name.is_module or backward else 0.0)
-            noise = loudest([noise, self._drift[backward]])
+            roundoff = max(roundoff, self._coarsest if name.is_module or backward else 0.0)
+            noise = largest([noise, self._drift[backward]])
         if not backward:
             whole = allowance.uncancelled(kinds, inputs.operands, output)
         elif inputs.operands:
@@ -207,12 +229,12 @@ class Judge:
         if backward and output.dimensions < 2:  # A bias sums what its weight's gradient sums.
             whole = max(whole, *(other.distance.size for other in outputs if other.distance))
         longest = max((operand.elements for operand in inputs.operands), default=1)
-        if grain == SINGLE_GRAIN:  # The rounding of a sum grows with the root of its length.
-            grain = max(grain, FLOAT32.unit * math.sqrt(longest / output.elements))
+        if roundoff == FLOAT32_ROUNDOFF:  # The rounding of a sum grows with the root of its length.
+            roundoff = max(roundoff, FLOAT32.unit * math.sqrt(longest / output.elements))
         turns = "kinked" in kinds or name.is_module if backward else "stepping" in kinds
         at_turn = max(forward.noise.rms, self._drift[False].rms * name.is_module)
-        return Path(
-            grain,
+        return ErrorModel(
+            roundoff,
             noise,
             simple="simple" in kinds
             and not name.is_module
@@ -224,123 +246,135 @@ class Judge:
             keeps_scale=not backward and "simple" in kinds,
         )
 
-    def _is_settled(
-        self, name: Name, row: Row, blame: Finding, blame_for_bits: Finding | None = None
+    def _judge_exactly(
+        self, name: Name, row: RowPair, blame: RowOutcome, blame_for_bits: RowOutcome | None = None
     ) -> bool:
         """Settle a row that needs no allowance."""
         records, distance = row.records, row.distance
-        tolerance = 4 * max(SINGLE_GRAIN, self._drift[True].rms, self._drift[True].peak)
+        tolerance = 4 * max(FLOAT32_ROUNDOFF, self._drift[True].rms, self._drift[True].peak)
         verdict = exact_checks.difference(row, tolerance)
-        if self._mode == "md5" and records and (verdict is None or verdict[0] is Finding.UNJUDGED):
+        if (
+            self._mode == "md5"
+            and records
+            and (verdict is None or verdict[0] is RowOutcome.UNJUDGED)
+        ):
             if records[0].md5 and records[0].md5 == records[1].md5:
-                verdict = Finding.AGREES, ""
+                verdict = RowOutcome.AGREES, ""
             elif records[0].md5 and records[1].md5:
                 seen = self._seen.get(_fingerprint(row))
-                verdict = (seen.finding, seen.message) if seen else None
+                verdict = (seen.outcome, seen.message) if seen else None
                 blame = blame_for_bits or blame
             elif verdict is None and records[0].size:
-                verdict = Finding.UNJUDGED, "a dump has no checksum for it"
+                verdict = RowOutcome.UNJUDGED, "a dump has no checksum for it"
             if verdict is None and records[0].size and distance:
                 return False
         if verdict is not None:
-            row.settle(blame if verdict[0] is Finding.PARTS else verdict[0], verdict[1])
-            if row.finding is Finding.TIE:
+            row.settle(blame if verdict[0] is RowOutcome.DIVERGES else verdict[0], verdict[1])
+            if row.outcome is RowOutcome.TIE:
                 row.message += "; rounding may have turned a near tie"
-            self._parted = self._parted or row.finding in _DIFFERING
+            self._parted = self._parted or row.outcome in _DIFFERING
             return True
         assert records and distance
         self._note_sizes(name, row, distance)
         if distance.same:
-            row.settle(Finding.AGREES)
+            row.settle(RowOutcome.AGREES)
             return True
         seen = self._seen.get(_fingerprint(row))
         if seen is None or (
             seen.message != _UNINITIALIZED and self._noise(row).rms > 2 * seen.noise.rms
         ):
             return False
-        if seen.finding not in _DIFFERING and _fingerprint(row) in self._touched:
+        if seen.outcome not in _DIFFERING and _fingerprint(row) in self._touched:
             return False  # It may have passed in a coarser dtype.
-        again = seen.finding in _DIFFERING and row.side.role != "parameter"
-        row.settle(Finding.INHERITS if again else seen.finding, seen.message)
+        again = seen.outcome in _DIFFERING and row.side.role != "parameter"
+        row.settle(RowOutcome.INHERITS if again else seen.outcome, seen.message)
         return True
 
-    def _note_sizes(self, name: Name, row: Row, distance: Distance) -> None:
+    def _note_sizes(self, name: Name, row: RowPair, distance: Distance) -> None:
         assert row.records
-        if self._spreading or math.isinf(distance.rms) or not (grain := grain_of(*row.records)):
+        if (
+            self._spreading
+            or math.isinf(distance.rms)
+            or not (roundoff := unit_roundoff(*row.records))
+        ):
             return
-        self._coarsest = max(self._coarsest, grain)
+        self._coarsest = max(self._coarsest, roundoff)
         if name.direction != "forward" and math.prod(row.records[0].shape) > 1:
             self._largest_gradient = max(self._largest_gradient, distance.size)
-        if self._coarse and not distance.cells and grain > SINGLE_GRAIN:
-            self._widen(Noise(grain / 2, grain / 2), False)  # Such figures hide small differences.
+        if self._coarse and not distance.cells and roundoff > FLOAT32_ROUNDOFF:
+            self._widen(
+                Deviation(roundoff / 2, roundoff / 2), False
+            )  # Such figures hide small differences.
 
-    def _excess(self, row: Row, path: Path) -> float:
+    def _excess(self, row: RowPair, model: ErrorModel) -> float:
         assert row.records and row.distance
-        return allowance.excess(row.distance, row.records[0].size, path)
+        return allowance.excess(row.distance, row.records[0].size, model)
 
-    def _conclude(self, name: Name, row: Row, ratio: float, blame: Finding, cause: str) -> None:
+    def _conclude(
+        self, name: Name, row: RowPair, ratio: float, blame: RowOutcome, cause: str
+    ) -> None:
         assert row.records and row.distance
-        noise, grain = self._noise(row), grain_of(*row.records)
+        noise, roundoff = self._noise(row), unit_roundoff(*row.records)
         if self._mode == "md5":
             within = ", though the statistics agree within rounding" if ratio <= 1 else ""
             row.settle(blame, f"the checksums differ{within}; {cause}")
         elif ratio > 1:
-            row.settle(blame, f"{_how_far(row.distance, grain, ratio)}; {cause}")
-        elif noise.rms > _DROWNED:
-            row.settle(Finding.DROWNED, "rounding may be as large as its values")
+            row.settle(blame, f"{_how_far(row.distance, roundoff, ratio)}; {cause}")
+        elif noise.rms > _TOO_NOISY:
+            row.settle(RowOutcome.TOO_NOISY, "rounding may be as large as its values")
         else:
-            row.settle(Finding.AGREES)
-        assert row.finding is not None
-        if row.finding in _DIFFERING:
-            self._parted, self._spreading = True, self._spreading or grain > 0
+            row.settle(RowOutcome.AGREES)
+        assert row.outcome is not None
+        if row.outcome in _DIFFERING:
+            self._parted, self._spreading = True, self._spreading or roundoff > 0
         elif not self._spreading and len(row.records[0].shape) > 1:
             steady = allowance.averaging(row.distance, row.records[0].size) < 1
-            least = Noise(grain / 2, grain / 2) if not row.distance.cells else Noise()
+            least = Deviation(roundoff / 2, roundoff / 2) if not row.distance.cells else Deviation()
             found = noise if steady else noise._replace(scale=0.0)
-            self._widen(loudest([found, least]), name.direction != "forward")
-        finding = Finding.INHERITS if self._mode == "md5" else row.finding
-        self._seen[_fingerprint(row)] = _Seen(finding, row.message.partition(";")[0], noise)
+            self._widen(largest([found, least]), name.direction != "forward")
+        outcome = RowOutcome.INHERITS if self._mode == "md5" else row.outcome
+        self._seen[_fingerprint(row)] = _Seen(outcome, row.message.partition(";")[0], noise)
 
-    def _widen(self, noise: Noise, backward: bool) -> None:
+    def _widen(self, noise: Deviation, backward: bool) -> None:
         for direction in {backward, True}:
-            self._drift[direction] = loudest([self._drift[direction], noise])
+            self._drift[direction] = largest([self._drift[direction], noise])
 
-    def _noise(self, row: Row) -> Noise:
+    def _noise(self, row: RowPair) -> Deviation:
         """An extreme is one element, so its change is a sample of the others'."""
         assert row.distance
         found = allowance.measured(row.distance)
         return found if row.distance.cells else found._replace(rms=max(found.rms, found.peak))
 
-    def _gather(self, name: Name, rows: Sequence[Row]) -> _Inputs:
+    def _gather(self, name: Name, rows: Sequence[RowPair]) -> _Inputs:
         inputs, noises = _Inputs(), []
         for row in rows:
-            inputs.differ = inputs.differ or row.finding in _DIFFERING
+            inputs.differ = inputs.differ or row.outcome in _DIFFERING
             inputs.uninitialized = inputs.uninitialized or (
                 row.message == _UNINITIALIZED and "overwriting" not in allowance.families(name.api)
             )
-            if row.finding is Finding.UNPAIRED or (row.records and not row.distance):
+            if row.outcome is RowOutcome.UNPAIRED or (row.records and not row.distance):
                 noises.append(self._drift[name.direction != "forward"])
             if not (row.records and row.distance):
                 continue
             if self._touched and not row.distance.same and _fingerprint(row) in self._touched:
                 inputs.differ = True
-            if not (grain := grain_of(*row.records)):
+            if not (roundoff := unit_roundoff(*row.records)):
                 inputs.integers = True
                 inputs.chosen = inputs.chosen or _fingerprint(row) in self._choices
                 continue
-            inputs.grain = max(inputs.grain, grain)
+            inputs.roundoff = max(inputs.roundoff, roundoff)
             if row.records[0].size:
                 inputs.operands.append(_operand(row))
             noise = self._noise(row)
             if not row.distance.cells and (self._coarse or not row.distance.same):
-                noise = loudest([noise, self._drift[name.direction != "forward"]])
+                noise = largest([noise, self._drift[name.direction != "forward"]])
             share = allowance.averaging(row.distance, row.records[0].size)
-            if row.finding not in _DIFFERING:
+            if row.outcome not in _DIFFERING:
                 noises.append(noise._replace(scale=noise.scale + noise.rms * share))
-        inputs.noise = loudest(noises)
+        inputs.noise = largest(noises)
         return inputs
 
-    def _inner_grain(self, name: Name, kinds: frozenset[str], contexts: Sequence[Any]) -> float:
+    def _inner_roundoff(self, name: Name, kinds: frozenset[str], contexts: Sequence[Any]) -> float:
         """Return the rounding of a format that the call computes in, though no tensor has it."""
         if not kinds & {"product", "attention"} and name.kind != "VF":
             return 0.0
@@ -352,31 +386,31 @@ class Judge:
                 formats.append("tf32" if unit != "matmul" else "")
             elif isinstance(flags := context.get("precision", {}), Mapping):
                 formats += [flags.get(f"{unit}_fp32"), context.get("autocast")]
-        return max((_SHORT_GRAINS.get(str(word), 0.0) for word in formats), default=0.0)
+        return max((_SHORT_ROUNDOFFS.get(str(word), 0.0) for word in formats), default=0.0)
 
 
-def _operand(row: Row) -> Operand:
+def _operand(row: RowPair) -> TensorScale:
     assert row.records and row.distance
     record = row.records[1]
     low, high = record.min or 0.0, record.max or 0.0
     least = min(abs(low), abs(high)) if low * high > 0 else 0.0
-    return Operand(record.size, len(record.shape), row.distance.size, row.distance.top, least)
+    return TensorScale(record.size, len(record.shape), row.distance.size, row.distance.top, least)
 
 
-def _fingerprint(row: Row) -> str:
+def _fingerprint(row: RowPair) -> str:
     """A tensor keeps it through views and widening casts."""
     assert row.records
     return repr([(record.size, record.max, record.min) for record in row.records])
 
 
-def _lane(row: Row) -> str:
+def _list_position(row: RowPair) -> str:
     return row.side.name.rpartition(".")[2] if row.records else ""
 
 
-def _how_far(distance: Distance, grain: float, ratio: float) -> str:
+def _how_far(distance: Distance, roundoff: float, ratio: float) -> str:
     if math.isinf(distance.rms):
         return "its NaNs or infinities do not match"
-    if not grain:
+    if not roundoff:
         return "its integers differ"
     found = max(allowance.measured(distance))
     times = f"{ratio:,.0f}" if ratio > 10 else f"{ratio:.2f}"

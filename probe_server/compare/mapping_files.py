@@ -197,7 +197,7 @@ _PLAIN = re.compile(r"[A-Za-z]\w*[./][\w.]+", re.ASCII)
 
 
 @dataclass
-class Applied:
+class DataMapping:
     """What a mapping means for one pair of dumps."""
 
     entries: dict[str, str] = field(default_factory=dict)
@@ -221,8 +221,8 @@ def write_mapping(path: Path, pairs: Iterable[tuple[str, str | None]]) -> None:
         file.writelines(f"{quoted(left)}: {quoted(right or _NONE)}\n" for left, right in pairs)
 
 
-def apply_data_mapping(mapping: Mapping[str, str], target: Dump, bench: Dump) -> Applied:
-    applied = Applied()
+def apply_data_mapping(mapping: Mapping[str, str], target: Dump, bench: Dump) -> DataMapping:
+    applied = DataMapping()
     for left, right in mapping.items():
         if right == _NONE and (left in target.data or _entry_of(left, target)):
             applied.alone.add(left)

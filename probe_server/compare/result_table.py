@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_server.compare.exact_checks import shown
-from probe_server.compare.rows import Row, Side
+from probe_server.compare.rows import RowPair, Side
 from probe_server.dumps.elements import TensorRecord
 from probe_server.report import tables
 
@@ -34,14 +34,14 @@ COLUMNS = {
 _LONGEST_STACK = 3900  # A cell is cut at 4,000 characters.
 
 
-def cells(row: Row, mode: str, frames: Sequence[str]) -> list[object]:
-    assert row.finding is not None
+def cells(row: RowPair, mode: str, frames: Sequence[str]) -> list[object]:
+    assert row.outcome is not None
     sides = row.target, row.bench
     records = [s.value if s and isinstance(s.value, TensorRecord) else None for s in sides]
     target, bench = _head(row.target), _head(row.bench)
     head = [cell for pair in zip(target, bench, strict=True) for cell in pair]
     message = str([row.message] if row.message else [])
-    tail = [target[3] == bench[3], row.finding.status.value, message, _stack(frames)]
+    tail = [target[3] == bench[3], row.outcome.status.value, message, _stack(frames)]
     if mode == "md5":
         return [*head, *((record and record.md5) or _ABSENT for record in records), *tail]
     ours, theirs = _statistics(row.target), _statistics(row.bench)
@@ -90,7 +90,7 @@ def _difference(one: object, other: object) -> tuple[object, object]:
     return change, f"{abs(change / other) * 100}%"
 
 
-def _why_no_figures(row: Row) -> str:
+def _why_no_figures(row: RowPair) -> str:
     if row.records:
         return _ABSENT if row.shapes_agree else "shape unmatched"
     return "unsupported" if row.target and row.bench else _ABSENT

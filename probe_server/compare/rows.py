@@ -23,9 +23,11 @@ if TYPE_CHECKING:
 
 # In unit roundoffs: one in the narrow formats. The wide ones also round every term of a sum.
 _UNITS = {FLOAT32: 64, FLOAT64: 8192}
-_GRAINS = {name: f.unit * _UNITS.get(f, 1) for name, f in FORMATS.items() if "float8" not in name}
-SINGLE_GRAIN = _GRAINS["float32"]
-_EIGHT_BIT_GRAIN = FORMATS["float8_e5m2"].unit
+_ROUNDOFFS = {
+    name: f.unit * _UNITS.get(f, 1) for name, f in FORMATS.items() if "float8" not in name
+}
+FLOAT32_ROUNDOFF = _ROUNDOFFS["float32"]
+_FLOAT8_ROUNDOFF = FORMATS["float8_e5m2"].unit
 # Masks are written as -10000, as the dtype's lowest number, or as minus infinity.
 _MASK, _LOWEST = -9e3, -6e4
 _BLOCK = 1 << 20
@@ -47,10 +49,10 @@ class Distance(NamedTuple):
         return not (self.rms or self.peak)
 
 
-def grain_of(*records: TensorRecord) -> float:
+def unit_roundoff(*records: TensorRecord) -> float:
     """Return the relative rounding of the coarsest floating dtype, or 0 if none is floating."""
     names = [record.plain_dtype for record in records]
-    return max(_GRAINS.get(n, _EIGHT_BIT_GRAIN if "float" in n else 0.0) for n in names)
+    return max(_ROUNDOFFS.get(n, _FLOAT8_ROUNDOFF if "float" in n else 0.0) for n in names)
 
 
 def statistics_distance(one: TensorRecord, other: TensorRecord, coarse: bool) -> Distance | None:
@@ -62,7 +64,7 @@ def statistics_distance(one: TensorRecord, other: TensorRecord, coarse: bool) ->
     counts = [[record.fields.get(key, 0) for key in _COUNTS] for record in (one, other)]
     masked = max(one.min, other.min) <= _LOWEST and math.isinf(min(one.min, other.min))
     miscounted = not coarse and counts[0] != counts[1] and not masked
-    if not (grain := grain_of(one, other)):
+    if not (roundoff := unit_roundoff(one, other)):
         # Up to 1.2.1 integers went through float32, and then have a mean too.
         pairs = (one.max, other.max), (one.min, other.min), (one.mean, other.mean)
         gap = max(_integer_gap(a, b, at == 2) for at, (a, b) in enumerate(pairs))
@@ -84,8 +86,8 @@ def statistics_distance(one: TensorRecord, other: TensorRecord, coarse: bool) ->
     if not masked and (means := _finite(one.mean, other.mean)):
         rms = max(rms, abs(means[0] - means[1]))
     # A long sum in float32 loses its small terms, the more the longer it is.
-    slack = (2 * max(grain, SINGLE_GRAIN) if coarse else 0.0) + one.size * 2.0**-33
-    if grain < SINGLE_GRAIN and not coarse:
+    slack = (2 * max(roundoff, FLOAT32_ROUNDOFF) if coarse else 0.0) + one.size * 2.0**-33
+    if roundoff < FLOAT32_ROUNDOFF and not coarse:
         slack = 0.0
     return Distance(max(rms, peak / root), peak, scale, size, top, slack)
 
@@ -146,27 +148,29 @@ def _integer_gap(one: float | None, other: float | None, summed: bool) -> float:
     if not (pair := _finite(one, other)):
         return 0.0
     rounded = isinstance(one, float) or isinstance(other, float)
-    tolerance = SINGLE_GRAIN if summed else 2 * FLOAT32.unit * rounded
+    tolerance = FLOAT32_ROUNDOFF if summed else 2 * FLOAT32.unit * rounded
     gap = abs(pair[0] - pair[1])
     return float(gap) if gap > tolerance * abs(pair[1]) else 0.0
 
 
-class Finding(Enum):
+class RowOutcome(Enum):
     AGREES = "agrees"
-    PARTS = "parts"  # The difference begins here.
+    DIVERGES = "parts"  # The difference begins here.
     INHERITS = "inherits"
     TIE = "tie"  # Rounding may have turned a choice, which then changes everything after it.
     REMARK = "remark"  # The values agree, but not all that is said about them.
     UNPAIRED = "unpaired"
     UNJUDGED = "unjudged"
-    DROWNED = "drowned"  # Rounding can explain it, but so large a difference could hide a fault.
+    TOO_NOISY = "drowned"  # Rounding can explain it, but so large a difference could hide a fault.
     DAMAGED = "damaged"
 
     @property
     def status(self) -> Status:
-        if self in (Finding.UNJUDGED, Finding.DROWNED, Finding.DAMAGED):
+        if self in (RowOutcome.UNJUDGED, RowOutcome.TOO_NOISY, RowOutcome.DAMAGED):
             return Status.SKIP
-        return {Finding.AGREES: Status.PASS, Finding.PARTS: Status.ERROR}.get(self, Status.WARNING)
+        return {RowOutcome.AGREES: Status.PASS, RowOutcome.DIVERGES: Status.ERROR}.get(
+            self, Status.WARNING
+        )
 
 
 class Side(NamedTuple):
@@ -176,14 +180,16 @@ class Side(NamedTuple):
 
 
 @dataclass(slots=True)
-class Row:
+class RowPair:
     target: Side | None
     bench: Side | None
     distance: Distance | None = None
     damage: str = ""  # Why its tensor files could not be used.
-    finding: Finding | None = None
+    outcome: RowOutcome | None = None
     message: str = ""
-    crossed: bool = False  # Whether the two are from different implementations of the model.
+    across_frameworks: bool = (
+        False  # Whether the two are from different implementations of the model.
+    )
 
     @property
     def side(self) -> Side:
@@ -200,11 +206,11 @@ class Row:
     @property
     def shapes_agree(self) -> bool:
         assert self.records
-        one, other = (plain_shape(r) if self.crossed else r.shape for r in self.records)
+        one, other = (plain_shape(r) if self.across_frameworks else r.shape for r in self.records)
         return one == other
 
-    def settle(self, finding: Finding, message: str = "") -> None:
-        self.finding, self.message = finding, message
+    def settle(self, outcome: RowOutcome, message: str = "") -> None:
+        self.outcome, self.message = outcome, message
 
 
 def plain_shape(record: TensorRecord) -> tuple[int, ...]:
@@ -231,14 +237,14 @@ def sides(name: str, entry: Entry) -> Iterator[tuple[str, Side]]:
             yield suffix, Side(name + suffix, role, value)
 
 
-def measure(row: Row, target: Dump, bench: Dump, by_elements: bool) -> None:
+def measure(row: RowPair, target: Dump, bench: Dump, by_elements: bool) -> None:
     if (records := row.records) is None or not row.shapes_agree:
         return
     one, other = records
     if by_elements and one.size and (one.file or other.file):
         try:
             loaded = load_tensor(target.tensor_folder, one), load_tensor(bench.tensor_folder, other)
-            row.distance = element_distance(*loaded, any_mask=row.crossed)
+            row.distance = element_distance(*loaded, any_mask=row.across_frameworks)
             return
         except BadEntry as problem:
             row.damage = str(problem)

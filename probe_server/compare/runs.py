@@ -10,13 +10,13 @@ from probe_proto.errors import UsageError
 from probe_proto.files import as_path
 from probe_proto.indices import Indices
 from probe_server.compare import result_table
-from probe_server.compare.cross_framework import Crossing
-from probe_server.compare.divergence import Judge
+from probe_server.compare.cross_framework import CrossFrameworkPairing
+from probe_server.compare.divergence import DivergenceTracker
 from probe_server.compare.folders import DumpPair, pair_dumps, without_dump
 from probe_server.compare.mapping_files import NameMappings, Option, read_mapping, write_mapping
+from probe_server.compare.row_builder import RowBuilder, mode_of
 from probe_server.compare.rows import is_ours
-from probe_server.compare.summary import Comparison, Table
-from probe_server.compare.walk import Walk, mode_of
+from probe_server.compare.summary import Comparison, PairResult
 from probe_server.dumps.call_sites import STACK_FILE
 from probe_server.dumps.dump import DUMP_FILE, Dump, read_dump
 from probe_server.report.tables import new_files, printable
@@ -69,26 +69,26 @@ def compare(
     if settings.get("stack_path") and len(pairs) == 1:
         stack_file = _path(settings, "stack_path", base)
     folder = Path(output_path).expanduser()
-    unused, judges = dict(mapping), dict[str, Judge]()
+    unused, trackers = dict(mapping), dict[str, DivergenceTracker]()
     try:
         for pair in pairs:
-            judge = judges.setdefault(pair.label.rpartition("_")[2], Judge())
+            tracker = trackers.setdefault(pair.label.rpartition("_")[2], DivergenceTracker())
             stacks = stack_file or pair.target.with_name(STACK_FILE)
-            walk, table = _prepare(pair, judge, found, fuzzy_match, mapping, names, stacks)
+            builder, table = _prepare(pair, tracker, found, fuzzy_match, mapping, names, stacks)
             with_stacks = stacks.is_file() if stack_mode is None else stack_mode
-            if with_stacks and not walk.stacks:
+            if with_stacks and not builder.stacks:
                 found.notes.append(f"{stacks} is empty")
             folder.mkdir(parents=True, exist_ok=True)
             stem = "_".join(filter(None, ("compare_result", pair.label)))
             (table.path,) = new_files(folder, [stem], ".xlsx" if xlsx else ".csv")
-            rows = walk.cells(table, judge, with_stacks)
+            rows = builder.cells(table, tracker, with_stacks)
             result_table.write(table.path, result_table.COLUMNS[table.mode], rows)
-            if walk.derived:
+            if builder.derived:
                 stem = "_".join(filter(None, ("data_mapping", pair.label)))
                 (table.mapping,) = new_files(folder, [stem], ".yaml")
-                write_mapping(table.mapping, walk.derived)
+                write_mapping(table.mapping, builder.derived)
             found.tables.append(table)
-            unused = {left: right for left, right in unused.items() if left not in walk.used}
+            unused = {left: right for left, right in unused.items() if left not in builder.used}
     except OSError as error:
         raise UsageError(
             f"cannot write in {folder}: {error.strerror}; choose another folder"
@@ -106,13 +106,13 @@ def compare(
 
 def _prepare(
     pair: DumpPair,
-    judge: Judge,
+    tracker: DivergenceTracker,
     found: Comparison,
     fuzzy: bool,
     mapping: Mapping[str, str],
     names: NameMappings,
     stack_file: Path,
-) -> tuple[Walk, Table]:
+) -> tuple[RowBuilder, PairResult]:
     target, bench = read_dump(pair.target), read_dump(pair.bench)
     modes = mode_of(target), mode_of(bench)
     mode = modes[0] if modes[0] == modes[1] else "statistics"
@@ -128,11 +128,13 @@ def _prepare(
     trained = bool(target.step or bench.step)
     if trained and not pair.label.startswith("step"):
         found.notes.append("honest runs drift with each update; step 0 is the surest to compare")
-    crossed = target.framework != bench.framework
-    judge.begin_step(mode, not (is_ours(target) and is_ours(bench)), trained, crossed)
-    crossing = Crossing(target, bench, names) if crossed or names.asked else None
-    walk = Walk(target, bench, fuzzy, mapping, stack_file, crossing)
-    return walk, Table(Path(), pair.label, mode)
+    across_frameworks = target.framework != bench.framework
+    tracker.begin_step(mode, not (is_ours(target) and is_ours(bench)), trained, across_frameworks)
+    cross_pairing = (
+        CrossFrameworkPairing(target, bench, names) if across_frameworks or names.asked else None
+    )
+    builder = RowBuilder(target, bench, fuzzy, mapping, stack_file, cross_pairing)
+    return builder, PairResult(Path(), pair.label, mode)
 
 
 def _is_reordered(dump: Dump) -> bool:

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from probe_proto.command_line import Exit
-from probe_server.compare.rows import Finding
+from probe_server.compare.rows import RowOutcome
 from probe_server.report.wording import several
 from probe_server.verdict.outcome import Status
 
 _REASONS_SHOWN = 5
 _FIRSTS = {
-    Finding.TIE: "the first choice that differs is",
-    Finding.UNPAIRED: "the first row with no partner is",
-    Finding.REMARK: "the first row whose values alone agree is",
+    RowOutcome.TIE: "the first choice that differs is",
+    RowOutcome.UNPAIRED: "the first row with no partner is",
+    RowOutcome.REMARK: "the first row whose values alone agree is",
 }
 
 
-class Place(NamedTuple):
+class RowLocation(NamedTuple):
     call: str
     row: str
     module: str
@@ -32,14 +32,14 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Table:
+class PairResult:
     """One pair of dumps."""
 
     path: Path
     label: str
     mode: str
-    findings: Counter[Finding] = field(default_factory=Counter)
-    firsts: dict[Finding, Place] = field(default_factory=dict)  # In the order of the run.
+    findings: Counter[RowOutcome] = field(default_factory=Counter)
+    firsts: dict[RowOutcome, RowLocation] = field(default_factory=dict)  # In the order of the run.
     reasons: Counter[str] = field(default_factory=Counter)  # For each SKIP.
     mapping: Path | None = None  # The data mapping that was derived, if layers were paired.
 
@@ -47,45 +47,45 @@ class Table:
     def counts(self) -> dict[str, int]:
         """Rows by their `Result`."""
         counts = dict.fromkeys((status.value for status in Status), 0)
-        for finding, count in self.findings.items():
-            counts[finding.status.value] += count
+        for outcome, count in self.findings.items():
+            counts[outcome.status.value] += count
         return counts
 
     @property
-    def parting(self) -> Place | None:
+    def parting(self) -> RowLocation | None:
         """The first row that differs by more than rounding explains."""
-        return self.firsts.get(Finding.PARTS)
+        return self.firsts.get(RowOutcome.DIVERGES)
 
     @property
     def drowned(self) -> bool:
         """In honest runs only a few rows, such as gradients that cancel, are mostly rounding."""
-        return self.findings[Finding.DROWNED] > self.findings.total() / 50
+        return self.findings[RowOutcome.TOO_NOISY] > self.findings.total() / 50
 
     def lines(self) -> Iterator[str]:
         prefix = f"{self.label}: " if self.label else ""
         if self.parting:
             yield f"{prefix}the runs part at {self.parting}"
-        elif self.findings[Finding.INHERITS] and Finding.TIE not in self.firsts:
+        elif self.findings[RowOutcome.INHERITS] and RowOutcome.TIE not in self.firsts:
             yield f"{prefix}the runs have parted in an earlier step"
-        elif not self.findings[Finding.AGREES] + self.findings[Finding.REMARK]:
+        elif not self.findings[RowOutcome.AGREES] + self.findings[RowOutcome.REMARK]:
             yield f"{prefix}nothing could be compared"
-        elif Finding.TIE in self.firsts:
+        elif RowOutcome.TIE in self.firsts:
             yield f"{prefix}the runs part at a choice that rounding may have turned"
         elif self.drowned:
-            first = self.firsts[Finding.DROWNED]
+            first = self.firsts[RowOutcome.TOO_NOISY]
             yield f"{prefix}the runs drift too far apart to judge, from {first}"
-        elif damaged := self.findings[Finding.DAMAGED]:
+        elif damaged := self.findings[RowOutcome.DAMAGED]:
             yield f"{prefix}the check is incomplete: a dump is damaged in {several(damaged, 'row')}"
         else:
             yield f"{prefix}no compared row differs by more than rounding explains"
-        for finding, place in self.firsts.items():
-            if finding is Finding.PARTS:
+        for outcome, place in self.firsts.items():
+            if outcome is RowOutcome.DIVERGES:
                 break
-            if finding in _FIRSTS:
-                yield f"  {_FIRSTS[finding]} {place}"
+            if outcome in _FIRSTS:
+                yield f"  {_FIRSTS[outcome]} {place}"
         counts = ", ".join(f"{count:,} {word}" for word, count in self.counts.items())
         yield f"  {self.findings.total():,} rows by {self.mode}: {counts}"
-        if unpaired := self.findings[Finding.UNPAIRED]:
+        if unpaired := self.findings[RowOutcome.UNPAIRED]:
             remedy = "-lm and -am" if self.mapping else "--fuzzy-match and -dm"
             yield f"  {unpaired:,} of the warnings have no partner; see {remedy}"
         for reason, count in self.reasons.most_common(_REASONS_SHOWN):
@@ -95,19 +95,19 @@ class Table:
 
 @dataclass
 class Comparison:
-    tables: list[Table] = field(default_factory=list)
+    tables: list[PairResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # What was not compared at all.
 
     @property
     def exit_status(self) -> Exit:
-        findings = sum((table.findings for table in self.tables), Counter[Finding]())
-        if findings[Finding.PARTS]:
+        findings = sum((table.findings for table in self.tables), Counter[RowOutcome]())
+        if findings[RowOutcome.DIVERGES]:
             return Exit.FAULT
-        open_ = (Finding.INHERITS, Finding.TIE, Finding.UNPAIRED, Finding.DAMAGED)
-        compared = findings[Finding.AGREES] + findings[Finding.REMARK]
+        open_ = (RowOutcome.INHERITS, RowOutcome.TIE, RowOutcome.UNPAIRED, RowOutcome.DAMAGED)
+        compared = findings[RowOutcome.AGREES] + findings[RowOutcome.REMARK]
         drowned = any(table.drowned for table in self.tables)
-        if self.gaps or drowned or not compared or any(findings[finding] for finding in open_):
+        if self.gaps or drowned or not compared or any(findings[outcome] for outcome in open_):
             return Exit.INCOMPLETE
         return Exit.NO_FAULT
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from probe_proto.errors import UsageError
 from probe_server.compare import cross_framework_names, mapping_files, pairing, result_table, rows
-from probe_server.compare.cross_framework import Crossing
-from probe_server.compare.divergence import Judge
-from probe_server.compare.rows import Finding, Row, Side, is_ours
-from probe_server.compare.summary import Place, Table
+from probe_server.compare.cross_framework import CrossFrameworkPairing
+from probe_server.compare.divergence import DivergenceTracker
+from probe_server.compare.rows import RowOutcome, RowPair, Side, is_ours
+from probe_server.compare.summary import PairResult, RowLocation
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
@@ -31,7 +31,7 @@ def mode_of(dump: Dump) -> str:
     return "tensor" if dump.task == "tensor" else "statistics"
 
 
-class Walk:
+class RowBuilder:
     def __init__(
         self,
         target: Dump,
@@ -39,19 +39,19 @@ class Walk:
         fuzzy: bool,
         mapping: Mapping[str, str],
         stack_file: Path,
-        crossing: Crossing | None,
+        cross_pairing: CrossFrameworkPairing | None,
     ) -> None:
         self.used: set[str] = set()  # The keys of the mapping that paired something.
-        self.derived: list[tuple[str, str | None]] = []  # With a crossing, each row's partner.
-        self._crossing = crossing
+        self.derived: list[tuple[str, str | None]] = []  # Across frameworks, each row's partner.
+        self._cross_pairing = cross_pairing
         self._target, self._bench = target, bench
-        self._mixed = is_ours(target) != is_ours(bench) and not crossing
+        self._mixed = is_ours(target) != is_ours(bench) and not cross_pairing
         self._stack_file = stack_file
         self._mapping = mapping_files.apply_data_mapping(mapping, target, bench)
         self._mapped_sides = lru_cache(maxsize=8)(lambda name: _sides(bench, name))
         # The two tools count some calls differently.
         pair = pairing.by_sequence if fuzzy or self._mixed else pairing.by_name
-        pairs = crossing.pairs if crossing else pair(target, bench)
+        pairs = cross_pairing.pairs if cross_pairing else pair(target, bench)
         taken = set(self._mapping.entries.values())
         self._pairs = {left: right for left, right in pairs.items() if right not in taken}
         self._pairs.update(self._mapping.entries)
@@ -62,60 +62,68 @@ class Walk:
         """Raises UsageError."""
         return call_sites.read_stacks(self._stack_file)
 
-    def cells(self, table: Table, judge: Judge, with_stacks: bool) -> Iterator[list[object]]:
+    def cells(
+        self, table: PairResult, tracker: DivergenceTracker, with_stacks: bool
+    ) -> Iterator[list[object]]:
         """Yield each row's cells, and count it in `table`."""
         for left, right in pairing.in_order(self._target, self._bench, self._pairs):
             frames = self.stacks.get(left or "", []) if with_stacks else []
-            for row in self._judged(left, right, table.mode, judge):
-                assert row.finding is not None
-                table.findings[row.finding] += 1
-                if row.finding.status is Status.SKIP:
+            for row in self._judged(left, right, table.mode, tracker):
+                assert row.outcome is not None
+                table.findings[row.outcome] += 1
+                if row.outcome.status is Status.SKIP:
                     table.reasons[row.message] += 1
-                if row.finding is not Finding.AGREES and row.finding not in table.firsts:
+                if row.outcome is not RowOutcome.AGREES and row.outcome not in table.firsts:
                     call = (left if row.target else right) or ""
-                    table.firsts[row.finding] = self._place(call, row)
-                if self._crossing and row.target:
+                    table.firsts[row.outcome] = self._place(call, row)
+                if self._cross_pairing and row.target:
                     self.derived.append((row.target.name, row.bench and row.bench.name))
                 yield result_table.cells(row, table.mode, frames)
                 frames = []
 
-    def _judged(self, left: str | None, right: str | None, mode: str, judge: Judge) -> list[Row]:
+    def _judged(
+        self, left: str | None, right: str | None, mode: str, tracker: DivergenceTracker
+    ) -> list[RowPair]:
         text = left or right or ""
         try:
             found = self._paired(left, right)
         except BadEntry as problem:
             target, bench = (Side(name, "input", None) if name else None for name in (left, right))
-            return [Row(target, bench, finding=Finding.DAMAGED, message=str(problem))]
+            return [RowPair(target, bench, outcome=RowOutcome.DAMAGED, message=str(problem))]
         name = parse_name(text) or Name("", text, 0, "forward")
-        apart: list[Row] = []
+        apart: list[RowPair] = []
         if self._mixed and name.direction == "backward" and left and right:
             found, apart = _shared_with_msprobe(name, found)
         for row in found:
             rows.measure(row, self._target, self._bench, mode == "tensor")
-            if excuse := self._excuse(row, left, right):
-                row.settle(Finding.UNJUDGED, excuse)
-                judge.pass_over(row)
-        open_ = [row for row in found if row.finding is None]
-        judge.settle(name, open_, [_context(self._target, left), _context(self._bench, right)])
+            if reason := self._skip_reason(row, left, right):
+                row.settle(RowOutcome.UNJUDGED, reason)
+                tracker.note_unjudged(row)
+        open_ = [row for row in found if row.outcome is None]
+        tracker.judge(name, open_, [_context(self._target, left), _context(self._bench, right)])
         for row in apart:
-            row.settle(Finding.UNJUDGED, "msprobe records only a part of this backward")
+            row.settle(RowOutcome.UNJUDGED, "msprobe records only a part of this backward")
         return found + apart
 
-    def _excuse(self, row: Row, left: str | None, right: str | None) -> str:
+    def _skip_reason(self, row: RowPair, left: str | None, right: str | None) -> str:
         if told := self._mapping.alone & {left, row.side.name} if row.target else None:
             self.used.update(told)
             return "the mapping gives it no partner"
         if cross_framework_names.is_scratch(row.side.name):
             return "MindSpore leaves this output unwritten on some devices"
-        return self._crossing.excuse(row, left, right) if self._crossing else ""
+        return self._cross_pairing.skip_reason(row, left, right) if self._cross_pairing else ""
 
-    def _paired(self, left: str | None, right: str | None) -> list[Row]:
+    def _paired(self, left: str | None, right: str | None) -> list[RowPair]:
         """Raises BadEntry."""
         claimed = self._mapping.claimed
         theirs = {k: s for k, s in _sides(self._bench, right).items() if s.name not in claimed}
         ours, found = _sides(self._target, left), []
-        crossed = self._crossing is not None
-        suffixes = self._crossing.partners(left, ours, theirs) if self._crossing and left else None
+        across_frameworks = self._cross_pairing is not None
+        suffixes = (
+            self._cross_pairing.partners(left, ours, theirs)
+            if self._cross_pairing and left
+            else None
+        )
         for suffix, side in ours.items():
             if self._mapping.alone & {left, side.name}:
                 partner = None
@@ -124,15 +132,15 @@ class Walk:
                     self.used.add(side.name)
             else:
                 partner = theirs.pop(suffix if suffixes is None else suffixes.get(suffix, ""), None)
-            found.append(Row(side, partner, crossed=crossed))
-        found += [Row(None, side) for side in theirs.values()]
+            found.append(RowPair(side, partner, across_frameworks=across_frameworks))
+        found += [RowPair(None, side) for side in theirs.values()]
         return sorted(found, key=lambda row: row.side.role == "output")
 
-    def _place(self, call: str, row: Row) -> Place:
+    def _place(self, call: str, row: RowPair) -> RowLocation:
         context = _context(self._target if row.target else self._bench, call)
         if isinstance(context, Mapping):
             module, source = (str(context.get(key) or "") for key in ("module", "source"))
-            return Place(call, row.side.name, module, source, row.message)
+            return RowLocation(call, row.side.name, module, source, row.message)
         name = parse_name(call)
         forward = call
         if name and not name.is_module:
@@ -143,7 +151,7 @@ class Walk:
             source = call_sites.source_line(self.stacks.get(forward, [])) if row.target else ""
         except UsageError:
             source = ""
-        return Place(call, row.side.name, module, source, row.message)
+        return RowLocation(call, row.side.name, module, source, row.message)
 
     @cached_property
     def _parents(self) -> dict[str, str]:
@@ -153,7 +161,7 @@ class Walk:
             return {}
 
 
-def _shared_with_msprobe(name: Name, found: list[Row]) -> tuple[list[Row], list[Row]]:
+def _shared_with_msprobe(name: Name, found: list[RowPair]) -> tuple[list[RowPair], list[RowPair]]:
     """Split a backward's rows into those that mean the same in both tools' dumps, and the rest.
 
     What leaves an API is, for msprobe, what leaves its last autograd node. Of a module it has no
@@ -166,7 +174,7 @@ def _shared_with_msprobe(name: Name, found: list[Row]) -> tuple[list[Row], list[
     inputs = (row for row in found if row.side.role == "input")
     arriving = sum(is_tensor(row.target) or is_tensor(row.bench) for row in inputs)
 
-    def is_shared(row: Row) -> bool:
+    def is_shared(row: RowPair) -> bool:
         if not name.is_module:
             return row.side.role != "output"
         return arriving < 2 if row.side.role == "input" else row.records is not None
