@@ -51,8 +51,8 @@ class TableReader:
         self._bytes, self._text = b"", ""  # What waits for the rest of its line or row.
         self._separator = ","
 
-    def read(self, path: Path) -> Iterator[Cells]:
-        """Yield the rows of a whole file. Raises UsageError."""
+    def read(self, path: Path, whole: bool = False) -> Iterator[Cells]:
+        """Yield a file's rows. If `whole`, the last may not be cut short. Raises UsageError."""
         try:
             if path.exists() and not path.is_file():
                 raise Unreadable(f"is not a file; {_REMEDY}")
@@ -64,6 +64,8 @@ class TableReader:
                 raise _damaged(self.overfull[0], "it has more cells than the header")
             if self.cut_short and self._text.endswith("\n"):
                 raise _damaged(self.line + 1, "a quote is out of place")
+            if self.cut_short and whole:
+                raise Unreadable("is cut short in its last row; copy it again")
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
         except Unreadable as error:
