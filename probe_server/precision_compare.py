@@ -20,10 +20,41 @@ from probe_server.verdict.outcome import Metrics, Status, ThreeWay
 from probe_server.verdict.standards import ABSOLUTE, BINARY, RATIO, THOUSANDTH, ULP
 
 _NEEDED = ("API Name", "DEVICE Dtype", "Status")
+_ROW_NAME = re.compile(r"(\w+\.(.+)\.\d+)\.(forward|backward)\.output\.\d+")
+# The figures that each standard needs, in the order in which one stands in for another.
+_NEEDS = {
+    RATIO: ("small_values_off", "rmse", "max_relative", "mean_relative"),
+    ULP: ("mean_ulp", "ulp_failing"),
+    ABSOLUTE: ("non_finite_failing", "relative_failing", "absolute_failing"),
+    THOUSANDTH: ("within_thousandth",),
+    BINARY: ("unequal",),
+}
+_UNLIKE = ThreeWay(Status.SKIP, message="the two rows differ in operator, dtype or shape")
+_RANDOM = re.compile(r"dropout|bernoulli|rand|normal_?$|uniform|multinomial|exponential|rrelu")
+
+
+@dataclass
+class ThreeWayResult:
+    """What `precision-compare` found, and the files that it wrote."""
+
+    files: Sequence[Path]
+    counts: Counter[Status] = field(default_factory=Counter)  # Of outputs.
+    reasons: Counter[str] = field(default_factory=Counter)  # For each SKIP.
+    errors: list[tuple[str, str]] = field(default_factory=list)
+    lost: int = 0  # Rows that are damaged, have no partner, or that run-ut failed to judge.
+
+    @property
+    def exit_status(self) -> Exit:
+        if self.errors:
+            return Exit.FAULT
+        judged = self.counts[Status.PASS] + self.counts[Status.WARNING]
+        return Exit.NO_FAULT if judged and not self.lost else Exit.INCOMPLETE
 
 
 @dataclass(slots=True)
 class Detail:
+    """One row of a details file, kept small since a file may have millions."""
+
     name: str
     dtype: str
     shape: tuple[str, ...]
@@ -43,17 +74,52 @@ class Detail:
         return all(self.given >> Metrics._fields.index(field) & 1 for field in fields)
 
 
+def compare_details(npu_path: Path, gpu_path: Path, folder: Path) -> ThreeWayResult:
+    """Write the two `api_precision_compare` files. Raises UsageError and OSError."""
+    pairs = _join(read_details(npu_path), read_details(gpu_path))
+    stems = ("api_precision_compare_result", "api_precision_compare_details")
+    outcome = ThreeWayResult(new_files(folder, stems, ".csv"))
+    calls: dict[tuple[str, str], tuple[Detail, dict[str, ThreeWay]]] = {}
+
+    def details() -> Iterator[list[object]]:
+        for npu, gpu in pairs:
+            row = npu or gpu
+            assert row is not None
+            match = _ROW_NAME.fullmatch(row.name)
+            if match and npu and gpu and not (npu.problem or gpu.problem):
+                verdict = _judge(npu, gpu, match[2], match[3])
+                outcome.lost += verdict is _UNLIKE or _failed(npu) or _failed(gpu)
+            else:
+                verdict = _unusable(npu, gpu)
+                outcome.lost += 1
+            outcome.counts[verdict.status] += 1
+            if verdict.status is Status.SKIP:
+                outcome.reasons[verdict.message] += 1
+            elif verdict.status is Status.ERROR:
+                outcome.errors.append((row.name, verdict.message))
+            call, direction = (match[1], match[3]) if match else (row.name, "forward")
+            _, found = calls.setdefault((row.place[0], call), (row, {}))
+            brief = ThreeWay(verdict.status, message=verdict.message)
+            found[direction] = max(found.get(direction, brief), brief, key=_weight)
+            figures = map(verdict.cells.get, tables.THREE_WAY_FIGURES)
+            tail = [verdict.status.value, verdict.standard, verdict.message]
+            yield [row.name, *figures, *tail, *row.place, row.operator]
+
+    tables.write(outcome.files[1], tables.THREE_WAY_DETAILS, details())
+    results = (_result(call, row, found) for (_, call), (row, found) in calls.items())
+    tables.write(outcome.files[0], tables.THREE_WAY_RESULT, results)
+    return outcome
+
+
 def read_details(path: Path) -> list[Detail]:
-    """Raises UsageError."""
+    """Return the rows of a details file. Raises UsageError."""
     reader = TableReader(DETAILS, _NEEDED)
-    details = [_detail(row) for row in reader.read(path)]
+    details = [_detail(row) for row in reader.read(path, whole=True)]
     if set(FIGURES).isdisjoint(reader.header):
         raise UsageError(
             f"{path} has none of the columns of figures; give an accuracy_checking_details file "
             "that run-ut wrote"
         )
-    if reader.cut_short:
-        raise UsageError(f"{path} is cut short in its last row; copy it again")
     return details
 
 
@@ -81,73 +147,6 @@ def _detail(row: Cells) -> Detail:
         given,
         problem,
     )
-
-
-_ROW_NAME = re.compile(r"(\w+\.(.+)\.\d+)\.(forward|backward)\.output\.\d+")
-# The figures that each standard needs, in the order in which one stands in for another.
-_NEEDS = {
-    RATIO: ("small_values_off", "rmse", "max_relative", "mean_relative"),
-    ULP: ("mean_ulp", "ulp_failing"),
-    ABSOLUTE: ("non_finite_failing", "relative_failing", "absolute_failing"),
-    THOUSANDTH: ("within_thousandth",),
-    BINARY: ("unequal",),
-}
-_UNLIKE = "the two rows differ in operator, dtype or shape"
-_RANDOM = re.compile(r"dropout|bernoulli|rand|normal_?$|uniform|multinomial|exponential|rrelu")
-
-
-@dataclass
-class Outcome:
-    files: Sequence[Path]
-    counts: Counter[Status] = field(default_factory=Counter)  # Of outputs.
-    reasons: Counter[str] = field(default_factory=Counter)  # For each SKIP.
-    errors: list[tuple[str, str]] = field(default_factory=list)
-    lost: int = 0  # Rows that are damaged, have no partner, or that run-ut failed to judge.
-
-    @property
-    def exit_status(self) -> Exit:
-        if self.errors:
-            return Exit.FAULT
-        judged = self.counts[Status.PASS] + self.counts[Status.WARNING]
-        return Exit.NO_FAULT if judged and not self.lost else Exit.INCOMPLETE
-
-
-def compare_details(npu_path: Path, gpu_path: Path, folder: Path) -> Outcome:
-    """Write the two `api_precision_compare` files. Raises UsageError and OSError."""
-    pairs = _join(read_details(npu_path), read_details(gpu_path))
-    stems = ("api_precision_compare_result", "api_precision_compare_details")
-    outcome = Outcome(new_files(folder, stems, ".csv"))
-    calls: dict[tuple[str, str], tuple[Detail, dict[str, ThreeWay]]] = {}
-
-    def details() -> Iterator[list[object]]:
-        for npu, gpu in pairs:
-            row = npu or gpu
-            assert row is not None
-            match = _ROW_NAME.fullmatch(row.name)
-            if match and npu and gpu and not (npu.problem or gpu.problem):
-                verdict = _judge(npu, gpu, match[2], match[3])
-                unjudged = verdict.message == _UNLIKE or any(map(_failed, (npu, gpu)))
-                outcome.lost += unjudged
-            else:
-                verdict = _unusable(npu, gpu)
-                outcome.lost += 1
-            outcome.counts[verdict.status] += 1
-            if verdict.status is Status.SKIP:
-                outcome.reasons[verdict.message] += 1
-            elif verdict.status is Status.ERROR:
-                outcome.errors.append((row.name, verdict.message))
-            call, direction = (match[1], match[3]) if match else (row.name, "forward")
-            _, found = calls.setdefault((row.place[0], call), (row, {}))
-            brief = ThreeWay(verdict.status, message=verdict.message)
-            found[direction] = max(found.get(direction, brief), brief, key=_weight)
-            figures = map(verdict.cells.get, tables.THREE_WAY_FIGURES)
-            tail = [verdict.status.value, verdict.standard, verdict.message]
-            yield [row.name, *figures, *tail, *row.place, row.operator]
-
-    tables.write(outcome.files[1], tables.THREE_WAY_DETAILS, details())
-    results = (_result(call, row, found) for (_, call), (row, found) in calls.items())
-    tables.write(outcome.files[0], tables.THREE_WAY_RESULT, results)
-    return outcome
 
 
 def _join(npu: list[Detail], gpu: list[Detail]) -> Iterator[tuple[Detail | None, Detail | None]]:
@@ -223,7 +222,7 @@ def _by_standard(npu: Detail, gpu: Detail, api: str, direction: str) -> ThreeWay
     if gpu.status is Status.SKIP:
         return _skip(f"on the GPU: {gpu.message}")
     if not comparable:
-        return _skip(_UNLIKE)
+        return _UNLIKE
     return _skip("the two rows have the figures of no common standard")
 
 
@@ -255,7 +254,7 @@ def _weight(verdict: ThreeWay) -> int:
     """msprobe's row for a gradient that does not exist holds nothing to judge."""
     if verdict.status is Status.SKIP and verdict.message.startswith("Bench output is None"):
         return -1
-    return list(Status).index(verdict.status)
+    return verdict.status.severity
 
 
 def _result(call: str, row: Detail, found: dict[str, ThreeWay]) -> list[object]:

@@ -11,7 +11,7 @@ from probe_proto.errors import UsageError
 # The modules that each kind of work needs beyond the base install.
 REPLAY = ("torch", "numpy")
 SERVER = (*REPLAY, "prometheus_client")
-COMPARISON = (*REPLAY, "pandas", "openpyxl", "yaml")
+COMPARISON = (*REPLAY, "openpyxl", "yaml")
 _OLDEST_TORCH = (2, 1)
 
 

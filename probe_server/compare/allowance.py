@@ -46,10 +46,14 @@ _FAMILIES = {
 }
 # Adam divides by its epsilon, which is about this much smaller than a gradient.
 _UNBOUNDED = 1e5
+# A call has several inputs, and each may count more than once, as in a square.
+_GROWTH = 4
+# In roundoffs: two sides that each round once differ by less than one, and two steps are usual.
+_ROUNDS_ONCE, _ROUNDS_OFTEN = 2, 6
 
 
 class TensorScale(NamedTuple):
-    """A floating tensor, as far as this needs to know it."""
+    """The size and magnitudes of a floating tensor."""
 
     elements: int
     dimensions: int
@@ -58,9 +62,56 @@ class TensorScale(NamedTuple):
     least: float  # Its smallest magnitude, or 0 if that is not known.
 
 
+class Deviation(NamedTuple):
+    """Differences, each relative to the size of the tensor."""
+
+    rms: float = 0.0
+    peak: float = 0.0
+    scale: float = 0.0  # Of the norm, in which independent errors average out.
+
+
+class ErrorModel(NamedTuple):
+    """How rounding, and the differences in a call's inputs, reach one tensor."""
+
+    roundoff: float
+    inherited: Deviation
+    simple: bool = False
+    amplification: float = 1.0
+    cancellation: float = 1.0  # How much larger the result would be if nothing cancelled.
+    turning: float = 0.0  # The noise on values at which the result jumps.
+    keeps_scale: bool = False  # Whether errors of different elements are independent.
+
+
+def excess(distance: Distance, elements: int, model: ErrorModel) -> float:
+    """Return the difference over its allowance. Above 1, rounding does not explain it."""
+    found = measured(distance)
+    if math.isinf(found.rms):
+        return math.inf
+    own = (_ROUNDS_ONCE if model.simple else _ROUNDS_OFTEN) * model.roundoff + distance.slack
+    # A simple operator sums in float32, whatever it returns.
+    own += (
+        2
+        * (min(model.roundoff, FLOAT32_ROUNDOFF) if model.simple else model.roundoff)
+        * (model.cancellation - 1)
+    )
+    gain = _GROWTH * model.amplification * model.cancellation
+    noise, share = model.inherited, averaging(distance, elements)
+    if (
+        model.turning
+    ):  # That share of the elements turns, or at least a few, each by its whole size.
+        return found.rms / (own + gain * noise.rms + 2 * math.sqrt(model.turning) + share / 2)
+    ratios = [
+        found.rms / (own + gain * noise.rms),
+        found.peak / (2 * own + 1.5 * gain * max(noise.peak, noise.rms)),
+    ]
+    if model.keeps_scale:
+        ratios.append(found.scale / (own + gain * (noise.scale + noise.rms * share)))
+    return max(ratios)
+
+
 @lru_cache(maxsize=4096)
 def families(api: str) -> frozenset[str]:
-    """`api` is `linear`, `__add__`, `linalg.inv`, or a module's path and class."""
+    """Return the families of `linear`, `__add__`, `linalg.inv`, or a module's path and class."""
     bare = api.rpartition(".")[2].lower().removeprefix("_foreach_").strip("_")
     spellings = bare, cross_framework_names.operator(api)
     return frozenset(
@@ -112,7 +163,7 @@ def uncancelled_gradient(
     arriving: TensorScale,
     gradient: TensorScale,
 ) -> float:
-    """Likewise for a gradient. That of a bias before a norm or a softmax cancels to nothing."""
+    """Return `uncancelled` for a gradient. A bias's before a norm or softmax cancels to nothing."""
     summed = arriving.size * math.sqrt(max(1.0, arriving.elements / gradient.elements))
     if gradient.dimensions < 2 or "additive" in kinds:
         return summed if gradient.elements <= arriving.elements else 0.0
@@ -128,23 +179,9 @@ def uncancelled_gradient(
 
 
 def _product(left: TensorScale, right: TensorScale, output: TensorScale) -> float:
-    """Of p x k and k x q, the three counts give k."""
+    """Return the RMS of a product. Of p x k and k x q, the three counts give k."""
     terms = math.sqrt(left.elements * right.elements / output.elements)
     return left.size * right.size * math.sqrt(max(1.0, terms))
-
-
-# A call has several inputs, and each may count more than once, as in a square.
-_GROWTH = 4
-# In roundoffs: two sides that each round once differ by less than one, and two steps are usual.
-_ROUNDS_ONCE, _ROUNDS_OFTEN = 2, 6
-
-
-class Deviation(NamedTuple):
-    """Differences, each relative to the size of the tensor."""
-
-    rms: float = 0.0
-    peak: float = 0.0
-    scale: float = 0.0  # Of the norm, in which independent errors average out.
 
 
 def largest(noises: Iterable[Deviation]) -> Deviation:
@@ -161,42 +198,3 @@ def averaging(distance: Distance, elements: int) -> float:
     """Return the most of its elements' noise that reaches a tensor's norm."""
     norm = distance.size * math.sqrt(elements)
     return min(1.0, 4 * distance.top / norm) if norm else 1.0
-
-
-class ErrorModel(NamedTuple):
-    """The way from a call's inputs to one tensor."""
-
-    roundoff: float
-    inherited: Deviation
-    simple: bool = False
-    amplification: float = 1.0
-    cancellation: float = 1.0  # How much larger the result would be if nothing cancelled.
-    turning: float = 0.0  # The noise on values at which the result jumps.
-    keeps_scale: bool = False  # Whether errors of different elements are independent.
-
-
-def excess(distance: Distance, elements: int, model: ErrorModel) -> float:
-    """Return the difference over its allowance. Above 1, rounding does not explain it."""
-    found = measured(distance)
-    if math.isinf(found.rms):
-        return math.inf
-    own = (_ROUNDS_ONCE if model.simple else _ROUNDS_OFTEN) * model.roundoff + distance.slack
-    # A simple operator sums in float32, whatever it returns.
-    own += (
-        2
-        * (min(model.roundoff, FLOAT32_ROUNDOFF) if model.simple else model.roundoff)
-        * (model.cancellation - 1)
-    )
-    gain = _GROWTH * model.amplification * model.cancellation
-    noise, share = model.inherited, averaging(distance, elements)
-    if (
-        model.turning
-    ):  # That share of the elements turns, or at least a few, each by its whole size.
-        return found.rms / (own + gain * noise.rms + 2 * math.sqrt(model.turning) + share / 2)
-    ratios = [
-        found.rms / (own + gain * noise.rms),
-        found.peak / (2 * own + 1.5 * gain * max(noise.peak, noise.rms)),
-    ]
-    if model.keeps_scale:
-        ratios.append(found.scale / (own + gain * (noise.scale + noise.rms * share)))
-    return max(ratios)

@@ -22,21 +22,82 @@ _NEAR, _NEAR_ROUNDOFFS = 1e-3, 8
 # Beyond this, as in an optimizer's lists, rows go by position alone.
 _MOST_SEARCHED = 64
 _LEADING = (".input.0", ".output.0")
+# How far from its place in the order a call's partner is looked for.
+_REACH = 16
+_TRIED = 4
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "pow")
 
 
-def alike(one: object, other: object) -> bool:
-    if not _same_shape(one, other):
-        return False
-    assert isinstance(one, TensorRecord) and isinstance(other, TensorRecord)
-    if (found := statistics_distance(one, other, coarse=True)) is None:
-        return False
-    roundoff = unit_roundoff(one, other)
-    share = max(_NEAR, _NEAR_ROUNDOFFS * roundoff) if roundoff else 0.0
-    return found.peak <= share * found.top and found.rms <= share * found.size
+class ApiCall(NamedTuple):
+    """What pairing needs to know of one call."""
+
+    name: Name
+    inputs: list[TensorRecord]
+    output: list[TensorRecord]  # Only the first, since each framework adds others of its own.
+    numbers: list[float]  # Those that arithmetic is done with.
+    transposes: bool
+
+    @classmethod
+    def of(cls, name: Name, entry: Entry) -> "ApiCall":
+        given = [leaf for _, leaf in walk([entry.args or [], entry.kwargs])]
+        is_arithmetic = cross_framework_names.operator(name.api) in _ARITHMETIC
+        numbers = [float(v) for v in given if is_arithmetic and isinstance(v, int | float)]
+        # These may transpose an operand inside, and msprobe does not say whether.
+        transposes = name.kind == "Primitive" and name.api.endswith("MatMul")
+        transposes &= any(entry.kwargs.get(f"transpose_{x}") is not False for x in "ab")
+        return cls(name, tensors_in(given), tensors_in(entry.output or [])[:1], numbers, transposes)
+
+    def shapes(self) -> Hashable:
+        return tuple(sorted(map(plain_shape, self.inputs))), tuple(map(plain_shape, self.output))
+
+    def key(self) -> Hashable:
+        operator = cross_framework_names.operator(self.name.api)
+        return operator, self.name.direction, self.transposes, self.shapes()
+
+
+ApiPair = tuple[ApiCall, ApiCall]
+
+
+def calls_by_rule(
+    rule: ApiRule, ours: Iterable[ApiCall], theirs: Iterable[ApiCall], told: bool
+) -> list[ApiPair]:
+    """Pair the calls that a rule names. If the user has `told` it, their shapes may differ."""
+    left, right = (
+        [api for api in side if name in (api.name.operator, operator_of(api.name.call))]
+        for side, name in zip((ours, theirs), rule.apis, strict=True)
+    )
+    agreeing, rest = _matched(left, right, (lambda _: None) if told else ApiCall.shapes)
+    return agreeing + rest
+
+
+def renamed(
+    name: str, others: Sequence[str], ours: Iterable[ApiCall], theirs: Iterable[ApiCall]
+) -> list[ApiPair]:
+    """Pair the API `name` with one of `others`, as the layer mapping says."""
+    left = [api for api in ours if api.name.api == name]
+    agreeing, rest = _matched(left, _called(others, list(theirs)), lambda api: api.name.direction)
+    return agreeing + rest
+
+
+def by_evidence(ours: list[ApiCall], theirs: list[ApiCall], ends_alike: bool) -> Iterator[ApiPair]:
+    """Pair calls by their values. If the layer `ends_alike`, nothing in it went wrong."""
+    agreeing, rest = _matched(ours, theirs, ApiCall.key)
+    yield from agreeing
+    same_code = list(map(ApiCall.key, ours)) == list(map(ApiCall.key, theirs))
+    # Masks and tables are made again and again, and agree long after the runs have parted.
+    places, firsts = {api.name: at for at, api in enumerate(ours)}, dict[Hashable, int]()
+    for one, _ in sorted(agreeing, key=lambda pair: places[pair[0].name]):
+        firsts.setdefault(tuple(one.output), places[one.name])
+    last_agreeing = max(firsts.values(), default=-1)
+    for one, other in rest:
+        same_inputs = _among(one.inputs, other.inputs) and one.numbers == other.numbers
+        parted = places[one.name] > last_agreeing and not _among(one.output, other.output)
+        if same_code or (not ends_alike and (same_inputs or parted)):
+            yield one, other
 
 
 def rows_by_rule(name: Name, rule: ApiRule | None, ours: Sides, theirs: Sides) -> dict[str, str]:
-    """In backward, the gradients of the outputs come in and those of the arguments go out."""
+    """Pair rows by a rule's positions. In backward, the gradients of the outputs come in."""
     if rule is None:
         return {}
     parts = {"input": rule.args, "output": rule.outputs}
@@ -69,7 +130,7 @@ def parameters(
 def partners(
     name: Name, ours: Sides, theirs: Sides, told: Mapping[str, str], partial: bool
 ) -> dict[str, str]:
-    """`partial` is for msprobe, which may record any step inside an API as its backward."""
+    """Pair two entries' rows. `partial` is for msprobe, whose backward may be any inner step."""
     pairs, taken = dict(told), set(told.values())
 
     def pair(fits: Callable[[str, Side, Side], bool], anywhere: bool = False) -> None:
@@ -126,6 +187,17 @@ def skip_reason(row: RowPair) -> str:
     return "the frameworks spell such values differently; what follows from it is compared"
 
 
+def alike(one: object, other: object) -> bool:
+    if not _same_shape(one, other):
+        return False
+    assert isinstance(one, TensorRecord) and isinstance(other, TensorRecord)
+    if (found := statistics_distance(one, other, coarse=True)) is None:
+        return False
+    roundoff = unit_roundoff(one, other)
+    share = max(_NEAR, _NEAR_ROUNDOFFS * roundoff) if roundoff else 0.0
+    return found.peak <= share * found.top and found.rms <= share * found.size
+
+
 def _usual(parameter: str) -> str:
     return cross_framework_names.PARAMETERS.get(parameter, parameter)
 
@@ -133,86 +205,6 @@ def _usual(parameter: str) -> str:
 def _same_shape(one: object, other: object) -> bool:
     tensors = isinstance(one, TensorRecord) and isinstance(other, TensorRecord)
     return tensors and plain_shape(one) == plain_shape(other)  # type: ignore[arg-type]
-
-
-# How far from its place in the order a call's partner is looked for.
-_REACH = 16
-_TRIED = 4
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "pow")
-
-
-class ApiCall(NamedTuple):
-    name: Name
-    inputs: list[TensorRecord]
-    output: list[TensorRecord]  # Only the first, since each framework adds others of its own.
-    numbers: list[float]  # Those that arithmetic is done with.
-    transposes: bool
-
-    @classmethod
-    def of(cls, name: Name, entry: Entry) -> "ApiCall":
-        given = [leaf for _, leaf in walk([entry.args or [], entry.kwargs])]
-        is_arithmetic = cross_framework_names.operator(name.api) in _ARITHMETIC
-        numbers = [float(v) for v in given if is_arithmetic and isinstance(v, int | float)]
-        # These may transpose an operand inside, and msprobe does not say whether.
-        transposes = name.kind == "Primitive" and name.api.endswith("MatMul")
-        transposes &= any(entry.kwargs.get(f"transpose_{x}") is not False for x in "ab")
-        return cls(name, tensors_in(given), tensors_in(entry.output or [])[:1], numbers, transposes)
-
-    def shapes(self) -> Hashable:
-        return tuple(sorted(map(plain_shape, self.inputs))), tuple(map(plain_shape, self.output))
-
-    def key(self) -> Hashable:
-        operator = cross_framework_names.operator(self.name.api)
-        return operator, self.name.direction, self.transposes, self.shapes()
-
-
-ApiPair = tuple[ApiCall, ApiCall]
-
-
-def calls_by_rule(
-    rule: ApiRule, ours: Iterable[ApiCall], theirs: Iterable[ApiCall], told: bool
-) -> list[ApiPair]:
-    """The calls of a rule that the user has `told` need not have the same shapes."""
-    left, right = (
-        [api for api in side if name in (api.name.operator, operator_of(api.name.call))]
-        for side, name in zip((ours, theirs), rule.apis, strict=True)
-    )
-    agreeing, rest = _matched(left, right, (lambda _: None) if told else ApiCall.shapes)
-    return agreeing + rest
-
-
-def renamed(
-    name: str, others: Sequence[str], ours: Iterable[ApiCall], theirs: Iterable[ApiCall]
-) -> list[ApiPair]:
-    """The layer mapping says that the bench has one of `others` where we have the API `name`."""
-    left = [api for api in ours if api.name.api == name]
-    agreeing, rest = _matched(left, _called(others, list(theirs)), lambda api: api.name.direction)
-    return agreeing + rest
-
-
-def _called(names: Sequence[str], apis: list[ApiCall]) -> list[ApiCall]:
-    """Where no call has one of the very names, `__add__` is also `add`."""
-    operators = set(map(cross_framework_names.operator, names))
-    return [api for api in apis if api.name.api in names] or [
-        api for api in apis if cross_framework_names.operator(api.name.api) in operators
-    ]
-
-
-def by_evidence(ours: list[ApiCall], theirs: list[ApiCall], ends_alike: bool) -> Iterator[ApiPair]:
-    """`ends_alike` says that the layer's outputs agree, so that nothing in it went wrong."""
-    agreeing, rest = _matched(ours, theirs, ApiCall.key)
-    yield from agreeing
-    same_code = list(map(ApiCall.key, ours)) == list(map(ApiCall.key, theirs))
-    # Masks and tables are made again and again, and agree long after the runs have parted.
-    places, firsts = {api.name: at for at, api in enumerate(ours)}, dict[Hashable, int]()
-    for one, _ in sorted(agreeing, key=lambda pair: places[pair[0].name]):
-        firsts.setdefault(tuple(one.output), places[one.name])
-    last_agreeing = max(firsts.values(), default=-1)
-    for one, other in rest:
-        same_inputs = _among(one.inputs, other.inputs) and one.numbers == other.numbers
-        parted = places[one.name] > last_agreeing and not _among(one.output, other.output)
-        if same_code or (not ends_alike and (same_inputs or parted)):
-            yield one, other
 
 
 def _matched(
@@ -259,3 +251,11 @@ def _agree(one: ApiCall, other: ApiCall) -> bool:
 def _among(ours: Sequence[TensorRecord], theirs: Sequence[TensorRecord]) -> bool:
     """Of a long list, as an optimizer passes, only the start is looked at."""
     return all(any(alike(one, other) for other in theirs[: 2 * _REACH]) for one in ours[:_REACH])
+
+
+def _called(names: Sequence[str], apis: list[ApiCall]) -> list[ApiCall]:
+    """Where no call has one of the very names, `__add__` is also `add`."""
+    operators = set(map(cross_framework_names.operator, names))
+    return [api for api in apis if api.name.api in names] or [
+        api for api in apis if cross_framework_names.operator(api.name.api) in operators
+    ]

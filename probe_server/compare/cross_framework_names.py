@@ -69,7 +69,7 @@ def is_scratch(row: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def operator(api: str) -> str:
-    """`api` is `__add__`, `npu_rms_norm`, or a primitive's attribute and class: `add.BiasAdd`."""
+    """Return the common name of `__add__`, `npu_rms_norm`, or a primitive like `add.BiasAdd`."""
     bare = _SIDELESS.sub("", api.rpartition(".")[2]).removeprefix("npu_")
     bare = bare.replace("_", "").lower().removesuffix("ext")
     return _FIRST.get(bare, bare)

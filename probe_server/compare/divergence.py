@@ -10,13 +10,20 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from probe_proto.formats import BFLOAT16, FLOAT16, FLOAT32, SHORTENED
 from probe_server.compare import allowance, exact_checks
 from probe_server.compare.allowance import Deviation, ErrorModel, TensorScale, largest
-from probe_server.compare.exact_checks import lost_write
-from probe_server.compare.rows import FLOAT32_ROUNDOFF, Distance, RowOutcome, RowPair, unit_roundoff
+from probe_server.compare.rows import (
+    FLOAT32_ROUNDOFF,
+    Distance,
+    Mode,
+    RowOutcome,
+    RowPair,
+    unit_roundoff,
+)
 from probe_server.dumps.elements import TensorRecord
 from probe_server.dumps.names import Name
 
@@ -29,10 +36,22 @@ _TOO_NOISY = 1 / 8
 _CLEARLY = 4
 # Each framework approximates functions in its own way. MindSpore's `tanh` on a CPU errs by 1e-4.
 _CROSS_FRAMEWORK_ROUNDOFF = 1024 * FLOAT32.unit
-_UNINITIALIZED = "it is memory that nothing has written yet"
+_PARTED_ALREADY = "the runs have parted already"
+
+_Fingerprint = tuple[object, ...]
+
+
+class _State(IntEnum):
+    """How far two runs have come apart. It never goes back."""
+
+    TOGETHER = 0
+    PARTED = 1  # In an integer, a shape or an argument. Floating values may still agree.
+    SPREADING = 2  # In floating values too, so later drift is no longer honest.
 
 
 class _Seen(NamedTuple):
+    """The verdict on a tensor when it was last judged."""
+
     outcome: RowOutcome
     message: str
     noise: Deviation
@@ -40,6 +59,8 @@ class _Seen(NamedTuple):
 
 @dataclass(slots=True)
 class _Inputs:
+    """What a call's inputs hand on to its outputs."""
+
     operands: list[TensorScale] = field(default_factory=list)
     noise: Deviation = field(default_factory=Deviation)
     roundoff: float = 0.0
@@ -50,27 +71,21 @@ class _Inputs:
 
 
 class DivergenceTracker:
-    """One rank's calls, in order. It carries what it knows from step to step."""
+    """The judge of one rank's rows, which `RowBuilder` gives it in order, step after step."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, _Seen] = {}
-        self._choices: set[str] = set()
-        self._touched: set[str] = set()  # They pass, but a real difference has reached them.
-        self._parted = False
-        self._spreading = False  # Values have parted, so later drift is no longer honest.
-        self.begin_step("statistics", coarse=False, trained=False)
+        self._seen: dict[_Fingerprint, _Seen] = {}
+        self._choices: set[_Fingerprint] = set()  # Integers that rounding may have turned.
+        self._touched: set[_Fingerprint] = set()  # They pass, but a real difference reached them.
+        self._state = _State.TOGETHER
+        self.begin_step("statistics", coarse=False, trained=False, across_frameworks=False)
 
-    def begin_step(
-        self, mode: str, coarse: bool, trained: bool, across_frameworks: bool = False
-    ) -> None:
-        """`coarse` is for msprobe's dumps. `trained` says that updates have rounded the weights.
-
-        `across_frameworks` says that the dumps are of different frameworks.
-        """
+    def begin_step(self, mode: Mode, coarse: bool, trained: bool, across_frameworks: bool) -> None:
+        """Start on a pair of dumps: `coarse` if one is msprobe's, `trained` if after an update."""
         self._mode, self._coarse, self._trained = mode, coarse, trained
         self._forwards: dict[str, _Inputs] = {}
         self._drift = {False: Deviation(), True: Deviation()}  # By whether it is backward.
-        self._coarsest = self._finest = _CROSS_FRAMEWORK_ROUNDOFF * across_frameworks
+        self._coarsest = self._finest = _CROSS_FRAMEWORK_ROUNDOFF if across_frameworks else 0.0
         self._largest_gradient = 0.0
 
     def note_unjudged(self, row: RowPair) -> None:
@@ -88,9 +103,7 @@ class DivergenceTracker:
             )
             self._judge_input(name, row, unread)
         whole = self._gather(name, inputs)
-        whole.roundoff = max(
-            whole.roundoff, self._finest, self._inner_roundoff(name, kinds, contexts)
-        )
+        whole.roundoff = max(whole.roundoff, self._finest, _inner_roundoff(name, contexts))
         if name.direction == "forward":
             self._forwards[name.call] = whole
         by_position: dict[str, list[RowPair]] = {}
@@ -100,26 +113,24 @@ class DivergenceTracker:
         outputs = [row for row in rows if row.side.role == "output"]
         for row in outputs:
             at_position = by_position.get(_list_position(row))
-            self._judge_output(
-                name, row, self._gather(name, at_position) if at_position else whole, outputs
-            )
-            if row.outcome is RowOutcome.AGREES and self._mode != "md5" and not self._coarse:
-                self._look_for_lost_write(name, at_position or inputs, row)
+            own = self._gather(name, at_position) if at_position else whole
+            self._judge_output(name, row, own, outputs)
+            exact = row.outcome is RowOutcome.AGREES and self._mode != "md5" and not self._coarse
+            if exact and (message := exact_checks.lost_write(name, at_position or inputs, row)):
+                row.settle(self._blame(), message)
+                self._state = _State.SPREADING
         for row in rows:
             if row.outcome is RowOutcome.AGREES and row.damage:
                 row.settle(RowOutcome.DAMAGED, f"only its statistics agree: {row.damage}")
             elif row.outcome is RowOutcome.AGREES and (remark := exact_checks.remark(row)):
                 row.settle(RowOutcome.REMARK, f"{remark}; the values agree")
 
-    def _look_for_lost_write(self, name: Name, inputs: Sequence[RowPair], row: RowPair) -> None:
-        if message := lost_write(name, inputs, row):
-            row.settle(RowOutcome.INHERITS if self._parted else RowOutcome.DIVERGES, message)
-            self._parted = self._spreading = True
+    def _blame(self, at_first: RowOutcome = RowOutcome.DIVERGES) -> RowOutcome:
+        """Return the outcome of a row that differs. Only the first difference is a cause."""
+        return at_first if self._state is _State.TOGETHER else RowOutcome.INHERITS
 
     def _judge_input(self, name: Name, row: RowPair, unread: bool) -> None:
-        if self._judge_exactly(
-            name, row, RowOutcome.INHERITS if self._parted else RowOutcome.DIVERGES
-        ):
+        if self._judge_exactly(name, row, self._blame()):
             return
         assert row.records and row.distance
         if unread:
@@ -132,23 +143,19 @@ class DivergenceTracker:
             if not is_weight:
                 model = self._unknown_origin(name, row, max(roundoff, self._coarsest), backward)
             ratio = self._excess(row, model)
-        blame = RowOutcome.INHERITS if self._parted and not is_weight else RowOutcome.DIVERGES
-        if (
-            blame is RowOutcome.DIVERGES
-            and not roundoff
-            and self._drift[True].rms
-            and self._choices
-        ):
+        blame = RowOutcome.DIVERGES if is_weight else self._blame()
+        may_have_turned = not roundoff and self._drift[True].rms and self._choices
+        if blame is RowOutcome.DIVERGES and may_have_turned:
             blame = RowOutcome.TIE
-        cause = "the runs have parted already" if self._parted else "it arrives so"
+        cause = "it arrives so" if self._state is _State.TOGETHER else _PARTED_ALREADY
         self._conclude(name, row, ratio, blame, cause)
-        if self._spreading:
+        if self._state is _State.SPREADING:
             self._touched.add(_fingerprint(row))
 
     def _unknown_origin(
         self, name: Name, row: RowPair, roundoff: float, backward: bool
     ) -> ErrorModel:
-        """It comes from calls that the dumps lack, or is a sum of gradients."""
+        """Model an input that comes from calls that the dumps lack, or is a sum of gradients."""
         assert row.records and row.distance
         cancellation = 1.0
         if len(row.records[0].shape) < 2 and row.distance.size:
@@ -184,14 +191,16 @@ class DivergenceTracker:
             blame, cause = RowOutcome.TIE, "rounding may have turned a near tie"
         elif "random" in kinds:
             cause = "it draws random numbers; see seed_all(rm_dropout=True)"
-        if self._judge_exactly(name, row, RowOutcome.INHERITS if self._parted else blame, blame):
+        if self._judge_exactly(name, row, self._blame(blame), blame):
             return
         if "allocating" in kinds or inputs.uninitialized:
-            row.settle(RowOutcome.UNJUDGED, _UNINITIALIZED)
-            self._seen[_fingerprint(row)] = _Seen(RowOutcome.UNJUDGED, _UNINITIALIZED, Deviation())
+            row.settle(RowOutcome.UNINITIALIZED, "it is memory that nothing has written yet")
+            self._seen[_fingerprint(row)] = _Seen(
+                RowOutcome.UNINITIALIZED, row.message, Deviation()
+            )
             return
         ratio = math.inf
-        if floating and blame is RowOutcome.INHERITS and self._spreading:
+        if floating and blame is RowOutcome.INHERITS and self._state is _State.SPREADING:
             assert row.records
             drift = self._drift[name.direction != "forward"]
             roundoff = max(unit_roundoff(*row.records), self._coarsest)
@@ -199,8 +208,8 @@ class DivergenceTracker:
         elif floating:
             ratio = self._excess(row, self._error_model(name, row, inputs, forward, outputs))
         unsure = ratio < _CLEARLY or name.is_module or (inputs.integers and self._mode != "tensor")
-        if self._parted and blame is RowOutcome.DIVERGES and unsure:
-            blame, cause = RowOutcome.INHERITS, "the runs have parted already"
+        if self._state >= _State.PARTED and blame is RowOutcome.DIVERGES and unsure:
+            blame, cause = RowOutcome.INHERITS, _PARTED_ALREADY
         self._conclude(name, row, ratio, blame, cause)
         if blame is RowOutcome.INHERITS:
             self._touched.add(_fingerprint(row))
@@ -232,15 +241,14 @@ class DivergenceTracker:
         if roundoff == FLOAT32_ROUNDOFF:  # The rounding of a sum grows with the root of its length.
             roundoff = max(roundoff, FLOAT32.unit * math.sqrt(longest / output.elements))
         turns = "kinked" in kinds or name.is_module if backward else "stepping" in kinds
-        at_turn = max(forward.noise.rms, self._drift[False].rms * name.is_module)
+        at_turn = max(forward.noise.rms, self._drift[False].rms if name.is_module else 0.0)
+        simple = "simple" in kinds and not name.is_module and (not backward or "product" in kinds)
+        gain = allowance.amplification(kinds, forward.operands, output, backward)
         return ErrorModel(
             roundoff,
             noise,
-            simple="simple" in kinds
-            and not name.is_module
-            and (not backward or "product" in kinds),
-            amplification=allowance.amplification(kinds, forward.operands, output, backward)
-            * (2 if name.is_module else 1),
+            simple=simple,
+            amplification=2 * gain if name.is_module else gain,
             cancellation=max(1.0, whole / output.size) if output.size else 1.0,
             turning=at_turn if turns else 0.0,
             keeps_scale=not backward and "simple" in kinds,
@@ -253,11 +261,8 @@ class DivergenceTracker:
         records, distance = row.records, row.distance
         tolerance = 4 * max(FLOAT32_ROUNDOFF, self._drift[True].rms, self._drift[True].peak)
         verdict = exact_checks.difference(row, tolerance)
-        if (
-            self._mode == "md5"
-            and records
-            and (verdict is None or verdict[0] is RowOutcome.UNJUDGED)
-        ):
+        undecided = verdict is None or verdict[0] is RowOutcome.UNJUDGED
+        if self._mode == "md5" and records and undecided:
             if records[0].md5 and records[0].md5 == records[1].md5:
                 verdict = RowOutcome.AGREES, ""
             elif records[0].md5 and records[1].md5:
@@ -272,7 +277,8 @@ class DivergenceTracker:
             row.settle(blame if verdict[0] is RowOutcome.DIVERGES else verdict[0], verdict[1])
             if row.outcome is RowOutcome.TIE:
                 row.message += "; rounding may have turned a near tie"
-            self._parted = self._parted or row.outcome in _DIFFERING
+            if row.outcome in _DIFFERING:
+                self._state = max(self._state, _State.PARTED)
             return True
         assert records and distance
         self._note_sizes(name, row, distance)
@@ -281,7 +287,8 @@ class DivergenceTracker:
             return True
         seen = self._seen.get(_fingerprint(row))
         if seen is None or (
-            seen.message != _UNINITIALIZED and self._noise(row).rms > 2 * seen.noise.rms
+            seen.outcome is not RowOutcome.UNINITIALIZED
+            and self._noise(row).rms > 2 * seen.noise.rms
         ):
             return False
         if seen.outcome not in _DIFFERING and _fingerprint(row) in self._touched:
@@ -292,19 +299,15 @@ class DivergenceTracker:
 
     def _note_sizes(self, name: Name, row: RowPair, distance: Distance) -> None:
         assert row.records
-        if (
-            self._spreading
-            or math.isinf(distance.rms)
-            or not (roundoff := unit_roundoff(*row.records))
-        ):
+        roundoff = unit_roundoff(*row.records)
+        if self._state is _State.SPREADING or math.isinf(distance.rms) or not roundoff:
             return
         self._coarsest = max(self._coarsest, roundoff)
         if name.direction != "forward" and math.prod(row.records[0].shape) > 1:
             self._largest_gradient = max(self._largest_gradient, distance.size)
         if self._coarse and not distance.cells and roundoff > FLOAT32_ROUNDOFF:
-            self._widen(
-                Deviation(roundoff / 2, roundoff / 2), False
-            )  # Such figures hide small differences.
+            # Such figures hide small differences.
+            self._widen(Deviation(roundoff / 2, roundoff / 2), backward=False)
 
     def _excess(self, row: RowPair, model: ErrorModel) -> float:
         assert row.records and row.distance
@@ -317,41 +320,40 @@ class DivergenceTracker:
         noise, roundoff = self._noise(row), unit_roundoff(*row.records)
         if self._mode == "md5":
             within = ", though the statistics agree within rounding" if ratio <= 1 else ""
-            row.settle(blame, f"the checksums differ{within}; {cause}")
+            outcome, symptom = blame, f"the checksums differ{within}"
         elif ratio > 1:
-            row.settle(blame, f"{_how_far(row.distance, roundoff, ratio)}; {cause}")
+            outcome, symptom = blame, _how_far(row.distance, roundoff, ratio)
         elif noise.rms > _TOO_NOISY:
-            row.settle(RowOutcome.TOO_NOISY, "rounding may be as large as its values")
+            outcome, symptom = RowOutcome.TOO_NOISY, "rounding may be as large as its values"
         else:
-            row.settle(RowOutcome.AGREES)
-        assert row.outcome is not None
-        if row.outcome in _DIFFERING:
-            self._parted, self._spreading = True, self._spreading or roundoff > 0
-        elif not self._spreading and len(row.records[0].shape) > 1:
+            outcome, symptom = RowOutcome.AGREES, ""
+        row.settle(outcome, f"{symptom}; {cause}" if outcome in _DIFFERING else symptom)
+        if outcome in _DIFFERING:
+            self._state = max(self._state, _State.SPREADING if roundoff else _State.PARTED)
+        elif self._state < _State.SPREADING and len(row.records[0].shape) > 1:
             steady = allowance.averaging(row.distance, row.records[0].size) < 1
             least = Deviation(roundoff / 2, roundoff / 2) if not row.distance.cells else Deviation()
             found = noise if steady else noise._replace(scale=0.0)
             self._widen(largest([found, least]), name.direction != "forward")
-        outcome = RowOutcome.INHERITS if self._mode == "md5" else row.outcome
-        self._seen[_fingerprint(row)] = _Seen(outcome, row.message.partition(";")[0], noise)
+        outcome = RowOutcome.INHERITS if self._mode == "md5" else outcome
+        self._seen[_fingerprint(row)] = _Seen(outcome, symptom, noise)
 
     def _widen(self, noise: Deviation, backward: bool) -> None:
         for direction in {backward, True}:
             self._drift[direction] = largest([self._drift[direction], noise])
 
     def _noise(self, row: RowPair) -> Deviation:
-        """An extreme is one element, so its change is a sample of the others'."""
+        """Return a row's deviation. An extreme's change is a sample of the other elements'."""
         assert row.distance
         found = allowance.measured(row.distance)
         return found if row.distance.cells else found._replace(rms=max(found.rms, found.peak))
 
     def _gather(self, name: Name, rows: Sequence[RowPair]) -> _Inputs:
         inputs, noises = _Inputs(), []
+        reads = "overwriting" not in allowance.families(name.api)
         for row in rows:
-            inputs.differ = inputs.differ or row.outcome in _DIFFERING
-            inputs.uninitialized = inputs.uninitialized or (
-                row.message == _UNINITIALIZED and "overwriting" not in allowance.families(name.api)
-            )
+            inputs.differ |= row.outcome in _DIFFERING
+            inputs.uninitialized |= reads and row.outcome is RowOutcome.UNINITIALIZED
             if row.outcome is RowOutcome.UNPAIRED or (row.records and not row.distance):
                 noises.append(self._drift[name.direction != "forward"])
             if not (row.records and row.distance):
@@ -374,19 +376,20 @@ class DivergenceTracker:
         inputs.noise = largest(noises)
         return inputs
 
-    def _inner_roundoff(self, name: Name, kinds: frozenset[str], contexts: Sequence[Any]) -> float:
-        """Return the rounding of a format that the call computes in, though no tensor has it."""
-        if not kinds & {"product", "attention"} and name.kind != "VF":
-            return 0.0
-        unit = "conv" if "conv" in name.api.lower() else "rnn" if name.kind == "VF" else "matmul"
-        formats: list[object] = []
-        for context in contexts:
-            if not isinstance(context, Mapping):
-                # msprobe does not say, and NPUs and GPUs both shorten these by default.
-                formats.append("tf32" if unit != "matmul" else "")
-            elif isinstance(flags := context.get("precision", {}), Mapping):
-                formats += [flags.get(f"{unit}_fp32"), context.get("autocast")]
-        return max((_SHORT_ROUNDOFFS.get(str(word), 0.0) for word in formats), default=0.0)
+
+def _inner_roundoff(name: Name, contexts: Sequence[Any]) -> float:
+    """Return the rounding of a format that the call computes in, though no tensor has it."""
+    if not allowance.families(name.api) & {"product", "attention"} and name.kind != "VF":
+        return 0.0
+    unit = "conv" if "conv" in name.api.lower() else "rnn" if name.kind == "VF" else "matmul"
+    formats: list[object] = []
+    for context in contexts:
+        if not isinstance(context, Mapping):
+            # msprobe does not say, and NPUs and GPUs both shorten these by default.
+            formats.append("tf32" if unit != "matmul" else "")
+        elif isinstance(flags := context.get("precision", {}), Mapping):
+            formats += [flags.get(f"{unit}_fp32"), context.get("autocast")]
+    return max((_SHORT_ROUNDOFFS.get(str(word), 0.0) for word in formats), default=0.0)
 
 
 def _operand(row: RowPair) -> TensorScale:
@@ -397,10 +400,15 @@ def _operand(row: RowPair) -> TensorScale:
     return TensorScale(record.size, len(record.shape), row.distance.size, row.distance.top, least)
 
 
-def _fingerprint(row: RowPair) -> str:
-    """A tensor keeps it through views and widening casts."""
+def _fingerprint(row: RowPair) -> _Fingerprint:
+    """Return what tells a tensor through views and widening casts: its size and its extremes."""
     assert row.records
-    return repr([(record.size, record.max, record.min) for record in row.records])
+    return tuple((r.size, _bits(r.max), _bits(r.min)) for r in row.records)
+
+
+def _bits(figure: float | None) -> object:
+    """Return a key under which a NaN equals a NaN, and an integer no float or boolean."""
+    return figure.hex() if isinstance(figure, float) else (type(figure), figure)
 
 
 def _list_position(row: RowPair) -> str:

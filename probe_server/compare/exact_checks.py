@@ -16,6 +16,9 @@ from probe_server.dumps.elements import Element, Opaque, TensorRecord
 from probe_server.dumps.names import Name
 
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|gpu|ascend)(:\d+)?", re.IGNORECASE)
+# Rounding may turn a few elements in one run and none in the other, but not this many.
+_ROUNDINGS = 16
+_NOISY = 1 / 8
 
 
 def difference(row: RowPair, tolerance: float) -> tuple[RowOutcome, str] | None:
@@ -50,6 +53,22 @@ def remark(row: RowPair) -> str:
         return f"the dtype is {one.dtype}, not {other.dtype}"
     if {one.requires_grad, other.requires_grad} == {True, False} and not row.across_frameworks:
         return f"requires_grad is {one.requires_grad}, not {other.requires_grad}"
+    return ""
+
+
+def lost_write(name: Name, inputs: Sequence[RowPair], output: RowPair) -> str:
+    """Return what shows that a write was lost, or nothing."""
+    in_place = name.api.endswith("_") and (name.api[:3] == "__i" or name.api[-2:] != "__")
+    tensors = [row for row in inputs if row.records]
+    if name.direction != "forward" or not (in_place and tensors and output.records):
+        return ""
+    if not all(map(_is_sound, tensors)):
+        return ""
+    before, after = tensors[0].records, output.records
+    assert before is not None
+    for idle, busy, side in ((0, 1, "NPU"), (1, 0, "bench")):
+        if _figures(before[idle]) == _figures(after[idle]) and _moved(before[busy], after[busy]):
+            return f"in the {side}'s run the call left it as it was, and in the other changed it"
     return ""
 
 
@@ -88,27 +107,6 @@ def _is_device(value: Element) -> bool:
     if isinstance(value, Symbol):
         return value.kind == "device"
     return isinstance(value, str) and bool(_DEVICE.fullmatch(value))
-
-
-# Rounding may turn a few elements in one run and none in the other, but not this many.
-_ROUNDINGS = 16
-_NOISY = 1 / 8
-
-
-def lost_write(name: Name, inputs: Sequence[RowPair], output: RowPair) -> str:
-    """Return what shows that a write was lost, or nothing."""
-    in_place = name.api.endswith("_") and (name.api[:3] == "__i" or name.api[-2:] != "__")
-    tensors = [row for row in inputs if row.records]
-    if name.direction != "forward" or not (in_place and tensors and output.records):
-        return ""
-    if not all(map(_is_sound, tensors)):
-        return ""
-    before, after = tensors[0].records, output.records
-    assert before is not None
-    for idle, busy, side in ((0, 1, "NPU"), (1, 0, "bench")):
-        if _figures(before[idle]) == _figures(after[idle]) and _moved(before[busy], after[busy]):
-            return f"in the {side}'s run the call left it as it was, and in the other changed it"
-    return ""
 
 
 def _is_sound(row: RowPair) -> bool:

@@ -12,6 +12,8 @@ _NUMBERED = re.compile(r"(step|rank)(\d{1,9})")
 
 
 class DumpPair(NamedTuple):
+    """The dump.json of the run under test, and that of the run that is trusted."""
+
     target: Path
     bench: Path
     label: str  # Such as `step1_rank0-rank0`. Empty if two files were given.

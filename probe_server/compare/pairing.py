@@ -15,16 +15,18 @@ _LOOKAHEAD = 512
 # PyTorch does not tell our dump which side of an operator the tensor stood on.
 _REFLECTED = re.compile(r"__r(add|mul|and|or|xor)__")
 
+_Key = tuple[str, str, str]  # Operator, direction and input shapes.
+
 
 def by_name(target: Dump, bench: Dump) -> dict[str, str]:
-    """Releases differ in whether `parameters_grad` has a counter."""
+    """Pair entries of the same name. Releases differ in whether `parameters_grad` has a counter."""
     partners = {parse_name(name) or name: name for name in bench.data}
     pairs = {name: partners.pop(parse_name(name) or name, None) for name in target.data}
     return {name: partner for name, partner in pairs.items() if partner is not None}
 
 
 def by_sequence(target: Dump, bench: Dump) -> dict[str, str]:
-    """Ignore the counters, so that an extra call in one run shifts nothing.
+    """Pair entries without their counters, so that an extra call in one run shifts nothing.
 
     Forward calls are aligned by operator and input shapes. A backward entry follows its forward.
     """
@@ -96,10 +98,7 @@ def _shapes(content: Any) -> str:
     return repr([item["shape"] for item in items if isinstance(item, dict) and "shape" in item])
 
 
-Key = tuple[str, str, str]
-
-
-def _align(left: Sequence[Key], right: Sequence[Key]) -> Iterator[tuple[int, int]]:
+def _align(left: Sequence[_Key], right: Sequence[_Key]) -> Iterator[tuple[int, int]]:
     starts: dict[Hashable, list[int]] = defaultdict(list)
     for at in range(len(right)):
         starts[hash(tuple(right[at : at + _ANCHOR]))].append(at)
@@ -118,7 +117,11 @@ def _align(left: Sequence[Key], right: Sequence[Key]) -> Iterator[tuple[int, int
 
 
 def _next_anchor(
-    left: Sequence[Key], right: Sequence[Key], starts: Mapping[Hashable, list[int]], i: int, j: int
+    left: Sequence[_Key],
+    right: Sequence[_Key],
+    starts: Mapping[Hashable, list[int]],
+    i: int,
+    j: int,
 ) -> tuple[int, int] | None:
     """Return the place where the runs meet again that passes over the fewest calls."""
     best = None
@@ -134,7 +137,7 @@ def _next_anchor(
 
 
 def _within_gap(
-    left: Sequence[Key], right: Sequence[Key], lefts: range, rights: range
+    left: Sequence[_Key], right: Sequence[_Key], lefts: range, rights: range
 ) -> Iterator[tuple[int, int]]:
     """ApiPair equal calls, and then calls of the same operator, so that a wrong shape is shown."""
     open_left, open_right = dict.fromkeys(lefts), dict.fromkeys(rights)

@@ -1,13 +1,13 @@
 """msprobe's `compare_result`: its columns, a row's cells, and the CSV or workbook."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from probe_server.compare.exact_checks import shown
-from probe_server.compare.rows import RowPair, Side
+from probe_server.compare.rows import Mode, RowPair, Side
 from probe_server.dumps.elements import TensorRecord
 from probe_server.report import tables
 
@@ -32,9 +32,19 @@ COLUMNS = {
     "md5": (*_HEAD, "NPU MD5", "BENCH MD5", *_TAIL),
 }  # fmt: skip
 _LONGEST_STACK = 3900  # A cell is cut at 4,000 characters.
+_SHEET_ROWS = 1_048_575  # Excel's limit, less the header.
+_COLOURS = {"error": "FFC7CE", "warning": "FFEB9C", "SKIP": "E7E6E6"}
 
 
-def cells(row: RowPair, mode: str, frames: Sequence[str]) -> list[object]:
+def write(path: Path, columns: Sequence[str], rows: Iterable[list[object]]) -> None:
+    if path.suffix == ".xlsx":
+        _write_workbook(path, columns, rows)
+        return
+    with path.open("wb") as file:  # msprobe gives this file no BOM, and no CR.
+        file.writelines(tables.encode([row], _for_csv, "\n") for row in chain([columns], rows))
+
+
+def cells(row: RowPair, mode: Mode, frames: Sequence[str]) -> list[object]:
     assert row.outcome is not None
     sides = row.target, row.bench
     records = [s.value if s and isinstance(s.value, TensorRecord) else None for s in sides]
@@ -105,30 +115,6 @@ def _stack(frames: Sequence[str]) -> str:
     return str(kept) if kept else _ABSENT
 
 
-_BATCH = 2000
-_SHEET_ROWS = 1_048_575  # Excel's limit, less the header.
-_COLOURS = {"error": "FFC7CE", "warning": "FFEB9C", "SKIP": "E7E6E6"}
-
-
-def write(path: Path, columns: Sequence[str], rows: Iterable[list[object]]) -> None:
-    (_write_workbook if path.suffix == ".xlsx" else _write_csv)(path, columns, iter(rows))
-
-
-def _frames(columns: Sequence[str], rows: Iterator[list[object]]) -> Iterator[Any]:
-    import pandas  # type: ignore[import-untyped]
-
-    yield pandas.DataFrame([], columns=columns)
-    while batch := list(islice(rows, _BATCH)):
-        yield pandas.DataFrame(batch, columns=columns, dtype=object)
-
-
-def _write_csv(path: Path, columns: Sequence[str], rows: Iterator[list[object]]) -> None:
-    spelled = ([_for_csv(value) for value in row] for row in rows)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        for frame in _frames(columns, spelled):
-            frame.to_csv(file, index=False, header=frame.empty)
-
-
 def _for_csv(value: object) -> object:
     if isinstance(value, str):
         return tables.cell(value)
@@ -137,8 +123,8 @@ def _for_csv(value: object) -> object:
     return value
 
 
-def _write_workbook(path: Path, columns: Sequence[str], rows: Iterator[list[object]]) -> None:
-    """pandas's own writer holds every cell in memory, so its frames go to openpyxl directly."""
+def _write_workbook(path: Path, columns: Sequence[str], rows: Iterable[list[object]]) -> None:
+    """Write row by row. pandas's writer of workbooks would hold every cell in memory."""
     from openpyxl import Workbook, styles  # type: ignore[import-untyped]
     from openpyxl.cell import WriteOnlyCell  # type: ignore[import-untyped]
 
@@ -167,11 +153,9 @@ def _write_workbook(path: Path, columns: Sequence[str], rows: Iterator[list[obje
             made.fill = fill
         return made
 
-    sheet, result, count = new_sheet(), columns.index("Result"), 0
-    for frame in _frames(columns, rows):
-        for values in frame.itertuples(index=False, name=None):
-            if count and not count % _SHEET_ROWS:
-                sheet = new_sheet()
-            sheet.append([cell(value, fills.get(values[result])) for value in values])
-            count += 1
+    sheet, result = new_sheet(), columns.index("Result")
+    for count, values in enumerate(rows):
+        if count and not count % _SHEET_ROWS:
+            sheet = new_sheet()
+        sheet.append([cell(value, fills.get(str(values[result]))) for value in values])
     book.save(path)

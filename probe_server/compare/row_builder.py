@@ -9,7 +9,7 @@ from probe_proto.errors import UsageError
 from probe_server.compare import cross_framework_names, mapping_files, pairing, result_table, rows
 from probe_server.compare.cross_framework import CrossFrameworkPairing
 from probe_server.compare.divergence import DivergenceTracker
-from probe_server.compare.rows import RowOutcome, RowPair, Side, is_ours
+from probe_server.compare.rows import Mode, RowOutcome, RowPair, Side, is_ours
 from probe_server.compare.summary import PairResult, RowLocation
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump
@@ -18,20 +18,9 @@ from probe_server.dumps.names import Name, parse_name
 from probe_server.verdict.outcome import Status
 
 
-def mode_of(dump: Dump) -> str:
-    """A statistics dump does not say whether it has checksums, so its first tensor tells."""
-    for name in dump.data:
-        try:
-            values = [side.value for _, side in rows.sides(name, dump.entry(name))]
-        except BadEntry:
-            continue
-        for record in tensors_in(values):
-            if record.file or record.md5 or record.max is not None:
-                return "tensor" if record.file else "md5" if record.md5 else "statistics"
-    return "tensor" if dump.task == "tensor" else "statistics"
-
-
 class RowBuilder:
+    """The maker of one table's rows: it pairs and measures them, and has a tracker judge them."""
+
     def __init__(
         self,
         target: Dump,
@@ -59,7 +48,7 @@ class RowBuilder:
 
     @cached_property
     def stacks(self) -> dict[str, list[str]]:
-        """Raises UsageError."""
+        """The frames of each of the target's entries. Raises UsageError."""
         return call_sites.read_stacks(self._stack_file)
 
     def cells(
@@ -82,7 +71,7 @@ class RowBuilder:
                 frames = []
 
     def _judged(
-        self, left: str | None, right: str | None, mode: str, tracker: DivergenceTracker
+        self, left: str | None, right: str | None, mode: Mode, tracker: DivergenceTracker
     ) -> list[RowPair]:
         text = left or right or ""
         try:
@@ -114,7 +103,7 @@ class RowBuilder:
         return self._cross_pairing.skip_reason(row, left, right) if self._cross_pairing else ""
 
     def _paired(self, left: str | None, right: str | None) -> list[RowPair]:
-        """Raises BadEntry."""
+        """Return the rows of two entries, outputs last. Raises BadEntry."""
         claimed = self._mapping.claimed
         theirs = {k: s for k, s in _sides(self._bench, right).items() if s.name not in claimed}
         ours, found = _sides(self._target, left), []
@@ -159,6 +148,19 @@ class RowBuilder:
             return call_sites.read_parents(self._target.path.with_name(call_sites.CONSTRUCT_FILE))
         except UsageError:
             return {}
+
+
+def mode_of(dump: Dump) -> Mode:
+    """Return what a dump holds. It does not say if it has checksums, so its first tensor tells."""
+    for name in dump.data:
+        try:
+            values = [side.value for _, side in rows.sides(name, dump.entry(name))]
+        except BadEntry:
+            continue
+        for record in tensors_in(values):
+            if record.file or record.md5 or record.max is not None:
+                return "tensor" if record.file else "md5" if record.md5 else "statistics"
+    return "tensor" if dump.task == "tensor" else "statistics"
 
 
 def _shared_with_msprobe(name: Name, found: list[RowPair]) -> tuple[list[RowPair], list[RowPair]]:

@@ -1,7 +1,7 @@
 """A row for each element of a pair of entries, with the distance between the two sides.
 
-The two give the same figures. Statistics give lower bounds: no maximum, mean or norm can move
-further than the elements did.
+Elements and statistics give the same figures. Statistics give lower bounds: no maximum, mean or
+norm can move further than the elements did.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from probe_proto.formats import FLOAT32, FLOAT64, FORMATS
 from probe_server.dumps.dump import Dump, Entry
@@ -33,8 +33,12 @@ _MASK, _LOWEST = -9e3, -6e4
 _BLOCK = 1 << 20
 _COUNTS = ("nan", "posinf", "neginf", "nonzero")
 
+Mode = Literal["statistics", "tensor", "md5"]  # What two dumps are compared by.
+
 
 class Distance(NamedTuple):
+    """How far two tensors are apart, and how large they are."""
+
     rms: float  # Of the difference. Infinite if NaNs or infinities do not match.
     peak: float
     scale: float  # The relative difference of the norms.
@@ -49,6 +53,117 @@ class Distance(NamedTuple):
         return not (self.rms or self.peak)
 
 
+class RowOutcome(Enum):
+    """What a row shows of the two runs."""
+
+    AGREES = "agrees"
+    DIVERGES = "parts"  # The difference begins here.
+    INHERITS = "inherits"
+    TIE = "tie"  # Rounding may have turned a choice, which then changes everything after it.
+    REMARK = "remark"  # The values agree, but not all that is said about them.
+    UNPAIRED = "unpaired"
+    UNJUDGED = "unjudged"
+    UNINITIALIZED = "uninitialized"
+    TOO_NOISY = "drowned"  # Rounding can explain it, but so large a difference could hide a fault.
+    DAMAGED = "damaged"
+
+    @property
+    def status(self) -> Status:
+        if self in (RowOutcome.INHERITS, RowOutcome.TIE, RowOutcome.REMARK, RowOutcome.UNPAIRED):
+            return Status.WARNING
+        if self is RowOutcome.AGREES:
+            return Status.PASS
+        return Status.ERROR if self is RowOutcome.DIVERGES else Status.SKIP
+
+
+class Side(NamedTuple):
+    """One run's half of a row."""
+
+    name: str
+    role: str  # `input`, `parameter` or `output`.
+    value: Element
+
+
+@dataclass(slots=True)
+class RowPair:
+    """One argument, parameter or output of a call in the two runs. Either may lack it."""
+
+    target: Side | None
+    bench: Side | None
+    distance: Distance | None = None
+    damage: str = ""  # Why its tensor files could not be used.
+    outcome: RowOutcome | None = None
+    message: str = ""
+    across_frameworks: bool = (
+        False  # Whether the two are from different implementations of the model.
+    )
+
+    @property
+    def side(self) -> Side:
+        side = self.target or self.bench
+        assert side is not None
+        return side
+
+    @property
+    def records(self) -> tuple[TensorRecord, TensorRecord] | None:
+        one, other = self.target and self.target.value, self.bench and self.bench.value
+        both = isinstance(one, TensorRecord) and isinstance(other, TensorRecord)
+        return (one, other) if both else None  # type: ignore[return-value]
+
+    @property
+    def shapes_agree(self) -> bool:
+        assert self.records
+        one, other = (plain_shape(r) if self.across_frameworks else r.shape for r in self.records)
+        return one == other
+
+    def settle(self, outcome: RowOutcome, message: str = "") -> None:
+        self.outcome, self.message = outcome, message
+
+
+def plain_shape(record: TensorRecord) -> tuple[int, ...]:
+    """Return the shape without axes of one element, which frameworks keep in different places."""
+    return tuple(size for size in record.shape if size != 1)
+
+
+def sides(name: str, entry: Entry) -> Iterator[tuple[str, Side]]:
+    """Yield each element under msprobe's name, after what that name adds to the entry's."""
+    gradients = ".parameters_grad" in name
+    parts: list[tuple[str, str, Element]] = [
+        ("input", ".input", entry.args or []),
+        ("input", ".input", entry.kwargs),
+    ]
+    for key, value in entry.parameters.items():
+        if gradients:
+            only = value[0] if isinstance(value, list) and len(value) == 1 else value
+            parts.append(("output", f".{key}", only))
+        else:
+            parts.append(("parameter", f".parameters.{key}", value))
+    parts.append(("output", ".output", entry.output or []))
+    for role, prefix, part in parts:
+        for suffix, value in walk(part, prefix):
+            yield suffix, Side(name + suffix, role, value)
+
+
+def measure(row: RowPair, target: Dump, bench: Dump, by_elements: bool) -> None:
+    if (records := row.records) is None or not row.shapes_agree:
+        return
+    one, other = records
+    if by_elements and one.size and (one.file or other.file):
+        try:
+            loaded = load_tensor(target.tensor_folder, one), load_tensor(bench.tensor_folder, other)
+            row.distance = _element_distance(*loaded, any_mask=row.across_frameworks)
+            return
+        except BadEntry as problem:
+            row.damage = str(problem)
+        except (RuntimeError, TypeError):
+            row.damage = f"PyTorch cannot compute with {one.dtype} and {other.dtype}"
+    row.distance = statistics_distance(one, other, not (is_ours(target) and is_ours(bench)))
+
+
+def is_ours(dump: Dump) -> bool:
+    return "format" in dump.header
+
+
 def unit_roundoff(*records: TensorRecord) -> float:
     """Return the relative rounding of the coarsest floating dtype, or 0 if none is floating."""
     names = [record.plain_dtype for record in records]
@@ -56,7 +171,7 @@ def unit_roundoff(*records: TensorRecord) -> float:
 
 
 def statistics_distance(one: TensorRecord, other: TensorRecord, coarse: bool) -> Distance | None:
-    """`coarse` is for msprobe, which sums in the tensor's dtype. None means there is no figure."""
+    """Return a lower bound, if there are figures. `coarse` is for msprobe's sums in the dtype."""
     if not one.size:
         return Distance(0.0, 0.0, 0.0, 0.0, 0.0)
     if one.max is None or one.min is None or other.max is None or other.min is None:
@@ -92,8 +207,8 @@ def statistics_distance(one: TensorRecord, other: TensorRecord, coarse: bool) ->
     return Distance(max(rms, peak / root), peak, scale, size, top, slack)
 
 
-def element_distance(one: torch.Tensor, other: torch.Tensor, any_mask: bool = False) -> Distance:
-    """`any_mask` is for two implementations, which may each write a mask in their own way."""
+def _element_distance(one: torch.Tensor, other: torch.Tensor, any_mask: bool = False) -> Distance:
+    """Measure two tensors. `any_mask` is for two implementations, which write masks differently."""
     import torch
 
     if one.is_complex() or other.is_complex():
@@ -151,107 +266,3 @@ def _integer_gap(one: float | None, other: float | None, summed: bool) -> float:
     tolerance = FLOAT32_ROUNDOFF if summed else 2 * FLOAT32.unit * rounded
     gap = abs(pair[0] - pair[1])
     return float(gap) if gap > tolerance * abs(pair[1]) else 0.0
-
-
-class RowOutcome(Enum):
-    AGREES = "agrees"
-    DIVERGES = "parts"  # The difference begins here.
-    INHERITS = "inherits"
-    TIE = "tie"  # Rounding may have turned a choice, which then changes everything after it.
-    REMARK = "remark"  # The values agree, but not all that is said about them.
-    UNPAIRED = "unpaired"
-    UNJUDGED = "unjudged"
-    TOO_NOISY = "drowned"  # Rounding can explain it, but so large a difference could hide a fault.
-    DAMAGED = "damaged"
-
-    @property
-    def status(self) -> Status:
-        if self in (RowOutcome.UNJUDGED, RowOutcome.TOO_NOISY, RowOutcome.DAMAGED):
-            return Status.SKIP
-        return {RowOutcome.AGREES: Status.PASS, RowOutcome.DIVERGES: Status.ERROR}.get(
-            self, Status.WARNING
-        )
-
-
-class Side(NamedTuple):
-    name: str
-    role: str  # `input`, `parameter` or `output`.
-    value: Element
-
-
-@dataclass(slots=True)
-class RowPair:
-    target: Side | None
-    bench: Side | None
-    distance: Distance | None = None
-    damage: str = ""  # Why its tensor files could not be used.
-    outcome: RowOutcome | None = None
-    message: str = ""
-    across_frameworks: bool = (
-        False  # Whether the two are from different implementations of the model.
-    )
-
-    @property
-    def side(self) -> Side:
-        side = self.target or self.bench
-        assert side is not None
-        return side
-
-    @property
-    def records(self) -> tuple[TensorRecord, TensorRecord] | None:
-        one, other = self.target and self.target.value, self.bench and self.bench.value
-        both = isinstance(one, TensorRecord) and isinstance(other, TensorRecord)
-        return (one, other) if both else None  # type: ignore[return-value]
-
-    @property
-    def shapes_agree(self) -> bool:
-        assert self.records
-        one, other = (plain_shape(r) if self.across_frameworks else r.shape for r in self.records)
-        return one == other
-
-    def settle(self, outcome: RowOutcome, message: str = "") -> None:
-        self.outcome, self.message = outcome, message
-
-
-def plain_shape(record: TensorRecord) -> tuple[int, ...]:
-    """Frameworks differ in where they keep an axis of one element, as in `Conv1d`'s weight."""
-    return tuple(size for size in record.shape if size != 1)
-
-
-def sides(name: str, entry: Entry) -> Iterator[tuple[str, Side]]:
-    """Yield each element under msprobe's name, after what that name adds to the entry's."""
-    gradients = ".parameters_grad" in name
-    parts: list[tuple[str, str, Element]] = [
-        ("input", ".input", entry.args or []),
-        ("input", ".input", entry.kwargs),
-    ]
-    for key, value in entry.parameters.items():
-        if gradients:
-            only = value[0] if isinstance(value, list) and len(value) == 1 else value
-            parts.append(("output", f".{key}", only))
-        else:
-            parts.append(("parameter", f".parameters.{key}", value))
-    parts.append(("output", ".output", entry.output or []))
-    for role, prefix, part in parts:
-        for suffix, value in walk(part, prefix):
-            yield suffix, Side(name + suffix, role, value)
-
-
-def measure(row: RowPair, target: Dump, bench: Dump, by_elements: bool) -> None:
-    if (records := row.records) is None or not row.shapes_agree:
-        return
-    one, other = records
-    if by_elements and one.size and (one.file or other.file):
-        try:
-            loaded = load_tensor(target.tensor_folder, one), load_tensor(bench.tensor_folder, other)
-            row.distance = element_distance(*loaded, any_mask=row.across_frameworks)
-            return
-        except BadEntry as problem:
-            row.damage = str(problem)
-        except (RuntimeError, TypeError):
-            row.damage = f"PyTorch cannot compute with {one.dtype} and {other.dtype}"
-    row.distance = statistics_distance(one, other, not (is_ours(target) and is_ours(bench)))
-
-
-def is_ours(dump: Dump) -> bool:
-    return "format" in dump.header

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from probe_proto.command_line import Exit
-from probe_server.compare.rows import RowOutcome
+from probe_server.compare.rows import Mode, RowOutcome
 from probe_server.report.wording import several
 from probe_server.verdict.outcome import Status
 
@@ -20,6 +20,8 @@ _FIRSTS = {
 
 
 class RowLocation(NamedTuple):
+    """A row, where in the model it is, and what was found there."""
+
     call: str
     row: str
     module: str
@@ -33,11 +35,11 @@ class RowLocation(NamedTuple):
 
 @dataclass
 class PairResult:
-    """One pair of dumps."""
+    """What was found in one pair of dumps, and the table that was written for it."""
 
     path: Path
     label: str
-    mode: str
+    mode: Mode
     findings: Counter[RowOutcome] = field(default_factory=Counter)
     firsts: dict[RowOutcome, RowLocation] = field(default_factory=dict)  # In the order of the run.
     reasons: Counter[str] = field(default_factory=Counter)  # For each SKIP.
@@ -58,7 +60,7 @@ class PairResult:
 
     @property
     def drowned(self) -> bool:
-        """In honest runs only a few rows, such as gradients that cancel, are mostly rounding."""
+        """Whether too many rows are mostly rounding. In honest runs only a few gradients are."""
         return self.findings[RowOutcome.TOO_NOISY] > self.findings.total() / 50
 
     def lines(self) -> Iterator[str]:
@@ -95,6 +97,8 @@ class PairResult:
 
 @dataclass
 class Comparison:
+    """What `compare` found: a table for each pair of dumps."""
+
     tables: list[PairResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # What was not compared at all.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_server.dumps.json_files import read_object
+from probe_server.dumps.dump import read_object
 
 STACK_FILE = "stack.json"
 CONSTRUCT_FILE = "construct.json"

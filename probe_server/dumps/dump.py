@@ -1,17 +1,19 @@
 """dump.json, as msprobe writes it from 1.0.4 to 26.2.0, and as we do."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from probe_proto import files
 from probe_proto.errors import UsageError
 from probe_server.dumps.elements import BadEntry, Element, parse_element
-from probe_server.dumps.json_files import read_object
 
 DUMP_FILE = "dump.json"
 TENSOR_FOLDER = "dump_tensor_data"
+_OPENING = re.compile(rb"[^!-~]*\{")  # After any byte-order mark and white space.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Dump:
+    """The dump.json of one rank and step."""
+
     path: Path
     task: str
     level: str
@@ -82,7 +86,7 @@ def read_dump(path: Path) -> Dump:
 
 
 def parse_entry(name: str, content: Any) -> Entry:
-    """Raises BadEntry."""
+    """Return the entry that a JSON object describes. Raises BadEntry."""
     if not isinstance(content, dict):
         raise BadEntry("the entry is not a JSON object")
     if ".parameters_grad" in name:
@@ -94,6 +98,54 @@ def parse_entry(name: str, content: Any) -> Entry:
         _listed(content, "output"),
         _named(content, "parameters"),
         content,
+    )
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Return the object in a file of a dump, however large. `NaN` and `Infinity` are numbers."""
+    text = _read(path)
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise UsageError(
+            f"{path} is nested too deeply to be part of a dump; check that it is the right file"
+        ) from None
+    except json.JSONDecodeError as error:
+        raise UsageError(_why_not_json(path, text, error)) from None
+    except ValueError:  # An integer of thousands of digits.
+        raise UsageError(
+            f"{path} holds a number that is too long; check that it is the right file"
+        ) from None
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} holds no JSON object; check that it is the right file")
+    return content
+
+
+def _read(path: Path) -> str:
+    """A large file that does not begin as an object is refused before it is read."""
+    try:
+        if large := path.is_file() and path.stat().st_size > files.MAX_BYTES:
+            with path.open("rb") as file:
+                if not _OPENING.match(file.read(4096)):
+                    raise UsageError(f"{path} is not JSON; check that it is the right file")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}; check the path") from None
+    return files.read_decoded(path, any_size=large).text
+
+
+def _why_not_json(path: Path, text: str, error: json.JSONDecodeError) -> str:
+    content = text.strip(" \t\r\n\0")
+    if not content:
+        return f"{path} is empty; the job may have ended before it wrote it, so dump again"
+    if not content.startswith(("{", "[")):
+        return f"{path} is not JSON; check that it is the right file"
+    # A cut can fall inside a string or a word, whose start is then where the parser points.
+    rest = text[error.pos :].strip(" \t\r\n\0")
+    if error.msg.startswith("Unterminated") or (len(rest) < 10 and not {"}", "]"} & set(rest)):
+        return f"{path} is cut short at line {error.lineno}; copy it again, or dump again"
+    return (
+        f"{path} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+        "correct it, or dump again"
     )
 
 

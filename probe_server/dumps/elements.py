@@ -62,7 +62,7 @@ Element: TypeAlias = (
 
 
 def parse_element(content: Any, depth: int = 0) -> Element:
-    """Raises BadEntry. A `torch.Size` becomes a tuple, and any other sequence a list."""
+    """Return a value: a `torch.Size` as a tuple, any other sequence as a list. Raises BadEntry."""
     if depth > MAX_DEPTH:
         raise BadEntry(f"a value is nested more than {MAX_DEPTH} deep")
     if isinstance(content, list):

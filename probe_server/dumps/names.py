@@ -12,7 +12,7 @@ _API = re.compile(r"(\w+)\.(\S+)\.(\d{1,18})\.(forward|backward)")
 
 @dataclass(frozen=True, slots=True)
 class Name:
-    """`Torch.linalg.norm.3.forward` is Name("Torch", "linalg.norm", 3, "forward").
+    """The parts of a name: `Torch.linalg.norm.3.forward` has the kind Torch and the count 3.
 
     For a module, `api` is its path and class, and `direction` may be `parameters_grad`.
     """

@@ -12,6 +12,8 @@ _HOST_NAME = re.compile(r"(?=.{1,253}$)(?![\d.]+$)\w[\w-]{0,62}(\.\w[\w-]{0,62})
 
 @dataclass(frozen=True)
 class Address:
+    """A server's host and port."""
+
     host: str
     port: int
 

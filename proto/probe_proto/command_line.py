@@ -14,6 +14,8 @@ from probe_proto.errors import UsageError
 
 
 class Exit(IntEnum):
+    """The exit status of whatever checks."""
+
     NO_FAULT = 0
     FAULT = 1
     COULD_NOT_RUN = 2
@@ -21,7 +23,7 @@ class Exit(IntEnum):
 
 
 class Parser(argparse.ArgumentParser):
-    """Refuses in one line. It takes no abbreviations, which a new flag would break."""
+    """A parser with one-line refusals and no abbreviations, which a new flag would break."""
 
     def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
         super().__init__(prog=prog, description=description, usage=usage, allow_abbrev=False)

@@ -16,6 +16,8 @@ ENCODINGS = (*CERTAIN, "utf_16_le", "utf_16_be", "gb18030", "cp1252")
 
 
 class Decoded(NamedTuple):
+    """Text, and the encoding that it was found to be in."""
+
     text: str
     encoding: str
 
@@ -34,7 +36,7 @@ def decode(data: bytes, encodings: Sequence[str] = ENCODINGS) -> Decoded | None:
 def read_decoded(
     path: Path, encodings: Sequence[str] = ENCODINGS, any_size: bool = False
 ) -> Decoded:
-    """Raises UsageError."""
+    """Read a text file in the likeliest of `encodings`. Raises UsageError."""
     try:
         with path.open("rb") as file:
             data = file.read(-1 if any_size else MAX_BYTES + 1)

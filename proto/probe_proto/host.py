@@ -16,6 +16,39 @@ from typing import NamedTuple
 _SELF = Path("/proc/self")
 _GRPC_FILES = 12
 _GRPC_THREADS = 8  # Beside its pool, which follows the number of cores.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_BLOCK = 32 << 20  # glibc allows no more.
+_MOST_KEPT = 256 << 20
+
+
+class _Limit(NamedTuple):
+    number: int
+    flag: str
+    subject: str
+    unit: int  # In which bash's `ulimit` counts.
+    ample: float  # From here on, it is not suspected of a failure that does not name it.
+
+
+_FILES = _Limit(resource.RLIMIT_NOFILE, "-n", "open files", 1, 256)
+_PROCESSES = _Limit(resource.RLIMIT_NPROC, "-u", "processes and threads", 1, 4097)
+_ADDRESSES = _Limit(resource.RLIMIT_AS, "-v", "address space", 1024, math.inf)
+_DATA = _Limit(resource.RLIMIT_DATA, "-d", "data size", 1024, math.inf)
+_FILE_SIZE = _Limit(resource.RLIMIT_FSIZE, "-f", "file size", 1024, 1 << 30)
+# A thread needs address space for its stack, and the system gives one error for both.
+_BY_NUMBER = {
+    errno.EMFILE: (_FILES,),
+    errno.EAGAIN: (_PROCESSES, _ADDRESSES, _DATA),
+    errno.ENOMEM: (_ADDRESSES, _DATA),
+    errno.EFBIG: (_FILE_SIZE,),
+}
+_BY_TEXT = {
+    "Too many open files": errno.EMFILE,
+    "can't start new thread": errno.EAGAIN,
+    "failed to map segment": errno.ENOMEM,
+    "Cannot allocate memory": errno.ENOMEM,
+    "can't allocate memory": errno.ENOMEM,
+    "disk I/O error": errno.EFBIG,  # All that SQLite says.
+}
 
 
 def nameless_file() -> int:
@@ -70,6 +103,33 @@ def require_room_for_grpc() -> None:
             done.set()
 
 
+def limit_behind(error: BaseException) -> str | None:
+    """Return cause and remedy, if `error` is what one of the process's limits brings about."""
+    number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
+    number = number or next((n for text, n in _BY_TEXT.items() if text in str(error)), 0)
+    limits = [limit for limit in _BY_NUMBER.get(number, ()) if _value(limit) < math.inf]
+    if low := [limit for limit in limits if _value(limit) < limit.ample]:
+        return _remedy(low)
+    if number == errno.EAGAIN:
+        return "no more processes or threads are allowed; raise `ulimit -u`, or the pids limit"
+    return _remedy(limits) if limits else None
+
+
+def suspected_limits() -> str:
+    """Return a clause to follow an unexplained failure, if any of the limits is unusually low."""
+    limits = (_FILES, _PROCESSES, _ADDRESSES, _DATA, _FILE_SIZE)
+    low = [limit for limit in limits if _value(limit) < limit.ample]
+    return f", perhaps because {_remedy(low)}" if low else ""
+
+
+def reuse_freed_memory(limit: int) -> None:
+    """Have malloc keep freed memory, up to an eighth of `limit`. Only glibc can be told to."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        kept = min(limit // 8, _MOST_KEPT)
+        mallopt(_M_TRIM_THRESHOLD, kept)
+        mallopt(_M_MMAP_THRESHOLD, min(kept // 2, _LARGEST_BLOCK))
+
+
 def _groups(controller: str, process: Path) -> Iterator[Path]:
     """Yield the folders of the process's cgroup and of all above it, in versions 1 and 2."""
     try:
@@ -99,55 +159,6 @@ def _unescaped(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
-class _Limit(NamedTuple):
-    number: int
-    flag: str
-    subject: str
-    unit: int  # In which bash's `ulimit` counts.
-    ample: float  # From here on, it is not suspected of a failure that does not name it.
-
-
-_FILES = _Limit(resource.RLIMIT_NOFILE, "-n", "open files", 1, 256)
-_PROCESSES = _Limit(resource.RLIMIT_NPROC, "-u", "processes and threads", 1, 4097)
-_ADDRESSES = _Limit(resource.RLIMIT_AS, "-v", "address space", 1024, math.inf)
-_DATA = _Limit(resource.RLIMIT_DATA, "-d", "data size", 1024, math.inf)
-_FILE_SIZE = _Limit(resource.RLIMIT_FSIZE, "-f", "file size", 1024, 1 << 30)
-# A thread needs address space for its stack, and the system gives one error for both.
-_BY_NUMBER = {
-    errno.EMFILE: (_FILES,),
-    errno.EAGAIN: (_PROCESSES, _ADDRESSES, _DATA),
-    errno.ENOMEM: (_ADDRESSES, _DATA),
-    errno.EFBIG: (_FILE_SIZE,),
-}
-_BY_TEXT = {
-    "Too many open files": errno.EMFILE,
-    "can't start new thread": errno.EAGAIN,
-    "failed to map segment": errno.ENOMEM,
-    "Cannot allocate memory": errno.ENOMEM,
-    "can't allocate memory": errno.ENOMEM,
-    "disk I/O error": errno.EFBIG,  # All that SQLite says.
-}
-
-
-def limit_behind(error: BaseException) -> str | None:
-    """Return cause and remedy, if `error` is what one of the process's limits brings about."""
-    number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
-    number = number or next((n for text, n in _BY_TEXT.items() if text in str(error)), 0)
-    limits = [limit for limit in _BY_NUMBER.get(number, ()) if _value(limit) < math.inf]
-    if low := [limit for limit in limits if _value(limit) < limit.ample]:
-        return _remedy(low)
-    if number == errno.EAGAIN:
-        return "no more processes or threads are allowed; raise `ulimit -u`, or the pids limit"
-    return _remedy(limits) if limits else None
-
-
-def suspected_limits() -> str:
-    """Return a clause to follow an unexplained failure, if any of the limits is unusually low."""
-    limits = (_FILES, _PROCESSES, _ADDRESSES, _DATA, _FILE_SIZE)
-    low = [limit for limit in limits if _value(limit) < limit.ample]
-    return f", perhaps because {_remedy(low)}" if low else ""
-
-
 def _value(limit: _Limit) -> float:
     soft = resource.getrlimit(limit.number)[0]
     return math.inf if soft == resource.RLIM_INFINITY else soft
@@ -159,16 +170,3 @@ def _remedy(limits: list[_Limit]) -> str:
         for limit in limits
     )
     return f"the limit on {' or on '.join(named)} is too low; raise it"
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_BLOCK = 32 << 20  # glibc allows no more.
-_MOST_KEPT = 256 << 20
-
-
-def reuse_freed_memory(limit: int) -> None:
-    """Keep up to an eighth of `limit`. Only glibc can be told to."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        kept = min(limit // 8, _MOST_KEPT)
-        mallopt(_M_TRIM_THRESHOLD, kept)
-        mallopt(_M_MMAP_THRESHOLD, min(kept // 2, _LARGEST_BLOCK))

@@ -19,6 +19,9 @@ METHOD = "Check"
 PULSE_METHOD = "Pulse"
 DEFAULT_PORT = 59208
 CHUNK_BYTES = 1 << 20
+MOST_REPEATS = 1000  # In one upload.
+_CHUNK_TAG = b"\x12"  # Field 2, with a length.
+_LONGEST_LENGTH = 5
 # Two threads would each make a pool, and messages from different pools do not nest.
 _LOADING = threading.RLock()
 
@@ -47,11 +50,6 @@ def _pool() -> Any:
     for file in descriptor_pb2.FileDescriptorSet.FromString(compiled).file:
         pool.AddSerializedFile(file.SerializeToString())
     return pool
-
-
-MOST_REPEATS = 1000  # In one upload.
-_CHUNK_TAG = b"\x12"  # Field 2, with a length.
-_LONGEST_LENGTH = 5
 
 
 def join_upload(chunk: Sequence[Buffer], **fields: Any) -> bytes:

@@ -24,8 +24,9 @@ from probe_proto.messages import message
 FORMAT = 1
 MANIFEST = "stream.json"
 MAX_SEGMENT_BYTES = 16 << 20
-# The sidecar renews its pulse this often, so that a quiet rank is not taken for a vanished one.
-LAST_PULSE = b"ended"  # The launcher's command, which went on after the stream's end.
+# The file `pulse` is the sidecar's heartbeat. It holds this once the launcher's command has ended.
+LAST_PULSE = b"ended"
+# The sidecar renews it this often, so that a quiet rank is not taken for a vanished one.
 PULSE_SECONDS = 2.0
 
 _PULSE, _CHECKED = "pulse", "checked"
@@ -37,6 +38,8 @@ _SEGMENT = re.compile(r"(\d{20})\.bytes", re.ASCII)
 
 @dataclass(frozen=True)
 class Manifest:
+    """stream.json: whose stream a folder holds, and where that ends."""
+
     hello: Mapping[str, Any]  # The fields of a Hello. Its offset is that of the first record.
     end: int | None = None  # Set in a spool. In a shared folder the stream may still grow.
     tally: Mapping[str, int] = field(default_factory=dict)  # For a spool that lost its End.
@@ -44,7 +47,10 @@ class Manifest:
 
 
 class StreamFolder:
-    """Readers raise WireError for content that is wrong, and OSError for what cannot be read."""
+    """One stream's folder, which the sidecar writes and the server reads.
+
+    Its readers raise WireError for content that is wrong, and OSError for what cannot be read.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -47,6 +47,8 @@ def end(
 
 @dataclass
 class Record:
+    """One record of a stream, not yet parsed."""
+
     header: bytearray
     payload: bytearray | None  # None if it was over the reader's limit.
     payload_size: int

@@ -1,14 +1,16 @@
-"""Certificates and keys, checked before gRPC sees them.
+"""Certificates, keys and revocation lists, checked before gRPC sees them.
 
 gRPC reports an expired certificate much like a dead server, and a wrong key like a port in use.
 """
 
 import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -18,12 +20,70 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from probe_proto.errors import CertificateError
 from probe_proto.files import CERTAIN, read_pem, read_text
-from probe_proto.revocation import Revocations, date_of
 from probe_proto.tls_folder import REMEDY, RENEW, Side, require_files
 
 PASSWORD_VARIABLE = "PROBE_KEY_PASSWORD"
 _PURPOSES = {"client": ExtendedKeyUsageOID.CLIENT_AUTH, "server": ExtendedKeyUsageOID.SERVER_AUTH}
 _CURVES = {f"secp{bits}r1": f"P-{bits}" for bits in (224, 256, 384, 521)}
+_CRL = re.compile(rb"-----BEGIN X509 CRL-----[^-]*-----END X509 CRL-----")
+
+
+class Revocations:
+    """The lists in `crl.pem`, which need not exist. One of `issuers` must have signed each.
+
+    gRPC for Python cannot be given a revocation list, so each side applies it itself.
+    """
+
+    def __init__(self, path: Path, issuers: Sequence[x509.Certificate]) -> None:
+        self._path = path
+        self._issuers = issuers
+        self._read: tuple[int, int] | None = None
+        self._dates: dict[tuple[x509.Name, int], str] = {}
+        self.refresh()
+
+    def __bool__(self) -> bool:
+        return bool(self._dates)
+
+    def revoked(self, chain: Iterable[x509.Certificate]) -> str | None:
+        """Return the day on which one of `chain` was revoked, if one was."""
+        dates = (self._dates.get((item.issuer, item.serial_number)) for item in chain)
+        return next(filter(None, dates), None)
+
+    def refresh(self) -> None:
+        """Read the file if it has changed. A bad one raises once, and leaves the old in force."""
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return
+        if self._read != (version := (status.st_mtime_ns, status.st_size)):
+            self._read = version
+            self._dates = {
+                (issued.issuer, entry.serial_number): f"{_date_of(entry, 'revocation_date'):%F}"
+                for issued in self._lists()
+                for entry in issued
+            }
+
+    def _lists(self) -> list[x509.CertificateRevocationList]:
+        path, blocks = self._path, _CRL.findall(read_pem(self._path))
+        try:
+            lists = [x509.load_pem_x509_crl(block) for block in blocks or [b""]]
+        except (ValueError, x509.InvalidVersion):
+            raise CertificateError(
+                f"{path} is not a readable PEM revocation list; get it again from its authority, "
+                "or convert DER with `openssl crl -inform DER`"
+            ) from None
+        for issued in lists:
+            if not any(_signed_list(issued, issuer) for issuer in self._issuers):
+                raise CertificateError(
+                    f"{path} was not signed by {path.with_name('ca.crt')}; add its issuer's "
+                    "certificate to ca.crt, or remove the list"
+                )
+            if (due := _date_of(issued, "next_update")) and due < datetime.now(timezone.utc):
+                raise CertificateError(
+                    f"{path} expired on {due:%F}, and may lack later revocations; get a new one "
+                    "from its authority"
+                )
+        return lists
 
 
 @dataclass(frozen=True)
@@ -73,7 +133,10 @@ def _certificates(path: Path) -> list[x509.Certificate]:
 
 
 def _check_dates(certificate: x509.Certificate, path: Path) -> None:
-    first, last = date_of(certificate, "not_valid_before"), date_of(certificate, "not_valid_after")
+    first, last = (
+        _date_of(certificate, "not_valid_before"),
+        _date_of(certificate, "not_valid_after"),
+    )
     now = datetime.now(timezone.utc)
     if now > last:
         raise CertificateError(f"{path} expired on {last:%Y-%m-%d %H:%M} UTC; {REMEDY}")
@@ -90,7 +153,7 @@ def _find_authority(
     for link, parent in zip(chain, [*chain[1:], None], strict=True):
         signers = [item for item in authorities if item == link or _signed(link, item)]
         if signers:  # A renewed authority may stand beside its expired self.
-            return max(signers, key=lambda item: date_of(item, "not_valid_after"))
+            return max(signers, key=lambda item: _date_of(item, "not_valid_after"))
         if parent is None or not _signed(link, parent):
             break
     raise CertificateError(f"{path} was not issued by {path.with_name('ca.crt')}; {REMEDY}")
@@ -102,6 +165,22 @@ def _signed(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
     except (InvalidSignature, TypeError, UnsupportedAlgorithm, ValueError):
         return False
     return True
+
+
+def _signed_list(issued: x509.CertificateRevocationList, issuer: x509.Certificate) -> bool:
+    key: Any = issuer.public_key()
+    try:
+        return issued.issuer == issuer.subject and issued.is_signature_valid(key)
+    except (TypeError, UnsupportedAlgorithm, ValueError):
+        return False
+
+
+def _date_of(holder: object, name: str) -> Any:
+    """Return the attribute `name`, such as `not_valid_after`, in UTC. It may be None."""
+    if hasattr(holder, f"{name}_utc"):
+        return getattr(holder, f"{name}_utc")
+    naive = getattr(holder, name)  # Before release 42.
+    return naive and naive.replace(tzinfo=timezone.utc)
 
 
 def unusable_key(certificate: x509.Certificate, authority: bool = False) -> str | None:

@@ -17,8 +17,10 @@ def require_files(folder: Path, side: Side) -> None:
     for name in ("ca.crt", f"{side}.crt", f"{side}.key"):
         if not (folder / name).is_file():
             other = "server" if side == "client" else "client"
-            self_signed = f", or if {other}.crt is self-signed, copy it to ca.crt"
+            remedy = REMEDY
+            if name == "ca.crt":
+                remedy += f", or if {other}.crt is self-signed, copy it to ca.crt"
             raise UsageError(
                 f"{folder / name} is missing: the {side} needs ca.crt, {side}.crt and {side}.key, "
-                f"since both sides verify each other; {REMEDY}{self_signed * (name == 'ca.crt')}"
+                f"since both sides verify each other; {remedy}"
             )

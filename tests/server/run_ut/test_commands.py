@@ -192,7 +192,7 @@ def test_the_hint_for_a_missing_package_names_only_what_the_command_needs(
     dump = Writer(tmp_path).write()
     assert command("run-ut", "-api_info", dump, "-o", tmp_path)[0] == 3
     status, said = command("compare", "-tp", dump, "-gp", dump, "-o", tmp_path)
-    assert status == 2 and "needs pandas and openpyxl and yaml" in said and "[server]" in said
+    assert status == 2 and "needs openpyxl and yaml" in said and "[server]" in said
 
 
 def test_msprobes_online_command_is_pointed_to_the_server(tmp_path, command):
