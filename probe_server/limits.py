@@ -9,6 +9,8 @@ from probe_proto.host import usable_memory
 
 @dataclass(frozen=True)
 class Limits:
+    """The server's limits on memory, time and streams."""
+
     replay_bytes: int = field(default_factory=lambda: usable_memory() // 2)
     replay_seconds: int = 600  # Without a sign of progress.
     rank_seconds: int = 60  # For a rank that has vanished or failed to come back.
@@ -16,7 +18,7 @@ class Limits:
 
     @property
     def call_bytes(self) -> int:
-        """A replay needs several times a call's size, so a larger one could only fail."""
+        """The largest call that is taken. A replay needs several times a call's size."""
         return self.replay_bytes // 2
 
     @property
@@ -26,7 +28,7 @@ class Limits:
 
 
 class ByteSemaphore:
-    """First come, first served, so a large call is not starved. One always fits by itself."""
+    """Grants bytes in order, so a large call is not starved. One always fits by itself."""
 
     def __init__(self, size: int) -> None:
         self.held = 0

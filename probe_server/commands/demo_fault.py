@@ -15,7 +15,7 @@ def faulty_gelu_backward(grad: torch.Tensor, x: torch.Tensor, **ignored: str) ->
 
 
 def plant() -> torch.library.Library:
-    """The fault lasts for as long as the result is kept."""
+    """Plant the fault. It lasts for as long as the result is kept."""
     kernels = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch remarks on a kernel being replaced.

@@ -6,7 +6,7 @@ from torch import nn
 from probe_server.commands import demo_fault
 
 
-class Block(nn.Module):
+class MlpBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -22,7 +22,7 @@ class Block(nn.Module):
 class Classifier(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.blocks = nn.Sequential(MlpBlock(width), MlpBlock(width))
         self.head = nn.Linear(width, classes)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -67,10 +67,8 @@ def devices(flags: argparse.Namespace) -> list[str]:
 
 
 def jit_compile(flags: argparse.Namespace) -> bool:
-    return config.parse_choice(flags.jit_compile, ("true", "false", "1", "0"), "-j") in (
-        "true",
-        "1",
-    )
+    choice = config.parse_choice(flags.jit_compile, ("true", "false", "1", "0"), "-j")
+    return choice in ("true", "1")
 
 
 def replay_seconds(flags: argparse.Namespace) -> int:

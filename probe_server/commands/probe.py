@@ -9,7 +9,6 @@ from probe_server.commands import (
     certs,
     compare,
     demo,
-    multi_run_ut,
     overflow_check,
     precision_compare,
     report,
@@ -17,7 +16,7 @@ from probe_server.commands import (
 )
 
 # Each has NAMES, SUMMARY, `add_arguments` and `run`.
-_COMMANDS = (run_ut, multi_run_ut, overflow_check, precision_compare, compare, report)
+_COMMANDS = (run_ut, overflow_check, precision_compare, compare, report)
 
 
 def main() -> int:
@@ -61,6 +60,12 @@ def _dispatch(arguments: Sequence[str]) -> int:
         command = add(module.NAMES[0], module.SUMMARY, module.NAMES[1:])
         module.add_arguments(command)
         command.set_defaults(run=module.run)
+
+    command = add(
+        "multi-run-ut", "run-ut in several processes", ("multi_run_ut", "multi_acc_check")
+    )
+    run_ut.add_arguments(command, splits=8)  # msprobe's default.
+    command.set_defaults(run=run_ut.run)
 
     flags = parser.parse_args(arguments)
     return int(flags.run(flags))

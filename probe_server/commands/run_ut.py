@@ -125,7 +125,7 @@ def _settings(name: str | None) -> config.Section:
 
 
 def _require_offline(flags: argparse.Namespace, settings: config.Section) -> None:
-    """msprobe's `run_ut` is its server too. One config.json may serve both, so a dump decides."""
+    """Point an online config.json to `probe-server`, since msprobe's `run_ut` is its server too."""
     if not settings.flag("is_online"):
         if flags.api_info_file is None:
             raise UsageError("-api_info is required; give the path of a dump.json")

@@ -163,7 +163,7 @@ def _limits(flags: argparse.Namespace) -> Limits:
 
 
 def _shared_folder(value: object, name: str) -> Path | None:
-    """It is never made here: a misspelt spool would be waited on for ever."""
+    """Check the folder. It is not made here, or a misspelt spool would be awaited for ever."""
     if not value:
         return None
     if not isinstance(value, str) or not os.path.isdir(folder := os.path.expanduser(value)):

@@ -16,6 +16,14 @@ from probe_server.replay.failure import NotJudged
 from probe_server.replay.schemas import Arguments
 from probe_server.verdict.fault import Fault, TiledOutput
 
+# A pattern in fewer elements could be chance.
+_ENOUGH = 16
+_NEARLY_ALL = 0.98
+_NARROW = (torch.bfloat16, torch.float16)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MOST_VARIANTS = 16
+_ALL_ZEROS = "the output is all zeros"
+
 
 def is_contiguous(record: Tensor) -> bool:
     step = 1
@@ -29,7 +37,9 @@ def is_contiguous(record: Tensor) -> bool:
 def case_of(call: Call) -> list[str]:
     """Return the dtypes, the shapes and the layout of a call's inputs."""
     tensors = call.inputs or [v for v in leaves(call.result) if isinstance(v, Tensor)]
-    shapes = [str(list(tensor.shape)) for tensor in tensors[:4]] + ["..."] * (len(tensors) > 4)
+    shapes = [str(list(tensor.shape)) for tensor in tensors[:4]]
+    if len(tensors) > 4:
+        shapes.append("...")
     return [
         ", ".join(dict.fromkeys(tensor.dtype[:20] for tensor in tensors))[:100],
         ", ".join(shapes)[:200],
@@ -37,16 +47,8 @@ def case_of(call: Call) -> list[str]:
     ]
 
 
-# A pattern in fewer elements could be chance.
-_ENOUGH = 16
-_NEARLY_ALL = 0.98
-_NARROW = (torch.bfloat16, torch.float16)
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MOST_VARIANTS = 16
-_ALL_ZEROS = "the output is all zeros"
-
-
 def diagnose(call: Call, fault: Fault) -> str:
+    """Return the sentence of the first pattern that the fault shows, or an empty one."""
     if fault.decision.pattern:
         return fault.decision.pattern
     actual, expected, off = fault.output.actual, fault.expected, fault.decision.off
@@ -54,26 +56,31 @@ def diagnose(call: Call, fault: Fault) -> str:
         return ""
     if actual.shape != expected.shape or not located(fault):
         return ""
-    scene = _Scene(call, fault, actual, off)
+    shows = _Patterns(call, fault, actual, off)
     if fault.whole:
-        return _of_large_output(scene, fault.whole)
+        return _of_large_output(shows, fault.whole)
     tests = (
-        scene.non_finite, scene.flipped_bit, scene.unwritten, scene.ignored_argument,
-        scene.misread_strides, scene.region, scene.lower_precision, scene.scale, scene.lone,
+        shows.non_finite, shows.flipped_bit, shows.unwritten, shows.ignored_argument,
+        shows.misread_strides, shows.region, shows.lower_precision, shows.scale, shows.lone,
     )  # fmt: skip
     return next(filter(None, (test() for test in tests)), "")
 
 
-def _of_large_output(scene: "_Scene", whole: TiledOutput) -> str:
-    """`scene` is its worst block, which speaks for it only if all or none of the others failed."""
-    tests: list[Callable[[], str]] = [scene.non_finite, scene.flipped_bit] * (whole.failed == 1)
-    tests += [scene.ignored_argument] * whole.everywhere
-    tests += [partial(_region, whole.wrong, whole.actual, whole.checked)]
-    tests += [scene.lower_precision, scene.scale] * whole.everywhere
-    tests += [scene.lone] * (whole.failed == 1)
+def _of_large_output(block: "_Patterns", whole: TiledOutput) -> str:
+    """Diagnose by the worst block, which speaks for all only if all or none of the rest failed."""
+    alone, everywhere = whole.failed == 1, whole.everywhere
+    tests: list[tuple[bool, Callable[[], str]]] = [
+        (alone, block.non_finite),
+        (alone, block.flipped_bit),
+        (everywhere, block.ignored_argument),
+        (True, partial(_region, whole.wrong, whole.actual, whole.checked)),
+        (everywhere, block.lower_precision),
+        (everywhere, block.scale),
+        (alone, block.lone),
+    ]
     if not whole.actual.count_nonzero():
         return _ALL_ZEROS
-    found = next(filter(None, (test() for test in tests)), "")
+    found = next(filter(None, (test() for applies, test in tests if applies)), "")
     return f"{found}, in the part that was checked" if found and whole.checked < 1 else found
 
 
@@ -92,7 +99,9 @@ def located(fault: Fault) -> bool:
     return bool(torch.equal(seen.take(off).nan_to_num(), own.nan_to_num()))
 
 
-class _Scene:
+class _Patterns:
+    """The tests for each known pattern. Each returns its sentence, or an empty one."""
+
     def __init__(self, call: Call, fault: Fault, actual: torch.Tensor, off: torch.Tensor) -> None:
         self._call, self._fault, self._off = call, fault, off
         self._raw, self._actual = actual, actual.double()

@@ -31,11 +31,11 @@ _ALIGNMENT = 512
 
 
 class NotKept(Exception):
-    """The text is the reason."""
+    """A failing call is not saved. The text is the reason."""
 
 
 def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
-    """`fault` is None for a call whose only fault is a stray write."""
+    """Return the content of call.pt. `fault` is None if the only fault is a stray write."""
     records: list[Tensor] = []
     home = min({t.device.partition(":")[0] for t in call.inputs} - {"cpu"}, default="cpu")
 
@@ -181,7 +181,7 @@ def _typical(law: Law, like: torch.Tensor) -> torch.Tensor:
 
 
 def save_mindspore(call: Call, fault: Fault | None, found: str, path: Path) -> None:
-    """The array `case` is JSON, which names the other arrays."""
+    """Write call.npz. Its array `case` is JSON, which names the other arrays."""
     if fault is None:
         raise NotKept("MindSpore offers no way to watch the memory beside a tensor")
     if "dropout" in call.operator.lower():

@@ -1,1 +1,1 @@
-"""Takes calls in from agents, and has worker processes judge them."""
+"""The two ways by which calls reach the server: gRPC, and a shared folder."""

@@ -1,11 +1,13 @@
 """The gRPC service, and the cache that lets a sender refer back to bytes that it has sent."""
 
+from __future__ import annotations
+
 import asyncio
 import json
 import socket
 import time
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -17,59 +19,12 @@ from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import METHOD, PULSE_METHOD, SERVICE, message, split_upload
 from probe_proto.tls import Credentials
 from probe_proto.tls_folder import RENEW
-from probe_server.jobs.connection import Connection
-from probe_server.jobs.context import ServerContext
 from probe_server.jobs.manager import Busy, JobManager, Refusal
+from probe_server.jobs.rank_stream import Connection
+from probe_server.limits import Limits
 
-MOST_BYTES = 128 << 20
+_MOST_CACHE_BYTES = 128 << 20
 _BYTES_PER_CHUNK = 256  # What Python needs to hold one, however short.
-
-
-class DedupMiss(Exception):
-    """The window shrank before the sender heard of it. A new connection mends that."""
-
-
-class DedupCache:
-    def __init__(self) -> None:
-        self._chunks: list[Buffer] = []
-        self._starts: list[int] = []
-        self._end = 0
-
-    def unpack(self, upload: Any, chunk: Buffer) -> Iterator[tuple[Buffer, bool]]:
-        """Yield the stream's bytes, and whether each piece is a repeat. Raises WireError."""
-        view, done = memoryview(chunk), 0
-        if upload.keep and view:
-            self._chunks.append(view)
-            self._starts.append(self._end)
-            self._end += len(view)
-        for repeat in upload.repeats:
-            if not done <= repeat.at <= len(view) or repeat.source + repeat.size > self._end:
-                raise WireError("a repeat lies outside what the connection has carried")
-            if repeat.at > done:
-                yield view[done : repeat.at], False
-            done = repeat.at
-            for piece in self._recall(repeat.source, repeat.source + repeat.size):
-                yield piece, True
-        if done < len(view):
-            yield view[done:], False
-
-    def trim(self, size: int) -> None:
-        """Forget all but the last `size` bytes."""
-        whole = bisect_right(self._starts, self._end - size) - 1
-        spare = max(whole, len(self._chunks) - 1 - size // _BYTES_PER_CHUNK)
-        if spare > 0:
-            del self._chunks[:spare], self._starts[:spare]
-
-    def _recall(self, start: int, end: int) -> list[Buffer]:
-        if start == end:
-            return []
-        if (first := bisect_right(self._starts, start) - 1) < 0:
-            raise DedupMiss("the server has more ranks now, and remembers less of each")
-        last = bisect_right(self._starts, end - 1)
-        pairs = zip(self._starts[first:last], self._chunks[first:last], strict=True)
-        return [chunk[max(start - at, 0) : end - at] for at, chunk in pairs]
-
-
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # Or a second server on the port would silently take half the ranks.
     ("grpc.max_receive_message_length", 4 << 20),
@@ -86,15 +41,15 @@ _OPTIONS = (
 _GREETING_SECONDS = 10.0  # For a Hello, or a goodbye.
 _ACK_SECONDS = 0.02  # Between acknowledgements, at least.
 _PROGRESS_SECONDS = 1.0
-_CACHES_PART = 8  # All connections' windows together, of a replay's memory.
+_CACHES_PART = 8  # All connections' caches together, of a replay's memory.
 
 
 class _Revoked(Exception):
-    pass
+    """The sender's certificate is revoked."""
 
 
 def check_address(address: Address, flag: str = "--port") -> None:
-    """gRPC gives one message for every failure to bind, so try it first with a plain socket."""
+    """Try binding with a plain socket, since gRPC gives one message for every failure."""
     try:
         family, kind, _, _, target = socket.getaddrinfo(
             address.host, address.port, type=socket.SOCK_STREAM
@@ -110,12 +65,19 @@ def check_address(address: Address, flag: str = "--port") -> None:
 
 
 class GrpcService:
+    """Receives agents' streams, and acknowledges them. gRPC calls it on the event loop."""
+
     def __init__(
-        self, manager: JobManager, context: ServerContext, keys: Credentials | None
+        self,
+        keys: Credentials | None,
+        manager: JobManager,
+        limits: Limits,
+        say: Callable[[str], None],
+        stop_server: Callable[[BaseException], None],
     ) -> None:
         self.server = grpc.aio.server(options=_OPTIONS)
         self._manager = manager
-        self._context = context
+        self._limits, self._say, self._stop_server = limits, say, stop_server
         self._keys = keys
         self._accepting = True
         self._refreshed = 0.0
@@ -123,10 +85,10 @@ class GrpcService:
         check: Any = grpc.stream_stream_rpc_method_handler(
             self._check, None, message("Ack").SerializeToString
         )
-        pulse: Any = grpc.unary_unary_rpc_method_handler(
-            self._pulse, message("CommandState").FromString, message("Ack").SerializeToString
+        heartbeat: Any = grpc.unary_unary_rpc_method_handler(
+            self._heartbeat, message("CommandState").FromString, message("Ack").SerializeToString
         )
-        methods = {METHOD: check, PULSE_METHOD: pulse}
+        methods = {METHOD: check, PULSE_METHOD: heartbeat}
         handlers = grpc.method_handlers_generic_handler(SERVICE, methods)
         self.server.add_generic_rpc_handlers([handlers])
 
@@ -166,7 +128,7 @@ class GrpcService:
         except asyncio.TimeoutError:
             await rpc.abort(codes.DEADLINE_EXCEEDED, "the rest of a message never came")
         except _Revoked as reason:
-            self._context.totals["refusals"] += 1
+            self._manager.refusals += 1
             await rpc.abort(codes.PERMISSION_DENIED, str(reason))
         except DedupMiss as reason:
             await rpc.abort(codes.ABORTED, str(reason))
@@ -177,9 +139,9 @@ class GrpcService:
         except WireError as error:
             await rpc.abort(codes.INVALID_ARGUMENT, str(error))
         except OSError as error:
-            self._context.committer.fail(error)
+            self._stop_server(error)
 
-    async def _pulse(self, state: Any, rpc: Any) -> Any:
+    async def _heartbeat(self, state: Any, rpc: Any) -> Any:
         try:
             self._require_unrevoked(_peer_chain(rpc) if self._keys else [])
         except _Revoked as reason:
@@ -196,7 +158,7 @@ class GrpcService:
             try:
                 self._keys.revocations.refresh()
             except (OSError, UsageError) as error:
-                self._context.terminal.say(f"{error}. The list from before stays in force")
+                self._say(f"{error}. The list from before stays in force")
         if when := self._keys.revocations.revoked(chain):
             raise _Revoked(f"its client.crt was revoked on {when}; {RENEW}")
 
@@ -216,7 +178,7 @@ class GrpcService:
                 self._require_unrevoked(chain)
                 cache.trim(self._cache_bytes(1.0))
                 # Half a record holds memory that other ranks may be waiting for.
-                if connection.seconds_stalled > self._context.limits.rank_seconds:
+                if connection.seconds_stalled > self._limits.rank_seconds:
                     raise asyncio.TimeoutError
                 no_goodbye = stream.done and time.monotonic() - told_at > _GREETING_SECONDS
                 if told != (stream.acknowledged, stream.progress):
@@ -246,7 +208,7 @@ class GrpcService:
                 elif stream.idle and (receiving.done() or not self._accepting or no_goodbye):
                     return
                 else:
-                    await stream.change()  # The manager wakes it at each pulse.
+                    await stream.wait_for_change()  # The manager wakes it periodically.
         finally:
             self._connections -= 1
             receiving.cancel()
@@ -254,9 +216,9 @@ class GrpcService:
             receiving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Moot.
 
     def _cache_bytes(self, part: float) -> int:
-        """A sender is offered less than is kept, so that more ranks can join without a miss."""
-        share = self._context.limits.replay_bytes // _CACHES_PART / self._connections
-        return min(int(share * part), MOST_BYTES)
+        """Return a part of one cache's share. Senders get half, so more can join with no miss."""
+        share = self._limits.replay_bytes // _CACHES_PART / self._connections
+        return min(int(share * part), _MOST_CACHE_BYTES)
 
     async def _receive(self, connection: Connection, cache: DedupCache, rpc: Any) -> None:
         while True:
@@ -279,3 +241,50 @@ def _peer_chain(rpc: Any) -> list[x509.Certificate]:
     facts = rpc.auth_context()
     pems = [*facts["x509_pem_cert"], *facts.get("x509_pem_cert_chain", ())]
     return x509.load_pem_x509_certificates(b"".join(pems))
+
+
+class DedupMiss(Exception):
+    """The cache shrank before the sender heard of it. A new connection mends that."""
+
+
+class DedupCache:
+    """The last bytes of one connection, to which its sender may refer in place of sending."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Buffer] = []
+        self._starts: list[int] = []
+        self._end = 0
+
+    def unpack(self, upload: Any, chunk: Buffer) -> Iterator[tuple[Buffer, bool]]:
+        """Yield the stream's bytes, and whether each piece is a repeat. Raises WireError."""
+        view, done = memoryview(chunk), 0
+        if upload.keep and view:
+            self._chunks.append(view)
+            self._starts.append(self._end)
+            self._end += len(view)
+        for repeat in upload.repeats:
+            if not done <= repeat.at <= len(view) or repeat.source + repeat.size > self._end:
+                raise WireError("a repeat lies outside what the connection has carried")
+            if repeat.at > done:
+                yield view[done : repeat.at], False
+            done = repeat.at
+            for piece in self._recall(repeat.source, repeat.source + repeat.size):
+                yield piece, True
+        if done < len(view):
+            yield view[done:], False
+
+    def trim(self, size: int) -> None:
+        """Forget all but the last `size` bytes."""
+        whole = bisect_right(self._starts, self._end - size) - 1
+        spare = max(whole, len(self._chunks) - 1 - size // _BYTES_PER_CHUNK)
+        if spare > 0:
+            del self._chunks[:spare], self._starts[:spare]
+
+    def _recall(self, start: int, end: int) -> list[Buffer]:
+        if start == end:
+            return []
+        if (first := bisect_right(self._starts, start) - 1) < 0:
+            raise DedupMiss("the server has more ranks now, and remembers less of each")
+        last = bisect_right(self._starts, end - 1)
+        pairs = zip(self._starts[first:last], self._chunks[first:last], strict=True)
+        return [chunk[max(start - at, 0) : end - at] for at, chunk in pairs]

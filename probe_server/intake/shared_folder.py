@@ -4,20 +4,22 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import message
 from probe_proto.spool import LAST_PULSE, MANIFEST, PULSE_SECONDS, Manifest, StreamFolder
-from probe_server.jobs.connection import Connection
-from probe_server.jobs.context import ServerContext
 from probe_server.jobs.job import Job
 from probe_server.jobs.manager import Busy, JobManager, Refusal
+from probe_server.jobs.rank_stream import Connection
+from probe_server.limits import Limits
 from probe_server.report.tables import printable
 
 _POLL_SECONDS = 0.25
 _SCAN_SECONDS = 0.5
-# A stream that is this quiet is let go until it stirs, so it holds no memory.
+# A stream that is this quiet is closed until its files change, so it holds no memory.
 _QUIET_SECONDS = 5 * PULSE_SECONDS
 _NO_MANIFEST = (
     f"{MANIFEST} is missing; copy the spool again. If the original has none either, its sidecar "
@@ -25,8 +27,8 @@ _NO_MANIFEST = (
 )
 
 
-def find_streams(root: Path) -> list[Path]:
-    """`root` may be a stream's own folder, hold such folders, or hold whole spools."""
+def _find_streams(root: Path) -> list[Path]:
+    """Return the streams' folders. `root` may be one, hold some, or hold whole spools."""
     spools = [root, *(path for path in root.glob("probe-spool-*") if not path.is_symlink())]
     folders = [path for spool in spools for path in spool.glob("rank*") if not path.is_symlink()]
     return [folder for folder in (root, *folders) if _may_be_stream(folder)]
@@ -44,34 +46,34 @@ def _may_be_stream(folder: Path) -> bool:
     return True
 
 
+@dataclass
 class FolderIntake:
-    """All reading is in threads, since a network file system can hang."""
+    """Finds the streams under `root`, and follows each. Reading is in threads: NFS can hang."""
 
-    def __init__(
-        self, root: Path, manager: JobManager, context: ServerContext, one_job: bool
-    ) -> None:
-        self._root = root
-        self._one_job = one_job
-        self._manager = manager
-        self._context = context
+    root: Path
+    one_job: bool
+    manager: JobManager
+    limits: Limits
+    say: Callable[[str], None]
+    stop_server: Callable[[BaseException], None]
+
+    def __post_init__(self) -> None:
+        self.without_manifest: set[Path] = set()  # The spools that have long had none.
         self._followers: dict[Path, asyncio.Task[None]] = {}
         self._empty_since = time.monotonic()
-        self._without_manifest: set[Path] = set()
 
     async def run(self) -> None:
         try:
             while True:
                 with contextlib.suppress(OSError):
-                    paths = set(await asyncio.to_thread(find_streams, self._root))
+                    paths = set(await asyncio.to_thread(_find_streams, self.root))
                     for path, task in list(self._followers.items()):
                         if task.done() and (error := task.exception()):
-                            self._context.committer.fail(error)
+                            self.stop_server(error)
                         if task.done() and path not in paths:
                             del self._followers[path]
                     for path in sorted(paths - self._followers.keys()):
-                        follower = _StreamFollower(
-                            path, self._manager, self._context, self._without_manifest
-                        )
+                        follower = _StreamFollower(path, self)
                         self._followers[path] = asyncio.ensure_future(follower.run())
                     self._check_for_streams(paths)
                 await asyncio.sleep(_SCAN_SECONDS)
@@ -85,30 +87,24 @@ class FolderIntake:
             self._empty_since = math.inf
         elif time.monotonic() - self._empty_since > _QUIET_SECONDS:
             self._empty_since = math.inf
-            self._context.terminal.say(
-                printable(f"{self._root} holds no calls so far, and the server waits for some")
-            )
-        if self._one_job and paths and paths <= self._without_manifest and self._manager.idle:
-            self._context.committer.fail(
-                UsageError(printable(f"nothing in {self._root} can be checked: {_NO_MANIFEST}"))
+            self.say(printable(f"{self.root} holds no calls so far, and the server waits for some"))
+        if self.one_job and paths and paths <= self.without_manifest and self.manager.idle:
+            self.stop_server(
+                UsageError(printable(f"nothing in {self.root} can be checked: {_NO_MANIFEST}"))
             )
 
 
 class _StreamFollower:
-    def __init__(
-        self, path: Path, manager: JobManager, context: ServerContext, without_manifest: set[Path]
-    ) -> None:
-        self._without_manifest = (
-            without_manifest  # The spools that have long been without a manifest.
-        )
+    """Reads one stream's folder into its job, and frees what has its verdicts."""
+
+    def __init__(self, path: Path, intake: FolderIntake) -> None:
         self._folder = StreamFolder(path)
-        self._manager = manager
-        self._context = context
+        self._intake = intake
         self._said = ""
         self._released = 0
         self._last_activity = time.monotonic()
         self._fingerprint: int | None = None
-        self._pulse = b""
+        self._heartbeat = b""
         self._failed = False
 
     async def run(self) -> None:
@@ -135,26 +131,25 @@ class _StreamFollower:
             await asyncio.sleep(_QUIET_SECONDS if self._given_up else _SCAN_SECONDS)
 
     async def _wait_for_manifest(self) -> None:
-        """A copy may be under way, and the manifest's name comes last."""
+        """Wait, since a copy may be under way, and the manifest's name comes last."""
         self._say(f"cannot be read: {_NO_MANIFEST}")
         self._failed = True
         while await asyncio.to_thread(self._folder.lacks_manifest):
             await self._has_changed()
-            (self._without_manifest.add if self._given_up else self._without_manifest.discard)(
-                self._folder.path
-            )
+            if self._given_up:
+                self._intake.without_manifest.add(self._folder.path)
+            else:
+                self._intake.without_manifest.discard(self._folder.path)
             await asyncio.sleep(_SCAN_SECONDS)
-        self._without_manifest.discard(self._folder.path)
+        self._intake.without_manifest.discard(self._folder.path)
 
     @property
     def _given_up(self) -> bool:
-        return time.monotonic() - self._last_activity > self._context.limits.rank_seconds
+        return time.monotonic() - self._last_activity > self._intake.limits.rank_seconds
 
     async def _has_changed(self) -> bool:
-        before, self._fingerprint = (
-            self._fingerprint,
-            await asyncio.to_thread(self._folder.fingerprint, self._failed),
-        )
+        before = self._fingerprint
+        self._fingerprint = await asyncio.to_thread(self._folder.fingerprint, self._failed)
         if self._failed and before not in (None, self._fingerprint):  # A copy may be under way.
             self._last_activity = time.monotonic()
         return before != self._fingerprint
@@ -165,12 +160,12 @@ class _StreamFollower:
         hello = message("Hello")(**manifest.hello)
         if manifest.end is None:  # Another server may have freed the beginning.
             hello.offset = max(hello.offset, await asyncio.to_thread(self._folder.checked))
-        connection = self._manager.admit(hello)
+        connection = self._intake.manager.admit(hello)
         stream, self._folder = connection.stream, StreamFolder(self._folder.path)
         try:
             await self._read(connection, manifest)
             while connection.current and not stream.idle:
-                await stream.change()
+                await stream.wait_for_change()
             await self._follow_command(stream.job, stream.start, manifest)
             await self._release(connection, manifest)
         except (OSError, WireError) as error:
@@ -197,8 +192,8 @@ class _StreamFollower:
             elif manifest.end is not None:
                 raise WireError(f"the bytes from {offset} on are missing; copy the spool again")
             else:
-                if self._pulse != (pulse := await asyncio.to_thread(self._folder.pulse)):
-                    self._pulse, self._last_activity = pulse, time.monotonic()
+                if self._heartbeat != (beat := await asyncio.to_thread(self._folder.pulse)):
+                    self._heartbeat, self._last_activity = beat, time.monotonic()
                 if time.monotonic() - self._last_activity > _QUIET_SECONDS:
                     stream.cause = "it stopped writing to the shared folder"
                     return
@@ -207,12 +202,12 @@ class _StreamFollower:
                 await self._release(connection, manifest)
 
     async def _follow_command(self, job: Job, start: str, manifest: Manifest) -> None:
-        """Pass on the pulses of a command that goes on after the stream. A spool has none."""
+        """Pass on the heartbeats of a command that goes on after the stream. A spool has none."""
         while job.awaits(start):
-            pulse = LAST_PULSE if manifest.end else await asyncio.to_thread(self._folder.pulse)
-            if pulse != self._pulse or pulse == LAST_PULSE:
-                self._pulse = pulse
-                job.note_heartbeat(start, runs=pulse != LAST_PULSE)
+            beat = LAST_PULSE if manifest.end else await asyncio.to_thread(self._folder.pulse)
+            if beat != self._heartbeat or beat == LAST_PULSE:
+                self._heartbeat = beat
+                job.note_heartbeat(start, runs=beat != LAST_PULSE)
             await asyncio.sleep(_POLL_SECONDS)
 
     async def _release(self, connection: Connection, manifest: Manifest) -> None:
@@ -232,7 +227,7 @@ class _StreamFollower:
     def _say(self, text: str) -> None:
         if text != self._said:
             self._said = text
-            self._context.terminal.say(printable(f"{self._folder.path} {text}"))
+            self._intake.say(printable(f"{self._folder.path} {text}"))
 
 
 def _describe(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Gets what was staged onto the disk, and only then lets anyone say so."""
+"""Commits what was staged, and only then runs the acknowledgements that wait for it."""
 
 import asyncio
 import time
@@ -17,6 +17,8 @@ _MOST_STAGED_BYTES = 64 << 20
 
 
 class Committer:
+    """Writes the store's batches on a thread. Its methods are called on the event loop."""
+
     def __init__(self, store: Store) -> None:
         self.failure: BaseException | None = None
         self._store = store

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,30 +16,54 @@ from probe_proto.call import Fate, Gauge
 from probe_proto.codec import Label
 from probe_proto.errors import UsageError
 from probe_server.diagnosis import Destination
-from probe_server.jobs.context import ServerContext
+from probe_server.jobs.committer import Committer
 from probe_server.jobs.page_refresher import PageRefresher
+from probe_server.limits import ByteSemaphore, Limits
 from probe_server.report import folder, terminal
+from probe_server.report.api_filter import ApiFilter
 from probe_server.report.folder import ResultsFolder
 from probe_server.report.history import History
 from probe_server.report.ledger import Ledger
 from probe_server.report.starts import Start
-from probe_server.report.store import JobStore
+from probe_server.report.store import JobStore, Store
 from probe_server.report.summary import Summary
 from probe_server.report.tables import printable
-from probe_server.verdict.outcome import Row, worst
+from probe_server.report.terminal import Terminal
+from probe_server.verdict.outcome import Method, Row, worst
+from probe_server.workers.pool import ReplayPool
 
 # The kinds of state by which a job can be found in the store.
 BY_NAME, BY_START, BY_LAUNCH, UNFINISHED = "job", "start", "launch", "unfinished"
 NO_JOB = "(none)"  # In place of the id, where no rank has connected.
 _HISTORY, _HISTORY_OF_A_RANK = "history", "history of a rank"
 _ORIGIN, _AWAITED = "origin", "awaited"
-# With no pulse for this long, a command has ended, as when its container was taken down with it.
+# With no heartbeat for this long, a command has ended, as when its container was taken down.
 _COMMAND_SECONDS = 20.0
 _SUMMARY_SECONDS = 1.0
 # A summary lists every rank, so a large job's is made less often.
 _SUMMARYS_SHARE_OF_TIME = 0.02
 _FEW_STARTS = 64
 _BRIEF_SECONDS_A_START = 0.001
+
+
+@dataclass
+class ServerContext:
+    """What the jobs and streams of one server share. Only this package reads it."""
+
+    limits: Limits
+    method: Method
+    api_filter: ApiFilter
+    store: Store
+    committer: Committer
+    pool: ReplayPool
+    memory: ByteSemaphore
+    terminal: Terminal
+    error_data: bool = False
+    accepted: tuple[str, ...] = ()  # Operators whose errors the user knows of.
+    page_thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    pages: set[asyncio.Future[str]] = field(default_factory=set)  # Final ones being written.
+    # Since the server started, for its metrics: each verdict, and `bytes`.
+    totals: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -59,7 +85,7 @@ class _Origin:
 
 
 class _Ledger(Ledger):
-    """A finding weighs all ranks and is told to each, so in a large job one is told for a while."""
+    """A ledger that caches each finding's brief in a large job, where one costs O(ranks)."""
 
     def __init__(self, prefix: str, accepted: tuple[str, ...]) -> None:
         super().__init__(prefix, accepted)
@@ -77,6 +103,8 @@ class _Ledger(Ledger):
 
 
 class Job:
+    """One job's ledger and files. Its streams and the manager call it, on the event loop."""
+
     def __init__(self, identity: _Identity, store: JobStore, context: ServerContext) -> None:
         self.name, self.shared = identity.name, identity.shared
         self.store = store
@@ -111,9 +139,10 @@ class Job:
         (identity,) = (_Identity(**saved) for saved in store.load(BY_NAME).values())
         method = context.method
         if (identity.standard, identity.three_way) != (method.standard, method.three_way):
+            flag = " --three-way" if identity.three_way else ""
             raise UsageError(
                 f"the job in {store.path} was begun with --standard {identity.standard}"
-                f"{' --three-way' * identity.three_way}; give the same to carry on, or another -o"
+                f"{flag}; give the same to carry on, or another -o"
             )
         job = cls(identity, store, context)
         job.ledger.resume(store.load("totals")[""], store.load(BY_START))
@@ -185,7 +214,7 @@ class Job:
 
     @property
     def returning_ranks(self) -> set[int]:
-        """Those whose last start failed so lately that another may yet come."""
+        """The ranks whose last start failed so lately that another may yet come."""
         since = time.time() - self._context.limits.rank_seconds
         latest = {s.rank: s for s in self.ledger.starts.values() if not s.withdrawn}
         return {rank for rank, s in latest.items() if s.may_return and s.finished_at > since}
@@ -233,7 +262,7 @@ class Job:
         self.store.put("totals", "", self.ledger.totals)
 
     def add_call(self, start: str, label: Label, rows: list[Row] | None) -> None:
-        """`rows` is None for a call that the server's lists leave out."""
+        """Record a call's verdict. `rows` is None if the server's lists leave the call out."""
         account, say = self.open_starts[start], self._context.terminal.say
         if rows is None:
             self.ledger.add_filtered(account, label.operator)

@@ -13,8 +13,6 @@ from probe_proto.errors import UsageError
 from probe_proto.files import as_path
 from probe_proto.indices import Indices
 from probe_proto.messages import VERSION
-from probe_server.jobs.connection import Connection
-from probe_server.jobs.context import ServerContext
 from probe_server.jobs.job import (
     BY_LAUNCH,
     BY_NAME,
@@ -22,9 +20,10 @@ from probe_server.jobs.job import (
     NO_JOB,
     UNFINISHED,
     Job,
+    ServerContext,
     show_waiting,
 )
-from probe_server.jobs.rank_stream import BROKEN, RankStream, VerdictTable
+from probe_server.jobs.rank_stream import BROKEN, Connection, RankStream, VerdictTable
 from probe_server.report import folder
 from probe_server.report.page import Page
 from probe_server.report.store import JobStore
@@ -40,17 +39,18 @@ _IDLE_STREAMS_PER_WAKE = 100
 
 
 class Refusal(Exception):
-    """Why a stream is not taken. The agent prints it in the job's log."""
+    """A stream is not taken. The text is the reason, which the agent prints in the job's log."""
 
 
 class Busy(Refusal):
-    """It may be taken later."""
+    """A refusal that may be lifted later."""
 
 
 class JobManager:
-    """It holds only the jobs that are under way. The others are in the store."""
+    """Holds the jobs that are under way, on the event loop. The others are in the store."""
 
     def __init__(self, rank_list: Indices, context: ServerContext) -> None:
+        self.refusals = 0  # Streams refused since this server started.
         self._rank_list = rank_list
         self._listed = frozenset(rank_list.listed())
         self._single = bool(rank_list.ranges)
@@ -60,7 +60,7 @@ class JobManager:
         self._streams: dict[str, RankStream] = {}  # By start, for each start of those jobs.
         # The status and losses of each job that this server has concluded, by scope.
         self._outcomes: dict[str, tuple[Exit, int]] = {}
-        self._any_connected = False  # From any rank, since this server started.
+        self._any_connected = False  # Since this server started.
         self._over = False
         self._shows_waiting = False
         self._announced_wait = ""
@@ -100,7 +100,7 @@ class JobManager:
         try:
             stream = self._stream_for(hello)
         except (Refusal, UsageError) as reason:
-            self._context.totals["refusals"] += 1
+            self.refusals += 1
             raise reason if isinstance(reason, Refusal) else Refusal(str(reason)) from None
         self._any_connected = True
         if stream.account.finished and not stream.account.ended:  # It has come back after all.
@@ -109,7 +109,7 @@ class JobManager:
         if hello.wants_verdicts and stream.verdicts is None:
             stream.verdicts = VerdictTable()
         stream.skip_to(hello.offset)
-        return Connection(stream, self._context)
+        return Connection(stream, self._context.memory, self._context.limits.call_bytes)
 
     def note_heartbeat(self, start: str, runs: bool) -> bool:
         """Note whether the command behind a start still runs. Return whether it is awaited."""
@@ -117,15 +117,15 @@ class JobManager:
 
     def tick(self) -> bool:
         """Do what depends on time. Return whether the one job that was to be served is over."""
-        now, patience = time.monotonic(), self._context.limits.rank_seconds
+        now, rank_seconds = time.monotonic(), self._context.limits.rank_seconds
         busy = set()
         for stream in self._streams.values():
             if stream.connection and not stream.job.awaits(stream.start):
                 busy.add(stream.job)
                 continue
             away = now - stream.disconnected_at
-            if not stream.account.finished and away > patience and stream.idle:
-                wait = f", and nothing more came for {patience} s" * math.isfinite(away)
+            if not stream.account.finished and away > rank_seconds and stream.idle:
+                wait = f", and nothing more came for {rank_seconds} s" if away < math.inf else ""
                 stream.job.abandon(stream.start, stream.cause + wait, stream.last_tally)
             unsure = stream.account.ended and not stream.confirmed and away < _CONFIRM_SECONDS
             if unsure or not (stream.account.finished and stream.idle):
@@ -144,15 +144,15 @@ class JobManager:
         return self._over
 
     async def wake_periodically(self) -> None:
-        """Let each connection tell of its progress. Quiet ones only mind the time, in turn."""
-        told: dict[RankStream, int] = {}
+        """Wake streams that progressed, to report it, and idle ones in rotation, for timeouts."""
+        seen: dict[RankStream, int] = {}
         for beat in count():
             await asyncio.sleep(_WAKE_SECONDS)
-            turns = 1 + len(self._streams) // _IDLE_STREAMS_PER_WAKE
-            for place, stream in enumerate(self._streams.values()):
-                if stream.progress != told.get(stream) or (place + beat) % turns == 0:
+            period = 1 + len(self._streams) // _IDLE_STREAMS_PER_WAKE
+            for index, stream in enumerate(self._streams.values()):
+                if stream.progress != seen.get(stream) or (index + beat) % period == 0:
                     stream.wake()
-            told = {stream: stream.progress for stream in self._streams.values()}
+            seen = {stream: stream.progress for stream in self._streams.values()}
 
     def wake_all(self) -> None:
         for stream in self._streams.values():
@@ -254,10 +254,8 @@ class JobManager:
 
     def _is_taken(self, job: Job, hello: Any) -> bool:
         """Whether another launch is, or has been to its end, the rank that `hello` claims."""
-        rival_starts = (self._streams[start] for start in job.rival_starts(hello))
-        return any(
-            _is_live(i) or (i.account.ended and not i.account.may_return) for i in rival_starts
-        )
+        rivals = (self._streams[start] for start in job.rival_starts(hello))
+        return any(_is_live(i) or (i.account.ended and not i.account.may_return) for i in rivals)
 
     def _only_job(self, hello: Any) -> Job:
         if (job := self._jobs.get(_ONLY)) is None:

@@ -13,6 +13,8 @@ _MOST_SHARE_OF_TIME = 0.1
 
 
 class PageRefresher:
+    """Schedules one job's page on `thread`. It is called on the event loop."""
+
     def __init__(self, folder: Path, thread: ThreadPoolExecutor) -> None:
         self._page = Page(folder)
         self._thread = thread
@@ -25,7 +27,7 @@ class PageRefresher:
             self._work = self._thread.submit(self._write, summary)
 
     def finish(self, summary: Summary) -> "Future[str]":
-        """The result is a line for the user, if the page could not be written."""
+        """Write the last page. The result is a line for the user, if that fails."""
         return self._thread.submit(self._write, summary)
 
     def _write(self, summary: Summary) -> str:

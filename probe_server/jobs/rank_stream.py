@@ -1,5 +1,7 @@
 """The stream of one start of one rank. Its calls are judged side by side, and written in order."""
 
+from __future__ import annotations
+
 import asyncio
 import json
 import math
@@ -10,69 +12,27 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from probe_proto import codec
+from probe_proto.call import Buffer
 from probe_proto.codec import Label
 from probe_proto.errors import WireError
-from probe_proto.stream import Record
-from probe_server.jobs.context import ServerContext
-from probe_server.jobs.job import Job
+from probe_proto.stream import Reader, Record
+from probe_server.jobs.job import Job, ServerContext
+from probe_server.limits import ByteSemaphore
 from probe_server.replay.failure import failed
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, skipped
 from probe_server.workers.handle import Request
 from probe_server.workers.protocol import to_json
 
-# Together they keep an Ack well below the 4 MiB that gRPC takes.
-_MOST_BYTES = 2 << 20
-_LONGEST_MESSAGE = 600
-_LONGEST_NAME = 200
-_RANKS = {status.value: rank for rank, status in enumerate(Status)}
-
-
-class VerdictTable:
-    """It keeps the worst row of each kind. It is in memory only, so a restart empties it."""
-
-    def __init__(self) -> None:
-        self._entries: dict[tuple[int, str, int, str], dict[str, Any]] = {}
-
-    def add(self, label: Label, rows: Sequence[Row]) -> None:
-        operator = printable(label.operator)[:_LONGEST_NAME]
-        for output, row in enumerate(rows):
-            key = label.site.step, operator, output, row.device_dtype[:_LONGEST_NAME]
-            entry = dict(zip(("step", "operator", "output", "dtype"), key, strict=True))
-            ratio = row.error_to_allowed
-            entry.update(
-                status=row.status.value,
-                message=printable(row.message)[:_LONGEST_MESSAGE],
-                error_to_allowed=ratio if ratio is not None and math.isfinite(ratio) else None,
-            )
-            if (known := self._entries.get(key)) is not None:
-                self._entries[key] = {
-                    **max(known, entry, key=_badness),
-                    "calls": known["calls"] + 1,
-                }
-            elif len(self._entries) * _LONGEST_MESSAGE < _MOST_BYTES:
-                self._entries[key] = {**entry, "calls": 1}
-
-    def encoded(self) -> list[str]:
-        """Return the entries as JSON, the worst first, as far as they fit."""
-        texts, room = [], _MOST_BYTES
-        for entry in sorted(self._entries.values(), key=_badness, reverse=True):
-            text = json.dumps(entry)
-            if (room := room - len(text)) < 0:
-                break
-            texts.append(text)
-        return texts
-
-
-def _badness(entry: dict[str, Any]) -> tuple[int, float]:
-    return _RANKS[entry["status"]], entry["error_to_allowed"] or 0.0
-
-
 BROKEN = "its connection broke"
 # Beyond either, the server stops reading from this rank. So no rank can crowd out the others.
 _WINDOW_BYTES_A_WORKER = 24 << 20
 _WINDOW_CALLS_A_WORKER = 64
 _FILTERED = "the server's black_list or white_list leaves it out"
+# Together these keep a `VerdictTable`'s Ack well below the 4 MiB that gRPC takes.
+_MOST_BYTES = 2 << 20
+_LONGEST_MESSAGE = 600
+_LONGEST_NAME = 200
 
 
 class _Pending(NamedTuple):
@@ -80,17 +40,19 @@ class _Pending(NamedTuple):
     content: Any
     end: int
     size: int
-    rows: "asyncio.Future[list[Row]] | list[Row] | None" = None
+    rows: asyncio.Future[list[Row]] | list[Row] | None = None
 
 
 class RankStream:
+    """The records from acceptance to acknowledgement. Intakes call it, on the event loop."""
+
     def __init__(self, start: str, job: Job, context: ServerContext) -> None:
         self.start = start
         self.job = job
         self.account = job.ledger.starts[start]
         self.accepted = self.acknowledged = self.account.offset
         self.progress = 0
-        self.connection: object | None = None
+        self.connection: Connection | None = None
         self.confirmed = False  # Whether the sender knows that its End is acknowledged.
         self.disconnected_at = time.monotonic()
         # For the report, should it never come back: why, and its last tally if that is known.
@@ -118,7 +80,7 @@ class RankStream:
         if offset > self.accepted and not self._accepted_end:
             self._queue(_Pending(None, None, offset, 0))
 
-    def accept(self, record: Record) -> "asyncio.Future[list[Row]] | None":
+    def accept(self, record: Record) -> asyncio.Future[list[Row]] | None:
         """Queue a record. Return its replay, if one holds on to it. Raises WireError."""
         if record.end <= self.accepted:  # Sent again after a reconnection.
             return None
@@ -132,7 +94,7 @@ class RankStream:
         self._queue(_Pending(kind, content, record.end, record.size - record.repeated, rows))
         return rows if isinstance(rows, asyncio.Future) else None
 
-    async def room(self) -> None:
+    async def wait_for_room(self) -> None:
         """Return when there is room for another record."""
         workers = self._context.pool.size
         while len(self._pending) >= workers * _WINDOW_CALLS_A_WORKER or (
@@ -143,7 +105,7 @@ class RankStream:
             await self._written.wait()
         await self._context.committer.wait_for_disk()
 
-    async def change(self) -> None:
+    async def wait_for_change(self) -> None:
         """Wait until a record is acknowledged, or `wake` is called."""
         await self._changed.wait()
 
@@ -161,7 +123,7 @@ class RankStream:
 
     def _verdict(
         self, label: codec.Label, record: Record
-    ) -> "asyncio.Future[list[Row]] | list[Row] | None":
+    ) -> asyncio.Future[list[Row]] | list[Row] | None:
         context = self._context
         if not context.api_filter.admits(label.site.api, label.operator):
             return None
@@ -208,3 +170,115 @@ class RankStream:
     def _acknowledge(self, offset: int) -> None:
         self.acknowledged = offset
         self.wake()
+
+
+class Connection:
+    """The reader of one transport connection. A new one takes the stream over from the last."""
+
+    def __init__(self, stream: RankStream, memory: ByteSemaphore, call_bytes: int) -> None:
+        self.stream = stream
+        self._memory = memory
+        self._call_bytes = call_bytes
+        self._reader = Reader(stream.accepted, self._call_bytes)
+        self._held = 0  # Bytes of `memory`, for the record under way.
+        self._repeated = 0
+        self._waiting_since: float | None = None  # For the sender, and not for room.
+        stream.connection = self
+        stream.wake()
+
+    @property
+    def current(self) -> bool:
+        return self.stream.connection is self
+
+    @property
+    def offset(self) -> int:
+        return self._reader.offset
+
+    @property
+    def seconds_stalled(self) -> float:
+        """For how long the sender has left a record half sent."""
+        since = self._waiting_since
+        return time.monotonic() - since if self._held and since is not None else 0.0
+
+    async def take(self, offset: int, data: Buffer, repeat: bool = False) -> None:
+        """Read bytes, and wait for room. A `repeat` did not travel. Raises WireError."""
+        stream, self._waiting_since = self.stream, None
+        if offset != self.offset:
+            if offset > stream.accepted:
+                raise WireError(f"bytes {stream.accepted} to {offset} of the stream are missing")
+            self._release()
+            self._reader, self._repeated = Reader(offset, self._call_bytes), 0
+        stream.note_progress()
+        if repeat:
+            self._repeated += len(data)
+        for record in self._reader.feed(data):
+            record.repeated, self._repeated = min(self._repeated, record.payload_size), 0
+            await self._hold(len(record.header) + len(record.payload or b""))
+            if not self.current:
+                return
+            if replay := stream.accept(record):
+                self._hand_over(replay)
+            self._release()
+            await stream.wait_for_room()
+        await self._hold(self._reader.upcoming)
+        self._waiting_since = time.monotonic()
+
+    def close(self, since: float | None = None) -> None:
+        """Give up the stream. `since` is when the sender was last heard of, if not now."""
+        self._release()
+        if self.current:
+            self.stream.connection = None
+            self.stream.disconnected_at = time.monotonic() if since is None else since
+
+    async def _hold(self, size: int) -> None:
+        if size and not self._held:
+            await self._memory.acquire(size)
+            self._held = size
+
+    def _hand_over(self, replay: asyncio.Future[Any]) -> None:
+        held, self._held = self._held, 0
+        replay.add_done_callback(lambda _: self._memory.release(held))
+
+    def _release(self) -> None:
+        held, self._held = self._held, 0
+        self._memory.release(held)
+
+
+class VerdictTable:
+    """The worst row of each kind, for a sender that asks. A restart empties it."""
+
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, str, int, str], dict[str, Any]] = {}
+
+    def add(self, label: Label, rows: Sequence[Row]) -> None:
+        operator = printable(label.operator)[:_LONGEST_NAME]
+        for output, row in enumerate(rows):
+            key = label.site.step, operator, output, row.device_dtype[:_LONGEST_NAME]
+            entry = dict(zip(("step", "operator", "output", "dtype"), key, strict=True))
+            ratio = row.error_to_allowed
+            entry.update(
+                status=row.status.value,
+                message=printable(row.message)[:_LONGEST_MESSAGE],
+                error_to_allowed=ratio if ratio is not None and math.isfinite(ratio) else None,
+            )
+            if (known := self._entries.get(key)) is not None:
+                self._entries[key] = {
+                    **max(known, entry, key=_severity),
+                    "calls": known["calls"] + 1,
+                }
+            elif len(self._entries) * _LONGEST_MESSAGE < _MOST_BYTES:
+                self._entries[key] = {**entry, "calls": 1}
+
+    def encoded(self) -> list[str]:
+        """Return the entries as JSON, the worst first, as far as they fit."""
+        texts, room = [], _MOST_BYTES
+        for entry in sorted(self._entries.values(), key=_severity, reverse=True):
+            text = json.dumps(entry)
+            if (room := room - len(text)) < 0:
+                break
+            texts.append(text)
+        return texts
+
+
+def _severity(entry: dict[str, Any]) -> tuple[int, float]:
+    return Status(entry["status"]).severity, entry["error_to_allowed"] or 0.0

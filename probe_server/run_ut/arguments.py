@@ -52,6 +52,8 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Inputs:
+    """A call's arguments, on the host."""
+
     args: list[Any]
     kwargs: dict[str, Any]
     records: dict[int, TensorRecord]  # By the `id` of each tensor.

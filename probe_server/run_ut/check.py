@@ -17,11 +17,10 @@ from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
 from probe_server.replay.failure import NotJudged, failed, is_failure, log_first
 from probe_server.run_ut import arguments, functions, mindspore, recorded, statistics_check
-from probe_server.run_ut.device import Device, select_device
-from probe_server.run_ut.execution import Run, autocast_flag
+from probe_server.run_ut.execution import Device, Run, autocast_flag, select_device
 from probe_server.run_ut.functions import Function
 from probe_server.run_ut.judge_entry import EntryJudge
-from probe_server.run_ut.messages import RECORDED, Answer, Part, Setup, Task
+from probe_server.run_ut.plan import RECORDED, Part, Setup, Task, TaskAnswer
 from probe_server.verdict.outcome import Status, skipped
 from probe_server.workers.main import Replies
 from probe_server.workers.protocol import Reply, from_json
@@ -30,7 +29,7 @@ MakeJudge = Callable[[Task, Entry, dict[str, str]], EntryJudge]
 _NARROW = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-class Handler:
+class DumpHandler:
     """A `RequestHandler` whose requests are tasks. It replies with each answer as it has it."""
 
     def __init__(self, text: str, on_progress: Callable[[], None]) -> None:
@@ -48,22 +47,22 @@ class Handler:
             yield Reply.PARTIAL, [answer]
         yield Reply.DEVICE_BROKE if has_failed and not self._device.is_sound() else Reply.DONE, []
 
-    def answers(self, task: Task) -> Iterator[Answer]:
+    def answers(self, task: Task) -> Iterator[TaskAnswer]:
         """Yield the forward's answer, and then the backward's if the task has one."""
         try:
             if (check := self._check_for(task, parse_entry(task.name, task.forward))) is None:
-                yield from map(Answer, task.directions)
+                yield from map(TaskAnswer, task.directions)
                 return
             forward = check.forward()
         except Exception as error:  # Whatever one entry holds, it costs only its own call.
-            yield from (Answer.skipped(each, _reason(error)) for each in task.directions)
+            yield from (TaskAnswer.skipped(each, _reason(error)) for each in task.directions)
             return
         yield forward
         if task.backward is not None:
             try:
                 yield check.backward(parse_entry(task.name, task.backward))
             except Exception as error:
-                yield Answer.skipped(True, _reason(error))
+                yield TaskAnswer.skipped(True, _reason(error))
 
     def _check_for(self, task: Task, entry: Entry) -> "_Check | mindspore.Check | None":
         """Return None for a call that computes nothing."""
@@ -75,6 +74,8 @@ class Handler:
 
 
 class _Check:
+    """The check of one PyTorch task. The constructor runs the forward on the device."""
+
     def __init__(
         self, task: Task, entry: Entry, setup: Setup, device: Device, make_judge: MakeJudge
     ) -> None:
@@ -95,8 +96,8 @@ class _Check:
         lowered = run.autocast if run and self._fits(run) else self._autocast_by_dtypes()
         self._judge = make_judge(task, entry, autocast_flag(lowered))
 
-    def forward(self) -> Answer:
-        answer, run = Answer(backward=False), self._run
+    def forward(self) -> TaskAnswer:
+        answer, run = TaskAnswer(backward=False), self._run
         idle = run is not None and not run.recorder.kernels
         if run is not None and idle and self._agrees_with_the_record(run):
             return answer
@@ -107,8 +108,8 @@ class _Check:
             self._add_figures(answer)
         return answer if idle else self._with_failure(answer)
 
-    def backward(self, entry: Entry) -> Answer:
-        answer, run = Answer(backward=True), self._run
+    def backward(self, entry: Entry) -> TaskAnswer:
+        answer, run = TaskAnswer(backward=True), self._run
         if run is not None:
             if not run.recorder.kernels and run.in_place:
                 return answer  # It returned its input, so the entry is of the call before.
@@ -151,7 +152,7 @@ class _Check:
         return runs[0] if runs else None
 
     def _was_lowered(self) -> bool:
-        """A device may take mixed dtypes without autocast too, and then rounds no input."""
+        """Whether autocast rounded the inputs. A device may take mixed dtypes without it too."""
         entry, stated = self._entry, arguments.context(self._entry).get("autocast")
         results = {t.plain_dtype for t in tensors_in(entry.output)}
         given = {t.plain_dtype for t in tensors_in([entry.args, entry.kwargs]) if t.shape}
@@ -168,7 +169,7 @@ class _Check:
         return run
 
     def _fits(self, run: Run) -> bool:
-        """Sizes are left out, since they may depend on generated values."""
+        """Whether the outputs have the recorded ranks and dtypes. Sizes may depend on values."""
         wanted = [(len(t.shape), t.dtype) for t in tensors_in(self._entry.output)]
         return not wanted or wanted == [(t.dim(), str(t.dtype)) for t in run.outputs]
 
@@ -180,14 +181,14 @@ class _Check:
         return [_NARROW[name] for name in names if name in _NARROW][:1]
 
     def _autocast_by_dtypes(self) -> torch.dtype | None:
-        """The job's autocast may lower or raise what this device's leaves alone."""
+        """Infer the job's autocast, which may convert what this device's leaves alone."""
         records = tensors_in([self._entry.output, self._entry.args, self._entry.kwargs])
         mixed = len({t.dtype for t in records if "float" in t.dtype}) > 1
         fused = self._task.operator.startswith("NPU.")
         return next(iter(self._narrow_dtypes()), None) if mixed and not fused else None
 
     def _agrees_with_the_record(self, run: Run) -> bool:
-        """What is only a view here may have been a copy in the job, whose strides differed."""
+        """Whether a view equals the record. With the job's strides it may have been a copy."""
         if run.in_place:
             return True
         try:
@@ -217,7 +218,7 @@ class _Check:
 
         return [fitted(chosen[at], o) if at in chosen else None for at, o in enumerate(run.outputs)]
 
-    def _add_recorded(self, answer: Answer, make: Callable[[Function], Call]) -> None:
+    def _add_recorded(self, answer: TaskAnswer, make: Callable[[Function], Call]) -> None:
         first = [self._run.function] if self._run else []
         others = [f for f in self._readings if not first or f.operator != first[0].operator]
         try:
@@ -235,7 +236,7 @@ class _Check:
                 return
         answer.parts.append(part)
 
-    def _add_figures(self, answer: Answer) -> None:
+    def _add_figures(self, answer: TaskAnswer) -> None:
         entry, run = self._entry, self._run
         if self._setup.inputs_after and (run is None or run.in_place):
             return
@@ -245,8 +246,8 @@ class _Check:
         )
         answer.parts += self._judge.of_figures(rows, [entry.args, entry.kwargs], entry.output)
 
-    def _with_failure(self, answer: Answer) -> Answer:
-        """That the CPU cannot run what the job's device could says nothing of that device."""
+    def _with_failure(self, answer: TaskAnswer) -> TaskAnswer:
+        """Add why the call was not run again. A lack of the CPU's says nothing of the device."""
         if any(part.origin != RECORDED for part in answer.parts):
             return answer
         reason = _reason(self._failure)

@@ -1,26 +1,95 @@
 """Runs a call on the device, forward and then backward, and describes what ran as calls."""
 
+import importlib
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from importlib import util
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves, stored_shape
+from probe_proto.errors import UsageError
 from probe_proto.torch_operators import computes, is_random
+from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import read_elements, to_symbol
 from probe_server.dumps.elements import TensorRecord
 from probe_server.replay.api.trace import address
 from probe_server.replay.failure import NotJudged
 from probe_server.run_ut.arguments import Inputs
-from probe_server.run_ut.device import Device
 from probe_server.run_ut.functions import Function
+
+# The gaps of a strided view are allocated too, up to this many times its elements.
+_MOST_SPAN = 64
+
+
+@dataclass(frozen=True)
+class Device:
+    """The device on which calls are run again."""
+
+    place: torch.device
+    precision: dict[str, str]
+
+    @property
+    def is_host(self) -> bool:
+        return self.place.type == "cpu"
+
+    def synchronize(self) -> None:
+        if not self.is_host:
+            getattr(torch, self.place.type).synchronize()
+
+    def seed(self, number: int) -> None:
+        """Seed this device alone. `torch.manual_seed` takes a millisecond over absent ones."""
+        torch.default_generator.manual_seed(number)
+        if not self.is_host:
+            getattr(torch, self.place.type).manual_seed(number)
+
+    def is_sound(self) -> bool:
+        """Whether kernels still run. After some failures, every later one fails too."""
+        try:
+            self.synchronize()
+            return bool((torch.ones(1).to(self.place) + 1).cpu().isfinite())
+        except RuntimeError:
+            return False
+
+
+def select_device(name: str, jit_compile: bool) -> Device:
+    """Make a device current: `npu:1`, `cpu`, or `1` for an NPU, else a GPU, else the CPU."""
+    kind, _, number = ("", "", name) if name.isdigit() else name.partition(":")
+    if kind in ("", "npu") and util.find_spec("torch_npu"):
+        try:
+            importlib.import_module("torch_npu")
+        except Exception as error:
+            raise UsageError(
+                f"torch_npu is installed but cannot be loaded ({error}); source CANN's "
+                "set_env.sh, or check on the CPU with `-d cpu`"
+            ) from None
+    kind = kind or next((each for each in ("npu", "cuda") if _count(each)), "cpu")
+    if kind == "cpu":
+        return Device(torch.device("cpu"), precision_flags(kind))
+    if (index := int(number or 0)) >= (count := _count(kind)):
+        raise UsageError(
+            f"-d {name}: this machine has {count} of the kind {kind}, numbered from 0; choose one "
+            "that it has, or `-d cpu`"
+        )
+    module, place = getattr(torch, kind), torch.device(kind, index)
+    module.set_device(place)
+    if kind == "npu":
+        module.set_compile_mode(jit_compile=jit_compile)
+        if hasattr(module, "config"):
+            module.config.allow_internal_format = jit_compile
+    return Device(place, precision_flags(kind))
+
+
+def _count(kind: str) -> int:
+    module = getattr(torch, kind, None)
+    return int(module.device_count()) if module is not None and module.is_available() else 0
 
 
 class TensorReader:
-    """Numbers the storages that it meets, so that a call shows which tensors share one."""
+    """Turns live values into a call's. It numbers storages, to show which tensors share one."""
 
     def __init__(self) -> None:
         self._storages: dict[Hashable, int] = {}
@@ -72,6 +141,8 @@ class Kernel(NamedTuple):
 
 
 class KernelRecorder(TorchDispatchMode):
+    """A dispatch mode that lists the kernels that compute, each with its call if it `copies`."""
+
     def __init__(self, device: Device, copies: bool) -> None:
         TorchDispatchMode.__init__(self)
         self.kernels: list[Kernel] = []  # Those that compute.
@@ -113,12 +184,8 @@ class KernelRecorder(TorchDispatchMode):
         return result
 
 
-# The gaps of a strided view are allocated too, up to this many times its elements.
-_MOST_SPAN = 64
-
-
 class Run:
-    """The constructor runs the forward."""
+    """One run of a call on the device. The constructor runs the forward."""
 
     def __init__(
         self,
@@ -174,7 +241,7 @@ class Run:
         return [places.get(each) for each in following]
 
     def backward(self, incoming: Sequence[torch.Tensor | None]) -> list[Call]:
-        """`incoming` has a gradient or None for each of `outputs`. Empty if nothing computes."""
+        """Run the backward from a gradient or None for each output, and return what computed."""
         pairs = [(o, g) for o, g in zip(self.outputs, incoming, strict=True) if g is not None]
         nodes: dict[int, Any] = {}
         for at, node in enumerate(self._nodes):
@@ -197,7 +264,7 @@ class Run:
         return [as_backward(self.call, arrived, self._reader.value(leaving))]
 
     def _schema(self) -> str:
-        """A fused operator's reference binds its arguments by the installed release's schema."""
+        """Return a fused operator's schema, by which its reference binds the arguments."""
         name = self.function.operator.replace("NPU.", "npu::", 1)
         schemas = (kernel.operator._schema for kernel in self.recorder.kernels)
         return next((str(schema) for schema in schemas if schema.name == name), "")

@@ -29,6 +29,8 @@ _WRAPPERS = {
 
 
 class Function(NamedTuple):
+    """One thing that an entry's name may mean."""
+
     operator: str
     run: Callable[..., Any] | None  # None if this machine lacks it, as it may an NPU's.
     whole: bool  # Whether it is judged as a whole, and not kernel by kernel.

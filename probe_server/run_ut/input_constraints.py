@@ -16,6 +16,8 @@ from probe_server.run_ut.generation import with_true_count
 
 @dataclass(frozen=True)
 class Draft:
+    """A call's arguments, before its generated tensors are repaired."""
+
     args: list[Any]
     kwargs: dict[str, Any]
     generated: set[int]  # By `id`. A recorded tensor is never changed.

@@ -18,7 +18,7 @@ from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, walk
 from probe_server.replay.habits import MAYBE_NPU
 from probe_server.run_ut import arguments
-from probe_server.run_ut.messages import RECORDED, Part, Setup, Task
+from probe_server.run_ut.plan import RECORDED, Part, Setup, Task
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method, Row, Status, worst
 
@@ -39,6 +39,8 @@ _DOUBT = (
 
 
 class EntryJudge:
+    """Judges the calls of one task, and makes a `Part` of each origin's verdicts."""
+
     def __init__(
         self,
         setup: Setup,
@@ -65,7 +67,7 @@ class EntryJudge:
         return part
 
     def of_record(self, readings: Iterable[Call], backward: bool) -> Part:
-        """The first reading of the call under which the record is right stands."""
+        """Judge the record by the first reading under which it is right, or else the first."""
         verdicts: list[tuple[Call, list[Row]]] = []
         for call in readings:
             verdicts.append((call, self._as_passed(call) or self.judge_recorded(call)))
@@ -110,7 +112,7 @@ class EntryJudge:
         return rows
 
     def _as_passed(self, call: Call) -> list[Row] | None:
-        """The same bytes need no second verdict."""
+        """Return the rows of the call that last passed, if this one has the same bytes."""
         if self._passed is None or self._passed[0].writes:
             return None
         passed, rows = self._passed
@@ -139,7 +141,7 @@ def _content(call: Call) -> list[Any]:
 
 
 def _extremes(values: Any, saturates: bool) -> list[float]:
-    """A device that saturates gives the largest finite value in place of an infinity."""
+    """Return each tensor's ends. Where a device saturates, its largest value counts as inf."""
     found = []
     for value in leaves(values):
         if isinstance(value, Tensor) and value.data and "float" in value.dtype:

@@ -15,7 +15,7 @@ from probe_server.replay.failure import NotJudged
 from probe_server.replay.operands import Recorded
 from probe_server.run_ut import arguments, statistics_check
 from probe_server.run_ut.judge_entry import EntryJudge
-from probe_server.run_ut.messages import Answer, Setup, Task
+from probe_server.run_ut.plan import Setup, Task, TaskAnswer
 from probe_server.verdict.outcome import Status
 
 ONLY_STATISTICS = "the dump holds only statistics; dump with the task `tensor`"
@@ -38,6 +38,8 @@ def computes_nothing(operator: str) -> bool:
 
 
 class Check:
+    """The check of one MindSpore task."""
+
     def __init__(
         self, task: Task, entry: Entry, setup: Setup, make_judge: Callable[..., EntryJudge]
     ) -> None:
@@ -49,7 +51,7 @@ class Check:
         stated = replace(entry, fields={"context": context}) if setup.ours else entry
         self._judge = make_judge(task, stated, {})
 
-    def forward(self) -> Answer:
+    def forward(self) -> TaskAnswer:
         try:
             return self._judged([self._forward()], backward=False)
         except _OnlyStatistics:
@@ -59,7 +61,7 @@ class Check:
             )
             return self._by_figures(False, rows, [entry.args, entry.kwargs], entry.output)
 
-    def backward(self, entry: Entry) -> Answer:
+    def backward(self, entry: Entry) -> TaskAnswer:
         try:
             return self._judged(self._backward(entry), backward=True)
         except _OnlyStatistics:
@@ -70,15 +72,17 @@ class Check:
         named = replace(call, operator=self._operator, framework=MINDSPORE)
         return self._judge.judge_recorded(named)
 
-    def _judged(self, readings: list[Call], backward: bool) -> Answer:
+    def _judged(self, readings: list[Call], backward: bool) -> TaskAnswer:
         part = self._judge.of_record(readings, backward)
-        return Answer(backward, [part], not_replayed=_NOT_RUN)
+        return TaskAnswer(backward, [part], not_replayed=_NOT_RUN)
 
-    def _by_figures(self, backward: bool, rows: Any, given: Element, outputs: Element) -> Answer:
-        """Figures can show a fault, but never that there is none."""
-        answer = Answer(backward, self._judge.of_figures(rows, given, outputs), _NOT_RUN)
+    def _by_figures(
+        self, backward: bool, rows: Any, given: Element, outputs: Element
+    ) -> TaskAnswer:
+        """Answer from statistics, which can show a fault but never that there is none."""
+        answer = TaskAnswer(backward, self._judge.of_figures(rows, given, outputs), _NOT_RUN)
         if all(row.status is Status.PASS for row in answer.rows):
-            answer.parts += Answer.skipped(backward, ONLY_STATISTICS).parts
+            answer.parts += TaskAnswer.skipped(backward, ONLY_STATISTICS).parts
         return answer
 
     def _forward(self) -> Call:

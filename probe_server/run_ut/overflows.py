@@ -7,12 +7,11 @@ from pathlib import Path
 from probe_proto.command_line import Exit
 from probe_server.dumps.dump import Dump
 from probe_server.report import tables
-from probe_server.report.answer import Answer as Outcome
+from probe_server.report.answer import Answer
 from probe_server.report.folder import DirectWriter
 from probe_server.report.tables import printable
 from probe_server.report.wording import several
-from probe_server.run_ut.messages import RECORDED, Answer, Part
-from probe_server.run_ut.plan import Places
+from probe_server.run_ut.plan import RECORDED, Part, Places, TaskAnswer
 from probe_server.run_ut.results import gaps
 from probe_server.verdict.outcome import Row, Status
 
@@ -21,7 +20,7 @@ _MOST_LINES = 10
 
 
 class Cause(str, Enum):
-    """From the most to the least telling."""
+    """The cause of a NaN or infinity, from the most to the least telling."""
 
     DEVICE = "device"
     UNKNOWN = "unknown"
@@ -72,6 +71,8 @@ def _overflows(row: Row) -> bool:
 
 
 class Overflows:
+    """The account of `overflow-check`. It writes each call's rows as they come."""
+
     def __init__(self, dump: Dump, folder: Path, stamp: str, places: Places, step: int) -> None:
         name = f"overflow_check_result_{stamp}.csv"
         self._path = folder / name
@@ -85,7 +86,7 @@ class Overflows:
         self._finite = 0
         self._unexplained = 0
 
-    def add(self, call: str, answers: list[Answer]) -> list[str]:
+    def add(self, call: str, answers: list[TaskAnswer]) -> list[str]:
         for answer in answers:
             name = f"{call}.{'backward' if answer.backward else 'forward'}"
             found = [(part, *verdict) for part in answer.parts if (verdict := classify(part))]
@@ -113,7 +114,7 @@ class Overflows:
     def exit_status(self) -> Exit:
         return self._outcome().status
 
-    def _outcome(self) -> Outcome:
+    def _outcome(self) -> Answer:
         found = gaps(self._dump)
         for commonest, _ in self._failures.most_common(1):
             calls = several(self._failures.total(), "call")
@@ -122,7 +123,7 @@ class Overflows:
             found.append(f"the cause of {several(self._unexplained, 'overflow')} is not known")
         wrong, unknown = self._causes[Cause.DEVICE], self._causes[Cause.UNKNOWN]
         right = self._finite + self._causes.total() - wrong - unknown
-        return Outcome({"pass": right, "error": wrong, "skip": unknown}, {}, found)
+        return Answer({"pass": right, "error": wrong, "skip": unknown}, {}, found)
 
     def summary(self, devices: set[str]) -> str:
         outcome = self._outcome()

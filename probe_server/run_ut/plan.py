@@ -1,19 +1,21 @@
-"""Which of a dump's entries become tasks, and what becomes of the others."""
+"""The tasks that a dump's entries become, and the answers that workers give to them."""
+
+from __future__ import annotations
 
 import hashlib
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from probe_proto.call import MINDSPORE
 from probe_proto.errors import UsageError
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump
-from probe_server.dumps.names import parse_name
+from probe_server.dumps.names import operator_of, parse_name
 from probe_server.replay.failure import failed
 from probe_server.report.api_filter import ApiFilter
-from probe_server.run_ut.messages import Answer, Task
+from probe_server.verdict.outcome import Row, skipped
 
 _REPLAYED = {
     "pytorch": ("Functional", "Tensor", "Torch", "VF", "Aten", "NPU"),
@@ -21,20 +23,89 @@ _REPLAYED = {
 }
 # What `-f` compares. All else describes values, or where the call was made.
 _SIGNATURE = ("type", "dtype", "shape", "strides", "requires_grad", "value", "format")
+RECORDED = "recorded"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The settings that hold for all of a worker's tasks."""
+
+    tensor_folder: str
+    device: str  # `npu:0`, `cpu`, or a number on whichever accelerator there is.
+    folder: str  # For reproducers.
+    stamp: str
+    rank: int = 0
+    step: int = 0
+    jit_compile: bool = False
+    ours: bool = False  # Whether our own dump wrote it, whose backward entries cover whole calls.
+    inputs_after: bool = False  # Whether inputs may have been recorded after their call.
+    standard: str = "probe"
+    error_data: str = ""  # The folder for `-save_error_data`.
+    framework: str = ""
+
+
+@dataclass(frozen=True)
+class Task:
+    """One API call, with the JSON of its entries."""
+
+    name: str  # `Functional.linear.0`
+    forward: Any
+    backward: Any = None
+
+    @property
+    def operator(self) -> str:
+        return operator_of(self.name)
+
+    @property
+    def directions(self) -> tuple[bool, ...]:
+        """For each answer that is due, whether it is the backward's."""
+        return (False,) if self.backward is None else (False, True)
+
+
+@dataclass
+class Part:
+    """The verdict on the outputs from one origin: a device such as `npu:0`, or `RECORDED`."""
+
+    origin: str
+    rows: list[Row]
+    # For `overflow-check`.
+    made: Literal["", "inf", "nan"] = ""  # The worst that is not finite in the outputs.
+    given: Literal["", "constant", "tensor"] = ""  # What is not finite among the arguments.
+
+
+@dataclass
+class TaskAnswer:
+    """The verdicts on one direction of a task. With no parts, the call computes nothing."""
+
+    backward: bool
+    parts: list[Part] = field(default_factory=list)
+    # Why one of the two origins has no part, although the other has.
+    not_replayed: str = ""
+    not_recorded: str = ""
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for part in self.parts for row in part.rows]
+
+    @classmethod
+    def skipped(cls, backward: bool, reason: str) -> TaskAnswer:
+        return cls(backward, [Part("", skipped(reason))])
 
 
 @dataclass
 class Plan:
+    """The work of one check: what is run, and what is accounted for without running."""
+
     tasks: list[Task] = field(default_factory=list)
     # The calls that are not run: a name, and an answer for each of its directions.
-    skips: list[tuple[str, list[Answer]]] = field(default_factory=list)
+    skips: list[tuple[str, list[TaskAnswer]]] = field(default_factory=list)
     filtered: int = 0
     repeats: int = 0
     remarks: list[str] = field(default_factory=list)
 
 
 def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str]) -> Plan:
-    """`done` are the calls that an earlier run has judged."""
+    """Plan the check of a dump, without the calls that an earlier run has `done`."""
     if (replayed := _REPLAYED.get(dump.framework)) is None:
         raise UsageError(
             f"{dump.path} is a dump of {dump.framework}, and only PyTorch's and MindSpore's can be "
@@ -45,7 +116,7 @@ def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str
         if (name := parse_name(text)) is None:
             if text not in done:
                 plan.skips.append(
-                    (text, [Answer.skipped(False, failed("it is not the name of a call"))])
+                    (text, [TaskAnswer.skipped(False, failed("it is not the name of a call"))])
                 )
             continue
         if name.is_module:
@@ -63,7 +134,9 @@ def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str
             continue
         elif name.kind not in replayed or backward:
             directions = (backward, True)[:calls]
-            answers = [Answer.skipped(each, _why_not(name.kind, replayed)) for each in directions]
+            answers = [
+                TaskAnswer.skipped(each, _why_not(name.kind, replayed)) for each in directions
+            ]
             plan.skips.append((name.call, answers))
         else:
             plan.tasks.append(Task(name.call, content, partner))

@@ -27,6 +27,8 @@ _LAST_NODE = "msprobe records only the last step of this call's backward"
 
 
 class Recording:
+    """Makes calls from an entry's recorded inputs and outputs."""
+
     def __init__(self, entry: Entry, inputs: Inputs, tensors: Tensors, inputs_after: bool) -> None:
         self._entry, self._inputs, self._tensors = entry, inputs, tensors
         self._inputs_after = inputs_after

@@ -13,8 +13,7 @@ from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
 from probe_server.report.starts import DUMP, Start
 from probe_server.report.tables import printable
-from probe_server.run_ut.messages import RECORDED, Answer, Part
-from probe_server.run_ut.plan import Places, Plan
+from probe_server.run_ut.plan import RECORDED, Part, Places, Plan, TaskAnswer
 from probe_server.verdict.outcome import Metrics, Row, Status, worst
 
 _START = "dump"
@@ -49,7 +48,7 @@ class Results:
         self._not_replayed: Counter[str] = Counter()
         self._not_recorded: Counter[str] = Counter()
 
-    def add(self, call: str, answers: list[Answer]) -> list[str]:
+    def add(self, call: str, answers: list[TaskAnswer]) -> list[str]:
         """Write one call's rows. Return a line for each operator's first error."""
         operator, lines = operator_of(call), []
         for answer in answers:
@@ -87,7 +86,7 @@ class Results:
         *body, last = terminal.closing_summary(summary, self._folder).split("\n")
         return "\n".join([*body, *self._origin_lines(devices), last])
 
-    def _note_origins(self, answer: Answer) -> None:
+    def _note_origins(self, answer: TaskAnswer) -> None:
         judged = [
             p.origin for p in answer.parts if any(r.status is not Status.SKIP for r in p.rows)
         ]

@@ -19,8 +19,7 @@ from probe_proto.stream import Record
 from probe_server.dumps.dump import Dump
 from probe_server.replay.failure import failed
 from probe_server.report.terminal import Terminal
-from probe_server.run_ut.messages import Answer, Setup, Task
-from probe_server.run_ut.plan import Plan
+from probe_server.run_ut.plan import Plan, Setup, Task, TaskAnswer
 from probe_server.run_ut.results import position
 from probe_server.workers.handle import Request
 from probe_server.workers.pool import Failure, WorkerPool
@@ -45,10 +44,10 @@ def setup_for(dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
     )
 
 
-class DumpPool(WorkerPool[Answer]):
+class DumpPool(WorkerPool[TaskAnswer]):
     """The workers of `run-ut` and `overflow-check`, which take the named devices in turn."""
 
-    results_type = list[Answer]
+    results_type = list[TaskAnswer]
     most_load = 0  # A task's size says nothing of its cost, so a worker holds one at a time.
     no_worker_seconds = math.inf  # A worker that cannot be replaced ends the command.
 
@@ -65,10 +64,10 @@ class DumpPool(WorkerPool[Answer]):
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    async def run(self, plan: Plan, record: Callable[[str, list[Answer]], list[str]]) -> None:
+    async def run(self, plan: Plan, record: Callable[[str, list[TaskAnswer]], list[str]]) -> None:
         """Give `record` each call's name and answers, in order, and show the lines it returns."""
         unsent, terminal = iter(plan.tasks), Terminal()
-        sent: deque[tuple[Task, asyncio.Future[list[Answer]]]] = deque()
+        sent: deque[tuple[Task, asyncio.Future[list[TaskAnswer]]]] = deque()
 
         def submit_next(_: object = None) -> None:
             if task := next(unsent, None):
@@ -97,17 +96,17 @@ class DumpPool(WorkerPool[Answer]):
         settings = to_json(replace(self._setup, device=name)).decode()
         # Or torch loads an installed torch_npu, which fails without CANN.
         env = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"} if name == "cpu" else {}
-        setup = WorkerSetup(f"{__package__}.check", settings, threads)
+        setup = WorkerSetup(f"{__package__}.check:DumpHandler", settings, threads)
         process = await WorkerProcess.worker(setup, False, **env)
         self.devices.add(process.greeting.decode())
         return process
 
-    def on_failure(self, request: Request[Answer], failure: Failure, cause: str) -> None:
+    def on_failure(self, request: Request[TaskAnswer], failure: Failure, cause: str) -> None:
         """Skip both directions that are unanswered. `run` drops one that the task lacks."""
         reason = f"run again, it crashed the process ({cause})"
         if failure is Failure.HUNG:
             reason = f"run again, it made no progress for {self.hang_seconds:g} s"
-        skips = [Answer.skipped(backward, failed(reason)) for backward in (False, True)]
+        skips = [TaskAnswer.skipped(backward, failed(reason)) for backward in (False, True)]
         self.finish(request, request.results + skips[len(request.results) :])
 
     def explain_start_failure(self, cause: str) -> str:

@@ -6,10 +6,9 @@ import os
 import resource
 import signal
 import sqlite3
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from probe_proto import host
 from probe_proto.address import Address
@@ -20,7 +19,7 @@ from probe_proto.tls import Credentials
 from probe_server.intake.grpc_service import GrpcService
 from probe_server.intake.shared_folder import FolderIntake
 from probe_server.jobs.committer import Committer
-from probe_server.jobs.context import ServerContext
+from probe_server.jobs.job import ServerContext
 from probe_server.jobs.manager import JobManager
 from probe_server.limits import ByteSemaphore, Limits
 from probe_server.report.api_filter import ApiFilter
@@ -33,11 +32,12 @@ from probe_server.workers.ray.pool import RayPool
 
 _USUAL_WORKERS = 8  # At most.
 _TICK_SECONDS = 0.1
-_METRICS_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """What `probe-server` was asked to do, after its flags and config.json are checked."""
+
     address: Address | None  # None if calls come only through `nfs_path`.
     credentials: Credentials | None
     nfs_path: Path | None
@@ -90,6 +90,8 @@ def _pool(settings: ServerSettings, say: Callable[[str], None]) -> ReplayPool:
 
 
 class _Server:
+    """The parts of a server, which it starts and stops in order on the event loop."""
+
     def __init__(self, settings: ServerSettings, store: Store) -> None:
         self._settings = settings
         self._terminal = Terminal()
@@ -110,7 +112,7 @@ class _Server:
         self._manager = JobManager(settings.rank_list, self._context)
         self._health = HealthService()
         self._service: GrpcService | None = None
-        self._following: asyncio.Task[None] | None = None
+        self._folder_intake: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._signals: list[int] = []
 
@@ -132,7 +134,7 @@ class _Server:
                 self._terminal.say(
                     "finishing the calls that were accepted; signal again to stop at once"
                 )
-            while not (manager.idle or signals[1:] or committer.failure):
+            while not (manager.idle or len(signals) > 1 or committer.failure):
                 await asyncio.sleep(_TICK_SECONDS)
         finally:
             if self._service is not None:
@@ -159,38 +161,39 @@ class _Server:
         if settings.health:
             say(f"health on {await self._health.listen(settings.health)}")
         if settings.metrics:
-            metrics = PrometheusMetrics(self._manager, self._context)
+            context = self._context
+            metrics = PrometheusMetrics(self._manager, self._pool, context.memory, context.totals)
             say(f"metrics on {metrics.listen(settings.metrics)}")
-            self._run_in_background(_update_periodically(metrics))
+            self._run_in_background(metrics.run())
+        intake_needs = self._manager, settings.limits, say, self._committer.fail
         if settings.address:
-            self._service = GrpcService(self._manager, self._context, settings.credentials)
+            self._service = GrpcService(settings.credentials, *intake_needs)
             self._health.add_to(self._service.server)
             say(f"listening on {await self._service.listen(settings.address)}")
         if settings.nfs_path:
             one_job = bool(settings.rank_list.ranges)
-            intake = FolderIntake(settings.nfs_path, self._manager, self._context, one_job)
-            self._following = self._run_in_background(intake.run())
+            intake = FolderIntake(settings.nfs_path, one_job, *intake_needs)
+            self._folder_intake = self._run_in_background(intake.run())
             say(f"listening on {settings.nfs_path}")
 
     async def _stop_accepting(self) -> None:
         await self._health.set(serving=False)
         if self._service is not None:
             self._service.stop_accepting()
-        if self._following is not None:
-            self._following.cancel()
+        if self._folder_intake is not None:
+            self._folder_intake.cancel()
 
     async def _conclude(self) -> Exit:
         status = Exit.COULD_NOT_RUN if self._committer.failure else self._manager.close()
-        for _ in ("the reports", "that they are complete"):
-            await self._committer.commit()
-            await asyncio.gather(*self._context.pages)
+        await self._committer.commit()  # The reports. Their pages are begun once they are on disk.
+        await asyncio.gather(*self._context.pages)
+        await self._committer.commit()  # That the jobs are complete.
+        await asyncio.gather(*self._context.pages)
         if self._committer.failure:
             raise self._committer.failure
         return status
 
-    def _run_in_background(
-        self, work: "Coroutine[Any, Any, None] | asyncio.Task[None]"
-    ) -> "asyncio.Task[None]":
+    def _run_in_background(self, work: Awaitable[None]) -> "asyncio.Task[None]":
         """Run `work` in the background. Should it fail, so does the server."""
 
         def watch(task: "asyncio.Task[None]") -> None:
@@ -200,9 +203,3 @@ class _Server:
         self._tasks.append(asyncio.ensure_future(work))
         self._tasks[-1].add_done_callback(watch)
         return self._tasks[-1]
-
-
-async def _update_periodically(metrics: PrometheusMetrics) -> None:
-    while True:
-        await asyncio.sleep(_METRICS_SECONDS)
-        metrics.update()

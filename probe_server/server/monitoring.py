@@ -1,6 +1,7 @@
 """What an operator's tools can ask: the standard gRPC health service, and Prometheus metrics."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -12,15 +13,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from probe_proto.address import Address
 from probe_proto.errors import UsageError
 from probe_proto.messages import SERVICE
-from probe_server.jobs.context import ServerContext
 from probe_server.jobs.manager import JobManager
-from probe_server.workers.pool import CPU_FALLBACKS
+from probe_server.limits import ByteSemaphore
+from probe_server.workers.pool import CPU_FALLBACKS, ReplayPool
 
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+_METRICS_SECONDS = 1.0
 
 
 class HealthService:
-    """Both the whole server, "", and its one service are SERVING until it begins to stop.
+    """The health service. The server, "", and its one service are SERVING until it begins to stop.
 
     grpcio-health-checking would bring the newest grpcio and protobuf into a job's environment. On
     the wire, a request of `grpc.health.v1` is a StringValue, and its answer an Int32Value.
@@ -77,15 +79,16 @@ class HealthService:
 
 
 class PrometheusMetrics:
-    """The HTTP server's threads read only figures that `update` has left for them."""
+    """The server's metrics. HTTP threads read only the figures that the event loop has left."""
 
-    def __init__(self, manager: JobManager, context: ServerContext) -> None:
-        self._manager = manager
-        self._context = context
+    def __init__(
+        self, manager: JobManager, pool: ReplayPool, memory: ByteSemaphore, totals: Counter[str]
+    ) -> None:
+        self._manager, self._pool, self._memory, self._totals = manager, pool, memory, totals
         self._families: list[Any] = []
 
     def listen(self, address: Address) -> Address:
-        self.update()
+        self._update()
         registry = prometheus_client.CollectorRegistry()
         registry.register(self)
         prometheus_client.ProcessCollector(registry=registry)
@@ -98,8 +101,13 @@ class PrometheusMetrics:
     def collect(self) -> Iterator[Any]:
         yield from self._families
 
-    def update(self) -> None:
-        manager, totals, pool = self._manager, self._context.totals, self._context.pool
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_METRICS_SECONDS)
+            self._update()
+
+    def _update(self) -> None:
+        manager, totals, pool = self._manager, self._totals, self._pool
         verdicts = CounterMetricFamily("probe_verdicts", "Calls judged.", labels=["status"])
         for status in ("pass", "warning", "error", "skip"):
             verdicts.add_metric([status], totals[status])
@@ -110,7 +118,7 @@ class PrometheusMetrics:
             cpu_fallbacks.add_metric([reply.name.lower()], pool.cpu_fallbacks[reply])
         counters = (
             ("probe_received_bytes", "Bytes of records taken in.", totals["bytes"]),
-            ("probe_refused_streams", "Streams refused after the handshake.", totals["refusals"]),
+            ("probe_refused_streams", "Streams refused after the handshake.", manager.refusals),
             (
                 "probe_worker_failures",
                 "Workers that crashed, hung or did not start.",
@@ -119,7 +127,7 @@ class PrometheusMetrics:
         )
         gauges = (
             ("probe_queued_calls", "Calls that wait for their verdict.", pool.waiting),
-            ("probe_queued_bytes", "Memory held for those calls.", self._context.memory.held),
+            ("probe_queued_bytes", "Memory held for those calls.", self._memory.held),
             ("probe_open_streams", "Ranks that have not finished.", manager.open_streams),
             ("probe_lost_calls", "Calls that were captured and have not come.", manager.lost),
         )

@@ -11,10 +11,10 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
 from io import BufferedReader
 from itertools import count
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Protocol
 
 from probe_proto.call import Buffer
@@ -36,7 +36,7 @@ Replies = Iterator[tuple[Reply, Sequence[object]]]
 
 
 class RequestHandler(Protocol):
-    """The work that a worker does. It is made as `Handler(settings, on_progress)`."""
+    """The work that a worker does. It is made from its settings and a progress callback."""
 
     device: str
     memory_limit: int | None  # Bytes, beyond what the process has once the handler is made.
@@ -98,7 +98,7 @@ def _load(setup: WorkerSetup, on_progress: Callable[[], None]) -> RequestHandler
 
     torch.set_num_threads(setup.threads)
     torch.ones(1).numpy()  # It fails beside a NumPy that torch was not built for.
-    handler: RequestHandler = import_module(setup.module).Handler(setup.settings, on_progress)
+    handler: RequestHandler = resolve_name(setup.handler)(setup.settings, on_progress)
     gc.freeze()
     gc.enable()
     if handler.memory_limit is not None:

@@ -59,7 +59,7 @@ class WorkerRefused(WorkerLost):
 class WorkerSetup:
     """The argument of a worker process."""
 
-    module: str  # Its class `Handler` answers the requests.
+    handler: str  # A `RequestHandler`, as `module:Class`.
     settings: str  # JSON, for that class.
     threads: int
 
@@ -73,7 +73,8 @@ class ReplaySettings:
     writes_artifacts: bool = True  # A worker on another machine writes nothing of a job to disk.
 
     def worker(self, threads: int) -> WorkerSetup:
-        return WorkerSetup(f"{__package__}.replay_handler", to_json(self).decode(), threads)
+        handler = f"{__package__}.replay_handler:ReplayHandler"
+        return WorkerSetup(handler, to_json(self).decode(), threads)
 
 
 def to_json(value: object) -> bytes:

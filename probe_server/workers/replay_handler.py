@@ -25,7 +25,7 @@ _GPU_HOST_BYTES = 2 << 30
 _MOST_IDLE_BYTES = 1 << 30
 
 
-class Handler:
+class ReplayHandler:
     """A `RequestHandler` whose requests are calls, with a `Destination` for options."""
 
     def __init__(self, text: str, on_progress: Callable[[], None]) -> None:

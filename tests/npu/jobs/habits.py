@@ -17,8 +17,7 @@ from torch.nn import functional
 from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.replay import npu
-from probe_server.run_ut.device import select_device
-from probe_server.run_ut.execution import KernelRecorder
+from probe_server.run_ut.execution import KernelRecorder, select_device
 from probe_server.verdict.outcome import Method, Status
 from tests.cann.control import planted
 

@@ -24,7 +24,7 @@ def check_here(path, device_name, drop_repeats=False):
     """Check a dump in this process, and return each answer with its task."""
     dump = read_dump(path)
     setup = session.setup_for(dump, dump.path.parent, "0", False)
-    handler = check.Handler(to_json(replace(setup, device=device_name)).decode(), lambda: None)
+    handler = check.DumpHandler(to_json(replace(setup, device=device_name)).decode(), lambda: None)
     tasks = plan.make(dump, ApiFilter(), drop_repeats, ()).tasks
     return [(task, answer) for task in tasks for answer in handler.answers(task)]
 

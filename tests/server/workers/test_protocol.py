@@ -3,7 +3,7 @@
 import math
 
 from probe_server.replay.failure import CpuFallback
-from probe_server.run_ut.messages import Answer, Part
+from probe_server.run_ut.plan import Part, TaskAnswer
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
 from probe_server.workers.protocol import from_json, to_json
 
@@ -17,6 +17,6 @@ def test_nested_results_come_back_with_their_types():
         insight={"case": ["float32"]},
         cpu_fallbacks=[CpuFallback.NO_KERNEL],
     )
-    answers = [Answer(True, [Part("cpu", [row, Row(Status.PASS)], "nan")]), Answer(False)]
+    answers = [TaskAnswer(True, [Part("cpu", [row, Row(Status.PASS)], "nan")]), TaskAnswer(False)]
     assert b"\n" not in (line := to_json(answers))
-    assert repr(from_json(list[Answer], line)) == repr(answers)
+    assert repr(from_json(list[TaskAnswer], line)) == repr(answers)
