@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -63,6 +64,7 @@ class Names(NamedTuple):
         return Names((forward, *self.forward), (backward, *self.backward))
 
 
+@dataclass
 class Call(ABC):
     """One call of an API or a module. `Recorder` calls its methods in the order given here."""
 
@@ -71,8 +73,8 @@ class Call(ABC):
     names: Names
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    inputs: Sequence[Any]  # The tensors among the arguments, in order.
     kind: Kind | None  # Only an API has one.
+    inputs: Sequence[Any] = field(init=False)  # The tensors among the arguments, from `prepare` on.
 
     @abstractmethod
     def records_gradients(self) -> bool:

@@ -1,7 +1,8 @@
 """Runs a dump in a MindSpore process."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -134,24 +135,15 @@ class DumpCapture(TaskObserver[Dumper]):
         super()._end_step()
 
 
+@dataclass
 class _MindSporeCall(Call):
     """A call of an API, a Cell or a jitted function."""
 
     has_out_keyword = False
 
-    def __init__(
-        self,
-        names: Names,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        kind: Kind | None,
-        module: str,
-        passes: gradients.Passes,
-    ) -> None:
-        self.names, self.args, self.kwargs, self.kind = names, args, kwargs, kind
-        self._module = module
-        self._passes = passes
-        self._records_gradients = runtime.records_gradients()
+    module: str
+    passes: gradients.Passes
+    _records_gradients: bool = field(default_factory=runtime.records_gradients)
 
     @property
     def operator(self) -> str:
@@ -163,7 +155,7 @@ class _MindSporeCall(Call):
     def prepare(self, chosen: bool) -> tuple[dict[str, Any], bool]:
         runtime.wait()
         self.inputs = values.tensors_in([*self.args, *self.kwargs.values()])
-        return {"module": self._module, "source": cells.source()}, bool(self._passes)
+        return {"module": self.module, "source": cells.source()}, bool(self.passes)
 
     def start(self, follows_backward: bool) -> None:
         if follows_backward:
@@ -182,7 +174,7 @@ class _MindSporeCall(Call):
         is_api = self.kind is not None
         receiver = _GradientReceiver(entry(), is_api)
         try:
-            self._ends.watch(values.tensors_in(outputs), is_api, self._passes, receiver)
+            self._ends.watch(values.tensors_in(outputs), is_api, self.passes, receiver)
         except gradients.NotSeparable:
             return False
         return True

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from probe_agent.dump.adapter import Call, Names
+from probe_agent.dump.adapter import Call
 from probe_agent.dump.elements import leaves_in
-from probe_agent.dump.kinds import Kind
 from probe_agent.dump.recorder import BackwardEntry, ParameterEntry
 from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.hooks import gradients
@@ -19,29 +19,19 @@ from probe_agent.pytorch.hooks.call_site import Places
 from probe_proto.torch_precision import precision_flags
 
 
+@dataclass
 class TorchCall(Call):
     """A call of a PyTorch API or module. Use it unseen by any mode."""
 
     has_out_keyword = True
 
-    def __init__(
-        self,
-        names: Names,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        kind: Kind | None,
-        places: Places,
-        contain: gradients.Contain,
-        module_path: str = "",
-    ) -> None:
-        self.names, self.args, self.kwargs, self.kind = names, args, kwargs, kind
-        self.inputs = tensors_in([*args, *kwargs.values()])
+    places: Places
+    contain: gradients.Contain
+    module_path: str = ""
+
+    def __post_init__(self) -> None:
+        self.inputs = tensors_in([*self.args, *self.kwargs.values()])
         self._device_type = next((t.device.type for t in self.inputs if not t.is_cpu), "cpu")
-        self._places = places
-        self._contain = contain
-        self._module_path = module_path
-        self._edges: dict[Hashable, int] = {}
-        self._first_node = self._next_node = 0
 
     @property
     def is_traced(self) -> bool:
@@ -56,9 +46,9 @@ class TorchCall(Call):
         return torch.is_grad_enabled()
 
     def prepare(self, chosen: bool) -> tuple[dict[str, Any], bool]:
-        place = self._places.here()
-        context: dict[str, Any] = {"module": self._module_path or place.module}
-        context["source"] = place.source
+        place = self.places.here()
+        module = self.module_path or place.module
+        context: dict[str, Any] = {"module": module, "source": place.source}
         if chosen:
             autocast = compat.autocast_dtype(self._device_type)
             context["autocast"] = autocast and str(autocast).removeprefix("torch.")
@@ -102,7 +92,7 @@ class TorchCall(Call):
             return False
         reached = max((at + 1 for exits in span.exits for _, at in exits), default=0)
         sizes = len(outputs), len(inputs) if self.kind else reached
-        _BackwardHooks(span, self._contain, entry(), sizes)
+        _BackwardHooks(span, self.contain, entry(), sizes)
         return True
 
 
