@@ -133,7 +133,7 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return module.get_autocast_dtype() if enabled else None
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """Have `callback` called when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
