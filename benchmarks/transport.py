@@ -29,17 +29,17 @@ def contents():
         yield data
 
 
-def ours(server, outbox):
+def ours(server, client):
     def clocks():
-        return [cpu_seconds(pid) for pid in (outbox.sidecar.pid, server.process.pid)]
+        return [cpu_seconds(pid) for pid in (client.process.pid, server.process.pid)]
 
     before = clocks()
     for data in contents():
-        while outbox.ring.in_flight > 128 << 20:  # The spool is not what is measured.
+        while client.in_flight > 128 << 20:  # The spool is not what is measured.
             time.sleep(0.005)
-        outbox.ring.count(Fate.TAKEN)
-        outbox.send(Call("aten.neg.default", args=(Tensor("uint8", (len(data),), (1,), data),)))
-    while outbox.ring.in_flight:
+        client.count(Fate.TAKEN)
+        client.send(Call("aten.neg.default", args=(Tensor("uint8", (len(data),), (1,), data),)))
+    while client.in_flight:
         time.sleep(0.01)
     return [after - earlier for after, earlier in zip(clocks(), before, strict=True)]
 
@@ -83,10 +83,10 @@ def main():
         config.flush()
         with serving("--config", config.name) as server:
             options = {"server": server.address, "tls_path": server.tls, "job_id": "transport"}
-            outbox = SidecarClient(settings.resolve(options), 0, "none")
-            pairs = [(ours(server, outbox), bare(server.tls)) for _ in range(ROUNDS + 1)][1:]
-            outbox.finish()
-            outbox.drain()
+            client = SidecarClient(settings.resolve(options), 0, "none")
+            pairs = [(ours(server, client), bare(server.tls)) for _ in range(ROUNDS + 1)][1:]
+            client.finish()
+            client.drain()
             summary = server.job("transport").summary
     assert summary["counts"]["not_sampled"] == CALLS * (ROUNDS + 1), summary["counts"]
     assert summary["bytes_received"] > CALLS * (ROUNDS + 1) * TENSOR_BYTES

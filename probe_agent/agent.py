@@ -8,18 +8,16 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from probe_agent import settings
 from probe_agent.cli import autostart, operator_names
 from probe_agent.online.findings_log import ServerFeedback
+from probe_agent.online.task import OnlineTask
 from probe_agent.runtime import identity, lineage, log
+from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.lineage import Role
 from probe_proto.errors import UsageError
-
-if TYPE_CHECKING:
-    from probe_agent.mindspore.online import Capture as MindSporeCapture
-    from probe_agent.pytorch.online.capture import Capture as PyTorchCapture
 
 
 class Agent:
@@ -77,13 +75,13 @@ class Agent:
         self._fallback = operator_names.parse(fallback, "fallback")
         if self._fallback:
             operator_names.require_known(self._fallback, "fallback")
-        self._capture: PyTorchCapture | MindSporeCapture | None = None
-        self._heard = ServerFeedback()
+        self._capture: Lifecycle[OnlineTask] | None = None
+        self._feedback = ServerFeedback()
         self._entered = False
         self._undo = ExitStack()
 
     def __enter__(self) -> Agent:
-        self._heard = ServerFeedback()
+        self._feedback = ServerFeedback()
         try:
             self._begin()
             children = autostart.into_spawned_children(self._settings)
@@ -128,9 +126,9 @@ class Agent:
         capture, self._capture, self._entered = self._capture, None, False
         self._undo.close()
         if capture is not None:
-            capture.note_ending(error)
+            capture.task.note_ending(error)
             capture.close()
-            self._heard = capture.heard
+            self._feedback = capture.task.feedback
 
     @property
     def findings(self) -> list[dict[str, Any]]:
@@ -139,13 +137,13 @@ class Agent:
         Inside the block they are those heard so far. An empty list may mean that nothing was
         checked, so a test should say: `assert agent.complete and not agent.findings`.
         """
-        heard = self._capture.heard if self._capture else self._heard
-        return sorted(heard.findings.values(), key=lambda f: (f["status"], f["first_step"]))
+        feedback = self._capture.task.feedback if self._capture else self._feedback
+        return sorted(feedback.findings.values(), key=lambda f: (f["status"], f["first_step"]))
 
     @property
     def complete(self) -> bool:
         """Whether the block has run to its end, some calls were checked, and there is no gap."""
-        return self._capture is None and self._heard.complete
+        return self._capture is None and self._feedback.complete
 
     def adjust(self, *, coverage: str | None = None, budget: float | str | None = None) -> None:
         """Change what is checked from now on. A budget alone means coverage `sample`."""
@@ -153,7 +151,7 @@ class Agent:
         if not self._entered:
             raise UsageError("adjust() was called outside the agent's `with` block; move it inside")
         if self._capture is not None:
-            self._capture.adjust(changes)
+            self._capture.task.adjust(changes)
 
     def step(self) -> None:
         """End the step. From the first call on, optimizer updates no longer count steps."""

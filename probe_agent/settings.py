@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from probe_agent.online import ring
 from probe_agent.runtime import identity, log
 from probe_agent.runtime.call_filter import read_scope
 from probe_agent.runtime.folders import writable_folder
@@ -23,8 +22,9 @@ from probe_proto.messages import DEFAULT_PORT
 from probe_proto.tls_folder import require_files
 
 COVERAGES = ("sample", "all", "off")
+RING_BYTES = 64 << 20  # The part of `memory_mib` that the job shares with its sidecar.
 _LEAST_BUDGET = 0.001
-_SIZES_MIB = {"memory_mib": (ring.CAPACITY >> 20) + 8, "spool_mib": 0}  # The least of each.
+_SIZES_MIB = {"memory_mib": (RING_BYTES >> 20) + 8, "spool_mib": 0}  # The least of each.
 UNITS = ("kernel", "api")
 # How the launcher hands the settings to the processes of its job.
 SETTINGS_VARIABLE = "PROBE_AGENT_SETTINGS"
@@ -50,6 +50,8 @@ class Coverage(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """The checked settings of the online check, as the job and its sidecar both get them."""
+
     server: Address  # Empty if calls go through `nfs_path`.
     tls_path: str  # Empty for plaintext.
     spool: str
@@ -140,7 +142,7 @@ def _percent(value: object, name: str) -> float:
 def _choose_transport(
     values: dict[str, Any], given: Mapping[str, Any], spell: Callable[[str], str]
 ) -> None:
-    """As in msprobe, a shared folder replaces the server's address and TLS."""
+    """Put the way to the server into `values`. As in msprobe, a shared folder replaces TLS."""
     insecure_in_file, shared_in_file = values.pop("insecure", False), values.pop("nfs_path", "")
     if "server" in given:
         values["server"], shared_in_file = parse_address(given["server"], spell("server")), ""
@@ -204,7 +206,7 @@ def _from_config(file: config.Section | str | os.PathLike[str]) -> dict[str, Any
 
 
 def _absolute(path: object, name: str) -> str:
-    """The job may change its working folder later."""
+    """Return an absolute path, since the job may change its working folder later."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise UsageError(f"{name} is {path!r}; give the path of a folder")
     return os.path.abspath(os.path.expanduser(os.fspath(path)))

@@ -15,7 +15,6 @@ from typing import Any
 
 from probe_agent import settings
 from probe_agent.online import ring
-from probe_agent.settings import Coverage
 from probe_proto import command_line
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
@@ -43,10 +42,10 @@ def serve(hello: Mapping[str, Any], shared: ring.Reader) -> None:
 def _answer(request: Mapping[str, Any], hello: Mapping[str, Any], shared: ring.Reader) -> Any:
     meant = request["job"] in (None, hello["job"])
     meant &= hello["rank"] in Indices.parse(request["ranks"], "ranks")
-    coverage = Coverage.unpacked(shared.order)
+    coverage = shared.coverage
     if meant and request["changes"]:
         coverage = coverage._replace(**settings.coverage_changes(request["changes"], str))
-        shared.order = coverage.packed()
+        shared.coverage = coverage
     return {"job": hello["job"], "rank": hello["rank"], "meant": meant, **coverage._asdict()}
 
 

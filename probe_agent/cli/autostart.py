@@ -12,11 +12,13 @@ from typing import Any
 from probe_agent.dump import settings as dump_settings
 from probe_agent.free_benchmark import settings as benchmark_settings
 from probe_agent.mindspore.dump import kernel_files
-from probe_agent.runtime import lineage, log, stray_gaps, tasks
+from probe_agent.online import gaps
+from probe_agent.online.gaps import StrayGap
+from probe_agent.online.task import ChildState
+from probe_agent.runtime import lineage, log, tasks
 from probe_agent.runtime.lifecycle import Lifecycle, watch_process
 from probe_agent.runtime.lineage import Role
 from probe_agent.runtime.patches import Function, Patch
-from probe_agent.runtime.stray_gaps import StrayGap
 from probe_agent.settings import SETTINGS_VARIABLE, Settings
 from probe_proto import config
 from probe_proto.errors import UsageError
@@ -121,7 +123,7 @@ def _begin(framework: str, text: str) -> None:
         log.mark(log.JOINED)  # This says enough.
         log.say_failure("this process runs unchecked", error)
         with contextlib.suppress(Exception):  # An offline task has other settings, and no server.
-            stray_gaps.leave(Settings.from_json(text), StrayGap.FAILURE)
+            gaps.leave_stray(Settings.from_json(text), StrayGap.FAILURE)
 
 
 def _begin_pytorch(file: config.Section | None, text: str) -> None:
@@ -149,4 +151,6 @@ def _begin_mindspore(file: config.Section | None, text: str) -> None:
     else:
         from probe_agent.mindspore.online import Capture
 
-        Capture(Settings.from_json(text), launched=True).only_a_gap = _IN_A_BLOCK in os.environ
+        capture = Capture(Settings.from_json(text), launched=True)
+        if _IN_A_BLOCK in os.environ:
+            capture.task.child_state = ChildState.GAP

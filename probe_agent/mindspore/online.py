@@ -19,9 +19,9 @@ from probe_agent.mindspore.hooks.lazy_start import LazyStart
 from probe_agent.mindspore.hooks.lifecycle import Result, TaskObserver
 from probe_agent.mindspore.hooks.wrappers import COMPILED, ApiCall, Leave, switchboard
 from probe_agent.online.checker import Checker
-from probe_agent.online.read_failures import ReadFailures, Unreadable
+from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
-from probe_agent.online.task import UnseenComputing
+from probe_agent.online.task import ChildState, OnlineTask
 from probe_agent.runtime import guard
 from probe_agent.runtime.guard import working_time
 from probe_agent.runtime.lifecycle import Lifecycle
@@ -35,14 +35,15 @@ _CALLS_PER_TICK = 32
 _NEEDS_OUTPUTS = re.compile("dropout|attention", re.IGNORECASE)
 
 
-class Capture(UnseenComputing, TaskObserver[Checker]):
+class Capture(TaskObserver[OnlineTask]):
+    """The observer that copies and sends the chosen API calls, on the training thread."""
+
     def __init__(self, settings: Settings, launched: bool = False, manual: bool = False) -> None:
-        checker = Checker(settings, f"{MINDSPORE} {mindspore.__version__}", runtime.find_rank)
+        framework = f"{MINDSPORE} {mindspore.__version__}"
+        task = OnlineTask(settings, framework, runtime.find_rank, self, self._follow_fork)
         self._held = self._calls = 0
         self._filters = bool(settings.scope or settings.names)
-        self._failures = ReadFailures(checker)
-        self._prepare_for_unseen()
-        super().__init__(checker, launched, manual)
+        super().__init__(task, launched, manual)
 
     def enter_api(self, call: ApiCall) -> Leave | None:
         self._calls += 1
@@ -51,9 +52,9 @@ class Capture(UnseenComputing, TaskObserver[Checker]):
         return super().enter_api(call)
 
     def _between_calls(self) -> None:
-        """Within a backward pass, a call could be left with only some of its gradients."""
-        if not self._passes:
-            self._tick()
+        """Tick, but not in a backward pass, where a call could lose some of its gradients."""
+        if not self._passes and self._task.tick():
+            self.refresh_hooks()
 
     def _contain(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
@@ -62,10 +63,11 @@ class Capture(UnseenComputing, TaskObserver[Checker]):
         return result
 
     def _follow_fork(self) -> None:
-        settings, only_a_gap = self._task.settings, self.only_a_gap or not self._launched
+        settings, state = self._task.settings, self._task.child_state
 
         def begin() -> None:
-            Capture(settings, launched=True).only_a_gap = only_a_gap
+            child = Capture(settings, launched=True)
+            child.task.child_state = state if self._launched else ChildState.GAP
 
         LazyStart(begin, launched=True)
 
@@ -73,9 +75,9 @@ class Capture(UnseenComputing, TaskObserver[Checker]):
         began, installed = working_time(), self._hooks.installed
         super()._update_hooks()
         if Lifecycle.current is self and switchboard.thread == threading.get_ident():
-            resting = self._task.resting and not self._paused
-            switchboard.bell = self._between_calls if resting else None
-            switchboard.on_unseen = None if self._task.over else self.note_unseen
+            may_resume = self._task.may_resume and not self._paused
+            switchboard.bell = self._between_calls if may_resume else None
+            switchboard.on_unseen = None if self._task.over else self._task.note_unseen
             switchboard.refresh()
         if installed != self._hooks.installed:
             self._task.spend(working_time() - began)
@@ -148,7 +150,7 @@ class Capture(UnseenComputing, TaskObserver[Checker]):
         self._held -= size
 
     def _send_unread(self, call: Call, reason: Unreadable, returned: list[Any]) -> None:
-        self._failures.note(reason)
+        self._task.note_unreadable(reason)
         self._task.send(_unread(call, str(reason)))
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:

@@ -8,7 +8,7 @@ import mindspore
 import numpy
 
 from probe_agent.dump.elements import leaves_in
-from probe_agent.online.read_failures import ReadFailed, Unreadable
+from probe_agent.online.gaps import ReadFailed, Unreadable
 from probe_proto.call import Tensor
 
 Array = Any

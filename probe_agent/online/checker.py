@@ -1,55 +1,257 @@
-"""One process's part in a check: its rank, its step, and what becomes of each call.
-
-Nothing here knows a framework. An adapter reports events, and installs its hooks while `wanted`.
-"""
+"""Decides which calls of a rank the online check takes, and sends them to its sidecar."""
 
 import contextlib
 import hashlib
+import re
 import time
 from collections.abc import Callable, Hashable, Sequence
+from enum import Enum, auto
 
-from probe_agent.online.findings_log import FindingsLog
+from probe_agent.online import gaps
+from probe_agent.online.findings_log import FindingsLog, ServerFeedback
 from probe_agent.online.ring import SidecarGone
-from probe_agent.online.selection import Selection
+from probe_agent.online.sampler import Sampler
 from probe_agent.online.sidecar_client import SidecarClient
-from probe_agent.runtime import identity, lineage, log, stray_gaps
+from probe_agent.runtime import identity, lineage, log
+from probe_agent.runtime.call_filter import CallFilter
 from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lineage import Role
 from probe_agent.runtime.rank_state import RankState
-from probe_agent.runtime.stray_gaps import StrayGap
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Call, Fate, Gauge, Site
 from probe_proto.errors import UsageError
 
 _TICK_SECONDS = 0.02
+_MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
+
+
+class _Window(Enum):
+    """The state of this step's window, which is a stretch of time with the hooks installed."""
+
+    NOT_OPENED = auto()
+    OPEN = auto()
+    CLOSED = auto()  # A long step may get another.
 
 
 class Checker(RankState):
-    wanted = False
+    """One rank's stream of calls, under any framework.
+
+    An adapter calls `decide` for each call, `send` for each that is taken, and `spend` with its
+    own time. Those three may come from autograd's threads too.
+    """
+
+    wanted = False  # Whether a window is open. A plain attribute, since each call reads it.
 
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
         super().__init__(settings.ranks, settings.steps, find_rank)
-        self.board: FindingsLog | None = None  # Of the rank that the process last was.
         self.settings = settings
-        self.framework = framework
+        self._framework = framework
         self._job = ""  # The id under which the stream was opened.
-        self._selection = Selection(settings, self.rank.number)
-        self._outbox: SidecarClient | None = None
+        self._filter = CallFilter(_uncounted(settings.scope), _uncounted(settings.names))
+        self._coverage = Coverage(settings.coverage, settings.budget)
+        self._sampler = Sampler(settings, self.rank.number)
+        self._window = _Window.NOT_OPENED
+        self._sidecar: SidecarClient | None = None
+        self._findings: FindingsLog | None = None  # Of the rank that the process last was.
         self._draining: list[SidecarClient] = []
-        self._trains = self._visited = False
+        self._trains = False
         self._not_computing_before_joining = 0
         self._gaps: list[str] = []
-        self._foreseen = (-1, False)
+        self._foreseen = (-1, False)  # The last step that `wants` was asked about, and its answer.
         self._began = self._ticked = time.monotonic()
-        self._look_in()
+        self._open_window_if_wanted()
+
+    @property
+    def streams(self) -> bool:
+        """Whether the process is a chosen rank that has not finished."""
+        return self._sidecar is not None
+
+    @property
+    def may_resume(self) -> bool:
+        """Whether a window may yet open in this step, so that `tick` is needed."""
+        had_window = self._window is _Window.CLOSED
+        return not self.wanted and self.in_chosen_step and (had_window or not self.step)
+
+    @property
+    def feedback(self) -> ServerFeedback:
+        return self._findings.read() if self._findings else ServerFeedback()
+
+    # Each call.
+
+    def decide(
+        self, site: Site, modules: Sequence[str], signature: Callable[[], Hashable], operator: str
+    ) -> bool:
+        """Return whether to capture a call. One that is left is counted.
+
+        `modules` are those around the call, as `Module.<path>.<Class>`. `operator` is what the
+        call will be sent as.
+        """
+        if (sidecar := self._sidecar) is None:
+            return False
+        if self._filter.restricts and not self._filter.admits(_names(site, modules)):
+            fate = Fate.OUT_OF_SCOPE
+        elif self._coverage.calls == "all":
+            return True
+        else:
+            fate = self._sampler.decide(operator, hash((operator, signature())), sidecar)
+            if fate is Fate.TAKEN:
+                return True
+        sidecar.count(fate)
+        return False
+
+    def count(self, fate: Fate) -> None:
+        if self._sidecar is not None:
+            self._sidecar.count(fate)
+        elif fate is Fate.NOT_COMPUTING:
+            self._not_computing_before_joining += 1
+
+    def send(self, call: Call) -> None:
+        if (sidecar := self._sidecar) is not None:
+            sidecar.count(Fate.TAKEN)  # First, so that a call that never arrives is missed.
+            size = sidecar.send(call)
+            if self._coverage.calls == "sample":
+                self._sampler.note_sent(size)
+
+    def spend(self, seconds: float) -> None:
+        """Charge the budget for a hook's own time: not the call's, nor a wait for the device."""
+        self._sampler.spend(seconds)
+
+    def note_gap(self, reason: str, in_any_step: bool = False) -> None:
+        """Tell the server and the job's log, once, of computing that cannot be seen."""
+        if reason in self._gaps or not (self.chosen if in_any_step else self.in_chosen_step):
+            return
+        self._gaps.append(reason)
+        topic = f"gap-{hashlib.sha256(reason.encode()).hexdigest()}"
+        log.say_once(topic, f"the check is incomplete: {reason}", self.rank.number)
+        if self._sidecar is not None:
+            self._sidecar.note_gap(reason)
+
+    # Steps and windows.
 
     def wants(self, step: int) -> bool:
-        """Whether a step that has not begun will be captured. The answer stands."""
+        """Return whether a step that has not begun will be captured. The answer stands."""
         if not super().wants(step):
             return False
         if self._foreseen[0] != step:
-            self._foreseen = step, self._selection.allows(step, self._in_flight, self._lag)
+            allowed = self._coverage.calls == "all"
+            if self._coverage.calls == "sample":
+                allowed = self._sampler.allows_step(step, self._in_flight, self._lag)
+            self._foreseen = step, allowed
         return self._foreseen[1]
+
+    def note_training(self) -> None:
+        self._measure(Gauge.STEPS, self.step + 1)
+        if not self._trains:
+            self._trains = True
+            self._sampler.renew_head_start()
+            self._ticked = 0.0
+
+    def begin_step(self, step: int) -> None:
+        began = time.perf_counter()
+        self._end_step(steps_ended=step)
+        self._sampler.end_step()
+        self._filter.begin_step()
+        super().begin_step(step)
+        if not self.finished:
+            self._follow_adjustments(within_step=False)
+            self._open_window_if_wanted()
+        self._sampler.spend_between_steps(time.perf_counter() - began)
+
+    def tick(self) -> bool:
+        """Return whether `wanted` has changed within a step, as it may in a very long one.
+
+        An adapter calls this often, between the job's calls, while `wanted` or `may_resume`.
+        """
+        if (now := time.monotonic()) - self._ticked < _TICK_SECONDS:
+            return False
+        self._ticked, before = now, self.wanted
+        self._follow_adjustments(within_step=True)
+        if self._coverage.calls == "sample":
+            if self.wanted and self._sampler.overrun:
+                self._close_window(whole_step=self.step > 0)
+                self._measure(Gauge.PARTIAL_STEPS, 1)
+            elif self.may_resume and self._sampler.allows_part(self._in_flight, self._lag):
+                self._open_window(whole_step=False)
+                self._measure(Gauge.PARTIAL_STEPS, 1)
+        self._publish_gauges()
+        return self.wanted != before
+
+    def adjust(self, changes: dict[str, object]) -> None:
+        """Change the fields of the `Coverage`, from now on."""
+        self._follow_adjustments(within_step=True)
+        coverage = self._coverage._replace(**changes)  # type: ignore[arg-type]
+        if self._sidecar is not None:
+            self._sidecar.coverage = coverage
+        self._set_coverage(coverage, within_step=True)
+
+    def _open_window_if_wanted(self) -> None:
+        if self.wants(self.step):
+            self._open_window(whole_step=True)
+
+    def _open_window(self, whole_step: bool) -> None:
+        self._window, self.wanted = _Window.OPEN, True
+        if self._coverage.calls == "sample":
+            self._sampler.open_window(whole_step, self._in_flight, self.feedback.findings)
+
+    def _close_window(self, whole_step: bool) -> None:
+        if self.wanted:
+            self._abandon_window()
+            self._sampler.close_window(whole_step)
+            if self._sidecar is not None:
+                self._sidecar.mark()
+
+    def _abandon_window(self) -> None:
+        """Close it, and learn nothing from it."""
+        if self.wanted:
+            self._window, self.wanted = _Window.CLOSED, False
+
+    def _follow_adjustments(self, within_step: bool) -> None:
+        """Take up what `probe-agent adjust` has left in the ring."""
+        if self._sidecar is not None:
+            self._set_coverage(self._sidecar.coverage, within_step)
+
+    def _set_coverage(self, coverage: Coverage, within_step: bool) -> None:
+        before = self._coverage
+        if coverage.packed() == before.packed():
+            return
+        self._coverage = coverage
+        self._sampler.set_budget(coverage.budget)
+        if coverage.calls != before.calls:
+            self._foreseen = (-1, False)
+            self._close_window(whole_step=False)
+            if within_step and "off" in (coverage.calls, before.calls):
+                self._measure(Gauge.PARTIAL_STEPS, 1)
+            if within_step and self.in_chosen_step and coverage.calls != "off":
+                self._open_window(whole_step=False)
+
+    def _end_step(self, steps_ended: int = 0) -> None:
+        self._close_window(whole_step=True)
+        self._publish_gauges()
+        window, self._window = self._window, _Window.NOT_OPENED
+        if self._sidecar is not None and not self.finished:
+            if steps_ended:
+                self._sidecar.measure(Gauge.STEPS, steps_ended)
+            if window is _Window.CLOSED:
+                self._sidecar.end_step(self.step)
+
+    def _publish_gauges(self) -> None:
+        if (sidecar := self._sidecar) is not None:
+            for gauge, value in self._sampler.gauges(time.monotonic() - self._began).items():
+                sidecar.measure(gauge, value)
+
+    def _measure(self, gauge: Gauge, value: int) -> None:
+        if self._sidecar is not None:
+            self._sidecar.measure(gauge, value)
+
+    @property
+    def _in_flight(self) -> int:
+        return self._sidecar.in_flight if self._sidecar else 0
+
+    @property
+    def _lag(self) -> float:
+        return self._sidecar.lag if self._sidecar else 0.0
+
+    # The stream's beginning and end.
 
     @property
     def _rank_is_final(self) -> bool:
@@ -57,159 +259,85 @@ class Checker(RankState):
         return self.rank.in_group or (self.rank.certain and self._trains)
 
     @property
-    def streams(self) -> bool:
-        """Whether the process is a chosen rank that has not finished."""
-        return self._outbox is not None
-
-    @property
-    def has_gaps(self) -> bool:
-        return bool(self._gaps)
-
-    @property
-    def resting(self) -> bool:
-        """Whether calls may be wanted again before this step ends, so that `tick` is needed."""
-        return not self.wanted and self.in_chosen_step and (self._visited or not self.step)
-
-    @property
     def _job_id(self) -> str:
         return identity.find_job(self.settings.job_id, self.settings.launch_id).name
-
-    @property
-    def _in_flight(self) -> int:
-        return self._outbox.ring.in_flight if self._outbox else 0
-
-    @property
-    def _lag(self) -> float:
-        return self._outbox.lag if self._outbox else 0.0
 
     def _on_join(self, before: Rank) -> None:
         rank = self.rank
         # A script may set the rendezvous's variables only just before it makes its group.
         moved = self.streams and rank.in_group and not before.in_group and self._job != self._job_id
-        if self.rank.number != before.number or moved:
-            coverage = self._selection.coverage
-            self._close(withdrawn=True)
-            self._selection = Selection(self.settings, self.rank.number)
-            self._selection.change(coverage)
+        if rank.number != before.number or moved:
+            self._close_stream(withdrawn=True)
+            self._sampler = Sampler(self.settings, rank.number)
+            self._sampler.set_budget(self._coverage.budget)
+            self._filter.begin_step()
             self._foreseen = (-1, False)
-            self._look_in()
-        if self._outbox is None and self.chosen:
-            self._outbox = self._open()
-            self._outbox.ring.order = self._selection.coverage.packed()
-            self.board = self._outbox.board
+            self._abandon_window()
+            self._open_window_if_wanted()
+        if self._sidecar is None and self.chosen:
+            sidecar = self._sidecar = self._open_stream()
+            sidecar.coverage, self._findings = self._coverage, sidecar.findings
             for _ in range(self._not_computing_before_joining):
-                self._outbox.ring.count(Fate.NOT_COMPUTING)
+                sidecar.count(Fate.NOT_COMPUTING)
             self._not_computing_before_joining = 0
             for reason in self._gaps:
-                self._outbox.note_gap(reason)
-            log.say_once("attached", _attached(self.settings, self._job), self.rank.number)
-        if self._outbox is not None:
-            self._outbox.ring.measure(Gauge.WORLD_SIZE, self.rank.world_size)
+                sidecar.note_gap(reason)
+            log.say_once("attached", _attached(self.settings, self._job), rank.number)
+        self._measure(Gauge.WORLD_SIZE, rank.world_size)
 
-    def note_training(self) -> None:
-        """Note that this step has begun its forward pass, or has updated the weights."""
-        if self._outbox is not None:
-            self._outbox.ring.measure(Gauge.STEPS, self.step + 1)
-        if not self._trains:
-            self._trains = True
-            self._selection.budget.renew_head_start()
-            self._ticked = 0.0
-
-    def note_gap(self, reason: str, in_any_step: bool = False) -> None:
-        """Tell the server and the job's log, once, of computing that cannot be seen."""
-        chosen = self.chosen if in_any_step else self.in_chosen_step
-        if reason in self._gaps or not chosen:
+    def fail(self, error: BaseException) -> None:
+        if self.finished:
             return
-        self._gaps.append(reason)
-        topic = f"gap-{hashlib.sha256(reason.encode()).hexdigest()}"
-        log.say_once(topic, f"the check is incomplete: {reason}", self.rank.number)
-        if self._outbox is not None:
-            self._outbox.note_gap(reason)
+        sidecar, chosen = self._sidecar, self.chosen
+        self._stop()
+        log.mark(log.JOINED)  # The launcher would guess at another cause.
+        if isinstance(error, SidecarGone) and sidecar is not None:
+            if not sidecar.gave_up:
+                log.say(f"checking is off, and the job goes on: {error}", self.rank.number)
+            sidecar.kill()
+        else:
+            log.say_failure("checking is off, and the job goes on", error, self.rank.number)
+        if sidecar is None and chosen:
+            with contextlib.suppress(Exception):
+                if lineage.role() in (Role.MAIN, Role.NUMBERED) and not self._job:
+                    self._sidecar = self._open_stream()  # Only to say so.
+            if self._sidecar is None:
+                gaps.leave_stray(self.settings, gaps.StrayGap.FAILURE)
+        with contextlib.suppress(Exception):
+            cause = error if isinstance(error, UsageError) else repr(error)
+            self._close_stream(problem=f"the agent failed: {cause}")
 
-    def collect_stray_gaps(self) -> None:
+    def finish(self, withdrawn: bool = False) -> None:
+        self._finish(withdrawn)
+
+    def drain(self) -> None:
+        """Wait until everything that was sent has its verdict, or is in the spool."""
+        for sidecar in self._draining:
+            sidecar.hang_up()
+        while self._draining:
+            self._draining.pop().drain()
+
+    def disown(self) -> None:
+        self._stop()
+        for sidecar in (self._sidecar, *self._draining):
+            if sidecar is not None:
+                sidecar.close()
+        self._sidecar, self._draining = None, []
+
+    def _after_last_step(self) -> None:
+        if self._sidecar is not None:
+            self._sidecar.measure(Gauge.ENDED_EARLY, 1)
+            self._collect_stray_gaps()
+        self._finish()
+
+    def _collect_stray_gaps(self) -> None:
         """Take over the gaps of processes that have no stream. That makes this one a rank."""
-        if not self.chosen:
-            return
-        for reason in stray_gaps.collect(self.settings):
+        for reason in gaps.collect_stray(self.settings) if self.chosen else ():
             self.join()
-            if self._outbox is not None:
-                self._outbox.note_gap(reason)
+            if self._sidecar is not None:
+                self._sidecar.note_gap(reason)
 
-    def decide(
-        self,
-        site: Site,
-        modules: Sequence[str],
-        signature: Callable[[], Hashable],
-        operator: str = "",
-    ) -> bool:
-        """Return whether to capture a call. One that is left is counted.
-
-        `operator` is what the call will be sent as, if not its API's name without the counter.
-        """
-        if (outbox := self._outbox) is None:
-            return False
-        operator = operator or site.api.rpartition(".")[0]
-        fate = self._selection.decide(site, modules, signature, operator, outbox.ring)
-        if fate is not Fate.TAKEN:
-            outbox.ring.count(fate)
-        return fate is Fate.TAKEN
-
-    def count(self, fate: Fate) -> None:
-        if self._outbox is not None:
-            self._outbox.ring.count(fate)
-        elif fate is Fate.NOT_COMPUTING:
-            self._not_computing_before_joining += 1
-
-    def send(self, call: Call) -> None:
-        if (outbox := self._outbox) is not None:
-            outbox.ring.count(Fate.TAKEN)  # First, so that a call that never arrives is missed.
-            self._selection.note_sent(outbox.send(call))
-
-    def spend(self, seconds: float) -> None:
-        """Charge the budget for a hook's own time: not the call's, nor a wait for the device.
-
-        An adapter's lifecycle derives from `online.Online`, which reports the other events.
-        """
-        self._selection.spend(seconds)
-
-    def tick(self) -> bool:
-        """Return whether `wanted` has changed within a step, as it may in a very long one.
-
-        An adapter calls this often, between the job's calls, while `wanted` or `resting`.
-        """
-        if (now := time.monotonic()) - self._ticked < _TICK_SECONDS:
-            return False
-        self._ticked, before = now, self.wanted
-        self._take_orders(within_step=True)
-        if self.wanted and self._selection.overrun:
-            self._look_away(whole_step=self.step > 0)
-            self._note_partial_step()
-        elif self.resting and self._selection.allows_part(self._in_flight, self._lag):
-            self._begin_visit(whole_step=False)
-            self._note_partial_step()
-        self._publish()
-        return self.wanted != before
-
-    def adjust(self, changes: dict[str, object]) -> None:
-        """Change the fields of the `Coverage`, from now on."""
-        self._take_orders(within_step=True)
-        coverage = self._selection.coverage._replace(**changes)  # type: ignore[arg-type]
-        if self._outbox is not None:
-            self._outbox.ring.order = coverage.packed()
-        self._change(coverage, within_step=True)
-
-    def begin_step(self, step: int) -> None:
-        began = time.perf_counter()
-        self._end_step(steps_ended=step)
-        self._selection.budget.end_step()
-        self._selection.begin_step()
-        super().begin_step(step)
-        if not self.settings.steps.ends_before(step):
-            self._take_orders(within_step=False)
-            self._look_in()
-        self._selection.budget.spent += time.perf_counter() - began
-
-    def finish(self, withdrawn: bool = False, cut_short: str = "", exits: bool = False) -> None:
+    def _finish(self, withdrawn: bool = False, cut_short: str = "", exits: bool = False) -> None:
         """Tell the server that this rank is done, without waiting for it.
 
         `cut_short` says how the job failed or was stopped. With `exits`, a launched process ends.
@@ -217,129 +345,38 @@ class Checker(RankState):
         self._end_step()
         self._stop()
         command = identity.command_that_goes_on() if exits and self.streams else 0
-        self._close(
+        self._close_stream(
             f"{cut_short} in step {self.step}" if cut_short else "",
             withdrawn,
             may_return=bool(cut_short) and identity.will_be_restarted(),
-            command=command if command and log.mark(log.PULSE) else 0,  # One is enough.
+            command=command if command and log.mark(log.HEARTBEAT) else 0,  # One is enough.
         )
-
-    def fail(self, error: BaseException) -> None:
-        """Switch checking off, with one message. This never raises."""
-        if self.finished:
-            return
-        was_chosen = self.chosen
-        self._stop()
-        log.mark(log.JOINED)  # The launcher would guess at another cause.
-        outbox = self._outbox
-        if isinstance(error, SidecarGone) and outbox is not None:
-            if not outbox.ring.gave_up:
-                log.say(f"checking is off, and the job goes on: {error}", self.rank.number)
-            outbox.kill()
-        else:
-            log.say_failure("checking is off, and the job goes on", error, self.rank.number)
-        if outbox is None and was_chosen:
-            with contextlib.suppress(Exception):
-                if lineage.role() in (Role.MAIN, Role.NUMBERED) and not self._job:
-                    self._outbox = self._open()  # Only to say so.
-            if self._outbox is None:
-                stray_gaps.leave(self.settings, StrayGap.FAILURE)
-        with contextlib.suppress(Exception):
-            cause = error if isinstance(error, UsageError) else repr(error)
-            self._close(problem=f"the agent failed: {cause}")
-
-    def drain(self) -> None:
-        """Wait until everything that was sent has its verdict, or is in the spool."""
-        for outbox in self._draining:
-            outbox.hang_up()
-        while self._draining:
-            self._draining.pop().drain()
-
-    def disown(self) -> None:
-        """In a forked child: let go of the parent's sidecar without a word to it."""
-        self._stop()
-        for outbox in (self._outbox, *self._draining):
-            if outbox is not None:
-                outbox.ring.close()
-        self._outbox, self._draining = None, []
 
     def _stop(self) -> None:
         super()._stop()
-        self.wanted = False
+        self._abandon_window()
 
-    def _after_last_step(self) -> None:
-        if self._outbox is not None:
-            self._outbox.ring.measure(Gauge.ENDED_EARLY, 1)
-            self.collect_stray_gaps()
-        self.finish()
-
-    def _open(self) -> SidecarClient:
+    def _open_stream(self) -> SidecarClient:
         self._job = self._job_id
-        return SidecarClient(self.settings, self.rank.number, self.framework, self.rank.world_size)
+        return SidecarClient(self.settings, self.rank.number, self._framework, self.rank.world_size)
 
-    def _look_in(self) -> None:
-        self.wanted = False
-        if self.wants(self.step):
-            self._begin_visit(whole_step=True)
-
-    def _begin_visit(self, whole_step: bool) -> None:
-        self.wanted = self._visited = True
-        suspects = self.board.read().findings if self.board else {}
-        self._selection.begin_visit(whole_step, self._in_flight, suspects)
-
-    def _look_away(self, whole_step: bool) -> None:
-        if self.wanted:
-            self.wanted = False
-            self._selection.sampler.end_visit(whole_step)
-            if self._outbox is not None:
-                self._outbox.mark()
-
-    def _take_orders(self, within_step: bool) -> None:
-        """`probe-agent adjust` leaves them in the ring."""
-        if self._outbox is not None:
-            self._change(Coverage.unpacked(self._outbox.ring.order), within_step)
-
-    def _change(self, coverage: Coverage, within_step: bool) -> None:
-        before = self._selection.coverage
-        if coverage.packed() == before.packed():
-            return
-        self._selection.change(coverage)
-        if coverage.calls != before.calls:
-            self._foreseen = (-1, False)
-            self._look_away(whole_step=False)
-            if within_step and "off" in (coverage.calls, before.calls):
-                self._note_partial_step()
-            if within_step and self.in_chosen_step and coverage.calls != "off":
-                self._begin_visit(whole_step=False)
-
-    def _note_partial_step(self) -> None:
-        if self._outbox is not None:
-            self._outbox.ring.measure(Gauge.PARTIAL_STEPS, 1)
-
-    def _publish(self) -> None:
-        if self._outbox is not None:
-            seconds = time.monotonic() - self._began
-            for gauge, value in self._selection.gauges(seconds).items():
-                self._outbox.ring.measure(gauge, value)
-
-    def _end_step(self, steps_ended: int = 0) -> None:
-        self._look_away(whole_step=True)
-        self._publish()
-        visited, self._visited = self._visited, False
-        if self._outbox is not None and not self.finished:
-            if steps_ended:
-                self._outbox.ring.measure(Gauge.STEPS, steps_ended)
-            if visited:
-                self._outbox.end_step(self.step)
-
-    def _close(
+    def _close_stream(
         self, problem: str = "", withdrawn: bool = False, may_return: bool = False, command: int = 0
     ) -> None:
-        outbox, self._outbox = self._outbox, None
-        if outbox is not None:
-            self._draining.append(outbox)
+        sidecar, self._sidecar = self._sidecar, None
+        if sidecar is not None:
+            self._draining.append(sidecar)
             with contextlib.suppress(SidecarGone):  # The server will see the stream break off.
-                outbox.finish(problem, withdrawn, may_return, command)
+                sidecar.finish(problem, withdrawn, may_return, command)
+
+
+def _names(site: Site, modules: Sequence[str]) -> list[str]:
+    return [site.api, *(f"{name}.{site.direction}" for name in (site.api, *modules))]
+
+
+def _uncounted(names: Sequence[str]) -> list[str]:
+    """Drop the number from each module's name, since online their calls are not counted."""
+    return [_MODULE_COUNTER.sub(r"\1", name) for name in names]
 
 
 def _attached(settings: Settings, job: str) -> str:

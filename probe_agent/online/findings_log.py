@@ -11,6 +11,8 @@ from probe_proto import host
 
 @dataclass
 class ServerFeedback:
+    """The findings that a rank has a part in, and whether its check is complete."""
+
     findings: dict[str, dict[str, Any]] = field(default_factory=dict)  # By operator.
     complete: bool = False
 
@@ -23,13 +25,13 @@ class FindingsLog:
         weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     def read(self) -> ServerFeedback:
-        heard = ServerFeedback()
+        feedback = ServerFeedback()
         text = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
         for line in text.split(b"\n")[:-1]:  # The last may be half written.
             posting = json.loads(line)
-            heard.findings.update(posting["findings"])
-            heard.complete = posting["complete"]
-        return heard
+            feedback.findings.update(posting["findings"])
+            feedback.complete = posting["complete"]
+        return feedback
 
 
 def post(descriptor: int, findings: dict[str, dict[str, Any]], complete: bool = False) -> None:

@@ -14,19 +14,21 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.settings import RING_BYTES, Coverage
 from probe_proto import host
 from probe_proto.call import Buffer, Fate, Gauge
 
-CAPACITY = 64 << 20
+CAPACITY = RING_BYTES
 # How long the job waits for a sidecar that shows no sign of life.
 STALL_SECONDS = 20.0
 
 _POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 _PIECE = 4 << 20
 _HEADER = mmap.PAGESIZE
-_TAIL, _BEAT, _GAVE_UP, _PENDING, _ORDER = range(5)
+_TAIL, _BEAT, _GAVE_UP, _PENDING, _COVERAGE = range(5)
 _KEYS: tuple[Fate | Gauge, ...] = (*Fate, *Gauge)
 _SLOTS = {key: 8 + index for index, key in enumerate(_KEYS)}
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -36,6 +38,8 @@ _NOTICE = struct.Struct("<BQI")  # flags, position, length
 
 
 class Flag(enum.IntFlag):
+    """What a notice says of its piece."""
+
     FIRST = 1
     LAST = 2
     CALL = 4  # The record counts as lost if there is no room for it.
@@ -47,7 +51,7 @@ _FIRST, _LAST = int(Flag.FIRST), int(Flag.LAST)
 
 
 class SidecarGone(Exception):
-    pass
+    """The sidecar has died, or has stopped taking records."""
 
 
 def new_memory() -> int:
@@ -77,17 +81,17 @@ class _End:
         return {key.value: self._words[slot] for key, slot in _SLOTS.items()}
 
     @property
-    def order(self) -> int:
+    def coverage(self) -> Coverage:
         """The coverage that was last asked for, by either side."""
-        return self._words[_ORDER]
+        return Coverage.unpacked(self._words[_COVERAGE])
 
-    @order.setter
-    def order(self, packed: int) -> None:
-        self._words[_ORDER] = packed
+    @coverage.setter
+    def coverage(self, coverage: Coverage) -> None:
+        self._words[_COVERAGE] = coverage.packed()
 
 
 class Writer(_End):
-    """The job's end."""
+    """The job's end. One thread at a time may `put`."""
 
     def __init__(self, memory: int, channel: socket.socket) -> None:
         super().__init__(memory, channel)
@@ -128,7 +132,7 @@ class Writer(_End):
 
     @property
     def gave_up(self) -> bool:
-        """Whether the sidecar is leaving on purpose, and says why if need be."""
+        """Whether the sidecar is exiting on purpose, and has logged its own reason."""
         return bool(self._words[_GAVE_UP])
 
     def put(self, record: Sequence[Buffer], flags: Flag) -> None:
@@ -143,7 +147,7 @@ class Writer(_End):
                 at = self._head % CAPACITY
                 size = min(len(rest), CAPACITY - at, start + _PIECE - self._head)
                 if not self._fits(size):
-                    self._wait_for_room(size)
+                    self._wait_until(partial(self._fits, size))
                 self._bytes[at : at + size] = rest[:size]
                 self._head += size
                 rest = rest[size:]
@@ -166,7 +170,7 @@ class Writer(_End):
 
     def _send(self, notice: bytes) -> None:
         if not self._sent(notice):
-            any(self._sent(notice) for _ in self._patience())
+            self._wait_until(partial(self._sent, notice))
 
     def _sent(self, notice: bytes) -> bool:
         try:
@@ -181,22 +185,20 @@ class Writer(_End):
     def _fits(self, size: int) -> bool:
         return self._head + size - self._words[_TAIL] <= CAPACITY
 
-    def _wait_for_room(self, size: int) -> None:
-        any(self._fits(size) for _ in self._patience())
-
-    def _patience(self) -> Iterator[None]:
+    def _wait_until(self, done: Callable[[], bool]) -> None:
         waited = 0.0
         while waited < STALL_SECONDS:
             began = time.monotonic()
             if self._poll.poll(1):
                 raise SidecarGone(f"the sidecar process has died{host.suspected_limits()}")
             waited += min(time.monotonic() - began, 1.0)  # Longer, and the job was suspended too.
-            yield
+            if done():
+                return
         raise SidecarGone(f"the sidecar process has not moved for {STALL_SECONDS:.0f} s")
 
 
 class Reader(_End):
-    """The sidecar's end."""
+    """The sidecar's end. One thread reads its `pieces`."""
 
     def __init__(self, memory: int, channel: socket.socket) -> None:
         super().__init__(memory, channel)

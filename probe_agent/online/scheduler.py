@@ -19,7 +19,7 @@ _BYTES_PER_CALL = 256 << 10
 _SMALL_INTEGER = 16
 
 
-class Claim(Enum):
+class Priority(Enum):
     """Why a call should be checked, if at all."""
 
     NEW_OPERATOR = auto()
@@ -34,10 +34,10 @@ class Group:
 
     operator: str
     turn: int
-    checked_in: int = -1  # The visit.
+    checked_in: int = -1  # The window.
     seen_in: int = -2
     steady: bool = False
-    calls: int = 0  # In this visit so far.
+    calls: int = 0  # In this window so far.
     expected: int = 0
     first: int = 0  # The plan: `tickets` calls, from this one on.
     tickets: int = 0
@@ -45,14 +45,17 @@ class Group:
 
 
 class Candidate(NamedTuple):
-    claim: Claim
+    """A call that has been seen, and is yet to be taken or left."""
+
+    priority: Priority
     signature: Group
     group: Group
 
 
 def integer_in_signature(value: int) -> str:
-    """A small integer is a dimension, a stride or a mode. Other numbers do not pick the kernel.
+    """Return what an integer adds to a signature.
 
+    A small one is a dimension, a stride or a mode. Other numbers do not pick the kernel.
     It is text, because -1 and -2 have the same hash.
     """
     return str(value) if abs(value) <= _SMALL_INTEGER else "large"
@@ -64,11 +67,13 @@ def weight(size: int) -> int:
 
 
 class SignatureScheduler:
+    """Plans which signatures each window checks. A `Sampler` owns it."""
+
     def __init__(self, rank: int) -> None:
         self.signatures_seen = self.signatures_checked = 0
         self.operators_checked: set[str] = set()
         self._rank = rank
-        self._visit = 0
+        self._window = 0
         self._signatures: dict[int, Group] = {}
         self._unsteady: dict[str, Group] = {}
         self._seen: list[Group] = []
@@ -78,7 +83,7 @@ class SignatureScheduler:
     def operators_seen(self) -> int:
         return len(self._unsteady)
 
-    def look(self, operator: str, key: int) -> Candidate:
+    def note_call(self, operator: str, key: int) -> Candidate:
         """Note a call with the signature `key`."""
         if (signature := self._signatures.get(key)) is None:
             signature = self._learn(operator, key)
@@ -87,27 +92,27 @@ class SignatureScheduler:
         if group is not signature:
             self._count(group)
         if operator not in self.operators_checked:
-            claim = Claim.NEW_OPERATOR
+            priority = Priority.NEW_OPERATOR
         elif group.tickets and (group.calls - 1 - group.first) % group.expected < group.tickets:
-            claim = Claim.PLANNED if group.calls <= group.expected else Claim.NONE
+            priority = Priority.PLANNED if group.calls <= group.expected else Priority.NONE
         else:
-            claim = Claim.NEW_SIGNATURE if signature.checked_in < 0 else Claim.NONE
-        return Candidate(claim, signature, group)
+            priority = Priority.NEW_SIGNATURE if signature.checked_in < 0 else Priority.NONE
+        return Candidate(priority, signature, group)
 
     def take(self, candidate: Candidate) -> None:
-        claim, signature, group = candidate
+        priority, signature, group = candidate
         self.operators_checked.add(signature.operator)
         self.signatures_checked += signature.checked_in < 0
-        signature.checked_in = self._visit
-        served = group if claim is Claim.PLANNED else signature
-        served.checked_in = self._visit
+        signature.checked_in = self._window
+        served = group if priority is Priority.PLANNED else signature
+        served.checked_in = self._window
         served.turn += 1
 
     def note_size(self, candidate: Candidate, size: int) -> None:
         candidate.signature.size = self._unsteady[candidate.signature.operator].size = size
 
-    def end_visit(self) -> None:
-        """Learn from the calls since the last visit ended."""
+    def close_window(self) -> None:
+        """Learn from the calls since the last window ended."""
         if not self._seen:
             return
         for group in self._queue:
@@ -115,16 +120,16 @@ class SignatureScheduler:
         self._queue = []
         for group in self._seen:
             shared = group is self._unsteady[group.operator]
-            group.steady = not shared and group.seen_in == self._visit - 1
-            group.seen_in, group.expected, group.calls = self._visit, group.calls, 0
+            group.steady = not shared and group.seen_in == self._window - 1
+            group.seen_in, group.expected, group.calls = self._window, group.calls, 0
             if group.steady or shared:
                 self._queue.append(group)
         self._queue.sort(key=lambda group: group.checked_in)
         self._seen = []
-        self._visit += 1
+        self._window += 1
 
     def plan(self, most_weight: float, most_bytes: int, suspects: Collection[str] = ()) -> int:
-        """Hand out turns for the next visit, and return their weight.
+        """Hand out turns for the next window, and return their weight.
 
         The first is given whatever it weighs, or a large call would never have one. Suspects get
         up to half. The rest goes to what was never checked, and then to the longest unchecked.

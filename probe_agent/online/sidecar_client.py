@@ -9,17 +9,20 @@ import threading
 import time
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 from probe_agent.online import ring
 from probe_agent.online.findings_log import FindingsLog
-from probe_agent.runtime import identity, log
+from probe_agent.runtime import identity, lineage, log
 from probe_agent.runtime.detached import Detached, JobProcess
 from probe_agent.runtime.folders import IMPORT_ROOTS
 from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.lineage import Role
 from probe_agent.settings import Settings
 from probe_proto import codec, host, spool, stream
 from probe_proto.call import Buffer, Call
 from probe_proto.errors import UsageError
+from probe_proto.messages import VERSION
 
 # How long the job's exit waits while delivery makes no progress, whatever state the sidecar is in.
 DRAIN_SECONDS = 28.0
@@ -30,10 +33,11 @@ _START = (
 )
 
 
-class SidecarClient:
-    """One start of one rank. Methods that write raise `ring.SidecarGone`.
+class SidecarClient(ring.Writer):
+    """The job's end of the ring, with the sidecar process of one start of one rank.
 
-    Making one raises UsageError if a limit of the host's is in the way.
+    Any thread may write, which raises `ring.SidecarGone`. Making one raises UsageError if a limit
+    of the host's is in the way.
     """
 
     def __init__(self, settings: Settings, rank: int, framework: str, world_size: int = 0) -> None:
@@ -45,22 +49,22 @@ class SidecarClient:
         self._beat, self._beat_at = 0, 0.0
         start = identity.new_id()
         self._spool = Path(settings.spool, f"rank{rank}-{start}")
-        brief = {
+        arguments = {
             "settings": settings.to_json(),
-            "hello": identity.hello(settings, rank, start, framework, world_size),
+            "hello": _hello(settings, rank, start, framework, world_size),
             "folder": self._spool.name,
             "process": os.getpid(),  # For the process list, where nothing else shows whose it is.
         }
         try:
-            self._start(json.dumps(brief))
+            self._start(json.dumps(arguments))
         except (MemoryError, OSError) as error:
             pass_on_if_the_jobs(error)
             if remedy := host.limit_behind(error):
                 raise UsageError(f"the sidecar process cannot start: {remedy}") from None
             raise
 
-    def _start(self, brief: str) -> None:
-        self.board = FindingsLog()
+    def _start(self, arguments: str) -> None:
+        self.findings = FindingsLog()
         with contextlib.ExitStack() as handed, contextlib.ExitStack() as on_failure:
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             on_failure.enter_context(ours)
@@ -68,36 +72,36 @@ class SidecarClient:
             ours.settimeout(None)  # The job may have set a default, which would make sends wait.
             handed.callback(os.close, memory := ring.new_memory())
             handed.callback(os.close, job := JobProcess.describe())
-            self.ring = ring.Writer(memory, ours)
-            self.sidecar = Detached(
-                [sys.executable, "-c", _START, *IMPORT_ROOTS, brief],
-                (memory, theirs.fileno(), self.board.descriptor, job),
+            super().__init__(memory, ours)
+            self.process = Detached(
+                [sys.executable, "-c", _START, *IMPORT_ROOTS, arguments],
+                (memory, theirs.fileno(), self.findings.descriptor, job),
             )
             on_failure.pop_all()
 
     def send(self, call: Call) -> int:
-        """Return the record's size."""
+        """Send a call, and return the size of its record."""
         record = stream.frame(*codec.encode(call))
-        self._put(record, ring.Flag.CALL)
+        self._enqueue(record, ring.Flag.CALL)
         return sum(map(len, record))
 
     @property
     def lag(self) -> float:
         """For how many seconds the server has owed an answer to what came before a `mark`."""
-        acknowledged = self.ring.written - self.ring.in_flight
+        acknowledged = self.written - self.in_flight
         while self._marks and self._marks[0][0] <= acknowledged:
             self._marks.popleft()
         return time.monotonic() - self._marks[0][1] if self._marks else 0.0
 
     def mark(self) -> None:
         if not self.lag or time.monotonic() - self._marks[-1][1] > 1:
-            self._marks.append((self.ring.written, time.monotonic()))
+            self._marks.append((self.written, time.monotonic()))
 
     def end_step(self, step: int) -> None:
-        self._put(stream.step_end(step, self.ring.tally()), ring.Flag(0))
+        self._enqueue(stream.step_end(step, self.tally()), ring.Flag(0))
 
     def note_gap(self, reason: str) -> None:
-        self._put(stream.gap(reason), ring.Flag.GAP)
+        self._enqueue(stream.gap(reason), ring.Flag.GAP)
 
     def finish(
         self, problem: str = "", withdrawn: bool = False, may_return: bool = False, command: int = 0
@@ -110,7 +114,7 @@ class SidecarClient:
         ending["command"] = command
         with self._lock:
             try:
-                self.ring.control(json.dumps(ending))
+                self.control(json.dumps(ending))
             except ring.SidecarGone:
                 self._end_sidecar()  # It has had its time, so `drain` must not wait again.
                 raise
@@ -123,8 +127,8 @@ class SidecarClient:
     def hang_up(self) -> None:
         """Start the wait that `drain` completes, so that several can run side by side."""
         if not self._beat_at:
-            self._beat, self._beat_at = self.ring.beat, time.monotonic()
-            self.ring.hang_up()
+            self._beat, self._beat_at = self.beat, time.monotonic()
+            super().hang_up()
 
     def drain(self) -> None:
         """Wait for the sidecar while delivery makes progress. Ctrl-C stops waiting."""
@@ -133,7 +137,7 @@ class SidecarClient:
             ended = self._wait()
         except KeyboardInterrupt:
             return
-        if self.ring.gave_up:
+        if self.gave_up:
             return
         if not self._killed:
             fate = f"has not moved for {DRAIN_SECONDS:.0f} s"
@@ -149,19 +153,19 @@ class SidecarClient:
             )
 
     def _end_sidecar(self) -> None:
-        if not self.ring.gave_up:  # Or it may be writing the spool.
-            self.sidecar.kill()
+        if not self.gave_up:  # Or it may be writing the spool.
+            self.process.kill()
 
     def _wait(self) -> bool:
         while time.monotonic() - self._beat_at < DRAIN_SECONDS:
-            if self.sidecar.wait(0.1):
+            if self.process.wait(0.1):
                 return True
-            if self._beat != (beat := self.ring.beat):
+            if self._beat != (beat := self.beat):
                 self._beat, self._beat_at = beat, time.monotonic()
         return False
 
-    def _put(self, record: list[Buffer], flags: ring.Flag) -> None:
-        """A signal handler or a finalizer may compute in the middle of this. Its record waits."""
+    def _enqueue(self, record: list[Buffer], flags: ring.Flag) -> None:
+        """Write a record. One from a signal handler or a finalizer that interrupts this waits."""
         with self._lock:
             if self._writing:  # Its bytes may be only borrowed.
                 record = [bytes(buffer) for buffer in record]
@@ -170,6 +174,30 @@ class SidecarClient:
                 try:
                     self._writing = True
                     if self._queue:
-                        self.ring.put(*self._queue.popleft())
+                        self.put(*self._queue.popleft())
                 finally:
                     self._writing = False
+
+
+def _hello(
+    settings: Settings, rank: int, start: str, framework: str, world_size: int
+) -> dict[str, Any]:
+    """Return the fields of the `Hello` with which a start of a rank introduces itself."""
+    job = identity.find_job(settings.job_id, settings.launch_id)
+    is_guessed = lineage.role() is not Role.MAIN and not world_size
+    return {
+        "version": VERSION,
+        "job": job.name,
+        "job_is_shared": job.shared,
+        "launch": settings.launch_id,
+        "rank": rank,
+        "rank_is_exclusive": not (settings.job_id or is_guessed),
+        "world_size": world_size,
+        "start": start,
+        "framework": framework,
+        "wants_verdicts": settings.wants_verdicts,
+        "ranks": str(settings.ranks) if settings.ranks.ranges else "",
+        "steps": str(settings.steps) if settings.steps.ranges else "",
+        "coverage": settings.coverage,
+        "budget": settings.budget,
+    }

@@ -9,14 +9,10 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from probe_agent.runtime import lineage, log
 from probe_agent.runtime.lineage import Role
-from probe_proto.messages import VERSION
-
-if TYPE_CHECKING:
-    from probe_agent.settings import Settings
 
 # Each rank's variable, and those that give the number of such ranks. SLURM_NTASKS is not among
 # them, because a batch script has it too, whatever it runs.
@@ -88,30 +84,6 @@ def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.envir
             return Job(as_text(scheduled), shared=True)
     name = "-".join(filter(None, [scheduled, _rendezvous(environment, bool(scheduled))]))
     return Job(as_text(name)[:_LONGEST_ID], shared=True) if name else Job(made_up, shared=False)
-
-
-def hello(
-    settings: "Settings", rank: int, start: str, framework: str, world_size: int = 0
-) -> dict[str, Any]:
-    """Return the fields of the `Hello` with which a start of a rank introduces itself."""
-    job = find_job(settings.job_id, settings.launch_id)
-    is_guessed = lineage.role() is not Role.MAIN and not world_size
-    return {
-        "version": VERSION,
-        "job": job.name,
-        "job_is_shared": job.shared,
-        "launch": settings.launch_id,
-        "rank": rank,
-        "rank_is_exclusive": not (settings.job_id or is_guessed),
-        "world_size": world_size,
-        "start": start,
-        "framework": framework,
-        "wants_verdicts": settings.wants_verdicts,
-        "ranks": str(settings.ranks) if settings.ranks.ranges else "",
-        "steps": str(settings.steps) if settings.steps.ranges else "",
-        "coverage": settings.coverage,
-        "budget": settings.budget,
-    }
 
 
 def will_be_restarted(environment: Mapping[str, str] = os.environ) -> bool:

@@ -11,27 +11,10 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from probe_agent.runtime import identity, lineage
+from probe_agent.runtime import lineage
 from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.rank_state import RankState
 from probe_proto.errors import UsageError
-
-
-class Task(Protocol):
-    """The part of a task that knows no framework, such as `Checker` or `Dumper`."""
-
-    step: int
-
-    @property
-    def wanted(self) -> bool: ...
-    @property
-    def over(self) -> bool: ...
-    def wants(self, step: int) -> bool: ...
-    def join(self) -> None: ...
-    def begin_step(self, step: int) -> None: ...
-    def finish(self, withdrawn: bool = False) -> None: ...
-    def fail(self, error: BaseException) -> None: ...
-    def drain(self) -> None: ...
-    def disown(self) -> None: ...
 
 
 class Hooks(Protocol):
@@ -52,18 +35,22 @@ class Watcher(Protocol):
     def remove(self) -> None: ...
 
 
-AnyTask = TypeVar("AnyTask", bound=Task)
+AnyTask = TypeVar("AnyTask", bound=RankState)
 
 
 class Lifecycle(ABC, Generic[AnyTask]):
-    """A process has at most one. Once it is made, no method raises an error of ours."""
+    """The link between a task and a framework's hooks. A process has at most one.
+
+    The script, the hooks and the step watcher call it. Only the thread that made it installs and
+    removes hooks. Once it is made, no method raises an error of ours.
+    """
 
     current: ClassVar[Lifecycle[Any] | None] = None
     started_by_script: ClassVar[bool] = False  # Whether this process has had such a one.
 
     @staticmethod
     def make_room() -> None:
-        """Call this before making the one that is to be `current`."""
+        """Withdraw the launcher's task, before making one that is to be `current`."""
         if (other := Lifecycle.current) is not None:
             if not other._launched:
                 raise UsageError("an agent is already running in this process; use only one")
@@ -85,6 +72,16 @@ class Lifecycle(ABC, Generic[AnyTask]):
         with self._guard():
             if not manual and not task.over:
                 self._watcher = self._watch_steps()
+        with self._guard():
+            task.attach()
+
+    @property
+    def task(self) -> AnyTask:
+        return self._task
+
+    @property
+    def paused(self) -> bool:
+        return self._paused
 
     @property
     def launched(self) -> bool:
@@ -103,6 +100,19 @@ class Lifecycle(ABC, Generic[AnyTask]):
         with self._guard():
             self._paused = False
             self._join()
+        self._task.note_resume()
+
+    def note_model(self) -> None:
+        """Note that a model runs where no hook sees it. The caller contains errors."""
+        self._trains = True
+        self._join()
+
+    def refresh_hooks(self) -> None:
+        """Bring the hooks in line with the task's state, as far as this thread can."""
+        try:
+            self._update_hooks()
+        except Exception as error:
+            self.fail(error)
 
     def step(self) -> None:
         with self._guard():
@@ -121,20 +131,20 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     def close(self, withdrawn: bool = False) -> None:
         """Finish, and wait for the calls to be delivered."""
-        with self._guard():
-            if not self._launched:
-                self._join()  # Or a server that waits for this rank would never hear of it.
-            self._end_step()
-            self._finish(withdrawn)
-        if Lifecycle.current is self:
-            Lifecycle.current = None
         try:
-            self._task.drain()
-        except Exception as error:
-            self.fail(error)
-
-    def close_at_exit(self) -> None:
-        self.close()
+            with self._guard():
+                if not self._launched:
+                    self._join()  # Or a server that waits for this rank would never hear of it.
+                self._end_step()
+                self._task.finish(withdrawn)
+            if Lifecycle.current is self:
+                Lifecycle.current = None
+            try:
+                self._task.drain()
+            except Exception as error:
+                self.fail(error)
+        finally:
+            self._task.detach()
 
     def fail(self, error: BaseException) -> None:
         pass_on_if_the_jobs(error)
@@ -145,17 +155,8 @@ class Lifecycle(ABC, Generic[AnyTask]):
     def _watch_steps(self) -> Watcher:
         """Have `_on_training` called at each update, and at the forward pass that follows."""
 
-    @abstractmethod
-    def _find_rank(self) -> identity.Rank: ...
-
     def _is_data_worker(self) -> bool:
         return False
-
-    def _is_undecided(self) -> bool:
-        return identity.is_undecided(self._trains, self._find_rank)
-
-    def _finish(self, withdrawn: bool) -> None:
-        self._task.finish(withdrawn)
 
     def _set_hooks(self, installed: bool) -> None:
         self._hooks.set(installed)
@@ -167,10 +168,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
             yield
         except Exception as error:
             self.fail(error)
-        try:
-            self._update_hooks()
-        except Exception as error:
-            self.fail(error)
+        self.refresh_hooks()
 
     def _update_hooks(self) -> None:
         task, watcher = self._task, self._watcher
@@ -190,7 +188,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
     def _join(self) -> bool:
         if self._is_data_worker():
             self._task.disown()
-        elif self._launched and self._is_undecided():
+        elif self._launched and self._task.is_undecided(self._trains):
             return False
         self._task.join()
         return self._task.wanted
@@ -201,6 +199,8 @@ class Lifecycle(ABC, Generic[AnyTask]):
             self._join()
             if step_begins:
                 self._begin_step(self._task.step + 1)
+        with self._guard():
+            self._task.note_training()
 
     def _begin_step(self, step: int) -> None:
         self._end_step()
@@ -208,21 +208,24 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     @abstractmethod
     def _end_step(self) -> None:
-        """The step is about to end."""
+        """Do what is left of the step that is about to end."""
 
     def _leave_to_parent(self) -> None:
+        was_running = not self._task.finished
         with self._guard():
             self._task.disown()
         Lifecycle.current = None
+        self._task.note_fork(was_running)
 
 
 @cache
 def watch_process() -> None:
-    """Registered once: a fork handler cannot be taken back."""
+    """Register the handlers of exit and fork, once, since the second cannot be taken back."""
 
     def at_exit() -> None:
         if Lifecycle.current is not None:
-            Lifecycle.current.close_at_exit()
+            Lifecycle.current.task.note_exit()
+            Lifecycle.current.close()
 
     def in_forked_child() -> None:
         lineage.note_fork()

@@ -9,7 +9,7 @@ from probe_proto.errors import UsageError
 # A folder that the launcher shares among the processes of its job.
 LAUNCH_FOLDER = "PROBE_AGENT_FOLDER"
 JOINED = "joined"
-PULSE = "pulse"  # A rank has finished while the command went on.
+HEARTBEAT = "heartbeat"  # A rank has finished while the command went on.
 # The id of the launcher's process, which has become the job's command.
 COMMAND = "PROBE_AGENT_COMMAND"
 

@@ -1,14 +1,14 @@
 """The rank and the step of a process, which every task tracks in the same way."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 
-from probe_agent.runtime import log
+from probe_agent.runtime import identity, log
 from probe_agent.runtime.identity import Rank
 from probe_proto.indices import Indices
 
 
-class RankState(ABC):
+class RankState:
     """The base of the part of a task that knows no framework, such as `Checker` or `Dumper`.
 
     A `Lifecycle` calls it, mostly on the training thread, and keeps its hooks in while `wanted`.
@@ -51,6 +51,10 @@ class RankState(ABC):
             self.joined = True
             log.mark(log.JOINED)
 
+    def is_undecided(self, trains: bool) -> bool:
+        """Return whether this is a child process that may yet be a helper, or any rank."""
+        return identity.is_undecided(trains, self._find_rank)
+
     def begin_step(self, step: int) -> None:
         """Move on to `step`. A subclass first ends the step before."""
         self.step = step
@@ -68,11 +72,30 @@ class RankState(ABC):
 
     def drain(self) -> None:
         """Wait for what has yet to be delivered, if the task delivers in the background."""
-        return None
 
     def disown(self) -> None:
         """Stop without touching any file or stream, which in a forked child are the parent's."""
         self._stop()
+
+    # Events of the process, which a task may ignore.
+
+    def attach(self) -> None:
+        """Begin to watch the process, once the hooks are in."""
+
+    def detach(self) -> None:
+        """Undo `attach`, however the task has ended."""
+
+    def note_training(self) -> None:
+        """Note that this step has begun its forward pass, or has updated the weights."""
+
+    def note_resume(self) -> None:
+        """Note that the script has called `start`."""
+
+    def note_fork(self, was_running: bool) -> None:
+        """Note that this is a forked child, which has just disowned the task."""
+
+    def note_exit(self) -> None:
+        """Note that the task is about to be closed because the interpreter exits."""
 
     @property
     def _rank_is_final(self) -> bool:

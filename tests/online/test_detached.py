@@ -30,9 +30,9 @@ from probe_proto.call import Call
 
 def begin():
     chosen = settings.Settings.from_json(os.environ[settings.SETTINGS_VARIABLE])
-    outbox = SidecarClient(chosen, 0, "none")
-    outbox.send(Call("none.first"))
-    return outbox
+    client = SidecarClient(chosen, 0, "none")
+    client.send(Call("none.first"))
+    return client
 """
 REAPER = """
 heard = []
@@ -40,15 +40,15 @@ signal.signal(signal.SIGCHLD, lambda *_: heard.append("SIGCHLD"))
 {}
 reader, writer = os.pipe()
 os.set_inheritable(writer, True)
-outbox = begin()
+client = begin()
 os.close(writer)
 assert os.read(reader, 1) == b""
 try:
     heard.append(os.wait())
 except ChildProcessError:
     pass
-outbox.finish()
-outbox.drain()
+client.finish()
+client.drain()
 time.sleep(0.1)
 adopts = ctypes.c_int()
 ctypes.CDLL(None).prctl(37, ctypes.byref(adopts), 0, 0, 0)
@@ -108,9 +108,9 @@ def test_a_subreaper_above_the_rank_can_wait_for_all_its_children(shared_server,
     ending = """
 ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
 if not os.fork():
-    outbox = begin()
-    outbox.finish(command=os.getppid())
-    outbox.drain()
+    client = begin()
+    client.finish(command=os.getppid())
+    client.drain()
     os._exit(0)
 try:
     while True:
@@ -154,12 +154,12 @@ def test_a_detached_helper_does_not_keep_the_output_open(shared_server, tmp_path
 
 def test_a_job_that_becomes_a_daemon_closes_its_output(shared_server, tmp_path):
     ending = """
-outbox = begin()
+client = begin()
 kept, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
 os.dup2(null, 1), os.dup2(null, 2), os.close(kept)
 sys.stdin.read()
-outbox.finish()
-outbox.drain()
+client.finish()
+client.drain()
 """
     path = script(tmp_path, RANK + ending)
     with launch(shared_server.agent_flags(), sys.executable, path) as process:

@@ -35,13 +35,13 @@ def test_an_issuing_authority_and_a_name_of_the_c_librarys_outlast_a_cut_link(se
     relay = Relay(f"127.0.0.1:{server.address.rpartition(':')[2]}")
     address = f"{NAME}:{relay.address.rpartition(':')[2]}"
     options = {"server": address, "tls_path": folder, "job_id": "j", "spool": tmp_path / "spool"}
-    outbox = SidecarClient(settings.resolve(options), 0, "none")
-    outbox.send(Call("none.before"))
+    client = SidecarClient(settings.resolve(options), 0, "none")
+    client.send(Call("none.before"))
     wait_for(lambda: any("none.before" in p.read_text() for p in server.folder.glob("j/*details*")))
     relay.cut()
-    outbox.send(Call("none.after"))
-    outbox.finish()
-    outbox.drain()
+    client.send(Call("none.after"))
+    client.finish()
+    client.drain()
     relay.close()
     assert [row["Operator"] for row in server.job("j").details()] == ["none.before", "none.after"]
     stranger = tls_files.load(folder, "client")
@@ -72,14 +72,14 @@ def test_a_key_that_grpc_cannot_use_is_named(tmp_path, side, kind, key, in_an_au
 
 def test_the_spool_of_a_killed_sidecar_is_checked_as_far_as_it_goes(tls, tmp_path, capfd):
     options = {"server": f"127.0.0.1:{free_port()}", "tls_path": tls, "memory_mib": 72}
-    outbox = SidecarClient(settings.resolve({**options, "spool": tmp_path / "spool"}), 0, "none")
+    client = SidecarClient(settings.resolve({**options, "spool": tmp_path / "spool"}), 0, "none")
     data = Tensor("uint8", (1 << 20,), (1,), bytes(1 << 20))
     for _ in range(20):
-        outbox.ring.count(Fate.TAKEN)
-        outbox.send(Call("none.large", args=(data,)))
+        client.count(Fate.TAKEN)
+        client.send(Call("none.large", args=(data,)))
     wait_for(lambda: len(list(tmp_path.glob("spool/*/*.bytes"))) >= 12)
-    os.kill(outbox.sidecar.pid, signal.SIGKILL)
-    outbox.drain()
+    os.kill(client.process.pid, signal.SIGKILL)
+    client.drain()
     assert f"are kept in {tmp_path / 'spool'}" in capfd.readouterr().err
 
     def check(name):

@@ -56,16 +56,16 @@ def test_a_failure_in_the_sidecar(
 ):
     script(tmp_path, PLANTED.format(*place, str(tmp_path / "now")), "sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", first_on_path(tmp_path)["PYTHONPATH"])
-    outbox = open_sidecar_client(shared_server.address)
-    outbox.send(Call("none.first"))
+    client = open_sidecar_client(shared_server.address)
+    client.send(Call("none.first"))
     wait_for(lambda: "none.first" in rows_in(shared_server.folder / tmp_path.name))
     (tmp_path / "now").touch()
     with pytest.raises(ring.SidecarGone):
-        wait_for(lambda: not outbox.send(Call("none.later")))
-    outbox.drain()
+        wait_for(lambda: not client.send(Call("none.later")))
+    client.drain()
     errors = capfd.readouterr().err
     assert errors.count("Traceback") == errors.count("checking is off") == 1, errors
-    assert not outbox.board.read().complete
+    assert not client.findings.read().complete
     if place[0] == "packer":
         (folder,) = tmp_path.glob("spool/*")
         assert "are kept in" in errors and not spool.StreamFolder(folder).manifest().unfinished
@@ -79,13 +79,13 @@ def test_a_spool_that_is_deleted_under_the_sidecar(
 ):
     relay = Relay(shared_server.address)
     relay.flowing.clear()
-    outbox = open_sidecar_client(relay.address, memory_mib=72)
+    client = open_sidecar_client(relay.address, memory_mib=72)
     for _ in range(12):
-        outbox.send(LARGE)
+        client.send(LARGE)
     wait_for(lambda: len(list(tmp_path.glob("spool/*/*.bytes"))) >= 4)
     shutil.rmtree(tmp_path / "spool", ignore_errors=True)
     relay.flowing.set()
-    outbox.drain()
+    client.drain()
     relay.close()
     errors = capfd.readouterr().err
     assert "was deleted or damaged" in errors and "Traceback" not in errors
@@ -94,16 +94,16 @@ def test_a_spool_that_is_deleted_under_the_sidecar(
 def test_a_gap_is_kept_when_the_spool_is_full(shared_server, open_sidecar_client, tmp_path):
     relay = Relay(shared_server.address)
     relay.flowing.clear()
-    outbox = open_sidecar_client(relay.address, memory_mib=72, spool_mib=1)
+    client = open_sidecar_client(relay.address, memory_mib=72, spool_mib=1)
     small = Call("none.small", args=(Tensor("uint8", (1 << 16,), (1,), bytes(1 << 16)),))
     for _ in range(130):
-        outbox.send(small)
-    outbox.note_gap("it computed in a thread")
-    wait_for(lambda: outbox.ring.tally()[Fate.SPOOL_FULL])
-    wait_for(lambda: outbox.ring.in_flight < 7.5 * 2**20)  # The sidecar has read it all.
+        client.send(small)
+    client.note_gap("it computed in a thread")
+    wait_for(lambda: client.tally()[Fate.SPOOL_FULL])
+    wait_for(lambda: client.in_flight < 7.5 * 2**20)  # The sidecar has read it all.
     relay.flowing.set()
-    outbox.finish()
-    outbox.drain()
+    client.finish()
+    client.drain()
     relay.close()
     assert "rank 0: it computed in a thread" in shared_server.job(tmp_path.name).summary["gaps"]
 
@@ -112,17 +112,17 @@ def test_a_gap_is_kept_when_the_spool_is_full(shared_server, open_sidecar_client
 def test_the_agent_is_complete_just_if_the_status_is_0(
     shared_server, open_sidecar_client, tmp_path, ending
 ):
-    outbox, one = open_sidecar_client(shared_server.address), Tensor("uint8", (1,), (1,), b"\1")
+    client, one = open_sidecar_client(shared_server.address), Tensor("uint8", (1,), (1,), b"\1")
     operator = "none.first" if ending == "nothing checked" else "aten.abs.default"
     for _ in range(2 if ending == "lost call" else 1):
-        outbox.ring.count(Fate.TAKEN)
-    outbox.send(Call(operator, args=(one,), result=one))
+        client.count(Fate.TAKEN)
+    client.send(Call(operator, args=(one,), result=one))
     if ending == "gap":
-        outbox.note_gap("it computed in a thread")
-    outbox.finish("the job raised" if ending == "problem" else "")
-    outbox.drain()
+        client.note_gap("it computed in a thread")
+    client.finish("the job raised" if ending == "problem" else "")
+    client.drain()
     status = shared_server.job(tmp_path.name).summary["answer"]["status"]
-    assert (outbox.board.read().complete, status) == (
+    assert (client.findings.read().complete, status) == (
         (True, 0) if ending == "whole" else (False, 3)
     )
 

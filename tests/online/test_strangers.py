@@ -16,10 +16,10 @@ from probe_agent.settings import Settings
 from probe_proto.call import Call
 import os
 
-outbox = SidecarClient(Settings.from_json(os.environ["PROBE_AGENT_SETTINGS"]), 0, "none")
-outbox.send(Call("none.call"))
-outbox.finish()
-outbox.drain()
+client = SidecarClient(Settings.from_json(os.environ["PROBE_AGENT_SETTINGS"]), 0, "none")
+client.send(Call("none.call"))
+client.finish()
+client.drain()
 """
 AUTHORITY = Party("authority")
 SERVER = Party("server", AUTHORITY, ["localhost"])

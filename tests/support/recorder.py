@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_agent.online.checker import Checker
-from probe_agent.online.read_failures import Unreadable
+from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import operators
 from probe_agent.pytorch.online.capture import Capture
 from probe_agent.pytorch.online.snapshot import Snapshot

@@ -22,7 +22,7 @@ from probe_agent.mindspore import runtime, values
 from probe_agent.mindspore.hooks import catalog
 from probe_agent.mindspore.hooks.wrappers import ApiCall
 from probe_agent.mindspore.values import Array
-from probe_agent.online.read_failures import Unreadable
+from probe_agent.online.gaps import Unreadable
 from probe_proto.call import Tensor, leaves, map_leaves
 
 # A second draw would move the job's generator, and MindSpore does not show all their states.

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import mindspore
 
 from probe_agent.mindspore import runtime, values
-from probe_agent.online.read_failures import ReadFailed, Unreadable
+from probe_agent.online.gaps import ReadFailed, Unreadable
 from probe_proto.call import Tensor
 
 # MindSpore 2.7.0 does not show its graph.

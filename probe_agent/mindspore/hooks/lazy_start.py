@@ -12,7 +12,7 @@ from typing import Any
 
 from probe_agent.mindspore.hooks import catalog
 from probe_agent.mindspore.hooks.wrappers import ApiCall, Cell, Leave, switchboard
-from probe_agent.online.task import UnseenComputing
+from probe_agent.online.task import current_task
 from probe_agent.runtime import log
 from probe_agent.runtime.lifecycle import Lifecycle
 
@@ -42,7 +42,7 @@ class LazyStart:
             if self._launched and not other.launched:  # What the script says wins.
                 return
             if other.trains:
-                say = other.note_unseen if isinstance(other, UnseenComputing) else log.say
+                say = online.note_unseen if (online := current_task()) else log.say
                 say("PyTorch ran a model first, so MindSpore's calls are left out")
                 return
             log.say("this process computes with MindSpore, so PyTorch's calls are left out")

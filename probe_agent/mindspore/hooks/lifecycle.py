@@ -14,7 +14,6 @@ from probe_agent.mindspore.hooks.cells import Cells
 from probe_agent.mindspore.hooks.step_library import StepHooks
 from probe_agent.mindspore.hooks.steps import StepWatcher
 from probe_agent.mindspore.hooks.wrappers import ApiCall, Cell, Leave, Observer, switchboard
-from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import AnyTask, Lifecycle
 
 Result = TypeVar("Result")
@@ -141,8 +140,7 @@ class TaskObserver(Lifecycle[AnyTask]):
                     switchboard.inside = inside
         except Exception as error:
             self.fail(error)
-            with self._guard():
-                pass
+            self.refresh_hooks()
         return None
 
     def _join(self) -> bool:
@@ -163,9 +161,6 @@ class TaskObserver(Lifecycle[AnyTask]):
 
     def _watch_steps(self) -> StepWatcher:
         return StepWatcher(self._on_training, self.fail)
-
-    def _find_rank(self) -> Rank:
-        return runtime.find_rank()
 
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)

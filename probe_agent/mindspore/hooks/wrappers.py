@@ -15,7 +15,7 @@ import mindspore
 from probe_agent.mindspore import runtime
 from probe_agent.mindspore.hooks import catalog
 from probe_agent.mindspore.hooks.catalog import Api
-from probe_agent.runtime.model_work import is_model_work
+from probe_agent.online.gaps import is_model_work
 from probe_agent.runtime.patches import Function, Patch, Patches
 
 Cell = Any

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from probe_agent.pytorch import compat, distributed, npu_graphs
+from probe_agent.pytorch import compat, npu_graphs
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.hooks.modes import Modes, unseen
 from probe_agent.pytorch.hooks.steps import StepWatcher
-from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import AnyTask, Lifecycle
 
 Result = TypeVar("Result")
@@ -54,9 +53,6 @@ class ModeLifecycle(Lifecycle[AnyTask]):
 
     def _watch_steps(self) -> StepWatcher:
         return StepWatcher(self._on_training, self._in_training_loop, self.fail)
-
-    def _find_rank(self) -> Rank:
-        return distributed.find_rank()
 
     def _is_data_worker(self) -> bool:
         return torch.utils.data.get_worker_info() is not None

@@ -97,7 +97,7 @@ class Modes:
                 return original(*args, **kwargs)
             DISPATCH_MODES.push(self._dispatch_mode)
             try:
-                with self.looking_away():
+                with self.ignoring_kernels():
                     return original(*args, **kwargs)
             finally:
                 DISPATCH_MODES.remove(self._dispatch_mode)
@@ -110,8 +110,8 @@ class Modes:
         return not self._thread.in_own_kernel and DISPATCH_MODES.holds(self._dispatch_mode)
 
     @contextmanager
-    def looking_away(self) -> Iterator[None]:
-        """The job's own modes still see what runs in this block."""
+    def ignoring_kernels(self) -> Iterator[None]:
+        """Hide this block's kernels from our modes. The job's own still see them."""
         self._thread.in_own_kernel = True
         try:
             yield

@@ -3,7 +3,9 @@
 PyTorch's own global hooks cost ten times as much, and make `torch.compile` warn and compile again.
 """
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +15,10 @@ from probe_agent.runtime.patches import Function, Patch
 
 
 class ModuleHook:
-    """Making one installs it. `before` is given the module and its arguments, and never raises."""
+    """A hook that is installed as it is made. `before` gets the module and its arguments.
+
+    It must never raise.
+    """
 
     installed: ClassVar[dict["ModuleHook", None]] = {}  # In order. Any thread may change it.
 
@@ -28,6 +33,34 @@ class ModuleHook:
         ModuleHook.installed.pop(self, None)
         if not ModuleHook.installed:
             compat.change_module_call(_PATCH.undo)
+
+
+class ResumeHook:
+    """A forward pre-hook that lets sampling resume within a long step.
+
+    It runs only for a module that is inside no other.
+    Any deeper, and a checkpoint's forward and its recomputation could take different paths.
+    """
+
+    def __init__(self, resume: Callable[[], None]) -> None:
+        self._resume = resume
+        self._call = compat.module_call_code()
+        self._hook: ModuleHook | None = None
+
+    def set(self, installed: bool) -> None:
+        if not installed and self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+        # A compiled function would be compiled again for the time without the modes.
+        elif installed and self._hook is None and not compat.compiled_functions():
+            self._hook = ModuleHook(self._before_forward)
+
+    def _before_forward(self, module: object, args: object) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code is not self._call:
+            frame = frame.f_back
+        if frame is None and not compat.in_compiled_function():
+            self._resume()
 
 
 def _with_hooks(original: Function) -> Function:

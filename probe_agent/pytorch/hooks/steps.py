@@ -5,9 +5,7 @@ in between, other than one after each update and one before the first module cal
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -148,30 +146,3 @@ def _family(cls: Any) -> Iterator[Any]:
     yield cls
     for subclass in cls.__subclasses__():
         yield from _family(subclass)
-
-
-class ResumeHook:
-    """Rings before each call of a module that is inside no other.
-
-    Any deeper, and a checkpoint's forward and its recomputation could take different paths.
-    """
-
-    def __init__(self, ring: Callable[[], None]) -> None:
-        self._ring = ring
-        self._call = compat.module_call_code()
-        self._hook: ModuleHook | None = None
-
-    def set(self, installed: bool) -> None:
-        if not installed and self._hook is not None:
-            self._hook.remove()
-            self._hook = None
-        # A compiled function would be compiled again for the time without the modes.
-        elif installed and self._hook is None and not compat.compiled_functions():
-            self._hook = ModuleHook(self._before_forward)
-
-    def _before_forward(self, module: object, args: object) -> None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not self._call:
-            frame = frame.f_back
-        if frame is None and not compat.in_compiled_function():
-            self._ring()

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from probe_agent.online.checker import Checker
-from probe_agent.online.task import UnseenComputing
+from probe_agent.online.task import ChildState, OnlineTask
 from probe_agent.pytorch import distributed
 from probe_agent.pytorch.hooks.api_names import api_name
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle, Result
 from probe_agent.pytorch.hooks.modes import Modes
-from probe_agent.pytorch.hooks.steps import ResumeHook
+from probe_agent.pytorch.hooks.module_hooks import ResumeHook
 from probe_agent.pytorch.online.api_capture import ApiCapture
 from probe_agent.pytorch.online.compiled_code import CompiledCode
 from probe_agent.pytorch.online.kernels import Kernels
@@ -31,16 +30,22 @@ from probe_proto.call import Fate
 
 # PyTorch's way into a mode and out again cannot be timed from inside. It is Python too, so it keeps
 # in proportion to a hook that takes nothing. See `benchmarks.left_on` for the true cost.
-_WITH_THE_WAY_IN = 2.2
+_WITH_MODE_OVERHEAD = 2.2
 _CALLS_PER_TICK = 32
 _SECONDS_PER_POLL = 1.0
+_UNTIL_MODEL_WORK = ChildState.UNTIL_MODEL_WORK  # Looking up an enum's member is slow.
 _IN_ANOTHER_THREAD = (
     "the job computes in another thread, whose kernels are not seen; "
     "to check them, run the model in the thread that imported torch or entered the Agent"
 )
 
 
-class Capture(UnseenComputing, ModeLifecycle[Checker]):
+class Capture(ModeLifecycle[OnlineTask]):
+    """The observer of both modes, which labels and times each call and passes it to `Kernels`.
+
+    The modes call it on the training thread, and on autograd's threads during backward.
+    """
+
     @classmethod
     def begin(cls, settings: Settings, *, launched: bool = False, manual: bool = False) -> Capture:
         cls.make_room()
@@ -56,18 +61,18 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
         return None
 
     def __init__(self, settings: Settings, launched: bool, manual: bool) -> None:
-        checker = Checker(settings, f"torch {torch.__version__}", distributed.find_rank)
+        framework = f"torch {torch.__version__}"
+        task = OnlineTask(settings, framework, distributed.find_rank, self, self._follow_fork)
         self._labels = Labels(enclosing=bool(settings.scope or settings.names))
-        self._whole = ApiCapture(checker, self._at_our_cost) if settings.unit == "api" else None
-        self._kernels = Kernels(checker, self._labels, self._join, self._whole)
+        self._apis = ApiCapture(task, self._timed) if settings.unit == "api" else None
+        self._kernels = Kernels(task, self._labels, self._join, self._apis)
         self._api_calls = 0
-        self._doorbell = ResumeHook(self._at_the_door)
+        self._resume_hook = ResumeHook(self._before_root_module)
         self._other_threads = OtherThreads(self._in_another_thread, self.fail)
         modes = Modes(self, self)
-        self._compiled_code = CompiledCode(self.note_unseen, self.fail, modes)
+        self._compiled_code = CompiledCode(task.note_unseen, self.fail, modes)
         self._polled = time.monotonic()
-        self._prepare_for_unseen()
-        super().__init__(checker, modes, launched, manual)
+        super().__init__(task, modes, launched, manual)
 
     def pause(self) -> None:
         self._poll()
@@ -82,7 +87,7 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
     ) -> object:
         """Run and check a kernel that the dispatcher does not see."""
         after = self._contain(lambda: self.before_kernel(operator, (), arguments))
-        with self._modes.looking_away():
+        with self._modes.ignoring_kernels():
             result = run()
         if after is not None:
             self._contain(lambda: after(result))
@@ -91,8 +96,8 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
     # What the modes report.
 
     def before_api(self, function: Any, args: Any) -> None:
-        if self._is_rank is False:
-            self._note_api_of_a_child(getattr(function, "__name__", ""))
+        if self._task.child_state is _UNTIL_MODEL_WORK:
+            self._task.note_api_of_a_child(getattr(function, "__name__", ""))
         if self._watcher is not None:
             self._watcher.before_api(function, args)
         self._compiled_code.notice_imports()
@@ -111,15 +116,15 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
         began = time.perf_counter()
         name = api_name(function, caller)
         entered = self._labels.enter_api(name)
-        if entered and self._whole is not None:
-            self._whole.enter(name, args, kwargs, caller)
-        self._task.spend((time.perf_counter() - began) * _WITH_THE_WAY_IN)
+        if entered and self._apis is not None:
+            self._apis.enter(name, args, kwargs, caller)
+        self._task.spend((time.perf_counter() - began) * _WITH_MODE_OVERHEAD)
         return entered
 
     def exit_api(self, returned: Sequence[object]) -> None:
         try:
-            if self._whole is not None and (send := self._whole.leave()) and returned:
-                self._at_our_cost(lambda: send(returned[0]))
+            if self._apis is not None and (send := self._apis.leave()) and returned:
+                self._timed(lambda: send(returned[0]))
         finally:
             self._labels.exit_api()
 
@@ -133,7 +138,7 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
             return None
         began = working_time()
         after = self._kernels.before(operator, args, kwargs)
-        self._task.spend((working_time() - began) * (1.0 if after else _WITH_THE_WAY_IN))
+        self._task.spend((working_time() - began) * (1.0 if after else _WITH_MODE_OVERHEAD))
         return after and partial(self._after_kernel, after)
 
     # Inside.
@@ -143,15 +148,15 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
         after(result)
         self._task.spend(working_time() - began)
 
-    def _at_our_cost(self, action: Callable[[], Result]) -> Result | None:
+    def _timed(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
         result = self._contain(action)
         self._task.spend(working_time() - began)
         return result
 
     def _in_another_thread(self, tensors: Sequence[torch.Tensor]) -> None:
-        if _IN_ANOTHER_THREAD not in self._unseen and self._kernels.would_check(tensors):
-            self.note_unseen(_IN_ANOTHER_THREAD)
+        if _IN_ANOTHER_THREAD not in self._task.unseen and self._kernels.would_check(tensors):
+            self._task.note_unseen(_IN_ANOTHER_THREAD)
 
     def _poll(self) -> None:
         self._polled = time.monotonic()
@@ -160,16 +165,17 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
         except Exception as error:
             self.fail(error)
 
-    def _at_the_door(self) -> None:
+    def _before_root_module(self) -> None:
         if self._in_training_loop():
             self._tick()
             # It may have changed inside a mode, which cannot leave.
             if self._modes.installed != self.active:
-                with self._guard():
-                    pass
+                self.refresh_hooks()
 
-    def _on_change_within_step(self) -> None:
-        self._labels.skip_unseen()
+    def _tick(self) -> None:
+        if self._task.tick():
+            self._labels.skip_unseen()
+            self.refresh_hooks()
 
     def _follow_fork(self) -> None:
         from probe_agent.pytorch.online.children import Child
@@ -179,7 +185,7 @@ class Capture(UnseenComputing, ModeLifecycle[Checker]):
 
     def _update_hooks(self) -> None:
         super()._update_hooks()
-        self._doorbell.set(self._task.resting or self._modes.installed != self.active)
+        self._resume_hook.set(self._task.may_resume or self._modes.installed != self.active)
         self._other_threads.set(not self._task.over)
         self._compiled_code.set(not self._task.over)
 

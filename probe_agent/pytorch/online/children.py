@@ -7,15 +7,17 @@ from typing import Any, ClassVar
 
 import torch
 
+from probe_agent.online import gaps
+from probe_agent.online.gaps import StrayGap
+from probe_agent.online.task import ChildState
 from probe_agent.pytorch import compat, distributed
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.pytorch.online.capture import Capture
-from probe_agent.runtime import lineage, log, stray_gaps
+from probe_agent.runtime import lineage, log
 from probe_agent.runtime.guard import pass_on_if_the_jobs
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.lineage import Role
 from probe_agent.runtime.patches import Function, Patch
-from probe_agent.runtime.stray_gaps import StrayGap
 from probe_agent.settings import Settings
 
 
@@ -51,18 +53,18 @@ class Child:
         elif role in (Role.NUMBERED, Role.OTHER_CHILD) and self._launched:
             if role is Role.NUMBERED:
                 self._remove()
-            self._begin(is_rank=role is Role.NUMBERED)
+            self._begin(ChildState.RANK if role is Role.NUMBERED else ChildState.UNTIL_MODEL_WORK)
 
     def _remove(self) -> None:
         self._forward.remove()
         for patch in (*self._starts, self._backward):
             patch.undo()
 
-    def _begin(self, is_rank: bool) -> None:
+    def _begin(self, state: ChildState) -> None:
         if Lifecycle.current is None and not Lifecycle.started_by_script:
             Capture.begin(self._settings, launched=True)
         if isinstance(capture := Lifecycle.current, Capture) and capture.launched:
-            capture.decide_child(is_rank)
+            capture.task.child_state = state
 
     def _on_model(self) -> None:
         if (role := lineage.role()) is Role.STARTING:
@@ -70,10 +72,10 @@ class Child:
         self._remove()
         rank = distributed.find_rank()
         if self._launched and (role is not Role.POOL_WORKER or rank.in_group):
-            self._begin(is_rank=True)
+            self._begin(ChildState.RANK)
         elif not Lifecycle.started_by_script and rank.number in self._settings.ranks:
             gap = StrayGap.POOL if self._launched else StrayGap.CHILD_OF_A_BLOCK
-            stray_gaps.leave(self._settings, gap)
+            gaps.leave_stray(self._settings, gap)
 
     def _before_forward(self, module: torch.nn.Module, args: object) -> None:
         if _has_weights(module):
@@ -102,7 +104,7 @@ class Child:
             pass_on_if_the_jobs(error)
             self._remove()
             log.say_failure("this process runs unchecked", error)
-            stray_gaps.leave(self._settings, StrayGap.FAILURE)
+            gaps.leave_stray(self._settings, StrayGap.FAILURE)
 
 
 def _has_weights(module: torch.nn.Module) -> bool:

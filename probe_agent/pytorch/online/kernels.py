@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from probe_agent.online.checker import Checker
-from probe_agent.online.read_failures import ReadFailed, ReadFailures, Unreadable
+from probe_agent.online.gaps import ReadFailed, Unreadable
 from probe_agent.online.scheduler import integer_in_signature
+from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import devices, distributed
 from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.hooks.labels import Labels
@@ -25,16 +25,17 @@ _WITHOUT_VALUES = ("FakeTensor", "FunctionalTensor")
 
 
 class Kernels:
+    """Takes or leaves each kernel call. `Capture` calls it from inside the dispatch mode."""
+
     def __init__(
-        self, checker: Checker, labels: Labels, join: Callable[[], bool], whole: ApiCapture | None
+        self, task: OnlineTask, labels: Labels, join: Callable[[], bool], apis: ApiCapture | None
     ) -> None:
         """`join` is called when the process computes, and returns whether to go on."""
         self.seen = 0  # Computing calls on the device that is checked.
-        self._checker = checker
+        self._task = task
         self._labels = labels
         self._join = join
-        self._whole = whole
-        self._failures = ReadFailures(checker)
+        self._apis = apis
         self._has_accelerator: bool | None = None
         self._used_accelerator = self._trains_on_host = False
         self._busy_storages: set[Hashable] = set()
@@ -47,32 +48,32 @@ class Kernels:
     ) -> Callable[[object], None] | None:
         """Return what to call with the kernel's result, if anything."""
         if not operator.computes:
-            self._checker.count(Fate.NOT_COMPUTING)
+            self._task.count(Fate.NOT_COMPUTING)
             return None
         values = _flat(args, kwargs)
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         device_type = _device_type(tensors, kwargs)
         # Only PyTorch's own tracing modes lie below ours.
         if device_type == "meta" or DISPATCH_MODES.length():
-            self._checker.count(Fate.NOT_COMPUTING)
+            self._task.count(Fate.NOT_COMPUTING)
             return None
         if not self._joined():
             return None
         api, backward, place = self._labels.kernel(operator.api)
         if not self._checks(device_type, tensors, backward or bool(place.module)):
-            self._checker.count(Fate.ON_HOST)
+            self._task.count(Fate.ON_HOST)
             return None
         self.seen += 1
         if _writes_in_background(operator, args, device_type):
             self._note_busy(tensors)
-        site = Site(self._checker.step, api, backward, place.module, place.source)
-        if self._whole is not None and not operator.name.startswith("custom."):
+        site = Site(self._task.step, api, backward, place.module, place.source)
+        if self._apis is not None and not operator.name.startswith("custom."):
             with suppress(Unreadable):
                 take = partial(self._take_whole, site, place.modules, device_type)
-                if self._whole.absorbs(operator, args, kwargs, take):
+                if self._apis.absorbs(operator, args, kwargs, take):
                     return None
         signature = partial(_signature, operator, values)
-        if not self._checker.decide(site, place.modules, signature, operator.name):
+        if not self._task.decide(site, place.modules, signature, operator.name):
             return None
         try:
             scratch = self._scratches.pop()
@@ -82,7 +83,7 @@ class Kernels:
             snapshot = self._snapshot(operator, args, kwargs, device_type, scratch)
         except Unreadable as error:
             unread = self._unreadable(operator, site, error)
-            return lambda result: self._checker.send(unread)
+            return lambda result: self._task.send(unread)
         return partial(self._send, snapshot, operator, site, scratch)
 
     def would_check(self, tensors: Sequence[torch.Tensor]) -> bool:
@@ -101,7 +102,7 @@ class Kernels:
     def _send(
         self, snapshot: Snapshot, operator: Operator, site: Site, scratch: Scratch, result: object
     ) -> None:
-        self._checker.send(self._finish(snapshot, operator, site, result))
+        self._task.send(self._finish(snapshot, operator, site, result))
         scratch.clear()
         self._scratches.append(scratch)
 
@@ -116,7 +117,7 @@ class Kernels:
     ) -> Finish | None:
         """Return None for a call that is not chosen. Raises Unreadable."""
         signature = partial(_signature, operator, _flat(args, kwargs))
-        if not self._checker.decide(site, modules, signature, operator.name):
+        if not self._task.decide(site, modules, signature, operator.name):
             return None
         snapshot = self._snapshot(operator, args, kwargs, device_type)
         return partial(self._finish, snapshot, operator, site)
@@ -130,7 +131,7 @@ class Kernels:
             return self._unreadable(operator, site, _failed_reading(error))
 
     def _unreadable(self, operator: Operator, site: Site, error: Unreadable) -> Call:
-        self._failures.note(error)
+        self._task.note_unreadable(error)
         return Call(operator.name, site, operator.schema, unreadable=str(error)[:500])
 
     def _snapshot(

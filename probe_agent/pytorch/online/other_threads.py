@@ -17,18 +17,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
+from probe_agent.online.gaps import is_model_work
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.mode_stacks import FUNCTION_MODES
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, original_of
-from probe_agent.runtime.model_work import is_model_work
 from probe_agent.runtime.patches import Function, Patch
 from probe_proto.call import leaves
 
 
 class _Thread(threading.local):
     has_hooks = False
-    lookout: "_Lookout | None" = None
+    mode: "_ModelWorkMode | None" = None
 
 
 class OtherThreads:
@@ -61,13 +61,13 @@ class OtherThreads:
     def _watching_thread(self, original: Function) -> Function:
         def run(thread: threading.Thread) -> None:
             with suppress(Exception):  # `start` would wait for ever.
-                self._thread.lookout = _Lookout(self._report)
-                FUNCTION_MODES.push(self._thread.lookout)
+                self._thread.mode = _ModelWorkMode(self._report)
+                FUNCTION_MODES.push(self._thread.mode)
             try:
                 original(thread)
             finally:
                 with suppress(Exception):  # The interpreter may be shutting down.
-                    self._remove_lookout()
+                    self._remove_mode()
 
         return run
 
@@ -78,19 +78,19 @@ class OtherThreads:
         hides_weights = "_is_replica" in vars(module) or isinstance(module, torch.jit.ScriptModule)
         weights = islice(torch.nn.Module.parameters(module), 1)
         if self._report(lambda: leaves(args) if hides_weights else weights):
-            self._remove_lookout()  # Under any mode, attention layers leave their fast path.
+            self._remove_mode()  # Under any mode, attention layers leave their fast path.
 
     def _after_update(self, optimizer: torch.optim.Optimizer, *ignored: object) -> None:
         if not compat.is_compiling() and not self._thread.has_hooks:
             self._report(lambda: (w for g in optimizer.param_groups for w in g["params"][:1]))
 
-    def _remove_lookout(self) -> None:
-        if self._thread.lookout is not None and FUNCTION_MODES.remove(self._thread.lookout):
-            self._thread.lookout = None
+    def _remove_mode(self) -> None:
+        if self._thread.mode is not None and FUNCTION_MODES.remove(self._thread.mode):
+            self._thread.mode = None
 
     def _report(self, find_values: Callable[[], Iterable[object]]) -> bool:
         """Return whether there were tensors among the values."""
-        # Autograd's threads inherit the hooks, or else the lookout of the thread that they serve.
+        # Autograd's threads inherit the hooks, or else the mode of the thread that they serve.
         if compat.current_graph_task() != -1:
             return False
         try:
@@ -104,7 +104,7 @@ class OtherThreads:
             return True
 
 
-class _Lookout(TorchFunctionMode):
+class _ModelWorkMode(TorchFunctionMode):
     """A mode for a new thread, which sees the work of a model that is made of no modules."""
 
     def __init__(self, report: Callable[[Callable[[], Iterable[object]]], bool]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probe_agent.online.read_failures import Unreadable
+from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.guard_band import GuardBand, storage_key
 from probe_agent.pytorch.operators import Operator

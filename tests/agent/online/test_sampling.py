@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_agent.online import checker, scheduler, selection
+from probe_agent.online import checker, sampler, scheduler
 from probe_agent.online.budget import HEAD_START_SECONDS, Budget
 from probe_agent.online.findings_log import ServerFeedback
 from probe_agent.online.sidecar_client import SidecarClient
@@ -51,8 +51,8 @@ class Sidecar:
     """The client, its ring and its findings in one. A test sets the state of the server here."""
 
     def __init__(self, *arguments):
-        self.ring = self.board = self
-        self.in_flight, self.lag, self.room, self.order = 0, 0.0, True, 0
+        self.findings = self
+        self.in_flight, self.lag, self.room = 0, 0.0, True
         self.fates, self.gauges, self.suspects = Counter(), {}, ()
 
     def has_room(self, patience=0.0):
@@ -84,8 +84,8 @@ def made_up_surroundings():
         patch.setattr(
             checker, "time", SimpleNamespace(monotonic=Clock.read, perf_counter=Clock.read)
         )
-        patch.setattr(selection, "Budget", partial(Budget, clock=Clock.read))
-        patch.setattr(selection, "sidecar_seconds_per_byte", lambda: 0.0)
+        patch.setattr(sampler, "Budget", partial(Budget, clock=Clock.read))
+        patch.setattr(sampler, "sidecar_seconds_per_byte", lambda: 0.0)
         yield
 
 
@@ -98,7 +98,7 @@ class Job:
         chosen = Settings(Address("host", 1), "", "", budget=percent, job_id="made-up")
         self.checker = checker.Checker(chosen, "none", lambda: Rank(rank, True))
         self.checker.join()
-        self.sidecar = self.checker.board
+        self.sidecar = self.checker._sidecar
 
     def run(self, steps, kernels=model):
         for _ in range(steps):
@@ -209,7 +209,7 @@ def test_dynamic_shapes_crowd_out_nothing_and_fill_no_memory(monkeypatch):
     assert job.share(20) < 1.05 and sum(job.costs.values()) < 0.0105 * 600 + HEAD_START_SECONDS
     late = Counter(kernel.operator for step, kernel in job.taken if step > 300)
     assert min(late[operator] for operator in ("forward", "backward", "adam")) > 30
-    assert len(job.checker._selection.sampler.rota._signatures) <= 500
+    assert len(job.checker._sampler._scheduler._signatures) <= 500
 
 
 def test_a_new_signature_does_not_wait_for_its_turn():

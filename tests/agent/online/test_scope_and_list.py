@@ -1,6 +1,9 @@
+from unittest import mock
+
 import pytest
 
-from probe_agent.online.selection import Selection
+from probe_agent.online import checker
+from probe_agent.runtime.identity import Rank
 from probe_agent.settings import Settings
 from probe_proto.address import Address
 from probe_proto.call import Fate, Site
@@ -13,10 +16,6 @@ CALLS = [
     ("Functional.linear.1", True, ["Module.head.Linear"]),
     ("Functional.relu.0", True, ["Module.mlp.Mlp"]),
 ]
-
-
-def selection(**options):
-    return Selection(Settings(Address("", 0), "", "", **options), rank=0)
 
 
 @pytest.mark.parametrize(
@@ -33,11 +32,15 @@ def selection(**options):
         ),
     ],
 )
-def test_scope_and_list(options, taken):
-    chooser = selection(coverage="all", **options)
-    for _ in range(2):
-        chooser.begin_step()
-        fates = [
-            chooser.decide(Site(0, api, back), ms, tuple, api, None) for api, back, ms in CALLS
-        ]
-        assert [index for index, fate in enumerate(fates) if fate is Fate.TAKEN] == taken
+def test_scope_and_list(options, taken, monkeypatch):
+    sidecar = mock.Mock()
+    monkeypatch.setattr(checker, "SidecarClient", lambda *arguments: sidecar)
+    settings = Settings(Address("", 0), "", "", coverage="all", **options)
+    chooser = checker.Checker(settings, "none", lambda: Rank(0, True))
+    chooser.join()
+    for step in 1, 2:
+        chosen = [chooser.decide(Site(0, api, back), ms, tuple, api) for api, back, ms in CALLS]
+        assert [index for index, is_chosen in enumerate(chosen) if is_chosen] == taken
+        chooser.begin_step(step)
+    left_out = [mock.call(Fate.OUT_OF_SCOPE)] * 2 * (len(CALLS) - len(taken))
+    assert sidecar.count.call_args_list == left_out
