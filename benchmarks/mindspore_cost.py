@@ -16,8 +16,7 @@ import numpy as np
 from mindspore import mint, nn
 
 from benchmarks.measuring import mean_interval, serving, spread
-from probe_agent import Agent
-from probe_agent.mindspore import tasks
+from probe_agent import Agent, tasks
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
 
@@ -60,7 +59,7 @@ def one_step_of_each_task(step, server, number):
     for task in ("statistics", "tensor"):
         file = Path(folder, "config.json")
         file.write_text(json.dumps({"task": task, "dump_path": f"{folder}/dump"}))
-        tasks.begin(config.load(file), launched=True)
+        tasks.begin("mindspore", config.load(file), launched=True)
         figures[f"dump, {task}"] = step() / plain
         Lifecycle.current.close()
     with Agent(server.address, server.tls, job_id=f"all{number}", coverage="all"):

@@ -118,6 +118,11 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
     return Settings(spool=spool, launch_id=launch_id, **values)
 
 
+def read(file: config.Section) -> Settings:
+    """Return the settings that config.json gives by itself. Raises UsageError."""
+    return resolve({"config": file})
+
+
 def coverage_changes(given: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
     """Return the fields of a `Coverage` that the options `coverage` and `budget` set."""
     changes: dict[str, Any] = {}

@@ -9,13 +9,12 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from probe_agent import tasks
 from probe_agent.dump import settings as dump_settings
-from probe_agent.free_benchmark import settings as benchmark_settings
-from probe_agent.mindspore.dump import kernel_files
 from probe_agent.online import gaps
 from probe_agent.online.gaps import StrayGap
 from probe_agent.online.task import ChildState
-from probe_agent.runtime import lineage, log, tasks
+from probe_agent.runtime import lineage, log
 from probe_agent.runtime.lifecycle import Lifecycle, watch_process
 from probe_agent.runtime.lineage import Role
 from probe_agent.runtime.patches import Function, Patch
@@ -40,8 +39,10 @@ def offline_settings(flags: Mapping[str, Any]) -> str | None:
     if "config" not in given or "server" in given or "nfs_path" in given:
         return None
     file = config.load(given.pop("config"))
-    names_server = tasks.chosen(file) == "tensor" and file.section("tensor").text("host")
-    if names_server or tasks.is_online(file):  # Whoever names a server expects no dump.
+    names_server = tasks.name_in(file) == "tensor" and file.section("tensor").text("host")
+    if (
+        names_server or tasks.chosen(file) is tasks.Task.ONLINE
+    ):  # Whoever names a server expects no dump.
         return None
     overrides = {"dump_path": dump_settings.folder(file)}
     for key, value in given.items():
@@ -52,13 +53,7 @@ def offline_settings(flags: Mapping[str, Any]) -> str | None:
                 'drop the flag, or set "online_run_ut": true in the "tensor" section'
             )
         overrides[_OFFLINE_FLAGS[key]] = str(Indices.parse(value, flag))
-    file = file.overridden(**overrides)
-    file.flag("enable_dataloader")
-    if tasks.chosen(file) == "free_benchmark":
-        benchmark_settings.read(file)
-    else:
-        tasks.remark_on_dump(file)
-        (kernel_files.read if kernel_files.is_asked_for(file) else dump_settings.read)(file)
+    tasks.check(file.overridden(**overrides))
     return json.dumps({_OFFLINE: os.path.abspath(file.path), **overrides})
 
 
@@ -98,7 +93,7 @@ def _setting(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def start(framework: str) -> None:
-    """`framework` is the name of the package that the process has just imported."""
+    """Start the launcher's task, now that the process has imported the package `framework`."""
     if not (text := os.environ.get(SETTINGS_VARIABLE)) or (
         framework == "torch" and Lifecycle.current is not None
     ):
@@ -116,9 +111,11 @@ def start(framework: str) -> None:
 
 def _begin(framework: str, text: str) -> None:
     try:
-        path = (overrides := json.loads(text)).pop(_OFFLINE, None)
-        file = config.load(path).overridden(**overrides) if path else None
-        (_begin_pytorch if framework == "torch" else _begin_mindspore)(file, text)
+        overrides = json.loads(text)
+        if path := overrides.pop(_OFFLINE, None):
+            tasks.begin(framework, config.load(path).overridden(**overrides), launched=True)
+        else:
+            _begin_online(framework, Settings.from_json(text))
     except Exception as error:
         log.mark(log.JOINED)  # This says enough.
         log.say_failure("this process runs unchecked", error)
@@ -126,31 +123,21 @@ def _begin(framework: str, text: str) -> None:
             gaps.leave_stray(Settings.from_json(text), StrayGap.FAILURE)
 
 
-def _begin_pytorch(file: config.Section | None, text: str) -> None:
-    if file is not None:
-        from probe_agent.pytorch.tasks import begin
+def _begin_online(framework: str, settings: Settings) -> None:
+    in_a_block = _IN_A_BLOCK in os.environ
+    if framework != "torch":
+        from probe_agent.mindspore import online
 
-        begin(file, launched=True)
+        capture = online.Capture(settings, launched=True)
+        if in_a_block:
+            capture.task.child_state = ChildState.GAP
     elif (role := lineage.role()) is Role.MAIN:
         from probe_agent.pytorch.online.capture import Capture
 
-        Capture.begin(Settings.from_json(text), launched=True)
+        Capture.begin(settings, launched=True)
     else:
         from probe_agent.pytorch.online.children import Child
 
-        child = Child(Settings.from_json(text), launched=_IN_A_BLOCK not in os.environ)
+        child = Child(settings, launched=not in_a_block)
         if role is not Role.STARTING:
             child.start()
-
-
-def _begin_mindspore(file: config.Section | None, text: str) -> None:
-    if file is not None:
-        from probe_agent.mindspore.tasks import begin
-
-        begin(file, launched=True)
-    else:
-        from probe_agent.mindspore.online import Capture
-
-        capture = Capture(Settings.from_json(text), launched=True)
-        if _IN_A_BLOCK in os.environ:
-            capture.task.child_state = ChildState.GAP

@@ -17,10 +17,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from probe_agent import settings
-from probe_agent.cli import adjust, autostart, operator_names
+from probe_agent.cli import autostart, operator_names
 from probe_agent.runtime import detached, log
+from probe_agent.sidecar import adjust
 from probe_proto import command_line, host
 from probe_proto.errors import CertificateError, UsageError
+from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
 
 _WATCH_SECONDS = 0.1
@@ -83,7 +85,7 @@ def _launch(arguments: Sequence[str]) -> int:
 
         return doctor.main(arguments[1:])
     if arguments and arguments[0] == "adjust":
-        return adjust.main(arguments[1:])
+        return _adjust(arguments[1:])
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     if command[:1] == ["--"]:
@@ -122,6 +124,37 @@ def _launch(arguments: Sequence[str]) -> int:
         raise UsageError(
             f"cannot run {command[0]!r}: {error.strerror}; check its first line (#!...)"
         ) from None
+
+
+def _adjust(arguments: Sequence[str]) -> int:
+    parser = command_line.Parser(
+        "probe-agent adjust",
+        "Change what the agent checks in your jobs that are running on this machine, from their "
+        "next step on. With neither --coverage nor --budget, only list them.",
+    )
+    parser.add_argument("--coverage", metavar="sample|all|off")
+    parser.add_argument("--budget", metavar="PERCENT", help="of the job's time, for sample")
+    parser.add_argument("--job-id", metavar="ID", help="only this job")
+    parser.add_argument("--ranks", metavar="0,2-3", help="only these ranks")
+    flags = vars(parser.parse_args(arguments))
+    changes = {key: flags[key] for key in ("coverage", "budget") if flags[key] is not None}
+    settings.coverage_changes(changes, lambda key: f"--{key}")
+    Indices.parse(flags["ranks"], "--ranks")
+    request = {"job": flags["job_id"], "ranks": flags["ranks"], "changes": changes}
+    answers = sorted(adjust.ask(request), key=lambda answer: (answer["job"], answer["rank"]))
+    if not any(answer["meant"] for answer in answers):
+        others = ", ".join(f"rank {a['rank']} of job {a['job']}" for a in answers[:10])
+        raise UsageError(
+            f"no such rank is running here, but there is {others}; give one of those"
+            if others
+            else "no job of yours is running under the agent here; run this on the job's machine, "
+            "in its container, as its user, and once it has begun to compute"
+        )
+    for answer in answers:
+        if answer["meant"]:
+            budget = f", budget {answer['budget']:g}%" if answer["calls"] == "sample" else ""
+            print(f"job {answer['job']}, rank {answer['rank']}: coverage {answer['calls']}{budget}")
+    return 0
 
 
 def _injection(handed: str) -> dict[str, str]:

@@ -4,8 +4,9 @@ from typing import Any
 
 import mindspore
 
+from probe_agent import tasks
 from probe_agent.debugger import Debugger, Running, seed_process
-from probe_agent.mindspore import runtime, tasks
+from probe_agent.mindspore import runtime
 from probe_agent.mindspore.hooks.lifecycle import TaskObserver
 from probe_proto import config
 
@@ -19,7 +20,7 @@ class PrecisionDebugger(Debugger):
 
     @staticmethod
     def _begin(file: config.Section) -> Running:
-        return tasks.begin(file, launched=False)
+        return tasks.begin("mindspore", file, launched=False)
 
     def _name_modules(self, model: object) -> None:
         if model is not None and isinstance(self._capture, TaskObserver):

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from probe_agent import tasks
 from probe_agent.debugger import Debugger, Running, seed_process
-from probe_agent.pytorch import distributed, tasks
+from probe_agent.pytorch import distributed
 from probe_agent.pytorch.dump.capture import DumpCapture
 from probe_agent.runtime import log
 from probe_proto import config
@@ -48,7 +49,7 @@ class PrecisionDebugger(Debugger):
 
     @staticmethod
     def _begin(file: config.Section) -> Running:
-        return tasks.begin(file, launched=False)
+        return tasks.begin("torch", file, launched=False)
 
     def _name_modules(self, model: object) -> None:
         if model is not None and isinstance(self._capture, DumpCapture):

@@ -14,11 +14,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from probe_agent.cli import adjust
 from probe_agent.online import findings_log, ring
 from probe_agent.runtime import detached, log
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
-from probe_agent.sidecar import heartbeat
+from probe_agent.sidecar import adjust, heartbeat
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.folder_sender import SharedFolder
 from probe_agent.sidecar.progress import Progress

@@ -46,8 +46,8 @@ def rows_in(folder):
     "place",
     [
         ("main", "Sidecar", "_append"),
-        ("messenger", "FeedbackRelay", "pass_on"),
-        ("packer", "DedupEncoder", "next_upload"),
+        ("main", "FeedbackRelay", "pass_on"),
+        ("dedup", "DedupEncoder", "next_upload"),
     ],
     ids=["receiving", "watching", "sending"],
 )
@@ -66,7 +66,7 @@ def test_a_failure_in_the_sidecar(
     errors = capfd.readouterr().err
     assert errors.count("Traceback") == errors.count("checking is off") == 1, errors
     assert not client.findings.read().complete
-    if place[0] == "packer":
+    if place[0] == "dedup":
         (folder,) = tmp_path.glob("spool/*")
         assert "are kept in" in errors and not spool.StreamFolder(folder).manifest().unfinished
     else:

@@ -178,7 +178,7 @@ def _exercise(chosen: Settings, scratch: Path, report: Report) -> None:
     outcome, saved = scratch / "outcome.json", scratch / "record.json"
     python = [sys.executable, "-X", "faulthandler"]  # Or a crash would say nothing.
     status = subprocess.call(
-        [*python, "-m", "probe_agent.pytorch.doctor_process", handed, saved],
+        [*python, "-m", "probe_agent.cli.doctor.process", handed, saved],
         cwd=scratch,
         env={**os.environ, settings.OUTCOME_VARIABLE: str(outcome)},
     )

@@ -36,10 +36,6 @@ class KernelSettings:
         return names[0] if len(names) == 1 and _CALL.fullmatch(names[0]) else ""
 
 
-def is_asked_for(root: config.Section) -> bool:
-    return root.choice("level", dump_settings.LEVELS, "L1") == "L2"
-
-
 def read(root: config.Section) -> KernelSettings:
     dump = dump_settings.read(root, kernels=True)
     section = root.section(dump.task)

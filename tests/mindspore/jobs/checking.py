@@ -13,7 +13,7 @@ import models
 from mindspore import amp, mint, nn, ops
 
 import probe_agent
-from probe_agent.mindspore import tasks
+from probe_agent import tasks
 from probe_agent.mindspore.hooks import step_library
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
@@ -65,7 +65,7 @@ def _doubled(x):
 
 def launched(path):
     """Begin as under `probe-agent --config`."""
-    tasks.begin(config.load(path), launched=True)
+    tasks.begin("mindspore", config.load(path), launched=True)
 
 
 def two_optimizers(path):

@@ -1,4 +1,4 @@
-"""`probe-agent adjust`: changes the coverage of the jobs that are running on this machine.
+"""Both ends of the socket by which `probe-agent adjust` changes the coverage of a running job.
 
 Each sidecar listens on an abstract Unix socket, which leaves no file behind, and answers only its
 own user and root. The job's own process takes no part, so nothing here can hold it up.
@@ -9,14 +9,12 @@ import json
 import os
 import socket
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from probe_agent import settings
 from probe_agent.online import ring
-from probe_proto import command_line
-from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 
 _PREFIX = "npu-probe/1/"  # The number is the version of the messages.
@@ -49,38 +47,8 @@ def _answer(request: Mapping[str, Any], hello: Mapping[str, Any], shared: ring.R
     return {"job": hello["job"], "rank": hello["rank"], "meant": meant, **coverage._asdict()}
 
 
-def main(arguments: Sequence[str]) -> int:
-    parser = command_line.Parser(
-        "probe-agent adjust",
-        "Change what the agent checks in your jobs that are running on this machine, from their "
-        "next step on. With neither --coverage nor --budget, only list them.",
-    )
-    parser.add_argument("--coverage", metavar="sample|all|off")
-    parser.add_argument("--budget", metavar="PERCENT", help="of the job's time, for sample")
-    parser.add_argument("--job-id", metavar="ID", help="only this job")
-    parser.add_argument("--ranks", metavar="0,2-3", help="only these ranks")
-    flags = vars(parser.parse_args(arguments))
-    changes = {key: flags[key] for key in ("coverage", "budget") if flags[key] is not None}
-    settings.coverage_changes(changes, lambda key: f"--{key}")
-    Indices.parse(flags["ranks"], "--ranks")
-    request = {"job": flags["job_id"], "ranks": flags["ranks"], "changes": changes}
-    answers = sorted(_ask(request), key=lambda answer: (answer["job"], answer["rank"]))
-    if not any(answer["meant"] for answer in answers):
-        others = ", ".join(f"rank {a['rank']} of job {a['job']}" for a in answers[:10])
-        raise UsageError(
-            f"no such rank is running here, but there is {others}; give one of those"
-            if others
-            else "no job of yours is running under the agent here; run this on the job's machine, "
-            "in its container, as its user, and once it has begun to compute"
-        )
-    for answer in answers:
-        if answer["meant"]:
-            budget = f", budget {answer['budget']:g}%" * (answer["calls"] == "sample")
-            print(f"job {answer['job']}, rank {answer['rank']}: coverage {answer['calls']}{budget}")
-    return 0
-
-
-def _ask(request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def ask(request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """In the command: send `request` to each sidecar on this machine, and yield the answers."""
     sockets = Path("/proc/net/unix").read_text(errors="replace").split()
     for name in sorted({word[1:] for word in sockets if word.startswith(f"@{_PREFIX}")}):
         with contextlib.suppress(OSError, ValueError), _socket() as sidecar:
