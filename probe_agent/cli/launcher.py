@@ -196,7 +196,10 @@ def _leave_watcher(folder: str) -> None:
 
 
 def _watch(folder: str, job: detached.JobProcess, all_ended: int) -> None:
-    """The pipe `all_ended` closes once the command and all that it left running have ended."""
+    """Wait for the job's end, and warn if nothing was checked.
+
+    The pipe `all_ended` closes once the command and all that it left running have ended.
+    """
     ending, alone = select.poll(), False
     ending.register(all_ended, select.POLLIN)
     while not job.has_ended():

@@ -17,7 +17,7 @@ from probe_agent.mindspore import runtime, values
 from probe_agent.mindspore.hooks import cells, gradients
 from probe_agent.mindspore.hooks.lazy_start import LazyStart
 from probe_agent.mindspore.hooks.lifecycle import Result, TaskObserver
-from probe_agent.mindspore.hooks.wrappers import COMPILED, ApiCall, Leave, switchboard
+from probe_agent.mindspore.hooks.wrappers import COMPILED, ApiCall, Leave, registry
 from probe_agent.online.checker import Checker
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
@@ -74,11 +74,11 @@ class Capture(TaskObserver[OnlineTask]):
     def _update_hooks(self) -> None:
         began, installed = working_time(), self._hooks.installed
         super()._update_hooks()
-        if Lifecycle.current is self and switchboard.thread == threading.get_ident():
+        if Lifecycle.current is self and registry.thread == threading.get_ident():
             may_resume = self._task.may_resume and not self._paused
-            switchboard.bell = self._between_calls if may_resume else None
-            switchboard.on_unseen = None if self._task.over else self._task.note_unseen
-            switchboard.refresh()
+            registry.resume_hook = self._between_calls if may_resume else None
+            registry.on_unseen = None if self._task.over else self._task.note_unseen
+            registry.refresh()
         if installed != self._hooks.installed:
             self._task.spend(working_time() - began)
 
@@ -132,7 +132,10 @@ class Capture(TaskObserver[OnlineTask]):
             self._watch_backward(replace(taken, outputs=kept), ends, outputs)
 
     def _watch_backward(self, taken: Call, ends: gradients.Ends, outputs: list[Any]) -> None:
-        """MindSpore has no kernels to send in its place, so one that is left out gets a row."""
+        """Send the call's backward once it has run.
+
+        MindSpore has no kernels to send in its place, so one that is left out gets a row.
+        """
         taken = replace(taken, site=replace(taken.site, backward=True))
         held = leaves([taken.inputs, taken.outputs])
         size = sum(len(tensor.data) for tensor in held if isinstance(tensor, Tensor))
@@ -163,7 +166,7 @@ class Capture(TaskObserver[OnlineTask]):
 
 
 class _Backward:
-    """Implements `gradients.Receiver`. It was chosen with its forward."""
+    """The `gradients.Receiver` of one call, which was chosen with its forward."""
 
     def __init__(self, checker: Checker, call: Call) -> None:
         self.release: Any = None
@@ -193,7 +196,7 @@ class _Copies:
         self._tensors: dict[int, Tensor] = {}
 
     def of(self, value: object) -> Any:
-        """Raises Unreadable."""
+        """Return `value` for the wire. Raises Unreadable."""
         return map_leaves(self._leaf, value)
 
     def _leaf(self, value: Any) -> Value:
@@ -217,7 +220,10 @@ class _Copies:
 
 
 def _precision(call: ApiCall) -> dict[str, str]:
-    """`amp` may lower a product inside a function, such as `addmm`, whose dtypes do not show it."""
+    """Return the call's flags of precision.
+
+    `amp` may lower a product inside a function, such as `addmm`, whose dtypes do not show it.
+    """
     hidden = call.primitive is None and call.api.kind.risk is Risk.CORE
     return {"autocast": runtime.amp_dtype()} if hidden and runtime.has_amp_strategy() else {}
 

@@ -27,18 +27,24 @@ tracer = graphs.jit_context
 
 
 def wait() -> None:
-    """Operators run in the background. One that fails does so here, and the error is the job's."""
+    """Wait for the job's operators.
+
+    Operators run in the background. One that fails does so here, and the error is the job's.
+    """
     guard.wait(_waiting())
 
 
 def wait_for_our_own() -> None:
-    """After `wait`, only an operator that the agent ran can fail here."""
+    """Wait for an operator that the agent ran. After `wait`, no other can fail here."""
     _waiting()()
 
 
 @cache
 def _waiting() -> Callable[[], object]:
-    """Other streams are left alone: a collective on one may wait for what the job does next."""
+    """Return the function that waits for this stream.
+
+    Other streams are left alone: a collective on one may wait for what the job does next.
+    """
     if device_target() == "CPU":
         return lambda: executor.sync()
     return lambda: mindspore.runtime.current_stream().synchronize()
@@ -57,7 +63,10 @@ def amp_dtype() -> str:
 
 
 def forget_graph() -> None:
-    """A gradient function that raised leaves its graph behind, and the next would build on it."""
+    """Clear the autograd graph.
+
+    A gradient function that raised leaves its graph behind, and the next would build on it.
+    """
     executor.clear_res()
     executor.set_grad_flag(False)
 
@@ -70,7 +79,10 @@ def find_rank() -> identity.Rank:
 
 
 def is_scheduler() -> bool:
-    """`msrun` starts the job's script once more, in a process that only introduces the ranks."""
+    """Return whether this is the scheduler's process.
+
+    `msrun` starts the job's script once more, in a process that only introduces the ranks.
+    """
     return os.environ.get("MS_ROLE") == "MS_SCHED"
 
 

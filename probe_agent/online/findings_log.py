@@ -18,7 +18,7 @@ class ServerFeedback:
 
 
 class FindingsLog:
-    """A file with no name, of one JSON line for each posting."""
+    """A file with no name, of one JSON line for each update."""
 
     def __init__(self) -> None:
         self.descriptor = host.nameless_file()
@@ -28,9 +28,9 @@ class FindingsLog:
         feedback = ServerFeedback()
         text = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
         for line in text.split(b"\n")[:-1]:  # The last may be half written.
-            posting = json.loads(line)
-            feedback.findings.update(posting["findings"])
-            feedback.complete = posting["complete"]
+            update = json.loads(line)
+            feedback.findings.update(update["findings"])
+            feedback.complete = update["complete"]
         return feedback
 
 

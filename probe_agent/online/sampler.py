@@ -37,7 +37,7 @@ class _Window:
 
 
 class Sampler:
-    """Chooses the steps to hook and the calls to take. A `Checker` drives it.
+    """The choice of the steps to hook and the calls to take. A `Checker` drives it.
 
     The `Budget` says how much time a window may cost, and the scheduler whose turn it is.
     """

@@ -20,7 +20,7 @@ _SMALL_INTEGER = 16
 
 
 class Priority(Enum):
-    """Why a call should be checked, if at all."""
+    """The reason to check a call, if there is one."""
 
     NEW_OPERATOR = auto()
     PLANNED = auto()
@@ -67,7 +67,7 @@ def weight(size: int) -> int:
 
 
 class SignatureScheduler:
-    """Plans which signatures each window checks. A `Sampler` owns it."""
+    """The plan of which signatures each window checks. A `Sampler` owns it."""
 
     def __init__(self, rank: int) -> None:
         self.signatures_seen = self.signatures_checked = 0

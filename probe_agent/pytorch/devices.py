@@ -14,7 +14,7 @@ _SYNC_IS_AN_ERROR = 2
 
 
 class CannotWait(RuntimeError):
-    """Waiting for the device now would harm the job. The text says why."""
+    """A wait for the device that would harm the job. The text says why."""
 
 
 def has_accelerator() -> bool:
@@ -35,7 +35,7 @@ def has_accelerator() -> bool:
 
 
 def is_recording_graph(device_type: str) -> bool:
-    """While a stream records a graph no kernel runs, and a copy to the host is an error."""
+    """Whether a stream records a graph, when no kernel runs and a copy to the host fails."""
     capturing = getattr(getattr(torch, device_type, None), "is_current_stream_capturing", None)
     return capturing is not None and bool(capturing())
 

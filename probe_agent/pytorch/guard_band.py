@@ -31,7 +31,10 @@ class _Window(NamedTuple):
 
 
 class GuardBand:
-    """Make one just before the kernel runs, from the tensors that it may write."""
+    """The bytes around a kernel's outputs, which it must leave alone.
+
+    Make one just before the kernel runs, from the tensors that it may write.
+    """
 
     def __init__(self, written: Sequence[torch.Tensor]) -> None:
         self._windows: list[_Window] = []

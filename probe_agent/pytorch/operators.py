@@ -12,6 +12,8 @@ _BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 
 @dataclass(frozen=True)
 class Operator:
+    """A kernel, or a whole API, as the agent sends it."""
+
     name: str
     api: str  # What its calls are named when no API launched them.
     schema: str

@@ -7,7 +7,7 @@ from probe_proto.errors import UsageError
 
 
 class CallFilter:
-    """Chooses the calls that satisfy both `scope` and `list`. An empty one chooses all.
+    """A filter for the calls that satisfy both `scope` and `list`. An empty one admits all.
 
     `scope` is the first and the last call of a range within each step. `list` holds parts of names.
     The `names` of a call are its own and those of the modules around it, so a module that matches

@@ -118,7 +118,10 @@ def _system(script: str, flags: int) -> int:
 
 
 def _may_share_memory() -> bool:
-    """Sharing saves copying the job's page tables. Before 2.25, glibc's `clone` spoils ids."""
+    """Return whether the hidden child can be cloned with the job's memory.
+
+    Sharing saves copying the job's page tables. Before 2.25, glibc's `clone` spoils ids.
+    """
     try:
         release = (os.confstr("CS_GNU_LIBC_VERSION") or "").split()[1]
         return tuple(map(int, release.split(".")[:2])) >= (2, 25)
@@ -133,7 +136,7 @@ def _reap(child: int) -> None:
 
 @contextlib.contextmanager
 def adopting_no_orphans() -> Iterator[None]:
-    """Meanwhile, orphans pass this process by, even if it is a subreaper."""
+    """Let orphans pass this process by for a while, even if it is a subreaper."""
     prctl, adopts = ctypes.CDLL(None).prctl, ctypes.c_int()
     prctl(_GET_SUBREAPER, ctypes.byref(adopts), 0, 0, 0)
     try:
@@ -146,7 +149,7 @@ def adopting_no_orphans() -> Iterator[None]:
 
 
 def settle(keep: Collection[int]) -> None:
-    """In the detached process: close all that it has of the job's, but for stderr and `keep`."""
+    """Close all that the detached process has of the job's, but for stderr and `keep`."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2 and descriptor not in keep:
             with contextlib.suppress(OSError):  # One was the listing's own.
@@ -158,7 +161,7 @@ def settle(keep: Collection[int]) -> None:
 
 
 def _close_standard(*descriptors: int) -> None:
-    """Their numbers stay taken, so that no later file gets what is written to them."""
+    """Point them at the null device, so that no later file gets what is written to them."""
     null = os.open(os.devnull, os.O_RDWR)
     for descriptor in descriptors:
         os.dup2(null, descriptor)
@@ -202,7 +205,7 @@ class JobProcess:
 
     @staticmethod
     def describe() -> int:
-        """In the job: return the descriptor to hand over."""
+        """Return the descriptor for the job to hand over."""
         return os.open("/proc/self", os.O_RDONLY | os.O_DIRECTORY)
 
     def runs(self) -> bool:

@@ -30,13 +30,13 @@ def describe(error: BaseException | None) -> str:
 
 
 def describe_status(code: object) -> str:
-    """`code` is what `sys.exit` was given."""
+    """Return how the `code` that `sys.exit` was given cuts a job short, if it does."""
     status = code % 256 if isinstance(code, int) else int(code is not None)
     return f"the job exited with status {status}" if status else ""
 
 
 class Signals:
-    """Records the signals that the job handles, and may then answer with a regular exit.
+    """A record of the signals that the job handles, and may then answer with a regular exit.
 
     Python writes each to its wake-up descriptor. If the job uses that itself, none is recorded.
     """
@@ -86,7 +86,7 @@ def _close(pipe: tuple[int, int]) -> None:
 
 
 class ExitStatus:
-    """Learns how the interpreter is about to exit, which Python does not tell an `atexit` handler.
+    """The way in which the interpreter exits, which Python does not tell an `atexit` handler.
 
     The interpreter reads `SystemExit.code` just before it runs those handlers. That is the only
     reading with no Python code beneath it, so a property in the attribute's place can tell it
@@ -129,7 +129,10 @@ class ExitStatus:
 
 
 def _with_an_instance(original: Function) -> Function:
-    """Before Python 3.12, `sys.exit` makes no exception object unless something catches it."""
+    """Wrap `sys.exit` so that it always makes a `SystemExit`.
+
+    Before Python 3.12, `sys.exit` makes no exception object unless something catches it.
+    """
 
     def call(*args: Any) -> None:
         try:

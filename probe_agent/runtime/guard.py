@@ -34,12 +34,12 @@ _waits = _Waits()
 
 
 def working_time() -> float:
-    """A clock that stands still in `wait`, when the device is doing the job's own work."""
+    """Return a time that stands still in `wait`, when the device does the job's own work."""
     return time.perf_counter() - _waits.seconds
 
 
 def wait(synchronize: Callable[[], object]) -> None:
-    """Whatever it raises is the job's."""
+    """Run `synchronize` off the agent's clock. Whatever it raises is the job's."""
     began = time.perf_counter()
     on_the_jobs_behalf(synchronize)
     _waits.seconds += time.perf_counter() - began

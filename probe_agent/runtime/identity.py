@@ -33,6 +33,8 @@ _LONGEST_ID = 200
 
 
 class Rank(NamedTuple):
+    """A process's number in its job, and how sure that is."""
+
     number: int
     # False while a process group may still say otherwise, as in a child of `mp.spawn`.
     certain: bool
@@ -41,6 +43,8 @@ class Rank(NamedTuple):
 
 
 class Job(NamedTuple):
+    """The name under which the server groups the ranks of a run."""
+
     name: str
     shared: bool  # Whether the other machines of the run arrive at the same name.
 
@@ -54,7 +58,10 @@ def rank_from_environment(environment: Mapping[str, str] = os.environ) -> Rank:
 
 
 def rank_without_group() -> Rank:
-    """A variable that a child has only inherited tells of its parent, and often of a whole node."""
+    """Return the rank of a process that has no process group.
+
+    A variable that a child has only inherited tells of its parent, and often of a whole node.
+    """
     rank = rank_from_environment()
     if lineage.role() is Role.MAIN:
         return rank
@@ -114,7 +121,10 @@ def siblings_id() -> str:
 
 
 def as_text(name: str) -> str:
-    """Under an ASCII locale, arguments and variables come with their UTF-8 left undecoded."""
+    """Return `name` as valid Unicode.
+
+    Under an ASCII locale, arguments and variables come with their UTF-8 left undecoded.
+    """
     with contextlib.suppress(UnicodeEncodeError):
         return name.encode(errors="surrogateescape").decode(errors="replace")
     return name

@@ -172,8 +172,8 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     def _update_hooks(self) -> None:
         task, watcher = self._task, self._watcher
-        on_the_verge = watcher is not None and watcher.awaits_graph
-        wanted = task.wanted or (on_the_verge and task.wants(task.step + 1))
+        awaits_step = watcher is not None and watcher.awaits_graph
+        wanted = task.wanted or (awaits_step and task.wants(task.step + 1))
         self.active = wanted and not self._paused
         if threading.get_ident() == self._thread:
             self._set_hooks(self.active)

@@ -12,6 +12,8 @@ from typing import Any
 
 
 class Role(Enum):
+    """The purpose for which a process was started."""
+
     MAIN = auto()
     STARTING = auto()  # A spawned child, while it imports its parent's script again.
     NUMBERED = auto()  # By `torch.multiprocessing.spawn`, which is for starting ranks.

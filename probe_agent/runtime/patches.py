@@ -10,7 +10,10 @@ _ABSENT: Any = object()
 
 
 class Patch:
-    """It wraps whatever it finds, so a replacement of the job's own stays in force."""
+    """The replacement of one attribute by a wrapper.
+
+    It wraps whatever it finds, so a replacement of the job's own stays in force.
+    """
 
     __slots__ = ("_found", "_name", "_own", "_owner", "_wrap", "_wrapper")
 
@@ -46,13 +49,15 @@ class Patch:
 
 
 class Patches:
+    """A set of patches that come and go together, and are looked for at their first use."""
+
     def __init__(self, find: Callable[[], Iterable[Patch]]) -> None:
         self._find = find
         self._patches: list[Patch] | None = None
         self._applied = False
 
     def set(self, applied: bool, renew: bool = False) -> None:
-        """`renew` also wraps what the job has replaced since."""
+        """Apply or undo them all. `renew` also wraps what the job has replaced since."""
         if applied == self._applied and not (applied and renew):
             return
         self._applied = applied

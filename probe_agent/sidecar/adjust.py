@@ -24,7 +24,7 @@ _CREDENTIALS = struct.Struct("3i")  # pid, uid, gid
 
 
 def serve(hello: Mapping[str, Any], shared: ring.Reader) -> None:
-    """In the sidecar: take requests for ever. Where that cannot be done, delivery goes on."""
+    """Take requests for ever, in the sidecar. Where that cannot be done, delivery goes on."""
     with contextlib.suppress(OSError), _socket() as listener:
         listener.bind(f"\0{_PREFIX}{hello['start']}")
         listener.listen()
@@ -48,7 +48,7 @@ def _answer(request: Mapping[str, Any], hello: Mapping[str, Any], shared: ring.R
 
 
 def ask(request: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """In the command: send `request` to each sidecar on this machine, and yield the answers."""
+    """Send `request` to each sidecar on this machine, and yield the answers."""
     sockets = Path("/proc/net/unix").read_text(errors="replace").split()
     for name in sorted({word[1:] for word in sockets if word.startswith(f"@{_PREFIX}")}):
         with contextlib.suppress(OSError, ValueError), _socket() as sidecar:

@@ -24,6 +24,8 @@ class _Stretch(NamedTuple):
 
 
 class DedupEncoder:
+    """The uploads of one connection. gRPC's sending thread calls it."""
+
     def __init__(self, backlog: Backlog) -> None:
         self.window = 0  # How far back the server remembers.
         self.offset = backlog.acknowledged
@@ -54,7 +56,7 @@ class DedupEncoder:
             if not self._stretches:
                 if self.offset >= self._backlog.committed:
                     break
-                self._stretches = self._survey()
+                self._stretches = self._find_tensors()
             end, is_tensor = self._stretches[0]
             if is_tensor:
                 self._stretches[0] = _Stretch(end, False)
@@ -71,10 +73,11 @@ class DedupEncoder:
                 self._keeping = False
         if self.offset == first:
             return b""
-        self._kept += size * keep
+        if keep:
+            self._kept += size
         return messages.join_upload(parts, offset=first, keep=keep, repeats=repeats)
 
-    def _survey(self) -> deque[_Stretch]:
+    def _find_tensors(self) -> deque[_Stretch]:
         """Find the tensors worth remembering in the record that begins at `offset`."""
         start = self.offset + stream.PREFIX.size
         header, payload = stream.PREFIX.unpack(b"".join(self._backlog.views(self.offset, start)))

@@ -17,7 +17,9 @@ _GATHER_SECONDS = 0.25
 _RETRY_SECONDS = 0.5
 
 
-class SharedFolder:
+class FolderSender:
+    """The transport to a shared folder. It runs on the sidecar's transport thread."""
+
     def __init__(
         self, path: Path, cap: int, hello: Mapping[str, Any], backlog: Backlog, progress: Progress
     ) -> None:
@@ -27,7 +29,7 @@ class SharedFolder:
         self._backlog = backlog
         self._progress = progress
         self._announced = False
-        self._pulsed = 0.0
+        self._renewed = 0.0
         self._checked = 0
         self._segment = bytearray()  # Kept until it is written, so that a retry is the same file.
 
@@ -52,8 +54,8 @@ class SharedFolder:
             folder.write_manifest(Manifest(self._hello), sync=True)
             sync_folder(folder.path.parent)
             self._announced = True
-        if time.monotonic() - self._pulsed > PULSE_SECONDS:
-            self._pulsed = time.monotonic()
+        if time.monotonic() - self._renewed > PULSE_SECONDS:
+            self._renewed = time.monotonic()
             folder.renew_pulse()
         self._segment = self._segment or self._gather(offset)
         if not self._segment:

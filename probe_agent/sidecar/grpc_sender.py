@@ -34,7 +34,9 @@ _SMALL_CHUNK = 64 << 10
 _GATHER_SECONDS = 0.01
 
 
-class Link:
+class GrpcSender:
+    """The transport to a server. It runs on the sidecar's transport thread."""
+
     def __init__(
         self,
         server: Address,
@@ -93,10 +95,10 @@ class Link:
         progress = self._progress
         welcomed, ended = threading.Event(), threading.Event()
         check: Any = channel.stream_stream(f"/{SERVICE}/{METHOD}", None, message("Ack").FromString)
-        packer, work = DedupEncoder(self._backlog), None
+        encoder, work = DedupEncoder(self._backlog), None
         try:
-            for ack in check(self._noting_failure(self._uploads(packer, welcomed, ended))):
-                packer.window, progress.trouble = ack.window, None
+            for ack in check(self._noting_failure(self._uploads(encoder, welcomed, ended))):
+                encoder.window, progress.trouble = ack.window, None
                 progress.counts = dict(ack.counts)
                 progress.gaps = list(ack.gaps)
                 if ack.verdicts:
@@ -116,7 +118,10 @@ class Link:
             channel.close()
 
     def _noting_failure(self, uploads: Iterator[bytes]) -> Iterator[bytes]:
-        """gRPC runs these in a thread of its own, and takes an error for a broken connection."""
+        """Yield the uploads, and keep any error for `run` to raise.
+
+        gRPC runs these in a thread of its own, and takes an error for a broken connection.
+        """
         try:
             yield from uploads
         except Exception as error:
@@ -124,17 +129,17 @@ class Link:
             raise
 
     def _uploads(
-        self, packer: DedupEncoder, welcomed: threading.Event, ended: threading.Event
+        self, encoder: DedupEncoder, welcomed: threading.Event, ended: threading.Event
     ) -> Iterator[bytes]:
         upload, backlog = message("Upload"), self._backlog
-        hello = message("Hello")(offset=packer.offset, **self._hello)
+        hello = message("Hello")(offset=encoder.offset, **self._hello)
         yield upload(hello=hello).SerializeToString()
         welcomed.wait()
         while not ended.is_set() and not backlog.delivered:
-            backlog.wait(packer.offset, timeout=0.2)
-            if packed := packer.next_upload():
+            backlog.wait(encoder.offset, timeout=0.2)
+            if packed := encoder.next_upload():
                 yield packed
-            if len(packed) < _SMALL_CHUNK and (not packed or packer.offset == backlog.committed):
+            if len(packed) < _SMALL_CHUNK and (not packed or encoder.offset == backlog.committed):
                 time.sleep(_GATHER_SECONDS)  # Each message costs 100 us, so let small calls gather.
         if backlog.delivered:
             yield upload(goodbye=True).SerializeToString()

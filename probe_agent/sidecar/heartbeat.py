@@ -33,16 +33,16 @@ _AWAITED_SECONDS = 2.0
 def take_over(settings: Settings, start: str, folder: str, command: int) -> NoReturn:
     """Replace the sidecar, which frees its memory and lets the job exit."""
     try:
-        brief = json.dumps([settings.to_json(), start, folder, command])
+        arguments = json.dumps([settings.to_json(), start, folder, command])
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        os.execv(sys.executable, [sys.executable, "-c", _START, *IMPORT_ROOTS, brief])
+        os.execv(sys.executable, [sys.executable, "-c", _START, *IMPORT_ROOTS, arguments])
     finally:
         os._exit(0)
 
 
-def main(brief: str) -> NoReturn:
+def main(arguments: str) -> NoReturn:
     detached.settle(keep=())
-    text, start, folder, command = json.loads(brief)
+    text, start, folder, command = json.loads(arguments)
     settings = Settings.from_json(text)
     if settings.nfs_path:
         tell = partial(_tell_folder, StreamFolder(Path(settings.nfs_path, folder)))
@@ -54,7 +54,10 @@ def main(brief: str) -> NoReturn:
 
 
 def _follow(command: int, tell: Callable[[bool], bool]) -> None:
-    """`tell` returns whether the server still wants to know."""
+    """Report on the command until it ends.
+
+    `tell` returns whether the server still wants to know.
+    """
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         process = detached.JobProcess(os.open(f"/proc/{command}", os.O_RDONLY | os.O_DIRECTORY))
         due, free = 0.0, time.monotonic()

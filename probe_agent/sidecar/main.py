@@ -1,7 +1,6 @@
-"""The sidecar's life: move the ring into the backlog, deliver it, and leave when the job does."""
+"""The sidecar, which moves the ring into the backlog, delivers it, and ends with the job."""
 
 import contextlib
-import hashlib
 import json
 import math
 import os
@@ -9,57 +8,24 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from probe_agent.online import findings_log, ring
+from probe_agent.online import ring
 from probe_agent.runtime import detached, log
 from probe_agent.settings import OUTCOME_VARIABLE, Settings
 from probe_agent.sidecar import adjust, heartbeat
 from probe_agent.sidecar.backlog import Backlog
-from probe_agent.sidecar.folder_sender import SharedFolder
-from probe_agent.sidecar.progress import Progress
+from probe_agent.sidecar.folder_sender import FolderSender
+from probe_agent.sidecar.progress import FeedbackRelay, Progress
 from probe_proto import host, stream
 from probe_proto.call import Buffer, Fate
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 
-
-class FeedbackRelay:
-    def __init__(self, descriptor: int, rank: int) -> None:
-        self.errors: dict[str, str] = {}  # Each operator's first.
-        self.warnings: dict[str, str] = {}  # Of the operators that have no error.
-        self._descriptor = descriptor
-        self._rank = rank
-        self._passed_on: Mapping[str, str] = {}
-
-    def pass_on(self, findings: Mapping[str, str], complete: bool = False) -> None:
-        """`findings` are all that were heard, as JSON by operator."""
-        fresh = {k: json.loads(v) for k, v in findings.items() if self._passed_on.get(k) != v}
-        self._passed_on = findings
-        for operator, finding in fresh.items():
-            if finding["status"] == "warning":
-                self.warnings[operator] = finding["message"]
-            elif finding["status"] == "error" and operator not in self.errors:
-                self.warnings.pop(operator, None)
-                self.errors[operator] = finding["message"]
-                topic = f"error-{hashlib.sha256(operator.encode()).hexdigest()}"
-                log.say_once(topic, _line(finding), self._rank)
-        if fresh or complete:
-            with contextlib.suppress(OSError):
-                findings_log.post(self._descriptor, fresh, complete)
-
-
-def _line(finding: Mapping[str, Any]) -> str:
-    place = (f"step {finding['first_step']}", finding["module"], finding["source"])
-    what = finding["diagnosis"] or finding["message"]
-    text = f"error in {finding['operator']} ({', '.join(filter(None, place))}): {what}"
-    return "".join(character if character.isprintable() else "?" for character in text)
-
-
-# How long it waits without progress once the job has ended. The rest of `outbox.DRAIN_SECONDS` is
+# How long it waits without progress once the job has ended. The rest of `sidecar_client.DRAIN_SECONDS` is
 # for writing the spool.
 PATIENCE_SECONDS = 25.0
 # Once the job's process is gone, or after SIGTERM: without progress, and in all.
@@ -76,8 +42,8 @@ _FORGOTTEN_SECONDS = 60.0
 _HEAP_BYTES = 512 << 20  # An eighth of this is kept once freed.
 
 
-def main(brief: str, memory: int, channel: int, board: int, job: int, life: int) -> None:
-    detached.settle(keep=(memory, channel, board, job, life))
+def main(arguments: str, memory: int, channel: int, findings: int, job: int, life: int) -> None:
+    detached.settle(keep=(memory, channel, findings, job, life))
     os.environ["GRPC_VERBOSITY"] = "NONE"  # Its C core would write into the job's log.
     os.environ.pop("GRPC_TRACE", None)
     # Its own resolver reads only /etc/hosts and DNS, and so misses LDAP, NIS, mDNS and the like.
@@ -85,7 +51,7 @@ def main(brief: str, memory: int, channel: int, board: int, job: int, life: int)
     host.reuse_freed_memory(_HEAP_BYTES)
     try:
         shared = ring.Reader(memory, socket.socket(fileno=channel))
-        Sidecar(json.loads(brief), shared, board, detached.JobProcess(job)).run()
+        Sidecar(json.loads(arguments), shared, findings, detached.JobProcess(job)).run()
     except Exception as error:
         _report(error, None)
         os._exit(Exit.COULD_NOT_RUN)
@@ -107,20 +73,30 @@ def _report(error: Exception, rank: int | None) -> str:
 
 
 class Sidecar:
+    """The sidecar process.
+
+    One thread moves the ring into the backlog, and another runs the transport. The main thread
+    watches both, writes to the job's log, and decides when to exit.
+    """
+
     def __init__(
-        self, brief: dict[str, Any], shared: ring.Reader, board: int, job: detached.JobProcess
+        self,
+        arguments: dict[str, Any],
+        shared: ring.Reader,
+        findings: int,
+        job: detached.JobProcess,
     ) -> None:
-        settings = self._settings = Settings.from_json(brief["settings"])
-        self._hello = brief["hello"]
+        settings = self._settings = Settings.from_json(arguments["settings"])
+        self._hello = arguments["hello"]
         self._rank: int = self._hello["rank"]
         self._job = job
-        self._name: str = brief["folder"]
+        self._name: str = arguments["folder"]
         self._ring = shared
         memory = (settings.memory_mib << 20) - ring.CAPACITY
         folder, room = Path(settings.spool, self._name), settings.spool_mib << 20
         self._backlog = Backlog(folder, memory, room, self._hello, shared.tally)
         self._progress = Progress()
-        self._messenger = FeedbackRelay(board, self._rank)
+        self._relay = FeedbackRelay(findings, self._rank)
         self._transport = self._thread(self._deliver)
         self._transport_done = threading.Event()
         self._appending = threading.RLock()
@@ -129,8 +105,8 @@ class Sidecar:
         self._command = 0  # The launcher's, if it goes on and the server is to hear of that.
         self._job_left = self._terminated = self._dropped = self._cut_short = False
         self._hurried = self._orphaned = math.inf  # Since when.
-        self._told = -math.inf  # When.
-        self._shown = self._beaten = self._ended = time.monotonic()
+        self._warned = -math.inf  # When.
+        self._shown = self._last_advance = self._ended = time.monotonic()
 
     def run(self) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
@@ -210,25 +186,24 @@ class Sidecar:
         if settings.nfs_path:
             folder = Path(settings.nfs_path, self._name)
             # Any call that the backlog takes must fit, since the server frees only whole ones.
-            SharedFolder(folder, max(settings.spool_mib, settings.memory_mib) << 20, *shared).run()
+            FolderSender(folder, max(settings.spool_mib, settings.memory_mib) << 20, *shared).run()
         else:
             host.require_room_for_grpc()
-            from probe_agent.sidecar.grpc_sender import (
-                Link,  # Late, so the ring is served meanwhile.
-            )
+            # Late, so that the ring is served meanwhile.
+            from probe_agent.sidecar.grpc_sender import GrpcSender
 
-            Link(settings.server, settings.tls_path, *shared).run()
+            GrpcSender(settings.server, settings.tls_path, *shared).run()
         self._transport_done.set()
 
     def _watch(self) -> None:
-        """Speak up, or stop waiting. No limit depends on a transport, which may be stuck."""
+        """Log trouble, or stop waiting. No limit depends on a transport, which may be stuck."""
         progress, now = self._progress, time.monotonic()
-        self._messenger.pass_on(progress.findings)
+        self._relay.pass_on(progress.findings)
         self._ring.report_pending(self._backlog.pending)
         if not self._backlog.pending and progress.trouble is None:
             progress.advance()
-        if progress.advanced != self._beaten:
-            self._beaten = progress.advanced
+        if progress.advanced != self._last_advance:
+            self._last_advance = progress.advanced
             self._ring.beat()
         if self._terminated and not self._backlog.closed:
             self._close("its sidecar was told to stop", may_return=True)
@@ -238,9 +213,9 @@ class Sidecar:
             self._hurried = min(self._hurried, now)
         trouble, quiet = progress.trouble, now - progress.advanced
         hopeless = trouble is not None and trouble.certain
-        if trouble and (hopeless or quiet > _QUIET_SECONDS) and self._told < 0:
-            self._tell("server", trouble.text)
-        if trouble and self._told > 0:  # The user has been told that they are in the spool.
+        if trouble and (hopeless or quiet > _QUIET_SECONDS) and self._warned < 0:
+            self._warn("server", trouble.text)
+        if trouble and self._warned > 0:  # The user has been told that they are in the spool.
             self._backlog.save()
         if not (self._job_left or self._terminated):
             self._shown = self._ended = now
@@ -262,8 +237,8 @@ class Sidecar:
             return
         self._orphaned = min(self._orphaned, now)
         if self._job.shares_stream and now - self._orphaned > _LAST_WORD_SECONDS:
-            if (trouble := self._progress.trouble) and self._told < 0:
-                self._tell("server", trouble.text)
+            if (trouble := self._progress.trouble) and self._warned < 0:
+                self._warn("server", trouble.text)
             elif self._backlog.pending:
                 log.say(
                     f"waiting to deliver the last {self._backlog.pending / 1e6:,.1f} MB in the "
@@ -273,8 +248,8 @@ class Sidecar:
                 )
             self._job.release_stderr()
 
-    def _tell(self, topic: str, cause: str) -> None:
-        self._told = time.monotonic()
+    def _warn(self, topic: str, cause: str) -> None:
+        self._warned = time.monotonic()
         log.say_once(
             topic,
             f"{cause}. The job is not affected. Calls that cannot be delivered are kept in "
@@ -286,7 +261,7 @@ class Sidecar:
     def _finish(self) -> NoReturn:
         with self._leaving:
             self._transport_done.wait(1.0)  # To tell the server that its last answer has come.
-            if self._told > 0:
+            if self._warned > 0:
                 log.say_once("recovered", "the calls have been delivered after all")
             self._backlog.discard()
             self._exit(delivered=True)
@@ -301,10 +276,10 @@ class Sidecar:
                 cause = "the job was stopped before all its calls were delivered"
             else:
                 cause = f"delivery to {place} has stalled; look at the server's output"
-            if self._told < 0:
-                self._tell("server" if progress.trouble and not progress.counts else "left", cause)
-            elif self._told < max(progress.advanced, time.monotonic() - _FORGOTTEN_SECONDS):
-                self._tell("left", cause)
+            if self._warned < 0:
+                self._warn("server" if progress.trouble and not progress.counts else "left", cause)
+            elif self._warned < max(progress.advanced, time.monotonic() - _FORGOTTEN_SECONDS):
+                self._warn("left", cause)
             if lost := self._backlog.leave():
                 log.say(
                     f"{lost:,} bytes of calls are lost: the spool {self._settings.spool} is full "
@@ -341,21 +316,21 @@ class Sidecar:
 
     def _exit(self, delivered: bool) -> NoReturn:
         self._ring.give_up()
-        heard = self._progress.counts
-        checked = any(heard.get(key) for key in ("pass", "warning", "error"))
+        counts = self._progress.counts
+        checked = any(counts.get(key) for key in ("pass", "warning", "error"))
         # A server of the first release names no gaps.
         incomplete = self._progress.gaps or self._dropped or self._cut_short
         complete = delivered and checked and not incomplete
         with contextlib.suppress(Exception):  # This may be the way out of an error in just that.
-            self._messenger.pass_on(self._progress.findings, complete)
+            self._relay.pass_on(self._progress.findings, complete)
         if path := os.environ.get(OUTCOME_VARIABLE):
             outcome = {
-                "counts": {key: heard.get(key, 0) for key in ("pass", "warning", "error", "skip")},
-                "errors": self._messenger.errors,
+                "counts": {key: counts.get(key, 0) for key in ("pass", "warning", "error", "skip")},
+                "errors": self._relay.errors,
                 "complete": complete,
             }
             if self._settings.wants_verdicts:
-                outcome["warnings"] = self._messenger.warnings
+                outcome["warnings"] = self._relay.warnings
                 outcome["verdicts"] = [json.loads(text) for text in self._progress.verdicts]
             with contextlib.suppress(OSError):
                 Path(path).write_text(json.dumps(outcome))

@@ -1,8 +1,15 @@
-"""How delivery is getting on. A transport writes it, and the sidecar's main thread reads it."""
+"""What the sidecar learns from the server: how delivery is getting on, and the findings."""
 
+import contextlib
+import hashlib
+import json
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from probe_agent.online import findings_log
+from probe_agent.runtime import log
 
 # Work on one call counts as progress for this long, so a server that dies at the same call again
 # and again cannot hold the job.
@@ -10,12 +17,16 @@ _LONGEST_CALL_SECONDS = 600.0
 
 
 class Diagnosis(NamedTuple):
+    """The cause of a failure to deliver, in words for the user."""
+
     text: str
     certain: bool  # True if waiting cannot help.
 
 
 @dataclass
 class Progress:
+    """The state of delivery. A transport writes it, and the sidecar's main thread reads it."""
+
     advanced: float = field(default_factory=time.monotonic)
     acknowledged: float = field(default_factory=time.monotonic)
     trouble: Diagnosis | None = None
@@ -31,3 +42,37 @@ class Progress:
     def work(self) -> None:
         """Note that the server is busy with a call of ours."""
         self.advanced = min(time.monotonic(), self.acknowledged + _LONGEST_CALL_SECONDS)
+
+
+class FeedbackRelay:
+    """The way of the server's findings into the job's log and its `FindingsLog`."""
+
+    def __init__(self, descriptor: int, rank: int) -> None:
+        self.errors: dict[str, str] = {}  # Each operator's first.
+        self.warnings: dict[str, str] = {}  # Of the operators that have no error.
+        self._descriptor = descriptor
+        self._rank = rank
+        self._passed_on: Mapping[str, str] = {}
+
+    def pass_on(self, findings: Mapping[str, str], complete: bool = False) -> None:
+        """Report what is new in `findings`, which are all so far, as JSON by operator."""
+        fresh = {k: json.loads(v) for k, v in findings.items() if self._passed_on.get(k) != v}
+        self._passed_on = findings
+        for operator, finding in fresh.items():
+            if finding["status"] == "warning":
+                self.warnings[operator] = finding["message"]
+            elif finding["status"] == "error" and operator not in self.errors:
+                self.warnings.pop(operator, None)
+                self.errors[operator] = finding["message"]
+                topic = f"error-{hashlib.sha256(operator.encode()).hexdigest()}"
+                log.say_once(topic, _line(finding), self._rank)
+        if fresh or complete:
+            with contextlib.suppress(OSError):
+                findings_log.post(self._descriptor, fresh, complete)
+
+
+def _line(finding: Mapping[str, Any]) -> str:
+    place = (f"step {finding['first_step']}", finding["module"], finding["source"])
+    what = finding["diagnosis"] or finding["message"]
+    text = f"error in {finding['operator']} ({', '.join(filter(None, place))}): {what}"
+    return "".join(character if character.isprintable() else "?" for character in text)

@@ -24,7 +24,7 @@ TIMEOUT_SECONDS = 3.0
 
 
 class Distrusted(Exception):
-    """ca.crt vouches for the server's certificate, and yet it will not do."""
+    """A server's certificate that ca.crt vouches for, and that is refused all the same."""
 
 
 @contextmanager
@@ -78,7 +78,10 @@ def trusted_name(secure: ssl.SSLSocket, server: Address, credentials: Credential
 
 
 def _load_own(context: ssl.SSLContext, credentials: Credentials) -> None:
-    """`ssl` reads keys only from files, so it gets one whose password nothing else knows."""
+    """Load the client's certificate and key.
+
+    `ssl` reads keys only from files, so it gets one whose password nothing else knows.
+    """
     password = os.urandom(32).hex().encode()
     locked = serialization.load_pem_private_key(credentials.key, None).private_bytes(
         serialization.Encoding.PEM,
@@ -97,7 +100,7 @@ _WRONG_NAME = (62, 64)  # OpenSSL's codes for a host name and an address that do
 
 
 def diagnose(server: Address, credentials: Credentials | None, folder: str) -> Diagnosis:
-    """`folder` is the TLS folder, for the message."""
+    """Return why the server cannot be reached. `folder` is the TLS folder, for the message."""
     try:
         socket.create_connection((server.host, server.port), TIMEOUT_SECONDS).close()
     except socket.gaierror:

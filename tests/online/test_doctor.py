@@ -82,7 +82,7 @@ def test_a_call_that_the_server_leaves_out_is_named(serve, tmp_path):
     assert "aten.silu.default was skipped: the server's black_list" in process.stdout
 
 
-def heard(skip=0, verdicts=()):
+def feedback(skip=0, verdicts=()):
     counts = {"pass": 9, "warning": 0, "error": 0, "skip": skip}
     return {"counts": counts, "complete": True, "errors": {}, "warnings": {}, "verdicts": verdicts}
 
@@ -103,7 +103,7 @@ def heard(skip=0, verdicts=()):
 def test_what_an_exercise_that_was_not_checked_means(outcomes, fused, status, words):
     pairs = zip("ab", outcomes, strict=True)
     runs = [Run("npu_x", dtype, fused, Outcome(outcome), "why") for dtype, outcome in pairs]
-    lines, exit_status = answer(Record(runs=runs), heard())
+    lines, exit_status = answer(Record(runs=runs), feedback())
     assert exit_status == status and any(words in line.text for line in lines)
     assert lines[-1].state == ("PROBLEM" if status else "ok") and "not checked" in lines[-1].text
 
@@ -116,7 +116,7 @@ SKIP = {"operator": "npu.npu_x.default", "status": "SKIP", "message": "no refere
     [([SKIP], "npu.npu_x.default was skipped: no reference"), ([], "does not say which")],
 )
 def test_a_skip_is_never_ok(verdicts, words):
-    lines, status = answer(Record(), heard(1, verdicts))
+    lines, status = answer(Record(), feedback(1, verdicts))
     assert status == 3 and {line.state for line in lines} == {"PROBLEM"} and words in lines[0].text
 
 

@@ -85,11 +85,11 @@ def _examine(options: dict[str, Any], report: Report) -> Exit:
                 "no verdict comes back through a shared folder; give --server, or no flag to "
                 "check this machine alone"
             )
-        _check_the_way(chosen)
+        _check_connection(chosen)
         report.stage = "exercises"
         _exercise(chosen, scratch, report)
     report.stage = "verdicts"
-    lines, status = answer(report.record, report.heard)
+    lines, status = answer(report.record, report.feedback)
     for line in lines:
         _say(*line)
     return status
@@ -130,7 +130,7 @@ def _check_certificates(folder: str) -> tls.Credentials:
     return credentials
 
 
-def _check_the_way(chosen: Settings) -> None:
+def _check_connection(chosen: Settings) -> None:
     credentials = _check_certificates(chosen.tls_path) if chosen.tls_path else None
     found = diagnose(chosen.server, credentials, chosen.tls_path)
     try:
@@ -189,12 +189,12 @@ def _exercise(chosen: Settings, scratch: Path, report: Report) -> None:
         _say(*line)
     # After a crash the sidecar still delivers what came before it.
     deadline = time.monotonic() + (_SIDECAR_SECONDS if status and record.runs else 0)
-    while not (heard := _read_outcome(outcome)) and time.monotonic() < deadline:
+    while not (feedback := _read_outcome(outcome)) and time.monotonic() < deadline:
         time.sleep(0.1)
-    report.heard = heard
-    if status and not (heard and any(run.outcome is Outcome.FAILED for run in record.runs)):
+    report.feedback = feedback
+    if status and not (feedback and any(run.outcome is Outcome.FAILED for run in record.runs)):
         raise UsageError(f"the built-in calls ended with status {status}; see the lines above")
-    if not heard:
+    if not feedback:
         raise UsageError("the check did not run; see the agent's line above")
 
 

@@ -35,7 +35,7 @@ _WORDS_AT_EACH_END = 25
 
 
 class _CountingCapture(Capture):
-    """Tells how many kernels it has seen on the device, and their schemas."""
+    """A capture that tells how many kernels it has seen on the device, and their schemas."""
 
     def __init__(self, settings: Settings, launched: bool, manual: bool) -> None:
         self.schemas: dict[str, str] = {}
@@ -97,7 +97,10 @@ def _synchronize(place: torch.device) -> None:
 
 
 def _is_sound(place: torch.device) -> bool:
-    """After some failures, every later kernel of the process fails too."""
+    """Return whether the device still works.
+
+    After some failures, every later kernel of the process fails too.
+    """
     try:
         with unseen():
             _synchronize(place)
@@ -107,7 +110,10 @@ def _is_sound(place: torch.device) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    """torch_npu begins with the call that failed, and ends with what CANN said of it."""
+    """Return the start and the end of an error's text.
+
+    torch_npu begins with the call that failed, and ends with what CANN said of it.
+    """
     words = str(error).split() or [type(error).__name__]
     if len(words) > 2 * _WORDS_AT_EACH_END:
         words[_WORDS_AT_EACH_END:-_WORDS_AT_EACH_END] = ["..."]

@@ -9,6 +9,8 @@ from pathlib import Path
 
 
 class Outcome(str, Enum):
+    """The way in which a run of an exercise ended."""
+
     RAN = "ran"
     FORWARD_ONLY = "forward_only"  # This build of torch_npu has no derivative for it.
     ABSENT = "absent"  # This build of torch_npu lacks the operator.
@@ -31,6 +33,8 @@ class Run:
 
 @dataclass
 class Device:
+    """The device that the exercises ran on, and its switches of precision."""
+
     type: str
     chip: str
     switches: dict[str, str]
@@ -39,6 +43,8 @@ class Device:
 
 @dataclass
 class Record:
+    """All that the exercises saw, as their process hands it to the doctor."""
+
     device: Device | None = None
     runs: list[Run] = field(default_factory=list)
     schemas: dict[str, str] = field(default_factory=dict)  # By operator, as they are registered.

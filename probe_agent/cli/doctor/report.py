@@ -18,24 +18,29 @@ from probe_proto.errors import UsageError
 
 
 class Line(NamedTuple):
+    """One line of the doctor's output."""
+
     state: str  # ok, note, warning, FAULT or PROBLEM
     text: str
 
 
-def answer(record: Record, heard: Mapping[str, Any]) -> tuple[list[Line], Exit]:
-    """`heard` is the sidecar's outcome file. The last line is the answer."""
-    lines = [*_exercises(record.runs), *_skips(heard)]
+def answer(record: Record, feedback: Mapping[str, Any]) -> tuple[list[Line], Exit]:
+    """Return the doctor's lines and its exit status.
+
+    `feedback` is the sidecar's outcome file. The last line is the answer.
+    """
+    lines = [*_exercises(record.runs), *_skips(feedback)]
     incomplete = any(line.state == "PROBLEM" for line in lines)
     for state, key in ("warning", "warnings"), ("FAULT", "errors"):
-        lines += [Line(state, f"{name}: {text}") for name, text in sorted(heard[key].items())]
-    counts = heard["counts"]
+        lines += [Line(state, f"{name}: {text}") for name, text in sorted(feedback[key].items())]
+    counts = feedback["counts"]
     totals = "check: " + ", ".join(f"{count:,} {status}" for status, count in counts.items())
     if left := sum(run.outcome not in (Outcome.RAN, Outcome.FORWARD_ONLY) for run in record.runs):
         totals += f"; {left} of the {len(record.runs)} exercises were not checked"
     if counts["error"]:
         last = Line("FAULT", f"{totals}. The way works, and this device has the faults above")
         return [*lines, last], Exit.FAULT
-    if incomplete or not heard["complete"] or not counts["pass"]:
+    if incomplete or not feedback["complete"] or not counts["pass"]:
         where = "the lines above" if incomplete else "the server's output"
         last = Line("PROBLEM", f"{totals}, and it is incomplete; see {where}")
         return [*lines, last], Exit.INCOMPLETE
@@ -55,7 +60,10 @@ def device_lines(device: Device) -> Iterator[Line]:
 
 
 def _exercises(runs: Sequence[Run]) -> Iterator[Line]:
-    """What a device lacks, no job can call. But every device has the general layers."""
+    """Yield a line for each exercise that did not simply run.
+
+    What a device lacks, no job can call. But every device has the general layers.
+    """
     worked = {run.exercise for run in runs if run.outcome is not Outcome.UNSUPPORTED}
     alike: dict[tuple[str, Outcome], list[Run]] = defaultdict(list)
     for run in runs:
@@ -77,12 +85,12 @@ def _exercises(runs: Sequence[Run]) -> Iterator[Line]:
         yield Line("PROBLEM", f"{unreached} exercises were not reached after that failure")
 
 
-def _skips(heard: Mapping[str, Any]) -> Iterator[Line]:
-    skipped = (entry for entry in heard["verdicts"] if entry["status"] == "SKIP")
+def _skips(feedback: Mapping[str, Any]) -> Iterator[Line]:
+    skipped = (entry for entry in feedback["verdicts"] if entry["status"] == "SKIP")
     reasons = sorted({(entry["operator"], entry["message"]) for entry in skipped})
     for operator, reason in reasons:
         yield Line("PROBLEM", f"{operator} was skipped: {reason}")
-    if heard["counts"]["skip"] and not reasons:
+    if feedback["counts"]["skip"] and not reasons:
         yield Line(
             "PROBLEM",
             "calls were skipped, and this server does not say which; see its details file, or "
@@ -108,13 +116,13 @@ class Report:
     server: str = ""  # Its name, to be kept out of the file. Empty for the doctor's own.
     unit: str = "kernel"
     record: Record = field(default_factory=Record)
-    heard: Mapping[str, Any] = field(default_factory=dict)
+    feedback: Mapping[str, Any] = field(default_factory=dict)
 
     def write(self, path: Path, status: int) -> None:
         _write(path, json.dumps(self._contents(status), indent=1) + "\n")
 
     def _contents(self, status: int) -> dict[str, Any]:
-        record, device, heard = self.record, self.record.device, self.heard
+        record, device, feedback = self.record, self.record.device, self.feedback
         exercises = [
             {
                 "exercise": run.exercise,
@@ -137,10 +145,10 @@ class Report:
             "device": device and device.type,
             "chip": device and device.chip,
             "switches": device.switches if device else {},
-            "counts": heard.get("counts"),
-            "complete": heard.get("complete", False),
+            "counts": feedback.get("counts"),
+            "complete": feedback.get("complete", False),
             **{
-                key: {name: self._public(text) for name, text in heard.get(key, {}).items()}
+                key: {name: self._public(text) for name, text in feedback.get(key, {}).items()}
                 for key in ("errors", "warnings")
             },
             "exercises": exercises,
@@ -149,7 +157,7 @@ class Report:
 
     def _verdicts(self, step: int) -> list[dict[str, Any]]:
         keys = ("operator", "output", "dtype", "status", "error_to_allowed", "calls")
-        entries = [entry for entry in self.heard.get("verdicts", ()) if entry["step"] == step]
+        entries = [entry for entry in self.feedback.get("verdicts", ()) if entry["step"] == step]
         return [
             {**{key: entry[key] for key in keys}, "message": self._public(entry["message"])}
             for entry in sorted(entries, key=lambda entry: (entry["operator"], entry["output"]))

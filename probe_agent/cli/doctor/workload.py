@@ -16,7 +16,7 @@ _ONE_TENSOR_IN_AND_OUT = 3  # A grouped product's `split_item`.
 
 
 class Exercise(NamedTuple):
-    """`run` returns what to differentiate, if anything."""
+    """A few calls to try on the device. `run` returns what to differentiate, if anything."""
 
     name: str
     run: Callable[[Make], Any]

@@ -64,6 +64,8 @@ _CORE = re.compile(
 
 
 class Api(NamedTuple):
+    """A function, a method or a primitive of MindSpore's, under msprobe's name for it."""
+
     name: str  # `Mint.tanh`, or `Primitive.MatMul`.
     kind: Kind
 
@@ -77,7 +79,10 @@ class Home(NamedTuple):
 
 
 def functions() -> Iterator[Home]:
-    """Built-in layers hold some functions under names of their own, which are yielded too."""
+    """Yield each function with the module and the attribute that hold it.
+
+    Built-in layers hold some functions under names of their own, which are yielded too.
+    """
     known: dict[Any, Api] = {}
     spaces = {f"mindspore.{name}": prefix for name, prefix in _NAMESPACES.items()}
     for name, prefix in spaces.items():
@@ -125,7 +130,7 @@ def primitive_classes() -> Iterator[type]:
 
 
 def primitive_of(instance: Any) -> Api:
-    """Some have no class of their own, as `Primitive("typeof")`."""
+    """Return the API of a primitive. Some have no class of their own, as `Primitive("typeof")`."""
     if instance.__class__ is mindspore.ops.Primitive:
         return _api(f"{PRIMITIVE}.{instance.name}", False)
     return primitive(instance.__class__)

@@ -25,7 +25,10 @@ _Paths = dict[int, tuple["weakref.ref[Cell]", str]]
 
 
 class Cells:
-    """Paths come from the model that the job gave, or else from the outermost Cell that runs."""
+    """The stack of running Cells, on the job's thread.
+
+    Paths come from the model that the job gave, or else from the outermost Cell that runs.
+    """
 
     def __init__(self) -> None:
         self.running: list[tuple[Cell, str]] = []
@@ -33,7 +36,7 @@ class Cells:
         self._given = False
 
     def use(self, model: object) -> None:
-        """Raises UsageError."""
+        """Name Cells by their place in `model`. Raises UsageError."""
         several = isinstance(model, list | tuple)
         models = list(model) if isinstance(model, list | tuple) else [model]
         if not models or not all(isinstance(each, mindspore.nn.Cell) for each in models):

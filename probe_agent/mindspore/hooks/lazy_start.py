@@ -11,30 +11,30 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from probe_agent.mindspore.hooks import catalog
-from probe_agent.mindspore.hooks.wrappers import ApiCall, Cell, Leave, switchboard
+from probe_agent.mindspore.hooks.wrappers import ApiCall, Cell, Leave, registry
 from probe_agent.online.task import current_task
 from probe_agent.runtime import log
 from probe_agent.runtime.lifecycle import Lifecycle
 
 
 class LazyStart:
-    """Implements `hooks.Observer`."""
+    """An `Observer` that calls `begin` at the first computing, and then steps aside."""
 
     def __init__(self, begin: Callable[[], object], launched: bool) -> None:
         self._launched = launched
         self._begin = begin
         self._first = threading.Lock()
         self._process = os.getpid()
-        switchboard.observer, switchboard.thread = self, threading.get_ident()
-        switchboard.bell, switchboard.on_unseen = self.wake, self._wake_in_another_thread
-        switchboard.refresh()
+        registry.observer, registry.thread = self, threading.get_ident()
+        registry.resume_hook, registry.on_unseen = self._start, self._start_in_another_thread
+        registry.refresh()
 
     def cancel(self) -> None:
-        if switchboard.observer is self:
-            switchboard.observer = switchboard.bell = switchboard.on_unseen = None
-            switchboard.refresh()
+        if registry.observer is self:
+            registry.observer = registry.resume_hook = registry.on_unseen = None
+            registry.refresh()
 
-    def wake(self) -> None:
+    def _start(self) -> None:
         self.cancel()
         if os.getpid() != self._process and not self._launched:  # The block is the parent's.
             return
@@ -48,16 +48,16 @@ class LazyStart:
             log.say("this process computes with MindSpore, so PyTorch's calls are left out")
         self._begin()
 
-    def _wake_in_another_thread(self, reason: str) -> None:
+    def _start_in_another_thread(self, reason: str) -> None:
         """The first thread that runs a model is the one whose calls are seen."""
-        if self._first.acquire(blocking=False) and switchboard.observer is self:
-            self.wake()
+        if self._first.acquire(blocking=False) and registry.observer is self:
+            self._start()
 
     def enter_api(self, call: ApiCall) -> Leave | None:
         if not catalog.computes(call.api, call.args):
             return None
-        self.wake()
-        return switchboard.observer.enter_api(call) if switchboard.observer else None
+        self._start()
+        return registry.observer.enter_api(call) if registry.observer else None
 
     def enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> None:
         return None

@@ -13,7 +13,7 @@ from probe_agent.mindspore.hooks import catalog, gradients
 from probe_agent.mindspore.hooks.cells import Cells
 from probe_agent.mindspore.hooks.step_library import StepHooks
 from probe_agent.mindspore.hooks.steps import StepWatcher
-from probe_agent.mindspore.hooks.wrappers import ApiCall, Cell, Leave, Observer, switchboard
+from probe_agent.mindspore.hooks.wrappers import ApiCall, Cell, Leave, Observer, registry
 from probe_agent.runtime.lifecycle import AnyTask, Lifecycle
 
 Result = TypeVar("Result")
@@ -27,12 +27,12 @@ class _Wrappers:
     def set(self, installed: bool) -> None:
         if installed or self.installed:
             self.installed = installed
-            switchboard.observer = self._observer if installed else None
-            switchboard.refresh()
+            registry.observer = self._observer if installed else None
+            registry.refresh()
 
 
 class TaskObserver(Lifecycle[AnyTask]):
-    """Implements `hooks.Observer`. Making one makes it the process's task."""
+    """The base of each task's `Observer` under MindSpore. Making one makes it the process's."""
 
     def __init__(self, task: AnyTask, launched: bool, manual: bool) -> None:
         self._cells = Cells()
@@ -42,9 +42,9 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._joined = False
         self.make_room()
         Lifecycle.current = self
-        switchboard.observer = switchboard.bell = switchboard.on_unseen = None
-        switchboard.thread = threading.get_ident()
-        switchboard.refresh()
+        registry.observer = registry.resume_hook = registry.on_unseen = None
+        registry.thread = threading.get_ident()
+        registry.refresh()
         super().__init__(task, _Wrappers(self), launched, manual)
 
     def close(self, withdrawn: bool = False) -> None:
@@ -53,14 +53,14 @@ class TaskObserver(Lifecycle[AnyTask]):
             self._step_hooks.close()
 
     def name_cells(self, model: object) -> None:
-        """Raises UsageError."""
+        """Name Cells by their place in `model`. Raises UsageError."""
         if not self._task.over:
             self._cells.use(model)
 
     # What the wrappers report.
 
     def enter_api(self, call: ApiCall) -> Leave | None:
-        return self._contained(self._contain(partial(self._sort, call)))
+        return self._contained(self._contain(partial(self._enter_api, call)))
 
     def enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> Leave | None:
         depth = len(self._cells.running)
@@ -89,7 +89,7 @@ class TaskObserver(Lifecycle[AnyTask]):
 
     @abstractmethod
     def _begin_api(self, call: ApiCall) -> Leave | None:
-        """The call computes, in a chosen rank and step."""
+        """Begin a call that computes, in a chosen rank and step."""
 
     @abstractmethod
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None: ...
@@ -110,7 +110,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._counters[label] += 1
         return f"{label}.{self._counters[label] - 1}"
 
-    def _sort(self, call: ApiCall) -> Leave | None:
+    def _enter_api(self, call: ApiCall) -> Leave | None:
         on_numbers = call.primitive is not None and not values.tensors_in(call.args)
         if on_numbers or not catalog.computes(call.api, call.args):
             self._count_not_computing()
@@ -133,11 +133,11 @@ class TaskObserver(Lifecycle[AnyTask]):
         """Work on the job's tensors, unseen by the wrappers, if calls are wanted."""
         try:
             if self.active and self._task.wanted:
-                inside, switchboard.inside = switchboard.inside, True
+                inside, registry.inside = registry.inside, True
                 try:
                     return action()
                 finally:
-                    switchboard.inside = inside
+                    registry.inside = inside
         except Exception as error:
             self.fail(error)
             self.refresh_hooks()
@@ -165,7 +165,7 @@ class TaskObserver(Lifecycle[AnyTask]):
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
         if self._task.wanted:
-            switchboard.refresh(renew=True)
+            registry.refresh(renew=True)
 
     def _end_step(self) -> None:
         self._step_hooks.end()

@@ -31,6 +31,8 @@ class HookError(UsageError):
 
 
 class HookLoader:
+    """The binding of the native loader, which opens the library and calls its hooks."""
+
     def __init__(self, native: Path = _NATIVE) -> None:
         try:
             self._native = library = ctypes.CDLL(str(native))
@@ -71,7 +73,10 @@ class HookLoader:
     def step_begin(
         self, device: int, step: int, kernels: Sequence[str] = (), kernel_by_kernel: bool = True
     ) -> None:
-        """To read `kernels`, a tool must be built like MindSpore: -D_GLIBCXX_USE_CXX11_ABI=0."""
+        """Call the library's hook.
+
+        To read `kernels`, a tool must be built like MindSpore: -D_GLIBCXX_USE_CXX11_ABI=0.
+        """
         names = (c_char_p * len(kernels))(*(name.encode(errors="replace") for name in kernels))
         begin = self._native.probe_hooks_step_begin
         _check("MS_DbgOnStepBegin failed", begin(device, step, names, len(names), kernel_by_kernel))
@@ -86,14 +91,17 @@ def _check(subject: str, reason: bytes | None) -> None:
 
 
 class StepHooks:
-    """A library that is refused, or that throws, costs one message and nothing else."""
+    """The library's hooks, as a task calls them at each step.
+
+    A library that is refused, or that throws, costs one message and nothing else.
+    """
 
     def __init__(self) -> None:
         self._loader: HookLoader | None = None
         self._tried = self._open = False
 
     def begin(self, step: int) -> None:
-        """Further calls before `end` do nothing."""
+        """Tell the library of a step. Further calls before `end` do nothing."""
         if self._open or (self._tried and self._loader is None):
             return
         try:
@@ -122,7 +130,7 @@ class StepHooks:
             loader.unload()
 
     def disown(self) -> None:
-        """In a forked child, the steps are still the parent's."""
+        """Forget the library in a forked child, where the steps are still the parent's."""
         self._loader, self._tried = None, True
 
     def _give_up(self, error: HookError) -> None:

@@ -11,14 +11,17 @@ from typing import Any
 
 import mindspore
 
-from probe_agent.mindspore.hooks.wrappers import Cell, optimizer_classes, switchboard
+from probe_agent.mindspore.hooks.wrappers import Cell, optimizer_classes, registry
 
 _MOST_FUNCTIONS = 1024
 _DEEPEST_CALL = 4
 
 
 class StepWatcher:
-    """Calls `on_event(True)` when a step begins, and `on_event(False)` at other training."""
+    """The listener for updates and forward passes, on the job's thread.
+
+    It calls `on_event(True)` when a step begins, and `on_event(False)` at other training.
+    """
 
     awaits_graph = False
 
@@ -30,13 +33,13 @@ class StepWatcher:
         self._on_error = on_error
         self._updated = False
         self._roles: dict[tuple[Any, int], tuple[bool, bool]] = {}
-        switchboard.steps = self
-        switchboard.refresh()
+        registry.steps = self
+        registry.refresh()
 
     def remove(self) -> None:
-        if switchboard.steps is self:
-            switchboard.steps = None
-            switchboard.refresh()
+        if registry.steps is self:
+            registry.steps = None
+            registry.refresh()
 
     def before_cell(self, cell: Cell) -> None:
         if self.awaits_forward:
@@ -50,7 +53,10 @@ class StepWatcher:
 
     @contextmanager
     def around_jit(self, function: Any, owner: Any) -> Iterator[None]:
-        """No hook runs inside a compiled function, so the Cells that it names tell what it does."""
+        """Note a compiled function's forward pass and update.
+
+        No hook runs inside a compiled function, so the Cells that it names tell what it does.
+        """
         key = getattr(function, "__code__", None), id(owner)
         if key not in self._roles:
             self._contained(partial(self._learn, key, function, owner))
@@ -73,12 +79,12 @@ class StepWatcher:
     def _note_forward(self, is_forward: bool) -> None:
         if is_forward and self.awaits_forward:
             began, self._updated, self.awaits_forward = self._updated, False, False
-            switchboard.refresh()
+            registry.refresh()
             self._on_event(began)
 
     def _note_update(self) -> None:
         self._updated = self.awaits_forward = True
-        switchboard.refresh()
+        registry.refresh()
         self._on_event(False)
 
     def _contained(self, action: Callable[[], None]) -> None:
@@ -89,7 +95,10 @@ class StepWatcher:
 
 
 def _is_model(cell: Cell) -> bool:
-    """Gradients are also clipped and reduced by Cells, between one optimizer and the next."""
+    """Return whether a Cell has weights to train.
+
+    Gradients are also clipped and reduced by Cells, between one optimizer and the next.
+    """
     return not isinstance(cell, optimizer_classes()) and any(
         weight.requires_grad for weight in cell.get_parameters()
     )

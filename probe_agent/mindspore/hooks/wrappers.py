@@ -1,7 +1,7 @@
 """The wrappers that see MindSpore's calls.
 
 Whatever happens in an observer, the job's call runs exactly once, and its exception passes through
-unchanged. The job may keep a wrapper after it is removed, so all of them serve one `switchboard`.
+unchanged. The job may keep a wrapper after it is removed, so all of them serve one `registry`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,6 +39,8 @@ _IN_ANOTHER_THREAD = (
 
 
 class ApiCall(NamedTuple):
+    """A call of a function, a method or a primitive that is about to run."""
+
     api: Api
     function: Function  # It takes `args` and `kwargs`.
     args: Sequence[Any]
@@ -61,6 +63,8 @@ class ApiCall(NamedTuple):
 
 
 class Observer(Protocol):
+    """What the wrappers report calls to. Each `enter` returns what to call afterwards."""
+
     def enter_api(self, call: ApiCall) -> Leave | None: ...
     def enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> Leave | None: ...
     def enter_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None:
@@ -70,6 +74,8 @@ class Observer(Protocol):
 
 
 class StepSigns(Protocol):
+    """What the wrappers report forward passes and updates to."""
+
     awaits_forward: bool
 
     def before_cell(self, cell: Cell) -> None: ...
@@ -79,13 +85,16 @@ class StepSigns(Protocol):
 
 
 class HookRegistry:
-    """Only one thread's calls are seen. The others are mostly those of the data pipeline."""
+    """The listeners that the wrappers serve, which decide which wrappers are installed.
+
+    Only one thread's calls are seen. The others are mostly those of the data pipeline.
+    """
 
     def __init__(self) -> None:
         self.observer: Observer | None = None
         self.steps: StepSigns | None = None
-        # It rings before a Cell, a jitted function or a gradient function.
-        self.bell: Callable[[], None] | None = None
+        # It is called before a Cell, a jitted function or a gradient function.
+        self.resume_hook: Callable[[], None] | None = None
         # It is told, on any thread, why some computing cannot be seen.
         self.on_unseen: Callable[[str], None] | None = None
         self.thread = get_ident()
@@ -101,9 +110,9 @@ class HookRegistry:
     def sees(self) -> bool:
         return not self.inside and get_ident() == self.thread and not self._compiling
 
-    def wake(self) -> None:
-        if self.bell is not None:
-            self.bell()
+    def call_resume_hook(self) -> None:
+        if self.resume_hook is not None:
+            self.resume_hook()
 
     def note_unseen(self, reason: str) -> None:
         if self.on_unseen is not None:
@@ -118,20 +127,23 @@ class HookRegistry:
             self.note_unseen(_IN_ANOTHER_THREAD)
 
     def refresh(self, renew: bool = False) -> None:
-        """Install the wrappers that `observer`, `steps`, `bell` and `on_unseen` need."""
+        """Install the wrappers that `observer`, `steps`, `resume_hook` and `on_unseen` need."""
         observed = self.observer is not None and not self._compiling
         counted = self.steps is not None and not self._compiling
         awaited = counted and self.steps is not None and self.steps.awaits_forward
-        rung = self.bell is not None and not self._compiling
+        resumable = self.resume_hook is not None and not self._compiling
         watched = self.on_unseen is not None and not self._compiling
-        self._compilers.set(any((self.observer, self.steps, self.bell, self.on_unseen)))
+        self._compilers.set(any((self.observer, self.steps, self.resume_hook, self.on_unseen)))
         self._apis.set(observed, renew)
-        self._cells.set(observed or awaited or rung or watched)
-        self._runs.set(observed or counted or rung or watched)
+        self._cells.set(observed or awaited or resumable or watched)
+        self._runs.set(observed or counted or resumable or watched)
         self._updates.set(counted)
 
     def set_compiling(self, compiling: bool) -> None:
-        """The compiler reads the functions that it meets, and knows some by their identity."""
+        """Take the wrappers out while MindSpore compiles.
+
+        The compiler reads the functions that it meets, and knows some by their identity.
+        """
         self._compiling += 1 if compiling else -1
         self.refresh()
 
@@ -156,17 +168,17 @@ def _between(leave: Leave | None, function: Function, args: Any, kwargs: Any) ->
 
 
 def _observed(observer: Observer, call: ApiCall) -> Any:
-    switchboard.inside = True
+    registry.inside = True
     try:
         return _between(observer.enter_api(call), call.function, call.args, call.kwargs)
     finally:
-        switchboard.inside = False
+        registry.inside = False
 
 
 def _seeing_api(api: Api, original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (observer := switchboard.observer) is None or not switchboard.sees:
-            switchboard.note_call(api)
+        if (observer := registry.observer) is None or not registry.sees:
+            registry.note_call(api)
             return original(*args, **kwargs)
         return _observed(observer, ApiCall(api, original, args, kwargs))
 
@@ -175,9 +187,9 @@ def _seeing_api(api: Api, original: Function) -> Function:
 
 def _seeing_primitive(original: Function) -> Function:
     def call(primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (observer := switchboard.observer) is None or not switchboard.sees:
-            if get_ident() != switchboard.thread:
-                switchboard.note_call(catalog.primitive_of(primitive))
+        if (observer := registry.observer) is None or not registry.sees:
+            if get_ident() != registry.thread:
+                registry.note_call(catalog.primitive_of(primitive))
             return original(primitive, *args, **kwargs)
         api, bound = catalog.primitive_of(primitive), partial(original, primitive)
         return _observed(observer, ApiCall(api, bound, args, kwargs, primitive))
@@ -188,42 +200,42 @@ def _seeing_primitive(original: Function) -> Function:
 def _seeing_cell(original: Function) -> Function:
     def call(cell: Cell, /, *args: Any, **kwargs: Any) -> Any:
         leave = None
-        if get_ident() != switchboard.thread and vars(cell).get("_params"):
-            switchboard.note_model_work()
-        if switchboard.sees:
-            switchboard.wake()
-            if switchboard.steps is not None:
-                switchboard.steps.before_cell(cell)
-            if switchboard.observer is not None:
-                leave = switchboard.observer.enter_cell(cell, args, kwargs)
+        if get_ident() != registry.thread and vars(cell).get("_params"):
+            registry.note_model_work()
+        if registry.sees:
+            registry.call_resume_hook()
+            if registry.steps is not None:
+                registry.steps.before_cell(cell)
+            if registry.observer is not None:
+                leave = registry.observer.enter_cell(cell, args, kwargs)
         return _between(leave, original, (cell, *args), kwargs)
 
     return call
 
 
 def _seeing_jit(original: Function) -> Function:
-    """It wraps a jitted function's executor, or in graph mode a Cell's `compile_and_run`."""
+    """Wrap a jitted function's executor, or in graph mode a Cell's `compile_and_run`."""
 
     def call(runner: Any, /, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
             leave = None
-            if switchboard.observer is not None:
+            if registry.observer is not None:
                 own = args[1:] if owner is not None and owner is not runner else args
-                leave = switchboard.observer.enter_jit(_jit_name(function, owner), own, kwargs)
-            with switchboard.unseen():
+                leave = registry.observer.enter_jit(_jit_name(function, owner), own, kwargs)
+            with registry.unseen():
                 return _between(leave, original, (runner, *args), kwargs)
 
-        switchboard.note_model_work()
-        if not switchboard.sees:
+        registry.note_model_work()
+        if not registry.sees:
             return original(runner, *args, **kwargs)
-        switchboard.wake()
+        registry.call_resume_hook()
         is_cell = isinstance(runner, mindspore.nn.Cell)
         function, owner = (runner.construct, runner) if is_cell else (runner.fn, runner.obj)
         if not str(getattr(function, "__module__", "")).startswith(_ALWAYS_COMPILED):
-            switchboard.note_unseen(COMPILED)
-        if switchboard.steps is None:
+            registry.note_unseen(COMPILED)
+        if registry.steps is None:
             return run()
-        with switchboard.steps.around_jit(function, owner):
+        with registry.steps.around_jit(function, owner):
             return run()
 
     return call
@@ -236,11 +248,11 @@ def _jit_name(function: Any, owner: Any) -> str:
 
 def _seeing_forward(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        switchboard.note_model_work()
-        if switchboard.sees:
-            switchboard.wake()
-            if switchboard.steps is not None:
-                switchboard.steps.before_gradient()
+        registry.note_model_work()
+        if registry.sees:
+            registry.call_resume_hook()
+            if registry.steps is not None:
+                registry.steps.before_gradient()
         return original(*args, **kwargs)
 
     return call
@@ -248,24 +260,27 @@ def _seeing_forward(original: Function) -> Function:
 
 def _seeing_backward(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if switchboard.observer is None or not switchboard.sees:
+        if registry.observer is None or not registry.sees:
             return original(*args, **kwargs)
-        with switchboard.observer.backward():
+        with registry.observer.backward():
             return original(*args, **kwargs)
 
     return call
 
 
 def _seeing_update(heir: type | None, original: Function) -> Function:
-    """`heir` inherits `Cell.__call__`, whose own wrapper comes and goes."""
+    """Wrap a method that ends a step.
+
+    `heir` inherits `Cell.__call__`, whose own wrapper comes and goes.
+    """
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         function: Function = partial(original, self)
         if heir is not None:
             function = super(heir, self).__call__  # type: ignore[arg-type]
         result = function(*args, **kwargs)
-        if switchboard.steps is not None and switchboard.sees:
-            switchboard.steps.after_update()
+        if registry.steps is not None and registry.sees:
+            registry.steps.after_update()
         return result
 
     return call
@@ -273,24 +288,24 @@ def _seeing_update(heir: type | None, original: Function) -> Function:
 
 def _standing_aside(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        switchboard.set_compiling(True)
+        registry.set_compiling(True)
         try:
             return original(*args, **kwargs)
         finally:
-            switchboard.set_compiling(False)
+            registry.set_compiling(False)
 
     return call
 
 
 def _entering_bytecode(original: Function) -> Function:
     def call(context: Any) -> Any:
-        switchboard.note_model_work()
-        if switchboard.sees:
-            switchboard.wake()
-            switchboard.note_unseen(COMPILED)
-        if switchboard.observer is not None and switchboard.sees:
-            switchboard.observer.enter_jit(_jit_name(context.fn, None), None, {})
-        switchboard.set_compiling(True)
+        registry.note_model_work()
+        if registry.sees:
+            registry.call_resume_hook()
+            registry.note_unseen(COMPILED)
+        if registry.observer is not None and registry.sees:
+            registry.observer.enter_jit(_jit_name(context.fn, None), None, {})
+        registry.set_compiling(True)
         return original(context)
 
     return call
@@ -299,7 +314,7 @@ def _entering_bytecode(original: Function) -> Function:
 def _leaving_bytecode(original: Function) -> Function:
     def call(context: Any, kind: Any, error: Any, traceback: Any) -> Any:
         result = original(context, kind, error, traceback)
-        switchboard.set_compiling(False)
+        registry.set_compiling(False)
         return result
 
     return call
@@ -332,11 +347,14 @@ def optimizer_classes() -> tuple[type, ...]:
 
 
 def _update_patches() -> Iterator[Patch]:
-    """An update that loss scaling skips never reaches the optimizer, and still ends the step."""
+    """Yield the patches that see updates.
+
+    An update that loss scaling skips never reaches the optimizer, and still ends the step.
+    """
     for cls in (*optimizer_classes(), mindspore.nn.TrainOneStepWithLossScaleCell):
         yield Patch(cls, "__call__", partial(_seeing_update, cls))
     for cls in (mindspore.amp.DynamicLossScaler, mindspore.amp.StaticLossScaler):
         yield Patch(cls, "adjust", partial(_seeing_update, None))
 
 
-switchboard = HookRegistry()
+registry = HookRegistry()

@@ -19,6 +19,8 @@ _STOCK_LAYERS = ("transformers/activations.py", "transformers/pytorch_utils.py")
 
 
 class Place(NamedTuple):
+    """The module and the source line of a call."""
+
     module: str = ""
     source: str = ""
     modules: tuple[str, ...] = ()  # All that enclose it, as `Module.<path>.<Class>`.
@@ -34,6 +36,8 @@ class _Entry(NamedTuple):
 
 
 class Places:
+    """A finder of the running code's `Place`, which learns each model's modules as it meets them."""
+
     def __init__(self, enclosing: bool = True) -> None:
         """Without `enclosing`, a place's `modules` may be left empty, which is much quicker."""
         self._enclosing = enclosing
@@ -103,7 +107,10 @@ class Places:
         return name
 
     def _look_up(self, modules: list[torch.nn.Module]) -> list[_Entry]:
-        """`modules` run from the innermost out. One that is no part of the model is left out."""
+        """Return the entries of `modules`.
+
+        `modules` run from the innermost out. One that is no part of the model is left out.
+        """
         unknown = [module for module in modules if id(module) not in self._entries]
         if unknown and unknown[-1] is modules[-1]:
             self._learn(_owner_on_stack(modules[-1]))

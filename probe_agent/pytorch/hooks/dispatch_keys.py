@@ -102,7 +102,7 @@ def _route_on(func: Any, backend: Any) -> _Route:
 
 @cache
 def _calls_nothing(func: Any) -> bool:
-    """Most calls are of such operators, and are spared the cost of switching keys."""
+    """Whether the kernel calls no other operator. Most do not, and need no keys switched."""
     simple = not operators.describe(func).computes or torch.Tag.pointwise in func.tags
     return func.namespace == "aten" and simple and _has_autograd_everywhere(func)
 
@@ -125,7 +125,10 @@ def _kernel_without_autograd(func: Any, backend: Any) -> Any:
 
 
 def _autocast_inside(func: Any) -> tuple[str, ...]:
-    """An operator that autocast has a rule for runs with autocast off."""
+    """Return the keys of autocast that are on inside the kernel.
+
+    An operator that autocast has a rule for runs with autocast off.
+    """
     return tuple(key for key in _AUTOCAST if key not in _kernels(func))
 
 

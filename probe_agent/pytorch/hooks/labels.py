@@ -41,6 +41,8 @@ class _Thread(threading.local):
 
 
 class Labels:
+    """The API name, direction and place of each kernel. Any thread that computes calls it."""
+
     def __init__(self, enclosing: bool = True) -> None:
         """`enclosing` asks for all the modules around each kernel."""
         self._places = Places(enclosing)
@@ -56,7 +58,7 @@ class Labels:
         self.skip_unseen()
 
     def skip_unseen(self) -> None:
-        """Call this when the hooks go in."""
+        """Disclaim the nodes that were made while no hook was in. Call this when they go in."""
         self._thread.claimed = compat.next_node_number()
 
     def enter_api(self, name: str) -> bool:
@@ -104,9 +106,10 @@ class Labels:
         return torch.is_grad_enabled() or self._places.here().recomputing
 
     def _origin_of(self, number: int, in_own_backward: bool) -> Origin | None:
-        """A device's autograd thread runs the nodes of the job's thread, and some of its own.
+        """Return the call that made the node `number`.
 
-        It makes those for a reentrant checkpoint or a second derivative, and numbers them from 0.
+        A device's autograd thread runs the nodes of the job's thread, and some of its own. It makes
+        those for a reentrant checkpoint or a second derivative, and numbers them from 0.
         """
         own = self._origins.get((threading.get_ident(), number))
         home = self._origins.get((self._home, number))

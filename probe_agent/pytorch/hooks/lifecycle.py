@@ -17,6 +17,8 @@ Result = TypeVar("Result")
 
 
 class ModeLifecycle(Lifecycle[AnyTask]):
+    """The base of each task's observer under PyTorch."""
+
     _watcher: StepWatcher | None
 
     def __init__(self, task: AnyTask, modes: Modes, launched: bool, manual: bool) -> None:
@@ -28,11 +30,11 @@ class ModeLifecycle(Lifecycle[AnyTask]):
             self._watcher.before_api(function, args)
 
     def while_idle(self) -> None:
-        """An API is called while the modes are in, and have nothing to do."""
+        """Note an API call that comes while the modes are in and have nothing to do."""
 
     @abstractmethod
     def _count_compiled(self) -> None:
-        """Generated kernels reach no hook, so only each compiled function can be counted."""
+        """Count one compiled function, since the kernels that it generates reach no hook."""
 
     def _contain(self, action: Callable[[], Result]) -> Result | None:
         """Work on the job's tensors from outside the kernel hook, if calls are wanted."""

@@ -42,7 +42,10 @@ class ModeStack:
         return any(self.at(index) is mode for index in range(self.length()))
 
     def _users(self) -> list[Any]:
-        """PyTorch's own modes, such as that of fake tensors, have fixed places below these."""
+        """Return the modes that can be moved.
+
+        PyTorch's own modes, such as that of fake tensors, have fixed places below these.
+        """
         modes = [self.at(index) for index in range(self.length())]
         return [mode for mode in modes if getattr(mode, "_mode_key", None) is None]
 
@@ -67,10 +70,11 @@ def _must_stay_lowest(mode: object) -> bool:
 
 @cache
 def follow_default_devices() -> None:
-    """Call this before a function mode goes in. It holds for the life of the process.
+    """Keep our function mode lowest when a default device ends, for the life of the process.
 
-    A default device that ends inside `with torch.device(...)` puts that block's mode back at the
-    bottom. The block would then end by taking ours from the top, and its device would stay.
+    Call this before a function mode goes in. A default device that ends inside `with
+    torch.device(...)` puts that block's mode back at the bottom. The block would then end by taking
+    ours from the top, and its device would stay.
     """
     if compat.default_device_is_lowest():
         Patch(compat.DeviceContext, "__exit__", _then_lowering_ours).apply()
@@ -91,11 +95,12 @@ def _then_lowering_ours(original: Function) -> Function:
 
 @cache
 def follow_key_guards() -> None:
-    """Call this before a dispatch mode goes in. It holds for the life of the process.
+    """Keep the dispatch keys in line with the stack of modes, for the life of the process.
 
-    The first mode on the stack switches `PYTHON_KEYS` on, and the last to go switches them off.
-    A guard such as `inference_mode` ends by restoring the keys, but not the stack. If our mode left
-    inside it, PyTorch then fails an assertion. If ours came, no mode is called, nor the job's next.
+    Call this before a dispatch mode goes in. The first mode on the stack switches `PYTHON_KEYS` on,
+    and the last to go switches them off. A guard such as `inference_mode` ends by restoring the
+    keys, but not the stack. If our mode left inside it, PyTorch then fails an assertion. If ours
+    came, no mode is called, nor the job's next.
     """
     for guard, method in compat.KEY_GUARDS:
         Patch(guard, method, _then_matching_keys).apply()

@@ -30,6 +30,8 @@ _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.gra
 
 
 class Observer(Protocol):
+    """What the function mode reports each API call to."""
+
     active: bool
 
     def before_api(self, function: Any, args: Any) -> None: ...
@@ -38,13 +40,18 @@ class Observer(Protocol):
         self, function: Any, args: Any, kwargs: Any, caller: FrameType | None
     ) -> bool: ...
     def exit_api(self, returned: Sequence[object]) -> None:
-        """`returned` holds the result, or nothing if the call raised."""
+        """End a call that was entered.
+
+        `returned` holds the result, or nothing if the call raised.
+        """
 
     def backward(self) -> AbstractContextManager[None]: ...
     def fail(self, error: BaseException) -> None: ...
 
 
 class KernelObserver(Protocol):
+    """What the dispatch mode reports each kernel to."""
+
     active: bool
 
     def before_kernel(
@@ -61,7 +68,7 @@ class _Thread(threading.local):
 
 
 class Modes:
-    """Installs and removes the hook of each observer that is given, on the calling thread."""
+    """The hook of each observer that is given, to install and remove on the calling thread."""
 
     def __init__(self, apis: Observer | None, kernels: KernelObserver | None = None) -> None:
         self.installed = False
@@ -121,7 +128,7 @@ class Modes:
 
 @contextmanager
 def unseen() -> Iterator[None]:
-    """For our own work on tensors outside the kernel hook, which no mode is to see."""
+    """Hide our own work on tensors, outside the kernel hook, from every mode."""
     others = compat.disable_dispatch_modes() if DISPATCH_MODES.length() else nullcontext()
     with compat.DisableTorchFunction(), others:
         yield

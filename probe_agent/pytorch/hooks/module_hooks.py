@@ -38,8 +38,8 @@ class ModuleHook:
 class ResumeHook:
     """A forward pre-hook that lets sampling resume within a long step.
 
-    It runs only for a module that is inside no other.
-    Any deeper, and a checkpoint's forward and its recomputation could take different paths.
+    It runs only for a module that is inside no other. Any deeper, and a checkpoint's forward and
+    its recomputation could take different paths.
     """
 
     def __init__(self, resume: Callable[[], None]) -> None:

@@ -57,12 +57,15 @@ def _is_torchs(namespace: dict[str, Any]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _function_with(code: CodeType) -> FunctionType | None:
-    """A frame does not tell its function, and only the job's wrapper may still refer to it."""
+    """Return the function that has this code.
+
+    A frame does not tell its function, and only the job's wrapper may still refer to it.
+    """
     return next((f for f in gc.get_referrers(code) if type(f) is FunctionType), None)
 
 
 class ReplacedApis:
-    """Says in the job's log which replacements `--unit api` does not check as a whole."""
+    """A notice in the job's log of each replacement that `--unit api` does not check whole."""
 
     def __init__(self) -> None:
         self._seen: set[CodeType] = set()

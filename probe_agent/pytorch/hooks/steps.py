@@ -22,8 +22,9 @@ _INSPECTIONS = frozenset({
 
 
 class StepWatcher:
-    """Calls `on_event(True)` when a step begins, and `on_event(False)` at other signs of training.
+    """The hooks that see optimizer updates and forward passes, on any thread.
 
+    They call `on_event(True)` when a step begins, and `on_event(False)` at other signs of training.
     `usable` tells whether the calling code is the training loop itself.
     """
 
@@ -117,7 +118,10 @@ class StepWatcher:
             self._on_event(False)
 
     def _watch_scalers(self) -> None:
-        """A gradient scaler that skips an update never reaches the optimizer, and has no hook."""
+        """Wrap each gradient scaler's `step`.
+
+        A gradient scaler that skips an update never reaches the optimizer, and has no hook.
+        """
         base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         for scaler in _family(base):
             if "step" in vars(scaler) and scaler not in self._scalers:

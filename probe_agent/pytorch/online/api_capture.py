@@ -55,6 +55,8 @@ class _Thread(threading.local):
 
 
 class ApiCapture:
+    """The API call that is open on each thread. `Capture` and `Kernels` call it."""
+
     def __init__(self, checker: Checker, contain: gradients.Contain) -> None:
         self._checker = checker
         self._contain = contain
@@ -153,7 +155,7 @@ def _as_operator(call: _Open, first: Operator) -> Operator | None:
 
 
 def _saved_by_the_job() -> bool:
-    """The job's own hooks may save other values for backward than forward was given."""
+    """Whether the job's own hooks may save other values for backward than forward was given."""
     hooks = compat.saved_tensor_hooks()
     return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith("torch.")
 

@@ -22,9 +22,10 @@ from probe_agent.settings import Settings
 
 
 class Child:
-    """Waits, with no hook on any operator, for the process to be given its work or to run a model.
+    """A child process that waits to be given its work, or to run a model.
 
-    The signs of a model are a call of a module with weights, and a backward pass.
+    It has no hook on any operator. The signs of a model are a call of a module with weights, and a
+    backward pass.
     """
 
     _current: ClassVar[Child | None] = None
@@ -46,7 +47,7 @@ class Child:
             patch.apply()
 
     def start(self) -> None:
-        """Call this once the process's role is known."""
+        """Begin or stop watching, now that the process's role is known."""
         role = lineage.role()
         if role is Role.DATA_WORKER:
             self._remove()
@@ -108,7 +109,7 @@ class Child:
 
 
 def _has_weights(module: torch.nn.Module) -> bool:
-    """A frozen script and a quantised layer keep theirs apart from the parameters."""
+    """Whether it has any. A frozen script and a quantised layer keep theirs out of sight."""
     return isinstance(module, torch.jit.ScriptModule) or any(
         "_packed_params" in part._modules or any(w is not None for w in part._parameters.values())
         for part in torch.nn.Module.modules(module)

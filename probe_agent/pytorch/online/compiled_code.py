@@ -53,6 +53,8 @@ _MOST_SCRIPTS = 4096
 
 
 class CompiledCode:
+    """The wrappers around whatever runs compiled code. The training thread installs them."""
+
     def __init__(
         self, on_run: Callable[[str], None], on_error: Callable[[Exception], None], modes: Modes
     ) -> None:
@@ -90,12 +92,15 @@ class CompiledCode:
         self._graphs.clear()
 
     def notice_imports(self) -> None:
-        """This is quick enough for each call of an API."""
+        """Wrap the runners of newly imported modules.
+
+        This is quick enough for each call of an API.
+        """
         if self._installed and len(sys.modules) != self._module_count:
             self._watch_runners()
 
     def poll(self) -> None:
-        """Call this now and then, and before a step ends."""
+        """Wrap what was imported or compiled since. Call this now and then, and as a step ends."""
         if self._installed:
             self._watch_runners()
             if self._watch_graphs():  # Dynamo compiles a graph when it is to run.
@@ -155,7 +160,10 @@ class CompiledCode:
         return run
 
     def _after_script(self, script: int) -> None:
-        """Only fused operators are hidden. A search of the graph is slow, so it grows rarer."""
+        """Report a script that has fused operators.
+
+        Only fused operators are hidden. A search of the graph is slow, so it grows rarer.
+        """
         if len(self._script_runs) > _MOST_SCRIPTS:
             self._script_runs.clear()
             self._fused_scripts.clear()

@@ -25,7 +25,7 @@ _WITHOUT_VALUES = ("FakeTensor", "FunctionalTensor")
 
 
 class Kernels:
-    """Takes or leaves each kernel call. `Capture` calls it from inside the dispatch mode."""
+    """The decision on each kernel call. `Capture` calls it from inside the dispatch mode."""
 
     def __init__(
         self, task: OnlineTask, labels: Labels, join: Callable[[], bool], apis: ApiCapture | None
@@ -92,7 +92,10 @@ class Kernels:
         return device_type != "meta" and self._checks(device_type, tensors, in_model=True)
 
     def _joined(self) -> bool:
-        """Finding the rank is slow, and it hardly ever changes but with a new process group."""
+        """Return whether the process is a rank whose calls are wanted.
+
+        Finding the rank is slow, and it hardly ever changes but with a new process group.
+        """
         self._calls += 1
         grouped = distributed.has_group()
         if grouped != self._joined_in_group or self._calls % _CALLS_PER_JOIN == 0:
@@ -150,7 +153,10 @@ class Kernels:
             raise _failed_reading(error) from None
 
     def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
-        """The CPU's kernels count only in a job that has no accelerator, or does not use it."""
+        """Return whether a kernel on this device is checked.
+
+        The CPU's kernels count only in a job that has no accelerator, or does not use it.
+        """
         if device_type != "cpu":
             self._used_accelerator = True
             return True

@@ -32,7 +32,7 @@ class _Thread(threading.local):
 
 
 class OtherThreads:
-    """Make it on the thread that has the hooks."""
+    """The hooks that watch all threads but the one that makes it, which has the modes."""
 
     def __init__(
         self,

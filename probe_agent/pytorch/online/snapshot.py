@@ -26,6 +26,8 @@ _ALIGNMENT = 64
 
 
 class Copy(NamedTuple):
+    """A stretch of bytes that were copied before a kernel ran."""
+
     holder: bytes | bytearray
     start: int
     size: int
@@ -40,6 +42,8 @@ class Copy(NamedTuple):
 
 
 class Scratch:
+    """A buffer for the copies of one call, which is reused to spare fresh pages."""
+
     def __init__(self) -> None:
         self._memory = bytearray()
         self._used = 0
@@ -69,6 +73,8 @@ class _Input(NamedTuple):
 
 
 class Snapshot:
+    """One call's values. Make it just before the kernel runs, and `finish` it just after."""
+
     def __init__(
         self,
         operator: Operator,
@@ -123,7 +129,10 @@ class Snapshot:
         )
 
     def _kwargs_as_run(self, result: object) -> Mapping[str, Value]:
-        """An NPU has no float64, so torch_npu asks its cast kernel for float32 instead."""
+        """Return the keywords that the kernel really got.
+
+        An NPU has no float64, so torch_npu asks its cast kernel for float32 instead.
+        """
         if (
             self._operator.name == "aten._to_copy.default"
             and self._kwargs.get("dtype") == to_symbol(torch.float64)
@@ -134,7 +143,7 @@ class Snapshot:
         return self._kwargs
 
     def _value(self, value: object, declared_written: bool | None) -> Value:
-        """`declared_written` is None for a result."""
+        """Return a value for the wire. `declared_written` is None for a result."""
         if value is None or isinstance(value, _PLAIN_VALUES):
             return value
         if isinstance(value, torch.Tensor):
@@ -150,7 +159,7 @@ class Snapshot:
         raise Unreadable(f"a value of type {type(value).__name__} cannot be sent")
 
     def _tensor(self, live: torch.Tensor, keep: bool) -> tuple[Tensor, Copy | None]:
-        """`keep` asks for a copy that outlasts the kernel."""
+        """Return a tensor for the wire. `keep` asks for a copy that outlasts the kernel."""
         if live.layout is not torch.strided or live.is_nested or live.is_quantized:
             raise Unreadable("sparse, nested, quantized and mkldnn tensors cannot be sent")
         if not live.is_cpu and is_swapped(live):
