@@ -13,14 +13,13 @@ import torch
 
 from probe_agent.pytorch import compat, operators
 from probe_agent.pytorch.distributed import find_rank
-from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.hooks.dispatch_keys import leans_on_autograd, run_in_parts, run_kernel
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES, follow_key_guards
 from probe_agent.pytorch.hooks.modes import unseen, unwraps
 from probe_agent.runtime import log
 from probe_agent.runtime.guard import pass_on_if_the_jobs
 from probe_proto.call import leaves, map_leaves
-from probe_proto.torch_values import PLAIN_TYPES, is_swapped
+from probe_proto.torch_values import PLAIN_TYPES, is_swapped, storage_key
 
 # They round nothing, and would mean something else in another dtype.
 _DEPEND_ON_DTYPE = ("eq", "ne", "lt", "le", "gt", "ge", "nan_to_num", "nextafter")

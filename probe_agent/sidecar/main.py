@@ -25,8 +25,8 @@ from probe_proto.call import Buffer, Fate
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 
-# How long it waits without progress once the job has ended. The rest of `sidecar_client.DRAIN_SECONDS` is
-# for writing the spool.
+# How long it waits without progress once the job has ended. The rest of the job's
+# `DRAIN_SECONDS` is for writing the spool.
 PATIENCE_SECONDS = 25.0
 # Once the job's process is gone, or after SIGTERM: without progress, and in all.
 _HURRIED_SECONDS = 5.0

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -94,6 +94,14 @@ def _gapless(shape: Sequence[int], strides: Sequence[int]) -> int:
             return 0
         count *= size
     return count
+
+
+def storage_key(tensor: torch.Tensor) -> Hashable:
+    """Return something that is equal for tensors that share memory."""
+    if tensor.numel() == 0 or tensor._is_zerotensor():
+        return id(tensor)
+    start = tensor.data_ptr() - tensor.storage_offset() * tensor.element_size()
+    return start if tensor.is_cpu else (tensor.device, start)
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:

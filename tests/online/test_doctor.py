@@ -4,8 +4,7 @@ import platform
 
 import pytest
 
-from probe_agent.cli.doctor.record import Outcome, Record, Run
-from probe_agent.cli.doctor.report import Report, answer
+from probe_agent.cli.doctor.report import Outcome, Record, Report, Run, answer
 from probe_server.commands import certs
 from tests.support.processes import free_port, run
 

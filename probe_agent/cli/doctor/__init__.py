@@ -1,4 +1,4 @@
-"""`probe-agent doctor`: the command, what its run records, its answer, and its report file."""
+"""`probe-agent doctor`: the command, its exercises and their process, and its report."""
 
 from probe_agent.cli.doctor.command import main
 

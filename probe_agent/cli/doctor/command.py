@@ -18,8 +18,14 @@ from pathlib import Path
 from typing import Any
 
 from probe_agent import settings
-from probe_agent.cli.doctor.record import Outcome, Record
-from probe_agent.cli.doctor.report import Report, answer, device_lines, require_writable
+from probe_agent.cli.doctor.report import (
+    Outcome,
+    Record,
+    Report,
+    answer,
+    device_lines,
+    require_writable,
+)
 from probe_agent.settings import Settings
 from probe_agent.sidecar.tls_diagnosis import diagnose
 from probe_proto import command_line, tls

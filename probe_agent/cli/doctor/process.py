@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from probe_agent.cli.doctor.record import Device, Outcome, Record, Run
+from probe_agent.cli.doctor.report import Device, Outcome, Record, Run
 from probe_agent.cli.doctor.workload import Exercise, exercises_for
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.online.capture import Capture

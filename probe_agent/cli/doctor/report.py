@@ -1,4 +1,4 @@
-"""What the doctor says of its workload: its lines, and the file of `--report`."""
+"""What the doctor's exercises recorded, and what it makes of that: its lines, and `--report`."""
 
 import getpass
 import json
@@ -8,13 +8,78 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from probe_agent.cli.doctor.record import Device, Outcome, Record, Run
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
+
+FORMAT = 1
+# Free text comes from the device and the server, whose failures may name these.
+_PRIVATE = {
+    "<path>": r"(?<![\w)\]])(?:~|\.\.?)?/[^\s'\"]+|\b[\w.-]+(?:/[\w.-]+){2,}",
+    "<address>": r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?|\b0x[0-9a-fA-F]{6,}\b"
+    r"|(?<![\w:])(?=[0-9a-fA-F:]*::|(?:[0-9a-fA-F]+:){5})[0-9a-fA-F:]{3,}(?![\w:])",
+}
+
+
+class Outcome(str, Enum):
+    """The way in which a run of an exercise ended."""
+
+    RAN = "ran"
+    FORWARD_ONLY = "forward_only"  # This build of torch_npu has no derivative for it.
+    ABSENT = "absent"  # This build of torch_npu lacks the operator.
+    UNSUPPORTED = "unsupported"  # The device refused it, and went on working.
+    FAILED = "failed"
+    UNSEEN = "unseen"  # It ran, but none of its kernels reached the agent.
+    NOT_REACHED = "not_reached"
+
+
+@dataclass
+class Run:
+    """One exercise in one dtype. Its place in the record is the step of its calls."""
+
+    exercise: str
+    dtype: str
+    fused: bool
+    outcome: Outcome = Outcome.NOT_REACHED
+    cause: str = ""
+
+
+@dataclass
+class Device:
+    """The device that the exercises ran on, and its switches of precision."""
+
+    type: str
+    chip: str
+    switches: dict[str, str]
+    versions: dict[str, str] = field(default_factory=dict)  # Of CANN and the driver.
+
+
+@dataclass
+class Record:
+    """All that the exercises saw, as their process hands it to the doctor."""
+
+    device: Device | None = None
+    runs: list[Run] = field(default_factory=list)
+    schemas: dict[str, str] = field(default_factory=dict)  # By operator, as they are registered.
+    problem: str = ""  # Why nothing could run.
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, path: Path) -> "Record":
+        """Return an empty record if the process ended before it wrote one."""
+        try:
+            values = json.loads(path.read_text())
+        except (OSError, ValueError):
+            return cls()
+        device = values["device"] and Device(**values["device"])
+        runs = [Run(**{**run, "outcome": Outcome(run["outcome"])}) for run in values["runs"]]
+        return cls(device, runs, values["schemas"], values["problem"])
 
 
 class Line(NamedTuple):
@@ -96,15 +161,6 @@ def _skips(feedback: Mapping[str, Any]) -> Iterator[Line]:
             "calls were skipped, and this server does not say which; see its details file, or "
             "install this release on it",
         )
-
-
-FORMAT = 1
-# Free text comes from the device and the server, whose failures may name these.
-_PRIVATE = {
-    "<path>": r"(?<![\w)\]])(?:~|\.\.?)?/[^\s'\"]+|\b[\w.-]+(?:/[\w.-]+){2,}",
-    "<address>": r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?|\b0x[0-9a-fA-F]{6,}\b"
-    r"|(?<![\w:])(?=[0-9a-fA-F:]*::|(?:[0-9a-fA-F]+:){5})[0-9a-fA-F:]{3,}(?![\w:])",
-}
 
 
 @dataclass

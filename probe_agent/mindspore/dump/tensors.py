@@ -15,7 +15,7 @@ from probe_agent.dump.dumper import Dumper
 from probe_agent.dump.elements import Element
 from probe_agent.mindspore import values
 from probe_agent.mindspore.values import Array
-from probe_agent.online.read_failures import Unreadable
+from probe_agent.online.gaps import Unreadable
 from probe_proto.call import Tensor
 
 # A piece in float64 stays in the CPU's cache for all its passes.

@@ -15,7 +15,7 @@ from probe_agent.dump.elements import leaves_in
 from probe_agent.dump.recorder import BackwardEntry, ParameterEntry
 from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.hooks import gradients
-from probe_agent.pytorch.hooks.call_site import Places
+from probe_agent.pytorch.hooks.labels import Places
 from probe_proto.torch_precision import precision_flags
 
 

@@ -24,7 +24,7 @@ from probe_agent.pytorch.dump import signatures
 from probe_agent.pytorch.dump.calls import ParameterHooks, TorchCall, tensors_in
 from probe_agent.pytorch.dump.tensors import TorchTensors
 from probe_agent.pytorch.hooks.api_names import api_name
-from probe_agent.pytorch.hooks.call_site import Places
+from probe_agent.pytorch.hooks.labels import Places
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle
 from probe_agent.pytorch.hooks.modes import Modes
 from probe_agent.runtime.lifecycle import Lifecycle

@@ -11,13 +11,13 @@ from probe_agent.online.gaps import ReadFailed, Unreadable
 from probe_agent.online.scheduler import integer_in_signature
 from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import devices, distributed
-from probe_agent.pytorch.guard_band import storage_key
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
 from probe_agent.pytorch.online.snapshot import Scratch, Snapshot
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Call, Fate, Site, leaves
+from probe_proto.torch_values import storage_key
 
 _MAX_BUSY_STORAGES = 100_000
 _CALLS_PER_JOIN = 64

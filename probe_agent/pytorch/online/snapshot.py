@@ -1,5 +1,6 @@
-"""Copies what a kernel reads before it runs, and what it wrote afterwards."""
+"""Copies what a kernel reads before it runs, and what it wrote afterwards, even out of bounds."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,6 @@ import torch
 
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import compat, devices
-from probe_agent.pytorch.guard_band import GuardBand, storage_key
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Buffer, Call, Site, Tensor, Value, leaves
 from probe_proto.torch_precision import precision_flags
@@ -15,14 +15,21 @@ from probe_proto.torch_values import (
     SWAPPED,
     dtype_name,
     elements_in_place,
+    has_plain_memory,
     is_swapped,
     read_elements,
+    storage_key,
     to_symbol,
 )
 
 _LEAST_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20
 _ALIGNMENT = 64
+_PLAIN_VALUES = (bool, int, float, complex, str)
+# Watched on each side of a written view, within its storage.
+_BAND_BYTES = 4096
+# The gaps inside a strided view are watched too, if they come to no more than this.
+_GAP_BYTES = 16 << 20
 
 
 class Copy(NamedTuple):
@@ -63,9 +70,6 @@ class Scratch:
         self._used = 0
 
 
-_PLAIN_VALUES = (bool, int, float, complex, str)
-
-
 class _Input(NamedTuple):
     live: torch.Tensor
     declared_written: bool
@@ -103,7 +107,7 @@ class Snapshot:
         self._guard = None
         if declared := [live for live, declared, _ in self._inputs if declared]:
             idle = [t for t in declared if not busy_storages or storage_key(t) not in busy_storages]
-            self._guard = GuardBand(idle)
+            self._guard = _GuardBand(idle)
 
     def finish(self, site: Site, result: object) -> Call:
         if self._places or not (isinstance(result, torch.Tensor) and result.is_cpu):
@@ -190,3 +194,80 @@ class Snapshot:
 def _places(value: object) -> set[torch.device]:
     found = (leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(value))
     return {place for place in found if isinstance(place, compat.Device)}
+
+
+class _Band(NamedTuple):
+    owner: torch.Tensor
+    start: int
+    end: int
+    before: bytes
+    views: Sequence[torch.Tensor]  # Those that may be written, and lie wholly inside.
+
+
+class _GuardBand:
+    """The bytes around a kernel's outputs, which it must leave alone.
+
+    Make one just before the kernel runs, from the tensors that it may write.
+    """
+
+    def __init__(self, written: Sequence[torch.Tensor]) -> None:
+        self._bands: list[_Band] = []
+        if all(t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() for t in written):
+            return  # There is nothing beside them.
+        self._layouts = [(tensor, _layout(tensor)) for tensor in written]
+        groups = defaultdict(list)
+        for tensor in written:
+            if tensor.numel() and has_plain_memory(tensor):
+                groups[storage_key(tensor)].append(tensor)
+        for views in groups.values():
+            first = min(_span(view)[0] for view in views)
+            end = max(_span(view)[1] for view in views)
+            self._watch(views[0], max(first - _BAND_BYTES, 0), first)
+            self._watch(views[0], end, min(end + _BAND_BYTES, views[0].untyped_storage().nbytes()))
+            if 0 < end - first - sum(view.nbytes for view in views) <= _GAP_BYTES:
+                self._watch(views[0], first, end, views)
+
+    def changed_bytes(self) -> int:
+        if not self._bands or any(_layout(tensor) != layout for tensor, layout in self._layouts):
+            return 0  # An argument was resized or changed format, so its bounds are others now.
+        total = 0
+        for band in self._bands:
+            if (after := _read(band.owner, band.start, band.end)) == band.before:
+                continue
+            changed = _as_tensor(after) != _as_tensor(band.before)
+            for view in band.views:
+                size = view.element_size()
+                strides = [stride * size for stride in view.stride()]
+                start = _span(view)[0] - band.start
+                changed.as_strided([*view.shape, size], [*strides, 1], start).fill_(False)
+            total += int(changed.count_nonzero())
+        return total
+
+    def _watch(
+        self, owner: torch.Tensor, start: int, end: int, views: Sequence[torch.Tensor] = ()
+    ) -> None:
+        if start < end:
+            self._bands.append(_Band(owner, start, end, _read(owner, start, end), views))
+
+
+def _layout(tensor: torch.Tensor) -> Hashable:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), has_plain_memory(tensor)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """Return the first byte of the view in its storage, and the byte after its last."""
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    first = int(tensor.storage_offset())
+    return first * tensor.element_size(), (first + reach + 1) * tensor.element_size()
+
+
+def _read(owner: torch.Tensor, start: int, end: int) -> bytes:
+    """Return bytes of its storage. An NPU's storage knows its dtype, so they are read in that."""
+    size = owner.element_size()
+    first, last = start // size, min(-(-end // size), owner.untyped_storage().nbytes() // size)
+    elements = read_elements(owner.detach().as_strided([last - first], [1], first))
+    return elements[start - first * size : end - first * size]
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
