@@ -15,7 +15,7 @@ from probe_server.compare.divergence import DivergenceTracker
 from probe_server.compare.folders import DumpPair, pair_dumps, without_dump
 from probe_server.compare.mapping_files import NameMappings, Option, read_mapping, write_mapping
 from probe_server.compare.row_builder import RowBuilder, mode_of
-from probe_server.compare.rows import Mode, is_ours
+from probe_server.compare.rows import Mode
 from probe_server.compare.summary import Comparison, PairResult
 from probe_server.dumps.call_sites import STACK_FILE
 from probe_server.dumps.dump import DUMP_FILE, Dump, read_dump
@@ -131,7 +131,7 @@ def _prepare(
     if trained and not pair.label.startswith("step"):
         found.notes.append("honest runs drift with each update; step 0 is the surest to compare")
     across_frameworks = target.framework != bench.framework
-    tracker.begin_step(mode, not (is_ours(target) and is_ours(bench)), trained, across_frameworks)
+    tracker.begin_step(mode, not (target.is_ours and bench.is_ours), trained, across_frameworks)
     cross_pairing = (
         CrossFrameworkPairing(target, bench, names) if across_frameworks or names.asked else None
     )

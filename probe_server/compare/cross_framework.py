@@ -9,7 +9,7 @@ from probe_proto.errors import UsageError
 from probe_server.compare import cross_framework_apis, cross_framework_names
 from probe_server.compare.cross_framework_apis import ApiCall, ApiPair, alike
 from probe_server.compare.mapping_files import ROOTS, ApiRule, NameMappings
-from probe_server.compare.rows import RowPair, Side, is_ours
+from probe_server.compare.rows import RowPair, Side
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump, Entry
 from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
@@ -29,7 +29,7 @@ class CrossFrameworkPairing:
         self._models = _Model(target, needs_parents), _Model(bench, needs_parents)
         self._mappings = mappings
         self._reversed = bench.framework == MINDSPORE != target.framework
-        self._partial = not (is_ours(target) and is_ours(bench))
+        self._partial = not (target.is_ours and bench.is_ours)
         ours, theirs = (_classes_of(model.layers) for model in self._models)
         self._layers = _LayerPairing(ours, theirs, mappings)
         self._rules: dict[str, ApiRule] = {}

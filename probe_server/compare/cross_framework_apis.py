@@ -173,10 +173,8 @@ def skip_reason(row: RowPair) -> str:
     """Return why a row of two paired entries is not judged, or nothing if it is."""
     if row.target is None or row.bench is None:
         is_parameter = row.side.role == "parameter" or ".parameters_grad" in row.side.name
-        if (
-            is_parameter
-            and _usual(row.side.name.rpartition(".")[2]) not in cross_framework_names.BUFFERS
-        ):
+        is_buffer = _usual(row.side.name.rpartition(".")[2]) in cross_framework_names.BUFFERS
+        if is_parameter and not is_buffer:
             return ""
         return "the other model's call has no such value"
     values = row.target.value, row.bench.value

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
-from probe_server.dumps.dump import DUMP_FILE
-
-_NUMBERED = re.compile(r"(step|rank)(\d{1,9})")
+from probe_server.dumps.dump import DUMP_FILE, folder_number
 
 
 class DumpPair(NamedTuple):
@@ -54,8 +52,8 @@ def without_dump(path: Path, ranks: Indices, steps: Indices) -> list[Path]:
         for pattern in ("rank*", "proc*", "step*/rank*", "step*/proc*")
         for folder in sorted(path.glob(pattern))
         if re.fullmatch(r"(rank|proc)\d*", folder.name)
-        and (_number(folder) or 0) in ranks
-        and (folder.parent == path or (_number(folder.parent) or 0) in steps)
+        and (folder_number(folder) or 0) in ranks
+        and (folder.parent == path or (folder_number(folder.parent) or 0) in steps)
         and not (folder / DUMP_FILE).exists()
     ]
 
@@ -79,7 +77,8 @@ def _by_place(
     """A step's only folder is rank 0, though msprobe calls it `rank` or `proc<pid>`."""
     found = {}
     for path in paths:
-        rank, step = _number(path.parent), (_number(path.parent.parent) if with_steps else 0)
+        rank = folder_number(path.parent)
+        step = folder_number(path.parent.parent) if with_steps else 0
         if step is None or (with_steps and step not in steps):
             continue
         if rank is None and len(list(path.parent.parent.glob(f"*/{DUMP_FILE}"))) > 1:
@@ -89,10 +88,5 @@ def _by_place(
     return found
 
 
-def _number(folder: Path) -> int | None:
-    match = _NUMBERED.fullmatch(folder.name)
-    return int(match[2]) if match else None
-
-
 def _label(*paths: Path) -> str:
-    return "-".join(f"rank{_number(path.parent) or 0}" for path in paths)
+    return "-".join(f"rank{folder_number(path.parent) or 0}" for path in paths)

@@ -43,11 +43,8 @@ def by_sequence(target: Dump, bench: Dump) -> dict[str, str]:
     taken = set(pairs.values())
     rest = {(n.call, n.direction): text for text, n in names[1].items() if n and text not in taken}
     for text, found in names[0].items():
-        if (
-            found
-            and text not in pairs
-            and (key := (calls.get(found.call, ""), found.direction)) in rest
-        ):
+        key = found and (calls.get(found.call, ""), found.direction)
+        if key and key in rest and text not in pairs:
             pairs[text] = rest.pop(key)
     return pairs
 

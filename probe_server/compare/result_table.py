@@ -90,9 +90,7 @@ def _difference(one: object, other: object) -> tuple[object, object]:
         return 0, 0
     if not (isinstance(one, int | float) and isinstance(other, int | float)):
         return _ABSENT, _ABSENT
-    if max(abs(one), abs(other)) > 1e308 and not (
-        isinstance(one, float) and isinstance(other, float)
-    ):
+    if max(abs(one), abs(other)) > 1e308 and (isinstance(one, int) or isinstance(other, int)):
         return _ABSENT, _ABSENT  # An integer that no float can hold.
     change = one - other
     if not other or not math.isfinite(change):

@@ -9,7 +9,7 @@ from probe_proto.errors import UsageError
 from probe_server.compare import cross_framework_names, mapping_files, pairing, result_table, rows
 from probe_server.compare.cross_framework import CrossFrameworkPairing
 from probe_server.compare.divergence import DivergenceTracker
-from probe_server.compare.rows import Mode, RowOutcome, RowPair, Side, is_ours
+from probe_server.compare.rows import Mode, RowOutcome, RowPair, Side
 from probe_server.compare.summary import PairResult, RowLocation
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump
@@ -34,7 +34,7 @@ class RowBuilder:
         self.derived: list[tuple[str, str | None]] = []  # Across frameworks, each row's partner.
         self._cross_pairing = cross_pairing
         self._target, self._bench = target, bench
-        self._mixed = is_ours(target) != is_ours(bench) and not cross_pairing
+        self._mixed = target.is_ours != bench.is_ours and not cross_pairing
         self._stack_file = stack_file
         self._mapping = mapping_files.apply_data_mapping(mapping, target, bench)
         self._mapped_sides = lru_cache(maxsize=8)(lambda name: _sides(bench, name))
@@ -193,6 +193,4 @@ def _sides(dump: Dump, name: str | None) -> dict[str, Side]:
 
 def _context(dump: Dump, name: str | None) -> Any:
     content = dump.data[name] if name is not None else None
-    return (
-        content.get("context", {} if is_ours(dump) else None) if isinstance(content, dict) else {}
-    )
+    return content.get("context", {} if dump.is_ours else None) if isinstance(content, dict) else {}

@@ -157,11 +157,7 @@ def measure(row: RowPair, target: Dump, bench: Dump, by_elements: bool) -> None:
             row.damage = str(problem)
         except (RuntimeError, TypeError):
             row.damage = f"PyTorch cannot compute with {one.dtype} and {other.dtype}"
-    row.distance = statistics_distance(one, other, not (is_ours(target) and is_ours(bench)))
-
-
-def is_ours(dump: Dump) -> bool:
-    return "format" in dump.header
+    row.distance = statistics_distance(one, other, not (target.is_ours and bench.is_ours))
 
 
 def unit_roundoff(*records: TensorRecord) -> float:

@@ -44,17 +44,21 @@ class Dump:
     """The other keys of the top level."""
 
     @property
+    def is_ours(self) -> bool:
+        return "format" in self.header
+
+    @property
     def tensor_folder(self) -> Path:
         """Beside dump.json: `dump_data_dir` is a path on the machine that wrote it."""
         return self.path.parent / TENSOR_FOLDER
 
     @property
     def step(self) -> int | None:
-        return _number("step", self.path.absolute().parent.parent.name)
+        return folder_number(self.path.absolute().parent.parent, "step")
 
     @property
     def rank(self) -> int | None:
-        return _number("rank", self.path.absolute().parent.name)
+        return folder_number(self.path.absolute().parent, "rank")
 
     @property
     def gaps(self) -> list[str]:
@@ -149,6 +153,12 @@ def _why_not_json(path: Path, text: str, error: json.JSONDecodeError) -> str:
     )
 
 
+def folder_number(folder: Path, prefix: str = "step|rank") -> int | None:
+    """Return 3 for the folder `step3` or `rank3`."""
+    match = re.fullmatch(rf"(?:{prefix})(\d{{1,9}})", folder.name)
+    return int(match[1]) if match else None
+
+
 def _listed(content: dict[str, Any], *keys: str) -> list[Element] | None:
     for key in keys:
         if (items := content.get(key)) is not None:
@@ -180,8 +190,3 @@ def _framework(data: Mapping[str, Any]) -> str:
     """Releases before 1.2.1 do not say."""
     kinds = ("Cell.", "Mint.", "MintFunctional.", "Primitive.", "Jit.")
     return "mindspore" if any(name.startswith(kinds) for name in data) else "pytorch"
-
-
-def _number(prefix: str, folder: str) -> int | None:
-    match = re.fullmatch(rf"{prefix}(\d{{1,9}})", folder)
-    return int(match[1]) if match else None

@@ -62,13 +62,6 @@ class _FailureCount:
         """The example is the first failure, but a device's habit only if there is no other."""
         return HABIT in self.message, self.site.step
 
-    @classmethod
-    def restored(cls, saved: Mapping[str, Any]) -> "_FailureCount":
-        finding = cls(**saved)
-        finding.status, finding.site = Status(saved["status"]), Site(**saved["site"])
-        finding.ranks = set(saved["ranks"])
-        return finding
-
     def note(self, rank: int, site: Site, message: str) -> None:
         if (HABIT in message, site.step) < self.order:
             self.site, self.message = site, message
@@ -132,13 +125,11 @@ class Ledger:
         self._partial = Counter(totals.get("partial", {}))
         self._chips = [ChipUse(**saved) for saved in totals.get("chips", [])]
         self._filtered_operators = set(totals.get("filtered_operators", ()))
-        self._findings, self._warnings = (
-            {
-                operator: _FailureCount.restored(saved)
-                for operator, saved in totals.get(key, {}).items()
-            }
-            for key in ("findings", "warnings")
-        )
+        for key, known in ("findings", self._findings), ("warnings", self._warnings):
+            for operator, saved in totals.get(key, {}).items():
+                failures = known[operator] = _FailureCount(**saved)
+                failures.status, failures.site = Status(saved["status"]), Site(**saved["site"])
+                failures.ranks = set(saved["ranks"])
 
     def add_filtered(self, start: Start, operator: str = "") -> None:
         start.received += 1
@@ -188,12 +179,11 @@ class Ledger:
 
     @property
     def reasons(self) -> dict[str, dict[str, int]]:
-        not_sampled = {
-            text: total(self.starts.values(), fate) for fate, text in _NOT_SAMPLED.items()
-        }
+        starts = self.starts.values()
+        not_sampled = {text: total(starts, fate) for fate, text in _NOT_SAMPLED.items()}
         not_sampled["left out by the server's white_list or black_list"] = self._filtered
-        dropped = total(self.starts.values(), Fate.SPOOL_FULL)
-        missing = sum(start.lost for start in self.starts.values())
+        dropped = total(starts, Fate.SPOOL_FULL)
+        missing = sum(start.lost for start in starts)
         lost = {
             "the agent's spool was full": dropped,
             "captured, but never reached this server": missing - dropped,
@@ -232,10 +222,6 @@ class Ledger:
         calls = LeftOut.of_calls(self.reasons, self.partly_checked)
         left_out = extent.left_out(calls, sorted(self._filtered_operators))
         return Answer(counts, errors, self._gaps(extent), coverage, left_out, self._accepted)
-
-    @property
-    def gaps(self) -> list[str]:
-        return self.answer.gaps
 
     @property
     def exit_status(self) -> Exit:
@@ -287,9 +273,7 @@ class Ledger:
         for start in self.starts.values():
             gaps += [f"rank {start.rank}: {gap}" for gap in start.gaps]
         if self.checked:
-            seen = indices.spans_of(
-                start.rank for start in extent.starts if _is_accounted_for(start)
-            )
+            seen = indices.spans_of(s.rank for s in extent.starts if _is_accounted_for(s))
             if idle := indices.without(extent.came, seen):
                 gaps.append(f"{named('rank', idle)}: {NOTHING_CHECKED}")
         gaps += [f"rank {rank}: {UNFINISHED}" for rank in self.awaited_ranks]

@@ -187,7 +187,7 @@ class Places:
         self._dump = dump
         self._stacks: dict[str, list[str]] = {}
         self._parents: dict[str, str] = {}
-        if "format" in dump.header:  # Our own entries say it themselves.
+        if dump.is_ours:  # Our own entries say it themselves.
             return
         try:
             if (path := dump.path.with_name(call_sites.STACK_FILE)).exists():

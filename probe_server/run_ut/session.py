@@ -38,7 +38,7 @@ def setup_for(dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
         *position(dump),
         jit_compile=jit_compile,
         framework=dump.framework,
-        ours="format" in dump.header,
+        ours=dump.is_ours,
         # The releases that do not name their framework are those before 1.2.1.
         inputs_after="framework" not in dump.header,
     )

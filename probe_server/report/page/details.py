@@ -21,7 +21,7 @@ _CHUNK_BYTES = 1 << 20
 _SEAL_BYTES = 256
 
 
-class Output(NamedTuple):
+class DetailRow(NamedTuple):
     """A detail row. Its text is still as in the file; see `table_reader.plain`."""
 
     severity: int
@@ -82,7 +82,7 @@ class DetailsFile:
         except OSError:
             return True
 
-    def appended(self) -> Iterator[Output]:
+    def appended(self) -> Iterator[DetailRow]:
         """Yield the whole rows that are new since the last call."""
         if self._foreign:
             return
@@ -109,11 +109,11 @@ class DetailsFile:
         except Unreadable as error:
             self._foreign, self.problem = True, str(error)
 
-    def _outputs(self, rows: Iterable[Cells]) -> Iterator[Output]:
+    def _outputs(self, rows: Iterable[Cells]) -> Iterator[DetailRow]:
         for status, step, ratio, *texts in rows:
             try:
                 severity = _SEVERITIES[status.strip().lower()]
-                yield Output(
+                yield DetailRow(
                     severity, _ratio(ratio), table_reader.step(step) or 0, self.rank, *texts
                 )
             except (KeyError, ValueError):

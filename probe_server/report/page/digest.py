@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from probe_server.report import wording
-from probe_server.report.page.details import PASS, WARNING, Output
+from probe_server.report.page.details import PASS, WARNING, DetailRow
 
 MAX_RANGES = 32
 MAX_TEXTS = 16
@@ -67,7 +67,7 @@ class Members:
         self.steps, self.ranks = Ranges(), Ranges()
         self.names, self.dtypes, self.shapes = Texts(), Texts(), Texts()
 
-    def add(self, output: Output) -> None:
+    def add(self, output: DetailRow) -> None:
         self.steps.add(output.step)
         if output.rank is not None:
             self.ranks.add(output.rank)
@@ -80,7 +80,7 @@ class Members:
 class Group:
     """The outputs that share a verdict, an operator, a module and a source line."""
 
-    worst: Output
+    worst: DetailRow
     count: int = 0
     members: Members = field(default_factory=Members)
 
@@ -120,7 +120,7 @@ class Digest:
     def outputs(self, severity: int) -> int:
         return sum(operator.outputs[severity] for operator in self.operators.values())
 
-    def add(self, rank: int | None, outputs: Iterable[Output]) -> None:
+    def add(self, rank: int | None, outputs: Iterable[DetailRow]) -> None:
         of_rank = self.ranks.setdefault(rank, {})
         for output in outputs:
             if output.step not in self.steps:
@@ -139,7 +139,7 @@ class Digest:
         full = len(self.operators) >= MAX_OPERATORS
         return self.operators.setdefault(OTHER_OPERATORS if full else name, OperatorDigest())
 
-    def _group(self, output: Output, first_of_kind: bool) -> None:
+    def _group(self, output: DetailRow, first_of_kind: bool) -> None:
         key = (output.severity, output.operator, output.module, output.source)
         if not (group := self.groups.get(key)):
             # One operator that fails everywhere must not hide the next.

@@ -101,6 +101,18 @@ def test_checksums(compared):
     assert "within rounding" in found.tables[0].parting.message
 
 
+def test_unwritten_memory_is_known_again_by_its_nans(compared):
+    def run(junk):
+        return {
+            "Torch.empty.0.forward": call(plain(4), out=tensor(junk)),
+            SIN: call(tensor(junk), out=tensor(3 * junk)),
+        }
+
+    found, rows = compared(run(7.0), run(math.nan))
+    assert [row["Result"] for row in rows] == ["pass", "SKIP", "SKIP", "SKIP"]
+    assert found.tables[0].reasons == {"it is memory that nothing has written yet": 3}
+
+
 def test_memory_that_nothing_wrote_is_not_judged(compared):
     def run(junk):
         return {

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from probe_proto.call import Site
-from probe_server.report.folder import ResultsFolder
+from probe_server.report import tables
+from probe_server.report.folder import DirectWriter, ResultsFolder
 from probe_server.report.ledger import Ledger
 from probe_server.report.starts import Start
 from probe_server.report.store import JobStore, Store
@@ -86,6 +87,23 @@ def test_three_way_rows(files, written):
         "双千指标法",
     )
     assert written().table("api_precision_compare_result")[0]["Forward Test Success"] == "error"
+
+
+def test_both_writers_give_the_same_files_but_for_the_rank_in_their_names(files, written, tmp_path):
+    (offline := tmp_path / "offline").mkdir()
+    direct = ResultsFolder(DirectWriter(offline), "20260101000000", three_way=True)
+    direct.open(None)
+    for folder, rank in (files, 0), (direct, None):
+        folder.add(rank, "s", "aten.a.default", Site(3, "Torch.f.0"), [PASS, ERROR])
+        folder.end_step(rank, "s")
+    online = {path.name: path.read_bytes() for path in written().folder.glob("*.csv")}
+    assert len(online) == 4
+    assert online == {f"{path.stem}_rank0.csv": path.read_bytes() for path in offline.iterdir()}
+
+
+def test_a_stamp_that_is_taken_is_never_given_again(tmp_path):
+    paths = [tables.new_files(tmp_path, ["a"], ".csv")[0] for _ in range(3)]
+    assert len({f"a_{tables.new_stamp(tmp_path)}", *(path.stem for path in paths)}) == 4
 
 
 def test_a_finding_shows_its_first_error_and_counts_its_warnings():

@@ -31,7 +31,7 @@ def test_a_failure_in_the_verdict_is_a_gap_and_is_logged_once(monkeypatch, capsy
     for _ in range(3):
         ledger.add(start, "aten.mm.default", Site(), rows_of(call_of(aten.mm.default, x, x, x)))
     assert (ledger.exit_status, start.failed) == (3, 3)
-    assert "AttributeError" in ledger.gaps[0]
+    assert "AttributeError" in ledger.answer.gaps[0]
     assert capsys.readouterr().err.count("Traceback") == 1
 
 
