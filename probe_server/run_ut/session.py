@@ -63,6 +63,10 @@ class DumpPool(WorkerPool[TaskAnswer]):
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
+        for task in self._supervisors:
+            task.cancel()
+        # Under Python 3.10, Ctrl-C may have ended one, and asyncio would log its traceback.
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
 
     async def run(self, plan: Plan, record: Callable[[str, list[TaskAnswer]], list[str]]) -> None:
         """Give `record` each call's name and answers, in order, and show the lines it returns."""

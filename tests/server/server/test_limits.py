@@ -10,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from probe_proto.call import Call, Tensor
 from probe_server.limits import ByteSemaphore
+from probe_server.replay.failure import failed
 from tests.support.processes import children, wait_for
 from tests.support.wire import Connection, channel, deliver, ending, framed, negation
 
@@ -34,10 +35,10 @@ def test_a_few_bytes_cannot_ask_for_much_memory_or_time(serve, call):
     assert [
         row["Message"] if row["Status"] == "SKIP" else row["Status"] for row in server.details()
     ] == [
-        *["its replay needs more than the server's limit of 256 MiB"] * 2,
-        "it is over this server's limit of 128 MiB a call",
+        *[failed("its replay needs more than the server's limit of 256 MiB")] * 2,
+        failed("it is over this server's limit of 128 MiB a call"),
         "pass",
-        "the replay made no progress for 5 s",
+        failed("the replay made no progress for 5 s"),
         "pass",
     ]
 
