@@ -50,3 +50,10 @@ def test_pages_named_in_the_source_exist():
     ]
     assert named
     assert [(file, link) for file, link in named if not leads_somewhere(link, PAGES[0])] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    files = [str(file) for folder in FOLDERS.split() for file in (ROOT / folder).rglob("*")]
+    named = re.findall(r"`([\w/]+\.(?:py|txt))`", prose(ROOT / "docs/architecture.md"))
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
