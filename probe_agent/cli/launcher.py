@@ -196,10 +196,7 @@ def _leave_watcher(folder: str) -> None:
 
 
 def _watch(folder: str, job: detached.JobProcess, all_ended: int) -> None:
-    """Wait for the job's end, and warn if nothing was checked.
-
-    The pipe `all_ended` closes once the command and all that it left running have ended.
-    """
+    """Warn if nothing was checked. `all_ended` closes once all of the job's processes end."""
     ending, alone = select.poll(), False
     ending.register(all_ended, select.POLLIN)
     while not job.has_ended():

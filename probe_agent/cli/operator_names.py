@@ -34,10 +34,7 @@ def parse(given: str | Iterable[str], flag: str) -> tuple[str, ...]:
 
 
 def require_known(names: Iterable[str], flag: str) -> None:
-    """Raise UsageError for a kernel that torch lacks.
-
-    Only ATen's are known before the job has imported its own libraries.
-    """
+    """Refuse a kernel that ATen lacks. Others are unknown until the job imports its libraries."""
     from probe_agent.pytorch import compat
 
     known = {n.replace("::", ".") for n in compat.all_operator_names()}
@@ -48,10 +45,7 @@ def require_known(names: Iterable[str], flag: str) -> None:
 
 
 def require_known_elsewhere(names: Iterable[str], flag: str) -> None:
-    """Run `require_known` in another process.
-
-    For the launcher, which must not load torch into the process that becomes the job.
-    """
+    """Check in another process, since the one that becomes the job must not load torch."""
     if importlib.util.find_spec("torch"):
         command = [sys.executable, "-m", __name__, flag, *names]
         environment = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}

@@ -67,7 +67,7 @@ class Capture(TaskObserver[OnlineTask]):
 
         def begin() -> None:
             child = Capture(settings, launched=True)
-            child.task.child_state = state if self._launched else ChildState.GAP
+            child.task.child_state = state if self.launched else ChildState.GAP
 
         LazyStart(begin, launched=True)
 
@@ -75,7 +75,7 @@ class Capture(TaskObserver[OnlineTask]):
         began, installed = working_time(), self._hooks.installed
         super()._update_hooks()
         if Lifecycle.current is self and registry.thread == threading.get_ident():
-            may_resume = self._task.may_resume and not self._paused
+            may_resume = self._task.may_resume and not self.paused
             registry.resume_hook = self._between_calls if may_resume else None
             registry.on_unseen = None if self._task.over else self._task.note_unseen
             registry.refresh()
@@ -132,10 +132,7 @@ class Capture(TaskObserver[OnlineTask]):
             self._watch_backward(replace(taken, outputs=kept), ends, outputs)
 
     def _watch_backward(self, taken: Call, ends: gradients.Ends, outputs: list[Any]) -> None:
-        """Send the call's backward once it has run.
-
-        MindSpore has no kernels to send in its place, so one that is left out gets a row.
-        """
+        """Send the backward once it has run. With no kernels to send, one left out gets a row."""
         taken = replace(taken, site=replace(taken.site, backward=True))
         held = leaves([taken.inputs, taken.outputs])
         size = sum(len(tensor.data) for tensor in held if isinstance(tensor, Tensor))
@@ -220,10 +217,7 @@ class _Copies:
 
 
 def _precision(call: ApiCall) -> dict[str, str]:
-    """Return the call's flags of precision.
-
-    `amp` may lower a product inside a function, such as `addmm`, whose dtypes do not show it.
-    """
+    """Return the dtype to which `amp` may lower a product unseen, as inside `addmm`."""
     hidden = call.primitive is None and call.api.kind.risk is Risk.CORE
     return {"autocast": runtime.amp_dtype()} if hidden and runtime.has_amp_strategy() else {}
 

@@ -27,10 +27,7 @@ tracer = graphs.jit_context
 
 
 def wait() -> None:
-    """Wait for the job's operators.
-
-    Operators run in the background. One that fails does so here, and the error is the job's.
-    """
+    """Wait for the job's operators. One that fails does so here, and the error is the job's."""
     guard.wait(_waiting())
 
 
@@ -63,10 +60,7 @@ def amp_dtype() -> str:
 
 
 def forget_graph() -> None:
-    """Clear the autograd graph.
-
-    A gradient function that raised leaves its graph behind, and the next would build on it.
-    """
+    """Clear the graph of a gradient function that raised, or the next would build on it."""
     executor.clear_res()
     executor.set_grad_flag(False)
 
@@ -79,10 +73,7 @@ def find_rank() -> identity.Rank:
 
 
 def is_scheduler() -> bool:
-    """Return whether this is the scheduler's process.
-
-    `msrun` starts the job's script once more, in a process that only introduces the ranks.
-    """
+    """Whether this is the process in which `msrun` runs the script only to introduce the ranks."""
     return os.environ.get("MS_ROLE") == "MS_SCHED"
 
 

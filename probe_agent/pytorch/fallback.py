@@ -28,10 +28,7 @@ _WIDER = {torch.complex64: torch.complex128}
 
 @contextmanager
 def replacing(names: Sequence[str]) -> Iterator[None]:
-    """Replace these kernels within a block.
-
-    `names` are like `aten.addcdiv_`, for every overload, or `aten.mm.default`.
-    """
+    """Replace kernels such as `aten.mm.default`, or `aten.addcdiv_` for every overload."""
     mode = _Fallback(names)
     follow_key_guards()
     DISPATCH_MODES.push(mode)  # Above the check, which thus sees the kernels that really run.
@@ -88,10 +85,7 @@ class _Fallback(compat.TorchDispatchMode):
         return result
 
     def _pass_on(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Run an operator that is not replaced.
-
-        Inference mode shows a composite whole, and the kernel to replace may be inside.
-        """
+        """Run another operator. A composite, shown whole in inference mode, may hold ours."""
         operator = isinstance(func, compat.OpOverload) and operators.describe(func)
         if not (operator and operator.composite and operator.computes):
             return run_kernel(func, types, args, kwargs)
@@ -138,10 +132,7 @@ def _with_graph(values: Any, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _by_decomposition(func: Any, args: Any, kwargs: Any) -> Any:
-    """Run the operator as its parts.
-
-    Where the CPU is the device, the same kernel in float64 may have the same fault.
-    """
+    """Run the parts, since on a CPU the same kernel in float64 may have the same fault."""
     if any(tensor.device.type != "cpu" for tensor in _tensors(args, kwargs)):
         raise TypeError("the CPU's own kernel is another")
     return _on_the_host(func, args, kwargs, compat.decomposition_table[func])

@@ -129,10 +129,7 @@ class ExitStatus:
 
 
 def _with_an_instance(original: Function) -> Function:
-    """Wrap `sys.exit` so that it always makes a `SystemExit`.
-
-    Before Python 3.12, `sys.exit` makes no exception object unless something catches it.
-    """
+    """Have `sys.exit` make its exception, which before Python 3.12 it does only if caught."""
 
     def call(*args: Any) -> None:
         try:

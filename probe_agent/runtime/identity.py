@@ -121,10 +121,7 @@ def siblings_id() -> str:
 
 
 def as_text(name: str) -> str:
-    """Return `name` as valid Unicode.
-
-    Under an ASCII locale, arguments and variables come with their UTF-8 left undecoded.
-    """
+    """Decode the UTF-8 that an ASCII locale leaves undecoded in arguments and variables."""
     with contextlib.suppress(UnicodeEncodeError):
         return name.encode(errors="surrogateescape").decode(errors="replace")
     return name

@@ -52,7 +52,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
     def make_room() -> None:
         """Withdraw the launcher's task, before making one that is to be `current`."""
         if (other := Lifecycle.current) is not None:
-            if not other._launched:
+            if not other.launched:
                 raise UsageError("an agent is already running in this process; use only one")
             other.close(withdrawn=True)  # What the script says wins over the launcher.
         watch_process()
@@ -62,10 +62,10 @@ class Lifecycle(ABC, Generic[AnyTask]):
         self.active = False
         self._task = task
         self._hooks = hooks
-        self._launched = launched
+        self.launched = launched
         Lifecycle.started_by_script |= not launched
-        self._paused = manual
-        self._trains = False
+        self.paused = manual
+        self.trains = False  # Whether it has seen a model run, or an optimizer.
         self._explicit_steps = 0
         self._thread = threading.get_ident()
         self._watcher: Watcher | None = None
@@ -79,32 +79,19 @@ class Lifecycle(ABC, Generic[AnyTask]):
     def task(self) -> AnyTask:
         return self._task
 
-    @property
-    def paused(self) -> bool:
-        return self._paused
-
-    @property
-    def launched(self) -> bool:
-        return self._launched
-
-    @property
-    def trains(self) -> bool:
-        """Whether it has seen a model run, or an optimizer."""
-        return self._trains
-
     def pause(self) -> None:
         with self._guard():
-            self._paused = True
+            self.paused = True
 
     def resume(self) -> None:
         with self._guard():
-            self._paused = False
+            self.paused = False
             self._join()
         self._task.note_resume()
 
     def note_model(self) -> None:
         """Note that a model runs where no hook sees it. The caller contains errors."""
-        self._trains = True
+        self.trains = True
         self._join()
 
     def refresh_hooks(self) -> None:
@@ -133,7 +120,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         """Finish, and wait for the calls to be delivered."""
         try:
             with self._guard():
-                if not self._launched:
+                if not self.launched:
                     self._join()  # Or a server that waits for this rank would never hear of it.
                 self._end_step()
                 self._task.finish(withdrawn)
@@ -174,7 +161,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         task, watcher = self._task, self._watcher
         awaits_step = watcher is not None and watcher.awaits_graph
         wanted = task.wanted or (awaits_step and task.wants(task.step + 1))
-        self.active = wanted and not self._paused
+        self.active = wanted and not self.paused
         if threading.get_ident() == self._thread:
             self._set_hooks(self.active)
         if task.over and not self._hooks.installed:
@@ -188,14 +175,14 @@ class Lifecycle(ABC, Generic[AnyTask]):
     def _join(self) -> bool:
         if self._is_data_worker():
             self._task.disown()
-        elif self._launched and self._task.is_undecided(self._trains):
+        elif self.launched and self._task.is_undecided(self.trains):
             return False
         self._task.join()
         return self._task.wanted
 
     def _on_training(self, step_begins: bool) -> None:
         with self._guard():
-            self._trains = True
+            self.trains = True
             self._join()
             if step_begins:
                 self._begin_step(self._task.step + 1)

@@ -10,10 +10,7 @@ _ABSENT: Any = object()
 
 
 class Patch:
-    """The replacement of one attribute by a wrapper.
-
-    It wraps whatever it finds, so a replacement of the job's own stays in force.
-    """
+    """A wrapper around whatever an attribute holds, so that the job's own replacement stays."""
 
     __slots__ = ("_found", "_name", "_own", "_owner", "_wrap", "_wrapper")
 

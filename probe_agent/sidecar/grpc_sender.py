@@ -118,10 +118,7 @@ class GrpcSender:
             channel.close()
 
     def _noting_failure(self, uploads: Iterator[bytes]) -> Iterator[bytes]:
-        """Yield the uploads, and keep any error for `run` to raise.
-
-        gRPC runs these in a thread of its own, and takes an error for a broken connection.
-        """
+        """Keep an error in gRPC's sending thread, which it would take for a broken connection."""
         try:
             yield from uploads
         except Exception as error:

@@ -54,10 +54,7 @@ def main(arguments: str) -> NoReturn:
 
 
 def _follow(command: int, tell: Callable[[bool], bool]) -> None:
-    """Report on the command until it ends.
-
-    `tell` returns whether the server still wants to know.
-    """
+    """Follow the command to its end. `tell` returns whether the server still wants to know."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         process = detached.JobProcess(os.open(f"/proc/{command}", os.O_RDONLY | os.O_DIRECTORY))
         due, free = 0.0, time.monotonic()

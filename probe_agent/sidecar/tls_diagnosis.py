@@ -78,10 +78,7 @@ def trusted_name(secure: ssl.SSLSocket, server: Address, credentials: Credential
 
 
 def _load_own(context: ssl.SSLContext, credentials: Credentials) -> None:
-    """Load the client's certificate and key.
-
-    `ssl` reads keys only from files, so it gets one whose password nothing else knows.
-    """
+    """Load our key. `ssl` reads only files, so it gets one whose password nothing else knows."""
     password = os.urandom(32).hex().encode()
     locked = serialization.load_pem_private_key(credentials.key, None).private_bytes(
         serialization.Encoding.PEM,

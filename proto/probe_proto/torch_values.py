@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from probe_proto.call import Buffer, Symbol, Tensor, memory_order, stored_shape
+from probe_proto.call import Buffer, Symbol, Tensor, leaves, memory_order, stored_shape
 from probe_proto.errors import WireError
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # Any other may have rules of its own.
@@ -94,6 +94,11 @@ def _gapless(shape: Sequence[int], strides: Sequence[int]) -> int:
             return 0
         count *= size
     return count
+
+
+def tensors_in(*values: object) -> list[torch.Tensor]:
+    """Return the tensors among `values`, and inside their lists and tuples."""
+    return [leaf for leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
 def storage_key(tensor: torch.Tensor) -> Hashable:

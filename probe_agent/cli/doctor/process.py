@@ -97,10 +97,7 @@ def _synchronize(place: torch.device) -> None:
 
 
 def _is_sound(place: torch.device) -> bool:
-    """Return whether the device still works.
-
-    After some failures, every later kernel of the process fails too.
-    """
+    """Whether the device still works. After some failures, every later kernel fails too."""
     try:
         with unseen():
             _synchronize(place)
@@ -110,10 +107,7 @@ def _is_sound(place: torch.device) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    """Return the start and the end of an error's text.
-
-    torch_npu begins with the call that failed, and ends with what CANN said of it.
-    """
+    """Return both ends of the text: the call that failed, and what CANN said of it."""
     words = str(error).split() or [type(error).__name__]
     if len(words) > 2 * _WORDS_AT_EACH_END:
         words[_WORDS_AT_EACH_END:-_WORDS_AT_EACH_END] = ["..."]

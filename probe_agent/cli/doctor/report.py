@@ -90,10 +90,7 @@ class Line(NamedTuple):
 
 
 def answer(record: Record, feedback: Mapping[str, Any]) -> tuple[list[Line], Exit]:
-    """Return the doctor's lines and its exit status.
-
-    `feedback` is the sidecar's outcome file. The last line is the answer.
-    """
+    """Return the lines, the answer last, and the status. `feedback` is the sidecar's outcome."""
     lines = [*_exercises(record.runs), *_skips(feedback)]
     incomplete = any(line.state == "PROBLEM" for line in lines)
     for state, key in ("warning", "warnings"), ("FAULT", "errors"):

@@ -79,10 +79,7 @@ class Home(NamedTuple):
 
 
 def functions() -> Iterator[Home]:
-    """Yield each function with the module and the attribute that hold it.
-
-    Built-in layers hold some functions under names of their own, which are yielded too.
-    """
+    """Yield each function's homes, with the names under which built-in layers hold it."""
     known: dict[Any, Api] = {}
     spaces = {f"mindspore.{name}": prefix for name, prefix in _NAMESPACES.items()}
     for name, prefix in spaces.items():

@@ -25,11 +25,15 @@ _Edge = tuple[Hashable, int]
 
 
 class NotSeparable(Exception):
+    """A backward that cannot be watched by itself. The text says why."""
+
     def __init__(self, reason: str = "its gradients cannot be told from other calls'") -> None:
         super().__init__(reason)
 
 
 class Receiver(Protocol):
+    """What a call's gradients are reported to."""
+
     def begin(self) -> bool:
         """The call's backward is about to run. Return whether its gradients are wanted."""
 
@@ -68,7 +72,7 @@ class Passes:
 
 
 class Ends:
-    """Where a call's gradients will leave it. Make it before the call, which may write an input."""
+    """The edges by which a call's gradients will leave. Make it before an input is written."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
         self._shapes = [tuple(tensor.shape) for tensor in inputs]
@@ -139,7 +143,7 @@ class Ends:
 
 
 def _identity(node: Any) -> Hashable:
-    """A node's Python object is made anew each time, and older releases only name a leaf."""
+    """Return a key. A node's object is made anew each time, and old releases only name a leaf."""
     if not node.is_leaf():
         return "inner", node._sequence_nr()
     return "leaf", node._unique_id() if hasattr(node, "_unique_id") else node.name()

@@ -147,7 +147,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         if runtime.is_scheduler():
             self._task.disown()
         wanted = super()._join()
-        self._joined = self._joined or wanted or self._trains or not self._launched
+        self._joined = self._joined or wanted or self.trains or not self.launched
         self._tell_step_hooks()
         return wanted
 
@@ -156,7 +156,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._tell_step_hooks()
 
     def _tell_step_hooks(self) -> None:
-        if self._joined and not self._paused and not self._task.over:
+        if self._joined and not self.paused and not self._task.over:
             self._step_hooks.begin(self._task.step)
 
     def _watch_steps(self) -> StepWatcher:

@@ -91,10 +91,7 @@ def _check(subject: str, reason: bytes | None) -> None:
 
 
 class StepHooks:
-    """The library's hooks, as a task calls them at each step.
-
-    A library that is refused, or that throws, costs one message and nothing else.
-    """
+    """The library's hooks in a task. A refusal or a throw costs one message and nothing else."""
 
     def __init__(self) -> None:
         self._loader: HookLoader | None = None

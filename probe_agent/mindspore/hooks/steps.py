@@ -53,10 +53,7 @@ class StepWatcher:
 
     @contextmanager
     def around_jit(self, function: Any, owner: Any) -> Iterator[None]:
-        """Note a compiled function's forward pass and update.
-
-        No hook runs inside a compiled function, so the Cells that it names tell what it does.
-        """
+        """Tell what a compiled function does by the Cells that it names, as no hook runs in it."""
         key = getattr(function, "__code__", None), id(owner)
         if key not in self._roles:
             self._contained(partial(self._learn, key, function, owner))
@@ -95,10 +92,7 @@ class StepWatcher:
 
 
 def _is_model(cell: Cell) -> bool:
-    """Return whether a Cell has weights to train.
-
-    Gradients are also clipped and reduced by Cells, between one optimizer and the next.
-    """
+    """Whether it has weights to train, unlike the Cells that clip and reduce gradients."""
     return not isinstance(cell, optimizer_classes()) and any(
         weight.requires_grad for weight in cell.get_parameters()
     )

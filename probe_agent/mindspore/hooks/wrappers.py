@@ -140,10 +140,7 @@ class HookRegistry:
         self._updates.set(counted)
 
     def set_compiling(self, compiling: bool) -> None:
-        """Take the wrappers out while MindSpore compiles.
-
-        The compiler reads the functions that it meets, and knows some by their identity.
-        """
+        """Take the wrappers out for the compiler, which knows some functions by their identity."""
         self._compiling += 1 if compiling else -1
         self.refresh()
 
@@ -269,10 +266,7 @@ def _seeing_backward(original: Function) -> Function:
 
 
 def _seeing_update(heir: type | None, original: Function) -> Function:
-    """Wrap a method that ends a step.
-
-    `heir` inherits `Cell.__call__`, whose own wrapper comes and goes.
-    """
+    """Wrap an update. `heir` inherits `Cell.__call__`, whose own wrapper comes and goes."""
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         function: Function = partial(original, self)
@@ -347,10 +341,7 @@ def optimizer_classes() -> tuple[type, ...]:
 
 
 def _update_patches() -> Iterator[Patch]:
-    """Yield the patches that see updates.
-
-    An update that loss scaling skips never reaches the optimizer, and still ends the step.
-    """
+    """Patch the optimizers, and the loss scalers: an update that they skip still ends the step."""
     for cls in (*optimizer_classes(), mindspore.nn.TrainOneStepWithLossScaleCell):
         yield Patch(cls, "__call__", partial(_seeing_update, cls))
     for cls in (mindspore.amp.DynamicLossScaler, mindspore.amp.StaticLossScaler):

@@ -49,16 +49,8 @@ class DumpCapture(ModeLifecycle[Dumper]):
     backward hooks is used, since they add nodes to the graph and forbid in-place calls.
     """
 
-    @classmethod
-    def begin(
-        cls, settings: DumpSettings, *, launched: bool, manual: bool, by_batches: bool = False
-    ) -> DumpCapture:
-        cls.make_room()
-        capture = Lifecycle.current = cls(settings, launched, manual, by_batches)
-        return capture
-
     def __init__(
-        self, settings: DumpSettings, launched: bool, manual: bool, by_batches: bool
+        self, settings: DumpSettings, launched: bool, manual: bool, by_batches: bool = False
     ) -> None:
         dumper = Dumper(settings, "pytorch", str(torch.__version__), distributed.find_rank)
         self._module_names = _ModuleNames()

@@ -14,7 +14,7 @@ from probe_agent.pytorch import compat, devices, operators
 from probe_proto import torch_apis
 from probe_proto.call import leaves
 from probe_proto.torch_precision import precision_flags
-from probe_proto.torch_values import PLAIN_TYPES, SWAPPED, is_swapped
+from probe_proto.torch_values import PLAIN_TYPES, SWAPPED, is_swapped, tensors_in
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Some kernels add in another order when their data is aligned differently.
@@ -50,10 +50,6 @@ def computes(api: str) -> bool:
         for schema in schemas
         for result in schema.returns
     ) or bare.startswith("_foreach_")  # fmt: skip
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 class Forward:

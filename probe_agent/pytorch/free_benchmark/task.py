@@ -20,14 +20,13 @@ from probe_agent.pytorch.free_benchmark.rerun import (
     Forward,
     TorchTensors,
     computes,
-    tensors_in,
 )
 from probe_agent.pytorch.hooks.api_names import api_name
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle
 from probe_agent.pytorch.hooks.modes import Modes, unseen
-from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
+from probe_proto.torch_values import tensors_in
 
 _DIALECT = Dialect("pert_mode", "symbol_flipping")
 # Forward's inputs wait on the device for backward.
@@ -36,10 +35,7 @@ _MOST_HELD_BYTES = 2 << 30
 
 def begin(config_section: config.Section, launched: bool, manual: bool) -> FreeBenchmark:
     """Make the free benchmark this process's task. `manual` is as for `Lifecycle`."""
-    chosen = settings.read(config_section)
-    Lifecycle.make_room()
-    benchmark = Lifecycle.current = FreeBenchmark(chosen, launched, manual)
-    return benchmark
+    return FreeBenchmark.begin(settings.read(config_section), launched, manual)
 
 
 class _RunningCall(threading.local):

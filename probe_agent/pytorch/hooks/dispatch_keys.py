@@ -125,10 +125,7 @@ def _kernel_without_autograd(func: Any, backend: Any) -> Any:
 
 
 def _autocast_inside(func: Any) -> tuple[str, ...]:
-    """Return the keys of autocast that are on inside the kernel.
-
-    An operator that autocast has a rule for runs with autocast off.
-    """
+    """Return the keys that stay on. An operator that autocast has a rule for runs without it."""
     return tuple(key for key in _AUTOCAST if key not in _kernels(func))
 
 

@@ -111,12 +111,12 @@ def _starts(outputs: Sequence[torch.Tensor]) -> dict[tuple[Any, int], int]:
 
 
 def _made_in(node: Any, numbers: range) -> bool:
-    """In torch 2.1, the node of a custom function does not tell its number."""
+    """Whether the call made the node. In torch 2.1, a custom function's tells no number."""
     return not hasattr(node, "_sequence_nr") or node._sequence_nr() in numbers
 
 
 def _leaf_behind(node: Any) -> Hashable:
-    """Autocast shares one cast of a weight among all its uses, so the cast belongs to none."""
+    """Return the leaf's id, even behind a cast, which autocast shares among a weight's uses."""
     if node.name() == "ToCopyBackward0" and node.next_functions[0][0] is not None:
         node = node.next_functions[0][0]
     return id(getattr(node, "variable", None))
@@ -127,7 +127,7 @@ class _Thread(threading.local):
 
 
 class Covered:
-    """Knows whether the running kernel is part of a backward that is checked as a whole."""
+    """The running node, if it is part of a backward that is checked as a whole."""
 
     def __init__(self) -> None:
         self.thread = _Thread()
@@ -143,7 +143,10 @@ Contain = Callable[[Callable[[], None]], None]
 
 
 class SpanHooks(ABC):
-    """Only the first pass counts. After that, a second derivative may enter in the middle."""
+    """The hooks on a span's nodes, which autograd's threads call.
+
+    Only the first pass counts. After that, a second derivative may enter in the middle.
+    """
 
     def __init__(self, span: Span, contain: Contain, everywhere: bool = True) -> None:
         """`contain` runs its argument, if the task is on, and lets no error of ours out.
@@ -215,7 +218,7 @@ class SpanHooks(ABC):
 
 
 class GradientWatch(SpanHooks):
-    """Copies the gradients for the online check."""
+    """The hooks that copy one call's gradients for the online check."""
 
     def __init__(self, span: Span, covered: Covered, deliver: Deliver, contain: Contain) -> None:
         self._covered = covered
@@ -258,7 +261,7 @@ class GradientWatch(SpanHooks):
 
 
 def _readable(gradient: torch.Tensor) -> bool:
-    """A vectorised Jacobian's gradients have no memory of their own."""
+    """Whether it can be copied. A vectorised Jacobian's gradients have no memory of their own."""
     has_memory = gradient.layout == torch.strided and compat.has_storage(gradient)
     return has_memory and not devices.obstacle(gradient.device.type)
 

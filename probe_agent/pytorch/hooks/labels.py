@@ -240,10 +240,7 @@ class Places:
         return name
 
     def _look_up(self, modules: list[torch.nn.Module]) -> list[_Entry]:
-        """Return the entries of `modules`.
-
-        `modules` run from the innermost out. One that is no part of the model is left out.
-        """
+        """Return the entries of `modules`, innermost first, less those outside the model."""
         unknown = [module for module in modules if id(module) not in self._entries]
         if unknown and unknown[-1] is modules[-1]:
             self._learn(_owner_on_stack(modules[-1]))

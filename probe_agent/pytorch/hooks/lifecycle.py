@@ -14,12 +14,27 @@ from probe_agent.pytorch.hooks.steps import StepWatcher
 from probe_agent.runtime.lifecycle import AnyTask, Lifecycle
 
 Result = TypeVar("Result")
+_Self = TypeVar("_Self", bound="ModeLifecycle[Any]")
 
 
 class ModeLifecycle(Lifecycle[AnyTask]):
     """The base of each task's observer under PyTorch."""
 
     _watcher: StepWatcher | None
+
+    @classmethod
+    def begin(
+        cls: type[_Self],
+        settings: object,
+        launched: bool = False,
+        manual: bool = False,
+        **more: Any,
+    ) -> _Self:
+        """Make one, as this process's task. The arguments are those of a subclass's constructor."""
+        make: Callable[..., _Self] = cls
+        cls.make_room()
+        lifecycle = Lifecycle.current = make(settings, launched, manual, **more)
+        return lifecycle
 
     def __init__(self, task: AnyTask, modes: Modes, launched: bool, manual: bool) -> None:
         self._modes = modes

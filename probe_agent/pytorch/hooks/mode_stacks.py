@@ -42,10 +42,7 @@ class ModeStack:
         return any(self.at(index) is mode for index in range(self.length()))
 
     def _users(self) -> list[Any]:
-        """Return the modes that can be moved.
-
-        PyTorch's own modes, such as that of fake tensors, have fixed places below these.
-        """
+        """Return all but PyTorch's own modes, as for fake tensors, whose places below are fixed."""
         modes = [self.at(index) for index in range(self.length())]
         return [mode for mode in modes if getattr(mode, "_mode_key", None) is None]
 

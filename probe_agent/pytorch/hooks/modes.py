@@ -40,10 +40,7 @@ class Observer(Protocol):
         self, function: Any, args: Any, kwargs: Any, caller: FrameType | None
     ) -> bool: ...
     def exit_api(self, returned: Sequence[object]) -> None:
-        """End a call that was entered.
-
-        `returned` holds the result, or nothing if the call raised.
-        """
+        """End the call. `returned` holds the result, or nothing if it raised."""
 
     def backward(self) -> AbstractContextManager[None]: ...
     def fail(self, error: BaseException) -> None: ...

@@ -57,10 +57,7 @@ def _is_torchs(namespace: dict[str, Any]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _function_with(code: CodeType) -> FunctionType | None:
-    """Return the function that has this code.
-
-    A frame does not tell its function, and only the job's wrapper may still refer to it.
-    """
+    """Search for a frame's function, which only the job's wrapper may still refer to."""
     return next((f for f in gc.get_referrers(code) if type(f) is FunctionType), None)
 
 

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
-from probe_proto.call import leaves
+from probe_proto.torch_values import tensors_in
 
 _INSPECTIONS = frozenset({
     "__get__", "__set__", "__repr__", "__format__", "__len__", "detach", "dim", "item", "numel",
@@ -118,10 +118,7 @@ class StepWatcher:
             self._on_event(False)
 
     def _watch_scalers(self) -> None:
-        """Wrap each gradient scaler's `step`.
-
-        A gradient scaler that skips an update never reaches the optimizer, and has no hook.
-        """
+        """Wrap the gradient scalers, since an update that they skip never reaches a hook."""
         base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         for scaler in _family(base):
             if "step" in vars(scaler) and scaler not in self._scalers:
@@ -142,8 +139,7 @@ def _on_weight(function: Any, args: Any) -> bool:
     if not torch.is_grad_enabled() or getattr(function, "__name__", "") in _INSPECTIONS:
         return False
     with compat.DisableTorchFunction():
-        tensors = [value for value in leaves(args) if isinstance(value, torch.Tensor)]
-        return any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
+        return any(tensor.is_leaf and tensor.requires_grad for tensor in tensors_in(args))
 
 
 def _family(cls: Any) -> Iterator[Any]:

@@ -23,7 +23,7 @@ from probe_agent.pytorch.hooks.replaced_apis import ReplacedApis
 from probe_agent.pytorch.operators import Operator
 from probe_proto import torch_apis
 from probe_proto.call import Call, Site, Tensor, leaves
-from probe_proto.torch_values import PLAIN_TYPES
+from probe_proto.torch_values import PLAIN_TYPES, tensors_in
 
 # Forward's inputs wait in the job's memory for backward.
 _MOST_HELD_BYTES = 2 << 30
@@ -89,7 +89,7 @@ class ApiCapture:
                 call.args, call.kwargs = args, kwargs
             call.finish, call.whole = take(operator, call.args, call.kwargs), True
         if call.under_autocast and call.autocast is None:
-            call.autocast = _narrow_dtype(_tensors(args))
+            call.autocast = _narrow_dtype(tensors_in(args))
         return call.whole
 
     def leave(self) -> Callable[[object], None] | None:
@@ -107,8 +107,8 @@ class ApiCapture:
             self._watch_backward(call, forward, result)
 
     def _watch_backward(self, call: _Open, forward: Call, result: object) -> None:
-        inputs = _tensors([call.args, list(call.kwargs.values())])
-        outputs = inputs[:1] if result is None else _tensors(result)
+        inputs = tensors_in(call.args, *call.kwargs.values())
+        outputs = inputs[:1] if result is None else tensors_in(result)
         written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
         numbers = range(call.first_node, compat.next_node_number())
         # Only the references of fused operators look at what forward gave.
@@ -142,7 +142,7 @@ class ApiCapture:
 
 def _as_operator(call: _Open, first: Operator) -> Operator | None:
     """Describe the call for its snapshot, or return None if its kernels are to go instead."""
-    tensors = _tensors([call.args, list(call.kwargs.values())])
+    tensors = tensors_in(call.args, *call.kwargs.values())
     if not tensors or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return None
     if first.random or _drops_out(call):  # A draw can be followed only by its mask.
@@ -167,10 +167,6 @@ def _drops_out(call: _Open) -> bool:
         return False
     chance = call.args[at] if at < len(call.args) else call.kwargs.get("dropout_p")
     return bool(chance and call.kwargs.get("training", True))
-
-
-def _tensors(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _narrow_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype | None:

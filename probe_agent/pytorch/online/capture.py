@@ -47,12 +47,6 @@ class Capture(ModeLifecycle[OnlineTask]):
     """
 
     @classmethod
-    def begin(cls, settings: Settings, *, launched: bool = False, manual: bool = False) -> Capture:
-        cls.make_room()
-        capture = Lifecycle.current = cls(settings, launched, manual)
-        return capture
-
-    @classmethod
     def running(cls) -> Capture | None:
         """Return the capture, if it sees the kernels of the calling code."""
         capture = Lifecycle.current
@@ -181,7 +175,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         from probe_agent.pytorch.online.children import Child
 
         distributed.note_fork()
-        Child(self._task.settings, self._launched)
+        Child(self._task.settings, self.launched)
 
     def _update_hooks(self) -> None:
         super()._update_hooks()

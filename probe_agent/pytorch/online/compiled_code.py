@@ -92,10 +92,7 @@ class CompiledCode:
         self._graphs.clear()
 
     def notice_imports(self) -> None:
-        """Wrap the runners of newly imported modules.
-
-        This is quick enough for each call of an API.
-        """
+        """Wrap the runners in new modules. This is quick enough for each call of an API."""
         if self._installed and len(sys.modules) != self._module_count:
             self._watch_runners()
 
@@ -160,10 +157,7 @@ class CompiledCode:
         return run
 
     def _after_script(self, script: int) -> None:
-        """Report a script that has fused operators.
-
-        Only fused operators are hidden. A search of the graph is slow, so it grows rarer.
-        """
+        """Report fused operators, the only hidden ones. The search is slow, so it grows rarer."""
         if len(self._script_runs) > _MOST_SCRIPTS:
             self._script_runs.clear()
             self._fused_scripts.clear()

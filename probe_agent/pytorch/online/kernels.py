@@ -92,10 +92,7 @@ class Kernels:
         return device_type != "meta" and self._checks(device_type, tensors, in_model=True)
 
     def _joined(self) -> bool:
-        """Return whether the process is a rank whose calls are wanted.
-
-        Finding the rank is slow, and it hardly ever changes but with a new process group.
-        """
+        """Join, though seldom: finding the rank is slow, and mostly a new group changes it."""
         self._calls += 1
         grouped = distributed.has_group()
         if grouped != self._joined_in_group or self._calls % _CALLS_PER_JOIN == 0:
@@ -153,10 +150,7 @@ class Kernels:
             raise _failed_reading(error) from None
 
     def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
-        """Return whether a kernel on this device is checked.
-
-        The CPU's kernels count only in a job that has no accelerator, or does not use it.
-        """
+        """Whether to check it. The CPU's kernels count only in a job that uses no accelerator."""
         if device_type != "cpu":
             self._used_accelerator = True
             return True

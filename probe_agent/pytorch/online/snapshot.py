@@ -133,10 +133,7 @@ class Snapshot:
         )
 
     def _kwargs_as_run(self, result: object) -> Mapping[str, Value]:
-        """Return the keywords that the kernel really got.
-
-        An NPU has no float64, so torch_npu asks its cast kernel for float32 instead.
-        """
+        """Return what the kernel got. With no float64, torch_npu asks its cast for float32."""
         if (
             self._operator.name == "aten._to_copy.default"
             and self._kwargs.get("dtype") == to_symbol(torch.float64)

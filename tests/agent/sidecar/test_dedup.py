@@ -24,14 +24,14 @@ def record(picks):
     return framed(Call("x", args=tuple(Tensor("uint8", (len(c),), (1,), c) for c in copies)))
 
 
-def carry(packer, window, stream):
+def carry(encoder, window, stream):
     """Move all that is committed into `stream`, and return how many bytes travelled."""
     travelled = 0
-    while data := packer.next_upload():
+    while data := encoder.next_upload():
         upload, chunk = messages.split_upload(data)
         assert upload.offset == len(stream) and len(chunk) <= CHUNK_BYTES
         stream += b"".join(piece for piece, _ in window.unpack(upload, chunk))
-        window.trim(packer.window)
+        window.trim(encoder.window)
         travelled += len(chunk)
     return travelled
 
@@ -51,18 +51,18 @@ def add(backlog, data):
 def test_the_stream_arrives_whole_whatever_the_window(calls, reach):
     with tempfile.TemporaryDirectory() as root:
         backlog = Backlog(Path(root, "rank0"), 4 * CHUNK_BYTES, 1 << 30)
-        packer, window, arrived, sent, travelled = (
+        encoder, window, arrived, sent, travelled = (
             DedupEncoder(backlog),
             DedupCache(),
             bytearray(),
             b"",
             0,
         )
-        packer.window = reach
+        encoder.window = reach
         for picks, at_once in calls:
             sent += add(backlog, record(picks))
-            travelled += carry(packer, window, arrived) if at_once else 0
-        travelled += carry(packer, window, arrived)
+            travelled += carry(encoder, window, arrived) if at_once else 0
+        travelled += carry(encoder, window, arrived)
         assert arrived == sent
         if reach == 1 << 30:
             distinct = {pick for picks, _ in calls for pick in picks}
@@ -71,14 +71,14 @@ def test_the_stream_arrives_whole_whatever_the_window(calls, reach):
 
 def test_an_acknowledgement_from_an_earlier_connection_moves_it_on(tmp_path):
     backlog = Backlog(tmp_path / "rank0", 64 * CHUNK_BYTES, 0)
-    packer, window = DedupEncoder(backlog), DedupCache()
-    packer.window = 1 << 30
+    encoder, window = DedupEncoder(backlog), DedupCache()
+    encoder.window = 1 << 30
     first, second = add(backlog, record([6])), add(backlog, record([6, 6]))
-    list(window.unpack(*messages.split_upload(packer.next_upload())))
+    list(window.unpack(*messages.split_upload(encoder.next_upload())))
     backlog.release(len(first))
-    assert packer.next_upload() == b""
+    assert encoder.next_upload() == b""
     arrived = bytearray(first)
-    assert carry(packer, window, arrived) < len(first) + 300 and arrived == first + second
+    assert carry(encoder, window, arrived) < len(first) + 300 and arrived == first + second
 
 
 @pytest.mark.parametrize(
