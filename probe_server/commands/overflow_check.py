@@ -22,10 +22,10 @@ def run(flags: argparse.Namespace) -> int:
     from probe_server.report.api_filter import ApiFilter
     from probe_server.report.tables import new_stamp
     from probe_server.report.terminal import Terminal
-    from probe_server.run_ut import plan, session
+    from probe_server.run_ut import session, tasks
     from probe_server.run_ut.overflows import Overflows
 
-    work, places = plan.make(dump, ApiFilter(), False, ()), plan.Places(dump)
+    work, places = tasks.make_plan(dump, ApiFilter(), False, ()), tasks.Places(dump)
     for problem in (*places.problems, *work.remarks):
         print(f"probe: {problem}", file=sys.stderr)
     folder = writable_folder("." if flags.out_path is None else flags.out_path, "-o")

@@ -68,7 +68,7 @@ def run(flags: argparse.Namespace) -> int:
     from probe_server.report import api_filter
     from probe_server.report import folder as results_folder
     from probe_server.report.terminal import Terminal
-    from probe_server.run_ut import plan, resume, session
+    from probe_server.run_ut import resume, session, tasks
     from probe_server.run_ut.results import Results
 
     earlier = None
@@ -76,8 +76,8 @@ def run(flags: argparse.Namespace) -> int:
         earlier = resume.read(Path(flags.result_csv_path).expanduser())
         _require_same_dump(flags.result_csv_path, earlier.calls, dump)
     done = earlier.calls if earlier else set()
-    work = plan.make(dump, api_filter.from_config(settings), flags.filter_api, done)
-    places = plan.Places(dump)
+    work = tasks.make_plan(dump, api_filter.from_config(settings), flags.filter_api, done)
+    places = tasks.Places(dump)
     for problem in (*places.problems, *work.remarks):
         print(f"probe: {problem}", file=sys.stderr)
     if earlier:

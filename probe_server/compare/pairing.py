@@ -136,7 +136,7 @@ def _next_anchor(
 def _within_gap(
     left: Sequence[_Key], right: Sequence[_Key], lefts: range, rights: range
 ) -> Iterator[tuple[int, int]]:
-    """ApiPair equal calls, and then calls of the same operator, so that a wrong shape is shown."""
+    """Pair equal calls, and then calls of the same operator, so that a wrong shape is shown."""
     open_left, open_right = dict.fromkeys(lefts), dict.fromkeys(rights)
     for width in (3, 2):
         queues: dict[Hashable, deque[int]] = defaultdict(deque)

@@ -17,10 +17,10 @@ from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
 from probe_server.replay.failure import NotJudged, failed, is_failure, log_first
 from probe_server.run_ut import arguments, functions, mindspore, recorded, statistics_check
+from probe_server.run_ut.entry_judge import EntryJudge
 from probe_server.run_ut.execution import Device, Run, autocast_flag, select_device
 from probe_server.run_ut.functions import Function
-from probe_server.run_ut.judge_entry import EntryJudge
-from probe_server.run_ut.plan import RECORDED, Part, Setup, Task, TaskAnswer
+from probe_server.run_ut.tasks import RECORDED, Part, Setup, Task, TaskAnswer
 from probe_server.verdict.outcome import Status, skipped
 from probe_server.workers.main import Replies
 from probe_server.workers.protocol import Reply, from_json

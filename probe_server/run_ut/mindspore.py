@@ -14,8 +14,8 @@ from probe_server.dumps.elements import Element, Opaque, TensorRecord
 from probe_server.replay.failure import NotJudged
 from probe_server.replay.operands import Recorded
 from probe_server.run_ut import arguments, statistics_check
-from probe_server.run_ut.judge_entry import EntryJudge
-from probe_server.run_ut.plan import Setup, Task, TaskAnswer
+from probe_server.run_ut.entry_judge import EntryJudge
+from probe_server.run_ut.tasks import Setup, Task, TaskAnswer
 from probe_server.verdict.outcome import Status
 
 ONLY_STATISTICS = "the dump holds only statistics; dump with the task `tensor`"

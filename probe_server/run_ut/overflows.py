@@ -11,8 +11,8 @@ from probe_server.report.answer import Answer
 from probe_server.report.folder import DirectWriter
 from probe_server.report.tables import printable
 from probe_server.report.wording import several
-from probe_server.run_ut.plan import RECORDED, Part, Places, TaskAnswer
 from probe_server.run_ut.results import gaps
+from probe_server.run_ut.tasks import RECORDED, Part, Places, TaskAnswer
 from probe_server.verdict.outcome import Row, Status
 
 COLUMNS = ("API Name", "Origin", "Found", "Cause", "Status", "Message", "Step", "Module", "Source")

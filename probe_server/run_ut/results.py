@@ -13,7 +13,7 @@ from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
 from probe_server.report.starts import DUMP, Start
 from probe_server.report.tables import printable
-from probe_server.run_ut.plan import RECORDED, Part, Places, Plan, TaskAnswer
+from probe_server.run_ut.tasks import RECORDED, Part, Places, Plan, TaskAnswer
 from probe_server.verdict.outcome import Metrics, Row, Status, worst
 
 _START = "dump"

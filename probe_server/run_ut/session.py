@@ -19,8 +19,8 @@ from probe_proto.stream import Record
 from probe_server.dumps.dump import Dump
 from probe_server.replay.failure import failed
 from probe_server.report.terminal import Terminal
-from probe_server.run_ut.plan import Plan, Setup, Task, TaskAnswer
 from probe_server.run_ut.results import position
+from probe_server.run_ut.tasks import Plan, Setup, Task, TaskAnswer
 from probe_server.workers.handle import Request
 from probe_server.workers.pool import Failure, WorkerPool
 from probe_server.workers.process import WorkerProcess

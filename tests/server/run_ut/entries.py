@@ -7,7 +7,7 @@ import torch
 
 from probe_server.dumps.dump import read_dump
 from probe_server.report.api_filter import ApiFilter
-from probe_server.run_ut import check, plan, session
+from probe_server.run_ut import check, session, tasks
 from probe_server.verdict.outcome import worst
 from probe_server.workers.protocol import to_json
 
@@ -25,8 +25,8 @@ def check_here(path, device_name, drop_repeats=False):
     dump = read_dump(path)
     setup = session.setup_for(dump, dump.path.parent, "0", False)
     handler = check.DumpHandler(to_json(replace(setup, device=device_name)).decode(), lambda: None)
-    tasks = plan.make(dump, ApiFilter(), drop_repeats, ()).tasks
-    return [(task, answer) for task in tasks for answer in handler.answers(task)]
+    plan = tasks.make_plan(dump, ApiFilter(), drop_repeats, ())
+    return [(task, answer) for task in plan.tasks for answer in handler.answers(task)]
 
 
 class Writer:

@@ -8,7 +8,7 @@ from probe_proto.call import Site
 from probe_server.dumps.dump import read_dump
 from probe_server.replay.failure import failed
 from probe_server.report.api_filter import ApiFilter
-from probe_server.run_ut import plan
+from probe_server.run_ut import tasks
 from probe_server.run_ut.results import Results
 from probe_server.verdict.outcome import Row, Status
 from tests.server.page.results import MM, Report
@@ -28,8 +28,8 @@ PASS, CRASH = Row(Status.PASS), Row(Status.SKIP, failed("it crashed"))
 def test_the_terminal_the_page_and_the_summary_agree(tmp_path, rows, finished, status, words):
     (path := tmp_path / "dump.json").write_text('{"task": "tensor", "step": 5, "data": {}}')
     dump = read_dump(path)
-    work = plan.make(dump, ApiFilter(), False, ())
-    results = Results(dump, plan.Places(dump), work, tmp_path, "20260101000000", resumed=False)
+    work = tasks.make_plan(dump, ApiFilter(), False, ())
+    results = Results(dump, tasks.Places(dump), work, tmp_path, "20260101000000", resumed=False)
     for row in rows:
         results.count(MM, Site(5), [row])
     said, page = results.close(finished, {"cpu"}), Report(tmp_path)

@@ -18,7 +18,7 @@ from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, walk
 from probe_server.replay.habits import MAYBE_NPU
 from probe_server.run_ut import arguments
-from probe_server.run_ut.plan import RECORDED, Part, Setup, Task
+from probe_server.run_ut.tasks import RECORDED, Part, Setup, Task
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method, Row, Status, worst
 

@@ -104,7 +104,7 @@ class Plan:
     remarks: list[str] = field(default_factory=list)
 
 
-def make(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str]) -> Plan:
+def make_plan(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str]) -> Plan:
     """Plan the check of a dump, without the calls that an earlier run has `done`."""
     if (replayed := _REPLAYED.get(dump.framework)) is None:
         raise UsageError(
