@@ -56,23 +56,17 @@ def dump(flags: argparse.Namespace) -> Dump:
     return read_dump(Path(flags.api_info_file).expanduser())
 
 
-def devices(flags: argparse.Namespace) -> list[str]:
+def worker_options(flags: argparse.Namespace) -> tuple[list[str], int, bool]:
+    """Return the values of -d, --replay-seconds and -j."""
     names = [name for text in flags.device for name in text.lower().replace(",", " ").split()]
     for name in names or [""]:
         if not _DEVICE.fullmatch(name):
             raise UsageError(f"-d {name!r}: give a number, npu:N, cuda:N or cpu")
         if names.count(name) > 1:
             raise UsageError(f"-d names {name} twice; give each device once")
-    return names
-
-
-def jit_compile(flags: argparse.Namespace) -> bool:
-    choice = config.parse_choice(flags.jit_compile, ("true", "false", "1", "0"), "-j")
-    return choice in ("true", "1")
-
-
-def replay_seconds(flags: argparse.Namespace) -> int:
-    return config.parse_count(flags.replay_seconds, "--replay-seconds", 1, 10**7)
+    seconds = config.parse_count(flags.replay_seconds, "--replay-seconds", 1, 10**7)
+    jit_compile = config.parse_choice(flags.jit_compile, ("true", "false", "1", "0"), "-j")
+    return names, seconds, jit_compile in ("true", "1")
 
 
 @contextmanager

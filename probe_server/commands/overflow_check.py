@@ -14,8 +14,7 @@ add_arguments = dump_flags.add_arguments
 
 
 def run(flags: argparse.Namespace) -> int:
-    devices = dump_flags.devices(flags)
-    seconds, jit_compile = dump_flags.replay_seconds(flags), dump_flags.jit_compile(flags)
+    devices, seconds, jit_compile = dump_flags.worker_options(flags)
     dump = dump_flags.dump(flags)
 
     # These are slow to import, and `probe --help` needs none.
@@ -25,20 +24,19 @@ def run(flags: argparse.Namespace) -> int:
     from probe_server.run_ut import session, tasks
     from probe_server.run_ut.overflows import Overflows
 
-    work, places = tasks.make_plan(dump, ApiFilter(), False, ()), tasks.Places(dump)
-    for problem in (*places.problems, *work.remarks):
-        print(f"probe: {problem}", file=sys.stderr)
+    work = tasks.make_plan(dump, ApiFilter(), False, ())
+    for remark in work.remarks:
+        print(f"probe: {remark}", file=sys.stderr)
     folder = writable_folder("." if flags.out_path is None else flags.out_path, "-o")
-    stamp = new_stamp(folder)
-    setup = session.setup_for(dump, folder, stamp, jit_compile)
+    setup = tasks.Setup.of(dump, folder, new_stamp(folder), jit_compile)
 
     async def check() -> int:
         count = min(len(devices), len(work.tasks))
         async with session.DumpPool(setup, devices, count, seconds) as pool:
-            overflows = Overflows(dump, folder, stamp, places, setup.step)
+            overflows = Overflows(dump, work, setup)
             await pool.run(work, overflows.add)
         Terminal().say(overflows.summary(pool.devices))
-        return overflows.exit_status
+        return overflows.answer.status
 
     with dump_flags.writing(folder):
         return asyncio.run(check())

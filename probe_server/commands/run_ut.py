@@ -56,10 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser, splits: int | None = None) ->
 
 
 def run(flags: argparse.Namespace) -> int:
-    devices = dump_flags.devices(flags)
+    devices, seconds, jit_compile = dump_flags.worker_options(flags)
     splits = len(devices) if flags.num_splits is None else flags.num_splits
     count = config.parse_count(splits, "-n", 1, 64)
-    seconds, jit_compile = dump_flags.replay_seconds(flags), dump_flags.jit_compile(flags)
     settings, known_faults = _settings(flags.config_path), answer.parse_accepted(flags.accept)
     _require_offline(flags, settings)
     dump = dump_flags.dump(flags)
@@ -77,9 +76,8 @@ def run(flags: argparse.Namespace) -> int:
         _require_same_dump(flags.result_csv_path, earlier.calls, dump)
     done = earlier.calls if earlier else set()
     work = tasks.make_plan(dump, api_filter.from_config(settings), flags.filter_api, done)
-    places = tasks.Places(dump)
-    for problem in (*places.problems, *work.remarks):
-        print(f"probe: {problem}", file=sys.stderr)
+    for remark in work.remarks:
+        print(f"probe: {remark}", file=sys.stderr)
     if earlier:
         folder = writable_folder(str(earlier.folder), "-csv_path")
     else:
@@ -91,13 +89,13 @@ def run(flags: argparse.Namespace) -> int:
 
     async def check() -> int:
         stamp = earlier.stamp if earlier else results_folder.claim(folder)
-        setup = session.setup_for(dump, folder, stamp, jit_compile)
+        setup = tasks.Setup.of(dump, folder, stamp, jit_compile)
         setup = replace(setup, standard=flags.standard, error_data=error_data)
         async with session.DumpPool(setup, devices, min(count, len(work.tasks)), seconds) as pool:
             if earlier:
                 earlier.rewrite()
-            results = Results(dump, places, work, folder, stamp, bool(earlier), known_faults)
-            for verdict in earlier.verdicts(results.step) if earlier else ():
+            results = Results(dump, work, setup, bool(earlier), known_faults)
+            for verdict in earlier.verdicts(setup.step) if earlier else ():
                 results.count(*verdict)
             try:
                 await pool.run(work, results.add)
@@ -107,7 +105,7 @@ def run(flags: argparse.Namespace) -> int:
                 print(f"probe: stopped; carry on with -csv_path {path}", file=sys.stderr)
                 raise
         Terminal().say(results.close(finished=True, devices=pool.devices))
-        return results.ledger.exit_status
+        return results.ledger.answer.status
 
     with dump_flags.writing(folder):
         return asyncio.run(check())

@@ -20,7 +20,7 @@ from probe_proto.messages import METHOD, PULSE_METHOD, SERVICE, message, split_u
 from probe_proto.tls import Credentials
 from probe_proto.tls_folder import RENEW
 from probe_server.jobs.manager import Busy, JobManager, Refusal
-from probe_server.jobs.rank_stream import Connection
+from probe_server.jobs.rank_stream import Connection, StreamState
 from probe_server.limits import Limits
 
 _MOST_CACHE_BYTES = 128 << 20
@@ -48,7 +48,7 @@ class _Revoked(Exception):
     """The sender's certificate is revoked."""
 
 
-def check_address(address: Address, flag: str = "--port") -> None:
+def check_address(address: Address, flag: str) -> None:
     """Try binding with a plain socket, since gRPC gives one message for every failure."""
     try:
         family, kind, _, _, target = socket.getaddrinfo(
@@ -62,6 +62,22 @@ def check_address(address: Address, flag: str = "--port") -> None:
             f"cannot listen on {address}: {error.strerror}; choose a free {flag}, and a --host "
             "that is this machine's"
         ) from None
+
+
+async def listen(server: Any, address: Address, flag: str, keys: Credentials | None) -> Address:
+    """Start a gRPC server, and return the address with the port that was really taken."""
+    try:
+        if keys is None:
+            port = server.add_insecure_port(str(address))
+        else:
+            secrets = grpc.ssl_server_credentials(
+                [(keys.key, keys.chain)], keys.authorities, require_client_auth=True
+            )
+            port = server.add_secure_port(str(address), secrets)
+    except RuntimeError:
+        raise UsageError(f"cannot listen on {address}; choose another {flag}") from None
+    await server.start()
+    return Address(address.host, port)
 
 
 class GrpcService:
@@ -91,21 +107,6 @@ class GrpcService:
         methods = {METHOD: check, PULSE_METHOD: heartbeat}
         handlers = grpc.method_handlers_generic_handler(SERVICE, methods)
         self.server.add_generic_rpc_handlers([handlers])
-
-    async def listen(self, address: Address) -> Address:
-        """Start, and return the address with the port that was really taken."""
-        try:
-            if (keys := self._keys) is None:
-                port = self.server.add_insecure_port(str(address))
-            else:
-                secrets = grpc.ssl_server_credentials(
-                    [(keys.key, keys.chain)], keys.authorities, require_client_auth=True
-                )
-                port = self.server.add_secure_port(str(address), secrets)
-        except RuntimeError:
-            raise UsageError(f"cannot listen on {address}; choose another --port") from None
-        await self.server.start()
-        return Address(address.host, port)
 
     def stop_accepting(self) -> None:
         self._accepting = False
@@ -190,6 +191,7 @@ class GrpcService:
                         and (brief := stream.job.ledger.brief_for(account, operator))
                     }
                     suspects = dict(account.suspects)
+                    verdicts = stream.verdicts if stream.done else None
                     ack = message("Ack")(
                         offset=told[0],
                         progress=told[1],
@@ -197,9 +199,7 @@ class GrpcService:
                         findings=findings,
                         gaps=stream.job.gaps_for(account) if stream.done else (),
                         window=self._cache_bytes(0.5),
-                        verdicts=stream.verdicts.encoded()
-                        if stream.done and stream.verdicts
-                        else (),
+                        verdicts=verdicts.encoded() if verdicts else (),
                     )
                     await rpc.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)
@@ -221,12 +221,11 @@ class GrpcService:
         return min(int(share * part), _MOST_CACHE_BYTES)
 
     async def _receive(self, connection: Connection, cache: DedupCache, rpc: Any) -> None:
-        while True:
-            if (data := await rpc.read()) is grpc.aio.EOF:
-                return
+        while (data := await rpc.read()) is not grpc.aio.EOF:
             upload, chunk = split_upload(data)
             if upload.HasField("goodbye"):
-                connection.stream.confirmed = connection.stream.done
+                if connection.stream.done:
+                    connection.stream.state = StreamState.CONFIRMED
                 return
             offset = upload.offset
             for piece, repeat in cache.unpack(upload, chunk):

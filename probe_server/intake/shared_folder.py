@@ -13,7 +13,7 @@ from probe_proto.messages import message
 from probe_proto.spool import LAST_PULSE, MANIFEST, PULSE_SECONDS, Manifest, StreamFolder
 from probe_server.jobs.job import Job
 from probe_server.jobs.manager import Busy, JobManager, Refusal
-from probe_server.jobs.rank_stream import Connection
+from probe_server.jobs.rank_stream import Connection, StreamState
 from probe_server.limits import Limits
 from probe_server.report.tables import printable
 
@@ -36,10 +36,9 @@ def _find_streams(root: Path) -> list[Path]:
 
 def _may_be_stream(folder: Path) -> bool:
     try:
-        (folder / MANIFEST).lstat()
-    except OSError as error:
-        if isinstance(error, PermissionError):  # Reading it will then say so.
-            return True
+        with contextlib.suppress(PermissionError):  # Reading it will then say so.
+            (folder / MANIFEST).lstat()
+    except OSError:
         with contextlib.suppress(OSError):
             return StreamFolder(folder).lacks_manifest()
         return False
@@ -172,7 +171,9 @@ class _StreamFollower:
             stream.cause = f"{self._folder.path.name} cannot be read ({_describe(error)})"
             raise
         finally:
-            stream.last_tally, stream.confirmed = manifest.tally, True
+            stream.last_tally = manifest.tally
+            if stream.state is StreamState.ENDING:  # A folder waits for no acknowledgement.
+                stream.state = StreamState.CONFIRMED
             connection.close(since=self._last_activity)
         if manifest.end is not None and connection.offset >= manifest.end and not stream.done:
             stream.disconnected_at = -math.inf  # The spool says that nothing follows.

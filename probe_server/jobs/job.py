@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from probe_proto.call import Fate, Gauge
@@ -34,7 +33,6 @@ from probe_server.workers.pool import ReplayPool
 
 # The kinds of state by which a job can be found in the store.
 BY_NAME, BY_START, BY_LAUNCH, UNFINISHED = "job", "start", "launch", "unfinished"
-NO_JOB = "(none)"  # In place of the id, where no rank has connected.
 _HISTORY, _HISTORY_OF_A_RANK = "history", "history of a rank"
 _ORIGIN, _AWAITED = "origin", "awaited"
 # With no heartbeat for this long, a command has ended, as when its container was taken down.
@@ -283,7 +281,7 @@ class Job:
         account = self.open_starts[start]
         if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):
             account.note_step(step)  # Otherwise it is the empty step after the last `step()`.
-        _note_tally(account, tally)
+        account.note_tally(tally)
         self._folder.end_step(account.rank, start)
 
     def end(self, start: str, end: Any) -> None:
@@ -300,7 +298,7 @@ class Job:
         account = self.open_starts.pop(start)
         account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
         if tally:
-            _note_tally(account, tally)
+            account.note_tally(tally)
         self.store.put(BY_START, start, account)
         return account
 
@@ -335,7 +333,7 @@ class Job:
         self.concluded, self.ledger.awaited_ranks = True, []
         for account in self.open_starts.values():
             account.problem = "the server was stopped before it finished"
-        self.store.inspect()
+        self._context.store.inspect(self.store)
         self._note_file_gaps()
         self._folder.draft_open_steps()
         self._folder.write_summary(summary := self._summary())
@@ -351,16 +349,3 @@ class Job:
                 self.store.put(UNFINISHED, "", None)
 
         self._context.committer.after(self, announce)
-
-
-def show_waiting(root: Path, ranks: frozenset[int], context: ServerContext) -> None:
-    """Set an earlier run's summary and page aside, and write a page that says nothing has come."""
-    ledger = Ledger()
-    ledger.expected_ranks = ranks
-    summary = ledger.summary(NO_JOB, folder.claim(root))
-    PageRefresher(root, context.page_thread).finish(summary).result()
-
-
-def _note_tally(account: Start, tally: Mapping[str, int]) -> None:
-    account.note_tally(tally)
-    account.world_size = tally.get(Gauge.WORLD_SIZE) or account.world_size

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 import time
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from typing import Any
@@ -13,19 +14,11 @@ from probe_proto.errors import UsageError
 from probe_proto.files import as_path
 from probe_proto.indices import Indices
 from probe_proto.messages import VERSION
-from probe_server.jobs.job import (
-    BY_LAUNCH,
-    BY_NAME,
-    BY_START,
-    NO_JOB,
-    UNFINISHED,
-    Job,
-    ServerContext,
-    show_waiting,
-)
-from probe_server.jobs.rank_stream import BROKEN, Connection, RankStream, VerdictTable
+from probe_server.jobs.job import BY_LAUNCH, BY_NAME, BY_START, UNFINISHED, Job, ServerContext
+from probe_server.jobs.page_refresher import PageRefresher
+from probe_server.jobs.rank_stream import BROKEN, Connection, RankStream, StreamState, VerdictTable
 from probe_server.report import folder
-from probe_server.report.page import Page
+from probe_server.report.ledger import Ledger
 from probe_server.report.store import JobStore
 from probe_server.report.tables import printable
 
@@ -36,6 +29,7 @@ _CONFIRM_SECONDS = 10.0
 _QUIET_SECONDS = 3.0  # Most commands end a moment after their last rank.
 _WAKE_SECONDS = 1.0
 _IDLE_STREAMS_PER_WAKE = 100
+_NO_JOB = "(none)"  # In place of the id, where no rank has connected.
 
 
 class Refusal(Exception):
@@ -61,8 +55,6 @@ class JobManager:
         # The status and losses of each job that this server has concluded, by scope.
         self._outcomes: dict[str, tuple[Exit, int]] = {}
         self._any_connected = False  # Since this server started.
-        self._over = False
-        self._shows_waiting = False
         self._announced_wait = ""
 
     @property
@@ -86,15 +78,16 @@ class JobManager:
         """Take up the jobs that an earlier server on this folder did not see to their end."""
         for scope in self._scopes(UNFINISHED, ""):
             if job := self._load(scope):
-                self._terminal.say(
-                    f"carrying on with job {printable(job.name)} in {job.store.path}"
-                )
+                name = printable(job.name)
+                self._terminal.say(f"carrying on with job {name} in {job.store.path}")
         root = self._context.store.root
         if not self._single:
             folder.claim(root)  # What a server with a rank list left would pass for this one's.
-        elif not self._jobs:
-            show_waiting(root, self._listed, self._context)
-            self._shows_waiting = True
+        elif not self._jobs:  # Set an earlier run's page aside, for one that says nothing has come.
+            ledger = Ledger()
+            ledger.expected_ranks = self._listed
+            summary = ledger.summary(_NO_JOB, folder.claim(root))
+            PageRefresher(root, self._context.page_thread).finish(summary).result()
 
     def admit(self, hello: Any) -> Connection:
         try:
@@ -109,7 +102,7 @@ class JobManager:
         if hello.wants_verdicts and stream.verdicts is None:
             stream.verdicts = VerdictTable()
         stream.skip_to(hello.offset)
-        return Connection(stream, self._context.memory, self._context.limits.call_bytes)
+        return Connection(stream, self._context)
 
     def note_heartbeat(self, start: str, runs: bool) -> bool:
         """Note whether the command behind a start still runs. Return whether it is awaited."""
@@ -127,7 +120,7 @@ class JobManager:
             if not stream.account.finished and away > rank_seconds and stream.idle:
                 wait = f", and nothing more came for {rank_seconds} s" if away < math.inf else ""
                 stream.job.abandon(stream.start, stream.cause + wait, stream.last_tally)
-            unsure = stream.account.ended and not stream.confirmed and away < _CONFIRM_SECONDS
+            unsure = stream.state is StreamState.ENDING and away < _CONFIRM_SECONDS
             if unsure or not (stream.account.finished and stream.idle):
                 busy.add(stream.job)
         for job in self._jobs.values():
@@ -138,10 +131,7 @@ class JobManager:
                 self._conclude(job, for_good=True)
             elif job not in busy:
                 self._context.committer.after((job, "done"), partial(self._unload, job))
-        if self._single and self._jobs and not busy:
-            job = self._jobs[_ONLY]
-            self._over = self._command_ended(job) and self._all_ranks_came(job)
-        return self._over
+        return self._single and bool(self._jobs) and not busy and self._is_over(self._jobs[_ONLY])
 
     async def wake_periodically(self) -> None:
         """Wake streams that progressed, to report it, and idle ones in rotation, for timeouts."""
@@ -158,13 +148,13 @@ class JobManager:
         for stream in self._streams.values():
             stream.wake()
 
-    def close(self) -> Exit:
-        """Stage every report, and return the exit status."""
+    def close(self, over: bool) -> Exit:
+        """Stage every report, and return the exit status. `over` is what `tick` last returned."""
         if self._single and not self._jobs:
-            self._create(NO_JOB, False, _ONLY)
+            self._create(_NO_JOB, False, _ONLY)
         for job in self._jobs.values():
             if not job.concluded:
-                self._conclude(job, for_good=self._over if self._single else not job.under_way)
+                self._conclude(job, for_good=over if self._single else not job.under_way)
         statuses = {status for status, _ in self._outcomes.values()}
         if not statuses:
             self._terminal.say("no job connected, so nothing was checked")
@@ -172,32 +162,25 @@ class JobManager:
 
     def _conclude(self, job: Job, for_good: bool) -> None:
         job.conclude(for_good)
-        self._outcomes[job.store.scope] = (job.ledger.exit_status, job.ledger.counts["lost"])
+        self._outcomes[job.store.scope] = (job.ledger.answer.status, job.ledger.counts["lost"])
 
-    def _command_ended(self, job: Job) -> bool:
-        if job.under_way and job.idle_seconds > _QUIET_SECONDS:
-            self._announce_wait("waiting for the job's command, which may start more ranks, to end")
-        return not job.under_way
-
-    def _announce_wait(self, wait: str) -> None:
+    def _is_over(self, job: Job) -> bool:
+        """Whether nothing more can come of the one job. Otherwise say, once, what is awaited."""
+        limits, absent = self._context.limits, self._listed - job.finished_ranks
+        if job.under_way:
+            if job.idle_seconds <= _QUIET_SECONDS:
+                return False
+            wait = "waiting for the job's command, which may start more ranks, to end"
+        elif absent and job.idle_seconds <= limits.absent_seconds:
+            wait = f"waiting up to {limits.absent_seconds} s for rank {_first_few(absent)}"
+        elif ranks := _first_few(job.returning_ranks):
+            wait = f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
+        else:
+            return True
         if wait != self._announced_wait:
             self._announced_wait = wait
             self._terminal.say(wait)
-
-    def _all_ranks_came(self, job: Job) -> bool:
-        limits, returning = self._context.limits, job.returning_ranks
-        absent = self._listed - job.finished_ranks
-        if job.idle_seconds > limits.absent_seconds:
-            absent = frozenset()
-        ranks = ",".join(map(str, sorted(absent or returning)[:20]))
-        wait = (
-            f"waiting up to {limits.absent_seconds} s for rank {ranks}"
-            if absent
-            else f"waiting up to {limits.rank_seconds} s for rank {ranks} to be started again"
-        )
-        if ranks:
-            self._announce_wait(wait)
-        return not ranks
+        return False
 
     def _stream_for(self, hello: Any) -> RankStream:
         if hello.version != VERSION:
@@ -266,9 +249,7 @@ class JobManager:
         # Ranks that were launched apart make up different ids, and are still one job.
         another = job.shared and hello.job_is_shared
         same_rank = [i for i in self._streams.values() if i.account.rank == hello.rank]
-        if not self._any_connected and (
-            another or same_rank
-        ):  # A new run, where the last was cut short.
+        if not self._any_connected and (another or same_rank):  # The last run was cut short.
             job.retire()
             self._streams.clear()
             return self._create(hello.job, hello.job_is_shared, _ONLY)
@@ -309,9 +290,8 @@ class JobManager:
 
     def _create(self, name: str, shared: bool, scope: str) -> Job:
         store = JobStore(self._context.store, scope)
-        if self._shows_waiting:  # Or that page would be kept as an earlier run's.
-            self._shows_waiting = False
-            Page(store.path).path.unlink(missing_ok=True)
+        if self._single and not self._jobs:  # The waiting page would be kept as an earlier run's.
+            (store.path / folder.PAGE_FILE).unlink(missing_ok=True)
         job = self._jobs[scope] = Job.create(name, shared, store, self._context)
         job.ledger.expected_ranks = self._listed
         return job
@@ -326,6 +306,10 @@ class JobManager:
         del self._jobs[job.store.scope]
         for start in job.ledger.starts:
             self._streams.pop(start, None)
+
+
+def _first_few(ranks: Iterable[int]) -> str:
+    return ",".join(map(str, sorted(ranks)[:20]))
 
 
 def _is_live(stream: RankStream) -> bool:

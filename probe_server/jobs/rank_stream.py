@@ -8,6 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,6 @@ from probe_proto.codec import Label
 from probe_proto.errors import WireError
 from probe_proto.stream import Reader, Record
 from probe_server.jobs.job import Job, ServerContext
-from probe_server.limits import ByteSemaphore
 from probe_server.replay.failure import failed
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, skipped
@@ -33,6 +33,15 @@ _FILTERED = "the server's black_list or white_list leaves it out"
 _MOST_BYTES = 2 << 20
 _LONGEST_MESSAGE = 600
 _LONGEST_NAME = 200
+_KEY_FIELDS = ("step", "operator", "output", "dtype")
+
+
+class StreamState(Enum):
+    """How far a stream's End has come. It never goes back."""
+
+    OPEN = auto()
+    ENDING = auto()  # The End is accepted, and the sender may yet ask for its acknowledgement.
+    CONFIRMED = auto()  # The sender needs to hear no more.
 
 
 class _Pending(NamedTuple):
@@ -53,13 +62,12 @@ class RankStream:
         self.accepted = self.acknowledged = self.account.offset
         self.progress = 0
         self.connection: Connection | None = None
-        self.confirmed = False  # Whether the sender knows that its End is acknowledged.
+        self.state = StreamState.ENDING if self.account.ended else StreamState.OPEN
         self.disconnected_at = time.monotonic()
         # For the report, should it never come back: why, and its last tally if that is known.
         self.cause = BROKEN
         self.last_tally: Mapping[str, int] = {}
         self.verdicts: VerdictTable | None = None  # If the sender has asked for them.
-        self._accepted_end = self.account.ended
         self._context = context
         self._pending: deque[_Pending] = deque()
         self._destination = to_json(job.destination(self.account.rank))
@@ -77,7 +85,7 @@ class RankStream:
 
     def skip_to(self, offset: int) -> None:
         """Go on from `offset`. The sender's tally will show the calls before it as lost."""
-        if offset > self.accepted and not self._accepted_end:
+        if offset > self.accepted and self.state is StreamState.OPEN:
             self._queue(_Pending(None, None, offset, 0))
 
     def accept(self, record: Record) -> asyncio.Future[list[Row]] | None:
@@ -86,10 +94,11 @@ class RankStream:
             return None
         if record.end - record.size != self.accepted:
             raise WireError("a record does not begin where the last one ended")
-        if self._accepted_end:
+        if self.state is not StreamState.OPEN:
             raise WireError("a record follows the end of the stream")
         kind, content = codec.outline(record.header)
-        self._accepted_end = kind == "end"
+        if kind == "end":
+            self.state = StreamState.ENDING
         rows = self._verdict(content, record) if kind == "call" else None
         self._queue(_Pending(kind, content, record.end, record.size - record.repeated, rows))
         return rows if isinstance(rows, asyncio.Future) else None
@@ -175,10 +184,9 @@ class RankStream:
 class Connection:
     """The reader of one transport connection. A new one takes the stream over from the last."""
 
-    def __init__(self, stream: RankStream, memory: ByteSemaphore, call_bytes: int) -> None:
+    def __init__(self, stream: RankStream, context: ServerContext) -> None:
         self.stream = stream
-        self._memory = memory
-        self._call_bytes = call_bytes
+        self._memory, self._call_bytes = context.memory, context.limits.call_bytes
         self._reader = Reader(stream.accepted, self._call_bytes)
         self._held = 0  # Bytes of `memory`, for the record under way.
         self._repeated = 0
@@ -254,20 +262,17 @@ class VerdictTable:
         operator = printable(label.operator)[:_LONGEST_NAME]
         for output, row in enumerate(rows):
             key = label.site.step, operator, output, row.device_dtype[:_LONGEST_NAME]
-            entry = dict(zip(("step", "operator", "output", "dtype"), key, strict=True))
+            entry: dict[str, Any] = dict(zip(_KEY_FIELDS, key, strict=True))
             ratio = row.error_to_allowed
             entry.update(
                 status=row.status.value,
                 message=printable(row.message)[:_LONGEST_MESSAGE],
                 error_to_allowed=ratio if ratio is not None and math.isfinite(ratio) else None,
             )
-            if (known := self._entries.get(key)) is not None:
-                self._entries[key] = {
-                    **max(known, entry, key=_severity),
-                    "calls": known["calls"] + 1,
-                }
-            elif len(self._entries) * _LONGEST_MESSAGE < _MOST_BYTES:
-                self._entries[key] = {**entry, "calls": 1}
+            known = self._entries.get(key, entry)
+            if key in self._entries or len(self._entries) * _LONGEST_MESSAGE < _MOST_BYTES:
+                calls = known.get("calls", 0) + 1
+                self._entries[key] = {**max(known, entry, key=_severity), "calls": calls}
 
     def encoded(self) -> list[str]:
         """Return the entries as JSON, the worst first, as far as they fit."""

@@ -60,8 +60,11 @@ def reason_of(error: Exception) -> str:
     if isinstance(error, WireError):
         return failed(f"the call cannot be read: {error}")
     log_first(error)
-    first_line = str(error).strip().partition("\n")[0][:200]
-    return failed(f"the replay failed on the server: {type(error).__name__}: {first_line}")
+    return failed(f"the replay failed on the server: {first_line(error)}")
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:200]
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -45,9 +45,9 @@ class Tail(NamedTuple):
 class GrowingFile:
     """A CSV as we left it, into which rows go only while it is so. `Store` calls it, locked."""
 
-    def __init__(self, path: Path, header: bytes = b"") -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.header = header
+        self.header = b""
         self.draft = b""  # What follows the rows that are there for good.
         # Of those rows.
         self._end, self._checksum, self._last_bytes = 0, 0, b""

@@ -8,7 +8,6 @@ from typing import Any
 
 from probe_proto import indices
 from probe_proto.call import Fate, Site
-from probe_proto.command_line import Exit
 from probe_server.report.answer import (
     NOTHING_CHECKED,
     UNFINISHED,
@@ -222,10 +221,6 @@ class Ledger:
         calls = LeftOut.of_calls(self.reasons, self.partly_checked)
         left_out = extent.left_out(calls, sorted(self._filtered_operators))
         return Answer(counts, errors, self._gaps(extent), coverage, left_out, self._accepted)
-
-    @property
-    def exit_status(self) -> Exit:
-        return self.answer.status
 
     def gaps_for(self, start: Start) -> list[str]:
         """Return what a start is told as it ends: its own gaps, and a gap of the others.

@@ -114,6 +114,7 @@ class Start:
 
     def note_tally(self, tally: Mapping[str, int]) -> None:
         self.tally = {key.value: tally.get(key.value, 0) for keys in (Fate, Gauge) for key in keys}
+        self.world_size = tally.get(Gauge.WORLD_SIZE) or self.world_size
 
 
 class Extent:

@@ -115,23 +115,8 @@ class Store:
             if rest:
                 self._commit(rest, {})
 
-    def repair(self, job: JobStore) -> bool:
-        """Complete the job's last batch. If a file is gone or was edited, just return False."""
-        query = "SELECT name, start, kept, seal, data FROM tails WHERE scope = ?"
-        tails = {name: Tail(*tail) for name, *tail in self.query(query, job.scope)}
-        try:
-            if not all(tail.fits(job.path / name) for name, tail in tails.items()):
-                return False
-            for name, tail in tails.items():
-                job.files[name] = GrowingFile(job.path / name)
-                job.files[name].resume(tail)
-        except _BLOCKS:
-            return False
-        job.damaged = frozenset((Damage[d], name) for d, name in job.load(_DAMAGE).values())
-        return True
-
     def inspect(self, job: JobStore) -> None:
-        """Note the damage that the next batch would find."""
+        """Bring the job's `gaps` up to date now, where otherwise the next batch would."""
         with self._files_lock:
             for name, file in job.files.items():
                 if damage := file.damage():
@@ -221,10 +206,6 @@ class JobStore:
                 gaps.append(f"{names[0]} {more} {damage.value}")
         return gaps
 
-    def inspect(self) -> None:
-        """Bring `gaps` up to date now, where otherwise the next batch would."""
-        self._store.inspect(self)
-
     def put(self, kind: str, key: str, value: object | Callable[[], object]) -> None:
         """Stage `value`. It is read when the batch is taken, so it may go on changing."""
         self._store.staged.values[self.scope, kind, key] = value
@@ -234,7 +215,19 @@ class JobStore:
         return {key: json.loads(text) for key, text in self._store.query(query, self.scope, kind)}
 
     def repair(self) -> bool:
-        return self._store.repair(self)
+        """Complete the job's last batch. If a file is gone or was edited, just return False."""
+        query = "SELECT name, start, kept, seal, data FROM tails WHERE scope = ?"
+        tails = {name: Tail(*tail) for name, *tail in self._store.query(query, self.scope)}
+        try:
+            if not all(tail.fits(self.path / name) for name, tail in tails.items()):
+                return False
+            for name, tail in tails.items():
+                self.files[name] = GrowingFile(self.path / name)
+                self.files[name].resume(tail)
+        except _BLOCKS:
+            return False
+        self.damaged = frozenset((Damage[d], name) for d, name in self.load(_DAMAGE).values())
+        return True
 
     def forget(self) -> None:
         """Drop the state of whichever job had this folder. Its files stay."""

@@ -1,7 +1,7 @@
 """An entry's arguments as PyTorch takes them, on the host: loaded, or else generated."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,20 +64,12 @@ def build(operator: str, entry: Entry, tensors: Tensors) -> Inputs:
     if entry.args is None:
         raise NotJudged("the dump lacks its inputs; dump them too, with `data_mode`")
     outputs = tensors_in(entry.output)
-    made: list[torch.Tensor] = []
     records: dict[int, TensorRecord] = {}
-    tuples = context(entry).get("tuples", ())
 
-    def convert(element: Element, path: str) -> Any:
+    def convert(element: Element) -> Any:
         if isinstance(element, TensorRecord):
-            first = element.fields.get("same_as")
-            repeated = type(first) is int and 0 <= first < len(made)
-            made.append(made[first] if repeated else tensors.get(element))  # type: ignore[index]
-            records.setdefault(id(made[-1]), element)
-            return made[-1]
-        if isinstance(element, list):
-            items = [convert(item, f"{path}.{at}") for at, item in enumerate(element)]
-            return tuple(items) if path in tuples else items
+            records[id(tensor := tensors.get(element))] = element
+            return tensor
         if isinstance(element, Symbol):
             return from_symbol(element)
         if isinstance(element, Opaque):
@@ -86,8 +78,9 @@ def build(operator: str, entry: Entry, tensors: Tensors) -> Inputs:
             raise NotJudged("one of its arguments is a dictionary")
         return element
 
-    args = [convert(item, f"input.{at}") for at, item in enumerate(entry.args)]
-    kwargs = {key: convert(item, f"kwargs.{key}") for key, item in entry.kwargs.items()}
+    made: list[torch.Tensor] = []
+    args = list(rebuilt(entry, entry.args, "input", convert, made))
+    kwargs = {k: rebuilt(entry, v, f"kwargs.{k}", convert, made) for k, v in entry.kwargs.items()}
     shape = outputs[0].shape if outputs else None
     if operator in ("Tensor.to", "Tensor.type") and args:
         args, kwargs = _cast(args, kwargs, outputs)
@@ -98,6 +91,20 @@ def build(operator: str, entry: Entry, tensors: Tensors) -> Inputs:
         operator, input_constraints.Draft(args, kwargs, generated, shape, tensors.random)
     )
     return Inputs(args, kwargs, records, known=not generated)
+
+
+def rebuilt(
+    entry: Entry, element: Element, path: str, convert: Callable[[Element], Any], made: list[Any]
+) -> Any:
+    """Convert the leaves of the element at `path`, and restore its tuples and repeated tensors."""
+    if isinstance(element, list):
+        items = [rebuilt(entry, v, f"{path}.{at}", convert, made) for at, v in enumerate(element)]
+        return tuple(items) if path in context(entry).get("tuples", ()) else items
+    if not isinstance(element, TensorRecord):
+        return convert(element)
+    first = element.fields.get("same_as")
+    made.append(made[first] if type(first) is int and 0 <= first < len(made) else convert(element))
+    return made[-1]
 
 
 def context(entry: Entry) -> Mapping[str, Any]:

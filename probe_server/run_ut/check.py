@@ -15,7 +15,7 @@ from probe_proto.host import usable_memory
 from probe_proto.torch_operators import api_computes
 from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
-from probe_server.replay.failure import NotJudged, failed, is_failure, log_first
+from probe_server.replay.failure import NotJudged, failed, first_line, is_failure, log_first
 from probe_server.run_ut import arguments, functions, mindspore, recorded, statistics_check
 from probe_server.run_ut.entry_judge import EntryJudge
 from probe_server.run_ut.execution import Device, Run, autocast_flag, select_device
@@ -260,7 +260,7 @@ class _Check:
 
 class _DeviceFailure(NotJudged):
     def __init__(self, error: Exception, device: Device) -> None:
-        super().__init__(failed(f"it fails when run again on {device.place}: {_first_line(error)}"))
+        super().__init__(failed(f"it fails when run again on {device.place}: {first_line(error)}"))
 
 
 def _reason(error: Exception) -> str:
@@ -269,8 +269,4 @@ def _reason(error: Exception) -> str:
     if isinstance(error, BadEntry | WireError):
         return failed(f"the entry cannot be used: {error}")
     log_first(error)
-    return failed(f"it could not be replayed: {_first_line(error)}")
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return failed(f"it could not be replayed: {first_line(error)}")

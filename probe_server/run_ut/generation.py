@@ -1,6 +1,7 @@
 """A tensor from its statistics. The same call gets the same values on every machine."""
 
 import math
+from typing import TypeGuard
 
 import torch
 
@@ -63,7 +64,7 @@ def _bools(record: TensorRecord, source: torch.Generator) -> torch.Tensor:
 def _integers(record: TensorRecord, dtype: torch.dtype, source: torch.Generator) -> torch.Tensor:
     limits = torch.iinfo(dtype)
     low, high = (
-        int(max(limits.min, min(end, limits.max, 2**63 - 2))) if _is_finite(end) else 0  # type: ignore[type-var,arg-type]
+        int(max(limits.min, min(end, limits.max, 2**63 - 2))) if is_finite(end) else 0
         for end in (record.min, record.max)
     )
     _require_order(low, high)
@@ -75,8 +76,8 @@ def _floats(record: TensorRecord, dtype: torch.dtype, source: torch.Generator) -
     size, top, bottom = record.size, record.max, record.min
     if top is not None and top == bottom:
         return torch.full((size,), float(top), dtype=torch.float64)
-    high = top if _is_finite(top) else record.finite_max
-    low = bottom if _is_finite(bottom) else record.finite_min
+    high = top if is_finite(top) else record.finite_max
+    low = bottom if is_finite(bottom) else record.finite_min
     masked = bottom is not None and bottom <= _MASK_DEPTH * max(abs(top or 0.0) / 50, 1)
     low, high = _finite_range(None if masked and low == bottom else low, high, masked)
     _require_order(low, high)
@@ -107,9 +108,9 @@ def _floats(record: TensorRecord, dtype: torch.dtype, source: torch.Generator) -
 
 
 def _finite_range(low: float | None, high: float | None, masked: bool) -> tuple[float, float]:
-    if high is None or not math.isfinite(high):
-        high = abs(low) or 1.0 if low is not None and math.isfinite(low) else 1.0
-    if low is None or not math.isfinite(low):
+    if not is_finite(high):
+        high = abs(low) or 1.0 if is_finite(low) else 1.0
+    if not is_finite(low):
         low = 0.0 if masked and high == 0 else high - (2 * abs(high) or 1.0)
     return low, high
 
@@ -125,5 +126,5 @@ def _require_order(low: float, high: float) -> None:
         raise BadEntry("a tensor's Min is above its Max")
 
 
-def _is_finite(figure: float | None) -> bool:
-    return figure is not None and math.isfinite(figure)
+def is_finite(figure: object) -> TypeGuard[float]:
+    return isinstance(figure, int) or (isinstance(figure, float) and math.isfinite(figure))

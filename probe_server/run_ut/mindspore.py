@@ -76,11 +76,9 @@ class Check:
         part = self._judge.of_record(readings, backward)
         return TaskAnswer(backward, [part], not_replayed=_NOT_RUN)
 
-    def _by_figures(
-        self, backward: bool, rows: Any, given: Element, outputs: Element
-    ) -> TaskAnswer:
+    def _by_figures(self, backward: bool, rows: Any, given: Element, made: Element) -> TaskAnswer:
         """Answer from statistics, which can show a fault but never that there is none."""
-        answer = TaskAnswer(backward, self._judge.of_figures(rows, given, outputs), _NOT_RUN)
+        answer = TaskAnswer(backward, self._judge.of_figures(rows, given, made), _NOT_RUN)
         if all(row.status is Status.PASS for row in answer.rows):
             answer.parts += TaskAnswer.skipped(backward, ONLY_STATISTICS).parts
         return answer
@@ -90,7 +88,7 @@ class Check:
         if entry.args is None or entry.output is None:
             raise NotJudged("the dump lacks its inputs or its outputs; see `data_mode`")
         made: list[Tensor] = []
-        args = [self._value(item, f"input.{at}", made) for at, item in enumerate(entry.args)]
+        args = self._value(entry.args, "input", made)
         kwargs = {key: self._value(v, f"kwargs.{key}", made) for key, v in entry.kwargs.items()}
         outputs = self._value(entry.output, "output", [])
         result = outputs[0] if len(outputs) == 1 else outputs
@@ -128,16 +126,11 @@ class Check:
         return readings
 
     def _value(self, element: Element, path: str, made: list[Tensor]) -> Any:
+        return arguments.rebuilt(self._entry, element, path, self._leaf, made)
+
+    def _leaf(self, element: Element) -> Any:
         if isinstance(element, TensorRecord):
-            first = element.fields.get("same_as")
-            repeated = type(first) is int and 0 <= first < len(made)
-            made.append(made[first] if repeated else self._tensor(element))  # type: ignore[index]
-            return made[-1]
-        if isinstance(element, list):
-            items = [self._value(item, f"{path}.{at}", made) for at, item in enumerate(element)]
-            return (
-                tuple(items) if path in arguments.context(self._entry).get("tuples", ()) else items
-            )
+            return self._tensor(element)
         if isinstance(element, Symbol) and element.kind == "dtype":
             return Symbol("dtype", element.name.lower())
         if isinstance(element, Opaque | dict):

@@ -12,7 +12,7 @@ from probe_server.report.folder import DirectWriter
 from probe_server.report.tables import printable
 from probe_server.report.wording import several
 from probe_server.run_ut.results import gaps
-from probe_server.run_ut.tasks import RECORDED, Part, Places, TaskAnswer
+from probe_server.run_ut.tasks import RECORDED, Part, Plan, Setup, TaskAnswer
 from probe_server.verdict.outcome import Row, Status
 
 COLUMNS = ("API Name", "Origin", "Found", "Cause", "Status", "Message", "Step", "Module", "Source")
@@ -73,12 +73,11 @@ def _overflows(row: Row) -> bool:
 class Overflows:
     """The account of `overflow-check`. It writes each call's rows as they come."""
 
-    def __init__(self, dump: Dump, folder: Path, stamp: str, places: Places, step: int) -> None:
-        name = f"overflow_check_result_{stamp}.csv"
-        self._path = folder / name
-        self._writer = DirectWriter(folder)
-        self._writer.append(name, tables.header(COLUMNS))
-        self._dump, self._places, self._step = dump, places, step
+    def __init__(self, dump: Dump, plan: Plan, setup: Setup) -> None:
+        self._path = Path(setup.folder, f"overflow_check_result_{setup.stamp}.csv")
+        self._writer = DirectWriter(self._path.parent)
+        self._writer.append(self._path.name, tables.header(COLUMNS))
+        self._dump, self._places, self._step = dump, plan.places, setup.step
         self._causes: Counter[Cause] = Counter()
         self._firsts: dict[Cause, str] = {}
         self._skips: Counter[str] = Counter()
@@ -86,35 +85,29 @@ class Overflows:
         self._finite = 0
         self._unexplained = 0
 
-    def add(self, call: str, answers: list[TaskAnswer]) -> list[str]:
+    def add(self, call: str, answers: list[TaskAnswer]) -> None:
         for answer in answers:
             name = f"{call}.{'backward' if answer.backward else 'forward'}"
             found = [(part, *verdict) for part in answer.parts if (verdict := classify(part))]
             self._finite += bool(answer.parts and not found)
             if failure := next((row.message for row in answer.rows if row.failed), None):
                 self._failures[failure] += 1
-            place = (self._step, *self._places.of(call)) if found else ()
+            where = self._places.of(call) if found else ()
             for part, cause, message in found:
                 status, meaning = _MEANINGS[cause]
                 origin = "recorded" if part.origin == RECORDED else part.origin
                 row = (name, origin, part.made, cause.value, status.value, message or meaning)
-                self._writer.append(self._path.name, tables.encode([(*row, *place)]))
+                self._writer.append(self._path.name, tables.encode([(*row, self._step, *where)]))
             if found:
                 part, cause, message = min(found, key=lambda each: list(Cause).index(each[1]))
                 self._causes[cause] += 1
-                self._firsts.setdefault(
-                    cause, ", ".join(filter(None, [name, *map(str, place[1:])]))
-                )
+                self._firsts.setdefault(cause, ", ".join(filter(None, [name, *where])))
                 if cause is Cause.UNKNOWN:
                     self._skips[message] += 1
                     self._unexplained += bool(part.made)
-        return []
 
     @property
-    def exit_status(self) -> Exit:
-        return self._outcome().status
-
-    def _outcome(self) -> Answer:
+    def answer(self) -> Answer:
         found = gaps(self._dump)
         for commonest, _ in self._failures.most_common(1):
             calls = several(self._failures.total(), "call")
@@ -126,7 +119,7 @@ class Overflows:
         return Answer({"pass": right, "error": wrong, "skip": unknown}, {}, found)
 
     def summary(self, devices: set[str]) -> str:
-        outcome = self._outcome()
+        outcome = self.answer
         scope = " in what was checked" if self._causes[Cause.UNKNOWN] else ""
         headline = {
             Exit.FAULT: "An overflow is the device's own",

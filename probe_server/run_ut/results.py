@@ -12,8 +12,9 @@ from probe_server.report.folder import DirectWriter, ResultsFolder
 from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
 from probe_server.report.starts import DUMP, Start
+from probe_server.report.summary import Failures
 from probe_server.report.tables import printable
-from probe_server.run_ut.tasks import RECORDED, Part, Places, Plan, TaskAnswer
+from probe_server.run_ut.tasks import RECORDED, Part, Plan, Setup, TaskAnswer
 from probe_server.verdict.outcome import Metrics, Row, Status, worst
 
 _START = "dump"
@@ -25,49 +26,39 @@ class Results:
     """The ledger and the results folder of one dump. run-ut's main thread calls it."""
 
     def __init__(
-        self,
-        dump: Dump,
-        places: Places,
-        plan: Plan,
-        folder: Path,
-        stamp: str,
-        resumed: bool,
-        accepted: tuple[str, ...] = (),
+        self, dump: Dump, plan: Plan, setup: Setup, resumed: bool, accepted: tuple[str, ...] = ()
     ) -> None:
         self.ledger = Ledger("", accepted)
-        self._dump, self._places, self._folder = dump, places, folder
-        self._stamp = stamp
-        rank, self.step = position(dump)
-        self._start = self.ledger.starts[_START] = Start(rank, dump.framework, coverage=DUMP)
+        self._dump, self._places, self._setup = dump, plan.places, setup
+        self._folder = Path(setup.folder)
+        self._start = self.ledger.starts[_START] = Start(setup.rank, dump.framework, coverage=DUMP)
         self._start.tally = {Fate.REPEAT: plan.repeats, Fate.NOT_COMPUTING: 0}
         for _ in range(plan.filtered):
             self.ledger.add_filtered(self._start)
-        self._files = ResultsFolder(DirectWriter(folder), stamp)
+        self._files = ResultsFolder(DirectWriter(self._folder), setup.stamp)
         self._files.open(None, resumed)
         self._judged: Counter[str] = Counter()  # By origin.
         self._not_replayed: Counter[str] = Counter()
         self._not_recorded: Counter[str] = Counter()
 
-    def add(self, call: str, answers: list[TaskAnswer]) -> list[str]:
-        """Write one call's rows. Return a line for each operator's first error."""
-        operator, lines = operator_of(call), []
+    def add(self, call: str, answers: list[TaskAnswer]) -> None:
+        """Write one call's rows, and show each operator's first error."""
+        operator = operator_of(call)
         for answer in answers:
             if not answer.rows:
                 self._start.tally[Fate.NOT_COMPUTING] += 1
                 continue
-            site = Site(self.step, call, answer.backward, *self._places.of(call))
+            site = Site(self._setup.step, call, answer.backward, *self._places.of(call))
             rows = [row for part in answer.parts for row in _labelled(part)]
             self._files.add(None, _START, operator, site, rows)
-            if finding := self.count(operator, site, rows):
-                lines.append(finding)
+            if errors := self.count(operator, site, rows):
+                terminal.Terminal().say(terminal.first_error(errors, self._start.rank))
             self._note_origins(answer)
         self._files.end_step(None, _START)
-        return lines
 
-    def count(self, operator: str, site: Site, rows: list[Row]) -> str | None:
-        """Count a call whose rows are written already."""
-        finding = self.ledger.add(self._start, operator, site, _led_by_the_worst(rows))
-        return terminal.first_error(finding, self._start.rank) if finding else None
+    def count(self, operator: str, site: Site, rows: list[Row]) -> Failures | None:
+        """Count a call whose rows are written already, as `Ledger.add` does."""
+        return self.ledger.add(self._start, operator, site, _led_by_the_worst(rows))
 
     def close(self, finished: bool, devices: set[str]) -> str:
         """Write summary.json and the page, and return the closing summary."""
@@ -80,7 +71,8 @@ class Results:
             "not_run_again": dict(self._not_replayed.most_common()),
             "recorded_not_judged": dict(self._not_recorded.most_common()),
         }
-        summary = replace(self.ledger.summary(str(self._dump.path), self._stamp), offline=origins)
+        summary = self.ledger.summary(str(self._dump.path), self._setup.stamp)
+        summary = replace(summary, offline=origins)
         self._files.write_summary(summary)
         Page(self._folder).refresh(summary)
         *body, last = terminal.closing_summary(summary, self._folder).split("\n")
@@ -117,15 +109,6 @@ class Results:
 def gaps(dump: Dump) -> list[str]:
     """Return why no check of this dump can be complete."""
     return [printable(f"the dump is incomplete: {cause}") for cause in dump.gaps]
-
-
-def position(dump: Dump) -> tuple[int, int]:
-    """Return its rank and step, from the file or else its folders."""
-    rank, step = (dump.header.get(key) for key in ("rank", "step"))
-    return (
-        rank if type(rank) is int else dump.rank or 0,
-        step if type(step) is int else dump.step or 0,
-    )
 
 
 def _led_by_the_worst(rows: list[Row]) -> list[Row]:

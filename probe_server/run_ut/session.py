@@ -7,19 +7,14 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from probe_proto.host import usable_cores
 from probe_proto.stream import Record
-from probe_server.dumps.dump import Dump
 from probe_server.replay.failure import failed
-from probe_server.report.terminal import Terminal
-from probe_server.run_ut.results import position
 from probe_server.run_ut.tasks import Plan, Setup, Task, TaskAnswer
 from probe_server.workers.handle import Request
 from probe_server.workers.pool import Failure, WorkerPool
@@ -27,21 +22,6 @@ from probe_server.workers.process import WorkerProcess
 from probe_server.workers.protocol import WorkerSetup, to_json
 
 _LINE_SECONDS = 30.0
-
-
-def setup_for(dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
-    return Setup(
-        str(dump.tensor_folder),
-        "",
-        str(folder),
-        stamp,
-        *position(dump),
-        jit_compile=jit_compile,
-        framework=dump.framework,
-        ours=dump.is_ours,
-        # The releases that do not name their framework are those before 1.2.1.
-        inputs_after="framework" not in dump.header,
-    )
 
 
 class DumpPool(WorkerPool[TaskAnswer]):
@@ -68,9 +48,9 @@ class DumpPool(WorkerPool[TaskAnswer]):
         # Under Python 3.10, Ctrl-C may have ended one, and asyncio would log its traceback.
         await asyncio.gather(*self._supervisors, return_exceptions=True)
 
-    async def run(self, plan: Plan, record: Callable[[str, list[TaskAnswer]], list[str]]) -> None:
-        """Give `record` each call's name and answers, in order, and show the lines it returns."""
-        unsent, terminal = iter(plan.tasks), Terminal()
+    async def run(self, plan: Plan, record: Callable[[str, list[TaskAnswer]], None]) -> None:
+        """Give `record` each call's name and answers, in order."""
+        unsent, total, shown = iter(plan.tasks), len(plan.tasks), time.monotonic()
         sent: deque[tuple[Task, asyncio.Future[list[TaskAnswer]]]] = deque()
 
         def submit_next(_: object = None) -> None:
@@ -80,17 +60,17 @@ class DumpPool(WorkerPool[TaskAnswer]):
 
         for _ in range(2 * self.size):  # So that the queue holds each worker's next.
             submit_next()
-        with closing(_ProgressBar(len(plan.tasks))) as progress:
-            while sent:
+        with tqdm(total=total, desc="checked", unit=" APIs", disable=None, leave=False) as bar:
+            for number in range(1, total + 1):
                 task, future = sent.popleft()
                 awaited: list[asyncio.Future[Any]] = [future, *self._supervisors]
                 done, _ = await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
-                answers = (
-                    future if future in done else done.pop()
-                ).result()  # A supervisor raises.
-                for line in record(task.name, answers[: len(task.directions)]):
-                    terminal.say(line)
-                progress.advance()
+                ended = future if future in done else done.pop()  # A supervisor ends by raising.
+                record(task.name, ended.result()[: len(task.directions)])
+                bar.update()
+                if bar.disable and time.monotonic() - shown > _LINE_SECONDS:
+                    shown = time.monotonic()
+                    print(f"checked {number:,} of {total:,} APIs", file=sys.stderr, flush=True)
         for call, answers in plan.skips:
             record(call, answers)
 
@@ -126,19 +106,3 @@ def _encode(task: Task) -> Record:
     except RecursionError:  # The worker then reports a bad entry.
         header = to_json(Task(task.name, None))
     return Record(bytearray(header), bytearray(), 0, 0)
-
-
-class _ProgressBar:
-    def __init__(self, total: int) -> None:
-        self._bar = tqdm(total=total, desc="checked", unit=" APIs", disable=None, leave=False)
-        self._total, self._done, self._shown = total, 0, time.monotonic()
-
-    def advance(self) -> None:
-        self._done += 1
-        self._bar.update()
-        if self._bar.disable and time.monotonic() - self._shown > _LINE_SECONDS:
-            self._shown = time.monotonic()
-            print(f"checked {self._done:,} of {self._total:,} APIs", file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        self._bar.close()

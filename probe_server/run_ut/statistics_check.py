@@ -13,7 +13,7 @@ from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, tensors_in, walk
 from probe_server.replay.operands import Recorded
 from probe_server.run_ut.execution import TensorReader
-from probe_server.run_ut.generation import dtype_of
+from probe_server.run_ut.generation import dtype_of, is_finite
 from probe_server.verdict.outcome import Row, Status
 
 # Their outputs are elements of their tensor arguments.
@@ -54,7 +54,7 @@ def suspicions(
     numbers = [leaf for _, leaf in walk([entry.args, entry.kwargs]) if type(leaf) in (int, float)]
     # An empty tensor has no figures, and so accuses nothing: its mean is rightly a NaN.
     given = [*numbers, *(end for t in inputs for end in (t.min, t.max))]
-    if not outputs or not inputs or not all(map(_is_finite, given)):
+    if not outputs or not inputs or not all(map(is_finite, given)):
         return []
     output = outputs[0]
     if output.max is None or output.min is None or "complex" in output.dtype:
@@ -148,7 +148,3 @@ def _ends(operator: str, bare: str, entry: Entry, judge: Callable[[Call], list[R
 
 def _row(status: Status, output: TensorRecord, message: str) -> Row:
     return Row(status, message, device_dtype=output.dtype, shape=str(output.shape))
-
-
-def _is_finite(figure: object) -> bool:
-    return isinstance(figure, int) or (isinstance(figure, float) and math.isfinite(figure))

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from probe_proto.call import MINDSPORE
@@ -31,17 +32,34 @@ class Setup:
     """The settings that hold for all of a worker's tasks."""
 
     tensor_folder: str
-    device: str  # `npu:0`, `cpu`, or a number on whichever accelerator there is.
-    folder: str  # For reproducers.
+    folder: str  # For results and reproducers.
     stamp: str
-    rank: int = 0
-    step: int = 0
-    jit_compile: bool = False
-    ours: bool = False  # Whether our own dump wrote it, whose backward entries cover whole calls.
-    inputs_after: bool = False  # Whether inputs may have been recorded after their call.
+    rank: int
+    step: int
+    jit_compile: bool
+    framework: str
+    ours: bool  # Whether our own dump wrote it, whose backward entries cover whole calls.
+    inputs_after: bool  # Whether inputs may have been recorded after their call.
+    device: str = ""  # `npu:0`, `cpu`, or a number on whichever accelerator there is.
     standard: str = "probe"
     error_data: str = ""  # The folder for `-save_error_data`.
-    framework: str = ""
+
+    @classmethod
+    def of(cls, dump: Dump, folder: Path, stamp: str, jit_compile: bool) -> Setup:
+        """Take the rank and the step from the dump's file, or else from its folders."""
+        rank, step = (dump.header.get(key) for key in ("rank", "step"))
+        return cls(
+            str(dump.tensor_folder),
+            str(folder),
+            stamp,
+            rank if type(rank) is int else dump.rank or 0,
+            step if type(step) is int else dump.step or 0,
+            jit_compile,
+            dump.framework,
+            dump.is_ours,
+            # The releases that do not name their framework are those before 1.2.1.
+            inputs_after="framework" not in dump.header,
+        )
 
 
 @dataclass(frozen=True)
@@ -96,12 +114,16 @@ class TaskAnswer:
 class Plan:
     """The work of one check: what is run, and what is accounted for without running."""
 
+    places: Places
+    remarks: list[str]
     tasks: list[Task] = field(default_factory=list)
     # The calls that are not run: a name, and an answer for each of its directions.
     skips: list[tuple[str, list[TaskAnswer]]] = field(default_factory=list)
     filtered: int = 0
     repeats: int = 0
-    remarks: list[str] = field(default_factory=list)
+
+    def skip(self, call: str, directions: Collection[bool], reason: str) -> None:
+        self.skips.append((call, [TaskAnswer.skipped(each, reason) for each in directions]))
 
 
 def make_plan(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collection[str]) -> Plan:
@@ -111,13 +133,12 @@ def make_plan(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collectio
             f"{dump.path} is a dump of {dump.framework}, and only PyTorch's and MindSpore's can be "
             "checked; compare it with `probe compare`"
         )
-    plan, seen = Plan(), set[bytes]()
+    places, seen = Places(dump), set[bytes]()
+    plan = Plan(places, [*places.problems])
     for text, content in dump.data.items():
         if (name := parse_name(text)) is None:
             if text not in done:
-                plan.skips.append(
-                    (text, [TaskAnswer.skipped(False, failed("it is not the name of a call"))])
-                )
+                plan.skip(text, [False], failed("it is not the name of a call"))
             continue
         if name.is_module:
             continue
@@ -133,11 +154,7 @@ def make_plan(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collectio
         elif name.call in done:
             continue
         elif name.kind not in replayed or backward:
-            directions = (backward, True)[:calls]
-            answers = [
-                TaskAnswer.skipped(each, _why_not(name.kind, replayed)) for each in directions
-            ]
-            plan.skips.append((name.call, answers))
+            plan.skip(name.call, (backward, True)[:calls], _why_not(name.kind, replayed))
         else:
             plan.tasks.append(Task(name.call, content, partner))
     if dump.level == "L0":

@@ -16,7 +16,7 @@ from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.tls import Credentials
-from probe_server.intake.grpc_service import GrpcService
+from probe_server.intake.grpc_service import GrpcService, listen
 from probe_server.intake.shared_folder import FolderIntake
 from probe_server.jobs.committer import Committer
 from probe_server.jobs.job import ServerContext
@@ -114,10 +114,9 @@ class _Server:
         self._service: GrpcService | None = None
         self._folder_intake: asyncio.Task[None] | None = None
         self._tasks: list[asyncio.Task[None]] = []
-        self._signals: list[int] = []
 
     async def run(self) -> Exit:
-        manager, committer, signals = self._manager, self._committer, self._signals
+        manager, committer, signals, over = self._manager, self._committer, list[int](), False
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
         try:
@@ -127,9 +126,9 @@ class _Server:
             self._run_in_background(committer.run())
             self._run_in_background(manager.wake_periodically())
             await self._open()
-            while not (committer.failure or manager.tick() or signals):
+            while not (committer.failure or (over := manager.tick()) or signals):
                 await asyncio.sleep(_TICK_SECONDS)
-            await self._stop_accepting()
+            self._stop_accepting()
             if signals and not manager.idle:
                 self._terminal.say(
                     "finishing the calls that were accepted; signal again to stop at once"
@@ -151,40 +150,39 @@ class _Server:
             self._terminal.say(
                 f"calls replayed on the CPU because they {CPU_FALLBACKS[reply]}: {calls:,}"
             )
-        return await self._conclude()
+        return await self._conclude(over)
 
     async def _open(self) -> None:
         settings, say = self._settings, self._terminal.say
         if settings.address or settings.health:
             host.require_room_for_grpc()
-        await self._health.set(serving=True)
         if settings.health:
             say(f"health on {await self._health.listen(settings.health)}")
         if settings.metrics:
-            context = self._context
-            metrics = PrometheusMetrics(self._manager, self._pool, context.memory, context.totals)
+            metrics = PrometheusMetrics(self._manager, self._context)
             say(f"metrics on {metrics.listen(settings.metrics)}")
             self._run_in_background(metrics.run())
         intake_needs = self._manager, settings.limits, say, self._committer.fail
         if settings.address:
             self._service = GrpcService(settings.credentials, *intake_needs)
-            self._health.add_to(self._service.server)
-            say(f"listening on {await self._service.listen(settings.address)}")
+            self._health.add_to(server := self._service.server)
+            address = await listen(server, settings.address, "--port", settings.credentials)
+            say(f"listening on {address}")
         if settings.nfs_path:
             one_job = bool(settings.rank_list.ranges)
             intake = FolderIntake(settings.nfs_path, one_job, *intake_needs)
             self._folder_intake = self._run_in_background(intake.run())
             say(f"listening on {settings.nfs_path}")
 
-    async def _stop_accepting(self) -> None:
-        await self._health.set(serving=False)
+    def _stop_accepting(self) -> None:
+        self._health.stopping.set()
         if self._service is not None:
             self._service.stop_accepting()
         if self._folder_intake is not None:
             self._folder_intake.cancel()
 
-    async def _conclude(self) -> Exit:
-        status = Exit.COULD_NOT_RUN if self._committer.failure else self._manager.close()
+    async def _conclude(self, over: bool) -> Exit:
+        status = Exit.COULD_NOT_RUN if self._committer.failure else self._manager.close(over)
         await self._committer.commit()  # The reports. Their pages are begun once they are on disk.
         await asyncio.gather(*self._context.pages)
         await self._committer.commit()  # That the jobs are complete.

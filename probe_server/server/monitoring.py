@@ -1,7 +1,6 @@
 """What an operator's tools can ask: the standard gRPC health service, and Prometheus metrics."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
@@ -13,9 +12,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from probe_proto.address import Address
 from probe_proto.errors import UsageError
 from probe_proto.messages import SERVICE
+from probe_server.intake.grpc_service import listen
+from probe_server.jobs.job import ServerContext
 from probe_server.jobs.manager import JobManager
-from probe_server.limits import ByteSemaphore
-from probe_server.workers.pool import CPU_FALLBACKS, ReplayPool
+from probe_server.workers.pool import CPU_FALLBACKS
 
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _METRICS_SECONDS = 1.0
@@ -29,8 +29,7 @@ class HealthService:
     """
 
     def __init__(self) -> None:
-        self._status = _SERVING
-        self._changed = asyncio.Condition()
+        self.stopping = asyncio.Event()
         self._own: Any = None
 
     def add_to(self, server: Any) -> None:
@@ -46,24 +45,15 @@ class HealthService:
         """Answer in plaintext on a port of its own, since Kubernetes' probes speak no TLS."""
         self._own = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
         self.add_to(self._own)
-        try:
-            port = self._own.add_insecure_port(str(address))
-        except RuntimeError:
-            raise UsageError(f"cannot listen on {address}; choose another --health-port") from None
-        await self._own.start()
-        return Address(address.host, port)
-
-    async def set(self, serving: bool) -> None:
-        async with self._changed:
-            self._status = _SERVING if serving else _NOT_SERVING
-            self._changed.notify_all()
+        return await listen(self._own, address, "--health-port", keys=None)
 
     async def close(self) -> None:
         if self._own is not None:
             await self._own.stop(grace=None)
 
     def _status_of(self, request: StringValue) -> int:
-        return self._status if request.value in ("", SERVICE) else _SERVICE_UNKNOWN
+        status = _NOT_SERVING if self.stopping.is_set() else _SERVING
+        return status if request.value in ("", SERVICE) else _SERVICE_UNKNOWN
 
     async def _check(self, request: StringValue, context: Any) -> Int32Value:
         if (status := self._status_of(request)) == _SERVICE_UNKNOWN:
@@ -71,20 +61,18 @@ class HealthService:
         return Int32Value(value=status)
 
     async def _watch(self, request: StringValue, context: Any) -> AsyncIterator[Int32Value]:
-        while True:
-            yield Int32Value(value=(told := self._status_of(request)))
-            async with self._changed:
-                while self._status_of(request) == told:
-                    await self._changed.wait()
+        yield Int32Value(value=(status := self._status_of(request)))
+        if status == _SERVING:
+            await self.stopping.wait()
+            yield Int32Value(value=_NOT_SERVING)
+        await asyncio.Future()  # The protocol leaves it to the client to end a watch.
 
 
 class PrometheusMetrics:
     """The server's metrics. HTTP threads read only the figures that the event loop has left."""
 
-    def __init__(
-        self, manager: JobManager, pool: ReplayPool, memory: ByteSemaphore, totals: Counter[str]
-    ) -> None:
-        self._manager, self._pool, self._memory, self._totals = manager, pool, memory, totals
+    def __init__(self, manager: JobManager, context: ServerContext) -> None:
+        self._manager, self._context = manager, context
         self._families: list[Any] = []
 
     def listen(self, address: Address) -> Address:
@@ -107,7 +95,7 @@ class PrometheusMetrics:
             self._update()
 
     def _update(self) -> None:
-        manager, totals, pool = self._manager, self._totals, self._pool
+        manager, totals, pool = self._manager, self._context.totals, self._context.pool
         verdicts = CounterMetricFamily("probe_verdicts", "Calls judged.", labels=["status"])
         for status in ("pass", "warning", "error", "skip"):
             verdicts.add_metric([status], totals[status])
@@ -127,7 +115,7 @@ class PrometheusMetrics:
         )
         gauges = (
             ("probe_queued_calls", "Calls that wait for their verdict.", pool.waiting),
-            ("probe_queued_bytes", "Memory held for those calls.", self._memory.held),
+            ("probe_queued_bytes", "Memory held for those calls.", self._context.memory.held),
             ("probe_open_streams", "Ranks that have not finished.", manager.open_streams),
             ("probe_lost_calls", "Calls that were captured and have not come.", manager.lost),
         )

@@ -17,13 +17,7 @@ from probe_server.replay.failure import failed
 from probe_server.verdict.outcome import Method, Row, skipped
 from probe_server.workers.handle import Request, Result, WorkerHandle
 from probe_server.workers.process import POLL_SECONDS, WorkerProcess
-from probe_server.workers.protocol import (
-    ReplaySettings,
-    Reply,
-    WorkerLost,
-    WorkerRefused,
-    from_json,
-)
+from probe_server.workers.protocol import ReplaySettings, Reply, WorkerLost, from_json
 
 Item = TypeVar("Item")
 
@@ -73,9 +67,10 @@ class WorkerPool(ABC, Generic[Result]):
         """Return the tasks that supervise the workers, once all are ready. Raises UsageError."""
         try:
             handles = await asyncio.gather(*map(self._add_worker, range(self.size)))
-        except WorkerLost as cause:
+        except (WorkerLost, UsageError) as cause:
             self.close()
-            raise self._start_error(cause) from None
+            lost = isinstance(cause, WorkerLost)
+            raise UsageError(self.explain_start_failure(str(cause)) if lost else cause) from None
         work = [self._supervise(number, handle) for number, handle in enumerate(handles)]
         return [asyncio.ensure_future(each) for each in (*work, self._expire_without_workers())]
 
@@ -107,15 +102,11 @@ class WorkerPool(ABC, Generic[Result]):
 
     def on_restart_failure(self, cause: WorkerLost) -> None:
         """Raise to end the worker's supervising task, or return to have it try again."""
-        raise self._start_error(cause) from None
+        raise UsageError(self.explain_start_failure(str(cause))) from None
 
     def explain_start_failure(self, cause: str) -> str:
         trial = f"{sys.executable} -c 'import torch; torch.ones(1).numpy()'"
         return f"a worker could not start ({cause}); check that `{trial}` works"
-
-    def _start_error(self, cause: WorkerLost) -> UsageError:
-        refused = isinstance(cause, WorkerRefused)
-        return UsageError(str(cause) if refused else self.explain_start_failure(str(cause)))
 
     async def _add_worker(self, number: int) -> WorkerHandle[Result]:
         handle: WorkerHandle[Result] = WorkerHandle(await self.start_worker(number))
@@ -126,9 +117,8 @@ class WorkerPool(ABC, Generic[Result]):
     def _dispatch(self) -> None:
         while request := self._queue.peek():
             by_load = sorted(self._handles, key=lambda handle: handle.load)
-            if not (
-                free := next((h for h in by_load if h.has_room(request, self.most_load)), None)
-            ):
+            free = next((h for h in by_load if h.has_room(request, self.most_load)), None)
+            if free is None:
                 return
             free.send(self._queue.take())
 

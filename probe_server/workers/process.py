@@ -15,8 +15,9 @@ from pathlib import Path
 
 from probe_proto import host
 from probe_proto.call import Buffer
+from probe_proto.errors import UsageError
 from probe_server.report.tables import printable
-from probe_server.workers.protocol import Reply, WorkerLost, WorkerRefused, WorkerSetup, to_json
+from probe_server.workers.protocol import Reply, WorkerLost, WorkerSetup, to_json
 
 POLL_SECONDS = 1.0
 _DYING_SECONDS = 5.0  # A process with torch loaded outlasts its socket.
@@ -61,7 +62,7 @@ class WorkerProcess:
         self._lines: list[bytes] = []
         self._unfinished = bytearray()
         self._ended = False
-        self._reported: WorkerLost | None = None  # The cause, if it gave one itself.
+        self._reported: Exception | None = None  # The cause, if it gave one itself.
         self._changed = asyncio.Event()
         self._meter = CpuMeter(self._child.pid) if module == "main" else None
         self._timer = self._loop.call_later(POLL_SECONDS, self._poll)
@@ -77,7 +78,7 @@ class WorkerProcess:
     async def start(
         cls, module: str, argument: str, env: Mapping[str, str], shares: bool = False
     ) -> WorkerProcess:
-        """Run a module of this package, and return once it is ready. Raises WorkerLost."""
+        """Run a module of this package until it is ready. Raises WorkerLost, or its UsageError."""
         try:
             process = cls(module, argument, env, shares)
         except OSError as error:
@@ -86,7 +87,7 @@ class WorkerProcess:
             await process._wait_until_ready()
         except BaseException as error:
             process.close()
-            if type(error) is WorkerLost:
+            if isinstance(error, WorkerLost):
                 raise WorkerLost(f"{error}{host.suspected_limits()}") from None
             raise
         return process
@@ -108,11 +109,10 @@ class WorkerProcess:
         lines, self._lines = self._lines, []
         if self._ended and not lines:
             deadline = self._loop.time() + _DYING_SECONDS  # For its own exit status.
-            while (
-                not self._reported and self._child.poll() is None and self._loop.time() < deadline
-            ):
+            while (code := self._child.poll()) is None and not self._reported:
+                if self._loop.time() >= deadline:
+                    break
                 await asyncio.sleep(0.01)
-            code = self._child.poll()
             self.close()
             raise self._reported or WorkerLost(_cause(code))
         return lines
@@ -149,7 +149,7 @@ class WorkerProcess:
             end = self._unfinished.rindex(b"\n") + 1
             for line in bytes(self._unfinished[:end]).splitlines(keepends=True):
                 if line[0] in (Reply.LOST, Reply.REFUSED):
-                    kind = WorkerLost if line[0] == Reply.LOST else WorkerRefused
+                    kind = WorkerLost if line[0] == Reply.LOST else UsageError
                     text = printable(line[1:-1].decode(errors="replace"))
                     self._reported = self._reported or kind(text)
                 else:

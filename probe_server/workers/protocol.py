@@ -51,10 +51,6 @@ class WorkerLost(Exception):
     """The worker has ended, or never began. The text is the cause."""
 
 
-class WorkerRefused(WorkerLost):
-    """The worker cannot start as it was asked to. The text gives cause and remedy."""
-
-
 @dataclass(frozen=True)
 class WorkerSetup:
     """The argument of a worker process."""

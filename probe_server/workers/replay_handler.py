@@ -14,7 +14,7 @@ from probe_proto.errors import WireError
 from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.diagnosis.reproducer import write_artifacts
-from probe_server.replay.failure import OUT_OF_MEMORY, CpuFallback, failed
+from probe_server.replay.failure import OUT_OF_MEMORY, CpuFallback, failed, reason_of
 from probe_server.verdict.outcome import Row, skipped
 from probe_server.workers.main import Replies
 from probe_server.workers.protocol import ReplaySettings, Reply, WorkerLost, from_json
@@ -95,10 +95,8 @@ def _rows(
         if any(math.prod(t.shape) > max(memory // 8, len(t.data)) for t in tensors):
             return skipped(too_large)
         rows = judge(call)
-    except WireError as error:
-        return skipped(failed(f"the call cannot be read: {error}"))
-    except MemoryError:
-        return skipped(too_large)
+    except (WireError, MemoryError) as error:
+        rows = skipped(reason_of(error))
     for row in rows:
         row.message = row.message.replace(OUT_OF_MEMORY, too_large)
     return rows

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import os
-import threading
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -31,41 +30,38 @@ def holds_results(folder: Path) -> bool:
 class Page:
     """The writer of a folder's report.html. It reads each details file once, as that grows.
 
-    The server calls it on its page thread, and the commands on their main thread.
+    One thread calls it: the server's page thread, or a command's main thread.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.path = folder / PAGE_FILE
         self.damage: list[str] = []  # What `rebuild` found wrong with the CSVs.
-        self._lock = threading.Lock()
         self._files: dict[str, DetailsFile] = {}
         self._digest = Digest()
 
     def refresh(self, summary: Summary) -> None:
         """Take in what the CSVs gained, and replace the page. It names a CSV that is unreadable."""
-        with self._lock:
-            self._read(summary.stamp)
-            self._write(summary, self._caveats(summary))
+        self._read(summary.stamp)
+        self._write(summary, self._caveats(summary))
 
     def rebuild(self) -> str:
         """Write the page and return its answer, or refuse a file that is missing or foreign."""
-        with self._lock:
-            summary = Summary.load(self.folder)
-            stamp = self._read(summary.stamp)
-            for file in self._files.values():
-                if file.problem or not file.has_header:
-                    raise UsageError(f"{file.path} {file.problem or 'has no header; restore it'}")
-            if missing := self._missing(summary, stamp):
-                others = f", like {several(len(missing) - 1, 'other')}" if missing[1:] else ""
-                raise UsageError(f"{self.folder / missing[0]} is missing{others}; restore it")
-            self.damage = self._caveats(summary)
-            rows = sum(map(self._digest.outputs, range(len(details.STATUSES))))
-            if rows < summary.outputs and not self.damage:
-                self.damage = [f"the details files have {rows:,} of {summary.outputs:,} rows"]
-            gaps = [*summary.answer.known_gaps, *self.damage]
-            summary = replace(summary, answer=replace(summary.answer, known_gaps=gaps))
-            return self._write(summary, [])
+        summary = Summary.load(self.folder)
+        stamp = self._read(summary.stamp)
+        for file in self._files.values():
+            if file.problem or not file.has_header:
+                raise UsageError(f"{file.path} {file.problem or 'has no header; restore it'}")
+        if missing := self._missing(summary, stamp):
+            others = f", like {several(len(missing) - 1, 'other')}" if missing[1:] else ""
+            raise UsageError(f"{self.folder / missing[0]} is missing{others}; restore it")
+        self.damage = self._caveats(summary)
+        rows = sum(map(self._digest.outputs, range(len(details.STATUSES))))
+        if rows < summary.outputs and not self.damage:
+            self.damage = [f"the details files have {rows:,} of {summary.outputs:,} rows"]
+        gaps = [*summary.answer.known_gaps, *self.damage]
+        summary = replace(summary, answer=replace(summary.answer, known_gaps=gaps))
+        return self._write(summary, [])
 
     def _read(self, stamp: str) -> str:
         """Return the stamp of the files read."""

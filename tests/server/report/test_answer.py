@@ -53,7 +53,7 @@ def told(ledger, path):
     assert Summary.from_json(values).to_json() == live.to_json()
     answer, page = values["answer"], written(path, values)
     terminal = closing_summary(live, Path("results"))
-    assert (answer["status"], answer["gaps"]) == (ledger.exit_status, values["gaps"])
+    assert (answer["status"], answer["gaps"]) == (ledger.answer.status, values["gaps"])
     assert page.answer == {0: "clean", 1: "fault", 3: "incomplete"}[answer["status"]]
     assert f"<h1>{answer['headline']}</h1>" in page.html
     assert terminal.split("\n")[1].lower() == f"job job: {answer['headline'].lower()}"
@@ -154,7 +154,7 @@ def test_steps_that_were_sampled_but_not_listed_are_not_called_left_out():
 def test_what_the_servers_lists_leave_out_is_named():
     ledger = job(rank(tally={"taken": 3}))
     ledger.add_filtered(ledger.starts["0"], "aten.exp.default")
-    assert (ledger.exit_status, ledger.answer.left_out.operators) == (0, ["aten.exp.default"])
+    assert (ledger.answer.status, ledger.answer.left_out.operators) == (0, ["aten.exp.default"])
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_a_habit_is_told_and_blames_no_device(tmp_path):
     calls = [(0, A2, tanh_gelu), (1, A5, torch.nn.functional.gelu)] * 3
     ledger, summary, texts = account(tmp_path, *calls)
     (finding,) = summary["findings"]
-    assert (finding["status"], finding["habitual"], ledger.exit_status) == ("warning", 3, 0)
+    assert (finding["status"], finding["habitual"], ledger.answer.status) == ("warning", 3, 0)
     assert finding["diagnosis"] is None and finding["reproducer"] is None
     assert all(finding["habit"] in text and "a healthy device does" in text for text in texts)
 

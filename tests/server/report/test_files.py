@@ -115,13 +115,13 @@ def test_a_finding_shows_its_first_error_and_counts_its_warnings():
     keys = ("status", "count", "ranks", "first_step", "module")
     assert [finding[key] for key in keys] == ["error", 2, [1, 2], 4, "m4"]
     assert [finding["warnings"][key] for key in keys] == ["warning", 1, [0], 1, "m1"]
-    assert ledger.exit_status == 1
+    assert ledger.answer.status == 1
 
 
 def test_only_skips_are_no_success():
     ledger = Ledger()
     ledger.add(Start(0, ""), "npu.a.default", Site(), [SKIP])
-    assert ledger.exit_status == 3
+    assert ledger.answer.status == 3
 
 
 @pytest.mark.parametrize("name", ["=1+1", " @SUM(A1)", "-2", "\uff1d1", "\t=1", "a\r\n=1,2"])

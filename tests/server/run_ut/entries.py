@@ -7,7 +7,7 @@ import torch
 
 from probe_server.dumps.dump import read_dump
 from probe_server.report.api_filter import ApiFilter
-from probe_server.run_ut import check, session, tasks
+from probe_server.run_ut import check, tasks
 from probe_server.verdict.outcome import worst
 from probe_server.workers.protocol import to_json
 
@@ -23,7 +23,7 @@ OWNERS = {
 def check_here(path, device_name, drop_repeats=False):
     """Check a dump in this process, and return each answer with its task."""
     dump = read_dump(path)
-    setup = session.setup_for(dump, dump.path.parent, "0", False)
+    setup = tasks.Setup.of(dump, dump.path.parent, "0", False)
     handler = check.DumpHandler(to_json(replace(setup, device=device_name)).decode(), lambda: None)
     plan = tasks.make_plan(dump, ApiFilter(), drop_repeats, ())
     return [(task, answer) for task in plan.tasks for answer in handler.answers(task)]

@@ -29,12 +29,12 @@ def test_the_terminal_the_page_and_the_summary_agree(tmp_path, rows, finished, s
     (path := tmp_path / "dump.json").write_text('{"task": "tensor", "step": 5, "data": {}}')
     dump = read_dump(path)
     work = tasks.make_plan(dump, ApiFilter(), False, ())
-    results = Results(dump, tasks.Places(dump), work, tmp_path, "20260101000000", resumed=False)
+    results = Results(dump, work, tasks.Setup.of(dump, tmp_path, "20260101000000", False), False)
     for row in rows:
         results.count(MM, Site(5), [row])
     said, page = results.close(finished, {"cpu"}), Report(tmp_path)
     answer = json.loads((tmp_path / "summary.json").read_text())["answer"]
-    assert answer["status"] == results.ledger.exit_status == status
+    assert answer["status"] == results.ledger.answer.status == status
     assert page.answer == ("incomplete" if status else "clean")
     assert len(answer["gaps"]) == bool(status)
     assert words in said and words in page.text

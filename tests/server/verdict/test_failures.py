@@ -25,12 +25,12 @@ def test_a_failure_in_the_verdict_is_a_gap_and_is_logged_once(monkeypatch, capsy
     x, ledger = torch.ones(4, 4), Ledger()
     start = ledger.starts["only"] = Start(0, "torch", finished=True)
     ledger.add(start, "aten.neg.default", Site(), rows_of(call_of(aten.neg.default, -x, x)))
-    assert ledger.exit_status == 0
+    assert ledger.answer.status == 0
 
     monkeypatch.setattr(tolerance, "decide", lambda *arguments: arguments.planted)
     for _ in range(3):
         ledger.add(start, "aten.mm.default", Site(), rows_of(call_of(aten.mm.default, x, x, x)))
-    assert (ledger.exit_status, start.failed) == (3, 3)
+    assert (ledger.answer.status, start.failed) == (3, 3)
     assert "AttributeError" in ledger.answer.gaps[0]
     assert capsys.readouterr().err.count("Traceback") == 1
 
