@@ -48,6 +48,7 @@ class _Open:
     whole: bool | None = None  # None until its first kernel.
     finish: Finish | None = None
     autocast: torch.dtype | None = None  # Set if a kernel really ran in it.
+    given: Sequence[torch.Tensor] = ()  # The job's tensors, where `args` are the kernel's.
 
 
 class _Thread(threading.local):
@@ -86,6 +87,7 @@ class ApiCapture:
             if (operator := _as_operator(call, kernel)) is None:
                 return False
             if operator.schema:
+                call.given = tensors_in(call.args, *call.kwargs.values())
                 call.args, call.kwargs = args, kwargs
             call.finish, call.whole = take(operator, call.args, call.kwargs), True
         if call.under_autocast and call.autocast is None:
@@ -107,7 +109,7 @@ class ApiCapture:
             self._watch_backward(call, forward, result)
 
     def _watch_backward(self, call: _Open, forward: Call, result: object) -> None:
-        inputs = tensors_in(call.args, *call.kwargs.values())
+        inputs = [_as_given(t, call.given) for t in tensors_in(call.args, *call.kwargs.values())]
         outputs = inputs[:1] if result is None else tensors_in(result)
         written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
         numbers = range(call.first_node, compat.next_node_number())
@@ -152,6 +154,21 @@ def _as_operator(call: _Open, first: Operator) -> Operator | None:
     in_place = writes_first_argument(call.name.rpartition(".")[2])
     written: set[int | str] = {0, "out"} if in_place else {"out"}
     return replace(first, name=call.name, schema="", written=frozenset(written))
+
+
+def _as_given(tensor: torch.Tensor, given: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the job's tensor that a kernel's input is an alias of, or else the input itself.
+
+    The backward then covers what a wrapper has put between the two.
+    """
+
+    def memory(t: torch.Tensor) -> object:
+        return t.layout is torch.strided and (t.data_ptr(), t.dtype, t.shape, t.stride())
+
+    if any(tensor is t for t in given):
+        return tensor
+    same = [t for t in given if memory(t) and memory(t) == memory(tensor)]
+    return same[0] if len(same) == 1 else tensor
 
 
 def _saved_by_the_job() -> bool:
