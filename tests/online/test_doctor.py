@@ -74,7 +74,8 @@ def test_it_names_the_faulty_kernels_and_the_one_that_fails(doctor):
 
 def test_a_call_that_the_server_leaves_out_is_named(serve, tmp_path):
     config = tmp_path / "config.json"
-    config.write_text(json.dumps({"task": "run_ut", "run_ut": {"black_list": ["silu"]}}))
+    section = {"is_online": True, "black_list": ["silu"]}
+    config.write_text(json.dumps({"task": "run_ut", "run_ut": section}))
     server = serve("--config", config)
     process = run("probe-agent", "doctor", *server.agent_flags())
     assert process.returncode == 3 and process.stdout.splitlines()[-1].startswith("PROBLEM")

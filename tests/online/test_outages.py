@@ -182,5 +182,6 @@ def test_a_rank_that_torchrun_starts_again_joins_the_same_results(serve, job):
     path = job("train(1)", "assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'")
     meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     process = server.launch("--", BIN / "torchrun", *meeting, "--max-restarts", 1, path)
-    assert (process.returncode, server.wait()) == (0, 0)
+    assert (process.returncode, server.wait()) == (0, 3)
+    assert ["raised AssertionError" in gap for gap in server.summary["gaps"]] == [True]
     assert server.steps_of("aten.silu.default") == [0, 0]

@@ -1,14 +1,17 @@
-"""Hooks that run before every call of a module, on any thread, except in traced code.
+"""Hooks on every module's call and every optimizer's update, on any thread, but not in traced code.
 
-PyTorch's own global hooks cost ten times as much, and make `torch.compile` warn and compile again.
+PyTorch's own global module hooks cost ten times as much, and make `torch.compile` warn and compile
+again.
 """
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from types import FrameType
 from typing import Any, ClassVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from probe_agent.pytorch import compat
 from probe_agent.runtime.patches import Function, Patch
@@ -33,6 +36,33 @@ class ModuleHook:
         ModuleHook.installed.pop(self, None)
         if not ModuleHook.installed:
             compat.change_module_call(_PATCH.undo)
+
+
+class UpdateHook:
+    """A hook that is installed as it is made. `after` gets the optimizer, and must never raise."""
+
+    installed: ClassVar[dict["UpdateHook", None]] = {}
+
+    def __init__(self, after: Callable[[torch.optim.Optimizer], None]) -> None:
+        self.after = after
+        _register_for_updates()
+        UpdateHook.installed[self] = None
+
+    def remove(self) -> None:
+        UpdateHook.installed.pop(self, None)
+
+
+@cache
+def _register_for_updates() -> None:
+    """Register one hook for good: `step` raises if a hook is removed while it runs its hooks."""
+    compat.skip_our_frames()
+    register_optimizer_step_post_hook(_after_update)
+
+
+def _after_update(optimizer: torch.optim.Optimizer, *ignored: object) -> None:
+    if not compat.is_compiling():
+        for hook in tuple(UpdateHook.installed):
+            hook.after(optimizer)
 
 
 class ResumeHook:

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from probe_agent.pytorch import compat
-from probe_agent.pytorch.hooks.module_hooks import ModuleHook
+from probe_agent.pytorch.hooks.module_hooks import ModuleHook, UpdateHook
 from probe_proto.torch_values import tensors_in
 
 _INSPECTIONS = frozenset({
@@ -41,7 +40,7 @@ class StepWatcher:
         self._nodes_at_update = 0
         self._scalers: dict[Any, Any] = {}
         self._forward_hook: ModuleHook | None = None
-        self._update_hook = register_optimizer_step_post_hook(self._after_update)
+        self._update_hook = UpdateHook(self._after_update)
         self._watch_for_forward()
         self._watch_scalers()
 

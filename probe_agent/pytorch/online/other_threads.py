@@ -13,14 +13,12 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils.hooks import RemovableHandle
 
 from probe_agent.online.gaps import is_model_work
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.mode_stacks import FUNCTION_MODES
-from probe_agent.pytorch.hooks.module_hooks import ModuleHook
+from probe_agent.pytorch.hooks.module_hooks import ModuleHook, UpdateHook
 from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, original_of
 from probe_agent.runtime.patches import Function, Patch
 from probe_proto.call import leaves
@@ -44,13 +42,12 @@ class OtherThreads:
         self._on_error = on_error
         self._thread = _Thread()
         self._thread.has_hooks = True  # Not by its id, which a later thread may be given.
-        self._hooks: list[ModuleHook | RemovableHandle] = []
+        self._hooks: list[ModuleHook | UpdateHook] = []
         self._thread_start = Patch(threading.Thread, "_bootstrap_inner", self._watching_thread)
 
     def set(self, installed: bool) -> None:
         if installed and not self._hooks:
-            after_update = register_optimizer_step_post_hook(self._after_update)
-            self._hooks = [ModuleHook(self._before_module), after_update]
+            self._hooks = [ModuleHook(self._before_module), UpdateHook(self._after_update)]
             self._thread_start.apply()
         elif not installed and self._hooks:
             hooks, self._hooks = self._hooks, []
@@ -80,8 +77,8 @@ class OtherThreads:
         if self._report(lambda: leaves(args) if hides_weights else weights):
             self._remove_mode()  # Under any mode, attention layers leave their fast path.
 
-    def _after_update(self, optimizer: torch.optim.Optimizer, *ignored: object) -> None:
-        if not compat.is_compiling() and not self._thread.has_hooks:
+    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._thread.has_hooks:
             self._report(lambda: (w for g in optimizer.param_groups for w in g["params"][:1]))
 
     def _remove_mode(self) -> None:

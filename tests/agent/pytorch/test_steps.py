@@ -1,6 +1,9 @@
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from probe_agent.pytorch.hooks.module_hooks import UpdateHook
 
 TANH = "aten.tanh.default"
 
@@ -30,6 +33,25 @@ def test_only_chosen_steps_have_hooks(checked, model):
     assert agent.results.steps_of("aten.add_.Tensor").count(3) == 4  # Two gradients, two updates.
     assert agent.results.summary["ranks"][0]["steps_sampled"] == [[1, 1], [3, 3]]
     assert nn.Module.__call__ is nn.Module._wrapped_call_impl
+
+
+def test_the_agent_may_end_inside_an_update_that_has_further_hooks(checked):
+    weight, updates = torch.ones(2, requires_grad=True), []
+    optimizer = torch.optim.SGD([weight], 0.1)
+    with checked(steps="1"), register_optimizer_step_post_hook(lambda *_: updates.append(1)):
+        for _ in range(4):
+            weight.tanh().sum().backward()
+            optimizer.step()
+    assert len(updates) == 4
+
+
+def test_an_update_hook_may_remove_itself_and_others():
+    ran = []
+    first = UpdateHook(lambda _: [hook.remove() for hook in (first, second)])
+    second = UpdateHook(lambda _: None)
+    with register_optimizer_step_post_hook(lambda *_: ran.append(1)):
+        torch.optim.SGD([torch.ones(2)], 0.1).step()
+    assert ran == [1] and not UpdateHook.installed
 
 
 def test_accumulation_and_several_optimizers_make_one_step(checked, model):
