@@ -20,10 +20,6 @@ _COMMANDS = (run_ut, overflow_check, precision_compare, compare, report)
 
 
 def main() -> int:
-    return command_line.run("probe", lambda: _dispatch(sys.argv[1:]))
-
-
-def _dispatch(arguments: Sequence[str]) -> int:
     parser = command_line.Parser(
         "probe", "Find the kernel that is silently wrong in a training job."
     )
@@ -67,9 +63,9 @@ def _dispatch(arguments: Sequence[str]) -> int:
     run_ut.add_arguments(command, splits=8)  # msprobe's default.
     command.set_defaults(run=run_ut.run)
 
-    flags = parser.parse_args(arguments)
+    flags = parser.parse_args()
     return int(flags.run(flags))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command_line.run("probe", main))

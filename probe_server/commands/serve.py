@@ -8,7 +8,6 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,10 +27,6 @@ if TYPE_CHECKING:
 
 _MOST_WORKERS = 1024
 _HIGHEST_RANK = 1_000_000
-
-
-def main() -> int:
-    return command_line.run("probe-server", lambda: _serve(sys.argv[1:]))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,8 +76,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _serve(arguments: Sequence[str]) -> int:
-    flags = _parser().parse_args(arguments)
+def main() -> int:
+    flags = _parser().parse_args()
     require(*SERVER)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log every refused handshake.
     from probe_server.server.main import serve
@@ -232,4 +227,4 @@ def _devices(text: str, on_ray: bool) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command_line.run("probe-server", main))

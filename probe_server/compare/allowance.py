@@ -89,16 +89,11 @@ def excess(distance: Distance, elements: int, model: ErrorModel) -> float:
         return math.inf
     own = (_ROUNDS_ONCE if model.simple else _ROUNDS_OFTEN) * model.roundoff + distance.slack
     # A simple operator sums in float32, whatever it returns.
-    own += (
-        2
-        * (min(model.roundoff, FLOAT32_ROUNDOFF) if model.simple else model.roundoff)
-        * (model.cancellation - 1)
-    )
+    summing = min(model.roundoff, FLOAT32_ROUNDOFF) if model.simple else model.roundoff
+    own += 2 * summing * (model.cancellation - 1)
     gain = _GROWTH * model.amplification * model.cancellation
     noise, share = model.inherited, averaging(distance, elements)
-    if (
-        model.turning
-    ):  # That share of the elements turns, or at least a few, each by its whole size.
+    if model.turning:  # That share of the elements turns, or a few, each by its whole size.
         return found.rms / (own + gain * noise.rms + 2 * math.sqrt(model.turning) + share / 2)
     ratios = [
         found.rms / (own + gain * noise.rms),

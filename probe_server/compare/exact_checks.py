@@ -123,9 +123,7 @@ def _moved(before: TensorRecord, after: TensorRecord) -> bool:
     high, low, mean, later = before.max, before.min, before.mean, after.mean
     if high is None or low is None or mean is None or later is None or before.size != after.size:
         return False
-    if (
-        roundoff := unit_roundoff(before)
-    ) < FLOAT16.unit:  # In float32, sums round as much as values.
+    if (roundoff := unit_roundoff(before)) < FLOAT16.unit:  # float32 sums round as much as values.
         return False
     least = _ROUNDINGS * roundoff * max(abs(high), abs(low))
     # Nearly equal elements, such as a norm's weights, may all round the same way.

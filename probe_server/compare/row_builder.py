@@ -108,11 +108,9 @@ class RowBuilder:
         theirs = {k: s for k, s in _sides(self._bench, right).items() if s.name not in claimed}
         ours, found = _sides(self._target, left), []
         across_frameworks = self._cross_pairing is not None
-        suffixes = (
-            self._cross_pairing.partners(left, ours, theirs)
-            if self._cross_pairing and left
-            else None
-        )
+        suffixes = {suffix: suffix for suffix in ours}
+        if self._cross_pairing and left:
+            suffixes = self._cross_pairing.partners(left, ours, theirs)
         for suffix, side in ours.items():
             if self._mapping.alone & {left, side.name}:
                 partner = None
@@ -120,7 +118,7 @@ class RowBuilder:
                 if partner := self._mapped_sides(mapped[0]).get(mapped[1]):
                     self.used.add(side.name)
             else:
-                partner = theirs.pop(suffix if suffixes is None else suffixes.get(suffix, ""), None)
+                partner = theirs.pop(suffixes.get(suffix, ""), None)
             found.append(RowPair(side, partner, across_frameworks=across_frameworks))
         found += [RowPair(None, side) for side in theirs.values()]
         return sorted(found, key=lambda row: row.side.role == "output")

@@ -94,9 +94,7 @@ class RowPair:
     damage: str = ""  # Why its tensor files could not be used.
     outcome: RowOutcome | None = None
     message: str = ""
-    across_frameworks: bool = (
-        False  # Whether the two are from different implementations of the model.
-    )
+    across_frameworks: bool = False  # Whether the two are different implementations of the model.
 
     @property
     def side(self) -> Side:

@@ -22,6 +22,7 @@ _NEARLY_ALL = 0.98
 _NARROW = (torch.bfloat16, torch.float16)
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MOST_VARIANTS = 16
+_MOST_CELLS = 32
 _ALL_ZEROS = "the output is all zeros"
 
 
@@ -286,9 +287,6 @@ def _stretch(first: int, last: int, size: int, name: tuple[str, str]) -> str:
         end = "first" if first == 0 else "last"
         return f"the {end} {word}{along}" if count == 1 else f"the {end} {count} {word}s{along}"
     return f"{word} {first}{along}" if count == 1 else f"{word}s {first} to {last}{along}"
-
-
-_MOST_CELLS = 32
 
 
 def error_map(fault: Fault) -> dict[str, Any] | None:

@@ -20,14 +20,11 @@ _OPENING = re.compile(rb"[^!-~]*\{")  # After any byte-order mark and white spac
 class Entry:
     """One call in one direction. A part that the dump leaves out (`data_mode`) is None."""
 
-    args: list[Element] | None
-    """Forward, the positional arguments. Backward, the gradients that arrive at the outputs."""
+    args: list[Element] | None  # Positional, or in backward the gradients that reach the outputs.
     kwargs: dict[str, Element]
     output: list[Element] | None
-    parameters: dict[str, Element]
-    """A module's parameters, or in a `parameters_grad` entry their gradients."""
-    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The JSON object itself."""
+    parameters: dict[str, Element]  # A module's, or in a `parameters_grad` entry their gradients.
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Its JSON.
 
 
 @dataclass(frozen=True)
@@ -38,10 +35,8 @@ class Dump:
     task: str
     level: str
     framework: str
-    data: Mapping[str, Any] = field(repr=False)
-    """Each entry's JSON by its name, in the order of the file. `entry` parses one."""
-    header: Mapping[str, Any] = field(default_factory=dict)
-    """The other keys of the top level."""
+    data: Mapping[str, Any] = field(repr=False)  # Each entry's JSON by name, in the file's order.
+    header: Mapping[str, Any] = field(default_factory=dict)  # The other keys of the top level.
 
     @property
     def is_ours(self) -> bool:

@@ -22,8 +22,7 @@ class BadEntry(ValueError):
 class TensorRecord:
     """What a dump says of a tensor. A figure that it does not give is None."""
 
-    dtype: str
-    """As written: `torch.float32`, or MindSpore's `Float32`."""
+    dtype: str  # As written: `torch.float32`, or MindSpore's `Float32`.
     shape: tuple[int, ...]
     max: float | None = None
     min: float | None = None
@@ -35,8 +34,7 @@ class TensorRecord:
     file: str | None = None
     md5: str | None = None
     strides: tuple[int, ...] | None = None
-    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
-    """The JSON object itself."""
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # Its JSON.
 
     @property
     def plain_dtype(self) -> str:

@@ -17,7 +17,7 @@ from probe_proto.torch_operators import (
 )
 from probe_proto.torch_values import to_torch
 from probe_server.replay import foreign, formats, npu, operands, permitted, schemas
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Rule, refusing
 from probe_server.replay.rules import rule_for
@@ -53,10 +53,10 @@ def _bind(operator: Any, call: Call) -> Arguments:
     if call.schema and call.schema != str(ours):
         theirs = torch._C.parse_schema(call.schema)
     if len(call.args) > len(theirs.arguments):
-        raise NotJudged(failed("the call has more arguments than its schema"))
+        raise GapError("the call has more arguments than its schema")
     given = operands.named(call, [parameter.name for parameter in theirs.arguments])
     if unknown := given.keys() - {parameter.name for parameter in ours.arguments}:
-        raise NotJudged(failed(f"the server's torch does not know its argument {min(unknown)}"))
+        raise GapError(f"the server's torch does not know its argument {min(unknown)}")
     return schemas.bind(operator, (), given)
 
 

@@ -22,6 +22,13 @@ class NotJudged(Exception):
     """The error that makes a call a SKIP. Its text is worded so that equal causes count as one."""
 
 
+class GapError(NotJudged):
+    """The error that makes a call a SKIP which leaves a gap."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(failed(reason))
+
+
 class CpuFallback(str, Enum):
     """The reason why a replay that was meant for a GPU ran on the CPU."""
 
@@ -63,7 +70,7 @@ def reason_of(error: Exception) -> str:
     return failed(f"the replay failed on the server: {first_line(error)}")
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:200]
 
 

@@ -17,7 +17,7 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_operators import written_arguments
 from probe_server.replay import formats, operands
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import REQUIRED, Dtype, OperatorSpec, ignoring, refusing
 from probe_server.replay.schemas import Arguments
@@ -137,9 +137,7 @@ def _parse(text: str) -> _Schema:
     try:
         schema = torch._C.parse_schema(text)
     except RuntimeError:
-        raise NotJudged(
-            failed(f"the server's torch {torch.__version__} cannot read its schema")
-        ) from None
+        raise GapError(f"the server's torch {torch.__version__} cannot read its schema") from None
     written = {
         p.name: p.alias_info.before_set if p.alias_info else set()
         for p in schema.arguments
@@ -166,7 +164,7 @@ def _assumed(call: Call, spec: OperatorSpec) -> _Schema:
 
 def _bind(call: Call, schema: _Schema, spec: OperatorSpec) -> Arguments:
     if len(call.args) > len(schema.parameters):
-        raise NotJudged(failed("the call has more arguments than its schema"))
+        raise GapError("the call has more arguments than its schema")
     declared = {key: value for key, value in schema.parameters.items() if value is not REQUIRED}
     given = Arguments(
         {**spec.parameters, **declared, **operands.named(call, list(schema.parameters))}
@@ -174,14 +172,12 @@ def _bind(call: Call, schema: _Schema, spec: OperatorSpec) -> Arguments:
     for key in (*given, *schema.written):
         value = given.get(key, REQUIRED)
         if value is REQUIRED:
-            raise NotJudged(
-                failed(f"the reference needs the argument `{key}`, which the call lacks")
-            )
+            raise GapError(f"the reference needs the argument `{key}`, which the call lacks")
         if key in spec.unsupported and not _is_default(value, spec.parameters[key]):
             raise NotJudged(f"the reference does not cover its argument `{key}`")
         known = spec.variadic or key in spec.parameters or key in schema.results
         if not known and not (key in declared and _is_default(value, declared[key])):
-            raise NotJudged(failed(f"the reference does not know its argument `{key}`"))
+            raise GapError(f"the reference does not know its argument `{key}`")
     return given
 
 
@@ -197,7 +193,7 @@ def _places(
     result: Any = call.result
     results = [result] if len(schema.results) == 1 else list(result or ())
     if len(results) != len(schema.results):
-        raise NotJudged(failed("the call has another number of results than its schema"))
+        raise GapError("the call has another number of results than its schema")
     places = [
         _Place(operands.results(value), position)
         for position, value in enumerate(results)
@@ -229,12 +225,10 @@ def _run(spec: OperatorSpec, count: int, places: list[_Place], arguments: Argume
             value = [tensor for tensor in held if isinstance(tensor, torch.Tensor)] or None
         found = [None] * len(place.outputs) if value is None else list(leaves(value))
         if len(found) != len(place.outputs):
-            raise NotJudged(
-                failed(f"it gave {len(place.outputs)} outputs, and the reference {len(found)}")
-            )
+            raise GapError(f"it gave {len(place.outputs)} outputs, and the reference {len(found)}")
         returns_nothing = count == 1 and all(output.actual is None for output in place.outputs)
         if spec.results is None and returns_nothing and found and value is not None:
-            raise NotJudged(failed("it returned nothing, but the reference returns a value"))
+            raise GapError("it returned nothing, but the reference returns a value")
         values += found
     return values
 
@@ -246,7 +240,7 @@ def _spread(returned: Any, count: int) -> list[Any]:
     if returned is None:
         results = [None] * count
     if len(results) != count:
-        raise NotJudged(failed(f"it has {count} results, and the reference {len(results)}"))
+        raise GapError(f"it has {count} results, and the reference {len(results)}")
     return results
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from probe_proto.torch_operators import computes
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged
 
 _NAME = re.compile(r"aten\.(\w{1,100})\.(\w{1,100})", re.ASCII)
 # An operator is refused unless every argument is built from these.
@@ -35,7 +35,7 @@ def resolve(name: str) -> Any:
     packet = getattr(torch.ops.aten, match[1], None) if match else None
     known = isinstance(packet, torch._ops.OpOverloadPacket)
     if not match or not known or match[2] not in packet.overloads():  # type: ignore[union-attr]
-        raise NotJudged(failed(f"the server's torch {torch.__version__} has no such operator"))
+        raise GapError(f"the server's torch {torch.__version__} has no such operator")
     operator = getattr(packet, match[2])
     if _FORBIDDEN.match(match[1]) or not computes(operator) or not _is_plain_kernel(operator):
         raise NotJudged("it is not a computing operator, so the server does not run it")

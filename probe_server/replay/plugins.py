@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged, failed, first_line
 from probe_server.replay.rule import REQUIRED, OperatorSpec, Rule
 from probe_server.replay.schemas import Arguments
 
@@ -41,9 +41,7 @@ def find(call: Call) -> OperatorSpec:
         reason = "; ".join([reason, *plugins.failures])
         raise NotJudged(failed(reason) if plugins.failures else reason)
     if len(found) > 1:
-        raise NotJudged(
-            failed(f"the plugins {' and '.join(sorted(found))} each give a reference for it")
-        )
+        raise GapError(f"the plugins {' and '.join(sorted(found))} each give a reference for it")
     return next(iter(found.values()))
 
 
@@ -56,7 +54,7 @@ def installed() -> Installed:
         try:
             specs = _specs(label, entry.load())
         except (Exception, SystemExit) as error:
-            plugins.failures.append(f"the plugin {label} cannot be loaded: {_describe(error)}")
+            plugins.failures.append(f"the plugin {label} cannot be loaded: {first_line(error)}")
             logging.getLogger(__name__).warning(plugins.failures[-1])
             continue
         for name, spec in specs.items():
@@ -93,17 +91,10 @@ def _run(label: str, function: Callable[..., Any], arguments: Arguments) -> Any:
     try:
         returned = function(**arguments)
     except NotImplementedError as error:
-        raise NotJudged(f"the plugin {label} declines it: {_describe(error)}") from None
+        raise NotJudged(f"the plugin {label} declines it: {first_line(error)}") from None
     except (Exception, SystemExit) as error:
-        raise NotJudged(failed(f"the plugin {label} failed: {_describe(error)}")) from None
+        raise GapError(f"the plugin {label} failed: {first_line(error)}") from None
     for leaf in leaves(returned):
         if not (leaf is None or isinstance(leaf, torch.Tensor | bool | int | float)):
-            raise NotJudged(
-                failed(f"the plugin {label} returned a {type(leaf).__name__}, not a tensor")
-            )
+            raise GapError(f"the plugin {label} returned a {type(leaf).__name__}, not a tensor")
     return returned
-
-
-def _describe(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0][:200]
-    return f"{type(error).__name__}: {first_line}"

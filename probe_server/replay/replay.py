@@ -11,8 +11,8 @@ from probe_proto.call import Tensor, leaves
 from probe_server.replay import formats
 from probe_server.replay.failure import (
     CpuFallback,
+    GapError,
     NotJudged,
-    failed,
     suppress_unless_out_of_memory,
 )
 from probe_server.replay.rule import Rule
@@ -143,9 +143,7 @@ class Replay:
             torch.tensor(v) if isinstance(v, bool | int | float) else v for v in leaves(result)
         ]
         if len(values) != len(self.outputs):
-            raise NotJudged(
-                failed(f"it gave {len(self.outputs)} outputs, and the replay {len(values)}")
-            )
+            raise GapError(f"it gave {len(self.outputs)} outputs, and the replay {len(values)}")
         return values
 
     def _job_default_dtype(self) -> torch.dtype:

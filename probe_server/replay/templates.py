@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from probe_proto.call import MINDSPORE, READ_FAILED, Call
 from probe_server.replay import api, aten, mindspore, npu
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged, failed
 from probe_server.replay.replay import Replay
 
 Template = Callable[[Call], Iterator[Replay]]
@@ -28,5 +28,5 @@ def replays(call: Call) -> Iterator[Replay]:
         is_failure = call.unreadable.startswith(READ_FAILED)
         raise NotJudged(failed(call.unreadable) if is_failure else call.unreadable)
     if (templates := TEMPLATES.get(call.framework)) is None:
-        raise NotJudged(failed("the server does not know the job's framework"))
+        raise GapError("the server does not know the job's framework")
     return templates.get(call.operator.partition(".")[0], templates[_ANY])(call)

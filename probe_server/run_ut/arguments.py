@@ -14,7 +14,7 @@ from probe_proto.torch_values import from_symbol
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import BadEntry, Element, Opaque, TensorRecord, tensors_in
 from probe_server.dumps.tensor_files import load_tensor
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged
 from probe_server.run_ut import generation, input_constraints
 
 # The reference, the comparison and the trials each hold a tensor in float64.
@@ -37,9 +37,9 @@ class Tensors:
         if record.fields.get("unread") in ("sparse", "nested", "quantized"):
             raise NotJudged("sparse, nested and quantized tensors are not in the dump")
         if (unread := str(record.fields.get("unread"))).startswith(READ_FAILED):
-            raise NotJudged(failed(f"a tensor is not in the dump, since {unread}"))
+            raise GapError(f"a tensor is not in the dump, since {unread}")
         if record.size > (1 << 24) and record.size * _BYTES_PER_ELEMENT > usable_memory():
-            raise NotJudged(failed("a tensor is too large to replay in this machine's memory"))
+            raise GapError("a tensor is too large to replay in this machine's memory")
         if record.file is None:
             return generation.generate(record, self.random)
         tensor = load_tensor(self._folder, record)

@@ -15,7 +15,14 @@ from probe_proto.host import usable_memory
 from probe_proto.torch_operators import api_computes
 from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
-from probe_server.replay.failure import NotJudged, failed, first_line, is_failure, log_first
+from probe_server.replay.failure import (
+    GapError,
+    NotJudged,
+    failed,
+    first_line,
+    is_failure,
+    log_first,
+)
 from probe_server.run_ut import arguments, functions, mindspore, recorded, statistics_check
 from probe_server.run_ut.entry_judge import EntryJudge
 from probe_server.run_ut.execution import Device, Run, autocast_flag, select_device
@@ -116,7 +123,7 @@ class _Check:
             try:
                 calls = run.backward(self._incoming(run, entry))
             except (RuntimeError, TypeError) as error:
-                self._failure = _DeviceFailure(error, self._device)
+                self._failure = _device_failure(error, self._device)
             else:
                 if not calls:
                     return answer
@@ -148,7 +155,7 @@ class _Check:
                 if self._fits(runs[-1]):
                     return runs[-1]
         if failures:
-            self._failure = _DeviceFailure(failures[0], self._device)
+            self._failure = _device_failure(failures[0], self._device)
         return runs[0] if runs else None
 
     def _was_lowered(self) -> bool:
@@ -258,9 +265,8 @@ class _Check:
         return answer
 
 
-class _DeviceFailure(NotJudged):
-    def __init__(self, error: Exception, device: Device) -> None:
-        super().__init__(failed(f"it fails when run again on {device.place}: {first_line(error)}"))
+def _device_failure(error: Exception, device: Device) -> NotJudged:
+    return GapError(f"it fails when run again on {device.place}: {first_line(error)}")
 
 
 def _reason(error: Exception) -> str:

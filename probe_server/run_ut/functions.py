@@ -10,7 +10,7 @@ import torch
 from probe_proto import torch_apis
 from probe_proto.call import Call
 from probe_server.replay import npu, permitted, plugins
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged
 
 _OWNERS = {
     "Torch": torch,
@@ -51,15 +51,13 @@ def readings(operator: str) -> tuple[Function, ...]:
     if found := tuple(function for name in names if (function := _find(name))):
         return found
     if kind in _OWNERS and all(_look_up(name) is None for name in names):
-        raise NotJudged(
-            failed(f"torch {torch.__version__} lacks this API; check under the job's release")
-        )
+        raise GapError(f"torch {torch.__version__} lacks this API; check under the job's release")
     raise NotJudged(f"torch {torch.__version__} has no such API among those that compute")
 
 
 def _fused(operator: str, bare: str) -> Function:
     if not re.fullmatch(r"\w+", bare, re.ASCII):
-        raise NotJudged(failed("it is not the name of an operator"))
+        raise GapError("it is not the name of an operator")
     if npu.registry().get(f"npu.{bare}") is None:
         plugins.find(Call(operator))
     return Function(operator, getattr(torch.ops.npu, bare, None), whole=True)

@@ -54,9 +54,8 @@ class Fault(NamedTuple):
     expected: Any  # A tensor, or the law of a random output.
     position: int | None = None  # Among the replay's outputs. None for an input that changed.
     dtype: torch.dtype | None = None  # The one that was due, if the output has another.
-    whole: TiledOutput | None = (
-        None  # With it, all the above but `row` are those of the worst block.
-    )
+    # With this, all the above but `row` are those of the worst block.
+    whole: TiledOutput | None = None
 
 
 class OutputVerdict(NamedTuple):

@@ -76,10 +76,7 @@ def limits_of(dtype: torch.dtype) -> MetricLimits:
 
 
 def measure(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> Metrics:
-    """Return the figures.
-
-    `expected` is widened, and `dtype` is the one that the device returned.
-    """
+    """Return the figures. `expected` is widened, and `dtype` is what the device returned."""
     return from_totals(plain_totals(actual, expected, dtype))
 
 

@@ -24,6 +24,8 @@ from probe_server.verdict.output_pair import Decision, OutputPair
 _LOG_ODDS = 32.0
 # Beyond about 8 standard deviations of a normal law.
 _IMPOSSIBLE = 1e-16
+_MISSING = "the output is missing"
+_BLOCK_NOT_RUNNABLE = "the server's own kernel cannot run a block of this large call"
 
 
 def _decide_random(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision]:
@@ -39,13 +41,13 @@ def _decide_random(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision
         possible = (high > low) & (values == values.round())
         possible |= (values.abs() > 2**52) & (high > 0) & (low < 1)
     else:
-        slack = (values.abs() + law.scale) * (4 * unit) + formats.number_format(actual.dtype).floor
+        number = formats.number_format(actual.dtype)
+        slack = (values.abs() + law.scale) * (4 * unit) + number.floor
         low, high = law.cdf(values - slack), law.cdf(values + slack)
         # Zero is in range wherever a law starts there, though no mass lies that close.
         possible = ((high > _IMPOSSIBLE) | ((values == 0) & (high > 0))) & (low < 1 - _IMPOSSIBLE)
-        possible |= values.isinf() & (
-            law.cdf(values.clamp(*_range(actual.dtype))) % 1 > _IMPOSSIBLE
-        )
+        nearest_finite = values.clamp(-number.largest, number.largest)
+        possible |= values.isinf() & (law.cdf(nearest_finite) % 1 > _IMPOSSIBLE)
 
     count = values.numel()
     expected = (torch.arange(count, dtype=torch.float64) + 0.5) / count
@@ -68,15 +70,6 @@ def _decide_random(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision
         return quantiles, Decision(Status.PASS, ratio)
     cause = "not distributed as it should be (the figures are quantiles)"
     return quantiles, quantiles.failure(Status.ERROR, ratio, cause, excess, allowed)
-
-
-def _range(dtype: torch.dtype) -> tuple[float, float]:
-    largest = formats.number_format(dtype).largest
-    return -largest, largest
-
-
-_MISSING = "the output is missing"
-_BLOCK_NOT_RUNNABLE = "the server's own kernel cannot run a block of this large call"
 
 
 class OutputChecker:

@@ -72,9 +72,8 @@ def split_upload(data: bytes) -> tuple[Any, Buffer]:
         for place, byte in enumerate(data[1 : 1 + _LONGEST_LENGTH]):
             size |= (byte & 0x7F) << 7 * place
             if byte < 0x80:
-                start, end = (
-                    (place + 2, place + 2 + size) if place + 2 + size <= len(data) else (0, 0)
-                )
+                if place + 2 + size <= len(data):
+                    start, end = place + 2, place + 2 + size
                 break
     try:
         upload = message("Upload").FromString(data[end:])

@@ -133,10 +133,7 @@ def _certificates(path: Path) -> list[x509.Certificate]:
 
 
 def _check_dates(certificate: x509.Certificate, path: Path) -> None:
-    first, last = (
-        _date_of(certificate, "not_valid_before"),
-        _date_of(certificate, "not_valid_after"),
-    )
+    first, last = (_date_of(certificate, f"not_valid_{end}") for end in ("before", "after"))
     now = datetime.now(timezone.utc)
     if now > last:
         raise CertificateError(f"{path} expired on {last:%Y-%m-%d %H:%M} UTC; {REMEDY}")

@@ -15,7 +15,7 @@ from probe_server.replay import formats, operands
 from probe_server.replay.api import forward
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError, NotJudged
 from probe_server.replay.operands import Operand, values
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Rule
@@ -27,7 +27,7 @@ _INCOMING = "#incoming"
 def replay(call: Call, function: Function, given: Arguments) -> Replay:
     """Return the replay. `function` gives the tensors whose gradients are `call.incoming`."""
     if not isinstance(call.result, list) or len(call.result) != len(call.inputs):
-        raise NotJudged(failed("it does not list a gradient for each input"))
+        raise GapError("it does not list a gradient for each input")
     parts: dict[Hashable, list[torch.Tensor]] = defaultdict(list)
     for source, gradients in zip(call.inputs, call.result, strict=True):
         for gradient in leaves(gradients):
@@ -106,7 +106,7 @@ def _total(parts: list[torch.Tensor], source: torch.Tensor) -> torch.Tensor:
 def _gradients(outputs: list[Any], incoming: list[Any], inputs: list[torch.Tensor]) -> list[Any]:
     pairs = [(o, g) for o, g in zip(outputs, incoming, strict=False) if g is not None]
     if any(output is None or not output.requires_grad for output, _ in pairs):
-        raise NotJudged(failed("an output that has a gradient has none on the server"))
+        raise GapError("an output that has a gradient has none on the server")
     return list(
         torch.autograd.grad(
             [output for output, _ in pairs],

@@ -10,7 +10,7 @@ from probe_proto.torch_operators import is_pointwise, is_reduction
 from probe_server.replay import formats, operands
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace, TracedKernel, address
-from probe_server.replay.failure import NotJudged, failed
+from probe_server.replay.failure import GapError
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
@@ -30,7 +30,7 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
     # A result that is a written argument is judged where it was to land.
     new = [not any(result is target for target in targets) for result in trial_results]
     if len(results := operands.results(call.result)) != len(new):
-        raise NotJudged(failed(f"it gave {len(results)} outputs, and the replay {len(new)}"))
+        raise GapError(f"it gave {len(results)} outputs, and the replay {len(new)}")
     outputs, writes = _kept(results, new), operands.written(given, arguments, written)
     unseen: list[int] = []
     if isinstance(call, operands.Recorded):

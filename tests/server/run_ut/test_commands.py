@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from probe_server.commands import probe
+from probe_server.commands import entry
 from probe_server.run_ut import resume
 from tests.server.run_ut.entries import Writer
 from tests.support.processes import first_on_path, script
@@ -16,7 +16,7 @@ from tests.support.processes import first_on_path, script
 def command(monkeypatch, capsys):
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["probe", *map(str, arguments)])
-        return probe.main(), "".join(capsys.readouterr())
+        return entry.probe(), "".join(capsys.readouterr())
 
     return call
 
