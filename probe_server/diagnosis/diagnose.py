@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from probe_proto.call import Call
 from probe_server.diagnosis import Destination, patterns
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
+from probe_server.replay.failure import is_out_of_memory, log_first
 from probe_server.replay.habits import Chip
 from probe_server.verdict.fault import Fault
 from probe_server.verdict.judge import judge
@@ -52,10 +52,13 @@ def judge_and_diagnose(
     if (fault := None if call.stray_bytes else faults.get(status)) is None:
         insight["diagnosis"] = "it writes outside its output"
     elif is_early:
-        with suppress(Exception):  # Such as a lack of memory. There is then none to give.
+        try:
             if drawn := patterns.error_map(fault):
                 insight["map"] = drawn
             insight["diagnosis"] = patterns.diagnose(call, fault)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                log_first(error, "A fault could not be diagnosed, and its verdict stands")
     insight.update(writer(destination, call, row, fault) if writer else {"reproducer": str(script)})
     return rows
 

@@ -4,15 +4,15 @@ The mark is part of the reason, since that is all that a result file keeps of a 
 """
 
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
+from traceback import format_exception, walk_tb
 
 from probe_proto.errors import WireError
 
 _MARK = "; this leaves a gap"
-_logged: set[tuple[type, str, int | None]] = set()
+_logged: set[tuple[object, ...]] = set()
 OUT_OF_MEMORY = "the server ran out of memory in the replay" + _MARK
 # How PyTorch, C++ and NumPy say it, also in the reason that a plugin's failure is given.
 _MEMORY_ERRORS = ("can't allocate memory", "bad_alloc", "Unable to allocate", "MemoryError")
@@ -46,16 +46,15 @@ def is_failure(reason: str) -> bool:
     return _MARK in reason
 
 
-def log_first(error: BaseException) -> None:
+def log_first(error: BaseException, title: str = "A call could not be judged") -> None:
     """Print the traceback, unless this process has printed one of that type from that line."""
-    frames = traceback.extract_tb(error.__traceback__)
-    ours = [frame for frame in frames if "probe_server" in frame.filename] or frames
-    kind = (type(error), ours[-1].filename, ours[-1].lineno) if ours else (type(error), "", 0)
-    if kind not in _logged:
+    places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    ours = [place for place in places if "probe_server" in place[0]] or places
+    if (kind := (type(error), *ours[-1:])) not in _logged:
         _logged.add(kind)
-        text = "".join(traceback.format_exception(error, limit=-20))[-10_000:]
+        text = "".join(format_exception(error, limit=-20))[-10_000:]
         with suppress(OSError, ValueError):
-            print(f"A call could not be judged:\n{text}", end="", file=sys.stderr, flush=True)
+            print(f"{title}:\n{text}", end="", file=sys.stderr, flush=True)
 
 
 def reason_of(error: Exception) -> str:

@@ -133,7 +133,8 @@ class RoundingNoise(TorchDispatchMode):
         except Exception as error:
             if failure.is_out_of_memory(error):
                 raise
-            # Decompositions cover fewer cases than kernels, and fail in many ways.
+            if not isinstance(error, NotImplementedError):  # Many cover only some of the cases.
+                failure.log_first(error, f"The decomposition of {func} failed, and is not used")
             return NotImplemented
         finally:
             self._open.remove(func)

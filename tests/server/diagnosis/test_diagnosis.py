@@ -5,6 +5,7 @@ import runpy
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,8 +13,9 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_proto.call import Call, Site
-from probe_server.diagnosis import Destination, reproducer
+from probe_server.diagnosis import Destination, patterns, reproducer
 from probe_server.diagnosis.diagnose import judge_and_diagnose
+from probe_server.replay import failure
 from probe_server.verdict.outcome import Method
 from tests.support.recorder import record, record_apis
 
@@ -147,6 +149,17 @@ def test_diagnosis_and_reproducer(name, tmp_path):
     assert not any(
         path.stat().st_mode & 0o077 for path in (script.parent, *script.parent.iterdir())
     )
+
+
+@pytest.mark.parametrize(("error", "logged"), [(KeyError, 1), (MemoryError, 0)])
+def test_a_bug_in_the_diagnosis_is_logged_once(tmp_path, monkeypatch, capsys, error, logged):
+    monkeypatch.setattr(failure, "_logged", set())
+    monkeypatch.setattr(patterns, "diagnose", Mock(side_effect=error))
+    call = faulty_call(*FAULTS["only the last column"])
+    for _ in range(2):
+        (row,) = judge_and_diagnose(call, Method(), Destination(str(tmp_path), "1"))
+        assert row.status == "error" and row.insight.keys() == {"case", "map", "reproducer"}
+    assert capsys.readouterr().err.count("could not be diagnosed") == logged
 
 
 def test_the_map_shows_where(tmp_path):

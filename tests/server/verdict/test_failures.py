@@ -1,16 +1,20 @@
 """A failure of our own is a gap, and no call passes for lack of a rule."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from probe_proto import command_line
 from probe_proto.call import Call, Site
 from probe_proto.torch_values import to_symbol
+from probe_server.replay import failure
 from probe_server.report.ledger import Ledger
 from probe_server.report.starts import Start
 from probe_server.run_ut.execution import TensorReader
 from probe_server.verdict import tolerance
-from tests.support.recorder import rows_of
+from probe_server.verdict.allowance import noise
+from tests.support.recorder import rows_of, status_of
 
 aten = torch.ops.aten
 
@@ -74,3 +78,15 @@ def test_a_slight_gain_in_every_element_is_worded_as_that():
     x = torch.linspace(1, 2, 128)
     (row,) = rows_of(call_of(aten.mul.Tensor, (x.double() * x * (1 + 4.6e-7)).float(), x, x))
     assert "in a million too large" in row.message and ": 0 of" not in row.message
+
+
+@pytest.mark.parametrize(("error", "logged"), [(KeyError, 1), (NotImplementedError, 0)])
+def test_a_decomposition_that_fails_is_logged_once_unless_it_declines(
+    monkeypatch, capsys, error, logged
+):
+    decomposition, x = Mock(side_effect=error), torch.linspace(-3, 3, 64)
+    monkeypatch.setattr(failure, "_logged", set())
+    monkeypatch.setitem(noise.decomposition_table, aten.silu.default, decomposition)
+    for _ in range(2):
+        assert status_of(call_of(aten.silu.default, aten.silu(x) * 1.01, x)) == "error"
+    assert decomposition.called and capsys.readouterr().err.count("Traceback") == logged
