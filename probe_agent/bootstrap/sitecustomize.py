@@ -13,14 +13,17 @@ from typing import Any
 
 
 class _AfterImport:
-    """An import hook that starts the agent as soon as a framework has been imported."""
+    """An import hook that starts the agent as soon as a framework has been imported.
+
+    It stays on `sys.meta_path`, or an import that is going through that list would skip a finder.
+    """
 
     def __init__(self, framework: str) -> None:
         self._framework = framework
-        self._searching = False
+        self._searching = self._started = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != self._framework or self._searching:
+        if name != self._framework or self._searching or self._started:
             return None
         self._searching = True
         try:
@@ -34,8 +37,8 @@ class _AfterImport:
         def execute_and_start(module: ModuleType) -> None:
             del spec.loader.exec_module
             execute(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
+            if not self._started:
+                self._started = True
                 _start(name)
 
         spec.loader.exec_module = execute_and_start

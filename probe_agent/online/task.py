@@ -114,6 +114,10 @@ class OnlineTask(Checker):
         if self.streams:
             self._signals.watch()
 
+    def disown(self) -> None:
+        self._joining = threading.RLock()  # In a forked child, no thread is left to release it.
+        super().disown()
+
     def is_undecided(self, trains: bool) -> bool:
         if self.streams:
             return False

@@ -6,8 +6,6 @@ import traceback
 from collections.abc import Callable
 from itertools import pairwise
 
-from probe_proto.call import leaves
-
 
 def on_the_jobs_behalf(action: Callable[[], object]) -> None:
     """Run `action`. Whatever it raises is the job's."""
@@ -21,7 +19,9 @@ def pass_on_if_the_jobs(error: BaseException) -> None:
     """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for caller, called in pairwise(frames):
-        handles_signal = any(value is caller for value in leaves(list(called.f_locals.values())))
+        # No deeper than `*args`, since the job's own values may nest without end.
+        groups = (v if type(v) is tuple else (v,) for v in list(called.f_locals.values()))
+        handles_signal = any(value is caller for group in groups for value in group)
         if handles_signal or called.f_code is on_the_jobs_behalf.__code__:
             raise error
 

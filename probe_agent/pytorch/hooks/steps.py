@@ -4,7 +4,6 @@ A step ends with its optimizer updates, and the next begins at the next forward 
 in between, other than one after each update and one before the first module call that follows.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook, UpdateHook
+from probe_agent.runtime.patches import Function, Patch
 from probe_proto.torch_values import tensors_in
 
 _INSPECTIONS = frozenset({
@@ -38,7 +38,7 @@ class StepWatcher:
         self._usable = usable
         self._updated = self._has_modules = self._removed = False
         self._nodes_at_update = 0
-        self._scalers: dict[Any, Any] = {}
+        self._scalers: dict[type, Patch] = {}
         self._forward_hook: ModuleHook | None = None
         self._update_hook = UpdateHook(self._after_update)
         self._watch_for_forward()
@@ -69,8 +69,8 @@ class StepWatcher:
         self._removed = True
         self._update_hook.remove()
         self._remove_forward_hook()
-        for scaler, step in self._scalers.items():
-            scaler.step = step
+        for patch in list(self._scalers.values()):
+            patch.undo()
 
     def _watch_for_forward(self) -> None:
         if compat.compiled_functions():  # The modules that it has traced call no hook.
@@ -121,11 +121,10 @@ class StepWatcher:
         base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
         for scaler in _family(base):
             if "step" in vars(scaler) and scaler not in self._scalers:
-                self._scalers[scaler] = vars(scaler)["step"]
-                scaler.step = self._reporting(self._scalers[scaler])
+                self._scalers[scaler] = Patch(scaler, "step", self._reporting)
+                self._scalers[scaler].apply()
 
-    def _reporting(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(step)
+    def _reporting(self, step: Function) -> Function:
         def step_and_report(*args: Any, **kwargs: Any) -> Any:
             result = step(*args, **kwargs)
             self._after_update()

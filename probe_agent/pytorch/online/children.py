@@ -79,8 +79,7 @@ class Child:
             gaps.leave_stray(self._settings, gap)
 
     def _before_forward(self, module: torch.nn.Module, args: object) -> None:
-        if _has_weights(module):
-            self._contain(self._on_model)
+        self._contain(lambda: self._on_model() if _has_weights(module) else None)
 
     def _watching_backward(self, original: Function) -> Function:
         def backward(*args: Any, **kwargs: Any) -> Any:
