@@ -8,8 +8,9 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar
 
+from probe_agent import tasks
 from probe_agent.runtime import log
 from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import Lifecycle
@@ -30,14 +31,6 @@ def seed_process(seed: int, deterministic: bool) -> None:
         numpy.random.seed(seed)
 
 
-class Running(Protocol):
-    """A task that has begun, as the debugger drives it."""
-
-    def resume(self) -> None: ...
-    def pause(self) -> None: ...
-    def step(self) -> None: ...
-
-
 class Debugger(ABC):
     """Dumps or checks the calls between `start()` and `stop()`, as config.json says.
 
@@ -53,7 +46,8 @@ class Debugger(ABC):
     """
 
     _instance: ClassVar[Debugger | None] = None
-    _capture: Running
+    _framework: ClassVar[str]
+    _capture: Lifecycle[Any]
     _said: set[str]
 
     def __new__(
@@ -71,9 +65,8 @@ class Debugger(ABC):
             path = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
             debugger = super().__new__(cls)
             debugger._said = set()
-            debugger._capture = cls._begin(
-                file.overridden(task=task, dump_path=path, level=level, step=step)
-            )
+            file = file.overridden(task=task, dump_path=path, level=level, step=step)
+            debugger._capture = tasks.begin(cls._framework, file, launched=False)
             cls._instance = debugger
             debugger._name_modules(model)
         return cls._instance
@@ -106,10 +99,7 @@ class Debugger(ABC):
     def set_init_step(cls, step: int) -> None:
         """Count steps from `step`, as after resuming from a checkpoint."""
         step = config.parse_count(step, "set_init_step", 0, 10**12 - 1)
-        if isinstance(capture := cls._require_instance()._capture, Lifecycle):
-            capture.skip_to(step)
-        else:
-            cls._require_instance()._say_once("set_init_step() has no effect on this task")
+        cls._require_instance()._capture.skip_to(step)
 
     @classmethod
     def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
@@ -123,10 +113,6 @@ class Debugger(ABC):
                 'there is no debugger yet; call PrecisionDebugger("config.json") first'
             )
         return cls._instance
-
-    @staticmethod
-    @abstractmethod
-    def _begin(file: config.Section) -> Running: ...
 
     @staticmethod
     @abstractmethod

@@ -40,9 +40,8 @@ def offline_settings(flags: Mapping[str, Any]) -> str | None:
         return None
     file = config.load(given.pop("config"))
     names_server = tasks.name_in(file) == "tensor" and file.section("tensor").text("host")
-    if (
-        names_server or tasks.chosen(file) is tasks.Task.ONLINE
-    ):  # Whoever names a server expects no dump.
+    # Whoever names a server expects no dump.
+    if names_server or tasks.chosen(file) is tasks.Task.ONLINE:
         return None
     overrides = {"dump_path": dump_settings.folder(file)}
     for key, value in given.items():

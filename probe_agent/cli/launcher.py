@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _launch(arguments: Sequence[str]) -> int:
     if arguments and arguments[0] == "doctor":
-        from probe_agent.cli import doctor
+        from probe_agent.cli.doctor import command as doctor
 
         return doctor.main(arguments[1:])
     if arguments and arguments[0] == "adjust":

@@ -78,12 +78,13 @@ class Session(RankState):
             outputs = rerun.run(rerun.inputs) if outputs is None else outputs
             findings = verdict.judge(mode, rerun, outputs, self._tensors, forward)
         if findings is not None and outputs is not None and self.chosen:
-            self._count("inconsistent" if findings else "consistent")
+            self.count("inconsistent" if findings else "consistent")
             if findings:
                 self._report(step, call, outputs, findings)
 
-    def count_fixed(self) -> None:
-        self._count("fixed")
+    def count(self, outcome: str) -> None:
+        with self._lock:
+            self._counts[outcome] += 1
 
     def count_compiled(self) -> None:
         self.count_not_checked("the calls inside a compiled function are not seen")
@@ -128,10 +129,6 @@ class Session(RankState):
         if self.chosen:
             self._append([])
             self._owes_summary = True
-
-    def _count(self, outcome: str) -> None:
-        with self._lock:
-            self._counts[outcome] += 1
 
     def _release(self, size: int) -> None:
         self.held_bytes -= size

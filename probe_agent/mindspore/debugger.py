@@ -4,11 +4,9 @@ from typing import Any
 
 import mindspore
 
-from probe_agent import tasks
-from probe_agent.debugger import Debugger, Running, seed_process
+from probe_agent.debugger import Debugger, seed_process
 from probe_agent.mindspore import runtime
 from probe_agent.mindspore.hooks.lifecycle import TaskObserver
-from probe_proto import config
 
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")
@@ -16,11 +14,8 @@ _DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")
 
 class PrecisionDebugger(Debugger):
     __doc__ = Debugger.__doc__
+    _framework = "mindspore"
     _find_rank = staticmethod(runtime.find_rank)
-
-    @staticmethod
-    def _begin(file: config.Section) -> Running:
-        return tasks.begin("mindspore", file, launched=False)
 
     def _name_modules(self, model: object) -> None:
         if model is not None and isinstance(self._capture, TaskObserver):

@@ -162,16 +162,13 @@ class Capture(TaskObserver[OnlineTask]):
         self._task.count(Fate.NOT_COMPUTING)
 
 
-class _Backward:
-    """The `gradients.Receiver` of one call, which was chosen with its forward."""
+class _Backward(gradients.Receiver):
+    """The backward of one call, which was chosen with its forward."""
 
     def __init__(self, checker: Checker, call: Call) -> None:
         self.release: Any = None
         self._checker = checker
         self._call: Call | None = call
-
-    def begin(self) -> bool:
-        return True
 
     def repeat(self) -> None:
         self._checker.count(Fate.REPEAT)

@@ -70,6 +70,7 @@ class Budget:
 
     @property
     def overrun(self) -> bool:
+        """Whether the hooks have been in for too long."""
         return self.spent > self._limit
 
     def renew_head_start(self) -> None:

@@ -143,19 +143,19 @@ class Checker(RankState):
         self._measure(Gauge.STEPS, self.step + 1)
         if not self._trains:
             self._trains = True
-            self._sampler.renew_head_start()
+            self._sampler.budget.renew_head_start()
             self._ticked = 0.0
 
     def begin_step(self, step: int) -> None:
         began = time.perf_counter()
         self._end_step(steps_ended=step)
-        self._sampler.end_step()
+        self._sampler.budget.end_step()
         self._filter.begin_step()
         super().begin_step(step)
         if not self.finished:
             self._follow_adjustments(within_step=False)
             self._open_window_if_wanted()
-        self._sampler.spend_between_steps(time.perf_counter() - began)
+        self._sampler.budget.spent += time.perf_counter() - began  # It is part of no window.
 
     def tick(self) -> bool:
         """Return whether `wanted` has changed within a step, as it may in a very long one.
@@ -167,7 +167,7 @@ class Checker(RankState):
         self._ticked, before = now, self.wanted
         self._follow_adjustments(within_step=True)
         if self._coverage.calls == "sample":
-            if self.wanted and self._sampler.overrun:
+            if self.wanted and self._sampler.budget.overrun:
                 self._close_window(whole_step=self.step > 0)
                 self._measure(Gauge.PARTIAL_STEPS, 1)
             elif self.may_resume and self._sampler.allows_part(self._in_flight, self._lag):

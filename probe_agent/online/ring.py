@@ -72,7 +72,8 @@ class _End:
         self._words = shared[:_HEADER].cast("Q")
         self._bytes = shared[_HEADER:]
         self._channel = channel
-        self._poll = select.poll()
+        self._poll = select.poll()  # The job's end is readable only once the sidecar has gone.
+        self._poll.register(channel, select.POLLIN)
 
     def count(self, fate: Fate) -> None:
         self._words[_SLOTS[fate]] += 1
@@ -97,7 +98,6 @@ class Writer(_End):
         super().__init__(memory, channel)
         self._head = 0
         self._stuck_at = -1
-        self._poll.register(channel, select.POLLIN)  # Readable only once the sidecar has gone.
 
     def measure(self, gauge: Gauge, value: int) -> None:
         self._words[_SLOTS[gauge]] = value
@@ -199,10 +199,6 @@ class Writer(_End):
 
 class Reader(_End):
     """The sidecar's end. One thread reads its `pieces`."""
-
-    def __init__(self, memory: int, channel: socket.socket) -> None:
-        super().__init__(memory, channel)
-        self._poll.register(channel, select.POLLIN)
 
     def pieces(self, job_runs: Callable[[], bool]) -> Iterator[tuple[Flag, list[Buffer]]]:
         """Yield pieces until the job lets go. Each is valid until the next is asked for."""

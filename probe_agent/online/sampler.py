@@ -44,7 +44,7 @@ class Sampler:
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._scheduler = SignatureScheduler(rank)
-        self._budget = Budget(settings.budget)
+        self.budget = Budget(settings.budget)
         self._named_steps = {first for first, _ in settings.steps.ranges}
         self._sending = sidecar_seconds_per_byte()
         # The bytes that can wait for the server, in the sidecar's memory and in its spool.
@@ -57,31 +57,20 @@ class Sampler:
         self._window: _Window | None = None
         self._taking: _Take | None = None
 
-    @property
-    def overrun(self) -> bool:
-        """Whether the hooks have been in for too long."""
-        return self._budget.overrun
-
     def set_budget(self, percent: float) -> None:
-        self._budget.reset_credit()
-        self._budget.percent = percent
-
-    def renew_head_start(self) -> None:
-        self._budget.renew_head_start()
-
-    def end_step(self) -> None:
-        self._budget.end_step()
+        self.budget.reset_credit()
+        self.budget.percent = percent
 
     def allows_step(self, step: int, in_flight: int, lag: float) -> bool:
         named = step in self._named_steps
         keeps_up = self._server_keeps_up(in_flight, 0.0 if named else lag)
-        return keeps_up and self._budget.allows(step, named)
+        return keeps_up and self.budget.allows(step, named)
 
     def allows_part(self, in_flight: int, lag: float) -> bool:
-        return self._server_keeps_up(in_flight, lag) and self._budget.allows_part()
+        return self._server_keeps_up(in_flight, lag) and self.budget.allows_part()
 
     def open_window(self, whole_step: bool, in_flight: int, suspects: Collection[str]) -> None:
-        budget = self._budget
+        budget = self.budget
         seconds = budget.open_window(whole_step)
         most = max(seconds / self._seconds_per_byte, 0 if budget.early else 1)
         planned = (
@@ -94,7 +83,7 @@ class Sampler:
         window, self._window, self._taking = self._window, None, None
         if window is None or not window.calls:
             return
-        budget = self._budget
+        budget = self.budget
         self._scheduler.close_window()
         if rate := _typical_rate(window.takes):
             # A first call also pays for imports and fresh pages.
@@ -118,7 +107,7 @@ class Sampler:
         most_bytes, patience = 2 * self._memory, 0.0  # The plan has allowed for them.
         if priority is Priority.NEW_OPERATOR:
             most_bytes, patience = self._new_operator_bytes, _NEW_OPERATOR_PATIENCE_SECONDS
-        elif self._budget.early:
+        elif self.budget.early:
             most_bytes = self._early_bytes
         elif priority is Priority.NEW_SIGNATURE:
             if window.spare <= 0:
@@ -136,7 +125,7 @@ class Sampler:
 
     def spend(self, seconds: float) -> None:
         """Charge a hook's time. Up to the next decision, it is put down to the call last taken."""
-        self._budget.spent += seconds
+        self.budget.spent += seconds
         if (window := self._window) is None:
             return
         if (take := self._taking) is None:
@@ -145,9 +134,6 @@ class Sampler:
         take.seconds += seconds
         if take.candidate.priority is not Priority.PLANNED:
             window.spare -= seconds
-
-    def spend_between_steps(self, seconds: float) -> None:
-        self._budget.spent += seconds
 
     def note_sent(self, size: int) -> None:
         if (take := self._taking) is not None:
@@ -162,12 +148,12 @@ class Sampler:
             Gauge.OPERATORS_TAKEN: len(scheduler.operators_checked),
             Gauge.SIGNATURES: scheduler.signatures_seen,
             Gauge.SIGNATURES_TAKEN: scheduler.signatures_checked,
-            Gauge.AGENT_MICROSECONDS: max(round(self._budget.spent * 1e6), 0),
+            Gauge.AGENT_MICROSECONDS: max(round(self.budget.spent * 1e6), 0),
             Gauge.JOB_MICROSECONDS: round(job_seconds * 1e6),
         }
 
     def _server_keeps_up(self, in_flight: int, lag: float) -> bool:
-        if self._budget.early:
+        if self.budget.early:
             return in_flight < self._early_bytes
         return in_flight < self._memory // 2 and lag < _MOST_LAG_SECONDS
 

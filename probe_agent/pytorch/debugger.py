@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from probe_agent import tasks
-from probe_agent.debugger import Debugger, Running, seed_process
+from probe_agent.debugger import Debugger, seed_process
 from probe_agent.pytorch import distributed
 from probe_agent.pytorch.dump.capture import DumpCapture
 from probe_agent.runtime import log
-from probe_proto import config
 from probe_proto.errors import UsageError
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
@@ -45,11 +43,8 @@ def _keep_everything(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
 
 class PrecisionDebugger(Debugger):
     __doc__ = Debugger.__doc__
+    _framework = "torch"
     _find_rank = staticmethod(distributed.find_rank)
-
-    @staticmethod
-    def _begin(file: config.Section) -> Running:
-        return tasks.begin("torch", file, launched=False)
 
     def _name_modules(self, model: object) -> None:
         if model is not None and isinstance(self._capture, DumpCapture):

@@ -19,7 +19,7 @@ from probe_agent.pytorch.hooks.modes import unseen, unwraps
 from probe_agent.runtime import log
 from probe_agent.runtime.guard import pass_on_if_the_jobs
 from probe_proto.call import leaves, map_leaves
-from probe_proto.torch_values import PLAIN_TYPES, is_swapped, storage_key
+from probe_proto.torch_values import PLAIN_TYPES, is_swapped, storage_key, tensors_in
 
 # They round nothing, and would mean something else in another dtype.
 _DEPEND_ON_DTYPE = ("eq", "ne", "lt", "le", "gt", "ge", "nan_to_num", "nextafter")
@@ -174,7 +174,7 @@ _WAYS: tuple[tuple[str, Callable[[Any, Any, Any], Any]], ...] = (
 
 
 def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return [v for v in leaves([args, list(kwargs.values())]) if isinstance(v, torch.Tensor)]
+    return tensors_in(args, *kwargs.values())
 
 
 def _converted(func: Any, run: Any, convert: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:

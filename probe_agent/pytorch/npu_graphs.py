@@ -117,20 +117,16 @@ class _Graphs:
                 self._waiting[event] = stream
 
 
-def watch() -> None:
+def watch() -> _Graphs | None:
     """Begin to follow the graphs, if torch_npu is loaded and has them."""
-    _current()
+    npu = sys.modules.get("torch_npu.npu")
+    return _graphs_of(npu) if hasattr(npu, "NPUGraph") else None
 
 
 def obstacle() -> str:
     """Return why no tensor on an NPU may be read now, or nothing."""
-    graphs = _current()
+    graphs = watch()
     return graphs.obstacle() if graphs else ""
-
-
-def _current() -> _Graphs | None:
-    npu = sys.modules.get("torch_npu.npu")
-    return _graphs_of(npu) if hasattr(npu, "NPUGraph") else None
 
 
 _graphs_of = functools.cache(_Graphs)

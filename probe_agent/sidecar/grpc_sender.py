@@ -13,7 +13,6 @@ from probe_agent.sidecar import tls_diagnosis
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.dedup import DedupEncoder
 from probe_agent.sidecar.progress import Diagnosis, Progress
-from probe_agent.sidecar.tls_diagnosis import diagnose
 from probe_proto import tls
 from probe_proto.address import Address
 from probe_proto.errors import UsageError
@@ -88,7 +87,7 @@ class GrpcSender:
             if code == grpc.StatusCode.UNKNOWN and str(error.details()).startswith("Unexpected"):
                 cause = f"the server at {self._server} has failed; look at its output"
                 return Diagnosis(cause, False)
-        return diagnose(self._server, self._credentials, self._tls_path)
+        return tls_diagnosis.diagnose(self._server, self._credentials, self._tls_path)
 
     def _connect(self, look_first: bool) -> None:
         channel = open_channel(self._server, self._credentials, look_first)

@@ -21,6 +21,7 @@ from probe_proto.tls import Credentials, unusable_key
 from probe_proto.tls_folder import REMEDY
 
 TIMEOUT_SECONDS = 3.0
+_WRONG_NAME = (62, 64)  # OpenSSL's codes for a host name and an address that do not match.
 
 
 class Distrusted(Exception):
@@ -89,11 +90,6 @@ def _load_own(context: ssl.SSLContext, credentials: Credentials) -> None:
         file.write(locked + credentials.chain)
         file.flush()
         context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password=password)
-
-
-__all__ = ["Diagnosis", "diagnose"]
-
-_WRONG_NAME = (62, 64)  # OpenSSL's codes for a host name and an address that do not match.
 
 
 def diagnose(server: Address, credentials: Credentials | None, folder: str) -> Diagnosis:

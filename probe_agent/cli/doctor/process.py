@@ -137,9 +137,8 @@ def _perform(
         _synchronize(place)
     except Exception as error:
         refused = isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))
-        return Outcome.UNSUPPORTED if refused and _is_sound(place) else Outcome.FAILED, _cause(
-            error
-        )
+        outcome = Outcome.UNSUPPORTED if refused and _is_sound(place) else Outcome.FAILED
+        return outcome, _cause(error)
     return Outcome.FORWARD_ONLY if lacks_backward else Outcome.RAN, ""
 
 

@@ -172,7 +172,13 @@ class Report:
     feedback: Mapping[str, Any] = field(default_factory=dict)
 
     def write(self, path: Path, status: int) -> None:
-        _write(path, json.dumps(self._contents(status), indent=1) + "\n")
+        text = json.dumps(self._contents(status), indent=1) + "\n"
+        try:
+            path.write_text(text)
+        except OSError as error:
+            raise UsageError(
+                f"--report: cannot write {path}: {error.strerror}; choose another place"
+            ) from None
 
     def _contents(self, status: int) -> dict[str, Any]:
         record, device, feedback = self.record, self.record.device, self.feedback
@@ -235,12 +241,3 @@ def require_writable(name: str) -> Path:
             f"--report: cannot write {path}; name a file in a folder that you can write"
         )
     return path
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text)
-    except OSError as error:
-        raise UsageError(
-            f"--report: cannot write {path}: {error.strerror}; choose another place"
-        ) from None

@@ -180,13 +180,18 @@ class _MindSporeCall(Call):
         return True
 
 
-class _GradientReceiver:
-    """Implements `gradients.Receiver`, for a call's entry."""
+class _GradientReceiver(gradients.Receiver):
+    """The way of a call's gradients into its entry."""
 
     def __init__(self, entry: BackwardEntry, is_api: bool) -> None:
-        self.begin, self.repeat = entry.begin, entry.repeat
         self._entry = entry
         self._is_api = is_api
+
+    def begin(self) -> bool:
+        return self._entry.begin()
+
+    def repeat(self) -> None:
+        self._entry.repeat()
 
     def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
         sums = [values.total(parts) if parts else None for parts in outgoing]

@@ -132,8 +132,8 @@ class KernelDump(TaskObserver[_KernelDumpState]):
             raise UsageError(f"CANN's {name} gave the error {status}; see its log")
 
 
-class _GradientReceiver:
-    """Implements `gradients.Receiver`."""
+class _GradientReceiver(gradients.Receiver):
+    """The window around the first pass through a call's backward."""
 
     def __init__(self, dump: KernelDump) -> None:
         self._dump = dump
@@ -141,9 +141,6 @@ class _GradientReceiver:
     def begin(self) -> bool:
         self._dump.open_window()
         return True
-
-    def repeat(self) -> None:
-        """The first pass was dumped."""
 
     def end(self, incoming: object, outgoing: object) -> None:
         self._dump.close_window()

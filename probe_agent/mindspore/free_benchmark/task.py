@@ -115,7 +115,7 @@ class FreeBenchmark(TaskObserver[Session]):
         if returned[0] is None or forward.writes_an_input():
             raise NotChecked("it writes an input, so it cannot run a second time")
         returned[0] = forward.in_float32(returned[0])
-        self._task.count_fixed()
+        self._task.count("fixed")
 
     def _await_gradients(
         self, name: str, forward: Forward, ends: gradients.Ends, outputs: Sequence[Any]
@@ -141,18 +141,12 @@ class FreeBenchmark(TaskObserver[Session]):
             self._task.count_not_checked("its step ended inside a gradient function")
 
 
-class _GradientReceiver:
-    """Implements `gradients.Receiver`. The copies go after the first pass."""
+class _GradientReceiver(gradients.Receiver):
+    """A call that waits for its gradients. The copies go after the first pass."""
 
     def __init__(self, forward: Forward, deliver: Callable[[Backward], None]) -> None:
         self._waiting = [forward]
         self._deliver = deliver
-
-    def begin(self) -> bool:
-        return True
-
-    def repeat(self) -> None:
-        """Only the first pass counts."""
 
     def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
         forward = self._waiting.pop()

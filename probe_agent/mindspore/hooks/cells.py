@@ -13,11 +13,7 @@ from probe_agent.mindspore.hooks.wrappers import Cell
 from probe_agent.runtime.folders import AGENT_FOLDER
 from probe_proto.errors import UsageError
 
-_LIBRARIES = (
-    os.path.dirname(mindspore.__file__) + os.sep,
-    AGENT_FOLDER + os.sep,
-    "<frozen",
-)
+_LIBRARIES = (os.path.dirname(mindspore.__file__) + os.sep, AGENT_FOLDER + os.sep, "<frozen")
 # MindSpore's Cells for training keep the real model under these names.
 _WRAPPED = ("network", "_network", "_backbone")
 
@@ -59,9 +55,6 @@ class Cells:
         path = self._known(cell) or ""
         self.running.append((cell, path))
         return path
-
-    def leave(self, depth: int) -> None:
-        del self.running[depth:]
 
     @property
     def module(self) -> str:

@@ -4,11 +4,12 @@ A view or a backward hook of MindSpore's would add a node. Gradients would then 
 another order, and the job's weights would differ in their last bits.
 """
 
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import mindspore
 
@@ -31,15 +32,17 @@ class NotSeparable(Exception):
         super().__init__(reason)
 
 
-class Receiver(Protocol):
+class Receiver:
     """What a call's gradients are reported to."""
 
     def begin(self) -> bool:
         """The call's backward is about to run. Return whether its gradients are wanted."""
+        return True
 
     def repeat(self) -> None:
         """Another pass goes through the call."""
 
+    @abstractmethod
     def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
         """Take the gradient of each output, and the parts that add up to that of each input."""
 

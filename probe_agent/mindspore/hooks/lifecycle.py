@@ -3,8 +3,8 @@
 import threading
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -80,10 +80,8 @@ class TaskObserver(Lifecycle[AnyTask]):
             self._contain(lambda: self._begin_jit(name, args, kwargs) if self._join() else None)
         )
 
-    @contextmanager
-    def backward(self) -> Iterator[None]:
-        with self._passes.running():
-            yield
+    def backward(self) -> AbstractContextManager[None]:
+        return self._passes.running()
 
     # What each task decides.
 
@@ -101,7 +99,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         return None
 
     def _leave_cell(self, depth: int) -> None:
-        self._cells.leave(depth)
+        del self._cells.running[depth:]
 
     # Inside.
 

@@ -50,12 +50,10 @@ def kind_of(name: str, function: Any) -> Kind:
 def _classify(name: str, function: Any) -> Kind:
     family, bare = name.partition(".")[0], name.rpartition(".")[2]
     collective = family == "Distributed"
+    is_property = getattr(function, "__name__", "") in ("__get__", "__set__")
     if collective:
         risk = Risk.CORE
-    elif _BOOKKEEPING.fullmatch(bare) or getattr(function, "__name__", "") in (
-        "__get__",
-        "__set__",
-    ):
+    elif is_property or _BOOKKEEPING.fullmatch(bare):
         risk = Risk.NONE
     elif _REARRANGES.fullmatch(bare):
         risk = Risk.ALL

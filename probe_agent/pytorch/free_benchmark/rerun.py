@@ -75,7 +75,7 @@ class Forward:
         with attempt("copying its inputs failed"):
             self.inputs = [_exact_copy(tensor) for tensor in originals]
             self._random_state = _random_state(places)
-        self._devices: list[torch.device] = []
+        self._devices = [tensor.device for tensor in originals]
         self._originals = originals
         self._versions = [_version(tensor) for tensor in originals]
         self._written = [False] * len(originals)
@@ -95,15 +95,10 @@ class Forward:
 
     def offload(self) -> None:
         """Move the copies to the host, until `inputs_on_device` brings them back."""
-        self._devices = [tensor.device for tensor in self.inputs]
         self.inputs = [tensor.cpu() for tensor in self.inputs]
 
     def inputs_on_device(self) -> list[torch.Tensor]:
-        if not self._devices:
-            return self.inputs
-        return [
-            tensor.to(device) for tensor, device in zip(self.inputs, self._devices, strict=True)
-        ]
+        return [t.to(device) for t, device in zip(self.inputs, self._devices, strict=True)]
 
     def run(self, inputs: Sequence[torch.Tensor], way: Way = Way.SAME) -> list[torch.Tensor | None]:
         with attempt(f"it cannot run {way.value}"):

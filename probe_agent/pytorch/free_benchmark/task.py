@@ -15,12 +15,7 @@ from probe_agent.free_benchmark import settings, verdict
 from probe_agent.free_benchmark.adapter import attempt
 from probe_agent.free_benchmark.session import Dialect, Session
 from probe_agent.pytorch import devices, distributed
-from probe_agent.pytorch.free_benchmark.rerun import (
-    Backward,
-    Forward,
-    TorchTensors,
-    computes,
-)
+from probe_agent.pytorch.free_benchmark.rerun import Backward, Forward, TorchTensors, computes
 from probe_agent.pytorch.hooks.api_names import api_name
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle
@@ -114,7 +109,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
             for output, values in zip(outputs, better, strict=True):
                 assert values is not None
                 output.data.copy_(values)
-        self._task.count_fixed()
+        self._task.count("fixed")
 
     def _await_gradients(self, call: str, forward: Forward, outputs: Sequence[Any]) -> None:
         nodes: dict[Any, dict[int, int]] = {}

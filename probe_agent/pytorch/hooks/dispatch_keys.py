@@ -27,6 +27,7 @@ from probe_proto.call import leaves
 _LAZY_VALUES = ("Conjugate", "Negative", "ZeroTensor")
 _AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
+_BACKEND_KEYS = compat.keys_after(compat.DispatchKey.BackendSelect)
 _ALIASES = (
     "CompositeExplicitAutogradNonFunctional",
     "CompositeExplicitAutograd",
@@ -160,12 +161,7 @@ def _backend(args: Any, kwargs: Mapping[str, Any]) -> Any:
         if isinstance(value, torch.Tensor):
             keys = compat.dispatch_keys(value)
             found = keys if found is None else found | keys
-    return None if found is None else (found & _backend_keys()).highestPriorityTypeId()
-
-
-@cache
-def _backend_keys() -> Any:
-    return compat.keys_after(compat.DispatchKey.BackendSelect)
+    return None if found is None else (found & _BACKEND_KEYS).highestPriorityTypeId()
 
 
 def in_jobs_handler() -> bool:

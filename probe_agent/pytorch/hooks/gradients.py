@@ -5,7 +5,7 @@ own the hooks, so nothing here may hold a node.
 """
 
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -122,19 +122,14 @@ def _leaf_behind(node: Any) -> Hashable:
     return id(getattr(node, "variable", None))
 
 
-class _Thread(threading.local):
-    node: int | None = None
-
-
-class Covered:
+class Covered(threading.local):
     """The running node, if it is part of a backward that is checked as a whole."""
 
-    def __init__(self) -> None:
-        self.thread = _Thread()
+    node: int | None = None
 
     def __bool__(self) -> bool:
-        node = None if self.thread.node is None else compat.current_node()
-        return node is not None and node._sequence_nr() == self.thread.node
+        running = None if self.node is None else compat.current_node()
+        return running is not None and running._sequence_nr() == self.node
 
 
 # It takes the gradient of each output, and for each input the parts that add up to its gradient.
@@ -142,7 +137,7 @@ Deliver = Callable[[dict[int, Tensor], dict[int, list[Tensor]]], None]
 Contain = Callable[[Callable[[], None]], None]
 
 
-class SpanHooks(ABC):
+class SpanHooks:
     """The hooks on a span's nodes, which autograd's threads call.
 
     Only the first pass counts. After that, a second derivative may enter in the middle.
@@ -166,11 +161,9 @@ class SpanHooks(ABC):
                 node.register_hook(partial(self._hook, self._leave, exits))
                 self._waiting += 1
 
-    @abstractmethod
     def _begin(self) -> None:
         """The first of the nodes is about to run."""
 
-    @abstractmethod
     def _repeat(self) -> None:
         """Another pass goes through the nodes."""
 
@@ -218,7 +211,10 @@ class SpanHooks(ABC):
 
 
 class GradientWatch(SpanHooks):
-    """The hooks that copy one call's gradients for the online check."""
+    """The hooks that copy one call's gradients for the online check.
+
+    The call was chosen with its forward. A later pass has its kernels checked one by one.
+    """
 
     def __init__(self, span: Span, covered: Covered, deliver: Deliver, contain: Contain) -> None:
         self._covered = covered
@@ -227,21 +223,15 @@ class GradientWatch(SpanHooks):
         self._outgoing: dict[int, list[Tensor]] = defaultdict(list)
         super().__init__(span, contain)
 
-    def _begin(self) -> None:
-        """It was chosen with its forward."""
-
-    def _repeat(self) -> None:
-        """Its kernels are checked one by one."""
-
     def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
         if not all(_readable(grads[slot]) for slot, _ in entries if grads[slot] is not None):
             self._done, self._deliver = True, None  # Its kernels go instead.
         if not self._done:
-            self._covered.thread.node = compat.current_node()._sequence_nr()
+            self._covered.node = compat.current_node()._sequence_nr()
         super()._enter(entries, grads)
 
     def _leave(self, exits: list[tuple[int, int]], grads: Any) -> None:
-        self._covered.thread.node = None
+        self._covered.node = None
         super()._leave(exits, grads)
 
     def _take_incoming(self, position: int, gradient: torch.Tensor) -> None:

@@ -79,10 +79,7 @@ class CompiledCode:
                 self._patch(script, "__call__", self._watching_script)
             self._watch_runners()
             self._watch_graphs()
-        else:
-            self._remove()
-
-    def _remove(self) -> None:
+            return
         while self._patches:
             self._patches.popitem()[1].undo()
         while self._wrapped:
