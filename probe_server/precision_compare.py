@@ -11,7 +11,7 @@ import torch
 
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
-from probe_server.replay.failure import is_failure
+from probe_server.replay.skip_reasons import is_failure
 from probe_server.report import table_reader, tables
 from probe_server.report.table_reader import FIGURES, STATUSES, Cells, TableReader
 from probe_server.report.tables import DETAILS, new_files

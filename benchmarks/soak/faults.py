@@ -94,7 +94,7 @@ def run(rig, number, seed, shared_folder):
         getattr(faults, kind)()
         planted[kind] += 1
     weights, server = job.finish(steps), faults.server
-    assert server.process.wait(1800) == 0, server.output
+    status = server.process.wait(1800)
     seconds = time.monotonic() - began
 
     assert weights == rig.train().finish(steps), "the weights differ from a plain run's"
@@ -102,6 +102,7 @@ def run(rig, number, seed, shared_folder):
     rig.train(calm.agent_flags()).finish(CALM_STEPS)
     assert calm.wait() == 0
     calls, crashed = audit(server, calm, steps)
+    assert status == (3 if crashed else 0), server.output
     assert not list(shared.iterdir()) and not list(job.folder.glob("spool/*"))
     print(
         f"{number} faults in {seconds:.0f} s, {faults.long_freezes} of them long: {dict(planted)}"
@@ -129,7 +130,8 @@ def audit(server, calm, steps):
     rows = [row for rank in RANKS for row in server.details(rank)]
     counts = server.summary["counts"]
     assert sum(counts[status] for status in VERDICTS) == len(rows)
-    assert counts["lost"] == 0 and server.summary["gaps"] == []
+    assert counts["lost"] == 0
+    assert all("crashed the server's worker" in gap for gap in server.summary["gaps"])
     return len(rows), sum("crashed the server's worker" in row["Message"] for row in rows)
 
 

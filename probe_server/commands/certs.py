@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from probe_proto.address import is_ip_address, parse_host
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
-from probe_server.commands.requirements import writable_folder
+from probe_server.commands.preflight import writable_folder
 
 _LIFETIME = timedelta(days=730)
 _CLOCK_SKEW = timedelta(days=1)

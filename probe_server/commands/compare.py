@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from probe_proto.errors import UsageError
-from probe_server.commands.requirements import COMPARISON, require, writable_folder
+from probe_server.commands.preflight import COMPARISON, require, writable_folder
 
 NAMES = ("compare",)
 SUMMARY = "compare two runs' dumps, and name the first call where they part"

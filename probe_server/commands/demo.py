@@ -12,7 +12,7 @@ from pathlib import Path
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_server.commands import certs
-from probe_server.commands.requirements import SERVER, require, writable_folder
+from probe_server.commands.preflight import SERVER, require, writable_folder
 
 PLANTED = "aten.gelu_backward.default"
 _SERVER_SECONDS = 60

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probe_proto import config
 from probe_proto.errors import UsageError
-from probe_server.commands.requirements import REPLAY, require
+from probe_server.commands.preflight import REPLAY, require
 from probe_server.dumps.dump import Dump, read_dump
 from probe_server.limits import Limits
 

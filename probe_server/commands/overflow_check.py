@@ -5,7 +5,7 @@ import asyncio
 import sys
 
 from probe_server.commands import dump_flags
-from probe_server.commands.requirements import writable_folder
+from probe_server.commands.preflight import writable_folder
 
 NAMES = ("overflow-check", "run_overflow_check")
 SUMMARY = "tell the overflows that the mathematics demands from those that only the device has"

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from probe_proto.errors import UsageError
-from probe_server.commands.requirements import REPLAY, require, writable_folder
+from probe_server.commands.preflight import REPLAY, require, writable_folder
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Status
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from probe_proto import config
 from probe_proto.errors import UsageError
 from probe_server.commands import dump_flags
-from probe_server.commands.requirements import writable_folder
+from probe_server.commands.preflight import writable_folder
 from probe_server.dumps.dump import Dump
 from probe_server.report import answer
 

@@ -17,7 +17,7 @@ from probe_proto.address import Address, parse_host, parse_port
 from probe_proto.errors import UsageError
 from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
-from probe_server.commands.requirements import SERVER, require, writable_folder
+from probe_server.commands.preflight import SERVER, require, writable_folder
 from probe_server.limits import Limits
 from probe_server.report import answer, api_filter
 from probe_server.verdict.outcome import Method

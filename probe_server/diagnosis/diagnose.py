@@ -7,11 +7,11 @@ from pathlib import Path
 from probe_proto.call import Call
 from probe_server.diagnosis import Destination, patterns
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
-from probe_server.replay.failure import is_out_of_memory, log_first
 from probe_server.replay.habits import Chip
-from probe_server.verdict.fault import Fault
+from probe_server.replay.skip_reasons import is_out_of_memory, log_first
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Insight, Method, Row, Status, worst
+from probe_server.verdict.output_verdict import Fault
 
 # A diagnosis costs several replays, and a faulty operator can fail a million times.
 _CALLS_DIAGNOSED = 16

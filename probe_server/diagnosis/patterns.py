@@ -12,9 +12,9 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
 from probe_server.replay import formats
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.schemas import Arguments
-from probe_server.verdict.fault import Fault, TiledOutput
+from probe_server.replay.skip_reasons import NotJudged
+from probe_server.verdict.output_verdict import Fault, TiledOutput
 
 # A pattern in fewer elements could be chance.
 _ENOUGH = 16
@@ -192,10 +192,10 @@ class _Patterns:
     def scale(self) -> str:
         actual, expected = self._actual.flatten(), self._expected.flatten()
         size = expected.abs().nan_to_num(0, 0, 0)
-        telling = (size > 0) & (size >= size.median())  # The small ones may have cancelled.
-        if not self._unit or expected[telling].unique().numel() < _ENOUGH:
+        informative = (size > 0) & (size >= size.median())  # The small ones may have cancelled.
+        if not self._unit or expected[informative].unique().numel() < _ENOUGH:
             return ""
-        excess = actual[telling] / expected[telling] - 1
+        excess = actual[informative] / expected[informative] - 1
         gain = float(excess.median())
         if not ((excess - gain).abs() < abs(gain) / 2).double().mean() >= _NEARLY_ALL:
             return ""

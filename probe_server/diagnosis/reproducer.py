@@ -17,9 +17,9 @@ from probe_proto.torch_values import to_torch
 from probe_server.diagnosis import Destination, saved_call
 from probe_server.diagnosis.saved_call import NotKept
 from probe_server.replay import habits, templates
-from probe_server.replay.failure import NotJudged
-from probe_server.verdict.fault import Fault
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.verdict.outcome import Insight, Row
+from probe_server.verdict.output_verdict import Fault
 
 # For each job. The results themselves come first, so this much of the disk stays free.
 REPRODUCER_BYTES = 2 << 30

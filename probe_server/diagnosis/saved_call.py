@@ -15,7 +15,7 @@ from probe_server.diagnosis.kit import reproduce
 from probe_server.diagnosis.patterns import located
 from probe_server.replay import formats
 from probe_server.replay.rule import Law
-from probe_server.verdict.fault import Fault
+from probe_server.verdict.output_verdict import Fault
 
 _MOST_WATCHED = 4096
 _LARGEST_KEPT_WHOLE = 1 << 22  # Elements of an output.

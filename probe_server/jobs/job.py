@@ -23,7 +23,7 @@ from probe_server.report.api_filter import ApiFilter
 from probe_server.report.folder import ResultsFolder
 from probe_server.report.history import History
 from probe_server.report.ledger import Ledger
-from probe_server.report.starts import Start
+from probe_server.report.rank_starts import Start
 from probe_server.report.store import JobStore, Store
 from probe_server.report.summary import Summary
 from probe_server.report.tables import printable

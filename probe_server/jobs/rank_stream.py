@@ -18,11 +18,11 @@ from probe_proto.codec import Label
 from probe_proto.errors import WireError
 from probe_proto.stream import Reader, Record
 from probe_server.jobs.job import Job, ServerContext
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, skipped
-from probe_server.workers.handle import Request
 from probe_server.workers.protocol import to_json
+from probe_server.workers.worker_handle import Request
 
 BROKEN = "its connection broke"
 # Beyond either, the server stops reading from this rank. So no rank can crowd out the others.

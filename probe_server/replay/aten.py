@@ -16,18 +16,18 @@ from probe_proto.torch_operators import (
     may_be_random,
 )
 from probe_proto.torch_values import to_torch
-from probe_server.replay import foreign, formats, npu, operands, permitted, schemas
-from probe_server.replay.failure import GapError, NotJudged
+from probe_server.replay import formats, non_aten, npu, operands, permitted, schemas
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Rule, refusing
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import GapError, NotJudged
 
 
 def replays(call: Call) -> Iterator[Replay]:
     """Yield the call's one replay, or one for each slot of its lists. Raises NotJudged."""
     if spec := npu.find(call):  # An NPU's form of the operator, which the server's torch lacks.
-        yield from foreign.replays(call, spec)
+        yield from non_aten.replays(call, spec)
         return
     operator = permitted.resolve(call.operator)
     rule = rule_for(base_name(operator))

@@ -10,9 +10,9 @@ import torch
 
 from probe_proto.call import Call, Symbol, Tensor, leaves
 from probe_proto.torch_values import from_symbol, to_torch
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.replay import Output
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 # A replay changes no argument, so a large call need not be in memory twice.
 _read = partial(to_torch, borrow=True)

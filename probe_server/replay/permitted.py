@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from probe_proto.torch_operators import computes
-from probe_server.replay.failure import GapError, NotJudged
+from probe_server.replay.skip_reasons import GapError, NotJudged
 
 _NAME = re.compile(r"aten\.(\w{1,100})\.(\w{1,100})", re.ASCII)
 # An operator is refused unless every argument is built from these.

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
-from probe_server.replay.failure import GapError, NotJudged, failed, first_line
 from probe_server.replay.rule import REQUIRED, OperatorSpec, Rule
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import GapError, NotJudged, failed, first_line
 
 GROUP = "npu_probe.references"
 

@@ -9,14 +9,14 @@ import torch
 
 from probe_proto.call import Tensor, leaves
 from probe_server.replay import formats
-from probe_server.replay.failure import (
+from probe_server.replay.rule import Rule
+from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import (
     CpuFallback,
     GapError,
     NotJudged,
     suppress_unless_out_of_memory,
 )
-from probe_server.replay.rule import Rule
-from probe_server.replay.schemas import Arguments
 
 _CANNOT_RUN = (NotJudged, RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 # By ATen's convention, a backward's argument of such a name says which gradients it computes.

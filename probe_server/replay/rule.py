@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 import torch
 
 from probe_proto.call import Call
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Tilings
 
 # For a number that a reference works out in Python, and a kernel may work out in float32. In a

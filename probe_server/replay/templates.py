@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from probe_proto.call import MINDSPORE, READ_FAILED, Call
 from probe_server.replay import api, aten, mindspore, npu
-from probe_server.replay.failure import GapError, NotJudged, failed
 from probe_server.replay.replay import Replay
+from probe_server.replay.skip_reasons import GapError, NotJudged, failed
 
 Template = Callable[[Call], Iterator[Replay]]
 _PYTORCH, _ANY = "", "*"

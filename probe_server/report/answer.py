@@ -15,7 +15,7 @@ from typing import Any
 from probe_proto import indices
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
-from probe_server.replay.failure import is_failure
+from probe_server.replay.skip_reasons import is_failure
 from probe_server.report.tables import printable
 from probe_server.report.wording import listed, named, percent, several
 

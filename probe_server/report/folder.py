@@ -130,21 +130,22 @@ class _Layout(NamedTuple):
     prefix: str
     result_columns: Sequence[str]
     details_columns: Sequence[str]
-    # From an output's row and its place: its verdict, and its cells between name and operator.
-    cells: Callable[[Row, list[object]], tuple[Row | ThreeWay, list[object]]]
+    # From an output's row, site and operator: its verdict, and its cells after the name.
+    cells: Callable[[Row, Site, str], tuple[Row | ThreeWay, list[object]]]
 
 
-def _our_cells(row: Row, place: list[object]) -> tuple[Row, list[object]]:
+def _our_cells(row: Row, site: Site, operator: str) -> tuple[Row, list[object]]:
     figures = row.metrics or [None] * len(Metrics._fields)
-    tail = [row.status.value, row.message, *place, row.error_to_allowed]
+    tail = [row.status.value, row.message, *_place(site), row.error_to_allowed, operator]
     return row, [row.bench_dtype, row.device_dtype, row.shape, *figures, *tail]
 
 
-def _three_way_cells(row: Row, place: list[object]) -> tuple[ThreeWay, list[object]]:
+def _three_way_cells(row: Row, site: Site, operator: str) -> tuple[ThreeWay, list[object]]:
     # msprobe has no standard for a wrong shape, a random output or a SKIP, so ours stands.
     verdict = row.three_way or ThreeWay(row.status, message=row.message)
     figures = map(verdict.cells.get, tables.THREE_WAY_FIGURES)
-    return verdict, [*figures, verdict.status.value, verdict.standard, verdict.message, *place]
+    tail = [verdict.status.value, verdict.standard, verdict.message, *_place(site), operator]
+    return verdict, [*figures, *tail]
 
 
 _OURS = _Layout("accuracy_checking", tables.RESULT, tables.DETAILS, _our_cells)
@@ -193,14 +194,14 @@ class _TablePair:
         api = self._apis.setdefault(key, _OpenApi(start, site))
         self._writer.put(self._kind, key, api)
         for row in rows:
-            verdict, cells = self._cells(row, _place(site))
+            verdict, cells = self._cells(row, site, operator)
             so_far = api.statuses.get(direction, Status.PASS)
             api.statuses[direction] = worst([so_far, verdict.status])
             if api.statuses[direction] is not so_far:
                 api.messages[direction] = f"{direction}, {operator}: {verdict.message}"
             index = api.outputs.get(direction, 0)
             api.outputs[direction] = index + 1
-            details.append([f"{site.api}.{direction}.output.{index}", *cells, operator])
+            details.append([f"{site.api}.{direction}.output.{index}", *cells])
         self._writer.append(self._details, tables.encode(details))
 
     def end_step(self, start: str) -> None:

@@ -17,7 +17,7 @@ from probe_server.report.answer import (
     losses,
 )
 from probe_server.report.history import History
-from probe_server.report.starts import Extent, Start, total
+from probe_server.report.rank_starts import Extent, Start, total
 from probe_server.report.summary import ChipUse, Failures, Finding, RankSteps, Summary
 from probe_server.report.tables import printable
 from probe_server.report.wording import named

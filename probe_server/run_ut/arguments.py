@@ -14,7 +14,7 @@ from probe_proto.torch_values import from_symbol
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import BadEntry, Element, Opaque, TensorRecord, tensors_in
 from probe_server.dumps.tensor_files import load_tensor
-from probe_server.replay.failure import GapError, NotJudged
+from probe_server.replay.skip_reasons import GapError, NotJudged
 from probe_server.run_ut import generation, input_constraints
 
 # The reference, the comparison and the trials each hold a tensor in float64.

@@ -15,7 +15,7 @@ from probe_proto.host import usable_memory
 from probe_proto.torch_operators import api_computes
 from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
-from probe_server.replay.failure import (
+from probe_server.replay.skip_reasons import (
     GapError,
     NotJudged,
     failed,

@@ -17,7 +17,7 @@ from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import read_elements, to_symbol
 from probe_server.dumps.elements import TensorRecord
 from probe_server.replay.api.trace import address
-from probe_server.replay.failure import NotJudged
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.run_ut.arguments import Inputs
 from probe_server.run_ut.functions import Function
 

@@ -10,7 +10,7 @@ import torch
 from probe_proto import torch_apis
 from probe_proto.call import Call
 from probe_server.replay import npu, permitted, plugins
-from probe_server.replay.failure import GapError, NotJudged
+from probe_server.replay.skip_reasons import GapError, NotJudged
 
 _OWNERS = {
     "Torch": torch,

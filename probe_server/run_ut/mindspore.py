@@ -11,8 +11,8 @@ from probe_proto.call import MINDSPORE, Call, Site, Symbol, Tensor, leaves
 from probe_proto.torch_values import read_elements
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, Opaque, TensorRecord
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.operands import Recorded
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.run_ut import arguments, statistics_check
 from probe_server.run_ut.entry_judge import EntryJudge
 from probe_server.run_ut.tasks import Setup, Task, TaskAnswer

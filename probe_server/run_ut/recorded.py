@@ -13,8 +13,8 @@ from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, tensors_in, walk
 from probe_server.replay.api.trace import address
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.operands import Recorded
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.run_ut.arguments import Inputs, Tensors
 from probe_server.run_ut.execution import Run, TensorReader, as_backward, tensors_among
 from probe_server.run_ut.functions import Function

@@ -11,7 +11,7 @@ from probe_server.report import terminal
 from probe_server.report.folder import DirectWriter, ResultsFolder
 from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
-from probe_server.report.starts import DUMP, Start
+from probe_server.report.rank_starts import DUMP, Start
 from probe_server.report.summary import Failures
 from probe_server.report.tables import printable
 from probe_server.run_ut.tasks import RECORDED, Part, Plan, Setup, TaskAnswer

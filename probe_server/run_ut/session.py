@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 from probe_proto.host import usable_cores
 from probe_proto.stream import Record
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from probe_server.run_ut.tasks import Plan, Setup, Task, TaskAnswer
-from probe_server.workers.handle import Request
 from probe_server.workers.pool import Failure, WorkerPool
 from probe_server.workers.process import WorkerProcess
 from probe_server.workers.protocol import WorkerSetup, to_json
+from probe_server.workers.worker_handle import Request
 
 _LINE_SECONDS = 30.0
 

@@ -14,7 +14,7 @@ from probe_proto.errors import UsageError
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.names import operator_of, parse_name
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from probe_server.report.api_filter import ApiFilter
 from probe_server.verdict.outcome import Row, skipped
 

@@ -9,18 +9,18 @@ import torch
 
 from probe_proto.call import Call
 from probe_server.replay import formats, habits, templates
-from probe_server.replay.failure import reason_of
 from probe_server.replay.habits import Chip, Reading
 from probe_server.replay.replay import GpuUse, Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import reason_of
 from probe_server.replay.tiling.grid import Block, Grid, grids_of
 from probe_server.verdict import large_calls, standards
 from probe_server.verdict.error_scan import scan
-from probe_server.verdict.fault import Fault, OnFault, OutputVerdict
 from probe_server.verdict.outcome import HABIT, Method, Row, Status, skipped
 from probe_server.verdict.output_checker import OutputChecker, describe
 from probe_server.verdict.output_pair import Decision, OutputPair
+from probe_server.verdict.output_verdict import Fault, OnFault, OutputVerdict
 
 
 def judge(

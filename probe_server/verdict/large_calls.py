@@ -8,12 +8,12 @@ from functools import cached_property
 
 import torch
 
-from probe_server.replay.failure import reason_of
+from probe_server.replay.skip_reasons import reason_of
 from probe_server.replay.tiling.grid import Block, Grid
 from probe_server.verdict import metrics
-from probe_server.verdict.fault import Fault, OutputVerdict, TiledOutput
 from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Row, Status, ThreeWay
+from probe_server.verdict.output_verdict import Fault, OutputVerdict, TiledOutput
 
 CheckBlock = Callable[[Grid, Block], dict[int, OutputVerdict]]
 # The first blocks of a grid touch every edge of the output, so they are always checked.

@@ -1,4 +1,4 @@
-"""The expected outputs of one replay, and the further runs that may acquit the device."""
+"""The expected outputs of one replay, and the further runs that may show the device right."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property

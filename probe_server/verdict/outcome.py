@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, TypedDict
 
-from probe_server.replay.failure import CpuFallback, is_failure
+from probe_server.replay.skip_reasons import CpuFallback, is_failure
 
 # It marks the message of a warning that is only of a device's habit.
 HABIT = "a documented habit: "

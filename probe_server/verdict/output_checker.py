@@ -9,16 +9,16 @@ from typing import Any
 import torch
 
 from probe_server.replay import formats
-from probe_server.replay.failure import NotJudged, reason_of
 from probe_server.replay.replay import GpuUse, Replay
 from probe_server.replay.rule import Law
+from probe_server.replay.skip_reasons import NotJudged, reason_of
 from probe_server.verdict import metrics, standards, tolerance
 from probe_server.verdict.error_scan import scan
-from probe_server.verdict.fault import Fault, OutputVerdict
 from probe_server.verdict.lazy_reference import LazyReference
 from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Method, Row, Status
 from probe_server.verdict.output_pair import Decision, OutputPair
+from probe_server.verdict.output_verdict import Fault, OutputVerdict
 
 # An honest generator fails one quantile's test with probability exp(-32), about 10^-14.
 _LOG_ODDS = 32.0

@@ -30,9 +30,9 @@ _USUAL_SIZE_UNITS = 16
 _TRIALS = (2, 4, 8, 16, 32)
 # Tests of the output as a whole look at this many elements.
 _SAMPLE = 1 << 14
-# Rounding to nearest agrees with truncation on none of the telling elements. With 32 of them, even
-# a kernel whose errors were coin flips would do so by chance once in 10^8.
-_TELLING_ELEMENTS = 32
+# Rounding to nearest agrees with truncation on none of the informative elements. With 32 of them,
+# even a kernel whose errors were coin flips would do so by chance once in 10^8.
+_INFORMATIVE_ELEMENTS = 32
 _NEARLY_ALL = 0.98
 
 
@@ -98,7 +98,7 @@ def _decide_by_allowance(
     reference: LazyReference,
     index: int,
 ) -> Decision:
-    """Derive each element's allowance, from no more trials than it takes to acquit them all.
+    """Derive each element's allowance, from no more trials than it takes to pass them all.
 
     `sampled` marks the elements of `part` by which the output is judged as a whole.
     """
@@ -111,8 +111,8 @@ def _decide_by_allowance(
         allowed = torch.maximum((deviation * _DEVIATIONS_ALLOWED).add_(number.floor), least)
         excess, sizes = error / allowed, deviation.numpy(force=True)
         unknown = np.isinf(sizes)
-        telling = torch.from_numpy(np.flatnonzero(usable & (sizes > 0) & ~unknown))
-        bulk = _bulk(*(formats.taken(values, telling) for values in (part.expected, excess)))
+        informative = torch.from_numpy(np.flatnonzero(usable & (sizes > 0) & ~unknown))
+        bulk = _bulk(*(formats.taken(values, informative) for values in (part.expected, excess)))
         in_doubt = unknown.any() and (error > least)[torch.from_numpy(unknown)].any()
         if (ratio := max(bulk, float(excess.max()))) <= 1 and not in_doubt:
             return Decision(Status.PASS, ratio)
@@ -121,7 +121,7 @@ def _decide_by_allowance(
     if ratio <= 1:
         return Decision(Status.SKIP, ratio, "it is so ill-conditioned that no allowance follows")
     if bulk > 1:
-        return part.failure(Status.ERROR, ratio, _cause(part, telling), excess, allowed)
+        return part.failure(Status.ERROR, ratio, _cause(part, informative), excess, allowed)
 
     worst_order = reference.deviation_in_worst_order(index, part, _TRIALS[-1])
     widest = allowed if worst_order is None else allowed.maximum(worst_order * _DEVIATIONS_ALLOWED)
@@ -144,8 +144,8 @@ def _spread(excess: torch.Tensor, count: int) -> float:
     return length / math.sqrt(max(count, 1)) * _DEVIATIONS_ALLOWED / _BULK_LIMIT
 
 
-def _cause(part: OutputPair, telling: torch.Tensor) -> str:
-    relative = (part.actual / part.expected - 1)[telling]
+def _cause(part: OutputPair, informative: torch.Tensor) -> str:
+    relative = (part.actual / part.expected - 1)[informative]
     gain = float(relative.real.median())
     if (relative - gain).abs().median() < abs(gain) / 4:
         size = f"{abs(gain):.3%}" if abs(gain) >= 1e-4 else f"{abs(gain) * 1e6:.2g} in a million"
@@ -189,11 +189,11 @@ def truncation(pair: OutputPair, sample: torch.Tensor) -> Decision | None:
     cut, lost, _ = _truncated(part)
     # A value just short of a representable one may reach it in the kernel's own float32.
     clear = (part.expected.abs() > number.smallest_normal) & (lost < 0.9999)
-    telling = clear & (lost > 0.55)  # Rounding to nearest goes the other way.
+    informative = clear & (lost > 0.55)  # Rounding to nearest goes the other way.
     matches = (part.actual == cut).double()
-    if any(matches[among].mean() < _NEARLY_ALL for among in (clear, telling)):
+    if any(matches[among].mean() < _NEARLY_ALL for among in (clear, informative)):
         return None
-    if not varied(part.expected[telling], _TELLING_ELEMENTS):
+    if not varied(part.expected[informative], _INFORMATIVE_ELEMENTS):
         return None
     cut, lost, spacing = _truncated(pair)
     excess = (2 * lost * (pair.actual == cut)).nan_to_num(0)

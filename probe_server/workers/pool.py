@@ -13,11 +13,11 @@ from typing import Generic, TypeVar
 from probe_proto.errors import UsageError
 from probe_proto.host import usable_cores
 from probe_server.limits import Limits
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from probe_server.verdict.outcome import Method, Row, skipped
-from probe_server.workers.handle import Request, Result, WorkerHandle
 from probe_server.workers.process import POLL_SECONDS, WorkerProcess
 from probe_server.workers.protocol import ReplaySettings, Reply, WorkerLost, from_json
+from probe_server.workers.worker_handle import Request, Result, WorkerHandle
 
 Item = TypeVar("Item")
 

@@ -14,7 +14,7 @@ from probe_proto.errors import WireError
 from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.diagnosis.reproducer import write_artifacts
-from probe_server.replay.failure import OUT_OF_MEMORY, CpuFallback, failed, reason_of
+from probe_server.replay.skip_reasons import OUT_OF_MEMORY, CpuFallback, failed, reason_of
 from probe_server.verdict.outcome import Row, skipped
 from probe_server.workers.main import Replies
 from probe_server.workers.protocol import ReplaySettings, Reply, WorkerLost, from_json

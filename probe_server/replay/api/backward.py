@@ -15,11 +15,11 @@ from probe_server.replay import formats, operands
 from probe_server.replay.api import forward
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace
-from probe_server.replay.failure import GapError, NotJudged
 from probe_server.replay.operands import Operand, values
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import GapError, NotJudged
 
 _INCOMING = "#incoming"
 

@@ -10,10 +10,10 @@ from probe_proto.torch_operators import is_pointwise, is_reduction
 from probe_server.replay import formats, operands
 from probe_server.replay.api.functions import Function
 from probe_server.replay.api.trace import Trace, TracedKernel, address
-from probe_server.replay.failure import GapError
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import GapError
 
 
 def replay(call: Call, function: Function, given: Arguments) -> Replay:

@@ -10,11 +10,11 @@ import torch
 from probe_proto import torch_apis
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
-from probe_server.replay import foreign, formats, npu, operands
-from probe_server.replay.failure import NotJudged
+from probe_server.replay import formats, non_aten, npu, operands
 from probe_server.replay.replay import Replay
 from probe_server.replay.rules.attention import plain_attention
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 Function = Callable[[Arguments], Any]
 
@@ -67,7 +67,7 @@ def _with_plain_attention() -> Iterator[None]:
 def bind_fused(call: Call) -> tuple[Function, Arguments]:
     """Return the forward reference and the operands of a fused operator's backward `call`."""
     spec, forward_call = npu.spec_for(call), replace(call, result=call.outputs)
-    forward = next(foreign.replays(forward_call, spec)).prepared()
+    forward = next(non_aten.replays(forward_call, spec)).prepared()
     _require_specified(forward, next(leaves(call.incoming), None))
     settled = forward.wide_arguments()
 
@@ -80,7 +80,7 @@ def bind_fused(call: Call) -> tuple[Function, Arguments]:
         pairs = zip(leaves(call.outputs), forward.evaluate(settled.replaced(**live)), strict=False)
         return [value for seen, value in pairs if isinstance(seen, Tensor)]
 
-    return run, foreign.named_operands(forward_call, spec)
+    return run, non_aten.named_operands(forward_call, spec)
 
 
 def _require_specified(forward: Replay, incoming: object) -> None:

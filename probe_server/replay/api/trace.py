@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from probe_proto.call import leaves
 from probe_proto.torch_operators import base_name, is_bookkeeping, may_be_random
 from probe_server.replay import formats, permitted, schemas
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Rule
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 
 class TracedKernel(NamedTuple):

@@ -7,27 +7,27 @@ from collections.abc import Iterator
 from functools import cache
 
 from probe_proto.call import Call
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore import (
     activations,
     adapter,
     arithmetic,
     attention,
+    convolutions,
     dropout,
     layout,
     losses,
     optimizers,
     products,
     reductions,
-    windows,
 )
 from probe_server.replay.mindspore.spec import ApiSpec, bind
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import registered
+from probe_server.replay.skip_reasons import NotJudged
 
 _FAMILIES = (
     activations, arithmetic, attention, dropout, layout, losses, optimizers, products, reductions,
-    windows,
+    convolutions,
 )  # fmt: skip
 
 

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.products import CHANNELS_FIRST
 from probe_server.replay.mindspore.spec import (
     ALL,
@@ -19,6 +18,7 @@ from probe_server.replay.mindspore.spec import (
 from probe_server.replay.npu.activations import swish
 from probe_server.replay.rule import REQUIRED, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _BOTH = "MintFunctional|Functional"
 _ONE = takes("input")

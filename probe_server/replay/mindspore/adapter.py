@@ -9,11 +9,11 @@ from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
 from probe_server.replay import formats, operands
 from probe_server.replay.api import backward, forward
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.spec import ApiSpec, Reference
 from probe_server.replay.operands import Operand
 from probe_server.replay.replay import Replay
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _HALVES = ("bfloat16", "float16")
 

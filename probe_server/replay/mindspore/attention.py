@@ -7,7 +7,6 @@ from typing import Any
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import to_torch
 from probe_server.replay.api import fused_replays
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.adapter import without_idle_gradients
 from probe_server.replay.mindspore.spec import Only, api
 from probe_server.replay.npu.rotary import turned
@@ -15,6 +14,7 @@ from probe_server.replay.operands import Operand
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _IN_TORCH_NPU = {
     "real_shift": "pse", "attn_mask": "atten_mask", "scalar_value": "scale", "scale_value": "scale",

@@ -9,25 +9,25 @@ import torch
 
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.torch_values import read_elements, to_torch
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore import adapter
 from probe_server.replay.mindspore.spec import ApiSpec, api
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Rule, takes
 from probe_server.replay.rules.random import coin
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 
 def _replays(call: Call, given: Arguments, shared: int) -> Iterator[Replay]:
     """The elements along the last `shared` axes are kept or dropped together."""
     chance = given.keep_prob if "keep_prob" in given else 1 - given.p * given.training
-    kept, telling = _mask(call, given, chance)
+    kept, informative = _mask(call, given, chance)
     if shared:
-        kept, telling = (
-            marks.flatten(-shared).any(-1)[(..., *[None] * shared)] for marks in (kept, telling)
+        kept, informative = (
+            marks.flatten(-shared).any(-1)[(..., *[None] * shared)] for marks in (kept, informative)
         )
-    if call.site.backward and not telling.all():
-        call = _without_gradients_at(call, ~telling.expand(given.input.before.shape))
+    if call.site.backward and not informative.all():
+        call = _without_gradients_at(call, ~informative.expand(given.input.before.shape))
 
     def compute(a: Arguments) -> Any:
         dropped = a.input if chance == 1 else a.input * kept * (1 / chance if chance else 0.0)
@@ -35,8 +35,8 @@ def _replays(call: Call, given: Arguments, shared: int) -> Iterator[Replay]:
 
     replay = adapter.replay(call, ApiSpec(given, compute), given)
     yield replace(replay, overwritten=[]) if "offset" in given else replay  # A generator's state.
-    if not call.site.backward and 0 < chance < 1 and telling.any():
-        drawn = kept[telling]
+    if not call.site.backward and 0 < chance < 1 and informative.any():
+        drawn = kept[informative]
         rule = Rule(reference=lambda a: coin(chance, tuple(drawn.shape)))
         yield replace(replay, rule=rule, outputs=[Output(drawn)], overwritten=[])
 

@@ -7,7 +7,6 @@ import torch
 from torch.nn import functional
 
 from probe_proto.call import leaves, map_leaves
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.spec import (
     ALL,
     Only,
@@ -21,6 +20,7 @@ from probe_server.replay.mindspore.spec import (
 )
 from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _ONE = takes("input")
 _UNMASKED = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask"

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.spec import ALL, Only, api, by_name, in_order
 from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _SCALES = {"beta": 1, "alpha": 1}
 # A primitive may hold the number that MindSpore has for a format, in place of its name.

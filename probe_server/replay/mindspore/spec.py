@@ -9,10 +9,10 @@ import torch
 
 from probe_proto.call import Call
 from probe_server.replay import operands
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import REQUIRED
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 Reference = Callable[[Arguments], Any]
 Entries = list[tuple[str, "ApiSpec"]]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from probe_proto.call import Call
-from probe_server.replay import foreign, plugins
+from probe_server.replay import non_aten, plugins
 from probe_server.replay.npu import (
     activations,
     attention,
@@ -52,4 +52,4 @@ def replays(call: Call) -> Iterator[Replay]:
 
     The first holds the outputs. A second, which is a SKIP, holds any that only a later release has.
     """
-    return foreign.replays(call, spec_for(call))
+    return non_aten.replays(call, spec_for(call))

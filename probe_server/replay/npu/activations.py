@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from probe_server.replay import formats
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 aten = torch.ops.aten
 _FAST_GELU_SLOPE = 1.702

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, float32
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.npu import attention_layout, attention_tiling
 from probe_server.replay.npu.attention_layout import Chunk, Layout, chunks, hidden
 from probe_server.replay.rule import Dtype, OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _SYNONYMS = {"pre_tockens": "pre_tokens", "next_tockens": "next_tokens", "scale_value": "scale"}
 _ONLY_IN_V2 = {"query_rope": None, "key_rope": None, "pse_type": 1}

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 # For each layout, the order of its axes that gives [batch, heads, tokens, size].
 _AXES = {

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Dtype, OperatorSpec, Rule, Sum, always, takes
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 # PyTorch's own codes, then from 256 on those of Ascend's runtime.
 _DTYPE_CODES = {

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from probe_proto import call as wire
 from probe_server.replay import formats
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Law, OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import untiled
 
 _BLOCK_BYTES = 16
 # In a wrong order this many elements would disagree before half as few can be told from chance.
-_TELLING_ELEMENTS = 128
+_INFORMATIVE_ELEMENTS = 128
 
 
 def _bits(packed: Tensor) -> Tensor:
@@ -45,14 +45,14 @@ def _unpacked(values: Tensor, packed: Tensor | None, output: Tensor | None) -> d
 
 def _fits_only_another_order(values: Tensor, bits: Tensor, kept: Tensor, seen: Tensor) -> bool:
     smallest = formats.number_format(values.dtype).smallest_normal
-    telling = values.isfinite() & (values.abs() >= smallest)
-    count, survivors = int(telling.sum()), int((seen & telling).sum())
-    disagreeing = int(((seen != kept) & telling).sum())
+    informative = values.isfinite() & (values.abs() >= smallest)
+    count, survivors = int(informative.sum()), int((seen & informative).sum())
+    disagreeing = int(((seen != kept) & informative).sum())
     ones = int(bits.sum())
     if not disagreeing or survivors > ones or count - survivors > len(bits) - ones:
         return False
     by_chance = 2 * count * (ones / len(bits)) * (1 - ones / len(bits))
-    return by_chance < _TELLING_ELEMENTS or disagreeing > by_chance / 2
+    return by_chance < _INFORMATIVE_ELEMENTS or disagreeing > by_chance / 2
 
 
 def _law(packed: Tensor, kept: Tensor, chance: float, dtype: torch.dtype) -> Law:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.npu.activations import sigmoid
 from probe_server.replay.rule import Dtype, OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Axis, Tiling
 
 _MEAN = 1  # ATen's code for that reduction.

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.npu.copies import dtype_of
 from probe_server.replay.rule import OperatorSpec, Rule, Sum, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Axis, Tiling
 
 _ALONG_ROWS, _ALONG_TERMS = 0, 2  # Values of `group_type`.

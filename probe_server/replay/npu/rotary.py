@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _INTERLEAVE_HALF = "interleave-half"
 

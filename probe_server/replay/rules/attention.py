@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Rule, each
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Axis, Tiling
 
 # A mask of -1e9 or the dtype's minimum leaves nothing of a float32 score that it is added to.

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Rule, each, ignoring
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling import plan
 from probe_server.replay.tiling.plan import Axis, Tiling
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.formats import converted
 from probe_server.replay.rule import Law, Rule, always, each
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 Cdf = Callable[[torch.Tensor], torch.Tensor]
 

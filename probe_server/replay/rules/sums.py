@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Rule, Sum, each
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Axis, Tiling
 
 

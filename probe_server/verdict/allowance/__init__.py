@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay import failure, formats
+from probe_server.replay import formats, skip_reasons
 from probe_server.replay.replay import Replay
 from probe_server.verdict.allowance import summation
 from probe_server.verdict.allowance.noise import RoundingNoise
@@ -95,7 +95,7 @@ class Deviations:
         try:
             outputs = self._run(self._trials)
         except (RuntimeError, IndexError, ValueError) as error:
-            if failure.is_out_of_memory(error):
+            if skip_reasons.is_out_of_memory(error):
                 raise
             return  # The disturbance left the operator's domain.
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):

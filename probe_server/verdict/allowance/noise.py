@@ -24,7 +24,7 @@ from probe_proto.torch_operators import (
     is_reduction,
     only_lays_out,
 )
-from probe_server.replay import failure, formats, schemas
+from probe_server.replay import formats, schemas, skip_reasons
 from probe_server.replay.rule import Step, Sum, scalar_rounding
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
@@ -131,10 +131,12 @@ class RoundingNoise(TorchDispatchMode):
                     return func._op_dk(schemas.key_of_parts(func), *args, **kwargs)
                 return func.decompose(*args, **kwargs)
         except Exception as error:
-            if failure.is_out_of_memory(error):
+            if skip_reasons.is_out_of_memory(error):
                 raise
             if not isinstance(error, NotImplementedError):  # Many cover only some of the cases.
-                failure.log_first(error, f"The decomposition of {func} failed, and is not used")
+                skip_reasons.log_first(
+                    error, f"The decomposition of {func} failed, and is not used"
+                )
             return NotImplemented
         finally:
             self._open.remove(func)

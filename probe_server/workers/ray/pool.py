@@ -18,10 +18,10 @@ from probe_proto.errors import UsageError
 from probe_server.diagnosis import Destination
 from probe_server.limits import Limits
 from probe_server.verdict.outcome import Method, Row
-from probe_server.workers.handle import Request
 from probe_server.workers.pool import Failure, ReplayPool
 from probe_server.workers.process import WorkerProcess
 from probe_server.workers.protocol import ReplaySettings, Reply, WorkerLost, from_json, to_json
+from probe_server.workers.worker_handle import Request
 
 _REACH_SECONDS = 5
 _USUAL_WORKERS = 32  # At most. One server's intake cannot feed many more.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from probe_server.commands import precision_compare
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from probe_server.report import tables
 from probe_server.verdict.metrics import measure
 

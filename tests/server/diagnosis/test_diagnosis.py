@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from probe_proto.call import Call, Site
 from probe_server.diagnosis import Destination, patterns, reproducer
 from probe_server.diagnosis.diagnose import judge_and_diagnose
-from probe_server.replay import failure
+from probe_server.replay import skip_reasons
 from probe_server.verdict.outcome import Method
 from tests.support.recorder import record, record_apis
 
@@ -153,7 +153,7 @@ def test_diagnosis_and_reproducer(name, tmp_path):
 
 @pytest.mark.parametrize(("error", "logged"), [(KeyError, 1), (MemoryError, 0)])
 def test_a_bug_in_the_diagnosis_is_logged_once(tmp_path, monkeypatch, capsys, error, logged):
-    monkeypatch.setattr(failure, "_logged", set())
+    monkeypatch.setattr(skip_reasons, "_logged", set())
     monkeypatch.setattr(patterns, "diagnose", Mock(side_effect=error))
     call = faulty_call(*FAULTS["only the last column"])
     for _ in range(2):

@@ -11,7 +11,7 @@ from probe_proto.call import Site
 from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.report.ledger import Ledger
-from probe_server.report.starts import Start
+from probe_server.report.rank_starts import Start
 from probe_server.verdict.outcome import Method
 from tests.server.diagnosis.test_diagnosis import (
     MM,

@@ -3,9 +3,9 @@ import torch
 
 from probe_proto.call import Call
 from probe_server.replay import permitted
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.rule import Rule, each, registered
 from probe_server.replay.rules import registry, rule_for
+from probe_server.replay.skip_reasons import NotJudged
 from tests.support.recorder import record, rows_of
 
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from probe_proto import indices
 from probe_proto.call import Site
 from probe_proto.errors import UsageError
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from probe_server.report import folder
 from probe_server.report.answer import is_accepted, parse_accepted
 from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
-from probe_server.report.starts import Start
+from probe_server.report.rank_starts import Start
 from probe_server.report.summary import Summary
 from probe_server.report.terminal import closing_summary
 from probe_server.verdict.outcome import Row, Status

@@ -6,7 +6,7 @@ from probe_proto.call import Site
 from probe_server.report import tables
 from probe_server.report.folder import DirectWriter, ResultsFolder
 from probe_server.report.ledger import Ledger
-from probe_server.report.starts import Start
+from probe_server.report.rank_starts import Start
 from probe_server.report.store import JobStore, Store
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
 from tests.support.processes import Results

@@ -4,7 +4,7 @@ import json
 
 from probe_proto.call import Site
 from probe_server.report.ledger import Ledger
-from probe_server.report.starts import Start
+from probe_server.report.rank_starts import Start
 from probe_server.report.summary import Summary
 from probe_server.verdict.outcome import Row, Status
 from tests.server.page.results import MM, details, row, written

@@ -6,7 +6,7 @@ import pytest
 
 from probe_proto.call import Site
 from probe_server.dumps.dump import read_dump
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from probe_server.report.api_filter import ApiFilter
 from probe_server.run_ut import tasks
 from probe_server.run_ut.results import Results

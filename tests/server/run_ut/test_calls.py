@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probe_server.dumps.elements import TensorRecord
-from probe_server.replay.failure import NotJudged
+from probe_server.replay.skip_reasons import NotJudged
 from probe_server.run_ut import functions, generation
 from probe_server.run_ut.overflows import classify
 from tests.server.run_ut.entries import Writer

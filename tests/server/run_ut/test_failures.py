@@ -8,7 +8,7 @@ import torch
 from probe_proto.call import Call
 from probe_server.dumps.dump import read_dump
 from probe_server.replay import formats
-from probe_server.replay.failure import is_failure, reason_of
+from probe_server.replay.skip_reasons import is_failure, reason_of
 from probe_server.run_ut.execution import TensorReader
 from probe_server.run_ut.results import gaps
 from tests.server.run_ut.entries import Writer

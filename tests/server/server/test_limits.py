@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from probe_proto.call import Call, Tensor
 from probe_server.limits import ByteSemaphore
-from probe_server.replay.failure import failed
+from probe_server.replay.skip_reasons import failed
 from tests.support.processes import children, wait_for
 from tests.support.wire import Connection, channel, deliver, ending, framed, negation
 

@@ -8,9 +8,9 @@ import torch
 from probe_proto import command_line
 from probe_proto.call import Call, Site
 from probe_proto.torch_values import to_symbol
-from probe_server.replay import failure
+from probe_server.replay import skip_reasons
 from probe_server.report.ledger import Ledger
-from probe_server.report.starts import Start
+from probe_server.report.rank_starts import Start
 from probe_server.run_ut.execution import TensorReader
 from probe_server.verdict import tolerance
 from probe_server.verdict.allowance import noise
@@ -85,7 +85,7 @@ def test_a_decomposition_that_fails_is_logged_once_unless_it_declines(
     monkeypatch, capsys, error, logged
 ):
     decomposition, x = Mock(side_effect=error), torch.linspace(-3, 3, 64)
-    monkeypatch.setattr(failure, "_logged", set())
+    monkeypatch.setattr(skip_reasons, "_logged", set())
     monkeypatch.setitem(noise.decomposition_table, aten.silu.default, decomposition)
     for _ in range(2):
         assert status_of(call_of(aten.silu.default, aten.silu(x) * 1.01, x)) == "error"

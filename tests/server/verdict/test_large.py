@@ -16,7 +16,7 @@ from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.replay import templates
 from probe_server.replay.tiling import grid as tiling
 from probe_server.report.ledger import Ledger
-from probe_server.report.starts import Start
+from probe_server.report.rank_starts import Start
 from probe_server.verdict.outcome import Method
 from tests.server.diagnosis.test_diagnosis import Device, edited
 from tests.server.replay import calls

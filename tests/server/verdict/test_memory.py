@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from probe_proto import codec
-from probe_server.replay import failure
+from probe_server.replay import skip_reasons
 from probe_server.replay.replay import Replay
 from probe_server.verdict.allowance.noise import RoundingNoise
 from probe_server.verdict.judge import judge
@@ -30,21 +30,29 @@ def norm(edit=lambda outputs: None):
 def test_trials_that_do_not_fit_convict_nobody(step, monkeypatch):
     call = norm()
     monkeypatch.setattr(RoundingNoise, step, exhaust)
-    assert [(row.status, row.message) for row in rows_of(call)] == [("SKIP", failure.OUT_OF_MEMORY)]
+    assert [(row.status, row.message) for row in rows_of(call)] == [
+        ("SKIP", skip_reasons.OUT_OF_MEMORY)
+    ]
 
 
 def test_a_same_precision_replay_that_does_not_fit_convicts_nobody(monkeypatch):
     x = torch.full((4,), 0.1)
     (call,) = record(lambda: x == 0.1)  # True only if the scalar is rounded first.
     monkeypatch.setattr(Replay, "_on", exhaust)
-    assert [(row.status, row.message) for row in rows_of(call)] == [("SKIP", failure.OUT_OF_MEMORY)]
+    assert [(row.status, row.message) for row in rows_of(call)] == [
+        ("SKIP", skip_reasons.OUT_OF_MEMORY)
+    ]
 
 
 def test_a_fault_that_needs_no_trial_is_still_told(monkeypatch):
     call = norm(lambda outputs: outputs[2][3].fill_(torch.nan))
     monkeypatch.setattr(RoundingNoise, "_slice_of", exhaust)
     first, _, last = rows_of(call)
-    assert (first.status, first.message, last.status) == ("SKIP", failure.OUT_OF_MEMORY, "error")
+    assert (first.status, first.message, last.status) == (
+        "SKIP",
+        skip_reasons.OUT_OF_MEMORY,
+        "error",
+    )
 
 
 def test_a_call_that_fits_only_in_blocks_is_not_refused(monkeypatch):

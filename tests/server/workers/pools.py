@@ -4,8 +4,8 @@ import asyncio
 
 from probe_proto.stream import Reader
 from probe_server.diagnosis import Destination
-from probe_server.workers.handle import Request
 from probe_server.workers.protocol import to_json
+from probe_server.workers.worker_handle import Request
 
 
 def judge(pool, data, folder="/nonexistent", error_data=False):

@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from probe_proto.stream import Record
 from probe_server.limits import Limits
 from probe_server.verdict.outcome import Method
-from probe_server.workers import handle as handles
-from probe_server.workers.handle import Request, WorkerHandle
+from probe_server.workers import worker_handle as handles
 from probe_server.workers.pool import FairQueue, ReplayPool
 from probe_server.workers.process import CpuMeter
 from probe_server.workers.protocol import HEAD, Reply
+from probe_server.workers.worker_handle import Request, WorkerHandle
 from tests.server.workers import crashing_plugin
 from tests.server.workers.pools import judge, run_with_pool, statuses
 from tests.support.processes import children, wait_for

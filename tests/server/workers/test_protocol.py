@@ -2,7 +2,7 @@
 
 import math
 
-from probe_server.replay.failure import CpuFallback
+from probe_server.replay.skip_reasons import CpuFallback
 from probe_server.run_ut.tasks import Part, TaskAnswer
 from probe_server.verdict.outcome import Metrics, Row, Status, ThreeWay
 from probe_server.workers.protocol import from_json, to_json

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from probe_proto.call import leaves
-from probe_server.replay.failure import NotJudged
 from probe_server.replay.mindspore.products import CHANNELS_FIRST
 from probe_server.replay.mindspore.spec import Entries, Only, api, by_name, in_order, plain
 from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import NotJudged
 
 _PAD_MODES = {0: "pad", 1: "same", 2: "valid"}  # A primitive may hold the number.
 _FORMAT = {"data_format": Only(*CHANNELS_FIRST)}

@@ -17,10 +17,10 @@ import torch
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_operators import written_arguments
 from probe_server.replay import formats, operands
-from probe_server.replay.failure import GapError, NotJudged
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import REQUIRED, Dtype, OperatorSpec, ignoring, refusing
 from probe_server.replay.schemas import Arguments
+from probe_server.replay.skip_reasons import GapError, NotJudged
 
 _SYNONYMS = {"input": "self", "self": "input"}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from probe_proto.call import Call, Site, Tensor
-from probe_server.replay import foreign, npu
+from probe_server.replay import non_aten, npu
 from probe_server.replay.rule import REQUIRED
 from tests.server.replay import calls
 from tests.server.replay.calls import altered, check, judged, make_call
@@ -46,7 +46,7 @@ def test_every_reference_binds_to_what_a_real_build_registers(build, by_keyword)
             continue
         call = placeholder_call(text, by_keyword)
         reference = npu.registry()[call.operator.rpartition(".")[0]]
-        (replay,) = foreign.replays(call, reference)  # A refusal raises.
+        (replay,) = non_aten.replays(call, reference)  # A refusal raises.
         assert replay.arguments.keys() == reference.parameters.keys(), text
         assert REQUIRED not in [v for v in replay.arguments.values() if not torch.is_tensor(v)]
         schema = torch._C.parse_schema(text)

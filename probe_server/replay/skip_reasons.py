@@ -76,7 +76,7 @@ def first_line(error: BaseException) -> str:
 def is_out_of_memory(error: Exception) -> bool:
     """Tell a lack of the host's memory from an operator's refusal. PyTorch has no type for it.
 
-    A replay that did not fit might have acquitted the device, so no verdict may follow.
+    A replay that did not fit might have shown the device right, so no verdict may follow.
     """
 
     return isinstance(error, MemoryError) or any(text in str(error) for text in _MEMORY_ERRORS)
