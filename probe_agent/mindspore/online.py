@@ -53,17 +53,17 @@ class Capture(TaskObserver[OnlineTask]):
 
     def _between_calls(self) -> None:
         """Tick, but not in a backward pass, where a call could lose some of its gradients."""
-        if not self._passes and self._task.tick():
+        if not self._passes and self.task.tick():
             self.refresh_hooks()
 
     def _contain(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
         result = super()._contain(action)
-        self._task.spend(working_time() - began)
+        self.task.spend(working_time() - began)
         return result
 
     def _follow_fork(self) -> None:
-        settings, state = self._task.settings, self._task.child_state
+        settings, state = self.task.settings, self.task.child_state
 
         def begin() -> None:
             child = Capture(settings, launched=True)
@@ -75,18 +75,18 @@ class Capture(TaskObserver[OnlineTask]):
         began, installed = working_time(), self._hooks.installed
         super()._update_hooks()
         if Lifecycle.current is self and registry.thread == threading.get_ident():
-            may_resume = self._task.may_resume and not self.paused
+            may_resume = self.task.may_resume and not self.paused
             registry.resume_hook = self._between_calls if may_resume else None
-            registry.on_unseen = None if self._task.over else self._task.note_unseen
+            registry.on_unseen = None if self.task.over else self.task.note_unseen
             registry.refresh()
         if installed != self._hooks.installed:
-            self._task.spend(working_time() - began)
+            self.task.spend(working_time() - began)
 
     def _begin_api(self, call: ApiCall) -> Leave | None:
         api = self._numbered(call.label)
-        site = Site(self._task.step, api, False, self._cells.module)
+        site = Site(self.task.step, api, False, self._cells.module)
         around = self._cells.names if self._filters else ()
-        if not self._task.decide(site, around, partial(_signature, call), call.api.name):
+        if not self.task.decide(site, around, partial(_signature, call), call.api.name):
             return None
         record = Call(call.api.name, replace(site, source=cells.source()), framework=MINDSPORE)
         try:
@@ -124,8 +124,8 @@ class Capture(TaskObserver[OnlineTask]):
         except Unreadable as reason:
             return self._send_unread(taken, reason, returned)
         if not writes and any(result is tensor for tensor in inputs):  # Such as a needless cast.
-            return self._task.count(Fate.NOT_COMPUTING)
-        self._task.send(forward)
+            return self.task.count(Fate.NOT_COMPUTING)
+        self.task.send(forward)
         if ends is not None:
             outputs = inputs[:1] if result is None else values.tensors_in(result)
             kept = forward.result if _NEEDS_OUTPUTS.search(taken.operator) else None
@@ -138,28 +138,28 @@ class Capture(TaskObserver[OnlineTask]):
         size = sum(len(tensor.data) for tensor in held if isinstance(tensor, Tensor))
         if self._held + size > _MOST_HELD_BYTES:
             taken, size = _unread(taken, "too many inputs were waiting for their backward"), 0
-        backward = _Backward(self._task, taken)
+        backward = _Backward(self.task, taken)
         try:
             if ends.watch(outputs, True, self._passes, backward):
                 self._held += size
                 backward.release = weakref.finalize(backward, self._release, size)
         except gradients.NotSeparable as reason:
-            self._task.send(_unread(taken, str(reason)))
+            self.task.send(_unread(taken, str(reason)))
 
     def _release(self, size: int) -> None:
         self._held -= size
 
     def _send_unread(self, call: Call, reason: Unreadable, returned: list[Any]) -> None:
-        self._task.note_unreadable(reason)
-        self._task.send(_unread(call, str(reason)))
+        self.task.note_unreadable(reason)
+        self.task.send(_unread(call, str(reason)))
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
-        self._task.count(Fate.COMPILED)
+        self.task.count(Fate.COMPILED)
         if args is None:  # It is being traced, which no wrapper reports.
-            self._task.note_gap(COMPILED)
+            self.task.note_gap(COMPILED)
 
     def _count_not_computing(self) -> None:
-        self._task.count(Fate.NOT_COMPUTING)
+        self.task.count(Fate.NOT_COMPUTING)
 
 
 class _Backward(gradients.Receiver):

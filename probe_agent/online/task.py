@@ -4,6 +4,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from probe_agent.online import gaps
@@ -58,10 +59,7 @@ class OnlineTask(Checker):
     # For the adapters and `Agent`. These contain our own errors.
 
     def adjust(self, changes: dict[str, object]) -> None:
-        try:
-            super().adjust(changes)
-        except Exception as error:
-            self._lifecycle.fail(error)
+        self._lifecycle.run_contained(partial(super().adjust, changes))
         self._lifecycle.refresh_hooks()
 
     def tick(self) -> bool:

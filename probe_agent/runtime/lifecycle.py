@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
@@ -60,7 +60,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
     def __init__(self, task: AnyTask, hooks: Hooks, launched: bool, manual: bool) -> None:
         """`manual` waits for `resume`, and counts only the steps that `step` ends."""
         self.active = False
-        self._task = task
+        self.task = task
         self._hooks = hooks
         self.launched = launched
         Lifecycle.started_by_script |= not launched
@@ -75,10 +75,6 @@ class Lifecycle(ABC, Generic[AnyTask]):
         with self._guard():
             task.attach()
 
-    @property
-    def task(self) -> AnyTask:
-        return self._task
-
     def pause(self) -> None:
         with self._guard():
             self.paused = True
@@ -87,7 +83,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         with self._guard():
             self.paused = False
             self._join()
-        self._task.note_resume()
+        self.task.note_resume()
 
     def note_model(self) -> None:
         """Note that a model runs where no hook sees it. The caller contains errors."""
@@ -96,8 +92,12 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     def refresh_hooks(self) -> None:
         """Bring the hooks in line with the task's state, as far as this thread can."""
+        self.run_contained(self._update_hooks)
+
+    def run_contained(self, action: Callable[[], object]) -> None:
+        """Run `action`. An error of ours switches the task off, and never reaches the job."""
         try:
-            self._update_hooks()
+            action()
         except Exception as error:
             self.fail(error)
 
@@ -106,14 +106,14 @@ class Lifecycle(ABC, Generic[AnyTask]):
             self._stop_watching()
             self._join()
             self._explicit_steps += 1
-            if self._explicit_steps > self._task.step:  # Updates may have counted ahead.
+            if self._explicit_steps > self.task.step:  # Updates may have counted ahead.
                 self._begin_step(self._explicit_steps)
 
     def skip_to(self, step: int) -> None:
         """Count on from `step`, as a job does that resumes from a checkpoint."""
         with self._guard():
             self._explicit_steps = step
-            if step != self._task.step:
+            if step != self.task.step:
                 self._begin_step(step)
 
     def close(self, withdrawn: bool = False) -> None:
@@ -123,20 +123,17 @@ class Lifecycle(ABC, Generic[AnyTask]):
                 if not self.launched:
                     self._join()  # Or a server that waits for this rank would never hear of it.
                 self._end_step()
-                self._task.finish(withdrawn)
+                self.task.finish(withdrawn)
             if Lifecycle.current is self:
                 Lifecycle.current = None
-            try:
-                self._task.drain()
-            except Exception as error:
-                self.fail(error)
+            self.run_contained(self.task.drain)
         finally:
-            self._task.detach()
+            self.task.detach()
 
     def fail(self, error: BaseException) -> None:
         pass_on_if_the_jobs(error)
         self.active = False
-        self._task.fail(error)
+        self.task.fail(error)
 
     @abstractmethod
     def _watch_steps(self) -> Watcher:
@@ -158,7 +155,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         self.refresh_hooks()
 
     def _update_hooks(self) -> None:
-        task, watcher = self._task, self._watcher
+        task, watcher = self.task, self._watcher
         awaits_step = watcher is not None and watcher.awaits_graph
         wanted = task.wanted or (awaits_step and task.wants(task.step + 1))
         self.active = wanted and not self.paused
@@ -174,35 +171,35 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     def _join(self) -> bool:
         if self._is_data_worker():
-            self._task.disown()
-        elif self.launched and self._task.is_undecided(self.trains):
+            self.task.disown()
+        elif self.launched and self.task.is_undecided(self.trains):
             return False
-        self._task.join()
-        return self._task.wanted
+        self.task.join()
+        return self.task.wanted
 
     def _on_training(self, step_begins: bool) -> None:
         with self._guard():
             self.trains = True
             self._join()
             if step_begins:
-                self._begin_step(self._task.step + 1)
+                self._begin_step(self.task.step + 1)
         with self._guard():
-            self._task.note_training()
+            self.task.note_training()
 
     def _begin_step(self, step: int) -> None:
         self._end_step()
-        self._task.begin_step(step)
+        self.task.begin_step(step)
 
     @abstractmethod
     def _end_step(self) -> None:
         """Do what is left of the step that is about to end."""
 
     def _leave_to_parent(self) -> None:
-        was_running = not self._task.finished
+        was_running = not self.task.finished
         with self._guard():
-            self._task.disown()
+            self.task.disown()
         Lifecycle.current = None
-        self._task.note_fork(was_running)
+        self.task.note_fork(was_running)
 
 
 @cache

@@ -28,7 +28,7 @@ def chosen(tmp_path):
 def test_the_jobs_own_patch_of_a_scaler_outlasts_ours(monkeypatch):
     scaler = torch.amp.GradScaler
     monkeypatch.setattr(scaler, "step", scaler.step)  # So that it is put back.
-    watcher = StepWatcher(lambda _: None, lambda: True, pytest.fail)
+    watcher = StepWatcher(lambda _: None, lambda: True, lambda action: action())
     scaler.step = theirs = lambda self, optimizer: None
     watcher.remove()
     assert scaler.step is theirs

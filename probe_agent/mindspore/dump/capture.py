@@ -37,7 +37,7 @@ class DumpCapture(TaskObserver[Dumper]):
         super().pause()
         with self._guard():
             self._parameters = {}
-            self._task.flush()
+            self.task.flush()
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class DumpCapture(TaskObserver[Dumper]):
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None:
         if args is None or not self._settings.dumps_apis:
-            self._task.count(Skip.TRACED if runtime.tracer() else Skip.COMPILED)
+            self.task.count(Skip.TRACED if runtime.tracer() else Skip.COMPILED)
             return None
         return self._begin(self._recorder.name_api(f"Jit.{name}", self._outer, None), args, kwargs)
 
@@ -124,7 +124,7 @@ class DumpCapture(TaskObserver[Dumper]):
 
     def _count_not_computing(self) -> None:
         if self._settings.dumps_apis:
-            self._task.count(Skip.NOT_COMPUTING)
+            self.task.count(Skip.NOT_COMPUTING)
 
     @property
     def _outer(self) -> Names:

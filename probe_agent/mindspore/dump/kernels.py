@@ -68,7 +68,7 @@ class KernelDump(TaskObserver[_KernelDumpState]):
 
     def resume(self) -> None:
         with self._guard():  # The job may have chosen its mode, or learnt its rank, only now.
-            if not self._task.finished and not self._joined:
+            if not self.task.finished and not self._joined:
                 self._configure()
         super().resume()
 
@@ -107,7 +107,7 @@ class KernelDump(TaskObserver[_KernelDumpState]):
 
     def open_window(self) -> None:
         """Have CANN dump every kernel that runs until `close_window`."""
-        self._task.found = True
+        self.task.found = True
         self._configure()
         try:
             self._cann = ctypes.CDLL(_CANN)

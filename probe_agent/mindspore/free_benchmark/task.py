@@ -69,7 +69,7 @@ class FreeBenchmark(TaskObserver[Session]):
         if chosen.stage == "backward" and not runtime.records_gradients():
             return None
         runtime.wait()
-        with self._task.checking(gradients.NotSeparable):
+        with self.task.checking(gradients.NotSeparable):
             ends = gradients.Ends(inputs) if chosen.stage == "backward" else None
             mixed = self._cells.cast_inputs or runtime.has_amp_strategy()
             return partial(self._end_api, name, Forward(call, named, mixed), ends)
@@ -81,7 +81,7 @@ class FreeBenchmark(TaskObserver[Session]):
         if not returned:
             return
         runtime.wait()
-        with self._task.checking(gradients.NotSeparable):
+        with self.task.checking(gradients.NotSeparable):
             if self._settings.fixes:
                 self._fix(name, forward, returned)
             elif ends is not None:
@@ -89,9 +89,7 @@ class FreeBenchmark(TaskObserver[Session]):
             elif outputs := forward.finish(returned[0]):
                 own = copies_of(outputs) if forward.is_faithful else None
                 self._hold(forward, own or ())
-                self._deferred.append(
-                    partial(self._task.judge, self._task.step, name, forward, own)
-                )
+                self._deferred.append(partial(self.task.judge, self.task.step, name, forward, own))
         self._awaits_backward = self._awaits_backward or runtime.records_gradients()
         if not self._awaits_backward:
             self._judge_deferred()
@@ -103,7 +101,7 @@ class FreeBenchmark(TaskObserver[Session]):
                 self._contain(self._deferred.popleft())
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
-        self._task.count_compiled()
+        self.task.count_compiled()
 
     def _fix(self, name: str, forward: Forward, returned: list[Any]) -> None:
         if forward.mixed:
@@ -115,13 +113,13 @@ class FreeBenchmark(TaskObserver[Session]):
         if returned[0] is None or forward.writes_an_input():
             raise NotChecked("it writes an input, so it cannot run a second time")
         returned[0] = forward.in_float32(returned[0])
-        self._task.count("fixed")
+        self.task.count("fixed")
 
     def _await_gradients(
         self, name: str, forward: Forward, ends: gradients.Ends, outputs: Sequence[Any]
     ) -> None:
         self._hold(forward, ())
-        judge = partial(self._task.judge, self._task.step, name)
+        judge = partial(self.task.judge, self.task.step, name)
         receiver = _GradientReceiver(
             forward, lambda call: self._deferred.append(partial(judge, call))
         )
@@ -129,16 +127,16 @@ class FreeBenchmark(TaskObserver[Session]):
 
     def _hold(self, forward: Forward, outputs: Sequence[Copy]) -> None:
         size = sum(len(copy.stored.data) for copy in (*forward.inputs, *outputs))
-        if self._task.held_bytes and self._task.held_bytes + size > _MOST_HELD_BYTES:
+        if self.task.held_bytes and self.task.held_bytes + size > _MOST_HELD_BYTES:
             raise NotChecked("too many calls were waiting for the backward pass; narrow the list")
-        self._task.hold(forward, size)
+        self.task.hold(forward, size)
 
     def _end_step(self) -> None:
         self._judge_deferred()
         super()._end_step()
         while self._deferred:
             self._deferred.pop()
-            self._task.count_not_checked("its step ended inside a gradient function")
+            self.task.count_not_checked("its step ended inside a gradient function")
 
 
 class _GradientReceiver(gradients.Receiver):

@@ -54,7 +54,7 @@ class TaskObserver(Lifecycle[AnyTask]):
 
     def name_cells(self, model: object) -> None:
         """Name Cells by their place in `model`. Raises UsageError."""
-        if not self._task.over:
+        if not self.task.over:
             self._cells.use(model)
 
     # What the wrappers report.
@@ -130,7 +130,7 @@ class TaskObserver(Lifecycle[AnyTask]):
     def _contain(self, action: Callable[[], Result]) -> Result | None:
         """Work on the job's tensors, unseen by the wrappers, if calls are wanted."""
         try:
-            if self.active and self._task.wanted:
+            if self.active and self.task.wanted:
                 inside, registry.inside = registry.inside, True
                 try:
                     return action()
@@ -143,7 +143,7 @@ class TaskObserver(Lifecycle[AnyTask]):
 
     def _join(self) -> bool:
         if runtime.is_scheduler():
-            self._task.disown()
+            self.task.disown()
         wanted = super()._join()
         self._joined = self._joined or wanted or self.trains or not self.launched
         self._tell_step_hooks()
@@ -154,15 +154,15 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._tell_step_hooks()
 
     def _tell_step_hooks(self) -> None:
-        if self._joined and not self.paused and not self._task.over:
-            self._step_hooks.begin(self._task.step)
+        if self._joined and not self.paused and not self.task.over:
+            self._step_hooks.begin(self.task.step)
 
     def _watch_steps(self) -> StepWatcher:
-        return StepWatcher(self._on_training, self.fail)
+        return StepWatcher(self._on_training, self.run_contained)
 
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
-        if self._task.wanted:
+        if self.task.wanted:
             registry.refresh(renew=True)
 
     def _end_step(self) -> None:

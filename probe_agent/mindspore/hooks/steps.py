@@ -26,11 +26,11 @@ class StepWatcher:
     awaits_graph = False
 
     def __init__(
-        self, on_event: Callable[[bool], None], on_error: Callable[[Exception], None]
+        self, on_event: Callable[[bool], None], contain: Callable[[Callable[[], None]], None]
     ) -> None:
         self.awaits_forward = True
         self._on_event = on_event
-        self._on_error = on_error
+        self._contain = contain
         self._updated = False
         self._roles: dict[tuple[Any, int], tuple[bool, bool]] = {}
         registry.steps = self
@@ -43,22 +43,22 @@ class StepWatcher:
 
     def before_cell(self, cell: Cell) -> None:
         if self.awaits_forward:
-            self._contained(lambda: self._note_forward(_is_model(cell)))
+            self._contain(lambda: self._note_forward(_is_model(cell)))
 
     def before_gradient(self) -> None:
-        self._contained(partial(self._note_forward, True))
+        self._contain(partial(self._note_forward, True))
 
     def after_update(self) -> None:
-        self._contained(self._note_update)
+        self._contain(self._note_update)
 
     @contextmanager
     def around_jit(self, function: Any, owner: Any) -> Iterator[None]:
         """Tell what a compiled function does by the Cells that it names, as no hook runs in it."""
         key = getattr(function, "__code__", None), id(owner)
         if key not in self._roles:
-            self._contained(partial(self._learn, key, function, owner))
+            self._contain(partial(self._learn, key, function, owner))
         forward, updates = self._roles.get(key, (False, False))
-        self._contained(partial(self._note_forward, forward))
+        self._contain(partial(self._note_forward, forward))
         yield
         if updates:
             self.after_update()
@@ -83,12 +83,6 @@ class StepWatcher:
         self._updated = self.awaits_forward = True
         registry.refresh()
         self._on_event(False)
-
-    def _contained(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except Exception as error:
-            self._on_error(error)
 
 
 def _is_model(cell: Cell) -> bool:

@@ -72,7 +72,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         super().pause()
         with self._guard():
             self._unhook_parameters()
-            self._task.flush()
+            self.task.flush()
 
     def close(self, withdrawn: bool = False) -> None:
         if self._batches is not None:
@@ -81,7 +81,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
 
     def name_modules(self, model: object) -> None:
         """Raises UsageError."""
-        if self._settings.tracks_modules and not self._task.over:
+        if self._settings.tracks_modules and not self.task.over:
             self._module_names.use(model)
 
     def dump_as_unit(self, unit: tuple[Module, str] | None) -> None:
@@ -92,13 +92,13 @@ class DumpCapture(ModeLifecycle[Dumper]):
     # What the hooks report.
 
     def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
-        if not self._settings.dumps_apis or not self._task.wanted:
+        if not self._settings.dumps_apis or not self.task.wanted:
             return False
         name = api_name(function, caller)
         kind = signatures.kind_of(name, function)
         if kind.risk is Risk.NONE or (name == "Tensor.__getitem__" and _only_slices(args[1])):
             if getattr(function, "__name__", "") != "__get__":
-                self._task.count(Skip.NOT_COMPUTING)
+                self.task.count(Skip.NOT_COMPUTING)
             return False
         call = self._contain(partial(self._begin_api, name, kind, args, kwargs, caller))
         if call is not None:
@@ -119,7 +119,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if not self._takes_part():
             return None
         if self._unit is not None:
-            self._task.count(Skip.IN_MODULE_DUMP)
+            self.task.count(Skip.IN_MODULE_DUMP)
             return None
         if (names := self._recorder.name_api(name, self._running.names, kind)) is None:
             return None
@@ -166,7 +166,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         running, unit = self._running, self._unit
         path = self._module_names.path(module, running.modules)
         if unit is not None and unit[0] is not module:
-            self._task.count(Skip.IN_MODULE_DUMP)
+            self.task.count(Skip.IN_MODULE_DUMP)
             return None
         if not (path or unit) or not self._takes_part():
             return None
@@ -186,7 +186,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
 
     def _begin(self, call: TorchCall) -> OpenCall | None:
         if call.is_traced:
-            self._task.count(Skip.TRACED)
+            self.task.count(Skip.TRACED)
             return None
         return self._recorder.begin(call)
 
@@ -203,15 +203,15 @@ class DumpCapture(ModeLifecycle[Dumper]):
 
     def _takes_part(self) -> bool:
         """Within a step, only a new process group can change the rank."""
-        now = self._task.step, distributed.has_group()
+        now = self.task.step, distributed.has_group()
         if now != self._joined_in and self._join():
             self._joined_in = now
-        return now == self._joined_in and self._task.wanted
+        return now == self._joined_in and self.task.wanted
 
     def _set_hooks(self, installed: bool) -> None:
         super()._set_hooks(installed)
         if installed:
-            self._hooked_in = self._task.step
+            self._hooked_in = self.task.step
         wanted = installed and (self._settings.tracks_modules or self._unit is not None)
         if wanted and not self._sees_modules:
             self._module_patch.apply()
@@ -231,8 +231,8 @@ class DumpCapture(ModeLifecycle[Dumper]):
         super()._end_step()
 
     def _count_compiled(self) -> None:
-        if self._hooked_in == self._task.step:  # Or the step after the last would get a dump.
-            self._task.count(Skip.COMPILED)
+        if self._hooked_in == self.task.step:  # Or the step after the last would get a dump.
+            self.task.count(Skip.COMPILED)
 
 
 class _ModuleNames(Places):

@@ -55,7 +55,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
 
     def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
         api = api_name(function, caller)
-        if not self._task.wanted or not self._labels.enter_api(api):
+        if not self.task.wanted or not self._labels.enter_api(api):
             return False
         self._running.call = None
         with self._checking():
@@ -80,7 +80,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
             if self._settings.fixes:
                 self._fix(forward, outputs)
             elif self._settings.stage == "forward":
-                self._task.judge(self._task.step, call, forward, outputs)
+                self.task.judge(self.task.step, call, forward, outputs)
             else:
                 self._await_gradients(call, forward, outputs)
 
@@ -92,7 +92,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
     @contextmanager
     def _checking(self) -> Iterator[None]:
         try:
-            with self._task.checking(devices.CannotWait), unseen():
+            with self.task.checking(devices.CannotWait), unseen():
                 yield
         except Exception as error:
             self.fail(error)
@@ -109,7 +109,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
             for output, values in zip(outputs, better, strict=True):
                 assert values is not None
                 output.data.copy_(values)
-        self._task.count("fixed")
+        self.task.count("fixed")
 
     def _await_gradients(self, call: str, forward: Forward, outputs: Sequence[Any]) -> None:
         nodes: dict[Any, dict[int, int]] = {}
@@ -117,21 +117,21 @@ class FreeBenchmark(ModeLifecycle[Session]):
             if output.grad_fn is not None:
                 nodes.setdefault(output.grad_fn, {})[output.output_nr] = position
         size = sum(tensor.untyped_storage().nbytes() for tensor in forward.inputs)
-        if nodes and self._task.held_bytes + size > _MOST_HELD_BYTES:
+        if nodes and self.task.held_bytes + size > _MOST_HELD_BYTES:
             with attempt("copying its inputs failed"):
                 forward.offload()
         else:
-            self._task.hold(forward, size)
+            self.task.hold(forward, size)
         for node, positions in nodes.items():
             node.register_prehook(
-                partial(self._on_gradients, self._task.step, call, [forward], positions)
+                partial(self._on_gradients, self.task.step, call, [forward], positions)
             )
 
     def _on_gradients(
         self, step: int, call: str, waiting: list[Forward], positions: dict[int, int], grads: Any
     ) -> None:
         """Judge the first pass only, so that the copies go even if the job keeps its graph."""
-        if not waiting or not self._task.chosen:
+        if not waiting or not self.task.chosen:
             return
         forward = waiting.pop()
         if arrived := {
@@ -139,11 +139,11 @@ class FreeBenchmark(ModeLifecycle[Session]):
         }:
             with self._checking():
                 devices.wait_for(forward.places)
-                self._task.judge(step, call, Backward(forward, arrived))
+                self.task.judge(step, call, Backward(forward, arrived))
 
     def _begin_step(self, step: int) -> None:
         super()._begin_step(step)
         self._labels.begin_step()
 
     def _count_compiled(self) -> None:
-        self._task.count_compiled()
+        self.task.count_compiled()

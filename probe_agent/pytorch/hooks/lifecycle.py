@@ -54,7 +54,7 @@ class ModeLifecycle(Lifecycle[AnyTask]):
     def _contain(self, action: Callable[[], Result]) -> Result | None:
         """Work on the job's tensors from outside the kernel hook, if calls are wanted."""
         try:
-            if self.active and self._task.wanted:
+            if self.active and self.task.wanted:
                 if DISPATCH_MODES.length():
                     with unseen():
                         return action()
@@ -69,7 +69,7 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         super()._update_hooks()
 
     def _watch_steps(self) -> StepWatcher:
-        return StepWatcher(self._on_training, self._in_training_loop, self.fail)
+        return StepWatcher(self._on_training, self._in_training_loop, self.run_contained)
 
     def _is_data_worker(self) -> bool:
         return torch.utils.data.get_worker_info() is not None
@@ -78,5 +78,5 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         return threading.get_ident() == self._thread and compat.current_node() is None
 
     def _end_step(self) -> None:
-        for _ in range(compat.compiled_functions() if self._task.wanted else 0):
+        for _ in range(compat.compiled_functions() if self.task.wanted else 0):
             self._count_compiled()

@@ -31,9 +31,9 @@ class StepWatcher:
         self,
         on_event: Callable[[bool], None],
         usable: Callable[[], bool],
-        on_error: Callable[[Exception], None],
+        contain: Callable[[Callable[[], None]], None],
     ) -> None:
-        self._on_error = on_error
+        self._contain = contain
         self._on_event = on_event
         self._usable = usable
         self._updated = self._has_modules = self._removed = False
@@ -86,17 +86,11 @@ class StepWatcher:
 
     def _before_forward(self, module: object, args: object) -> None:
         if not compat.in_compiled_function():
-            self._contained(self._note_forward)
+            self._contain(self._note_forward)
 
     def _after_update(self, *ignored: object) -> None:
         if not compat.is_compiling() and not self._removed:
-            self._contained(self._note_update)
-
-    def _contained(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except Exception as error:
-            self._on_error(error)
+            self._contain(self._note_update)
 
     def _note_forward(self) -> None:
         if not self._usable() or self._forward_hook is None:

@@ -90,8 +90,8 @@ class Capture(ModeLifecycle[OnlineTask]):
     # What the modes report.
 
     def before_api(self, function: Any, args: Any) -> None:
-        if self._task.child_state is _UNTIL_MODEL_WORK:
-            self._task.note_api_of_a_child(getattr(function, "__name__", ""))
+        if self.task.child_state is _UNTIL_MODEL_WORK:
+            self.task.note_api_of_a_child(getattr(function, "__name__", ""))
         if self._watcher is not None:
             self._watcher.before_api(function, args)
         self._compiled_code.notice_imports()
@@ -105,14 +105,14 @@ class Capture(ModeLifecycle[OnlineTask]):
                 self._poll()
 
     def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
-        if not self._task.wanted:
+        if not self.task.wanted:
             return False
         began = time.perf_counter()
         name = api_name(function, caller)
         entered = self._labels.enter_api(name)
         if entered and self._apis is not None:
             self._apis.enter(name, args, kwargs, caller)
-        self._task.spend((time.perf_counter() - began) * _WITH_MODE_OVERHEAD)
+        self.task.spend((time.perf_counter() - began) * _WITH_MODE_OVERHEAD)
         return entered
 
     def exit_api(self, returned: Sequence[object]) -> None:
@@ -128,11 +128,11 @@ class Capture(ModeLifecycle[OnlineTask]):
     def before_kernel(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[object], None] | None:
-        if not self._task.wanted:
+        if not self.task.wanted:
             return None
         began = working_time()
         after = self._kernels.before(operator, args, kwargs)
-        self._task.spend((working_time() - began) * (1.0 if after else _WITH_MODE_OVERHEAD))
+        self.task.spend((working_time() - began) * (1.0 if after else _WITH_MODE_OVERHEAD))
         return after and partial(self._after_kernel, after)
 
     # Inside.
@@ -140,24 +140,21 @@ class Capture(ModeLifecycle[OnlineTask]):
     def _after_kernel(self, after: Callable[[object], None], result: object) -> None:
         began = working_time()
         after(result)
-        self._task.spend(working_time() - began)
+        self.task.spend(working_time() - began)
 
     def _timed(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
         result = self._contain(action)
-        self._task.spend(working_time() - began)
+        self.task.spend(working_time() - began)
         return result
 
     def _in_another_thread(self, tensors: Sequence[torch.Tensor]) -> None:
-        if _IN_ANOTHER_THREAD not in self._task.unseen and self._kernels.would_check(tensors):
-            self._task.note_unseen(_IN_ANOTHER_THREAD)
+        if _IN_ANOTHER_THREAD not in self.task.unseen and self._kernels.would_check(tensors):
+            self.task.note_unseen(_IN_ANOTHER_THREAD)
 
     def _poll(self) -> None:
         self._polled = time.monotonic()
-        try:
-            self._compiled_code.poll()
-        except Exception as error:
-            self.fail(error)
+        self.run_contained(self._compiled_code.poll)
 
     def _before_root_module(self) -> None:
         if self._in_training_loop():
@@ -167,7 +164,7 @@ class Capture(ModeLifecycle[OnlineTask]):
                 self.refresh_hooks()
 
     def _tick(self) -> None:
-        if self._task.tick():
+        if self.task.tick():
             self._labels.skip_unseen()
             self.refresh_hooks()
 
@@ -175,13 +172,13 @@ class Capture(ModeLifecycle[OnlineTask]):
         from probe_agent.pytorch.online.children import Child
 
         distributed.note_fork()
-        Child(self._task.settings, self.launched)
+        Child(self.task.settings, self.launched)
 
     def _update_hooks(self) -> None:
         super()._update_hooks()
-        self._resume_hook.set(self._task.may_resume or self._modes.installed != self.active)
-        self._other_threads.set(not self._task.over)
-        self._compiled_code.set(not self._task.over)
+        self._resume_hook.set(self.task.may_resume or self._modes.installed != self.active)
+        self._other_threads.set(not self.task.over)
+        self._compiled_code.set(not self.task.over)
 
     def _set_hooks(self, installed: bool) -> None:
         if installed and not self._modes.installed:
@@ -197,4 +194,4 @@ class Capture(ModeLifecycle[OnlineTask]):
         super()._end_step()
 
     def _count_compiled(self) -> None:
-        self._task.count(Fate.COMPILED)
+        self.task.count(Fate.COMPILED)
