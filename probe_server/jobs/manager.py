@@ -27,6 +27,7 @@ _ONLY = "."
 # How long a rank that may have missed its last acknowledgement has to ask for it again.
 _CONFIRM_SECONDS = 10.0
 _QUIET_SECONDS = 3.0  # Most commands end a moment after their last rank.
+_OVERTAKEN_SECONDS = 10.0  # By how much a process's first stream may come after its second.
 _WAKE_SECONDS = 1.0
 _IDLE_STREAMS_PER_WAKE = 100
 _NO_JOB = "(none)"  # In place of the id, where no rank has connected.
@@ -227,7 +228,11 @@ class JobManager:
         if job is not None:
             late = job.idle_seconds < self._context.limits.absent_seconds
             late &= hello.rank not in job.finished_ranks
-            if late or job.returning_ranks:
+            # A stream from before the rendezvous, whose rank was a guess, has been overtaken.
+            early = job.has_launch(hello.launch) and not hello.job_is_shared
+            overtaken = early and job.names != {hello.job}
+            overtaken &= job.idle_seconds < _OVERTAKEN_SECONDS
+            if late or overtaken or job.returning_ranks:
                 return job
         name = re.sub(r"[^\w.-]", "_", hello.job).strip(".-")[:60] or "job"
         root = self._context.store.root

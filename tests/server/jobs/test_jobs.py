@@ -56,6 +56,14 @@ def test_a_rank_that_never_comes_is_missed(shared_server, call, told):
     assert shared_server.job(name).summary["gaps"] == ["rank 1 never connected"]
 
 
+def test_a_stream_from_before_the_rendezvous_may_come_last(shared_server, call):
+    launch, met = uuid.uuid4().hex, uuid.uuid4().hex
+    deliver(shared_server, call + ending(1), job=met, job_is_shared=True, launch=launch)
+    deliver(shared_server, call + ending(1), job=launch, job_is_shared=False, launch=launch)
+    wait_for(lambda: shared_server.job(met).summary["counts"]["pass"] == 2, 20)
+    assert not (shared_server.folder / launch).exists()
+
+
 def test_a_commands_processes_are_one_job_and_its_runs_are_not(shared_server, call):
     made, first, second = (uuid.uuid4().hex for _ in range(3))
     deliver(shared_server, call + GOES_ON, job=made, launch=made, start=made)
