@@ -13,7 +13,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from probe_agent.dump.elements import Element
-from probe_agent.dump.kinds import Kind
+from probe_agent.dump.function_traits import Kind
 
 if TYPE_CHECKING:
     from probe_agent.dump.recorder import BackwardEntry

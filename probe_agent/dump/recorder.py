@@ -15,7 +15,7 @@ from probe_agent.dump.adapter import Call, Names, Retained, Role, Tensors
 from probe_agent.dump.dumper import Dumper, Skip
 from probe_agent.dump.elements import Describer, Element
 from probe_agent.dump.folder import Stack
-from probe_agent.dump.kinds import Kind, Risk
+from probe_agent.dump.function_traits import Kind, Risk
 from probe_agent.runtime.folders import AGENT_FOLDER
 
 _OURS = AGENT_FOLDER + os.sep

@@ -12,7 +12,7 @@ from typing import Any
 import mindspore
 import numpy
 
-from probe_agent.dump.kinds import Risk
+from probe_agent.dump.function_traits import Risk
 from probe_agent.mindspore import runtime, values
 from probe_agent.mindspore.hooks import cells, gradients
 from probe_agent.mindspore.hooks.lazy_start import LazyStart
@@ -22,8 +22,8 @@ from probe_agent.online.checker import Checker
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
 from probe_agent.online.task import ChildState, OnlineTask
-from probe_agent.runtime import guard
-from probe_agent.runtime.guard import working_time
+from probe_agent.runtime import job_errors
+from probe_agent.runtime.job_errors import working_time
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.settings import Settings
 from probe_proto.call import MINDSPORE, Call, Fate, Site, Symbol, Tensor, Value, leaves, map_leaves
@@ -236,5 +236,5 @@ def _signature(call: ApiCall) -> Hashable:
             elif isinstance(value, int):
                 parts.append(integer_in_signature(value))
 
-    guard.wait(collect)  # Asking for a shape waits for the operator that makes it.
+    job_errors.wait(collect)  # Asking for a shape waits for the operator that makes it.
     return tuple(parts)

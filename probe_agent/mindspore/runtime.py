@@ -10,7 +10,7 @@ from typing import Any
 import mindspore
 from mindspore.communication import management
 
-from probe_agent.runtime import guard, identity
+from probe_agent.runtime import identity, job_errors
 
 
 def _module(name: str, older_name: str) -> Any:
@@ -28,7 +28,7 @@ tracer = graphs.jit_context
 
 def wait() -> None:
     """Wait for the job's operators. One that fails does so here, and the error is the job's."""
-    guard.wait(_waiting())
+    job_errors.wait(_waiting())
 
 
 def wait_for_our_own() -> None:

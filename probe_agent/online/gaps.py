@@ -8,7 +8,7 @@ from enum import Enum
 from functools import lru_cache
 
 from probe_agent.runtime import log
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.settings import Settings
 from probe_proto.call import READ_FAILED
 

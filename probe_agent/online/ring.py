@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.settings import RING_BYTES, Coverage
 from probe_proto import host
 from probe_proto.call import Buffer, Fate, Gauge

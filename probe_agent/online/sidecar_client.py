@@ -16,7 +16,7 @@ from probe_agent.online.findings_log import FindingsLog
 from probe_agent.runtime import identity, lineage, log
 from probe_agent.runtime.detached import Detached, JobProcess
 from probe_agent.runtime.folders import IMPORT_ROOTS
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.lineage import Role
 from probe_agent.settings import Settings
 from probe_proto import codec, host, spool, stream

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from probe_agent.pytorch import compat, npu_graphs
-from probe_agent.runtime import guard, log
+from probe_agent.runtime import job_errors, log
 from probe_proto.torch_precision import fuses_lazily
 
 _SYNC_IS_AN_ERROR = 2
@@ -69,7 +69,7 @@ def wait_for(places: Iterable[torch.device]) -> None:
         if kind == "npu":
             _mention_lazy_fusion()
         if current_stream := getattr(getattr(torch, kind, None), "current_stream", None):
-            guard.wait(current_stream(place).synchronize)
+            job_errors.wait(current_stream(place).synchronize)
 
 
 @cache

@@ -17,7 +17,7 @@ from probe_agent.pytorch.hooks.dispatch_keys import leans_on_autograd, run_in_pa
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES, follow_key_guards
 from probe_agent.pytorch.hooks.modes import unseen, unwraps
 from probe_agent.runtime import log
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import leaves, map_leaves
 from probe_proto.torch_values import PLAIN_TYPES, is_swapped, storage_key, tensors_in
 

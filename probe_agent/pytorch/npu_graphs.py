@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 
 _CAPTURING_ELSEWHERE = "another stream is recording a device graph, which a read would break"
 _UPDATING = "the call only updated a task of a device graph"

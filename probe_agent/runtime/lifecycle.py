@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from probe_agent.runtime import lineage
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.rank_state import RankState
 from probe_proto.errors import UsageError
 

@@ -15,8 +15,8 @@ from probe_agent.online import gaps
 from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch.hooks.steps import StepWatcher
 from probe_agent.pytorch.online.children import Child
-from probe_agent.runtime.guard import pass_on_if_the_jobs
 from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from tests.support.processes import run, script
 
 

@@ -11,7 +11,7 @@ import mindspore
 from probe_agent.dump import overflow
 from probe_agent.dump.adapter import Call, Names
 from probe_agent.dump.dumper import Dumper, Skip
-from probe_agent.dump.kinds import Kind
+from probe_agent.dump.function_traits import Kind
 from probe_agent.dump.recorder import BackwardEntry, ParameterEntry
 from probe_agent.dump.settings import DumpSettings
 from probe_agent.mindspore import runtime, values

@@ -13,8 +13,8 @@ from probe_agent.mindspore.hooks import gradients
 from probe_agent.mindspore.hooks.lifecycle import TaskObserver
 from probe_agent.mindspore.hooks.wrappers import ApiCall, Leave
 from probe_agent.runtime import log
-from probe_agent.runtime.guard import on_the_jobs_behalf
 from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.job_errors import on_the_jobs_behalf
 from probe_agent.runtime.rank_state import RankState
 from probe_proto.errors import UsageError
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from probe_agent.dump.kinds import Risk
+from probe_agent.dump.function_traits import Risk
 from probe_agent.free_benchmark import settings
 from probe_agent.free_benchmark.adapter import HALVES, NotChecked
 from probe_agent.free_benchmark.session import Dialect, Session

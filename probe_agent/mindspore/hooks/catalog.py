@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import mindspore
 
-from probe_agent.dump.kinds import Kind, Risk, writes_first_argument
+from probe_agent.dump.function_traits import Kind, Risk, writes_first_argument
 
 PRIMITIVE = "Primitive"
 # Where one function has several names, a built-in layer's use of it gets the first.

@@ -16,11 +16,11 @@ from torch.nn import Module
 from probe_agent.dump import overflow
 from probe_agent.dump.adapter import Names
 from probe_agent.dump.dumper import Dumper, Skip
-from probe_agent.dump.kinds import Kind, Risk
+from probe_agent.dump.function_traits import Kind, Risk
 from probe_agent.dump.recorder import OpenCall, ParameterEntry
 from probe_agent.dump.settings import DumpSettings
 from probe_agent.pytorch import compat, distributed
-from probe_agent.pytorch.dump import signatures
+from probe_agent.pytorch.dump import functions
 from probe_agent.pytorch.dump.calls import ParameterHooks, TorchCall, tensors_in
 from probe_agent.pytorch.dump.tensors import TorchTensors
 from probe_agent.pytorch.hooks.api_names import api_name
@@ -95,7 +95,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if not self._settings.dumps_apis or not self.task.wanted:
             return False
         name = api_name(function, caller)
-        kind = signatures.kind_of(name, function)
+        kind = functions.kind_of(name, function)
         if kind.risk is Risk.NONE or (name == "Tensor.__getitem__" and _only_slices(args[1])):
             if getattr(function, "__name__", "") != "__get__":
                 self.task.count(Skip.NOT_COMPUTING)
@@ -125,7 +125,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
             return None
         if kwargs.get("inplace"):
             kind = kind._replace(in_place=True)
-        args, kwargs = signatures.as_written(args, kwargs, caller)
+        args, kwargs = functions.as_written(args, kwargs, caller)
         return self._begin(TorchCall(names, args, kwargs, kind, self._module_names, self._contain))
 
     def _observed(self, original: Function) -> Function:

@@ -16,7 +16,7 @@ from probe_agent.dump.dumper import Dumper
 from probe_agent.dump.elements import NO_STATISTICS, Element
 from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.dump import statistics
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import READ_FAILED
 from probe_proto.torch_values import PLAIN_TYPES, is_swapped, to_symbol
 

@@ -21,7 +21,7 @@ import torch
 
 from probe_agent.pytorch import compat, operators
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES, PYTHON_KEYS, is_ours
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import leaves
 
 _LAZY_VALUES = ("Conjugate", "Negative", "ZeroTensor")

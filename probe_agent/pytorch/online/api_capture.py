@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from probe_agent.dump.kinds import writes_first_argument
+from probe_agent.dump.function_traits import writes_first_argument
 from probe_agent.online.checker import Checker
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks import gradients

@@ -23,7 +23,7 @@ from probe_agent.pytorch.online.compiled_code import CompiledCode
 from probe_agent.pytorch.online.kernels import Kernels
 from probe_agent.pytorch.online.other_threads import OtherThreads
 from probe_agent.pytorch.operators import Operator
-from probe_agent.runtime.guard import working_time
+from probe_agent.runtime.job_errors import working_time
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.settings import Settings
 from probe_proto.call import Fate

@@ -14,7 +14,7 @@ from probe_agent.pytorch import compat, distributed
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.pytorch.online.capture import Capture
 from probe_agent.runtime import lineage, log
-from probe_agent.runtime.guard import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.lineage import Role
 from probe_agent.runtime.patches import Function, Patch

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from probe_agent.dump.kinds import Kind, Risk, writes_first_argument
+from probe_agent.dump.function_traits import Kind, Risk, writes_first_argument
 from probe_agent.pytorch import compat, operators
 from probe_proto import torch_apis
 
