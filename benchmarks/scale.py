@@ -31,7 +31,7 @@ from probe_server.commands import certs
 
 OPERATORS = {"neg": numpy.negative, "abs": numpy.abs, "floor": numpy.floor, "ceil": numpy.ceil}
 CALLS_A_STEP = 16
-IDLE_SECONDS = 5
+IDLE_SECONDS = 20
 
 
 class Work(NamedTuple):
@@ -176,7 +176,7 @@ async def growth(server, rounds, names):
 async def idle(server, ranks):
     job, memory, before = uuid.uuid4().hex, server.memory(), server.seconds()
     async with server.connected(job, ranks) as streams:
-        await asyncio.sleep(2)
+        await asyncio.sleep(10)  # Until the first page has read every new file.
         memory, connecting = server.memory() - memory, server.seconds()
         await asyncio.sleep(IDLE_SECONDS)
         share = (server.seconds() - connecting)[0] / IDLE_SECONDS
