@@ -8,7 +8,7 @@ import torch
 
 from probe_agent.pytorch import compat, npu_graphs
 from probe_agent.runtime import job_errors, log
-from probe_proto.torch_precision import fuses_lazily
+from probe_proto.torch_precision import fuses_lazily, precision_flags
 
 _SYNC_IS_AN_ERROR = 2
 
@@ -32,6 +32,11 @@ def has_accelerator() -> bool:
     with warnings.catch_warnings():  # It remarks on a missing driver.
         warnings.simplefilter("ignore")
         return compat.cuda_device_count() > 0
+
+
+def saturates(device_type: str) -> bool:
+    """Whether an overflow gives the largest number, and sets a flag that the job's scaler reads."""
+    return precision_flags(device_type).get("saturation") == "true"
 
 
 def is_recording_graph(device_type: str) -> bool:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from probe_proto.formats import BFLOAT16, FLOAT16, SHORTENED
 from probe_server.compare import cross_framework_names
-from probe_server.compare.rows import FLOAT32_ROUNDOFF, Distance
+from probe_server.compare.rows import FLOAT32_ROUNDOFF, Distance, RowPair
+from probe_server.dumps.names import Name
 
 _FAMILIES = {
     # They round once, after sums in at least float32.
@@ -50,6 +52,10 @@ _UNBOUNDED = 1e5
 _GROWTH = 4
 # In roundoffs: two sides that each round once differ by less than one, and two steps are usual.
 _ROUNDS_ONCE, _ROUNDS_OFTEN = 2, 6
+_SHORT_FORMATS = {**SHORTENED, "float16": FLOAT16, "bfloat16": BFLOAT16}
+_SHORT_ROUNDOFFS = {name: number.unit for name, number in _SHORT_FORMATS.items()}
+# Beyond this, a difference that rounding can explain could hide any fault.
+TOO_NOISY = 1 / 8
 
 
 class TensorScale(NamedTuple):
@@ -114,6 +120,30 @@ def families(api: str) -> frozenset[str]:
         for name, pattern in _FAMILIES.items()
         if any(re.fullmatch(pattern, spelling) for spelling in spellings)
     )
+
+
+def inner_roundoff(name: Name, contexts: Sequence[Any]) -> float:
+    """Return the rounding of a format that the call computes in, though no tensor has it."""
+    if not families(name.api) & {"product", "attention"} and name.kind != "VF":
+        return 0.0
+    unit = "conv" if "conv" in name.api.lower() else "rnn" if name.kind == "VF" else "matmul"
+    formats: list[object] = []
+    for context in contexts:
+        if not isinstance(context, Mapping):
+            # msprobe does not say, and NPUs and GPUs both shorten these by default.
+            formats.append("tf32" if unit != "matmul" else "")
+        elif isinstance(flags := context.get("precision", {}), Mapping):
+            formats += [flags.get(f"{unit}_fp32"), context.get("autocast")]
+    return max((_SHORT_ROUNDOFFS.get(str(word), 0.0) for word in formats), default=0.0)
+
+
+def scale_of(row: RowPair) -> TensorScale:
+    """Return the size and magnitudes of the bench's tensor."""
+    assert row.records and row.distance
+    record = row.records[1]
+    low, high = record.min or 0.0, record.max or 0.0
+    least = min(abs(low), abs(high)) if low * high > 0 else 0.0
+    return TensorScale(record.size, len(record.shape), row.distance.size, row.distance.top, least)
 
 
 def amplification(

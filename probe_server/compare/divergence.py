@@ -8,12 +8,12 @@ verdict. One that is new is allowed the drift that honest rows have shown so far
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from probe_proto.formats import BFLOAT16, FLOAT16, FLOAT32, SHORTENED
+from probe_proto.formats import FLOAT32
 from probe_server.compare import allowance, exact_checks
 from probe_server.compare.allowance import Deviation, ErrorModel, TensorScale, largest
 from probe_server.compare.rows import (
@@ -28,10 +28,6 @@ from probe_server.dumps.elements import TensorRecord
 from probe_server.dumps.names import Name
 
 _DIFFERING = (RowOutcome.DIVERGES, RowOutcome.INHERITS, RowOutcome.TIE)
-_SHORT_FORMATS = {**SHORTENED, "float16": FLOAT16, "bfloat16": BFLOAT16}
-_SHORT_ROUNDOFFS = {name: number.unit for name, number in _SHORT_FORMATS.items()}
-# Beyond this, a difference that rounding can explain could hide any fault.
-_TOO_NOISY = 1 / 8
 # Once the runs have parted, inputs that just pass may explain an output that just fails.
 _CLEARLY = 4
 # Each framework approximates functions in its own way. MindSpore's `tanh` on a CPU errs by 1e-4.
@@ -103,7 +99,7 @@ class DivergenceTracker:
             )
             self._judge_input(name, row, unread)
         whole = self._gather(name, inputs)
-        whole.roundoff = max(whole.roundoff, self._finest, _inner_roundoff(name, contexts))
+        whole.roundoff = max(whole.roundoff, self._finest, allowance.inner_roundoff(name, contexts))
         if name.direction == "forward":
             self._forwards[name.call] = whole
         by_position: dict[str, list[RowPair]] = {}
@@ -223,7 +219,7 @@ class DivergenceTracker:
         outputs: Sequence[RowPair],
     ) -> ErrorModel:
         assert row.records and row.distance
-        kinds, output = allowance.families(name.api), _operand(row)
+        kinds, output = allowance.families(name.api), allowance.scale_of(row)
         backward = name.direction != "forward"
         roundoff = max(inputs.roundoff, forward.roundoff, unit_roundoff(*row.records))
         noise, whole = largest([inputs.noise, forward.noise]), 0.0
@@ -323,7 +319,7 @@ class DivergenceTracker:
             outcome, symptom = blame, f"the checksums differ{within}"
         elif ratio > 1:
             outcome, symptom = blame, _how_far(row.distance, roundoff, ratio)
-        elif noise.rms > _TOO_NOISY:
+        elif noise.rms > allowance.TOO_NOISY:
             outcome, symptom = RowOutcome.TOO_NOISY, "rounding may be as large as its values"
         else:
             outcome, symptom = RowOutcome.AGREES, ""
@@ -366,7 +362,7 @@ class DivergenceTracker:
                 continue
             inputs.roundoff = max(inputs.roundoff, roundoff)
             if row.records[0].size:
-                inputs.operands.append(_operand(row))
+                inputs.operands.append(allowance.scale_of(row))
             noise = self._noise(row)
             if not row.distance.cells and (self._coarse or not row.distance.same):
                 noise = largest([noise, self._drift[name.direction != "forward"]])
@@ -375,29 +371,6 @@ class DivergenceTracker:
                 noises.append(noise._replace(scale=noise.scale + noise.rms * share))
         inputs.noise = largest(noises)
         return inputs
-
-
-def _inner_roundoff(name: Name, contexts: Sequence[Any]) -> float:
-    """Return the rounding of a format that the call computes in, though no tensor has it."""
-    if not allowance.families(name.api) & {"product", "attention"} and name.kind != "VF":
-        return 0.0
-    unit = "conv" if "conv" in name.api.lower() else "rnn" if name.kind == "VF" else "matmul"
-    formats: list[object] = []
-    for context in contexts:
-        if not isinstance(context, Mapping):
-            # msprobe does not say, and NPUs and GPUs both shorten these by default.
-            formats.append("tf32" if unit != "matmul" else "")
-        elif isinstance(flags := context.get("precision", {}), Mapping):
-            formats += [flags.get(f"{unit}_fp32"), context.get("autocast")]
-    return max((_SHORT_ROUNDOFFS.get(str(word), 0.0) for word in formats), default=0.0)
-
-
-def _operand(row: RowPair) -> TensorScale:
-    assert row.records and row.distance
-    record = row.records[1]
-    low, high = record.min or 0.0, record.max or 0.0
-    least = min(abs(low), abs(high)) if low * high > 0 else 0.0
-    return TensorScale(record.size, len(record.shape), row.distance.size, row.distance.top, least)
 
 
 def _fingerprint(row: RowPair) -> _Fingerprint:

@@ -18,7 +18,6 @@ from probe_server.dumps.names import Name
 _DEVICE = re.compile(r"(cpu|cuda|npu|xpu|gpu|ascend)(:\d+)?", re.IGNORECASE)
 # Rounding may turn a few elements in one run and none in the other, but not this many.
 _ROUNDINGS = 16
-_NOISY = 1 / 8
 
 
 def difference(row: RowPair, tolerance: float) -> tuple[RowOutcome, str] | None:
@@ -112,7 +111,7 @@ def _is_device(value: Element) -> bool:
 def _is_sound(row: RowPair) -> bool:
     """An update that is only rounding may be exactly zero in one run."""
     agrees = row.outcome is RowOutcome.AGREES and row.distance is not None
-    return agrees and max(allowance.measured(row.distance)) < _NOISY  # type: ignore[arg-type]
+    return agrees and max(allowance.measured(row.distance)) < allowance.TOO_NOISY  # type: ignore[arg-type]
 
 
 def _figures(record: TensorRecord) -> tuple[object, ...]:

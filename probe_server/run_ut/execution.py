@@ -14,7 +14,7 @@ from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves, stor
 from probe_proto.errors import UsageError
 from probe_proto.torch_operators import computes, is_random
 from probe_proto.torch_precision import precision_flags
-from probe_proto.torch_values import read_elements, to_symbol
+from probe_proto.torch_values import read_elements, tensors_in, to_symbol
 from probe_server.dumps.elements import TensorRecord
 from probe_server.replay.api.trace import address
 from probe_server.replay.skip_reasons import NotJudged
@@ -130,10 +130,6 @@ class TensorReader:
         return symbol
 
 
-def tensors_among(*values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
-
-
 class Kernel(NamedTuple):
     operator: Any
     results: list[torch.Tensor]
@@ -177,10 +173,10 @@ class KernelRecorder(TorchDispatchMode):
         call = replace(
             call,
             result=reader.value(result),
-            writes=reader.writes(tensors_among(args, list(kwargs.values())), call.inputs),
+            writes=reader.writes(tensors_in(args, list(kwargs.values())), call.inputs),
             precision=self._device.precision,
         )
-        self.kernels.append(Kernel(func, tensors_among(result), call))
+        self.kernels.append(Kernel(func, tensors_in(result), call))
         return result
 
 
@@ -200,7 +196,7 @@ class Run:
         self._device = device
         self._reader = TensorReader()
         args, kwargs = _placed(inputs, device, tracks)
-        self._inputs = tensors_among(args, list(kwargs.values()))
+        self._inputs = tensors_in(args, list(kwargs.values()))
         # Each is an `_Attached`. It stays the input's own if the call writes in place.
         self._nodes: list[Any] = [tensor.grad_fn for tensor in self._inputs]
         call = Call(function.operator, Site(), "", *self._reader.arguments(args, kwargs))
@@ -209,7 +205,7 @@ class Run:
         with torch.set_grad_enabled(tracks), lowered, self.recorder:
             self.result = function.run(*args, **kwargs)
         device.synchronize()
-        self.outputs = self._inputs[:1] if self.result is None else tensors_among(self.result)
+        self.outputs = self._inputs[:1] if self.result is None else tensors_in(self.result)
         self.call = replace(
             call,
             schema=self._schema(),
@@ -259,7 +255,7 @@ class Run:
         if not self.function.whole or not recorder.kernels:
             return recorder.calls
         gradients = {at: node.gradient for at, node in nodes.items()}
-        leaving = [tensors_among(gradients.get(at)) for at in range(len(self._inputs))]
+        leaving = [tensors_in(gradients.get(at)) for at in range(len(self._inputs))]
         arrived: list[Value] = [None if g is None else next(entering) for g in incoming]
         return [as_backward(self.call, arrived, self._reader.value(leaving))]
 
@@ -284,7 +280,7 @@ def autocast_flag(dtype: torch.dtype | None) -> dict[str, str]:
 
 def _placed(inputs: Inputs, device: Device, tracks: bool) -> tuple[list[Any], dict[str, Any]]:
     placed: dict[int, torch.Tensor] = {}
-    tensors = tensors_among(inputs.args, list(inputs.kwargs.values()))
+    tensors = tensors_in(inputs.args, list(inputs.kwargs.values()))
 
     def place(leaf: Any) -> Any:
         if isinstance(leaf, torch.device):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from probe_proto import torch_values
 from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves
 from probe_server.dumps.dump import Entry
 from probe_server.dumps.elements import Element, TensorRecord, tensors_in, walk
@@ -16,7 +17,7 @@ from probe_server.replay.api.trace import address
 from probe_server.replay.operands import Recorded
 from probe_server.replay.skip_reasons import NotJudged
 from probe_server.run_ut.arguments import Inputs, Tensors
-from probe_server.run_ut.execution import Run, TensorReader, as_backward, tensors_among
+from probe_server.run_ut.execution import Run, TensorReader, as_backward
 from probe_server.run_ut.functions import Function
 
 ONLY_STATISTICS = "the dump holds only statistics"
@@ -91,8 +92,8 @@ class Recording:
 
         fused = function.operator.startswith("NPU.")
         # An operator of torch_npu returns each tensor that it is given in `out`.
-        out = tensors_among(self._inputs.kwargs.get("out")) if fused else []
-        given = tensors_among(self._inputs.args, list(self._inputs.kwargs.values()))
+        out = torch_values.tensors_in(self._inputs.kwargs.get("out")) if fused else []
+        given = torch_values.tensors_in(self._inputs.args, list(self._inputs.kwargs.values()))
         places = [next(at for at, t in enumerate(given) if t is target) for target in out]
         hidden = run is not None and run.call.writes.keys() - set(places)
         if fused and (hidden or (out and (self._inputs_after or len(out) != len(outputs)))):

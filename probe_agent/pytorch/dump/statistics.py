@@ -8,9 +8,9 @@ import torch
 
 from probe_agent.dump import native_statistics
 from probe_agent.dump.elements import NO_STATISTICS, Element, not_finite
+from probe_agent.pytorch import devices
 from probe_agent.pytorch.hooks.gradients import copy_to_host
 from probe_proto.call import memory_order
-from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import to_torch
 
 Sizes = tuple[int, ...]
@@ -74,14 +74,9 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def saturates(device_type: str) -> bool:
-    """Whether an overflow gives the largest number, and sets a flag that the job's scaler reads."""
-    return precision_flags(device_type).get("saturation") == "true"
-
-
 def _on_device(tensor: torch.Tensor, count: int) -> Element | None:
     """Measure on the device, and copy only four numbers. Return None if the host has to do it."""
-    if saturates(tensor.device.type):
+    if devices.saturates(tensor.device.type):
         return None
     try:
         if tensor.dtype == torch.bool or tensor.dtype in _INTEGERS:

@@ -81,7 +81,7 @@ class TorchTensors:
         element = self.describe(tensor)
         if "unread" in element:
             return Retained(element)
-        if not tensor.is_cpu and statistics.saturates(tensor.device.type):
+        if not tensor.is_cpu and devices.saturates(tensor.device.type):
             self._dumper.say_once(
                 "saturation",
                 "this NPU saturates instead of making infinities, so overflow_check cannot see "

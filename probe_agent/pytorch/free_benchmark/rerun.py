@@ -188,7 +188,7 @@ class TorchTensors:
     def values(self, tensor: torch.Tensor, beside: torch.Tensor) -> torch.Tensor:
         place = beside.device
         # Such a chip has no infinity, and our arithmetic must not raise its overflow flag.
-        if place.type == "npu" and precision_flags("npu").get("saturation") == "true":
+        if place.type == "npu" and devices.saturates("npu"):
             place = torch.device("cpu")
         if self.format(beside) in (*adapter.HALVES, "float32"):
             return _real(tensor).float().to(place)
