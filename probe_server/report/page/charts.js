@@ -49,4 +49,30 @@ function addReading(chart) {
   chart.after(reading);
 }
 
-document.querySelectorAll(".chart").forEach(addReading);
+// The elements of an axis that fall in a cell, as the server's `error_map` bins them.
+function binned(noun, cell, cells, size) {
+  const [first, end] = [cell, cell + 1].map((edge) => Math.ceil((edge * size) / cells));
+  return end - first > 1 ? `${noun}s ${first}\u2013${end - 1}` : `${noun} ${first}`;
+}
+
+// A map is drawn as a few paths, to keep the file small. This adds a mark for each wrong cell.
+function addCellMarks(map) {
+  const shape = map.dataset.shape.split(" ").filter(Boolean).map(Number);
+  const width = shape.pop() ?? 1;
+  const height = shape.reduce((product, size) => product * size, 1);
+  const grid = map.viewBox.baseVal;
+  for (const cell of map.dataset.shares.split(" ").filter(Boolean)) {
+    const [x, y, share] = cell.split(",").map(Number);
+    const [mark, title] = ["rect", "title"].map((tag) => document.createElementNS(map.namespaceURI, tag));
+    const place = `${binned("row", y, grid.height, height)}, ${binned("column", x, grid.width, width)}`;
+    title.textContent = `${place}: ${Number((share * 100).toPrecision(2))}% wrong`;
+    for (const [name, value] of Object.entries({ x, y, width: 1, height: 1, class: "cell" })) {
+      mark.setAttribute(name, value);
+    }
+    mark.append(title);
+    map.append(mark);
+  }
+}
+
+document.querySelectorAll(".map svg").forEach(addCellMarks);
+document.querySelectorAll(".chart, .map svg").forEach(addReading);

@@ -24,6 +24,7 @@ _MAX_ROWS = 32
 _MOST_LABELS = 16
 # The map of an output.
 _MAX_MAP_SIDE = 32
+_MAX_DIMENSIONS = 64
 _SHADES = 4
 _FAINTEST = 0.55  # One wrong element among a million must still catch the eye.
 _WIDTH = 224
@@ -224,12 +225,13 @@ def error_map(wrong: ErrorMap) -> Html | None:
         return None
     rows, columns = len(grid), len(grid[0])
     shapes: dict[int, list[str]] = {}
+    shares = []  # For charts.js.
     for y, row in enumerate(grid):
         for x, share in enumerate(row):
             if share > 0:
                 shade = math.ceil(min(share, 1) * _SHADES)
                 shapes.setdefault(shade, []).append(f"M{x} {y}h1v1h-1z")
-    marked = sum(map(len, shapes.values()))
+                shares.append(f"{x},{y},{min(share, 1):.2g}")
     lines = [f"M{x} 0v{rows}" for x in range(1, columns)]
     lines += [f"M0 {y}h{columns}" for y in range(1, rows)]
     picture = tag(
@@ -245,7 +247,9 @@ def error_map(wrong: ErrorMap) -> Html | None:
         width=columns * min(_WIDTH // columns, _LARGEST_CELL),
         height=rows * min(_TALLEST // rows, _LARGEST_CELL),
         role="img",
-        aria_label=f"{marked} of {rows} by {columns} cells hold wrong elements",
+        aria_label=f"{len(shares)} of {rows} by {columns} cells hold wrong elements",
+        data_shape=" ".join(map(str, wrong.shape[:_MAX_DIMENSIONS])),
+        data_shares=" ".join(shares),
     )
     axes = ": last axis across, the others down" if len(wrong.shape) > 1 else ""
     caption = tag(

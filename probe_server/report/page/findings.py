@@ -154,12 +154,10 @@ def _way_round(finding: Finding) -> Html | None:
         return None
     return join(
         tag("h4", "Go round it"),
-        tag(
-            "p",
-            "Add ",
-            tag("code", flag),
-            " to probe-agent's flags, and the job computes this operator without the device's "
-            "kernel. If its loss recovers, this kernel is the cause.",
+        tag("pre", flag),
+        note(
+            "Add this to probe-agent's flags, and the job computes this operator without the "
+            "device's kernel. If its loss recovers, this kernel is the cause."
         ),
     )
 

@@ -299,6 +299,20 @@ def test_charts_answer_a_tap_and_the_arrow_keys(tmp_path, visit):
     assert chart.locator("+ .reading").inner_text().startswith("rank 1, step 41\N{EN DASH}99: pass")
 
 
+def test_the_map_of_wrong_elements_answers_a_tap(tmp_path, visit):
+    details(tmp_path, row("error"))
+    wrong = {"shape": [1, 2, 10], "cells": [[0, 0, 0.07, 0], [1, 0, 0, 0]]}
+    written(tmp_path, summary({**finding(), "map": wrong}))
+    tab = visit(**PHONE)
+    picture, reading = tab.locator(".map svg"), tab.locator(".map .reading")
+    box = picture.bounding_box()
+    picture.tap(position={"x": box["width"] * 0.6, "y": box["height"] * 0.25})
+    assert reading.inner_text() == "row 0, columns 5\N{EN DASH}7: 7% wrong"
+    picture.press("ArrowRight")
+    assert reading.inner_text() == "row 1, columns 0\N{EN DASH}2: 100% wrong"
+    assert tab.locator("pre:text-is('--fallback aten.mm.default') + button").is_visible()
+
+
 def test_the_rank_grids_legend_has_the_grids_colours(tmp_path, visit):
     details(tmp_path, row("error"), row("warning", step=1))
     details(tmp_path, row(ratio=None), rank=1)  # A pass without a figure is no blank.
