@@ -15,6 +15,7 @@ from probe_agent.cli import autostart, operator_names
 from probe_agent.online.findings_log import ServerFeedback
 from probe_agent.online.task import OnlineTask
 from probe_agent.runtime import identity, lineage, log
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.lineage import Role
 from probe_proto.errors import UsageError
@@ -90,10 +91,7 @@ class Agent:
         except UsageError:
             raise
         except Exception as error:
-            if self._capture is not None:
-                self._capture.fail(error)
-            else:
-                log.say_failure("this block runs unchecked", error)
+            self._fail(error)
         self._entered = True
         if self._fallback:
             from probe_agent.pytorch import fallback
@@ -112,14 +110,29 @@ class Agent:
         if "mindspore" in sys.modules:  # The block's calls will show which of the two it uses.
             from probe_agent.mindspore.hooks.lazy_start import LazyStart
 
-            self._undo.callback(LazyStart(self._begin_mindspore, launched=False).cancel)
+            self._undo.callback(LazyStart(self._switch_to_mindspore, launched=False).cancel)
 
     def _begin_mindspore(self) -> None:
         from probe_agent.mindspore.online import Capture
 
-        if self._capture is not None:
-            self._capture.close(withdrawn=True)
         self._capture = Capture(self._settings)
+
+    def _switch_to_mindspore(self) -> None:
+        """Withdraw PyTorch's capture for MindSpore's. This runs inside a call of the job's."""
+        capture, self._capture = self._capture, None
+        try:
+            if capture is not None:
+                capture.close(withdrawn=True)
+            self._begin_mindspore()
+        except Exception as error:
+            pass_on_if_the_jobs(error)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self._capture is not None:
+            self._capture.fail(error)
+        else:
+            log.say_failure("this block runs unchecked", error)
 
     def __exit__(self, *exception: object) -> None:
         error = next((part for part in exception if isinstance(part, BaseException)), None)

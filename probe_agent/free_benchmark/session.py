@@ -113,6 +113,8 @@ class Session(RankState):
 
     def fail(self, error: BaseException) -> None:
         log.say(f"the free benchmark is off, and the job goes on: {error!r}", self.rank.number)
+        if not isinstance(error, OSError):
+            log.write_traceback(error)
         self._problem = repr(error)
         self._stop()
 

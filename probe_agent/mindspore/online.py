@@ -18,6 +18,7 @@ from probe_agent.mindspore.hooks import cells, gradients
 from probe_agent.mindspore.hooks.lazy_start import LazyStart
 from probe_agent.mindspore.hooks.lifecycle import Result, TaskObserver
 from probe_agent.mindspore.hooks.wrappers import COMPILED, ApiCall, Leave, registry
+from probe_agent.online import gaps
 from probe_agent.online.checker import Checker
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
@@ -66,8 +67,12 @@ class Capture(TaskObserver[OnlineTask]):
         settings, state = self.task.settings, self.task.child_state
 
         def begin() -> None:
-            child = Capture(settings, launched=True)
-            child.task.child_state = state if self.launched else ChildState.GAP
+            try:
+                child = Capture(settings, launched=True)
+                child.task.child_state = state if self.launched else ChildState.GAP
+            except Exception as error:
+                job_errors.pass_on_if_the_jobs(error)
+                gaps.leave_failure(settings, error)
 
         LazyStart(begin, launched=True)
 

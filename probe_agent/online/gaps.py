@@ -71,6 +71,12 @@ def leave_stray(settings: Settings, gap: StrayGap) -> None:
         log.say_once(f"stray-{gap.name}", f"the check is incomplete: {gap.value}")
 
 
+def leave_failure(settings: Settings, error: Exception) -> None:
+    """Log that the agent could not begin in this process, and leave that as a gap."""
+    log.say_failure("this process runs unchecked", error)
+    leave_stray(settings, StrayGap.FAILURE)
+
+
 def collect_stray(settings: Settings) -> list[str]:
     """Return the reasons that were left, which no other process then gets."""
     reasons = []

@@ -153,8 +153,7 @@ class OnlineTask(Checker):
             if was_running and not self._lifecycle.paused:
                 self._follow_fork()
         except Exception as error:
-            log.say_failure("this process runs unchecked", error)
-            gaps.leave_stray(self.settings, StrayGap.FAILURE)
+            gaps.leave_failure(self.settings, error)
 
     # The end of the process.
 

@@ -1,6 +1,11 @@
+import subprocess
+import sys
 import uuid
 
 import pytest
+
+from tests.mindspore.conftest import JOBS
+from tests.support.processes import ENVIRONMENT
 
 GAPS = {
     "jitted": "compiled graphs",
@@ -24,3 +29,12 @@ def test_what_is_not_seen_is_a_gap_with_one_line(worker, shared_server, name):
 
 def test_the_first_thread_to_run_a_model_begins_the_task(worker):
     assert worker("unseen.first_in_a_thread") == 1
+
+
+@pytest.mark.parametrize("where", ["beside torch", "in a forked child"])
+def test_a_failure_to_begin_at_the_first_call_spares_the_job(python, shared_server, where):
+    server, job = shared_server, uuid.uuid4().hex
+    command = [sys.executable, JOBS / "late_failure.py", where, server.address, server.tls, job]
+    ended = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=120)
+    assert (ended.returncode, ended.stdout) == (0, "[2.0] False\n"), ended.stderr
+    assert "runs unchecked: the agent failed with TypeError" in ended.stderr

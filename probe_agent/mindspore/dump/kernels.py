@@ -45,6 +45,8 @@ class _KernelDumpState(RankState):
     def fail(self, error: BaseException) -> None:
         if not self.finished:
             log.say(f"dumping is off, and the job goes on: {error}", self.rank.number)
+            if not isinstance(error, OSError | UsageError):
+                log.write_traceback(error)
         self._stop()
 
     def _on_join(self, before: Rank) -> None:

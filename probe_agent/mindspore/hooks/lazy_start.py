@@ -18,7 +18,10 @@ from probe_agent.runtime.lifecycle import Lifecycle
 
 
 class LazyStart:
-    """An `Observer` that calls `begin` at the first computing, and then steps aside."""
+    """An `Observer` that calls `begin` at the first computing, and then steps aside.
+
+    `begin` runs inside a call of the job's, so it must contain its own errors.
+    """
 
     def __init__(self, begin: Callable[[], object], launched: bool) -> None:
         self._launched = launched

@@ -13,7 +13,7 @@ from probe_agent.online.task import ChildState
 from probe_agent.pytorch import compat, distributed
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.pytorch.online.capture import Capture
-from probe_agent.runtime import lineage, log
+from probe_agent.runtime import lineage
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.lineage import Role
@@ -103,8 +103,7 @@ class Child:
         except Exception as error:
             pass_on_if_the_jobs(error)
             self._remove()
-            log.say_failure("this process runs unchecked", error)
-            gaps.leave_stray(self._settings, StrayGap.FAILURE)
+            gaps.leave_failure(self._settings, error)
 
 
 def _has_weights(module: torch.nn.Module) -> bool:

@@ -265,6 +265,18 @@ def test_a_bad_setting_is_refused(benchmark, task, message):
         pass
 
 
+def test_a_failure_of_ours_logs_its_traceback_and_spares_the_job(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(benchmark_task, "computes", None)
+    file = Section(Path("config.json"), "", {"dump_path": str(tmp_path)})
+    session = benchmark_task.begin(file, False, False)
+    try:
+        assert torch.ones(2).mul(3).tolist() == [3, 3]
+    finally:
+        session.close()
+    said = capfd.readouterr().err
+    assert "the free benchmark is off" in said and said.count("Traceback") == 1
+
+
 def test_a_misspelt_key_gets_the_nearest(benchmark, capfd):
     with benchmark(pert_mod="add_noise"):
         pass
