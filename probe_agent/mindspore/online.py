@@ -19,7 +19,6 @@ from probe_agent.mindspore.hooks.lazy_start import LazyStart
 from probe_agent.mindspore.hooks.lifecycle import Result, TaskObserver
 from probe_agent.mindspore.hooks.wrappers import COMPILED, ApiCall, Leave, registry
 from probe_agent.online import gaps
-from probe_agent.online.checker import Checker
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
 from probe_agent.online.task import ChildState, OnlineTask
@@ -143,13 +142,22 @@ class Capture(TaskObserver[OnlineTask]):
         size = sum(len(tensor.data) for tensor in held if isinstance(tensor, Tensor))
         if self._held + size > _MOST_HELD_BYTES:
             taken, size = _unread(taken, "too many inputs were waiting for their backward"), 0
-        backward = _Backward(self.task, taken)
+        send = partial(self._send_backward, taken)
+        self._held += size
+        weakref.finalize(send, self._release, size)
+        receiver = gradients.Receiver(send, repeat=partial(self.task.count, Fate.REPEAT))
         try:
-            if ends.watch(outputs, True, self._passes, backward):
-                self._held += size
-                backward.release = weakref.finalize(backward, self._release, size)
+            ends.watch(outputs, True, self._passes, receiver)
         except gradients.NotSeparable as reason:
             self.task.send(_unread(taken, str(reason)))
+
+    def _send_backward(
+        self, call: Call, incoming: list[Tensor | None], outgoing: list[list[Tensor]]
+    ) -> None:
+        call = replace(call, site=replace(call.site, step=self.task.step))
+        if not call.unreadable:
+            call = replace(call, incoming=list(incoming), result=[list(p) for p in outgoing])
+        self.task.send(call)
 
     def _release(self, size: int) -> None:
         self._held -= size
@@ -165,27 +173,6 @@ class Capture(TaskObserver[OnlineTask]):
 
     def _count_not_computing(self) -> None:
         self.task.count(Fate.NOT_COMPUTING)
-
-
-class _Backward(gradients.Receiver):
-    """The backward of one call, which was chosen with its forward."""
-
-    def __init__(self, checker: Checker, call: Call) -> None:
-        self.release: Any = None
-        self._checker = checker
-        self._call: Call | None = call
-
-    def repeat(self) -> None:
-        self._checker.count(Fate.REPEAT)
-
-    def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
-        call, self._call = self._call, None
-        assert call is not None
-        self.release()
-        call = replace(call, site=replace(call.site, step=self._checker.step))
-        if not call.unreadable:
-            call = replace(call, incoming=list(incoming), result=[list(p) for p in outgoing])
-        self._checker.send(call)
 
 
 class _Copies:

@@ -171,8 +171,9 @@ class _MindSporeCall(Call):
         return "in flight" if collective and self.kwargs.get("async_op") else ""
 
     def watch_backward(self, outputs: Sequence[Any], entry: Callable[[], BackwardEntry]) -> bool:
-        is_api = self.kind is not None
-        receiver = _GradientReceiver(entry(), is_api)
+        is_api, backward = self.kind is not None, entry()
+        end = partial(_write_gradients, backward, is_api)
+        receiver = gradients.Receiver(end, backward.begin, backward.repeat)
         try:
             self._ends.watch(values.tensors_in(outputs), is_api, self.passes, receiver)
         except gradients.NotSeparable:
@@ -180,29 +181,18 @@ class _MindSporeCall(Call):
         return True
 
 
-class _GradientReceiver(gradients.Receiver):
-    """The way of a call's gradients into its entry."""
-
-    def __init__(self, entry: BackwardEntry, is_api: bool) -> None:
-        self._entry = entry
-        self._is_api = is_api
-
-    def begin(self) -> bool:
-        return self._entry.begin()
-
-    def repeat(self) -> None:
-        self._entry.repeat()
-
-    def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
-        sums = [values.total(parts) if parts else None for parts in outgoing]
-        while not self._is_api and sums and sums[-1] is None:
-            sums.pop()
-        self._entry.expect(len(incoming), len(sums))
-        for side, copies in (("input", incoming), ("output", sums)):
-            for position, gradient in enumerate(copies):
-                if gradient is not None:
-                    self._entry.add(side, position, gradient)
-        self._entry.end()
+def _write_gradients(
+    entry: BackwardEntry, is_api: bool, incoming: list[Tensor | None], outgoing: list[list[Tensor]]
+) -> None:
+    sums = [values.total(parts) if parts else None for parts in outgoing]
+    while not is_api and sums and sums[-1] is None:
+        sums.pop()
+    entry.expect(len(incoming), len(sums))
+    for side, copies in (("input", incoming), ("output", sums)):
+        for position, gradient in enumerate(copies):
+            if gradient is not None:
+                entry.add(side, position, gradient)
+    entry.end()
 
 
 def _own_parameters(cell: Cell) -> dict[str, Any]:

@@ -92,8 +92,8 @@ class KernelDump(TaskObserver[_KernelDumpState]):
     def _begin_api(self, call: ApiCall) -> Leave | None:
         name = self._numbered(call.label)
         if self._settings.api in (name, f"{name}.forward"):
-            self.open_window()
-            return lambda returned: self.close_window()
+            self._open_window()
+            return lambda returned: self._close_window()
         if self._settings.api == f"{name}.backward" and runtime.records_gradients():
             runtime.wait()
             inputs = values.tensors_in([*call.args, *call.kwargs.values()])
@@ -101,14 +101,21 @@ class KernelDump(TaskObserver[_KernelDumpState]):
         return None
 
     def _await_backward(self, ends: gradients.Ends, returned: list[Any]) -> None:
+        """Put the window around the first pass through the call's backward."""
+
+        def begin() -> bool:
+            self._open_window()
+            return True
+
         runtime.wait()
-        ends.watch(values.tensors_in(returned), True, self._passes, _GradientReceiver(self))
+        receiver = gradients.Receiver(lambda *_: self._close_window(), begin)
+        ends.watch(values.tensors_in(returned), True, self._passes, receiver)
 
     def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
         return None
 
-    def open_window(self) -> None:
-        """Have CANN dump every kernel that runs until `close_window`."""
+    def _open_window(self) -> None:
+        """Have CANN dump every kernel that runs until `_close_window`."""
         self.task.found = True
         self._configure()
         try:
@@ -123,7 +130,7 @@ class KernelDump(TaskObserver[_KernelDumpState]):
             self._cann.aclmdlFinalizeDump()
             raise
 
-    def close_window(self) -> None:
+    def _close_window(self) -> None:
         try:
             on_the_jobs_behalf(mindspore.runtime.synchronize)
         finally:
@@ -132,17 +139,3 @@ class KernelDump(TaskObserver[_KernelDumpState]):
     def _call_cann(self, name: str, *arguments: bytes) -> None:
         if status := getattr(self._cann, name)(*arguments):
             raise UsageError(f"CANN's {name} gave the error {status}; see its log")
-
-
-class _GradientReceiver(gradients.Receiver):
-    """The window around the first pass through a call's backward."""
-
-    def __init__(self, dump: KernelDump) -> None:
-        self._dump = dump
-
-    def begin(self) -> bool:
-        self._dump.open_window()
-        return True
-
-    def end(self, incoming: object, outgoing: object) -> None:
-        self._dump.close_window()

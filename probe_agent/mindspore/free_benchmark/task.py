@@ -119,11 +119,16 @@ class FreeBenchmark(TaskObserver[Session]):
         self, name: str, forward: Forward, ends: gradients.Ends, outputs: Sequence[Any]
     ) -> None:
         self._hold(forward, ())
-        judge = partial(self.task.judge, self.task.step, name)
-        receiver = _GradientReceiver(
-            forward, lambda call: self._deferred.append(partial(judge, call))
-        )
-        ends.watch(outputs, True, self._passes, receiver)
+        step = self.task.step
+
+        def defer(incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
+            arrived = {at: gradient for at, gradient in enumerate(incoming) if gradient is not None}
+            wanted = {at for at, p in enumerate(outgoing) if p and "float" in p[0].dtype}
+            if arrived and wanted:
+                backward = Backward(forward, arrived, wanted)
+                self._deferred.append(partial(self.task.judge, step, name, backward))
+
+        ends.watch(outputs, True, self._passes, gradients.Receiver(defer))
 
     def _hold(self, forward: Forward, outputs: Sequence[Copy]) -> None:
         size = sum(len(copy.stored.data) for copy in (*forward.inputs, *outputs))
@@ -137,18 +142,3 @@ class FreeBenchmark(TaskObserver[Session]):
         while self._deferred:
             self._deferred.pop()
             self.task.count_not_checked("its step ended inside a gradient function")
-
-
-class _GradientReceiver(gradients.Receiver):
-    """A call that waits for its gradients. The copies go after the first pass."""
-
-    def __init__(self, forward: Forward, deliver: Callable[[Backward], None]) -> None:
-        self._waiting = [forward]
-        self._deliver = deliver
-
-    def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
-        forward = self._waiting.pop()
-        arrived = {at: gradient for at, gradient in enumerate(incoming) if gradient is not None}
-        wanted = {at for at, parts in enumerate(outgoing) if parts and "float" in parts[0].dtype}
-        if arrived and wanted:
-            self._deliver(Backward(forward, arrived, wanted))

@@ -4,12 +4,11 @@ A view or a backward hook of MindSpore's would add a node. Gradients would then 
 another order, and the job's weights would differ in their last bits.
 """
 
-from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mindspore
 
@@ -32,19 +31,16 @@ class NotSeparable(Exception):
         super().__init__(reason)
 
 
-class Receiver:
-    """What a call's gradients are reported to."""
+class Receiver(NamedTuple):
+    """The functions that a call's gradients are reported to.
 
-    def begin(self) -> bool:
-        """The call's backward is about to run. Return whether its gradients are wanted."""
-        return True
+    `end` takes the gradient of each output, and the parts that add up to that of each input. It is
+    then dropped, so the copies that it holds go even if the job keeps its graph.
+    """
 
-    def repeat(self) -> None:
-        """Another pass goes through the call."""
-
-    @abstractmethod
-    def end(self, incoming: list[Tensor | None], outgoing: list[list[Tensor]]) -> None:
-        """Take the gradient of each output, and the parts that add up to that of each input."""
+    end: Callable[[list[Tensor | None], list[list[Tensor]]], None]
+    begin: Callable[[], bool] = lambda: True  # Backward is about to run. Are its gradients wanted?
+    repeat: Callable[[], None] = lambda: None  # Another pass goes through the call.
 
 
 class Passes:
@@ -89,18 +85,18 @@ class Ends:
         inner = [node for node in self._nodes if node is not None and not node.is_leaf()]
         self._newest = max((node._sequence_nr() for node in inner), default=-1)
 
-    def watch(self, outputs: Sequence[Any], closed: bool, passes: Passes, to: Receiver) -> bool:
-        """Return whether the call has a backward. Raises NotSeparable.
+    def watch(self, outputs: Sequence[Any], closed: bool, passes: Passes, to: Receiver) -> None:
+        """Have the call's gradients, if it has any, go `to` a receiver. Raises NotSeparable.
 
         A `closed` call uses no tensor but its inputs, as an API does and a Cell does not.
         """
         if not VISIBLE:
             if any(tensor._has_auto_grad() for tensor in outputs):
                 raise NotSeparable("backward needs MindSpore 2.7.2 or later")
-            return False
+            return
         nodes, entries = self._entries(outputs)
         if not nodes:
-            return False
+            return
         if self._ambiguous:
             raise NotSeparable
         exits = self._exits(nodes, entries, closed)
@@ -109,7 +105,6 @@ class Ends:
         for key in border:
             nodes[key].register_prehook(partial(watch.before, entries.get(key, ())))
             nodes[key].register_hook(partial(watch.after, exits.get(key, ())))
-        return True
 
     def _entries(self, outputs: Sequence[Any]) -> tuple[dict[Hashable, Any], dict[Hashable, Any]]:
         nodes: dict[Hashable, Any] = {}
@@ -163,7 +158,7 @@ class _Watch:
         shapes: Sequence[tuple[int, ...]],
         nodes: int,
     ) -> None:
-        self._receiver = receiver
+        self._end, self._begin, self._repeat = receiver
         self._passes = passes
         self._shapes = shapes
         self._waiting = nodes
@@ -182,10 +177,10 @@ class _Watch:
 
     def _enter(self, entries: Sequence[tuple[int, int]], gradients: Any) -> None:
         if self._last_pass is None:
-            self._open = self._receiver.begin()
+            self._open = self._begin()
             self._passes.at_end(self._finish)  # Some of the nodes may never run.
         elif self._last_pass != self._passes.number:
-            self._receiver.repeat()
+            self._repeat()
         self._last_pass = self._passes.number
         for slot, position in entries if self._open else ():
             self._incoming[position] = self._copy(gradients[slot])
@@ -204,7 +199,9 @@ class _Watch:
             incoming = self._incoming
             outgoing = [parts if self._whole else [] for parts in self._outgoing]
             self._open, self._incoming, self._outgoing = False, [], []
-            self._receiver.end(incoming, outgoing)
+            end = self._end
+            del self._end
+            end(incoming, outgoing)
 
     def _copy(self, gradient: Any) -> Tensor | None:
         if values.is_tensor(gradient):
