@@ -34,6 +34,7 @@ def has_accelerator() -> bool:
         return compat.cuda_device_count() > 0
 
 
+@cache
 def saturates(device_type: str) -> bool:
     """Whether an overflow gives the largest number, and sets a flag that the job's scaler reads."""
     return precision_flags(device_type).get("saturation") == "true"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import torch
 
@@ -73,7 +73,6 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
 
 
-@cache
 def _on_device(tensor: torch.Tensor, count: int) -> Element | None:
     """Measure on the device, and copy only four numbers. Return None if the host has to do it."""
     if devices.saturates(tensor.device.type):

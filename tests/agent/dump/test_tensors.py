@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import torch
@@ -69,6 +70,14 @@ def test_files_of_one_shape_keep_their_own_values(dumps, dtype):
     data = dumps.run(lambda: [t.clone() for t in tensors], "tensor", risk_level="ALL")
     saved = [dumps.tensor(entry["output"][0]) for entry in data.values()]
     assert [(t.dtype, t.tolist()) for t in saved] == [(dtype, t.tolist()) for t in tensors]
+
+
+def test_measuring_on_a_device_does_not_keep_the_tensor():
+    tensor = torch.ones(4)
+    held = weakref.ref(tensor)
+    assert statistics._on_device(tensor, 4) == figures(tensor)
+    del tensor
+    assert held() is None
 
 
 @given(
