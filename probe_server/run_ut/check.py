@@ -12,7 +12,6 @@ import torch
 from probe_proto.call import MINDSPORE, Buffer, Call
 from probe_proto.errors import WireError
 from probe_proto.host import usable_memory
-from probe_proto.torch_operators import api_computes
 from probe_server.dumps.dump import Entry, parse_entry
 from probe_server.dumps.elements import BadEntry, Element, TensorRecord, tensors_in
 from probe_server.replay.skip_reasons import (
@@ -57,9 +56,7 @@ class DumpHandler:
     def answers(self, task: Task) -> Iterator[TaskAnswer]:
         """Yield the forward's answer, and then the backward's if the task has one."""
         try:
-            if (check := self._check_for(task, parse_entry(task.name, task.forward))) is None:
-                yield from map(TaskAnswer, task.directions)
-                return
+            check = self._check_for(task, parse_entry(task.name, task.forward))
             forward = check.forward()
         except Exception as error:  # Whatever one entry holds, it costs only its own call.
             yield from (TaskAnswer.skipped(each, _reason(error)) for each in task.directions)
@@ -71,13 +68,10 @@ class DumpHandler:
             except Exception as error:
                 yield TaskAnswer.skipped(True, _reason(error))
 
-    def _check_for(self, task: Task, entry: Entry) -> "_Check | mindspore.Check | None":
-        """Return None for a call that computes nothing."""
+    def _check_for(self, task: Task, entry: Entry) -> "_Check | mindspore.Check":
         if self._setup.framework == MINDSPORE:
-            idle = mindspore.computes_nothing(task.operator)
-            return None if idle else mindspore.Check(task, entry, self._setup, self._make_judge)
-        idle = not api_computes(task.operator, task.backward is not None)
-        return None if idle else _Check(task, entry, self._setup, self._device, self._make_judge)
+            return mindspore.Check(task, entry, self._setup, self._make_judge)
+        return _Check(task, entry, self._setup, self._device, self._make_judge)
 
 
 class _Check:

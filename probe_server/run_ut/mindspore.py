@@ -1,6 +1,5 @@
 """One task of a MindSpore dump. Only what the job recorded is judged: nothing is run again."""
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, islice, permutations, product
@@ -20,21 +19,11 @@ from probe_server.verdict.outcome import Status
 
 ONLY_STATISTICS = "the dump holds only statistics; dump with the task `tensor`"
 _NOT_RUN = "the server has no MindSpore"
-_NOT_COMPUTING = re.compile(
-    r"(tensor|dyn)?shape|size|rank|dtype|numel|nelement|ndimension|item|is(tensor|complex|signed)"
-    r"|reshape|view|flatten|(un)?squeeze|expand(dims|as)?|t|transpose|permute|swapaxes|(new)?empty"
-    r"|emptylike|depend|identity|stopgradient|partial"
-)
 _MOST_READINGS = 24
 
 
 class _OnlyStatistics(NotJudged):
     pass
-
-
-def computes_nothing(operator: str) -> bool:
-    bare = _bare(operator)
-    return bare == "__bool__" or bool(_NOT_COMPUTING.fullmatch(bare.replace("_", "")))
 
 
 class Check:
@@ -56,9 +45,8 @@ class Check:
             return self._judged([self._forward()], backward=False)
         except _OnlyStatistics:
             entry, family = self._entry, self._operator.partition(".")[0]
-            rows = statistics_check.suspicions(
-                f"{family}.{_bare(self._operator)}", entry, False, self._judge_named
-            )
+            name = f"{family}.{self._operator.rpartition('.')[2].lower()}"
+            rows = statistics_check.suspicions(name, entry, False, self._judge_named)
             return self._by_figures(False, rows, [entry.args, entry.kwargs], entry.output)
 
     def backward(self, entry: Entry) -> TaskAnswer:
@@ -145,10 +133,6 @@ class Check:
         values, device = self._tensors.get(record), str(record.fields.get("device", "cpu"))
         data, storage = read_elements(values), next(self._storages)
         return Tensor(record.plain_dtype, record.shape, values.stride(), data, storage, 0, device)
-
-
-def _bare(operator: str) -> str:
-    return operator.rpartition(".")[2].lower()
 
 
 def _transposes(left: Tensor, right: Tensor, result: Tensor) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any, Literal
 from probe_proto.call import MINDSPORE
 from probe_proto.errors import UsageError
 from probe_server.dumps import call_sites
-from probe_server.dumps.dump import Dump
+from probe_server.dumps.dump import Dump, parse_entry
+from probe_server.dumps.elements import BadEntry
 from probe_server.dumps.names import operator_of, parse_name
 from probe_server.replay.skip_reasons import failed
 from probe_server.report.api_filter import ApiFilter
@@ -25,6 +27,25 @@ _REPLAYED = {
 # What `-f` compares. All else describes values, or where the call was made.
 _SIGNATURE = ("type", "dtype", "shape", "strides", "requires_grad", "value", "format")
 RECORDED = "recorded"
+# Running these APIs would show nothing, or could not be done from what a dump holds.
+_IDLE_APIS = re.compile(
+    r"(new_)?empty\w*|new|as_strided_?|resize\w*|set_|item|tolist|numpy|cpu|cuda|npu|pin_memory"
+    r"|detach_?|requires_grad_|retain_grad|backward|register_\w+|record_stream|share_memory_"
+    r"|size|dim|ndimension|numel|nelement|stride|element_size|data_ptr|storage\w*|get_device"
+    r"|is_(?!close)\w+|has_names|tensor|as_tensor|asarray|from_numpy|new_tensor|result_type"
+    r"|__(bool|nonzero|int|float|complex|index|len|hash|iter|repr|format|array|deepcopy)__"
+)
+# These are views whatever their input, so only a backward can make them worth running.
+_VIEW_APIS = re.compile(
+    r"(Tensor|Torch)\.(t|transpose|permute|view|view_as|(un)?squeeze|expand|expand_as|chunk|split"
+    r"|unbind|narrow|select)_?"
+)
+# In lower case, and without underscores.
+_IDLE_IN_MINDSPORE = re.compile(
+    r"(tensor|dyn)?shape|size|rank|dtype|numel|nelement|ndimension|item|is(tensor|complex|signed)"
+    r"|reshape|view|flatten|(un)?squeeze|expand(dims|as)?|t|transpose|permute|swapaxes|(new)?empty"
+    r"|emptylike|depend|identity|stopgradient|partial"
+)
 
 
 @dataclass(frozen=True)
@@ -155,8 +176,10 @@ def make_plan(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collectio
             continue
         elif name.kind not in replayed or backward:
             plan.skip(name.call, (backward, True)[:calls], _why_not(name.kind, replayed))
+        elif _computes_nothing(task := Task(name.call, content, partner), dump.framework):
+            plan.skips.append((name.call, list(map(TaskAnswer, task.directions))))
         else:
-            plan.tasks.append(Task(name.call, content, partner))
+            plan.tasks.append(task)
     if dump.level == "L0":
         plan.remarks.append("modules cannot be run again; dump at the level L1 or mix")
     elif dump.framework == MINDSPORE and dump.task == "statistics":
@@ -165,6 +188,20 @@ def make_plan(dump: Dump, chosen: ApiFilter, drop_repeats: bool, done: Collectio
             "call; dump with the task `tensor`"
         )
     return plan
+
+
+def _computes_nothing(task: Task, framework: str) -> bool:
+    """Tell it from the API's name. A damaged entry is left to a worker, which gives the reason."""
+    if framework == MINDSPORE:
+        bare = task.operator.rpartition(".")[2].lower()
+        idle = bare == "__bool__" or _IDLE_IN_MINDSPORE.fullmatch(bare.replace("_", ""))
+    else:
+        view = task.backward is None and _VIEW_APIS.fullmatch(task.operator)
+        idle = view or _IDLE_APIS.fullmatch(task.operator.partition(".")[2])
+    try:
+        return bool(idle and parse_entry(task.name, task.forward))
+    except (BadEntry, RecursionError):
+        return False
 
 
 def _why_not(kind: str, replayed: Collection[str]) -> str:

@@ -51,19 +51,6 @@ _POINTWISE = frozenset({
     "ldexp", "leaky_relu", "mish", "rad2deg", "relu6", "selu", "silu", "silu_backward", "softplus",
     "softshrink", "threshold",
 })  # fmt: skip
-# Running these APIs would show nothing, or could not be done from what a dump holds.
-_IDLE_APIS = re.compile(
-    r"(new_)?empty\w*|new|as_strided_?|resize\w*|set_|item|tolist|numpy|cpu|cuda|npu|pin_memory"
-    r"|detach_?|requires_grad_|retain_grad|backward|register_\w+|record_stream|share_memory_"
-    r"|size|dim|ndimension|numel|nelement|stride|element_size|data_ptr|storage\w*|get_device"
-    r"|is_(?!close)\w+|has_names|tensor|as_tensor|asarray|from_numpy|new_tensor|result_type"
-    r"|__(bool|nonzero|int|float|complex|index|len|hash|iter|repr|format|array|deepcopy)__"
-)
-# These are views whatever their input, so only a backward can make them worth running.
-_VIEW_APIS = re.compile(
-    r"(Tensor|Torch)\.(t|transpose|permute|view|view_as|(un)?squeeze|expand|expand_as|chunk|split"
-    r"|unbind|narrow|select)_?"
-)
 
 
 @cache
@@ -75,13 +62,6 @@ def computes(operator: Any) -> bool:
     gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
     writes = bool(written_arguments(schema))
     return gives_tensors or writes or is_collective(operator) or name in _ANSWERS_IN_PYTHON
-
-
-def api_computes(api: str, has_backward: bool) -> bool:
-    """Tell the same of an API in a dump, which has only a name such as `Tensor.view`."""
-    if not has_backward and _VIEW_APIS.fullmatch(api):
-        return False
-    return not _IDLE_APIS.fullmatch(api.partition(".")[2])
 
 
 @cache

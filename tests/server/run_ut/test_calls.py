@@ -5,9 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from probe_server.dumps.dump import read_dump
 from probe_server.dumps.elements import TensorRecord
 from probe_server.replay.skip_reasons import NotJudged
-from probe_server.run_ut import functions, generation
+from probe_server.report.api_filter import ApiFilter
+from probe_server.run_ut import functions, generation, tasks
 from probe_server.run_ut.overflows import classify
 from tests.server.run_ut.entries import Writer
 
@@ -145,6 +147,16 @@ def test_what_figures_show(tmp_path, operator, args, spoil, status):
 def test_a_view_computes_nothing(tmp_path):
     writer = Writer(tmp_path).call("Tensor.__getitem__", plain(4, 4), (0, 2))
     assert writer.verdicts() == [{}]
+
+
+def test_a_sound_entry_that_computes_nothing_needs_no_worker(tmp_path):
+    writer = Writer(tmp_path).call("Tensor.t", plain(2, 2)).call("Tensor.detach", plain(2))
+    writer.call("Tensor.t", plain(2, 2).requires_grad_())
+    writer.data["Tensor.t.9.forward"] = []
+    plan = tasks.make_plan(read_dump(writer.write()), ApiFilter(), False, ())
+    idle = [tasks.TaskAnswer(backward=False)]
+    assert plan.skips == [("Tensor.t.0", idle), ("Tensor.detach.1", idle)]
+    assert [task.name for task in plan.tasks] == ["Tensor.t.2", "Tensor.t.9"]
 
 
 @pytest.mark.parametrize(
