@@ -68,7 +68,8 @@ class Debugger(ABC):
             file = file.overridden(task=task, dump_path=path, level=level, step=step)
             debugger._capture = tasks.begin(cls._framework, file, launched=False)
             cls._instance = debugger
-            debugger._name_modules(model)
+            if model is not None:
+                debugger._capture.name_modules(model)
         return cls._instance
 
     @classmethod
@@ -77,7 +78,8 @@ class Debugger(ABC):
         debugger = cls._require_instance()
         for key in (key for key, value in others.items() if value is not None):
             debugger._say_once(f"start({key}=...) is not supported, and has no effect")
-        debugger._name_modules(model)
+        if model is not None:
+            debugger._capture.name_modules(model)
         debugger._capture.resume()
 
     @classmethod
@@ -117,9 +119,6 @@ class Debugger(ABC):
     @staticmethod
     @abstractmethod
     def _find_rank() -> Rank: ...
-
-    @abstractmethod
-    def _name_modules(self, model: object) -> None: ...
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:

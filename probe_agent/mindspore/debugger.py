@@ -6,7 +6,6 @@ import mindspore
 
 from probe_agent.debugger import Debugger, seed_process
 from probe_agent.mindspore import runtime
-from probe_agent.mindspore.hooks.lifecycle import TaskObserver
 
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")
@@ -16,10 +15,6 @@ class PrecisionDebugger(Debugger):
     __doc__ = Debugger.__doc__
     _framework = "mindspore"
     _find_rank = staticmethod(runtime.find_rank)
-
-    def _name_modules(self, model: object) -> None:
-        if model is not None and isinstance(self._capture, TaskObserver):
-            self._capture.name_cells(model)
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:

@@ -46,10 +46,6 @@ class PrecisionDebugger(Debugger):
     _framework = "torch"
     _find_rank = staticmethod(distributed.find_rank)
 
-    def _name_modules(self, model: object) -> None:
-        if model is not None and isinstance(self._capture, DumpCapture):
-            self._capture.name_modules(model)
-
 
 def module_dump(module: torch.nn.Module, dump_name: str) -> None:
     """Until `module_dump_end`, dump `module` as `Module.<dump_name>.<Class>`, and nothing else."""

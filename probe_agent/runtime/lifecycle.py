@@ -42,7 +42,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
     """The link between a task and a framework's hooks. A process has at most one.
 
     The script, the hooks and the step watcher call it. Only the thread that made it installs and
-    removes hooks. Once it is made, no method raises an error of ours.
+    removes hooks. Once it is made, only `name_modules` raises an error of ours.
     """
 
     current: ClassVar[Lifecycle[Any] | None] = None
@@ -84,6 +84,9 @@ class Lifecycle(ABC, Generic[AnyTask]):
             self.paused = False
             self._join()
         self.task.note_resume()
+
+    def name_modules(self, model: object) -> None:
+        """Name modules by their place in `model`, if the task can. Raises UsageError."""
 
     def note_model(self) -> None:
         """Note that a model runs where no hook sees it. The caller contains errors."""
@@ -192,7 +195,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     @abstractmethod
     def _end_step(self) -> None:
-        """Do what is left of the step that is about to end."""
+        """Do what is left of the step that is about to end, and forget its names."""
 
     def _leave_to_parent(self) -> None:
         was_running = not self.task.finished

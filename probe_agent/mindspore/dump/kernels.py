@@ -111,9 +111,6 @@ class KernelDump(TaskObserver[_KernelDumpState]):
         receiver = gradients.Receiver(lambda *_: self._close_window(), begin)
         ends.watch(values.tensors_in(returned), True, self._passes, receiver)
 
-    def _begin_jit(self, name: str, args: Any, kwargs: Any) -> None:
-        return None
-
     def _open_window(self) -> None:
         """Have CANN dump every kernel that runs until `_close_window`."""
         self.task.found = True

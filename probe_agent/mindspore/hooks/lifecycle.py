@@ -52,19 +52,18 @@ class TaskObserver(Lifecycle[AnyTask]):
         with self._guard():
             self._step_hooks.close()
 
-    def name_cells(self, model: object) -> None:
-        """Name Cells by their place in `model`. Raises UsageError."""
+    def name_modules(self, model: object) -> None:
         if not self.task.over:
             self._cells.use(model)
 
     # What the wrappers report.
 
     def enter_api(self, call: ApiCall) -> Leave | None:
-        return self._contained(self._contain(partial(self._enter_api, call)))
+        return self._enter(partial(self._enter_api, call))
 
     def enter_cell(self, cell: Cell, args: Any, kwargs: Any) -> Leave | None:
         depth = len(self._cells.running)
-        inner = self._contained(self._contain(partial(self._enter_cell, cell, args, kwargs)))
+        inner = self._enter(partial(self._enter_cell, cell, args, kwargs))
 
         def leave(returned: list[Any]) -> None:
             try:
@@ -76,9 +75,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         return leave
 
     def enter_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None:
-        return self._contained(
-            self._contain(lambda: self._begin_jit(name, args, kwargs) if self._join() else None)
-        )
+        return self._enter(lambda: self._begin_jit(name, args, kwargs) if self._join() else None)
 
     def backward(self) -> AbstractContextManager[None]:
         return self._passes.running()
@@ -89,8 +86,8 @@ class TaskObserver(Lifecycle[AnyTask]):
     def _begin_api(self, call: ApiCall) -> Leave | None:
         """Begin a call that computes, in a chosen rank and step."""
 
-    @abstractmethod
-    def _begin_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None: ...
+    def _begin_jit(self, name: str, args: Any, kwargs: Any) -> Leave | None:
+        return None
 
     def _begin_cell(self, cell: Cell, path: str, args: Any, kwargs: Any) -> Leave | None:
         return None
@@ -122,8 +119,9 @@ class TaskObserver(Lifecycle[AnyTask]):
         path = self._cells.enter(cell, recomputing=bool(self._passes))
         return None if runtime.tracer() else self._begin_cell(cell, path, args, kwargs)
 
-    def _contained(self, leave: Leave | None) -> Leave | None:
-        if leave is None:
+    def _enter(self, begin: Callable[[], Leave | None]) -> Leave | None:
+        """Contain both the beginning of a call and its end."""
+        if (leave := self._contain(begin)) is None:
             return None
         return lambda returned: self._contain(partial(leave, returned))
 

@@ -80,7 +80,6 @@ class DumpCapture(ModeLifecycle[Dumper]):
         super().close(withdrawn)
 
     def name_modules(self, model: object) -> None:
-        """Raises UsageError."""
         if self._settings.tracks_modules and not self.task.over:
             self._module_names.use(model)
 
@@ -222,17 +221,12 @@ class DumpCapture(ModeLifecycle[Dumper]):
             # If the job has wrapped ours, ours stays, and another would see each call twice.
             self._sees_modules = getattr(Module, compat.MODULE_CALL) is before
 
-    def _begin_step(self, step: int) -> None:
-        super()._begin_step(step)
-        self._module_names.begin_step()
-
     def _end_step(self) -> None:
         self._unhook_parameters()
-        super()._end_step()
-
-    def _count_compiled(self) -> None:
         if self._hooked_in == self.task.step:  # Or the step after the last would get a dump.
-            self.task.count(Skip.COMPILED)
+            for _ in range(self._unseen_functions()):
+                self.task.count(Skip.COMPILED)
+        self._module_names.begin_step()
 
 
 class _ModuleNames(Places):

@@ -141,9 +141,7 @@ class FreeBenchmark(ModeLifecycle[Session]):
                 devices.wait_for(forward.places)
                 self.task.judge(step, call, Backward(forward, arrived))
 
-    def _begin_step(self, step: int) -> None:
-        super()._begin_step(step)
+    def _end_step(self) -> None:
+        for _ in range(self._unseen_functions()):
+            self.task.count_compiled()
         self._labels.begin_step()
-
-    def _count_compiled(self) -> None:
-        self.task.count_compiled()

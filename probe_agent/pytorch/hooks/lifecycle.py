@@ -1,7 +1,6 @@
 """A task's life in a PyTorch process, where the hooks are modes."""
 
 import threading
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,6 +19,7 @@ _Self = TypeVar("_Self", bound="ModeLifecycle[Any]")
 class ModeLifecycle(Lifecycle[AnyTask]):
     """The base of each task's observer under PyTorch."""
 
+    _hooks: Modes
     _watcher: StepWatcher | None
 
     @classmethod
@@ -36,10 +36,6 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         lifecycle = Lifecycle.current = make(settings, launched, manual, **more)
         return lifecycle
 
-    def __init__(self, task: AnyTask, modes: Modes, launched: bool, manual: bool) -> None:
-        self._modes = modes
-        super().__init__(task, modes, launched, manual)
-
     def before_api(self, function: Any, args: Any) -> None:
         if self._watcher is not None:
             self._watcher.before_api(function, args)
@@ -47,9 +43,9 @@ class ModeLifecycle(Lifecycle[AnyTask]):
     def while_idle(self) -> None:
         """Note an API call that comes while the modes are in and have nothing to do."""
 
-    @abstractmethod
-    def _count_compiled(self) -> None:
-        """Count one compiled function, since the kernels that it generates reach no hook."""
+    def _unseen_functions(self) -> int:
+        """Return how many compiled functions to count for this step. Their kernels pass no hook."""
+        return compat.compiled_functions() if self.task.wanted else 0
 
     def _contain(self, action: Callable[[], Result]) -> Result | None:
         """Work on the job's tensors from outside the kernel hook, if calls are wanted."""
@@ -76,7 +72,3 @@ class ModeLifecycle(Lifecycle[AnyTask]):
 
     def _in_training_loop(self) -> bool:
         return threading.get_ident() == self._thread and compat.current_node() is None
-
-    def _end_step(self) -> None:
-        for _ in range(compat.compiled_functions() if self.task.wanted else 0):
-            self._count_compiled()

@@ -50,7 +50,7 @@ class Capture(ModeLifecycle[OnlineTask]):
     def running(cls) -> Capture | None:
         """Return the capture, if it sees the kernels of the calling code."""
         capture = Lifecycle.current
-        if isinstance(capture, Capture) and capture.active and capture._modes.watching:
+        if isinstance(capture, Capture) and capture.active and capture._hooks.watching:
             return capture
         return None
 
@@ -81,7 +81,7 @@ class Capture(ModeLifecycle[OnlineTask]):
     ) -> object:
         """Run and check a kernel that the dispatcher does not see."""
         after = self._contain(lambda: self.before_kernel(operator, (), arguments))
-        with self._modes.ignoring_kernels():
+        with self._hooks.ignoring_kernels():
             result = run()
         if after is not None:
             self._contain(lambda: after(result))
@@ -160,7 +160,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         if self._in_training_loop():
             self._tick()
             # It may have changed inside a mode, which cannot leave.
-            if self._modes.installed != self.active:
+            if self._hooks.installed != self.active:
                 self.refresh_hooks()
 
     def _tick(self) -> None:
@@ -176,22 +176,17 @@ class Capture(ModeLifecycle[OnlineTask]):
 
     def _update_hooks(self) -> None:
         super()._update_hooks()
-        self._resume_hook.set(self.task.may_resume or self._modes.installed != self.active)
+        self._resume_hook.set(self.task.may_resume or self._hooks.installed != self.active)
         self._other_threads.set(not self.task.over)
         self._compiled_code.set(not self.task.over)
 
     def _set_hooks(self, installed: bool) -> None:
-        if installed and not self._modes.installed:
+        if installed and not self._hooks.installed:
             self._labels.skip_unseen()
         super()._set_hooks(installed)
 
-    def _begin_step(self, step: int) -> None:
-        super()._begin_step(step)
-        self._labels.begin_step()
-
     def _end_step(self) -> None:
         self._poll()
-        super()._end_step()
-
-    def _count_compiled(self) -> None:
-        self.task.count(Fate.COMPILED)
+        for _ in range(self._unseen_functions()):
+            self.task.count(Fate.COMPILED)
+        self._labels.begin_step()

@@ -111,7 +111,7 @@ def dump(folder, model, task, changed=""):
     chosen = settings.read(Section(Path("config.json"), "", values))
     capture = DumpCapture(chosen, launched=False, manual=True)
     try:
-        capture.name_cells(net)
+        capture.name_modules(net)
         capture.resume()
         ms.value_and_grad(net, None, net.trainable_params())(*batch)
     finally:
