@@ -15,17 +15,21 @@ import time
 from pathlib import Path
 
 from benchmarks import browser
+from probe_proto.call import Site
 from probe_server.report import tables
 from probe_server.report.page import Page
+from probe_server.report.page.details import rows_of_call
 from probe_server.report.summary import Summary
+from probe_server.verdict.outcome import Row, Status
 
 RANKS, STEPS, OPERATORS, MODULES, FAULTY = 1000, 5000, 120, 2400, 30
 ROWS_PER_RANK = 1000
+STAMP = "20260101120000"
 MESSAGE = "beyond what rounding explains: {:,} of 8,192 elements are off; worst at [49, 86]"
 
 
 def append(folder, rank, steps, draw):
-    with (folder / f"accuracy_checking_details_20260101120000_rank{rank}.csv").open(
+    with (folder / f"accuracy_checking_details_{STAMP}_rank{rank}.csv").open(
         "a", encoding="utf-8", newline=""
     ) as file:
         if not file.tell():
@@ -98,16 +102,24 @@ def measure(folder):
     draw = random.Random(0)
     for rank in range(RANKS):
         append(folder, rank, range(0, STEPS, STEPS // ROWS_PER_RANK), draw)
-    page, values = Page(folder), summary(draw)
+    page, values = Page(folder, STAMP), summary(draw)
     (folder / "summary.json").write_text(json.dumps(values))
     known = Summary.load(folder)
     figures = {
         "csv_mb": round(sum(path.stat().st_size for path in folder.glob("*.csv")) / 1e6),
-        "first_refresh_s": seconds(lambda: page.refresh(known)),
+        "from_files_s": seconds(lambda: page.refresh(known)),
     }
-    for rank in range(RANKS):
-        append(folder, rank, [STEPS - 1] * 10, draw)
-    figures["refresh_after_10000_rows_s"] = seconds(lambda: page.refresh(known))
+
+    def refresh():
+        for number in range(10_000):
+            site = Site(STEPS - 1, module=f"model.layers.{number % MODULES}.mlp")
+            rows = {f"Functional.linear.{number}": Row(Status.PASS, error_to_allowed=0.1)}
+            page.add(
+                rows_of_call(number % RANKS, f"aten.op{number % OPERATORS}.default", site, rows)
+            )
+        page.refresh(known)
+
+    figures["refresh_after_10000_rows_s"] = seconds(refresh)
     figures["page_mb"] = round(page.path.stat().st_size / 1e6, 2)
     figures["peak_memory_mb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
     return figures | (in_browser(page.path) if browser.find() else {"browser": browser.MISSING})

@@ -13,7 +13,7 @@ from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_server.replay.skip_reasons import is_failure
 from probe_server.report import table_reader, tables
-from probe_server.report.table_reader import FIGURES, STATUSES, Cells, TableReader
+from probe_server.report.table_reader import FIGURES, STATUSES, TableReader
 from probe_server.report.tables import DETAILS, new_files
 from probe_server.verdict import standards
 from probe_server.verdict.outcome import Metrics, Status, ThreeWay
@@ -113,8 +113,9 @@ def compare_details(npu_path: Path, gpu_path: Path, folder: Path) -> ThreeWayRes
 
 def read_details(path: Path) -> list[Detail]:
     """Return the rows of a details file. Raises UsageError."""
-    reader = TableReader(DETAILS, _NEEDED)
-    details = [_detail(row) for row in reader.read(path, whole=True)]
+    reader = TableReader(path, DETAILS, _NEEDED)
+    frames = reader.read(whole=True)
+    details = [_detail(row) for frame in frames for row in frame.to_numpy().tolist()]
     if set(FIGURES).isdisjoint(reader.header):
         raise UsageError(
             f"{path} has none of the columns of figures; give an accuracy_checking_details file "
@@ -123,7 +124,7 @@ def read_details(path: Path) -> list[Detail]:
     return details
 
 
-def _detail(row: Cells) -> Detail:
+def _detail(row: list[str]) -> Detail:
     cells = dict(zip(DETAILS, map(str.strip, row), strict=True))
     figures, given, problem = array("d", Metrics()), 0, ""
     for at, column in enumerate(FIGURES):

@@ -12,10 +12,11 @@ from probe_proto.errors import UsageError
 from probe_server.report import table_reader, tables
 from probe_server.report.folder import DETAILS_PREFIX, details_files
 from probe_server.report.summary import Summary
+from probe_server.report.table_reader import TableReader
 from probe_server.verdict.outcome import Metrics
 
 if TYPE_CHECKING:
-    import pandas  # type: ignore[import-untyped]
+    from pandas import DataFrame  # type: ignore[import-untyped]
 
 __all__ = ["load"]
 
@@ -29,7 +30,7 @@ _DTYPES = {
 _PARSERS = {"str": table_reader.plain, "float64": table_reader.number, "Int64": table_reader.step}
 
 
-def load(folder: str | os.PathLike[str]) -> pandas.DataFrame:
+def load(folder: str | os.PathLike[str]) -> DataFrame:
     """Return the details files of one job, ours or msprobe's: a row for each output of each rank.
 
         details = load("probe-results/my-job")
@@ -38,10 +39,7 @@ def load(folder: str | os.PathLike[str]) -> pandas.DataFrame:
     Of several runs in the folder, it is that of summary.json, or else the latest. What a file
     does not give is "" or a missing number. Raises UsageError, which is a ValueError.
     """
-    try:
-        import pandas
-    except ImportError:
-        raise UsageError("this needs pandas; install it, or npu-probe's server extra") from None
+    pandas = table_reader.import_pandas()
     path, stamp, only_rank = Path(folder).expanduser(), "", None
     with suppress(UsageError):  # msprobe writes no summary.
         summary = Summary.load(path)
@@ -55,27 +53,31 @@ def load(folder: str | os.PathLike[str]) -> pandas.DataFrame:
             f"{path} holds no {DETAILS_PREFIX}_{stamp or '<time>'} file; give the -o of a check, "
             "or one job's folder in it"
         )
-    rows = [
-        [*row, only_rank if rank is None else rank]  # A dump's file has no rank in its name.
+    frames = [
+        # A dump's file has no rank in its name.
+        frame.assign(rank=only_rank if rank is None else rank).astype(_DTYPES)
         for name, rank in sorted(ranks.items(), key=lambda file: file[1] or 0)
-        for row in _rows(path / name)
+        for frame in _frames(path / name)
     ]
-    return pandas.DataFrame(rows, columns=list(_DTYPES), dtype=object).astype(_DTYPES)
+    return pandas.concat(frames, ignore_index=True)
 
 
-def _rows(path: Path) -> Iterator[list[object]]:
-    reader = table_reader.TableReader(tables.DETAILS, ("API Name", "Status"))
-    for cells in reader.read(path, whole=True):
-        row: list[object] = []
-        for column, dtype, cell in zip(tables.DETAILS, _DTYPES.values(), cells, strict=False):
-            try:
-                if column == "Status":
-                    row.append(table_reader.STATUSES[cell.strip().lower()].value)
-                else:
-                    row.append(_PARSERS[dtype](cell))
-            except (KeyError, ValueError):
-                raise UsageError(
-                    f"{path}, line {reader.line}: {column} cannot be {cell[:40]!r}; correct it, or "
-                    "delete the row"
-                ) from None
-        yield row
+def _frames(path: Path) -> Iterator[DataFrame]:
+    names = dict(zip(tables.DETAILS, _DTYPES, strict=False))
+    for frame in TableReader(path, tables.DETAILS, ("API Name", "Status")).read(whole=True):
+        for column, cells in frame.items():
+            parse, values = _status if column == "Status" else _PARSERS[_DTYPES[names[column]]], {}
+            for row, cell in cells.drop_duplicates().items():
+                try:
+                    values[cell] = parse(cell)
+                except (KeyError, ValueError):
+                    raise UsageError(
+                        f"{path}, row {row}: {column} cannot be {cell[:40]!r}; correct it, or "
+                        "delete the row"
+                    ) from None
+            frame[column] = cells.map(values)
+        yield frame.rename(columns=names)
+
+
+def _status(cell: str) -> str:
+    return table_reader.STATUSES[cell.strip().lower()].value

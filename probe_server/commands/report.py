@@ -6,7 +6,9 @@ from pathlib import Path
 
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
+from probe_server.report.folder import PAGE_FILE
 from probe_server.report.page import Page, holds_results
+from probe_server.report.summary import Summary
 from probe_server.report.tables import printable
 from probe_server.report.terminal import Terminal
 
@@ -24,16 +26,18 @@ def run(flags: argparse.Namespace) -> int:
     """The status is of the files, whatever the pages say. One bad job stops no other."""
     refused = damaged = False
     for folder in _jobs(flags.folder):
-        page = Page(folder)
+        path = folder / PAGE_FILE
         try:
-            lines = [f"{page.path}: {page.rebuild()}", *(f"  {line}" for line in page.damage)]
+            summary = Summary.load(folder)
+            answer, damage = Page(folder, summary.stamp).rebuild(summary)
+            lines = [f"{path}: {answer}", *(f"  {line}" for line in damage)]
             Terminal().say("\n".join(map(printable, lines)))
-            damaged |= bool(page.damage)
+            damaged |= bool(damage)
             continue
         except UsageError as error:
             problem = str(error)
         except OSError as error:
-            problem = f"cannot write {page.path}: {error.strerror}; copy the folder elsewhere"
+            problem = f"cannot write {path}: {error.strerror}; copy the folder elsewhere"
         print(printable(f"probe: {problem}"), file=sys.stderr)
         refused = True
     return Exit.COULD_NOT_RUN if refused else Exit.INCOMPLETE if damaged else Exit.NO_FAULT

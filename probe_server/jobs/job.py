@@ -23,6 +23,7 @@ from probe_server.report.api_filter import ApiFilter
 from probe_server.report.folder import ResultsFolder
 from probe_server.report.history import History
 from probe_server.report.ledger import Ledger
+from probe_server.report.page.details import rows_of_call
 from probe_server.report.rank_starts import Start
 from probe_server.report.store import JobStore, Store
 from probe_server.report.summary import Summary
@@ -117,7 +118,7 @@ class Job:
         self._context = context
         self._stamp = identity.stamp
         self._refresh_at = 0.0
-        self._page_refresher = PageRefresher(store.path, context.page_thread)
+        self._page_refresher = PageRefresher(store.path, identity.stamp, context.page_thread)
 
     @classmethod
     def create(cls, name: str, shared: bool, store: JobStore, context: ServerContext) -> Job:
@@ -265,7 +266,8 @@ class Job:
         if rows is None:
             self.ledger.add_filtered(account, label.operator)
             return
-        self._folder.add(account.rank, start, *label, rows)
+        named = self._folder.add(account.rank, start, *label, rows)
+        self._page_refresher.add(rows_of_call(account.rank, *label, named))
         if finding := self.ledger.add(account, *label, rows):
             say(terminal.first_error(finding, account.rank))
         if history := self.ledger.histories.get(operator := printable(label.operator)):
@@ -341,7 +343,7 @@ class Job:
 
         def announce() -> None:
             say = self._context.terminal.say
-            page = asyncio.wrap_future(self._page_refresher.finish(self._summary()))
+            page = asyncio.wrap_future(self._page_refresher.write(self._summary()))
             self._context.pages.add(page)
             page.add_done_callback(lambda _: say(page.result() + text))
             page.add_done_callback(self._context.pages.discard)

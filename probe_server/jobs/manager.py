@@ -88,7 +88,7 @@ class JobManager:
             ledger = Ledger()
             ledger.expected_ranks = self._listed
             summary = ledger.summary(_NO_JOB, folder.claim(root))
-            PageRefresher(root, self._context.page_thread).finish(summary).result()
+            PageRefresher(root, summary.stamp, self._context.page_thread).write(summary).result()
 
     def admit(self, hello: Any) -> Connection:
         try:

@@ -1,10 +1,12 @@
 """Keeps each job's report.html fresh, on a thread, so that no verdict waits for a page."""
 
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from probe_server.report.page import Page
+from probe_server.report.page.details import DetailRow
 from probe_server.report.summary import Summary
 
 _REFRESH_SECONDS = 5.0
@@ -15,24 +17,30 @@ _MOST_SHARE_OF_TIME = 0.1
 class PageRefresher:
     """Schedules one job's page on `thread`. It is called on the event loop."""
 
-    def __init__(self, folder: Path, thread: ThreadPoolExecutor) -> None:
-        self._page = Page(folder)
+    def __init__(self, folder: Path, stamp: str, thread: ThreadPoolExecutor) -> None:
+        self._page = Page(folder, stamp)
+        self._new_rows: list[DetailRow] = []  # Not yet handed to the thread.
         self._thread = thread
         self._work: Future[str] | None = None
         self._due = time.monotonic() + _REFRESH_SECONDS / 5
 
+    def add(self, rows: Iterable[DetailRow]) -> None:
+        self._new_rows += rows
+
     def refresh(self, summary: Summary) -> None:
         """Make the page anew, unless it is fresh or being made."""
         if time.monotonic() >= self._due and (self._work is None or self._work.done()):
-            self._work = self._thread.submit(self._write, summary)
+            self._work = self.write(summary)
 
-    def finish(self, summary: Summary) -> "Future[str]":
-        """Write the last page. The result is a line for the user, if that fails."""
-        return self._thread.submit(self._write, summary)
+    def write(self, summary: Summary) -> "Future[str]":
+        """Make the page anew. The result is a line for the user, if that fails."""
+        rows, self._new_rows = self._new_rows, []
+        return self._thread.submit(self._write, summary, rows)
 
-    def _write(self, summary: Summary) -> str:
+    def _write(self, summary: Summary, rows: list[DetailRow]) -> str:
         began = time.monotonic()
         try:
+            self._page.add(rows)
             self._page.refresh(summary)
         except Exception as error:  # The CSVs are the record, and the page can be made again.
             return f"report.html could not be written ({error}); try `probe report` later\n"

@@ -86,9 +86,13 @@ class ResultsFolder:
                 _TablePair(self._writer, layout, suffix, resumed) for layout in self._layouts
             ]
 
-    def add(self, rank: int | None, start: str, operator: str, site: Site, rows: list[Row]) -> None:
+    def add(
+        self, rank: int | None, start: str, operator: str, site: Site, rows: list[Row]
+    ) -> dict[str, Row]:
+        """Write a call's rows, and return them by the names that they got."""
         for pair in self._ranks[rank]:
-            pair.add(start, operator, site, rows)
+            names = pair.add(start, operator, site, rows)
+        return dict(zip(names, rows, strict=True))
 
     def end_step(self, rank: int | None, start: str) -> None:
         for pair in self._ranks[rank]:
@@ -187,7 +191,7 @@ class _TablePair:
             writer.append(self._result, tables.header(layout.result_columns))
             writer.append(self._details, tables.header(layout.details_columns))
 
-    def add(self, start: str, operator: str, site: Site, rows: list[Row]) -> None:
+    def add(self, start: str, operator: str, site: Site, rows: list[Row]) -> list[str]:
         if len(self._apis) >= _MAX_OPEN_APIS:
             self._close(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
         key, direction, details = json.dumps([start, site.step, site.api]), site.direction, []
@@ -203,6 +207,7 @@ class _TablePair:
             api.outputs[direction] = index + 1
             details.append([f"{site.api}.{direction}.output.{index}", *cells])
         self._writer.append(self._details, tables.encode(details))
+        return [str(cells[0]) for cells in details]
 
     def end_step(self, start: str) -> None:
         self._close([key for key, api in self._apis.items() if api.start == start])

@@ -11,6 +11,7 @@ from probe_server.report import terminal
 from probe_server.report.folder import DirectWriter, ResultsFolder
 from probe_server.report.ledger import Ledger
 from probe_server.report.page import Page
+from probe_server.report.page.details import rows_of_call
 from probe_server.report.rank_starts import DUMP, Start
 from probe_server.report.summary import Failures
 from probe_server.report.tables import printable
@@ -35,6 +36,7 @@ class Results:
         self._start.tally = {Fate.REPEAT: plan.repeats, Fate.NOT_COMPUTING: 0}
         for _ in range(plan.filtered):
             self.ledger.add_filtered(self._start)
+        self._page = Page(self._folder, setup.stamp)
         self._files = ResultsFolder(DirectWriter(self._folder), setup.stamp)
         self._files.open(None, resumed)
         self._judged: Counter[str] = Counter()  # By origin.
@@ -50,7 +52,8 @@ class Results:
                 continue
             site = Site(self._setup.step, call, answer.backward, *self._places.of(call))
             rows = [row for part in answer.parts for row in _labelled(part)]
-            self._files.add(None, _START, operator, site, rows)
+            named = self._files.add(None, _START, operator, site, rows)
+            self._page.add(rows_of_call(None, operator, site, named))
             if errors := self.count(operator, site, rows):
                 terminal.Terminal().say(terminal.first_error(errors, self._start.rank))
             self._note_origins(answer)
@@ -74,7 +77,7 @@ class Results:
         summary = self.ledger.summary(str(self._dump.path), self._setup.stamp)
         summary = replace(summary, offline=origins)
         self._files.write_summary(summary)
-        Page(self._folder).refresh(summary)
+        self._page.refresh(summary)
         *body, last = terminal.closing_summary(summary, self._folder).split("\n")
         return "\n".join([*body, *self._origin_lines(devices), last])
 

@@ -74,16 +74,16 @@ def read(path: Path) -> EarlierRun:
 
 def _table(path: Path, columns: Sequence[str], required: int) -> list[list[str]]:
     """Return the rows as they were first written. One that is cut short is checked again."""
-    reader = TableReader(columns, columns[:required])
+    reader = TableReader(path, columns, columns[:required])
     rows = []
-    for cells in reader.read(path):
+    for number, *cells in (row for frame in reader.read() for row in frame.itertuples(name=None)):
         if not cells[0].strip():
             continue
         row = list(map(_restored, columns, map(str.strip, cells)))
         for column, word in zip(columns, row, strict=True):
             if column in _VERDICTS[:2] and word and word.lower() not in STATUSES:
                 raise UsageError(
-                    f"{path}, line {reader.line}: {word!r} is no verdict; write pass, warning, "
+                    f"{path}, row {number}: {word!r} is no verdict; write pass, warning, "
                     "error or SKIP, or delete the row to check that call again"
                 )
         rows.append(row)

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -14,7 +15,7 @@ from probe_proto.errors import UsageError
 from probe_proto.files import write_atomically
 from probe_server.report.folder import DETAILS_PREFIX, PAGE_FILE, details_files
 from probe_server.report.page import answer, charts, coverage, details, findings, verdicts
-from probe_server.report.page.details import DetailsFile
+from probe_server.report.page.details import DetailRow, DetailsFile
 from probe_server.report.page.digest import Digest
 from probe_server.report.page.markup import join, tag
 from probe_server.report.summary import SUMMARY_FILE, Summary
@@ -28,81 +29,73 @@ def holds_results(folder: Path) -> bool:
 
 
 class Page:
-    """The writer of a folder's report.html. It reads each details file once, as that grows.
+    """The writer of a folder's report.html.
 
-    One thread calls it: the server's page thread, or a command's main thread.
+    It begins with the rows that the details files of `stamp` hold when it is made, and `add` gives
+    it the later ones. One thread calls it: the server's page thread, or a command's main thread.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stamp: str) -> None:
         self.folder = folder
         self.path = folder / PAGE_FILE
-        self.damage: list[str] = []  # What `rebuild` found wrong with the CSVs.
-        self._files: dict[str, DetailsFile] = {}
+        self._stamp, ranks = details_files(folder, stamp) if folder.is_dir() else (stamp, {})
+        self._unread = [DetailsFile(folder / name, rank) for name, rank in ranks.items()]
         self._digest = Digest()
+        self._caveats: list[str] = []  # What those files have lost.
+
+    def add(self, rows: Iterable[DetailRow]) -> None:
+        self._digest.add(rows)
 
     def refresh(self, summary: Summary) -> None:
-        """Take in what the CSVs gained, and replace the page. It names a CSV that is unreadable."""
-        self._read(summary.stamp)
-        self._write(summary, self._caveats(summary))
+        """Replace the page. It names an earlier CSV that is unreadable."""
+        while self._unread:
+            try:
+                self._read(self._unread.pop(0), summary)
+            except UsageError as error:
+                self._caveats.append(str(error))
+        self._write(summary, self._damage(summary))
 
-    def rebuild(self) -> str:
-        """Write the page and return its answer, or refuse a file that is missing or foreign."""
-        summary = Summary.load(self.folder)
-        stamp = self._read(summary.stamp)
-        for file in self._files.values():
-            if file.problem or not file.has_header:
-                raise UsageError(f"{file.path} {file.problem or 'has no header; restore it'}")
-        if missing := self._missing(summary, stamp):
+    def rebuild(self, summary: Summary) -> tuple[str, list[str]]:
+        """Write the page from the files alone, and return its answer and what is wrong with them.
+
+        Raises UsageError for a file that is missing or foreign.
+        """
+        if missing := self._missing(summary):
             others = f", like {several(len(missing) - 1, 'other')}" if missing[1:] else ""
             raise UsageError(f"{self.folder / missing[0]} is missing{others}; restore it")
-        self.damage = self._caveats(summary)
-        rows = sum(map(self._digest.outputs, range(len(details.STATUSES))))
-        if rows < summary.outputs and not self.damage:
-            self.damage = [f"the details files have {rows:,} of {summary.outputs:,} rows"]
-        gaps = [*summary.answer.known_gaps, *self.damage]
+        while self._unread:
+            self._read(self._unread.pop(0), summary)
+        damage = self._damage(summary)
+        gaps = [*summary.answer.known_gaps, *damage]
         summary = replace(summary, answer=replace(summary.answer, known_gaps=gaps))
-        return self._write(summary, [])
+        return self._write(summary, []), damage
 
-    def _read(self, stamp: str) -> str:
-        """Return the stamp of the files read."""
-        stamp, ranks = details_files(self.folder, stamp)
-        # The digest cannot give back one file's rows, so it starts again with all of them.
-        if any(name not in ranks or file.was_rewritten() for name, file in self._files.items()):
-            self._files, self._digest = {}, Digest()
-        for name, rank in ranks.items():
-            if name not in self._files:
-                self._files[name] = DetailsFile(self.folder / name, rank)
-            file = self._files[name]
-            self._digest.add(file.rank, file.appended())
-        return stamp
+    def _read(self, file: DetailsFile, summary: Summary) -> None:
+        self.add(file.rows())
+        self._caveats += file.damage(growing=bool(summary.answer.unfinished))
 
-    def _missing(self, summary: Summary, stamp: str) -> list[str]:
-        ranks = {file.rank for file in self._files.values()}
+    def _damage(self, summary: Summary) -> list[str]:
+        rows = sum(map(self._digest.outputs, range(len(details.STATUSES))))
+        if rows < summary.outputs and not self._caveats:
+            return [f"the details files have {rows:,} of {summary.outputs:,} rows"]
+        return self._caveats
+
+    def _missing(self, summary: Summary) -> list[str]:
+        ranks = {file.rank for file in self._unread}
         if None in ranks:  # An offline check has one file for all.
             return []
-        prefix = f"{DETAILS_PREFIX}_{stamp or '<time>'}"
+        prefix = f"{DETAILS_PREFIX}_{self._stamp or '<time>'}"
         expected = {start.rank for start in summary.ranks if start.steps_sampled}
         if not (ranks or expected) and (summary.answer.checked or summary.answer.counts["skip"]):
             return [f"{prefix}.csv"]
         return [f"{prefix}_rank{rank}.csv" for rank in sorted(expected) if rank not in ranks]
-
-    def _caveats(self, summary: Summary) -> list[str]:
-        caveats = []
-        for name, file in self._files.items():
-            if file.problem:
-                caveats.append(f"{name} {file.problem}")
-            if file.bad_rows:
-                caveats.append(f"{name}: {several(file.bad_rows, 'row')} could not be read")
-            if file.ends_mid_row and not summary.answer.unfinished:
-                caveats.append(f"{name}: its last row is cut short")
-        return caveats
 
     def _write(self, summary: Summary, caveats: list[str]) -> str:
         digest, folder = self._digest, self.folder.absolute()
         decided = answer.with_errors_in_files(summary.answer, digest)
         sections = {
             "findings": ("Findings", findings.render(summary, digest, folder)),
-            "history": ("Steps", charts.steps_section(digest)),
+            "history": ("Steps", charts.steps_section(summary, digest)),
             "coverage": ("Coverage", coverage.render(decided, summary, digest)),
             "verdicts": ("Verdicts", verdicts.render(summary, digest)),
         }

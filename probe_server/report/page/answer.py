@@ -9,7 +9,6 @@ from probe_server.report.page.details import ERROR
 from probe_server.report.page.digest import OTHER_OPERATORS, Digest
 from probe_server.report.page.markup import Html, code, note, tag
 from probe_server.report.summary import Summary
-from probe_server.report.table_reader import plain
 from probe_server.report.wording import cut, several
 
 _MAX_LISTED = 8
@@ -23,7 +22,7 @@ _LOOKS = {
 
 def with_errors_in_files(answer: Answer, digest: Digest) -> Answer:
     """The summary may be older than the CSVs, so an error in either counts."""
-    errors = {plain(name): found.outputs[ERROR] for name, found in digest.operators.items()}
+    errors = {name: found.outputs[ERROR] for name, found in digest.operators.items()}
     if answer.errors:
         errors.pop(OTHER_OPERATORS, None)
     unlisted = {name: n for name, n in sorted(errors.items()) if n and name not in answer.errors}

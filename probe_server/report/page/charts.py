@@ -11,7 +11,7 @@ from probe_server.report import wording
 from probe_server.report.page.details import ERROR, PASS, STATUSES, WARNING
 from probe_server.report.page.digest import NOTHING, Digest, Series, Worst, merged
 from probe_server.report.page.markup import Html, code, join, note, tag
-from probe_server.report.summary import ErrorMap
+from probe_server.report.summary import ErrorMap, Summary
 from probe_server.report.wording import cut
 
 _AXIS_HEIGHT = 24
@@ -130,8 +130,9 @@ def _power(ratio: float) -> float:
     return math.log10(ratio) if ratio > 0 else -math.inf
 
 
-def _rank_grid(digest: Digest) -> Html | None:
-    ranks = sorted(rank for rank in digest.ranks if rank is not None)
+def _rank_grid(summary: Summary, digest: Digest) -> Html | None:
+    with_rows = {rank for rank in digest.ranks if rank is not None}
+    ranks = sorted(with_rows | {start.rank for start in summary.ranks})
     if len(ranks) < 2:
         return None
     together = math.ceil(len(ranks) / _MAX_ROWS)
@@ -190,7 +191,7 @@ def _row(series: Series, digest: Digest, who: str, y: int, height: int) -> Html:
     return join(*parts)
 
 
-def steps_section(digest: Digest) -> Html | None:
+def steps_section(summary: Summary, digest: Digest) -> Html | None:
     every = [operator.series for operator in digest.operators.values()]
     if not any(every):
         return None
@@ -213,7 +214,7 @@ def steps_section(digest: Digest) -> Html | None:
                 "its allowance. For a pass that is an upper bound. What is off the scale, such as "
                 "zero or infinity, is drawn at the edge."
             ),
-            _rank_grid(digest),
+            _rank_grid(summary, digest),
         ),
         id="history",
     )

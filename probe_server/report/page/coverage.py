@@ -9,7 +9,6 @@ from probe_server.report.page.details import ERROR, PASS, SKIP, WARNING
 from probe_server.report.page.digest import NOTHING, Digest, OperatorDigest
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
 from probe_server.report.summary import Summary
-from probe_server.report.table_reader import plain
 from probe_server.report.wording import cut, several
 
 _MEANINGS = {
@@ -131,7 +130,7 @@ def _operators(digest: Digest) -> Html | None:
 
     rows = [
         (
-            code(cut(plain(name))),
+            code(cut(name)),
             *(f"{operator.outputs[severity]:,}" for severity in (ERROR, WARNING, SKIP, PASS)),
             wording.ratio(max(operator.series.values(), default=NOTHING)[1]),
         )

@@ -1,6 +1,7 @@
 """Any number of detail rows, summarised to a bounded size."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -98,7 +99,7 @@ class Digest:
 
     def __init__(self) -> None:
         self.operators: dict[str, OperatorDigest] = {}
-        self.ranks: dict[int | None, Series] = {}
+        self.ranks: dict[int | None, Series] = defaultdict(dict)
         self.groups: dict[tuple[int, str, str, str], Group] = {}
         self.ungrouped = [0, 0, 0, 0]  # Outputs for which the table had no room, by severity.
         self.steps = range(0)  # From the first to the last.
@@ -120,9 +121,9 @@ class Digest:
     def outputs(self, severity: int) -> int:
         return sum(operator.outputs[severity] for operator in self.operators.values())
 
-    def add(self, rank: int | None, outputs: Iterable[DetailRow]) -> None:
-        of_rank = self.ranks.setdefault(rank, {})
+    def add(self, outputs: Iterable[DetailRow]) -> None:
         for output in outputs:
+            of_rank = self.ranks[output.rank]
             if output.step not in self.steps:
                 self._widen(output.step)
             operator = self.operators.get(output.operator) or self._admit(output.operator)

@@ -5,10 +5,9 @@ from pathlib import Path, PurePosixPath
 from probe_server.report import wording
 from probe_server.report.history import MOST_CASES, MOST_MODULES
 from probe_server.report.page import charts
-from probe_server.report.page.digest import Digest, Series
+from probe_server.report.page.digest import Digest, OperatorDigest
 from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
 from probe_server.report.summary import Finding, InputCase, Summary
-from probe_server.report.table_reader import plain
 from probe_server.report.tables import printable
 from probe_server.report.wording import cut, fallback_flag, reproduce_command, several
 
@@ -21,13 +20,12 @@ _OPEN_MODULES = 2
 def render(summary: Summary, digest: Digest, folder: Path) -> Html | None:
     if not summary.findings:
         return None
-    series = {plain(name): operator.series for name, operator in digest.operators.items()}
     ranks = len({start.rank for start in summary.ranks})
     cards = [
         tag(
             f"article.finding.{finding.status}",
             _description(finding, ranks),
-            _history(series.get(finding.operator, {}), digest),
+            _history(finding.operator, digest),
             _cases(finding.cases[:MOST_CASES]),
             _reproducer(finding, folder),
             _way_round(finding),
@@ -80,7 +78,8 @@ def _limit(count: int, most: int, things: str) -> Html | None:
     )
 
 
-def _history(series: Series, digest: Digest) -> Html | None:
+def _history(operator: str, digest: Digest) -> Html | None:
+    series = digest.operators.get(operator, OperatorDigest()).series
     if not series or len(digest.bins) < 2:
         return None
     span = charts.dot_span(digest)

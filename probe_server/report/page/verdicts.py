@@ -9,7 +9,6 @@ from probe_server.report.page.details import PASS, STATUSES, WARNING
 from probe_server.report.page.digest import MAX_TEXTS, Digest, Group
 from probe_server.report.page.markup import Html, note, tag
 from probe_server.report.summary import Finding, InputCase, Summary
-from probe_server.report.table_reader import plain
 from probe_server.report.tables import printable
 from probe_server.report.wording import cut, several
 
@@ -123,10 +122,10 @@ def _cells(group: Group, card: _CardTexts) -> list[str]:
     others = [*members.names.kept, *members.dtypes.kept, *members.shapes.kept]
     return [
         STATUSES[worst.severity].value,
-        *(cut(plain(text)) for text in texts),
-        cut(plain(worst.message), 400),
+        *(cut(text) for text in texts),
+        cut(worst.message, 400),
         f"step {worst.step}{rank}",
-        _lines([*(plain(text) for text in others if text not in texts), *card.outputs]),
+        _lines([*(text for text in others if text not in texts), *card.outputs]),
         _lines(card.inputs),
         "\n".join(card.sentences),
         str(members.ranks),
@@ -144,7 +143,7 @@ def _card_texts_by_row(findings: list[Finding], groups: list[Group]) -> list[_Ca
     cards = [_CardTexts() for _ in groups]
     of_operator: dict[str, list[tuple[Group, _CardTexts]]] = {}
     for group, card in zip(groups, cards, strict=True):
-        of_operator.setdefault(plain(group.worst.operator), []).append((group, card))
+        of_operator.setdefault(group.worst.operator, []).append((group, card))
     for finding in findings:
         rows = of_operator.get(finding.operator, [])
         failing = [(group, card) for group, card in rows if group.worst.severity >= WARNING]
@@ -161,7 +160,7 @@ def _card_texts_by_row(findings: list[Finding], groups: list[Group]) -> list[_Ca
 
 def _is_first_failure(finding: Finding, group: Group) -> bool:
     worst = group.worst
-    place = (STATUSES[worst.severity].value, plain(worst.module), plain(worst.source))
+    place = (STATUSES[worst.severity].value, worst.module, worst.source)
     return place == (finding.status, printable(finding.module), printable(finding.source))
 
 
@@ -176,9 +175,9 @@ def _first_output(finding: Finding, group: Group) -> list[str]:
 def _add_inputs(cases: list[InputCase], rows: list[tuple[Group, _CardTexts]]) -> None:
     """The details files hold no inputs, so a case's rows are told by their module and outputs."""
     for group, card in rows:
-        pattern = module_pattern(plain(group.worst.module))
+        pattern = module_pattern(group.worst.module)
         shapes = group.members.shapes
-        outputs = set(map(plain, shapes.kept))
+        outputs = set(shapes.kept)
         for case in cases:
             if _allows(case.module_patterns, {pattern}) and (
                 _allows(case.outputs, outputs) or not shapes.exact

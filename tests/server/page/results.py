@@ -82,7 +82,7 @@ def save(folder, values):
 def written(folder, values=None, page=None):
     """`values` are a ledger's own summary, or the keys of a summary.json."""
     known = values if isinstance(values, Summary) else Summary.from_json(values or summary())
-    (page or Page(folder)).refresh(known)
+    (page or Page(folder, known.stamp)).refresh(known)
     return Report(folder)
 
 

@@ -1,16 +1,25 @@
 import argparse
 import csv
 import io
+import math
+import sys
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from probe_proto import command_line
+from probe_proto.call import Site
 from probe_server.commands import report as command
+from probe_server.report import table_reader
+from probe_server.report.folder import DirectWriter, ResultsFolder
 from probe_server.report.page import Page
-from probe_server.report.page import details as reader
+from probe_server.report.page.details import DetailsFile, rows_of_call
 from probe_server.report.tables import DETAILS
+from probe_server.verdict.outcome import Row, Status
 from tests.server.page.results import (
     HEADER,
+    MM,
     STAMP,
     Report,
     details,
@@ -31,46 +40,64 @@ def probe_report(folder):
     return command_line.run("probe", lambda: command.run(parser.parse_args([str(folder)])))
 
 
-def test_a_file_that_grows_by_odd_pieces_counts_each_row_once(tmp_path):
-    path, page = details(tmp_path), Page(tmp_path)
-    whole = HEADER + b"".join(ROWS)
+def test_a_file_that_ends_anywhere_gives_its_whole_rows(tmp_path):
+    path, whole = details(tmp_path), HEADER + b"".join(ROWS)
     for end in [*range(0, len(HEADER), 41), *range(len(HEADER), len(whole), 7), len(whole)]:
         path.write_bytes(whole[:end])
-        report = written(tmp_path, page=page)
         lines = whole[:end].decode(errors="ignore").splitlines()[1:]
-        assert report.outputs == sum(len(cells) == len(DETAILS) for cells in csv.reader(lines))
-    assert report.rows == written(tmp_path).rows
+        rows = sum(len(cells) == len(DETAILS) for cells in csv.reader(lines))
+        assert written(tmp_path).outputs == rows
     assert sorted(file.name for file in tmp_path.iterdir()) == [path.name, "report.html"]
 
 
-def test_only_what_was_appended_is_read(tmp_path):
-    path, page = details(tmp_path, *[row()] * 20), Page(tmp_path)
-    written(tmp_path, page=page)
-    path.write_bytes(path.read_bytes().replace(b"pass", b"SKIP", 1) + row())
-    assert [cells[0] for cells in written(tmp_path, page=page).rows] == ["pass"]
+texts = st.text(st.sampled_from('a =-,;"\n\0é模'), max_size=6)
+verdicts = st.builds(
+    Row, st.sampled_from(Status), texts, device_dtype=texts, shape=texts,
+    error_to_allowed=st.sampled_from([None, 0.0, 0.25, 12.5, math.inf, math.nan]),
+)  # fmt: skip
+sites = st.builds(Site, st.integers(0, 300), texts, st.booleans(), texts, texts)
+calls = st.tuples(st.integers(0, 2), texts, sites, st.lists(verdicts, min_size=1, max_size=3))
 
 
-@pytest.mark.parametrize("count", [1, 3, 5])
-def test_a_rewritten_file_is_read_again(tmp_path, count):
-    details(tmp_path, *[row("error")] * 3)
-    details(tmp_path, row(), rank=1)
-    page = Page(tmp_path)
-    assert written(tmp_path, page=page).answer == "fault"
-    details(tmp_path, *[row(module="layers.10")] * count)
-    report = written(tmp_path, page=page)
-    assert (report.answer, report.outputs) == ("clean", count + 1)
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(calls, max_size=5))
+def test_a_calls_own_rows_are_those_that_its_file_gives(tmp_path_factory, calls):
+    folder = tmp_path_factory.mktemp("job")
+    files, own = ResultsFolder(DirectWriter(folder), STAMP), {}
+    for rank, operator, site, rows in calls:
+        files.open(rank)
+        named = files.add(rank, "start", operator, site, rows)
+        own.setdefault(rank, []).extend(rows_of_call(rank, operator, site, named))
+    for rank, rows in own.items():
+        assert list(DetailsFile(folder / CSV.replace("rank0", f"rank{rank}"), rank).rows()) == rows
+
+
+def test_a_resumed_page_counts_earlier_and_later_rows_once(tmp_path):
+    path = details(tmp_path, *[row()] * 20)
+    page = Page(tmp_path, STAMP)
+    path.write_bytes(path.read_bytes() + row("error"))
+    page.add(rows_of_call(0, MM, Site(1, "Torch.mm.0"), {"output": Row(Status.ERROR)}))
+    for _ in range(2):
+        rows = written(tmp_path, page=page).rows
+        assert [(cells[0], cells[-2]) for cells in rows] == [("error", "1"), ("pass", "20")]
+
+
+def test_a_new_jobs_page_needs_no_pandas(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    page = Page(tmp_path, STAMP)
+    page.add(rows_of_call(0, MM, Site(1, "Torch.mm.0"), {"output": Row(Status.PASS)}))
+    assert written(tmp_path, page=page).outputs == 1
 
 
 def test_the_summarys_stamp_wins_over_the_newest(tmp_path):
     details(tmp_path, row())
     details(tmp_path, row(), row(), stamp="20270101120000")
-    page = Page(tmp_path)
-    assert written(tmp_path, page=page).outputs == 2
-    assert written(tmp_path, summary(stamp=STAMP), page).outputs == 1
+    assert written(tmp_path).outputs == 2
+    assert written(tmp_path, summary(stamp=STAMP)).outputs == 1
 
 
 def test_a_cell_of_several_lines_may_span_two_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_CHUNK_BYTES", 1024)
+    monkeypatch.setattr(table_reader, "_PIECE_ROWS", 7)
     details(tmp_path, *[row(message="a, b").replace(b"a, b", b"a\n\n\nb" * 20)] * 50)
     assert written(tmp_path).outputs == 50
 
@@ -123,13 +150,9 @@ def test_lines_may_end_as_on_an_old_mac(tmp_path):
     assert written(tmp_path).outputs == 2
 
 
-def test_a_file_that_could_not_be_read_is_tried_again(tmp_path):
+def test_a_file_that_cannot_be_read_is_named_on_the_page(tmp_path):
     (tmp_path / CSV).symlink_to(tmp_path / "elsewhere")
-    page = Page(tmp_path)
-    assert f"{CSV} cannot be read" in written(tmp_path, page=page).text
-    details(tmp_path, row())
-    report = written(tmp_path, page=page)
-    assert (report.outputs, "cannot be read" in report.text) == (1, False)
+    assert f"{CSV} cannot be read" in written(tmp_path).text
 
 
 def test_offline_files_have_no_rank(tmp_path):

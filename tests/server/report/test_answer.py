@@ -28,6 +28,11 @@ WHOLE, PART = "No fault found", "No fault in what was checked"
 INCOMPLETE = "The check is incomplete"
 
 
+def rebuilt(folder):
+    saved = Summary.load(folder)
+    return Page(folder, saved.stamp).rebuild(saved)[0]
+
+
 def rank(number=0, steps=(0, 1), of=2, rows=(PASS,), tally=(), **fields):
     """A start that has `rows` in each of `steps`, and runs `of` steps in all."""
     fields = {"coverage": "all", "finished": True, "ended": True, "world_size": 1, **fields}
@@ -208,14 +213,14 @@ def test_what_is_no_name_is_refused(name):
 def test_a_rebuilt_page_keeps_what_was_accepted(tmp_path):
     details(tmp_path, row("error"), row("error"))
     save(tmp_path, json.loads(ANSWERS["an accepted fault"][0].summary("job").to_json()))
-    assert Page(tmp_path).rebuild() == f"{WHOLE}, other than 1 accepted"
+    assert rebuilt(tmp_path) == f"{WHOLE}, other than 1 accepted"
 
 
 def test_the_first_releases_share_is_not_repeated(tmp_path):
     """It was 100% for the first two steps of a hundred."""
     details(tmp_path, row())
     save(tmp_path, summary(coverage={"share": 1.0, "steps": 2, "steps_sampled": 2}))
-    assert Page(tmp_path).rebuild() == PART
+    assert rebuilt(tmp_path) == PART
     text = Report(tmp_path).text
     assert "10 calls were checked, in 2 steps." in text and "100%" not in text
 

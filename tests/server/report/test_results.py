@@ -80,8 +80,8 @@ def test_what_a_spreadsheet_saved_loads_like_the_original(tmp_path, form):
     ("last", "words"),
     [
         (row()[:40], "cut short in its last row"),
-        (row("fine"), "line 3: Status cannot be 'fine'"),
-        (row(ratio="high"), "line 3: Error/Allowed cannot be 'high'"),
+        (row("fine"), "row 3: Status cannot be 'fine'"),
+        (row(ratio="high"), "row 3: Error/Allowed cannot be 'high'"),
     ],
     ids=["cut", "status", "number"],
 )

@@ -31,8 +31,8 @@ def readings(folder, content):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     result.write_text(table([[f"Torch.mm.{n}", "pass"] for n in range(3)], tables.RESULT))
     page = DetailsFile(path, None)
-    outputs = list(page.appended())
-    assert not (page.bad_rows or page.problem or page.ends_mid_row)
+    outputs = list(page.rows())
+    assert not list(page.damage(growing=False))
     return outputs, read_details(path), resume.read(result).details
 
 
@@ -64,8 +64,9 @@ def test_every_reader_takes_every_row(tmp_path, form):
 def test_fused_rows_are_never_taken_for_one(tmp_path):
     (path := tmp_path / "d.csv").write_text(table().replace("default\r\n", "default", 1), "utf-8")
     page = DetailsFile(path, None)
-    assert (len(list(page.appended())), page.bad_rows) == (1, 1)
-    with pytest.raises(UsageError, match="damaged at line 2"):
+    assert len(list(page.rows())) == 1
+    assert list(page.damage(growing=False)) == ["d.csv: 1 row could not be read"]
+    with pytest.raises(UsageError, match="damaged at row 2"):
         read_details(path)
 
 
