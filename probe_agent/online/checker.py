@@ -5,7 +5,6 @@ import hashlib
 import re
 import time
 from collections.abc import Callable, Hashable, Sequence
-from enum import Enum, auto
 
 from probe_agent.online import gaps
 from probe_agent.online.findings_log import FindingsLog, ServerFeedback
@@ -25,14 +24,6 @@ _TICK_SECONDS = 0.02
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
-class _Window(Enum):
-    """The state of this step's window, which is a stretch of time with the hooks installed."""
-
-    NOT_OPENED = auto()
-    OPEN = auto()
-    CLOSED = auto()  # A long step may get another.
-
-
 class Checker(RankState):
     """One rank's stream of calls, under any framework.
 
@@ -40,7 +31,9 @@ class Checker(RankState):
     own time. Those three may come from autograd's threads too.
     """
 
-    wanted = False  # Whether a window is open. A plain attribute, since each call reads it.
+    # Whether a window is open: a stretch of time with the hooks installed. A plain attribute, since
+    # each call reads it.
+    wanted = False
 
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
         super().__init__(settings.ranks, settings.steps, find_rank)
@@ -50,7 +43,7 @@ class Checker(RankState):
         self._filter = CallFilter(_uncounted(settings.scope), _uncounted(settings.names))
         self._coverage = Coverage(settings.coverage, settings.budget)
         self._sampler = Sampler(settings, self.rank.number)
-        self._window = _Window.NOT_OPENED
+        self._had_window = False  # In this step. A long one may get another.
         self._sidecar: SidecarClient | None = None
         self._findings: FindingsLog | None = None  # Of the rank that the process last was.
         self._draining: list[SidecarClient] = []
@@ -69,8 +62,7 @@ class Checker(RankState):
     @property
     def may_resume(self) -> bool:
         """Whether a window may yet open in this step, so that `tick` is needed."""
-        had_window = self._window is _Window.CLOSED
-        return not self.wanted and self.in_chosen_step and (had_window or not self.step)
+        return not self.wanted and self.in_chosen_step and (self._had_window or not self.step)
 
     @property
     def feedback(self) -> ServerFeedback:
@@ -189,21 +181,16 @@ class Checker(RankState):
             self._open_window(whole_step=True)
 
     def _open_window(self, whole_step: bool) -> None:
-        self._window, self.wanted = _Window.OPEN, True
+        self.wanted = self._had_window = True
         if self._coverage.calls == "sample":
             self._sampler.open_window(whole_step, self._in_flight, self.feedback.findings)
 
     def _close_window(self, whole_step: bool) -> None:
         if self.wanted:
-            self._abandon_window()
+            self.wanted = False
             self._sampler.close_window(whole_step)
             if self._sidecar is not None:
                 self._sidecar.mark()
-
-    def _abandon_window(self) -> None:
-        """Close it, and learn nothing from it."""
-        if self.wanted:
-            self._window, self.wanted = _Window.CLOSED, False
 
     def _follow_adjustments(self, within_step: bool) -> None:
         """Take up what `probe-agent adjust` has left in the ring."""
@@ -227,11 +214,11 @@ class Checker(RankState):
     def _end_step(self, steps_ended: int = 0) -> None:
         self._close_window(whole_step=True)
         self._publish_gauges()
-        window, self._window = self._window, _Window.NOT_OPENED
+        had_window, self._had_window = self._had_window, False
         if self._sidecar is not None and not self.finished:
             if steps_ended:
                 self._sidecar.measure(Gauge.STEPS, steps_ended)
-            if window is _Window.CLOSED:
+            if had_window:
                 self._sidecar.end_step(self.step)
 
     def _publish_gauges(self) -> None:
@@ -272,7 +259,7 @@ class Checker(RankState):
             self._sampler.set_budget(self._coverage.budget)
             self._filter.begin_step()
             self._foreseen = (-1, False)
-            self._abandon_window()
+            self.wanted = False  # Nothing is learnt from the window of another rank.
             self._open_window_if_wanted()
         if self._sidecar is None and self.chosen:
             sidecar = self._sidecar = self._open_stream()
@@ -354,7 +341,7 @@ class Checker(RankState):
 
     def _stop(self) -> None:
         super()._stop()
-        self._abandon_window()
+        self.wanted = False
 
     def _open_stream(self) -> SidecarClient:
         self._job = self._job_id
