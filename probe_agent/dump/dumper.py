@@ -159,9 +159,7 @@ class Dumper(RankState):
     def disown(self) -> None:
         self._stop()
         self._lock = threading.RLock()  # In a forked child, no thread is left to release it.
-        folder, self._folder = self._folder, None
-        if folder is not None:
-            folder.close()
+        self._close()
 
     def _on_join(self, before: Rank) -> None:
         if self.rank.number != before.number:

@@ -38,10 +38,6 @@ def requires_grad(tensor: Any) -> bool:
     return bool(getattr(tensor, "_requires_grad", None) or getattr(tensor, "requires_grad", False))
 
 
-def device_of(tensor: Any) -> str:
-    return str(getattr(tensor, "device", "cpu")).lower().replace("ascend", "npu")
-
-
 def read(tensor: Any, storage: int = 0) -> Tensor:
     """Call `runtime.wait` first. The copy is row-major. Raises Unreadable."""
     dtype, shape = str(tensor.dtype).lower(), tuple(tensor.shape)
@@ -55,8 +51,8 @@ def read(tensor: Any, storage: int = 0) -> Tensor:
         raise ReadFailed(error) from None
     if len(data) != math.prod(shape) * _stored_as(dtype).itemsize:
         raise Unreadable("its memory does not fit its shape")
-    strides, device = _row_major(shape), device_of(tensor)
-    return Tensor(dtype, shape, strides, data, storage, 0, device, requires_grad(tensor))
+    device = str(getattr(tensor, "device", "cpu")).lower().replace("ascend", "npu")
+    return Tensor(dtype, shape, _row_major(shape), data, storage, 0, device, requires_grad(tensor))
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 from probe_agent.online import gaps
 from probe_agent.online.checker import Checker
 from probe_agent.online.gaps import StrayGap
-from probe_agent.runtime import endings, identity, lineage, log
+from probe_agent.runtime import endings, lineage, log
 from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.lineage import Role
@@ -125,7 +125,7 @@ class OnlineTask(Checker):
             return not self._find_rank().in_group
         if self.child_state is not ChildState.UNTIL_TRAINING:
             trains = self.child_state is ChildState.RANK or bool(self._gaps)
-        return identity.is_undecided(trains, self._find_rank)
+        return super().is_undecided(trains)
 
     def note_api_of_a_child(self, name: str) -> None:
         """Notice a model that has no modules. A daemon is spared, since the job's end kills it."""

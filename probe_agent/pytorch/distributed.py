@@ -1,18 +1,10 @@
 """Which rank this process is."""
 
-from dataclasses import dataclass
-
 import torch
 
 from probe_agent.runtime import identity
 
-
-@dataclass
-class _Inherited:
-    group: object = None  # The parent's, which a forked child still sees as initialised.
-
-
-_inherited = _Inherited()
+_inherited_group: object = None  # The parent's, which a forked child still sees as initialised.
 
 
 def has_group() -> bool:
@@ -20,13 +12,14 @@ def has_group() -> bool:
 
 
 def note_fork() -> None:
-    _inherited.group = torch.distributed.group.WORLD if has_group() else None
+    global _inherited_group
+    _inherited_group = torch.distributed.group.WORLD if has_group() else None
 
 
 def find_rank() -> identity.Rank:
     if not has_group():
         return identity.rank_without_group()
     number, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    if torch.distributed.group.WORLD is _inherited.group:
+    if torch.distributed.group.WORLD is _inherited_group:
         return identity.Rank(number, certain=False)
     return identity.Rank(number, certain=True, world_size=size, in_group=True)

@@ -7,7 +7,7 @@ import re
 import socket
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,13 +71,6 @@ def rank_without_group() -> Rank:
         return rank
     number = None if "TORCHELASTIC_RUN_ID" in os.environ else lineage.number()
     return Rank(rank.number if number is None else number, certain=False)
-
-
-def is_undecided(trains: bool, find_rank: Callable[[], Rank]) -> bool:
-    """Whether this is a child process that may yet turn out to be a helper, or any rank."""
-    if (role := lineage.role()) is Role.STARTING:
-        return True
-    return role is not Role.MAIN and not trains and not find_rank().certain
 
 
 def find_job(given: str, made_up: str, environment: Mapping[str, str] = os.environ) -> Job:

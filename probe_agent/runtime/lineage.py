@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
@@ -30,24 +29,19 @@ _TARGETS = {
     ("process_executor", "_process_worker"): Role.POOL_WORKER,  # joblib
     ("worker", "_worker_loop"): Role.DATA_WORKER,
 }
-
-
-@dataclass
-class _Known:
-    environment_at_fork: Mapping[str, str] | None = None
-    process: Any = None
-
-
-_known = _Known()
+_environment_at_fork: Mapping[str, str] | None = None
+_started: Any = None
 
 
 def note_fork() -> None:
-    _known.environment_at_fork, _known.process = dict(os.environ), None
+    global _environment_at_fork, _started
+    _environment_at_fork, _started = dict(os.environ), None
 
 
 def note_start(process: Any) -> None:
     """Note the `Process` that is about to become the current one."""
-    _known.process = process
+    global _started
+    _started = process
 
 
 def process_modules() -> list[Any]:
@@ -61,7 +55,7 @@ def role() -> Role:
         return role_of(process)
     if any(getattr(m.current_process(), "_inheriting", False) for m in process_modules()):
         return Role.STARTING
-    return Role.MAIN if _known.environment_at_fork is None else Role.OTHER_CHILD
+    return Role.MAIN if _environment_at_fork is None else Role.OTHER_CHILD
 
 
 def role_of(process: Any) -> Role:
@@ -81,7 +75,7 @@ def is_daemon() -> bool:
 
 def is_inherited(variable: str) -> bool:
     """Tell whether a child has this variable from its parent, and has not set it itself."""
-    at_start = _known.environment_at_fork or _environment_at_exec()
+    at_start = _environment_at_fork or _environment_at_exec()
     return at_start.get(variable) == os.environ.get(variable)
 
 
@@ -91,8 +85,8 @@ def family_secret() -> bytes:
 
 
 def _process() -> Any:
-    started = (m.current_process() for m in process_modules() if m.parent_process() is not None)
-    return _known.process or next(started, None)
+    children = (m.current_process() for m in process_modules() if m.parent_process() is not None)
+    return _started or next(children, None)
 
 
 @cache

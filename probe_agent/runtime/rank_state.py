@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Callable
 
-from probe_agent.runtime import identity, log
+from probe_agent.runtime import lineage, log
 from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.lineage import Role
 from probe_proto.indices import Indices
 
 
@@ -53,7 +54,9 @@ class RankState:
 
     def is_undecided(self, trains: bool) -> bool:
         """Return whether this is a child process that may yet be a helper, or any rank."""
-        return identity.is_undecided(trains, self._find_rank)
+        if (role := lineage.role()) is Role.STARTING:
+            return True
+        return role is not Role.MAIN and not trains and not self._find_rank().certain
 
     def begin_step(self, step: int) -> None:
         """Move on to `step`. A subclass first ends the step before."""

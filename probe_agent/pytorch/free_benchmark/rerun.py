@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
@@ -112,7 +112,9 @@ class Forward:
             _converted(_exact_copy(tensor), way).requires_grad_(differentiable)
             for tensor, differentiable in zip(inputs, self._differentiable, strict=True)
         ]
-        with self._job_modes(way):
+        # A checkpoint or an offloader must not be handed what our graph saves.
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
+        with torch.set_grad_enabled(self._grad_enabled), hooks, self._autocast_for(way):
             given = [
                 start.clone() if written and start.requires_grad else start
                 for start, written in zip(starts, self._written, strict=True)
@@ -125,22 +127,12 @@ class Forward:
             return [t for t, written in zip(given, self._written, strict=True) if written]
         return tensors_in(result)
 
-    @contextmanager
-    def _job_modes(self, way: Way) -> Iterator[None]:
-        """Restore the grad mode and the autocast under which the job made the call."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self._grad_enabled))
-            # A checkpoint or an offloader must not be handed what our graph saves.
-            hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
-            stack.enter_context(hooks)
-            if self._autocast is None or way in _WIDER_DTYPES:
-                stack.enter_context(compat.DisableAutocast())
-            else:
-                device_type = "cpu" if way == Way.HOST else self._device_type
-                stack.enter_context(
-                    torch.autocast(device_type, self._autocast, cache_enabled=False)
-                )
-            yield
+    def _autocast_for(self, way: Way) -> Any:
+        """Return the autocast under which the job made the call, unless `way` widens it."""
+        if self._autocast is None or way in _WIDER_DTYPES:
+            return compat.DisableAutocast()
+        device_type = "cpu" if way == Way.HOST else self._device_type
+        return torch.autocast(device_type, self._autocast, cache_enabled=False)
 
 
 class Backward:
