@@ -14,10 +14,11 @@ function distance(mark, { clientX: x, clientY: y }, reach) {
   return Math.hypot(across, down) - (isSmallFailure ? reach : 0) + offCentre / 1000;
 }
 
-function addReading(chart) {
-  const marks = [...chart.querySelectorAll("title")].map((title) => title.parentNode);
-  if (!marks.length) return;
+// `makeMarks` waits for the first use, since a page's maps may have twenty thousand.
+function addReading(chart, makeMarks) {
+  if (!chart.querySelector("title, .wrong")) return;
   const reading = element("p", "reading note", "Tap or point at a mark for its figure.");
+  let marks;
   let chosen = -1;
 
   function choose(index) {
@@ -30,6 +31,7 @@ function addReading(chart) {
   }
 
   function chooseNearest(event) {
+    marks ??= makeMarks(chart);
     const reach = event.pointerType === "mouse" ? 0 : REACH_PX;
     const distances = marks.map((mark) => distance(mark, event, reach));
     choose(distances.indexOf(Math.min(...distances)));
@@ -42,6 +44,7 @@ function addReading(chart) {
   chart.addEventListener("keydown", (event) => {
     if (!(event.key in ARROWS) || event.altKey || event.metaKey) return;
     event.preventDefault();
+    marks ??= makeMarks(chart);
     choose(Math.min(Math.max(chosen + ARROWS[event.key], 0), marks.length - 1));
   });
   chart.tabIndex = 0;
@@ -72,7 +75,12 @@ function addCellMarks(map) {
     mark.append(title);
     map.append(mark);
   }
+  return titledMarks(map);
 }
 
-document.querySelectorAll(".map svg").forEach(addCellMarks);
-document.querySelectorAll(".chart, .map svg").forEach(addReading);
+function titledMarks(chart) {
+  return [...chart.querySelectorAll("title")].map((title) => title.parentNode);
+}
+
+document.querySelectorAll(".chart").forEach((chart) => addReading(chart, titledMarks));
+document.querySelectorAll(".map svg").forEach((map) => addReading(map, addCellMarks));

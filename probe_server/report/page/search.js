@@ -26,6 +26,13 @@ function normal(text) {
     .trim();
 }
 
+// Return a line as it is searched, and each shape or dtype if it lists several.
+function spelled(text) {
+  const line = normal(text);
+  if (line.startsWith("[")) return [...new Set([line, ...(line.match(/\[[\d,]*\]/g) ?? [])])];
+  return /^\w+(, \w+)+$/.test(line) ? [line, ...line.split(", ")] : [line].filter(Boolean);
+}
+
 // Whether `text` holds `word`, and no number runs on at either end: 1 is not in 10.
 function holds(text, word) {
   const isDigit = (character) => character >= "0" && character <= "9";
@@ -141,15 +148,11 @@ class Search {
     this.#names = new Set(this.#entries.flatMap((entry) => entry.names));
   }
 
-  // Return a text's lines, and each shape or dtype of a line that lists several.
   #spell(text) {
     if (!this.#spellings.has(text)) {
-      const lines = text.split("\n").map(normal).filter(Boolean);
-      const listed = lines.flatMap((line) => {
-        if (line.startsWith("[")) return line.match(/\[[\d,]*\]/g) ?? [];
-        return /^\w+(, \w+)+$/.test(line) ? line.split(", ") : [];
-      });
-      this.#spellings.set(text, [...new Set([...lines, ...listed])]);
+      const lines = text.split("\n"); // Rows share most of their lines.
+      const spellings = lines.length > 1 ? lines.flatMap((line) => this.#spell(line)) : spelled(text);
+      this.#spellings.set(text, spellings);
     }
     return this.#spellings.get(text);
   }
