@@ -1,7 +1,7 @@
 """Says in one sentence how an output is wrong, and maps where its wrong elements are."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from probe_proto.torch_values import to_torch
 from probe_server.replay import formats
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
-from probe_server.verdict.output_verdict import Fault, TiledOutput
+from probe_server.verdict.output_verdict import Fault
 
 # A pattern in fewer elements could be chance.
 _ENOUGH = 16
@@ -49,7 +49,11 @@ def case_of(call: Call) -> list[str]:
 
 
 def diagnose(call: Call, fault: Fault) -> str:
-    """Return the sentence of the first pattern that the fault shows, or an empty one."""
+    """Return the sentence of the first pattern that the fault shows, or an empty one.
+
+    A large output is diagnosed by its worst block, which speaks for all only if all or none of the
+    rest failed.
+    """
     if fault.decision.pattern:
         return fault.decision.pattern
     actual, expected, off = fault.output.actual, fault.expected, fault.decision.off
@@ -57,32 +61,24 @@ def diagnose(call: Call, fault: Fault) -> str:
         return ""
     if actual.shape != expected.shape or not located(fault):
         return ""
-    shows = _Patterns(call, fault, actual, off)
-    if fault.whole:
-        return _of_large_output(shows, fault.whole)
-    tests = (
-        shows.non_finite, shows.flipped_bit, shows.unwritten, shows.ignored_argument,
-        shows.misread_strides, shows.region, shows.lower_precision, shows.scale, shows.lone,
-    )  # fmt: skip
-    return next(filter(None, (test() for test in tests)), "")
-
-
-def _of_large_output(block: "_Patterns", whole: TiledOutput) -> str:
-    """Diagnose by the worst block, which speaks for all only if all or none of the rest failed."""
-    alone, everywhere = whole.failed == 1, whole.everywhere
-    tests: list[tuple[bool, Callable[[], str]]] = [
-        (alone, block.non_finite),
-        (alone, block.flipped_bit),
-        (everywhere, block.ignored_argument),
-        (True, partial(_region, whole.wrong, whole.actual, whole.checked)),
-        (everywhere, block.lower_precision),
-        (everywhere, block.scale),
-        (alone, block.lone),
-    ]
-    if not whole.actual.count_nonzero():
+    if (whole := fault.whole) and not whole.actual.count_nonzero():
         return _ALL_ZEROS
+    shows = _Patterns(call, fault, actual, off)
+    alone, everywhere = (whole.failed == 1, whole.everywhere) if whole else (True, True)
+    tests = [
+        (alone, shows.non_finite),
+        (alone, shows.flipped_bit),
+        (not whole, shows.unwritten),
+        (everywhere, shows.ignored_argument),
+        (not whole, shows.misread_strides),
+        (True, shows.region),
+        (everywhere, shows.lower_precision),
+        (everywhere, shows.scale),
+        (alone, shows.lone),
+    ]
     found = next(filter(None, (test() for applies, test in tests if applies)), "")
-    return f"{found}, in the part that was checked" if found and whole.checked < 1 else found
+    in_part = found and whole and whole.checked < 1
+    return f"{found}, in the part that was checked" if in_part else found
 
 
 def located(fault: Fault) -> bool:
@@ -93,7 +89,7 @@ def located(fault: Fault) -> bool:
     if fault.position is None or rule.invariant is None:
         return True
     outputs = [output.actual for output in fault.replay.outputs]
-    seen = fault.replay.comparable(fault.replay.wide_arguments(), outputs)[fault.position]
+    seen = fault.replay.comparable(outputs)[fault.position]
     if seen.shape != actual.shape:
         return False
     own = formats.converted(actual).take(off).to(seen.dtype)
@@ -167,6 +163,8 @@ class _Patterns:
         return ""
 
     def region(self) -> str:
+        if whole := self._fault.whole:
+            return _region(whole.wrong, whole.actual, whole.checked)
         wrong = torch.zeros(self._actual.numel(), dtype=torch.bool).index_fill_(0, self._off, True)
         return _region(wrong.view(self._actual.shape), self._expected)
 
@@ -181,11 +179,8 @@ class _Patterns:
             fits &= not self._expected.equal(formats.rounded(self._expected, dtype))
             if fits and error.norm() <= 8 * unit * size.norm():
                 return f"as if computed in {name}"
-
-            def narrowed(leaf: Any, dtype: torch.dtype = dtype) -> Any:
-                return formats.rounded(leaf, dtype) if formats.holds_fractions(leaf) else leaf
-
-            if self._follows(self._fault.replay.wide_arguments().mapped(narrowed)):
+            narrowed = partial(formats.rounded, dtype=dtype)
+            if self._follows(self._fault.replay.wide_arguments().mapped_floats(narrowed)):
                 return f"as if its inputs were rounded to {name}"
         return ""
 
@@ -242,7 +237,7 @@ def _region(wrong: torch.Tensor, values: torch.Tensor, checked: float = 1.0) -> 
             continue
         inside = values.narrow(axis, first, last - first + 1).count_nonzero()
         if not inside == values.count_nonzero() > 0:  # Or the rest is zero, and shows nothing.
-            found.append((share, _stretch(first, last, size, _axis_name(axis, len(shape)))))
+            found.append((share, _stretch(first, last, axis, shape)))
     return f"only {min(found)[1]}" if found else ""
 
 
@@ -273,17 +268,14 @@ def _as_if_contiguous(record: Tensor) -> torch.Tensor | None:
     return memory.view(record.shape)
 
 
-def _axis_name(axis: int, count: int) -> tuple[str, str]:
-    if count <= 2 or axis == count - 1:
-        word = "element" if count == 1 else "column" if axis == count - 1 else "row"
-        return word, ""
-    return "position", f" along axis {axis}"
-
-
-def _stretch(first: int, last: int, size: int, name: tuple[str, str]) -> str:
-    word, along = name
+def _stretch(first: int, last: int, axis: int, shape: torch.Size) -> str:
+    word, along = "position", f" along axis {axis}"
+    if axis == len(shape) - 1:
+        word, along = "column" if axis else "element", ""
+    elif len(shape) == 2:
+        word, along = "row", ""
     count = last - first + 1
-    if first == 0 or last == size - 1:
+    if first == 0 or last == shape[axis] - 1:
         end = "first" if first == 0 else "last"
         return f"the {end} {word}{along}" if count == 1 else f"the {end} {count} {word}s{along}"
     return f"{word} {first}{along}" if count == 1 else f"{word}s {first} to {last}{along}"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
-from probe_proto.call import Call, leaves, map_leaves
+from probe_proto.call import Call, leaves
 from probe_proto.torch_operators import (
     base_name,
     is_foreach,
@@ -18,7 +18,7 @@ from probe_proto.torch_operators import (
 from probe_proto.torch_values import to_torch
 from probe_server.replay import formats, non_aten, npu, operands, permitted, schemas
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import Rule, refusing
+from probe_server.replay.rule import refusing
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged
@@ -38,13 +38,23 @@ def replays(call: Call) -> Iterator[Replay]:
     written = [*schemas.written(operator)]
     written += [key for key in rule.undeclared_writes if given.get(key) and key not in written]
     # An input that shares memory with a written argument may rightly change with it.
-    free = operands.storages(given, [*written, *(key for key in rule.scratch if key in given)])
-    if not rule.per_slot:
-        yield _replay(operator, rule, call, given, results, written, free)
-        return
-    for slot in range(max(len(value) for value in given.values() if isinstance(value, list))):
-        part = Arguments({key: _slot(key, value, slot) for key, value in given.items()})
-        yield _replay(operator, rule, call, part, results[slot : slot + 1], written, free)
+    free = operands.storages(given, [*written, *rule.scratch])
+    for part, own_results in _slots(given, results) if rule.per_slot else [(given, results)]:
+        arguments = operands.values(part)
+        if "pin_memory" in arguments:
+            arguments["pin_memory"] = None
+        outputs = operands.results(own_results) + operands.written(part, arguments, written)
+        yield Replay(
+            name=base_name(operator),
+            rule=rule,
+            kernel=partial(_run, operator, written),
+            arguments=arguments,
+            outputs=outputs,
+            working_dtype=_working_dtype(operator, arguments, outputs),
+            precision=call.precision,
+            elementwise=rule.elementwise or _is_pointwise(operator),
+            overwritten=operands.overwritten(part, arguments, free),
+        )
 
 
 def _bind(operator: Any, call: Call) -> Arguments:
@@ -68,36 +78,16 @@ def _new_results(operator: Any, result: Any) -> list[Any]:
     return list(leaves([value for declared, value in pairs if declared.alias_info is None]))
 
 
+def _slots(given: Arguments, results: list[Any]) -> Iterator[tuple[Arguments, list[Any]]]:
+    for slot in range(max(len(value) for value in given.values() if isinstance(value, list))):
+        part = Arguments({key: _slot(key, value, slot) for key, value in given.items()})
+        yield part, results[slot : slot + 1]
+
+
 def _slot(key: str, value: Any, slot: int) -> Any:
     if key == "scalars" and isinstance(value, operands.Operand):
         return to_torch(value.before)[slot : slot + 1]
     return value[slot : slot + 1] if isinstance(value, list) else value
-
-
-def _replay(
-    operator: Any,
-    rule: Rule,
-    call: Call,
-    given: Arguments,
-    results: list[Any],
-    written: list[str],
-    free: set[int],
-) -> Replay:
-    arguments = operands.values(given)
-    if "pin_memory" in arguments:
-        arguments["pin_memory"] = None
-    outputs = operands.results(results) + operands.written(given, arguments, written)
-    return Replay(
-        name=base_name(operator),
-        rule=rule,
-        kernel=partial(_run, operator, written),
-        arguments=arguments,
-        outputs=outputs,
-        working_dtype=_working_dtype(operator, arguments, outputs),
-        precision=call.precision,
-        elementwise=rule.elementwise or _is_pointwise(operator),
-        overwritten=operands.overwritten(given, arguments, free),
-    )
 
 
 def _is_pointwise(operator: Any) -> bool:
@@ -133,19 +123,15 @@ def _run(operator: Any, written: list[str], arguments: Arguments) -> list[Any]:
         results = list(leaves(_invoke(functional, arguments)))
         targets = leaves([arguments[key] for key in written])
         return [result.to(target.dtype) for result, target in zip(results, targets, strict=True)]
-    arguments = arguments.replaced(**{key: map_leaves(_clone, arguments[key]) for key in written})
+    arguments = arguments.cloned(written)
     results = _new_results(operator, _invoke(operator, arguments))
     return results + [t for t in leaves([arguments[key] for key in written]) if t is not None]
-
-
-def _clone(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else tensor.clone()
 
 
 def _invoke(operator: Any, arguments: Arguments) -> Any:
     if _widens(operator, arguments):  # The CPU has no kernel for that.
         operator, dtype = operator.overloadpacket.default, arguments.out_dtype
-        arguments = arguments.mapped(lambda v: v.to(dtype) if formats.holds_fractions(v) else v)
+        arguments = arguments.mapped_floats(lambda tensor: tensor.to(dtype))
     try:
         return schemas.invoke(operator, arguments)
     except NotImplementedError:  # No kernel for the CPU, or none for float64.

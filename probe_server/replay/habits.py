@@ -60,8 +60,8 @@ class Chip:
         return self.flags.get(switch) == "true"
 
     @property
-    def is_first_910(self) -> bool | None:
-        return bool(_FIRST_910.fullmatch(self.name)) if self.name else None
+    def is_surely_first_910(self) -> bool:
+        return bool(_FIRST_910.fullmatch(self.name))
 
     @property
     def is_before_950(self) -> bool | None:
@@ -206,12 +206,10 @@ def _reading_narrow_indices(replay: Replay) -> Replay | None:
 
 
 def _in_float16(replay: Replay) -> Replay | None:
-    def narrowed(leaf: Any) -> Any:
-        return formats.rounded(leaf, torch.float16) if formats.holds_fractions(leaf) else leaf
-
     if replay.working_dtype != torch.float32:
         return None
-    return replace(replay, arguments=replay.arguments.mapped(narrowed), working_dtype=torch.float16)
+    narrowed = replay.arguments.mapped_floats(partial(formats.rounded, dtype=torch.float16))
+    return replace(replay, arguments=narrowed, working_dtype=torch.float16)
 
 
 def _without_unweighted_rows(replay: Replay) -> Replay | None:
@@ -329,7 +327,7 @@ HABITS = (
     Habit(
         "max_pool2d max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d "
         "avg_pool2d_backward",
-        lambda chip: bool(chip.is_first_910),
+        lambda chip: chip.is_surely_first_910,
         _in_float16,
         "ops-nn: aclnnMaxPool2dWithMask.md, aclnnMaxPool2dWithMaskBackward.md, aclnnAvgPool2d.md, "
         "aclnnAvgPool2dBackward.md",

@@ -202,19 +202,17 @@ def _places(
     for key in schema.written:
         position = schema.results.index(key) if schema.results.count(key) == 1 else None
         places.append(_Place(operands.written(given, values, [key]), position, key))
-    count = len(results if spec.results is None else spec.results)
-    later = [place for place in places if (place.result or 0) >= max(count, 1)]
-    return (
-        [place for place in places if not any(place is other for other in later)],
-        [output for place in later for output in place.outputs],
-    )
+    count = max(len(results if spec.results is None else spec.results), 1)
+    known = [place for place in places if (place.result or 0) < count]
+    later = [place for place in places if (place.result or 0) >= count]
+    return known, [output for place in later for output in place.outputs]
 
 
 def _run(spec: OperatorSpec, count: int, places: list[_Place], arguments: Arguments) -> list[Any]:
     """Return a value for each output, leaving `arguments` as they are."""
     assert spec.rule.reference is not None
     if spec.results is None:
-        arguments = arguments.mapped(lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
+        arguments = arguments.cloned()
     returned = spec.rule.reference(arguments)
     results = _spread(returned, count if spec.results is None else len(spec.results))
     values: list[Any] = []

@@ -38,13 +38,21 @@ def named(call: Call, names: Sequence[str]) -> Arguments:
     return Arguments({**dict(zip(names, call.args, strict=False)), **call.kwargs}).mapped(operand)
 
 
+def numbered(call: Call) -> Arguments:
+    """Return the arguments of a call that has no schema. The positional ones are `#0`, `#1`..."""
+    if not all(keyword.isidentifier() for keyword in call.kwargs):
+        raise NotJudged("one of its keywords is not a name")
+    return named(call, [f"#{at}" for at in range(len(call.args))])
+
+
 def values(operands: Arguments) -> Arguments:
     """Return the arguments as they were before the call."""
     return operands.mapped(lambda o: _read(o.before) if isinstance(o, Operand) else o)
 
 
 def storages(operands: Arguments, keys: Sequence[str]) -> set[int]:
-    held = leaves([operands[key] for key in keys])
+    """Return the storages of the tensors in those of the arguments `keys` that the call has."""
+    held = leaves([operands.get(key) for key in keys])
     return {operand.before.storage for operand in held if isinstance(operand, Operand)}
 
 

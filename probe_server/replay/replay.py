@@ -56,6 +56,7 @@ class Replay:
     # not commonly differ, or exactly what it gives.
     dtypes: Literal["unknown", "usual", "exact"] = "usual"
     overwritten: list[tuple[str, Output]] = field(default_factory=list)  # Inputs that changed.
+    kernel_can_run: bool = True  # False for a block that the server's own kernel would get wrong.
 
     def prepared(self) -> "Replay":
         """Return the replay with what its rule adds to the arguments. Raises NotJudged."""
@@ -110,10 +111,11 @@ class Replay:
             return self.evaluate(arguments, torch.float32)
         return None
 
-    def comparable(self, arguments: Arguments, outputs: list[Any]) -> list[Any]:
-        """Return `outputs` widened, in the form in which they are unique."""
+    def comparable(self, outputs: list[Any], arguments: Arguments | None = None) -> list[Any]:
+        """Return `outputs` widened, in the form in which they are unique for `arguments`."""
         wide: list[Any] = formats.converted(outputs)
-        return self.rule.invariant(arguments, wide) if self.rule.invariant else wide
+        invariant = self.rule.invariant
+        return invariant(arguments or self.wide_arguments(), wide) if invariant else wide
 
     def _on_gpu(
         self, gpu: GpuUse, run: Callable[[Arguments], list[Any]], arguments: Arguments

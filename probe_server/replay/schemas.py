@@ -1,6 +1,6 @@
 """Binds an ATen operator's arguments by its schema, and runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from probe_proto.call import leaves, map_leaves
 from probe_proto.torch_operators import base_name, written_arguments
+from probe_server.replay import formats
 
 
 class Arguments(dict[str, Any]):
@@ -22,6 +23,18 @@ class Arguments(dict[str, Any]):
     def mapped(self, function: Callable[[Any], Any]) -> "Arguments":
         return Arguments({name: map_leaves(function, value) for name, value in self.items()})
 
+    def mapped_floats(self, function: Callable[[torch.Tensor], Any]) -> "Arguments":
+        """Return the arguments with `function` applied to each floating or complex tensor."""
+        return self.mapped(lambda leaf: function(leaf) if formats.holds_fractions(leaf) else leaf)
+
+    def only(self, names: Iterable[str]) -> "Arguments":
+        return Arguments({name: self[name] for name in names})
+
+    def cloned(self, names: Iterable[str] | None = None) -> "Arguments":
+        """Return the arguments with copies of the tensors in `names`, or of all."""
+        chosen = self if names is None else self.only(names)
+        return self.replaced(**chosen.mapped(lambda v: v.clone() if torch.is_tensor(v) else v))
+
     def replaced(self, /, **values: Any) -> "Arguments":
         return Arguments({**self, **values})
 
@@ -30,14 +43,9 @@ class Arguments(dict[str, Any]):
 
 
 @cache
-def _parameters(operator: Any) -> list[Any]:
-    return list(operator._schema.arguments)
-
-
-@cache
 def _signature(operator: Any) -> tuple[list[str], list[str], dict[str, Any]]:
     """Return the positional names, the others, and the defaults. Asking the schema is slow."""
-    parameters = _parameters(operator)
+    parameters = operator._schema.arguments
     positional = [p.name for p in parameters if not p.kwarg_only]
     keywords = [p.name for p in parameters if p.kwarg_only]
     return positional, keywords, {p.name: p.default_value for p in parameters}
@@ -69,7 +77,7 @@ def written(operator: Any) -> tuple[str, ...]:
 @cache
 def destinations(operator: Any) -> tuple[str, ...]:
     """Return the names of the `out=` arguments."""
-    return tuple(p.name for p in _parameters(operator) if p.is_out)
+    return tuple(p.name for p in operator._schema.arguments if p.is_out)
 
 
 @cache
@@ -77,12 +85,12 @@ def functional_form(operator: Any) -> Any:
     """Return the overload that returns what `operator` writes, or None if there is none."""
     if not written(operator) or operator.namespace != "aten":
         return None
-    wanted = {(p.name, str(p.type)) for p in _parameters(operator) if not p.is_out}
+    wanted = {(p.name, str(p.type)) for p in operator._schema.arguments if not p.is_out}
     packet = getattr(torch.ops.aten, base_name(operator), None)
     for overload in packet.overloads() if packet else ():
         other = getattr(packet, overload)
         if (
-            {(p.name, str(p.type)) for p in _parameters(other)} == wanted
+            {(p.name, str(p.type)) for p in other._schema.arguments} == wanted
             and not written(other)
             and len(other._schema.returns) == len(written(operator))
             and torch._C._dispatch_has_kernel(other.name())

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -14,7 +13,6 @@ from probe_server.replay.replay import GpuUse, Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import reason_of
-from probe_server.replay.tiling.grid import Block, Grid, grids_of
 from probe_server.verdict import large_calls, standards
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.outcome import HABIT, Method, Row, Status, skipped
@@ -43,8 +41,13 @@ def judge(
     chip = Chip.of(call)
     on_npu = bool(chip and chip.is_surely_npu)
     gpu = None if method.device == "cpu" else GpuUse(torch.device(method.device))
-    checker = partial(OutputChecker, method=method, gpu=gpu, on_progress=on_progress, on_npu=on_npu)
-    check = partial(_check_replay, checker, method.call_seconds, call.site.step)
+
+    def check_part(part: Replay) -> dict[int, OutputVerdict]:
+        return OutputChecker(part.prepared(), method, gpu, on_progress, on_npu).verdicts()
+
+    def check(replay: Replay) -> list[OutputVerdict]:
+        return large_calls.verdicts(replay, check_part, method.call_seconds, seed=call.site.step)
+
     try:
         for replay in templates.replays(call):
             try:
@@ -64,19 +67,6 @@ def judge(
         first.habit, first.within_cann_bar = "", False
         first.message = f"{cause}; {first.message}" if first.message else cause
     return rows
-
-
-def _check_replay(
-    checker: Callable[..., OutputChecker], seconds: float, step: int, replay: Replay
-) -> list[OutputVerdict]:
-    if not (grids := grids_of(replay)):
-        return list(checker(replay.prepared()).verdicts().values())
-
-    def check(grid: Grid, block: Block) -> dict[int, OutputVerdict]:
-        runs = grid.tiling.kernel_can_run
-        return checker(block.replay.prepared(), kernel_can_run=runs).verdicts()
-
-    return large_calls.verdicts(grids, check, seconds, seed=step)
 
 
 def _best_reading(
@@ -133,14 +123,11 @@ def _overwritten_inputs(replay: Replay) -> list[OutputVerdict]:
 def _check_input(replay: Replay, name: str, output: Output) -> list[OutputVerdict]:
     assert output.actual is not None and output.before is not None
     given = Arguments({name: output.before})
-    copy = replace(replay, rule=Rule(), arguments=given, outputs=[output], elementwise=True)
-    if output.actual.shape != output.before.shape or not (grids := grids_of(copy)):
-        return [_compare_input(replay, name, output)]
-
-    def check(grid: Grid, block: Block) -> dict[int, OutputVerdict]:
-        return {0: _compare_input(replay, name, block.replay.outputs[0])}
-
-    return large_calls.verdicts(grids, check, math.inf, seed=0)
+    same_shape = output.actual.shape == output.before.shape  # Or it cannot be tiled.
+    copy = replace(replay, rule=Rule(), arguments=given, outputs=[output], elementwise=same_shape)
+    return large_calls.verdicts(
+        copy, lambda part: {0: _compare_input(replay, name, part.outputs[0])}, math.inf, seed=0
+    )
 
 
 def _compare_input(replay: Replay, name: str, output: Output) -> OutputVerdict:

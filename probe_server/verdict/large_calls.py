@@ -8,22 +8,26 @@ from functools import cached_property
 
 import torch
 
+from probe_server.replay.replay import Replay
 from probe_server.replay.skip_reasons import reason_of
-from probe_server.replay.tiling.grid import Block, Grid
+from probe_server.replay.tiling.grid import Block, Grid, grids_of
 from probe_server.verdict import metrics
 from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Row, Status, ThreeWay
 from probe_server.verdict.output_verdict import Fault, OutputVerdict, TiledOutput
 
-CheckBlock = Callable[[Grid, Block], dict[int, OutputVerdict]]
+Check = Callable[[Replay], dict[int, OutputVerdict]]
 # The first blocks of a grid touch every edge of the output, so they are always checked.
 _ALWAYS_CHECKED = 2
 
 
-def verdicts(
-    grids: list[Grid], check: CheckBlock, seconds: float, seed: int
-) -> list[OutputVerdict]:
-    """Judge blocks until `seconds` have passed. Each `seed` chooses other blocks."""
+def verdicts(replay: Replay, check: Check, seconds: float, seed: int) -> list[OutputVerdict]:
+    """Judge a small replay whole, and a large one's blocks until `seconds` have passed.
+
+    Each `seed` chooses other blocks.
+    """
+    if not (grids := grids_of(replay)):
+        return list(check(replay).values())
     end, stop = time.monotonic() + seconds, f"in the time budget of {seconds:g} s"
     by_output: dict[int, _TiledVerdict] = {}
     unreached: list[OutputVerdict] = []
@@ -31,7 +35,7 @@ def verdicts(
         for number, grid in enumerate(grids):
             allowed = (end - time.monotonic()) / (len(grids) - number)
             for block in _blocks(grid, time.monotonic() + allowed, seed):
-                found = check(grid, block)
+                found = check(block.replay)
                 if misshapen := [item for item in found.items() if item[1].totals is None]:
                     return [_of_whole_form(grid, *item) for item in misshapen]
                 for index, verdict in found.items():

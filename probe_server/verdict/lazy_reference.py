@@ -25,14 +25,9 @@ class LazyReference:
         self._on_progress = on_progress
         self._deviations: dict[bool, Deviations] = {}
 
-    def comparable(self, outputs: list[Any]) -> list[Any]:
-        replay = self._replay
-        arguments = replay.wide_arguments() if replay.rule.invariant else replay.arguments
-        return replay.comparable(arguments, outputs)
-
     @cached_property
     def expected(self) -> list[Any]:
-        return self.comparable(self.outputs)
+        return self._replay.comparable(self.outputs)
 
     @cached_property
     def same_precision_result(self) -> list[Any] | None:
@@ -109,7 +104,7 @@ class LazyReference:
     def _agreement(
         self, outputs: list[Any] | None, index: int, pair: OutputPair, units: float
     ) -> torch.Tensor:
-        other = pair.matching(outputs and self.comparable(outputs)[index])
+        other = pair.matching(outputs and self._replay.comparable(outputs)[index])
         if other is None:
             return torch.zeros(pair.actual.shape, dtype=torch.bool)
         agrees = same(pair.actual, formats.rounded(other, pair.dtype))

@@ -73,10 +73,7 @@ def _decide_random(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision
 
 
 class OutputChecker:
-    """The judge of one replay or block, which `judge` makes and uses once.
-
-    `kernel_can_run` is false for a block that the server's own kernel would get wrong.
-    """
+    """The judge of one replay or block, which `judge` makes and uses once."""
 
     def __init__(
         self,
@@ -84,14 +81,12 @@ class OutputChecker:
         method: Method,
         gpu: GpuUse | None,
         on_progress: Callable[[], None],
-        kernel_can_run: bool = True,
-        on_npu: bool = False,
+        on_npu: bool,
     ) -> None:
         self._replay = replay
         self._on_progress = on_progress
         self._method = method
         self._gpu = gpu
-        self._kernel_can_run = kernel_can_run
         self._on_npu = on_npu
         self._exact = replay.rule.exact(replay.arguments)
         self._reference = LazyReference(replay, gpu, on_progress)
@@ -119,14 +114,14 @@ class OutputChecker:
     @cached_property
     def _actual(self) -> list[Any]:
         outputs = [output.actual for output in self._replay.outputs]
-        return self._reference.comparable(outputs) if self._replay.rule.invariant else outputs
+        return self._replay.comparable(outputs) if self._replay.rule.invariant else outputs
 
     @cached_property
     def _second_device(self) -> list[Any] | None:
-        if self._kernel_can_run:
+        if self._replay.kernel_can_run:
             with suppress(RuntimeError, MemoryError, NotJudged):  # The verdict does not need it.
                 outputs = self._replay.same_precision_result(self._gpu)
-                return outputs and self._reference.comparable(outputs)
+                return outputs and self._replay.comparable(outputs)
         return None
 
     def _is_judged(self, index: int) -> bool:
@@ -222,7 +217,7 @@ class OutputChecker:
         if self._method.three_way:
             second = self._second_device and self._second_device[index]
             row.three_way = standards.three_way(self._replay.name, self._exact, pair, row, second)
-            if row.three_way.status is Status.SKIP and not self._kernel_can_run:
+            if row.three_way.status is Status.SKIP and not self._replay.kernel_can_run:
                 row.three_way.message = _BLOCK_NOT_RUNNABLE
         if self._method.standard == "msprobe":
             row.status, row.message = standards.two_way(pair, row)

@@ -41,7 +41,6 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         _identity(leaf.before) if isinstance(leaf, Operand) else None
         for leaf in leaves(list(given.values()))
     ]
-    lowered = forward.lowering(call)
 
     def sources(arguments: Arguments) -> dict[Hashable, torch.Tensor]:
         found = dict(zip(keys, leaves([arguments[key] for key in given]), strict=True))
@@ -50,10 +49,9 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
     def differentiate(arguments: Arguments, trace: Trace | None = None) -> list[Any]:
         wanted = {key: t.detach().requires_grad_() for key, t in sources(arguments).items()}
         remaining = iter(keys)
-        inputs = Arguments({key: arguments[key] for key in given})
         with torch.enable_grad():
-            inputs = forward.copied(inputs.mapped(lambda v: wanted.get(next(remaining), v)))
-            result = function(lowered(inputs, ()) if lowered else inputs)
+            inputs = arguments.only(given).mapped(lambda v: wanted.get(next(remaining), v)).cloned()
+            result = function(forward.lowered(call, inputs))
             outputs = inputs.tensors()[:1] if result is None else list(leaves(result))
             if trace is not None:
                 _refuse_free_outputs(trace, outputs)

@@ -1,6 +1,6 @@
 """The forward of a whole API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from probe_server.replay.skip_reasons import GapError
 
 def replay(call: Call, function: Function, given: Arguments) -> Replay:
     arguments = operands.values(given)
-    trial = copied(arguments.mapped(formats.converted))
+    trial = arguments.mapped(formats.converted).cloned()
     with Trace() as trace:
         trial_results = list(leaves(function(trial)))
     written = [
@@ -26,7 +26,7 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         for key, value in trial.items()
         if any(isinstance(t, torch.Tensor) and address(t) in trace.written for t in leaves(value))
     ]
-    targets = _tensors(trial, written)
+    targets = trial.only(written).tensors()
     # A result that is a written argument is judged where it was to land.
     new = [not any(result is target for target in targets) for result in trial_results]
     if len(results := operands.results(call.result)) != len(new):
@@ -42,12 +42,11 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
             outputs[0] = Output(None)
     outputs += writes
     exact = all(kernel.exact for kernel in trace.kernels)
-    lowered = lowering(call) if not exact else None
 
     def run(arguments: Arguments) -> list[Any]:
-        arguments = copied(arguments, written)
-        found = function(lowered(arguments, written) if lowered else arguments)
-        return _kept(list(leaves(found)), new) + _tensors(arguments, written)
+        arguments = arguments.cloned(written)
+        found = function(arguments if exact else lowered(call, arguments, written))
+        return _kept(list(leaves(found)), new) + arguments.only(written).tensors()
 
     return Replay(
         name=call.operator.rpartition(".")[2],
@@ -63,19 +62,11 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
     )
 
 
-def copied(arguments: Arguments, keys: Sequence[str] | None = None) -> Arguments:
-    chosen = Arguments({key: arguments[key] for key in (arguments if keys is None else keys)})
-    return arguments.replaced(**chosen.mapped(lambda v: v.clone() if torch.is_tensor(v) else v))
-
-
-def lowering(call: Call) -> Callable[[Arguments, Sequence[str]], Arguments] | None:
-    """Return what rounds the inputs under autocast. In a trial, multiplying by one does that."""
-
-    def lowered(arguments: Arguments, written: Sequence[str]) -> Arguments:
-        rounded = arguments.mapped(lambda v: v * 1.0 if formats.holds_fractions(v) else v)
-        return rounded.replaced(**{key: arguments[key] for key in written})
-
-    return lowered if "autocast" in call.precision else None
+def lowered(call: Call, arguments: Arguments, written: Sequence[str] = ()) -> Arguments:
+    """Return the inputs as autocast rounds them. In a trial, multiplying by one does that."""
+    if "autocast" not in call.precision:
+        return arguments
+    return arguments.mapped_floats(lambda tensor: tensor * 1.0).replaced(**arguments.only(written))
 
 
 def autocast_dtype(call: Call) -> torch.dtype | None:
@@ -85,10 +76,6 @@ def autocast_dtype(call: Call) -> torch.dtype | None:
 
 def _kept(values: list[Any], wanted: list[bool]) -> list[Any]:
     return [value for value, keep in zip(values, wanted, strict=True) if keep]
-
-
-def _tensors(arguments: Arguments, keys: Sequence[str]) -> list[torch.Tensor]:
-    return Arguments({key: arguments[key] for key in keys}).tensors()
 
 
 def _working_dtype(

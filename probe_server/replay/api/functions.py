@@ -20,16 +20,12 @@ Function = Callable[[Arguments], Any]
 
 
 def bind(call: Call) -> tuple[Function, Arguments]:
-    """Return the function, and its operands. A positional one is named `#0`, `#1` and so on."""
+    """Return the function, and its operands. The positional ones are numbered."""
     if (function := torch_apis.resolve(call.operator)) is None:
         raise NotJudged("it is not an API that the server replays")
     if function is torch.nn.functional.scaled_dot_product_attention:
         function = plain_attention
-    positions = [f"#{at}" for at in range(len(call.args))]
-    keywords = list(call.kwargs)
-    if not all(keyword.isidentifier() for keyword in keywords):
-        raise NotJudged("one of its keywords is not a name")
-    given = operands.named(call, positions)
+    given = operands.numbered(call)
     if given.get("device") is not None:
         given["device"] = torch.device("cpu")
     if given.get("pin_memory"):
@@ -39,16 +35,13 @@ def bind(call: Call) -> tuple[Function, Arguments]:
         wide = call.inputs[0].dtype == "float64"
         key = "#3" if "#3" in given else "eps"
         given[key] = torch.finfo(torch.float64 if wide else torch.float32).eps
-        keywords = [key for key in given if key not in positions]
     if call.operator == "Functional.gelu" and "approximate" not in given:
         given["approximate"] = "none"  # So that a device's habit can replace it.
-        keywords.append("approximate")
+    positions, keywords = list(given)[: len(call.args)], list(given)[len(call.args) :]
 
     def run(arguments: Arguments) -> Any:
         with _with_plain_attention():
-            return function(
-                *(arguments[key] for key in positions), **{k: arguments[k] for k in keywords}
-            )
+            return function(*arguments.only(positions).values(), **arguments.only(keywords))
 
     return run, given
 
@@ -89,7 +82,5 @@ def _require_specified(forward: Replay, incoming: object) -> None:
         return
     gradient = formats.converted(to_torch(incoming)).nan_to_num()
     others = [output.actual for output in forward.outputs[1:]]
-    if not torch.equal(
-        forward.comparable(forward.wide_arguments(), [gradient, *others])[0], gradient
-    ):
+    if not torch.equal(forward.comparable([gradient, *others])[0], gradient):
         raise NotJudged("a gradient enters where its forward's output is not specified")

@@ -105,11 +105,8 @@ def converted(a: Arguments) -> Any:
 
 def bind(call: Call, overloads: Sequence[ApiSpec]) -> tuple[ApiSpec, Arguments]:
     """Return the first overload that fits, as MindSpore does, and its arguments by name."""
-    positions = [f"#{at}" for at in range(len(call.args))]
-    if not all(keyword.isidentifier() for keyword in call.kwargs):
-        raise NotJudged("one of its keywords is not a name")
-    keywords = operands.named(call, positions)
-    args = [keywords.pop(position) for position in positions]
+    keywords = operands.numbered(call)
+    args = [keywords.pop(position) for position in list(keywords)[: len(call.args)]]
     refusals = []
     for synonyms in ({}, _SYNONYMS):
         for spec in overloads:

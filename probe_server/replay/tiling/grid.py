@@ -81,10 +81,10 @@ class Grid:
             (actual, start), (before, _) = (_part(t, own) for t in (output.actual, output.before))
             outputs.append(replace(output, actual=actual, before=before))
             starts.append(start)
-        if tiling.block_arguments:
-            arguments.update(tiling.block_arguments(spans))
+        arguments.update(tiling.block_arguments(spans))
         rule = replace(whole.rule, unjudged=self._unjudged)
-        return Block(replace(whole, rule=rule, arguments=arguments, outputs=outputs), starts)
+        part = replace(whole, rule=rule, arguments=arguments, outputs=outputs)
+        return Block(replace(part, kernel_can_run=tiling.kernel_can_run), starts)
 
     def whole_shape(self, index: int, last: Sequence[int]) -> tuple[int, ...]:
         """Return the shape of output `index` if its last block has the shape `last`."""

@@ -36,7 +36,7 @@ class Tiling:
     # Arguments to add before tiling, for what only the whole call shows.
     shared_arguments: Callable[[], Mapping[str, Any]] = dict
     # Arguments that tell the reference where its block lies.
-    block_arguments: Callable[[Sequence[range]], Mapping[str, Any]] | None = None
+    block_arguments: Callable[[Sequence[range]], Mapping[str, Any]] = lambda spans: {}
     # False if the server's own kernel, which is told nothing, would get a block wrong.
     kernel_can_run: bool = True
     # Puts an output's elements in an order in which they can be tiled, within the same shape.

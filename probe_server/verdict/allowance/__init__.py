@@ -81,7 +81,7 @@ class Deviations:
 
     def _run(self, trial: int) -> list[Any]:
         outputs = self._noise.trial(trial, self._replay.evaluate, self._arguments)
-        return self._replay.comparable(self._arguments, outputs)
+        return self._replay.comparable(outputs, self._arguments)
 
     def _find_baseline(self) -> None:
         self._baseline = self._run(0)

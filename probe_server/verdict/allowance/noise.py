@@ -224,7 +224,8 @@ class RoundingNoise(TorchDispatchMode):
         result = schemas.invoke(func, arguments.mapped(disturb).replaced(**kept))
         for target in targets:
             target.copy_(finish(target))
-        return result if _returns_alias(func) else map_leaves(finish, result)
+        returns_alias = any(r.alias_info is not None for r in func._schema.returns)
+        return result if returns_alias else map_leaves(finish, result)
 
     def _remembered(self, compute: Callable[[], Any]) -> Any:
         self._sums_seen += 1
@@ -304,7 +305,3 @@ def _reduced_length(arguments: Arguments) -> int:
 def _longest_extent(arguments: Arguments) -> float:
     """A guess at the length of an unknown operator's sums."""
     return float(max((max([t.numel() ** 0.5, *t.shape]) for t in arguments.tensors()), default=1))
-
-
-def _returns_alias(func: Any) -> bool:
-    return any(result.alias_info is not None for result in func._schema.returns)

@@ -125,9 +125,8 @@ def of_linear(
     """
 
     def on(change: Any, coefficient: Any) -> list[Any]:
-        changed = arguments.mapped(lambda v: change(v) if formats.holds_fractions(v) else v)
         scalars = {key: coefficient(arguments[key]) for key in _COEFFICIENTS if key in arguments}
-        return list(leaves(run(changed.replaced(**scalars))))
+        return list(leaves(run(arguments.mapped_floats(change).replaced(**scalars))))
 
     # A factor that is cut to one of float16's subnormals errs as much as its smallest normal.
     least = FLOAT16.smallest_normal if arithmetic.flags.get(f"{kind.unit}_fp32") == "fp16" else 0.0

@@ -113,9 +113,8 @@ def gradients(function, grad, *inputs):
 def assert_reference_agrees(call):
     """For a call in float64. Outputs that are not judged are left out."""
     replay = replay_of(call)
-    arguments = replay.wide_arguments()
-    expected = replay.comparable(arguments, replay.evaluate(arguments))
-    actual = replay.comparable(arguments, [output.actual for output in replay.outputs])
+    expected = replay.comparable(replay.evaluate(replay.wide_arguments()))
+    actual = replay.comparable([output.actual for output in replay.outputs])
     pairs = [pair for pair in zip(actual, expected, strict=True) if torch.is_tensor(pair[1])]
     assert pairs
     for theirs, ours in pairs:

@@ -157,17 +157,14 @@ def test_outputs_that_a_failure_keeps_from_being_checked_are_told_of(cut_from):
 def test_each_block_of_fusion_attention_has_its_part_of_the_reference(case, direction, cut_from):
     call = direction(case, torch.float64)
     whole = calls.replay_of(call)
-    due = whole.comparable(whole.arguments, whole.evaluate(whole.arguments))
+    due = whole.comparable(whole.evaluate(whole.arguments))
     left = {i: x.numel() for i, x in enumerate(due) if x is not None}
     cut_from(1000)
     for grid in grids_of(call):
         for place in grid.order(0):
             block = grid.block(place).replay.prepared()
             actual = [output.actual for output in block.outputs]
-            sides = (
-                block.comparable(block.arguments, x)
-                for x in (actual, block.evaluate(block.arguments))
-            )
+            sides = (block.comparable(x) for x in (actual, block.evaluate(block.arguments)))
             for index, (theirs, ours) in enumerate(zip(*sides, strict=True)):
                 if theirs is not None and ours is not None:
                     torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=1e-11)
