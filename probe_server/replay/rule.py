@@ -167,6 +167,13 @@ class OperatorSpec:
     applies: Callable[[Call], bool] = lambda call: True
 
 
+def one_result(
+    parameters: Mapping[str, Any], dtype: Dtype, reference: Callable[[Arguments], Any], **rule: Any
+) -> OperatorSpec:
+    """Return the entry for an operator with one result. The keywords are `Rule`'s."""
+    return OperatorSpec(parameters, (dtype,), Rule(reference=reference, **rule))
+
+
 def takes(required: str, /, **defaults: Any) -> dict[str, Any]:
     """Return the parameters of a reference: the space-separated `required`, then the others."""
     return {**dict.fromkeys(required.split(), REQUIRED), **defaults}

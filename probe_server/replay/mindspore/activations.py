@@ -1,5 +1,6 @@
 """Activations, softmax and norms. Statistics kept for backward differ by device: none is judged."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn import functional
 from probe_server.replay.mindspore.products import CHANNELS_FIRST
 from probe_server.replay.mindspore.spec import (
     ALL,
+    Entries,
     Only,
     also_in_place,
     api,
@@ -15,7 +17,7 @@ from probe_server.replay.mindspore.spec import (
     converted,
     in_order,
 )
-from probe_server.replay.npu.activations import swish
+from probe_server.replay.npu.activations import FAST_GELU_SLOPE, swiglu, swish
 from probe_server.replay.rule import REQUIRED, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
@@ -23,7 +25,6 @@ from probe_server.replay.skip_reasons import NotJudged
 _BOTH = "MintFunctional|Functional"
 _ONE = takes("input")
 _MAY_WRITE = takes("input", inplace=False)
-_FAST_GELU_SLOPE = 1.702
 _AFFINE = {"weight": None, "bias": None, "eps": 1e-5}
 _RUNNING = ("running_mean", "running_var")
 
@@ -41,27 +42,17 @@ def _axis(a: Arguments) -> int:
     return int(a.dim[0] if isinstance(a.dim, tuple | list) else a.dim)
 
 
-def _has_one_axis(a: Arguments) -> bool:
-    return not isinstance(a.dim, tuple | list) or len(a.dim) == 1
-
-
-def _swiglu(a: Arguments) -> Any:
-    gate, value = a.input.chunk(2, a.dim)
-    return swish(gate) * value
-
-
 def _prelu(a: Arguments) -> Any:
     return functional.prelu(a.input, a.weight.flatten())
 
 
-_SOFTMAXES = [
-    (torch.softmax, "Mint|MintFunctional|Tensor.softmax", None),
-    (torch.softmax, "Functional.softmax", -1),
-    (torch.softmax, "Primitive.Softmax", REQUIRED),
-    (torch.log_softmax, "MintFunctional.log_softmax Primitive.LogSoftmaxExt", None),
-    (torch.log_softmax, "Functional.log_softmax", -1),
-    (torch.log_softmax, "Primitive.LogSoftmax", REQUIRED),
-]
+def _softmax(function: Callable[..., Any], names: str, dim: int | None) -> Entries:
+    return api(
+        names,
+        takes("input", dim=dim, dtype=None),
+        lambda a: function(converted(a), _axis(a)),
+        applies=lambda a: not isinstance(a.dim, tuple | list) or len(a.dim) == 1,
+    )
 
 
 def _layer_norm(a: Arguments) -> Any:
@@ -92,16 +83,12 @@ def _unit_length(a: Arguments) -> Any:
 
 
 SPECS = [
-    *(
-        entry
-        for function, names, default in _SOFTMAXES
-        for entry in api(
-            names,
-            takes("input", dim=default, dtype=None),
-            lambda a, function=function: function(converted(a), _axis(a)),  # type: ignore[misc]
-            applies=_has_one_axis,
-        )
-    ),
+    *_softmax(torch.softmax, "Mint|MintFunctional|Tensor.softmax", None),
+    *_softmax(torch.softmax, "Functional.softmax", -1),
+    *_softmax(torch.softmax, "Primitive.Softmax", REQUIRED),
+    *_softmax(torch.log_softmax, "MintFunctional.log_softmax Primitive.LogSoftmaxExt", None),
+    *_softmax(torch.log_softmax, "Functional.log_softmax", -1),
+    *_softmax(torch.log_softmax, "Primitive.LogSoftmax", REQUIRED),
     *api(f"{ALL}|MintFunctional.tanh Primitive.Tanh", _ONE, in_order(torch.tanh)),
     *api(f"{ALL}|MintFunctional.sigmoid Primitive.Sigmoid", _ONE, in_order(torch.sigmoid)),
     *also_in_place(
@@ -118,7 +105,7 @@ SPECS = [
     *api(f"{_BOTH}.gelu", takes("input", approximate="none"), by_name(functional.gelu)),
     *api("Primitive.GeLU", _ONE, lambda a: functional.gelu(a.input, approximate="tanh")),
     *api(
-        "Functional.fast_gelu Primitive.FastGeLU", _ONE, lambda a: swish(a.input, _FAST_GELU_SLOPE)
+        "Functional.fast_gelu Primitive.FastGeLU", _ONE, lambda a: swish(a.input, FAST_GELU_SLOPE)
     ),
     *api(
         "MintFunctional.leaky_relu",
@@ -184,7 +171,7 @@ SPECS = [
     *api("Functional.tanhshrink", _ONE, lambda a: a.input - a.input.tanh()),
     *api("Functional.threshold", takes("input thr value"), in_order(functional.threshold)),
     *api(f"{_BOTH}.glu", takes("input", dim=-1), in_order(functional.glu)),
-    *api("Functional.swiglu Primitive.Swiglu", takes("input", dim=-1), _swiglu),
+    *api("Functional.swiglu Primitive.Swiglu", takes("input", dim=-1), in_order(swiglu)),
     *api(
         "MintFunctional|Functional.layer_norm",
         takes("input normalized_shape", **_AFFINE),

@@ -65,9 +65,8 @@ def _forward(call: Call, spec: ApiSpec, given: Arguments) -> Replay:
 
 def _require_same_kind(expected: Any, actual: Any) -> None:
     if isinstance(expected, torch.Tensor) and isinstance(actual, Tensor):
-        inexact = "float" in actual.dtype or "complex" in actual.dtype
         kinds = formats.is_inexact(expected.dtype), expected.dtype == torch.bool
-        if kinds != (inexact, actual.dtype == "bool"):
+        if kinds != (_is_inexact(actual), actual.dtype == "bool"):
             raise NotJudged("the template does not cover MindSpore's promotion of these dtypes")
 
 

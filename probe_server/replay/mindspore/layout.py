@@ -77,10 +77,6 @@ def _take_rows(a: Arguments) -> Any:
     return a.input.index_select(axis, index.flatten()).reshape(shape)
 
 
-def _embed(a: Arguments) -> Any:
-    return functional.embedding(a.input.long(), a.weight, a.padding_idx)
-
-
 def _one_hot(a: Arguments) -> Any:
     hot = a.indices[..., None] == torch.arange(plain(a.depth))
     return torch.where(hot, as_tensor(a.on_value), as_tensor(a.off_value)).movedim(-1, a.axis)
@@ -288,7 +284,7 @@ SPECS = [
             norm_type=2.0,
             scale_grad_by_freq=Only(False),
         ),
-        _embed,
+        lambda a: functional.embedding(a.input.long(), a.weight, a.padding_idx),
     ),
     *api("Functional.one_hot", takes("indices depth", on_value=1, off_value=0, axis=-1), **_HOT),
     *api("Primitive.OneHot", takes("indices depth on_value off_value axis"), **_HOT),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from probe_server.replay.mindspore.spec import Only, Reference, api
+from probe_server.replay.mindspore.spec import Entries, Only, Reference, api
 from probe_server.replay.rule import takes
 from probe_server.replay.schemas import Arguments
 
@@ -15,7 +15,7 @@ _REDUCTIONS = {0: "sum", 1: "mean", 2: "none"}  # A primitive may hold the numbe
 _MEAN = takes("input target", reduction="mean")
 _WEIGHTED = takes("input target", weight=None, reduction="mean")
 _CLASSES = takes("input target", weight=None, ignore_index=-100, reduction="mean")
-_LABELS = ("target", "weight")
+_LABELS = ("target", "weight", "pos_weight")
 
 
 def _loss(function: Callable[..., Any], broadcasts: bool = False) -> Reference:
@@ -46,6 +46,12 @@ def _kl_div(value: Any, target: Any, reduction: str, log_target: bool = False) -
     return terms if reduction == "none" else getattr(torch, reduction)(terms)
 
 
+def _labelled(names: str, parameters: dict[str, Any], loss: Reference, **options: Any) -> Entries:
+    """Return the entries of a loss that differentiates neither its labels nor its weights."""
+    constants = tuple(key for key in _LABELS if key in parameters)
+    return api(names, parameters, loss, constants=constants, **options)
+
+
 _WITH_LOGITS = _loss(functional.binary_cross_entropy_with_logits)
 _SMOOTH = _loss(functional.smooth_l1_loss)
 
@@ -56,11 +62,8 @@ SPECS = [
         _loss(functional.cross_entropy),
         constants=("weight",),
     ),
-    *api(
-        f"{_BOTH}.nll_loss",
-        _CLASSES | {"label_smoothing": Only(0.0)},
-        _loss(functional.nll_loss),
-        constants=_LABELS,
+    *_labelled(
+        f"{_BOTH}.nll_loss", _CLASSES | {"label_smoothing": Only(0.0)}, _loss(functional.nll_loss)
     ),
     *api(f"{_BOTH}.mse_loss", _MEAN, _loss(functional.mse_loss, broadcasts=True)),
     *api(f"{_BOTH}.l1_loss Primitive.L1LossExt", _MEAN, _loss(functional.l1_loss, broadcasts=True)),
@@ -68,54 +71,40 @@ SPECS = [
     *api("Functional.smooth_l1_loss", takes("input target", beta=1.0, reduction="none"), _SMOOTH),
     *api("Primitive.SmoothL1Loss", takes("input target beta reduction"), _SMOOTH),
     *api("Functional.huber_loss", _MEAN | {"delta": 1.0}, _loss(functional.huber_loss)),
-    *api(
+    *_labelled(
         f"{_BOTH}.kl_div",
         _MEAN | {"log_target": False},
         _loss(_kl_div),
         applies=lambda a: a.reduction in ("none", "sum", "mean", "batchmean"),
-        constants=("target",),
     ),
-    *api(
-        f"{_BOTH}.binary_cross_entropy",
-        _WEIGHTED,
-        _loss(functional.binary_cross_entropy),
-        constants=_LABELS,
-    ),
-    *api(
+    *_labelled(f"{_BOTH}.binary_cross_entropy", _WEIGHTED, _loss(functional.binary_cross_entropy)),
+    *_labelled(
         "MintFunctional.binary_cross_entropy_with_logits",
         _WEIGHTED | {"pos_weight": None},
         _WITH_LOGITS,
-        constants=(*_LABELS, "pos_weight"),
     ),
-    *api(
+    *_labelled(
         "Functional.binary_cross_entropy_with_logits",
         takes("input target", weight=None, pos_weight=None, reduction="mean"),
         _WITH_LOGITS,
-        constants=(*_LABELS, "pos_weight"),
     ),
-    *api(
+    *_labelled(
         "Primitive.BCEWithLogitsLoss",
         takes("input target", weight=None, pos_weight=None) | takes("reduction"),
         _WITH_LOGITS,
-        constants=(*_LABELS, "pos_weight"),
     ),
-    *api(
+    *_labelled(
         "Primitive.NLLLoss",
         takes("input target weight reduction ignore_index"),
         lambda a: (_loss(functional.nll_loss)(a), None),
-        constants=_LABELS,
     ),
-    *api(
+    *_labelled(
         "Primitive.SigmoidCrossEntropyWithLogits",
         takes("input target"),
         lambda a: _WITH_LOGITS(a.replaced(reduction="none")),
-        constants=("target",),
     ),
-    *api(
-        "Primitive.SoftmaxCrossEntropyWithLogits",
-        takes("input target"),
-        _dense_cross_entropy,
-        constants=("target",),
+    *_labelled(
+        "Primitive.SoftmaxCrossEntropyWithLogits", takes("input target"), _dense_cross_entropy
     ),
     *api(
         "Primitive.SparseSoftmaxCrossEntropyWithLogits",

@@ -140,10 +140,6 @@ def _cumulated(a: Arguments) -> Any:
     return value.flatten().cumsum(0) if a.dim is None else value.cumsum(plain(a.dim))
 
 
-def _norm(a: Arguments) -> Any:
-    return torch.linalg.norm(converted(a), a.ord, a.dim, a.keepdim)
-
-
 _ORDER = takes("input", dim=-1, descending=False, stable=False)
 
 SPECS = [
@@ -186,6 +182,6 @@ SPECS = [
     *api(
         "Functional|Tensor.norm",
         takes("input", ord=None, dim=None, keepdim=False, dtype=None),
-        _norm,
+        lambda a: torch.linalg.norm(converted(a), a.ord, a.dim, a.keepdim),
     ),
 ]

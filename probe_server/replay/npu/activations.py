@@ -1,6 +1,7 @@
 """Activations, gated units, and the softmax of scaled scores under a mask in which True hides."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from probe_server.replay import formats
-from probe_server.replay.rule import OperatorSpec, Rule, takes
+from probe_server.replay.rule import OperatorSpec, Rule, one_result, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
 aten = torch.ops.aten
-_FAST_GELU_SLOPE = 1.702
+FAST_GELU_SLOPE = 1.702
 _HIDDEN_SCORE = -10000.0
 
 
@@ -37,8 +38,8 @@ def _silu_backward(a: Arguments) -> Any:
     return a.grad_output * (output + sigmoid(a.x0) * (1 - output))
 
 
-def _swiglu(a: Arguments) -> Any:
-    gate, linear = a.self.chunk(2, a.dim)
+def swiglu(x: Tensor, dim: int) -> Tensor:
+    gate, linear = x.chunk(2, dim)
     return swish(gate) * linear
 
 
@@ -92,13 +93,8 @@ def _with_or_without(saved: str, backward: Callable[[Arguments], Any], **rule: A
     return Rule(prepare=prepare, reference=backward, **rule)
 
 
-def _pointwise(
-    parameters: dict[str, Any], dtype: Any, reference: Callable[[Arguments], Any]
-) -> OperatorSpec:
-    return OperatorSpec(parameters, (dtype,), Rule(reference=reference, elementwise=True))
-
-
-_FAST_GELU = _pointwise(takes("self"), "self", lambda a: swish(a.self, _FAST_GELU_SLOPE))
+_pointwise = partial(one_result, elementwise=True)
+_FAST_GELU = _pointwise(takes("self"), "self", lambda a: swish(a.self, FAST_GELU_SLOPE))
 _SILU = _pointwise(takes("self"), "self", lambda a: swish(a.self))
 _GEGLU_OPTIONS = {"dim": -1, "approximate": 1, "activate_left": False}
 
@@ -127,7 +123,7 @@ SPECS = {
     "npu.fast_gelu": _FAST_GELU,
     "npu.npu_fast_gelu": _FAST_GELU,
     "npu.npu_fast_gelu_backward": _pointwise(
-        takes("grad self"), "self", lambda a: a.grad * swish_derivative(a.self, _FAST_GELU_SLOPE)
+        takes("grad self"), "self", lambda a: a.grad * swish_derivative(a.self, FAST_GELU_SLOPE)
     ),
     "npu.npu_gelu": _pointwise(
         takes("self", approximate="none"),
@@ -150,9 +146,9 @@ SPECS = {
     "npu.npu_mish_backward": _pointwise(
         takes("grad input"), "input", lambda a: aten.mish_backward(a.grad, a.input)
     ),
-    "npu.npu_swiglu": OperatorSpec(takes("self", dim=-1), ("self",), Rule(reference=_swiglu)),
-    "npu.npu_swiglu_backward": OperatorSpec(
-        takes("grad_output self", dim=-1), ("self",), Rule(reference=_swiglu_backward)
+    "npu.npu_swiglu": one_result(takes("self", dim=-1), "self", lambda a: swiglu(a.self, a.dim)),
+    "npu.npu_swiglu_backward": one_result(
+        takes("grad_output self", dim=-1), "self", _swiglu_backward
     ),
     "npu.npu_geglu": OperatorSpec(
         takes("self", **_GEGLU_OPTIONS), ("self", "self"), Rule(reference=_geglu)
@@ -162,9 +158,7 @@ SPECS = {
         ("self",),
         _with_or_without("gelu", _geglu_backward),
     ),
-    "npu.npu_gelu_mul": OperatorSpec(
-        takes("input", approximate="none"), ("input",), Rule(reference=_gelu_mul)
-    ),
+    "npu.npu_gelu_mul": one_result(takes("input", approximate="none"), "input", _gelu_mul),
     # The manual calls `fixed_triu_mask` unfinished.
     "npu.npu_scaled_masked_softmax": OperatorSpec(
         takes("x mask", scale=1, fixed_triu_mask=False),

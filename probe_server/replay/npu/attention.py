@@ -1,7 +1,6 @@
 """Fusion attention: `softmax(mask(scale * (Q K' + pse))) V`, in its three versions."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, float32
 
 from probe_server.replay.npu import attention_layout, attention_tiling
 from probe_server.replay.npu.attention_layout import Chunk, Layout, chunks, hidden
-from probe_server.replay.rule import Dtype, OperatorSpec, Rule, takes
+from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
@@ -220,8 +219,10 @@ def _forward_entry(extras: int, spelling: str, rotary: Any, last: Any) -> Operat
         reference=lambda a: (*_forward(a), *[None] * extras),
         invariant=_seeing_rows,
         tilings=partial(attention_tiling.forward, _prepare),
+        scratch=("workspace",),
     )
-    return _entry(parameters, ("query", float32, float32, *[None] * extras), rule)
+    results = ("query", float32, float32, *[None] * extras)
+    return OperatorSpec(parameters, results, rule, unsupported=_UNSUPPORTED)
 
 
 def _backward_entry(spelling: str, rotary: Any, last: Any) -> OperatorSpec:
@@ -235,12 +236,9 @@ def _backward_entry(spelling: str, rotary: Any, last: Any) -> OperatorSpec:
         reference=_backward if rotary else _backward_without_rotary,
         invariant=_specified_gradients,
         tilings=partial(attention_tiling.backward, _prepare_backward, bool(rotary)),
+        scratch=("workspace",),
     )
-    return _entry(parameters, ("query", "key", "value", *[None] * (2 + len(rotary))), rule)
-
-
-def _entry(parameters: dict[str, Any], results: tuple[Dtype, ...], rule: Rule) -> OperatorSpec:
-    rule = replace(rule, scratch=("workspace",) if "workspace" in parameters else ())
+    results = ("query", "key", "value", *[None] * (2 + len(rotary)))
     return OperatorSpec(parameters, results, rule, unsupported=_UNSUPPORTED)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from probe_server.replay.rule import Dtype, OperatorSpec, Rule, Sum, always, takes
+from probe_server.replay.rule import OperatorSpec, Rule, Sum, always, one_result, takes
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
@@ -63,11 +64,8 @@ def _unpacked(a: Arguments, observed: list[Any]) -> Arguments:
 
 def _format_cast(reference: Callable[[Arguments], Any], **overloads: None) -> OperatorSpec:
     """The values stay. Only the way that the device stores them changes."""
-    return OperatorSpec(
-        takes("self", acl_format=None, **overloads, customize_dtype=None, input_dtype=None),
-        ("self",),
-        Rule(exact=always, prepare=_unpacked, reference=reference),
-    )
+    parameters = takes("self", acl_format=None, **overloads, customize_dtype=None, input_dtype=None)
+    return one_result(parameters, "self", reference, exact=always, prepare=_unpacked)
 
 
 def _confusion_transpose(a: Arguments) -> Any:
@@ -95,16 +93,9 @@ def _repeat_interleave_backward(a: Arguments) -> Tensor:
     return torch.zeros_like(source).index_add(dim, origins, a.grad).reshape(a.self.shape)
 
 
-def _exact(
-    parameters: dict[str, Any], dtype: Dtype, reference: Callable[[Arguments], Any]
-) -> OperatorSpec:
-    return OperatorSpec(parameters, (dtype,), Rule(exact=always, reference=reference))
-
-
-_REPEAT_INTERLEAVE_BACKWARD = OperatorSpec(
-    takes("grad self repeats", dim=None),
-    ("grad",),
-    Rule(reference=_repeat_interleave_backward, sum=Sum()),
+_exact = partial(one_result, exact=always)
+_REPEAT_INTERLEAVE_BACKWARD = one_result(
+    takes("grad self repeats", dim=None), "grad", _repeat_interleave_backward, sum=Sum()
 )
 
 SPECS = {

@@ -28,19 +28,20 @@ def _bits(packed: Tensor) -> Tensor:
     return ((packed.flatten()[:, None] >> places) & 1).bool().flatten()
 
 
-def _unpacked(values: Tensor, packed: Tensor | None, output: Tensor | None) -> dict[str, Tensor]:
-    """Return `kept`, and the `source` that it applies to."""
+def _unpacked(a: Arguments, packed: Tensor | None, output: Tensor | None) -> Arguments:
+    """Add `kept`, which applies to the first argument."""
+    name, values = next(iter(a.items()))
     if packed is None or packed.dtype != torch.uint8 or packed.numel() * 8 < values.numel():
         raise NotJudged("its dropout mask is packed in a way that is not known")
     bits = _bits(packed)
     kept = bits[: values.numel()].reshape(values.shape)
     if output is None or output.shape != values.shape:
-        return {"kept": kept, "source": values}
+        return a.replaced(kept=kept)
     if _fits_only_another_order(values, bits, kept, output != 0):
         raise NotJudged("its output may follow its dropout mask in an order that is not known")
     # A dropped infinity becomes zero or NaN, as the kernel selects or multiplies.
     selected = ~kept & ~values.isfinite() & (output == 0)
-    return {"kept": kept, "source": values.masked_fill(selected, 0)}
+    return a.replaced(**{name: values.masked_fill(selected, 0)}, kept=kept)
 
 
 def _fits_only_another_order(values: Tensor, bits: Tensor, kept: Tensor, seen: Tensor) -> bool:
@@ -70,22 +71,15 @@ def _law(packed: Tensor, kept: Tensor, chance: float, dtype: torch.dtype) -> Law
     return Law(cdf, tuple(packed.shape), whole=True)
 
 
-def _drawing(name: str) -> Callable[[Arguments, list[Any]], Arguments]:
-    def prepare(a: Arguments, observed: list[Any]) -> Arguments:
-        output, packed = observed
-        found = _unpacked(a[name], packed, output)
-        law = _law(packed, found["kept"], 1 - a.p, a[name].dtype) if a[name].numel() else None
-        return a.replaced(**{name: found["source"]}, kept=found["kept"], law=law)
-
-    return prepare
+def _drawing(a: Arguments, observed: list[Any]) -> Arguments:
+    output, packed = observed
+    a = _unpacked(a, packed, output)
+    values = a.tensors()[0]
+    return a.replaced(law=_law(packed, a.kept, 1 - a.p, values.dtype) if values.numel() else None)
 
 
-def _applying(name: str) -> Callable[[Arguments, list[Any]], Arguments]:
-    def prepare(a: Arguments, observed: list[Any]) -> Arguments:
-        found = _unpacked(a[name], a.mask, observed[0])
-        return a.replaced(**{name: found["source"]}, kept=found["kept"], mask=None)
-
-    return prepare
+def _applying(a: Arguments, observed: list[Any]) -> Arguments:
+    return _unpacked(a, a.mask, observed[0]).replaced(mask=None)
 
 
 def _scaled(a: Arguments, values: Tensor) -> Any:
@@ -115,29 +109,29 @@ SPECS = {
     "npu._npu_dropout": OperatorSpec(
         takes("self p"),
         ("self", torch.uint8),
-        _rule(_drawing("self"), lambda a: (_scaled(a, a.self), a.law)),
+        _rule(_drawing, lambda a: (_scaled(a, a.self), a.law)),
     ),
     "aten.native_dropout": OperatorSpec(
         takes("input p train"),
         ("input", torch.uint8),
-        _rule(_drawing("input"), lambda a: (_scaled(a, a.input), a.law)),
+        _rule(_drawing, lambda a: (_scaled(a, a.input), a.law)),
         applies=_returns_packed,
     ),
     # Its second result is the mask that it was given.
     "npu.npu_dropout_do_mask": OperatorSpec(
         takes("self mask p"),
         ("self", None),
-        _rule(_applying("self"), lambda a: (_scaled(a, a.self), None)),
+        _rule(_applying, lambda a: (_scaled(a, a.self), None)),
     ),
     "npu.npu_dropout_backward": OperatorSpec(
         takes("grad_output mask p"),
         ("grad_output",),
-        _rule(_applying("grad_output"), lambda a: _scaled(a, a.grad_output)),
+        _rule(_applying, lambda a: _scaled(a, a.grad_output)),
     ),
     "aten.native_dropout_backward": OperatorSpec(
         takes("grad_output mask scale"),
         ("grad_output",),
-        _rule(_applying("grad_output"), lambda a: a.grad_output * a.kept * a.scale),
+        _rule(_applying, lambda a: a.grad_output * a.kept * a.scale),
         applies=lambda call: len(call.args) > 1 and _is_packed(call.args[1], call.args[0]),
     ),
 }

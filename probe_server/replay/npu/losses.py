@@ -1,6 +1,6 @@
 """Cross entropy, and the backward kernels that torch_npu has for PyTorch's own losses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from probe_server.replay.npu.activations import sigmoid
-from probe_server.replay.rule import Dtype, OperatorSpec, Rule, takes
+from probe_server.replay.rule import OperatorSpec, Rule, one_result, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Axis, Tiling
@@ -139,12 +139,6 @@ def _binary_cross_entropy_backward(a: Arguments) -> Any:
     return grad if a.weight_opt is None else grad * a.weight_opt
 
 
-def _single(
-    parameters: dict[str, Any], dtype: Dtype, reference: Callable[[Arguments], Any]
-) -> OperatorSpec:
-    return OperatorSpec(parameters, (dtype,), Rule(reference=reference))
-
-
 _OPTIONS = {
     "reduction": "mean", "ignore_index": -100, "label_smoothing": 0.0,
     "lse_square_scale_for_zloss": 0.0,
@@ -172,26 +166,24 @@ SPECS = {
         Rule(prepare=_with_labels, reference=_cross_entropy_backward, tilings=_backward_tilings),
         unsupported=("lse_square_scale_for_zloss",),
     ),
-    "npu.npu_softmax_cross_entropy_with_logits": _single(
+    "npu.npu_softmax_cross_entropy_with_logits": one_result(
         takes("self labels"), "self", lambda a: -(_log_softmax(a.self) * a.labels).sum(-1)
     ),
     # As in TensorFlow's kernel of this name, each row of labels is taken to add up to 1.
-    "npu.npu_softmax_cross_entropy_with_logits_backward": _single(
+    "npu.npu_softmax_cross_entropy_with_logits_backward": one_result(
         takes("grad self labels"),
         "self",
         lambda a: (a.self.softmax(-1) - a.labels) * a.grad[..., None],
     ),
-    "npu.kl_div_backward": _single(_KL_DIV, "self", _kl_div_backward),
-    "npu.kl_div_target_backward": OperatorSpec(
-        _KL_DIV,
-        ("target",),
-        Rule(reference=_kl_div_target_backward, invariant=_without_zero_targets),
+    "npu.kl_div_backward": one_result(_KL_DIV, "self", _kl_div_backward),
+    "npu.kl_div_target_backward": one_result(
+        _KL_DIV, "target", _kl_div_target_backward, invariant=_without_zero_targets
     ),
     # Its dtype is the input's or the promoted one, by the kernel that the release chooses.
-    "npu.l1_loss_backward": _single(
+    "npu.l1_loss_backward": one_result(
         takes("grad_output self target reduction"), None, _l1_loss_backward
     ),
-    "npu.npu_binary_cross_entropy_with_logits_backward": _single(
+    "npu.npu_binary_cross_entropy_with_logits_backward": one_result(
         takes("grad_output self target weight_opt pos_weight_opt reduction"),
         "target",
         _binary_cross_entropy_backward,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, float32
 
 from probe_server.replay.npu.activations import swish, swish_derivative
-from probe_server.replay.rule import OperatorSpec, Rule, takes
+from probe_server.replay.rule import OperatorSpec, Rule, one_result, takes
 from probe_server.replay.schemas import Arguments
 
 
@@ -150,10 +150,8 @@ SPECS = {
     "npu.npu_rms_norm_backward": OperatorSpec(
         takes("dy self gamma rstd"), ("self", float32), Rule(reference=_rms_norm_backward)
     ),
-    "npu.npu_layer_norm_eval": OperatorSpec(
-        takes("input normalized_shape", weight=None, bias=None, eps=1e-5),
-        ("input",),
-        Rule(reference=_layer_norm_eval),
+    "npu.npu_layer_norm_eval": one_result(
+        takes("input normalized_shape", weight=None, bias=None, eps=1e-5), "input", _layer_norm_eval
     ),
     "npu.npu_add_layer_norm": OperatorSpec(
         takes("x1 x2 gamma beta", epsilon=1e-5, additional_output=False),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from probe_server.replay.npu.copies import dtype_of
-from probe_server.replay.rule import OperatorSpec, Rule, Sum, takes
+from probe_server.replay.rule import OperatorSpec, Rule, Sum, one_result, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Axis, Tiling
@@ -160,9 +160,7 @@ def _grouped_dtype(a: Arguments) -> Any:
 _PRODUCT = Sum(unit="matmul", term_roundings=0.25)
 
 SPECS = {
-    "npu.npu_linear": OperatorSpec(
-        takes("input weight", bias=None), ("input",), Rule(reference=_linear, sum=_PRODUCT)
-    ),
+    "npu.npu_linear": one_result(takes("input weight", bias=None), "input", _linear, sum=_PRODUCT),
     "npu.npu_linear_backward": OperatorSpec(
         takes("grad input weight"),
         ("grad", "grad"),
