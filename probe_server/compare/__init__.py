@@ -10,7 +10,6 @@ from probe_proto.errors import UsageError
 from probe_proto.files import as_path
 from probe_proto.indices import Indices
 from probe_server.compare import result_table
-from probe_server.compare.cross_framework import CrossFrameworkPairing
 from probe_server.compare.divergence import DivergenceTracker
 from probe_server.compare.folders import DumpPair, pair_dumps, without_dump
 from probe_server.compare.mapping_files import NameMappings, Option, read_mapping, write_mapping
@@ -76,18 +75,19 @@ def compare(
         for pair in pairs:
             tracker = trackers.setdefault(pair.label.rpartition("_")[2], DivergenceTracker())
             stacks = stack_file or pair.target.with_name(STACK_FILE)
-            builder, table = _prepare(pair, tracker, found, fuzzy_match, mapping, names, stacks)
+            dumps, mode = _begin_step(pair, tracker, found)
+            builder = RowBuilder(*dumps, fuzzy_match, mapping, names, stacks)
             with_stacks = stacks.is_file() if stack_mode is None else stack_mode
             if with_stacks and not builder.stacks:
                 found.notes.append(f"{stacks} is empty")
             folder.mkdir(parents=True, exist_ok=True)
-            stem = "_".join(filter(None, ("compare_result", pair.label)))
-            (table.path,) = new_files(folder, [stem], ".xlsx" if xlsx else ".csv")
+            suffix = f"_{pair.label}" if pair.label else ""
+            (path,) = new_files(folder, [f"compare_result{suffix}"], ".xlsx" if xlsx else ".csv")
+            table = PairResult(path, pair.label, mode)
             rows = builder.cells(table, tracker, with_stacks)
-            result_table.write(table.path, result_table.COLUMNS[table.mode], rows)
+            result_table.write(path, result_table.COLUMNS[mode], rows)
             if builder.derived:
-                stem = "_".join(filter(None, ("data_mapping", pair.label)))
-                (table.mapping,) = new_files(folder, [stem], ".yaml")
+                (table.mapping,) = new_files(folder, [f"data_mapping{suffix}"], ".yaml")
                 write_mapping(table.mapping, builder.derived)
             found.tables.append(table)
             unused = {left: right for left, right in unused.items() if left not in builder.used}
@@ -106,15 +106,10 @@ def compare(
     return found
 
 
-def _prepare(
-    pair: DumpPair,
-    tracker: DivergenceTracker,
-    found: Comparison,
-    fuzzy: bool,
-    mapping: Mapping[str, str],
-    names: NameMappings,
-    stack_file: Path,
-) -> tuple[RowBuilder, PairResult]:
+def _begin_step(
+    pair: DumpPair, tracker: DivergenceTracker, found: Comparison
+) -> tuple[tuple[Dump, Dump], Mode]:
+    """Return the two dumps and what they are compared by, and start `tracker` on them."""
     target, bench = read_dump(pair.target), read_dump(pair.bench)
     modes = mode_of(target), mode_of(bench)
     mode: Mode = modes[0] if modes[0] == modes[1] else "statistics"
@@ -132,11 +127,7 @@ def _prepare(
         found.notes.append("honest runs drift with each update; step 0 is the surest to compare")
     across_frameworks = target.framework != bench.framework
     tracker.begin_step(mode, not (target.is_ours and bench.is_ours), trained, across_frameworks)
-    cross_pairing = (
-        CrossFrameworkPairing(target, bench, names) if across_frameworks or names.asked else None
-    )
-    builder = RowBuilder(target, bench, fuzzy, mapping, stack_file, cross_pairing)
-    return builder, PairResult(Path(), pair.label, mode)
+    return (target, bench), mode
 
 
 def _is_reordered(dump: Dump) -> bool:

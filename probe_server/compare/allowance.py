@@ -88,17 +88,18 @@ class ErrorModel(NamedTuple):
     keeps_scale: bool = False  # Whether errors of different elements are independent.
 
 
-def excess(distance: Distance, elements: int, model: ErrorModel) -> float:
+def excess(row: RowPair, model: ErrorModel) -> float:
     """Return the difference over its allowance. Above 1, rounding does not explain it."""
-    found = measured(distance)
+    assert row.distance
+    found = measured(row.distance)
     if math.isinf(found.rms):
         return math.inf
-    own = (_ROUNDS_ONCE if model.simple else _ROUNDS_OFTEN) * model.roundoff + distance.slack
+    own = (_ROUNDS_ONCE if model.simple else _ROUNDS_OFTEN) * model.roundoff + row.distance.slack
     # A simple operator sums in float32, whatever it returns.
     summing = min(model.roundoff, FLOAT32_ROUNDOFF) if model.simple else model.roundoff
     own += 2 * summing * (model.cancellation - 1)
     gain = _GROWTH * model.amplification * model.cancellation
-    noise, share = model.inherited, averaging(distance, elements)
+    noise, share = model.inherited, averaging(row)
     if model.turning:  # That share of the elements turns, or a few, each by its whole size.
         return found.rms / (own + gain * noise.rms + 2 * math.sqrt(model.turning) + share / 2)
     ratios = [
@@ -219,7 +220,8 @@ def measured(distance: Distance) -> Deviation:
     return Deviation(distance.rms / distance.size, distance.peak / distance.top, distance.scale)
 
 
-def averaging(distance: Distance, elements: int) -> float:
+def averaging(row: RowPair) -> float:
     """Return the most of its elements' noise that reaches a tensor's norm."""
-    norm = distance.size * math.sqrt(elements)
-    return min(1.0, 4 * distance.top / norm) if norm else 1.0
+    assert row.records and row.distance
+    norm = row.distance.size * math.sqrt(row.records[0].size)
+    return min(1.0, 4 * row.distance.top / norm) if norm else 1.0

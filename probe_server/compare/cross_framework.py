@@ -9,6 +9,7 @@ from probe_proto.errors import UsageError
 from probe_server.compare import cross_framework_apis, cross_framework_names
 from probe_server.compare.cross_framework_apis import ApiCall, ApiPair, alike
 from probe_server.compare.mapping_files import ROOTS, ApiRule, NameMappings
+from probe_server.compare.pairing import leading_entries
 from probe_server.compare.rows import RowPair, Side
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump, Entry
@@ -30,8 +31,7 @@ class CrossFrameworkPairing:
         self._mappings = mappings
         self._reversed = bench.framework == MINDSPORE != target.framework
         self._partial = not (target.is_ours and bench.is_ours)
-        ours, theirs = (_classes_of(model.layers) for model in self._models)
-        self._layers = _LayerPairing(ours, theirs, mappings)
+        self._layers = _LayerPairing(self._models[0].classes, self._models[1].classes, mappings)
         self._rules: dict[str, ApiRule] = {}
         # The calls that have no parameters of their own, and lie in a layer with a partner.
         self._covered: tuple[set[str], set[str]] = set(), set()
@@ -81,10 +81,7 @@ class CrossFrameworkPairing:
         taken = {call: call for call in paired.values()}
         scopes: dict[str, tuple[list[ApiCall], list[ApiCall]]] = defaultdict(lambda: ([], []))
         for side, (model, partners) in enumerate(zip(self._models, (paired, taken), strict=True)):
-            forward = {name.call for name in model.names.values() if name.direction == "forward"}
-            for text, name in model.names.items():
-                if name.direction != "forward" and name.call in forward:
-                    continue
+            for text, name in leading_entries(model.names):
                 scope, entry = model.scope(text, partners), model.entry(text)
                 if scope != _OUTSIDE and not entry.parameters:
                     self._covered[side].add(name.call)
@@ -213,6 +210,7 @@ class _Model:
         self.parents = call_sites.read_parents(path) if needs_parents or path.is_file() else {}
         around = filter(None, map(parse_name, set(self.parents.values())))
         self.layers = {name for name in (*self.names.values(), *around) if name.is_module}
+        self.classes = {_path_of(name): name.api.rpartition(".")[2] for name in self.layers}
         if needs_parents and not self.layers:
             raise UsageError(f"{dump.path} holds no layers to map; dump at level mix or L0")
 
@@ -242,10 +240,6 @@ def _path_of(name: Name) -> str:
 
 def _is_root(path: str) -> bool:
     return all(part.isdigit() for part in path.split(".") if part)
-
-
-def _classes_of(names: Iterable[Name]) -> dict[str, str]:
-    return {_path_of(name): name.api.rpartition(".")[2] for name in names if name.is_module}
 
 
 def _owners(layer: Name) -> tuple[str, ...]:

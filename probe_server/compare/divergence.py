@@ -128,17 +128,16 @@ class DivergenceTracker:
     def _judge_input(self, name: Name, row: RowPair, unread: bool) -> None:
         if self._judge_exactly(name, row, self._blame()):
             return
-        assert row.records and row.distance
         if unread:
             return row.settle(RowOutcome.UNJUDGED, "the call does not read its values")
         is_weight = row.side.role == "parameter" and not self._trained
         backward = name.direction != "forward" or self._largest_gradient > 0
         ratio = math.inf
-        if roundoff := unit_roundoff(*row.records):
+        if roundoff := row.roundoff:
             model = ErrorModel(roundoff, Deviation(), simple=True)
             if not is_weight:
                 model = self._unknown_origin(name, row, max(roundoff, self._coarsest), backward)
-            ratio = self._excess(row, model)
+            ratio = allowance.excess(row, model)
         blame = RowOutcome.DIVERGES if is_weight else self._blame()
         may_have_turned = not roundoff and self._drift[True].rms and self._choices
         if blame is RowOutcome.DIVERGES and may_have_turned:
@@ -175,7 +174,7 @@ class DivergenceTracker:
         forward = (
             self._forwards.get(name.call, _Inputs()) if name.direction != "forward" else inputs
         )
-        floating = bool(row.records and unit_roundoff(*row.records))
+        floating = bool(row.roundoff)
         has_choice = bool(inputs.operands) and (inputs.noise.rms > 0 or "ordering" in kinds)
         may_turn = inputs.chosen or forward.chosen or (has_choice and not floating)
         if may_turn and row.records and not floating and self._mode == "statistics":
@@ -197,12 +196,11 @@ class DivergenceTracker:
             return
         ratio = math.inf
         if floating and blame is RowOutcome.INHERITS and self._state is _State.SPREADING:
-            assert row.records
             drift = self._drift[name.direction != "forward"]
-            roundoff = max(unit_roundoff(*row.records), self._coarsest)
-            ratio = self._excess(row, ErrorModel(roundoff, drift, simple=True))
+            roundoff = max(row.roundoff, self._coarsest)
+            ratio = allowance.excess(row, ErrorModel(roundoff, drift, simple=True))
         elif floating:
-            ratio = self._excess(row, self._error_model(name, row, inputs, forward, outputs))
+            ratio = allowance.excess(row, self._error_model(name, row, inputs, forward, outputs))
         unsure = ratio < _CLEARLY or name.is_module or (inputs.integers and self._mode != "tensor")
         if self._state >= _State.PARTED and blame is RowOutcome.DIVERGES and unsure:
             blame, cause = RowOutcome.INHERITS, _PARTED_ALREADY
@@ -218,10 +216,9 @@ class DivergenceTracker:
         forward: _Inputs,
         outputs: Sequence[RowPair],
     ) -> ErrorModel:
-        assert row.records and row.distance
         kinds, output = allowance.families(name.api), allowance.scale_of(row)
         backward = name.direction != "forward"
-        roundoff = max(inputs.roundoff, forward.roundoff, unit_roundoff(*row.records))
+        roundoff = max(inputs.roundoff, forward.roundoff, row.roundoff)
         noise, whole = largest([inputs.noise, forward.noise]), 0.0
         if name.is_module or not inputs.operands:  # What runs inside may not be in the dumps.
             roundoff = max(roundoff, self._coarsest if name.is_module or backward else 0.0)
@@ -295,7 +292,7 @@ class DivergenceTracker:
 
     def _note_sizes(self, name: Name, row: RowPair, distance: Distance) -> None:
         assert row.records
-        roundoff = unit_roundoff(*row.records)
+        roundoff = row.roundoff
         if self._state is _State.SPREADING or math.isinf(distance.rms) or not roundoff:
             return
         self._coarsest = max(self._coarsest, roundoff)
@@ -305,15 +302,11 @@ class DivergenceTracker:
             # Such figures hide small differences.
             self._widen(Deviation(roundoff / 2, roundoff / 2), backward=False)
 
-    def _excess(self, row: RowPair, model: ErrorModel) -> float:
-        assert row.records and row.distance
-        return allowance.excess(row.distance, row.records[0].size, model)
-
     def _conclude(
         self, name: Name, row: RowPair, ratio: float, blame: RowOutcome, cause: str
     ) -> None:
         assert row.records and row.distance
-        noise, roundoff = self._noise(row), unit_roundoff(*row.records)
+        noise, roundoff = self._noise(row), row.roundoff
         if self._mode == "md5":
             within = ", though the statistics agree within rounding" if ratio <= 1 else ""
             outcome, symptom = blame, f"the checksums differ{within}"
@@ -327,7 +320,7 @@ class DivergenceTracker:
         if outcome in _DIFFERING:
             self._state = max(self._state, _State.SPREADING if roundoff else _State.PARTED)
         elif self._state < _State.SPREADING and len(row.records[0].shape) > 1:
-            steady = allowance.averaging(row.distance, row.records[0].size) < 1
+            steady = allowance.averaging(row) < 1
             least = Deviation(roundoff / 2, roundoff / 2) if not row.distance.cells else Deviation()
             found = noise if steady else noise._replace(scale=0.0)
             self._widen(largest([found, least]), name.direction != "forward")
@@ -356,7 +349,7 @@ class DivergenceTracker:
                 continue
             if self._touched and not row.distance.same and _fingerprint(row) in self._touched:
                 inputs.differ = True
-            if not (roundoff := unit_roundoff(*row.records)):
+            if not (roundoff := row.roundoff):
                 inputs.integers = True
                 inputs.chosen = inputs.chosen or _fingerprint(row) in self._choices
                 continue
@@ -366,7 +359,7 @@ class DivergenceTracker:
             noise = self._noise(row)
             if not row.distance.cells and (self._coarse or not row.distance.same):
                 noise = largest([noise, self._drift[name.direction != "forward"]])
-            share = allowance.averaging(row.distance, row.records[0].size)
+            share = allowance.averaging(row)
             if row.outcome not in _DIFFERING:
                 noises.append(noise._replace(scale=noise.scale + noise.rms * share))
         inputs.noise = largest(noises)

@@ -31,7 +31,7 @@ def by_sequence(target: Dump, bench: Dump) -> dict[str, str]:
     Forward calls are aligned by operator and input shapes. A backward entry follows its forward.
     """
     names = [{text: parse_name(text) for text in dump.data} for dump in (target, bench)]
-    leading = [list(_leading(side)) for side in names]
+    leading = [list(leading_entries(side)) for side in names]
     keys = [
         [(_operator(name), name.direction, _shapes(dump.data[text])) for text, name in side]
         for dump, side in zip((target, bench), leading, strict=True)
@@ -78,7 +78,8 @@ def _as_run(dump: Dump) -> list[str]:
     return sorted(places, key=places.__getitem__)
 
 
-def _leading(names: Mapping[str, Name | None]) -> Iterator[tuple[str, Name]]:
+def leading_entries(names: Mapping[str, Name | None]) -> Iterator[tuple[str, Name]]:
+    """Yield the forward entries, and the others of calls that have none."""
     forward = {name.call for name in names.values() if name and name.direction == "forward"}
     for text, name in names.items():
         if name and (name.direction == "forward" or name.call not in forward):

@@ -27,20 +27,21 @@ class RowBuilder:
         bench: Dump,
         fuzzy: bool,
         mapping: Mapping[str, str],
+        names: mapping_files.NameMappings,
         stack_file: Path,
-        cross_pairing: CrossFrameworkPairing | None,
     ) -> None:
         self.used: set[str] = set()  # The keys of the mapping that paired something.
         self.derived: list[tuple[str, str | None]] = []  # Across frameworks, each row's partner.
-        self._cross_pairing = cross_pairing
+        is_cross = target.framework != bench.framework or names.asked
+        self._cross_pairing = CrossFrameworkPairing(target, bench, names) if is_cross else None
         self._target, self._bench = target, bench
-        self._mixed = target.is_ours != bench.is_ours and not cross_pairing
+        self._mixed = target.is_ours != bench.is_ours and not is_cross
         self._stack_file = stack_file
         self._mapping = mapping_files.apply_data_mapping(mapping, target, bench)
         self._mapped_sides = lru_cache(maxsize=8)(lambda name: _sides(bench, name))
         # The two tools count some calls differently.
         pair = pairing.by_sequence if fuzzy or self._mixed else pairing.by_name
-        pairs = cross_pairing.pairs if cross_pairing else pair(target, bench)
+        pairs = self._cross_pairing.pairs if self._cross_pairing else pair(target, bench)
         taken = set(self._mapping.entries.values())
         self._pairs = {left: right for left, right in pairs.items() if right not in taken}
         self._pairs.update(self._mapping.entries)

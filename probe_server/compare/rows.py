@@ -109,6 +109,11 @@ class RowPair:
         return (one, other) if both else None  # type: ignore[return-value]
 
     @property
+    def roundoff(self) -> float:
+        """That of the coarser side, or 0 unless the row holds floating tensors."""
+        return unit_roundoff(*records) if (records := self.records) else 0.0
+
+    @property
     def shapes_agree(self) -> bool:
         assert self.records
         one, other = (plain_shape(r) if self.across_frameworks else r.shape for r in self.records)

@@ -89,8 +89,8 @@ def parse_entry(name: str, content: Any) -> Entry:
     if not isinstance(content, dict):
         raise BadEntry("the entry is not a JSON object")
     if ".parameters_grad" in name:
-        gradients = {key: value for key, value in content.items() if isinstance(value, list)}
-        return Entry(None, {}, None, _named({"": gradients}, ""), content)
+        gradients = {key: parse_element(v) for key, v in content.items() if isinstance(v, list)}
+        return Entry(None, {}, None, gradients, content)
     return Entry(
         _listed(content, "input_args", "input"),
         _named(content, "input_kwargs"),

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 
-MODULE_KINDS = ("Module", "Cell")
 _MODULE = re.compile(
     r"(Module|Cell)\.(.+)\.(forward|backward|parameters_grad)(?:\.(\d{1,18}))?", re.DOTALL
 )
@@ -24,7 +23,7 @@ class Name:
 
     @property
     def is_module(self) -> bool:
-        return self.kind in MODULE_KINDS
+        return self.kind in ("Module", "Cell")
 
     @property
     def operator(self) -> str:
