@@ -89,11 +89,10 @@ class _Check:
         self._readings = functions.readings(task.operator)
         self._tensors = arguments.Tensors(Path(setup.tensor_folder), task.name)
         self._inputs = arguments.build(task.operator, entry, self._tensors)
-        self._recording = recorded.Recording(entry, self._inputs, self._tensors, setup.inputs_after)
+        self._recording = recorded.Recording(entry, self._inputs, self._tensors, setup)
         self._failure: Exception = NotJudged("this machine has no NPU to run it on")
         device.seed(self._tensors.random.initial_seed())
-        self._run = self._best_run()
-        run = self._run
+        self._run = run = self._best_run()
         lowered = run.autocast if run and self._fits(run) else self._autocast_by_dtypes()
         self._judge = make_judge(task, entry, autocast_flag(lowered))
 
@@ -122,8 +121,7 @@ class _Check:
                 if not calls:
                     return answer
                 answer.parts.append(self._judge.of_device(str(self._device.place), calls, True))
-        ours = self._setup.ours
-        self._add_recorded(answer, lambda f: self._recording.backward(f, run, entry, ours))
+        self._add_recorded(answer, lambda function: self._recording.backward(function, run, entry))
         if answer.not_recorded == recorded.ONLY_STATISTICS:
             given: Element = [self._entry.args, self._entry.kwargs, entry.args]
             answer.parts += self._judge.of_figures([], given, entry.output)
@@ -223,7 +221,7 @@ class _Check:
         first = [self._run.function] if self._run else []
         others = [f for f in self._readings if not first or f.operator != first[0].operator]
         try:
-            part = self._judge.of_record((make(f) for f in (*first, *others)), answer.backward)
+            part = self._judge.of_record(map(make, (*first, *others)), answer.backward)
         except NotJudged as error:
             if not is_failure(str(error)):
                 answer.not_recorded = str(error)

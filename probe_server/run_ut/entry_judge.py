@@ -15,7 +15,7 @@ from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.diagnosis.reproducer import write_error_data
 from probe_server.dumps.dump import Entry
-from probe_server.dumps.elements import Element, TensorRecord, walk
+from probe_server.dumps.elements import Element, tensors_in, walk
 from probe_server.replay.habits import MAYBE_NPU
 from probe_server.run_ut import arguments
 from probe_server.run_ut.tasks import RECORDED, Part, Setup, Task
@@ -52,8 +52,8 @@ class EntryJudge:
     ) -> None:
         self._task, self._setup, self._on_progress = task, setup, on_progress
         self._method, self._diagnosed = Method(setup.standard), diagnosed
-        context = arguments.context(entry)
-        self._stated = isinstance(flags := context.get("precision"), dict)
+        flags = arguments.context(entry).get("precision")
+        self._stated = isinstance(flags, dict)
         known = {str(k): str(v) for k, v in flags.items()} if isinstance(flags, dict) else _USUAL
         self._flags = {**known, **autocast}
         self._passed: tuple[Call, list[Row]] | None = None
@@ -154,8 +154,7 @@ def _extremes(values: Any, saturates: bool) -> list[float]:
 
 
 def _figures(element: Element) -> list[float]:
-    records = (leaf for _, leaf in walk(element) if isinstance(leaf, TensorRecord))
-    return [end for record in records for end in (record.min, record.max) if end is not None]
+    return [end for t in tensors_in(element) for end in (t.min, t.max) if end is not None]
 
 
 def _worst(figures: list[float]) -> Literal["", "inf", "nan"]:

@@ -14,7 +14,7 @@ from probe_proto.call import Call, Site, Tensor, Value, leaves, map_leaves, stor
 from probe_proto.errors import UsageError
 from probe_proto.torch_operators import computes, is_random
 from probe_proto.torch_precision import precision_flags
-from probe_proto.torch_values import read_elements, tensors_in, to_symbol
+from probe_proto.torch_values import dtype_name, read_elements, tensors_in, to_symbol
 from probe_server.dumps.elements import TensorRecord
 from probe_server.replay.api.trace import address
 from probe_server.replay.skip_reasons import NotJudged
@@ -98,7 +98,7 @@ class TensorReader:
         if live.layout != torch.strided or live.is_nested or live.is_quantized:
             raise NotJudged("sparse, nested and quantized tensors cannot be judged")
         storage = self._storages.setdefault(address(live), len(self._storages))
-        name, offset = str(live.dtype).removeprefix("torch."), int(live.storage_offset())
+        name, offset = dtype_name(live.dtype), int(live.storage_offset())
         layout = tuple(live.shape), live.stride()
         data = read_elements(live.detach())
         return Tensor(name, *layout, data, storage, offset, str(live.device), live.requires_grad)
@@ -141,7 +141,7 @@ class KernelRecorder(TorchDispatchMode):
 
     def __init__(self, device: Device, copies: bool) -> None:
         TorchDispatchMode.__init__(self)
-        self.kernels: list[Kernel] = []  # Those that compute.
+        self.kernels: list[Kernel] = []
         self._device = device
         self._copies = copies
 
@@ -275,24 +275,21 @@ def as_backward(forward: Call, incoming: list[Value], gradients: Value) -> Call:
 
 
 def autocast_flag(dtype: torch.dtype | None) -> dict[str, str]:
-    return {"autocast": str(dtype).removeprefix("torch.")} if dtype else {}
+    return {"autocast": dtype_name(dtype)} if dtype else {}
 
 
 def _placed(inputs: Inputs, device: Device, tracks: bool) -> tuple[list[Any], dict[str, Any]]:
-    placed: dict[int, torch.Tensor] = {}
-    tensors = tensors_in(inputs.args, list(inputs.kwargs.values()))
+    tensors = {id(t): t for t in tensors_in(inputs.args, list(inputs.kwargs.values()))}
+    # A job on an accelerator keeps some arguments, such as lengths, on the host.
+    on_host = {key for key in tensors if inputs.records[key].fields.get("device") == "cpu"}
+    copies = {}
+    for key, host in tensors.items():
+        target = host.device if key in on_host and len(on_host) < len(tensors) else device.place
+        copies[key] = _copy(host, inputs.records[key], target, tracks)
 
     def place(leaf: Any) -> Any:
-        if isinstance(leaf, torch.device):
-            return device.place
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        if id(leaf) not in placed:
-            placed[id(leaf)] = _on_device(leaf, inputs.records[id(leaf)], device, tracks, homes)
-        return placed[id(leaf)]
+        return device.place if isinstance(leaf, torch.device) else copies.get(id(leaf), leaf)
 
-    # A job on an accelerator keeps some arguments, such as lengths, on the host.
-    homes = {inputs.records[id(t)].fields.get("device") == "cpu" for t in tensors}
     kwargs = {key: map_leaves(place, value) for key, value in inputs.kwargs.items()}
     if isinstance(kwargs.get("device"), str | int):
         kwargs["device"] = device.place
@@ -300,12 +297,10 @@ def _placed(inputs: Inputs, device: Device, tracks: bool) -> tuple[list[Any], di
     return map_leaves(place, inputs.args), kwargs
 
 
-def _on_device(
-    host: torch.Tensor, record: TensorRecord, device: Device, tracks: bool, homes: set[bool]
+def _copy(
+    host: torch.Tensor, record: TensorRecord, place: torch.device, tracks: bool
 ) -> torch.Tensor:
     """Return a copy with the job's strides. It is no leaf, so that it can be written in place."""
-    stays = record.fields.get("device") == "cpu" and len(homes) > 1
-    place = torch.device("cpu") if stays else device.place
     wanted = (
         tracks and bool(record.requires_grad) and (host.is_floating_point() or host.is_complex())
     )

@@ -43,41 +43,32 @@ def repair(operator: str, draft: Draft) -> None:
         mend(draft)
 
 
-def _targets(ignore_at: int) -> Repair:
+def _targets(draft: Draft) -> None:
     """The range runs from the ignored index to a class, and what lies between is neither."""
-
-    def mend(draft: Draft) -> None:
-        scores, target = draft.value(0, "input"), draft.tensor(1, "target")
-        if target is None or target.is_floating_point():
-            return
-        classes = scores.shape[min(1, scores.dim() - 1)]
-        ignored = draft.value(ignore_at, "ignore_index", -100)
-        if target.min() == target.max():
-            return
-        has_ignored = ignored in (int(target.min()), int(target.max()))
-        target.copy_(torch.randint(classes, target.shape, generator=draft.source))
-        if has_ignored:
-            target.view(-1)[1::4] = ignored
-
-    return mend
+    scores, target = draft.value(0, "input"), draft.tensor(1, "target")
+    if target is None or target.is_floating_point():
+        return
+    classes = scores.shape[min(1, scores.dim() - 1)]
+    ignored = draft.value(4, "ignore_index", -100)
+    if target.min() == target.max():
+        return
+    has_ignored = ignored in (int(target.min()), int(target.max()))
+    target.copy_(torch.randint(classes, target.shape, generator=draft.source))
+    if has_ignored:
+        target.view(-1)[1::4] = ignored
 
 
 def _selection(draft: Draft) -> None:
     """A lone mask selects as many elements as the output, or the assigned values, have."""
     source, index = draft.args[0], list(leaves(draft.value(1, "indices")))
     masks = [i for i in index if isinstance(i, torch.Tensor)]
-    if not masks or any(
-        mask.dtype != torch.bool or id(mask) not in draft.generated for mask in masks
-    ):
+    if len(masks) != 1 or masks[0].dtype != torch.bool or id(masks[0]) not in draft.generated:
         return
     mask, values = masks[0], draft.value(2, "values")
-    if masks[1:] or not mask.numel() or not source.numel():
+    if not mask.numel() or not source.numel():
         return
-    if isinstance(values, torch.Tensor):
-        fits = [n for n in values.shape if n <= mask.numel()]
-    else:
-        fits = [n for n in draft.output_shape or () if n <= mask.numel()]
-    for count in fits:
+    sizes = values.shape if isinstance(values, torch.Tensor) else draft.output_shape or ()
+    for count in (size for size in sizes if size <= mask.numel()):
         mask.copy_(with_true_count(tuple(mask.shape), count, draft.source))
         selected = source[tuple(index)].shape
         if isinstance(values, torch.Tensor):
@@ -174,9 +165,7 @@ def _each(names: str, mend: Repair) -> dict[str, Repair]:
 
 
 _REPAIRS: dict[str, Repair] = {
-    "cross_entropy": _targets(4),
-    "nll_loss": _targets(4),
-    "npu_cross_entropy_loss": _targets(4),
+    **_each("cross_entropy nll_loss npu_cross_entropy_loss", _targets),
     **_each("__getitem__ __setitem__ index_put", _selection),
     "masked_scatter": _masked_scatter,
     "repeat_interleave": _repeats,

@@ -12,7 +12,7 @@ from probe_server.report.folder import DirectWriter
 from probe_server.report.tables import printable
 from probe_server.report.wording import several
 from probe_server.run_ut.results import gaps
-from probe_server.run_ut.tasks import RECORDED, Part, Plan, Setup, TaskAnswer
+from probe_server.run_ut.tasks import Part, Plan, Setup, TaskAnswer
 from probe_server.verdict.outcome import Row, Status
 
 COLUMNS = ("API Name", "Origin", "Found", "Cause", "Status", "Message", "Step", "Module", "Source")
@@ -45,20 +45,17 @@ _MEANINGS = {
 
 def classify(part: Part) -> tuple[Cause, str] | None:
     """Return None for outputs that were judged, and that are rightly finite."""
-
-    def first(status: Status, about_overflow: bool = True) -> Row | None:
-        rows = (row for row in part.rows if row.status is status)
-        return next((row for row in rows if not about_overflow or _overflows(row)), None)
-
-    if row := first(Status.ERROR):
+    telling = [row for row in part.rows if row.status is Status.SKIP or _overflows(row)]
+    first = {row.status: row for row in reversed(telling)}
+    if row := first.get(Status.ERROR):
         return Cause.DEVICE, row.message
-    if row := first(Status.SKIP, about_overflow=False):
+    if row := first.get(Status.SKIP):
         return Cause.UNKNOWN, row.message
     if not part.made:
         return None
     if part.given:
         return Cause.INHERITED if part.given == "tensor" else Cause.MASK, ""
-    if row := first(Status.WARNING):
+    if row := first.get(Status.WARNING):
         return Cause.INTERMEDIATE if row.metrics else Cause.UNKNOWN, row.message
     if not part.rows:
         return Cause.UNKNOWN, "statistics cannot show its cause; dump with the task overflow_check"
@@ -95,8 +92,7 @@ class Overflows:
             where = self._places.of(call) if found else ()
             for part, cause, message in found:
                 status, meaning = _MEANINGS[cause]
-                origin = "recorded" if part.origin == RECORDED else part.origin
-                row = (name, origin, part.made, cause.value, status.value, message or meaning)
+                row = (name, part.origin, part.made, cause.value, status.value, message or meaning)
                 self._writer.append(self._path.name, tables.encode([(*row, self._step, *where)]))
             if found:
                 part, cause, message = min(found, key=lambda each: list(Cause).index(each[1]))

@@ -1,7 +1,4 @@
-"""The calls that the job itself made, as far as the dump holds their values.
-
-Each function returns calls of which one must be right, or raises NotJudged.
-"""
+"""The calls that the job itself made, as far as the dump holds their values."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +16,7 @@ from probe_server.replay.skip_reasons import NotJudged
 from probe_server.run_ut.arguments import Inputs, Tensors
 from probe_server.run_ut.execution import Run, TensorReader, as_backward
 from probe_server.run_ut.functions import Function
+from probe_server.run_ut.tasks import Setup
 
 ONLY_STATISTICS = "the dump holds only statistics"
 _DROPOUTS = ("Functional.dropout", "Torch.dropout", "Torch.dropout_", "VF.dropout", "VF.dropout_")
@@ -28,11 +26,11 @@ _LAST_NODE = "msprobe records only the last step of this call's backward"
 
 
 class Recording:
-    """Makes calls from an entry's recorded inputs and outputs."""
+    """Makes calls from an entry's recorded inputs and outputs, or raises NotJudged."""
 
-    def __init__(self, entry: Entry, inputs: Inputs, tensors: Tensors, inputs_after: bool) -> None:
+    def __init__(self, entry: Entry, inputs: Inputs, tensors: Tensors, setup: Setup) -> None:
         self._entry, self._inputs, self._tensors = entry, inputs, tensors
-        self._inputs_after = inputs_after
+        self._inputs_after, self._ours = setup.inputs_after, setup.ours
         self._reader = TensorReader()
         self._kept: list[torch.Tensor] = []  # So that no storage's address is used twice.
 
@@ -52,7 +50,7 @@ class Recording:
             raise NotJudged(_BY_KERNELS)
         return self._whole(function, run, outputs)
 
-    def backward(self, function: Function, run: Run | None, entry: Entry, ours: bool) -> Call:
+    def backward(self, function: Function, run: Run | None, entry: Entry) -> Call:
         if entry.output is None or entry.args is None:
             raise NotJudged("the dump lacks its outputs")
         self._require_inputs()
@@ -63,7 +61,7 @@ class Recording:
             raise NotJudged(_BY_KERNELS)
         fused = function.operator.startswith("NPU.")
         forward = self._whole(function, run, self.outputs() if fused else [])
-        if not ours:
+        if not self._ours:
             leaving = self._by_input(run, forward.inputs, incoming, leaving)
         if len(leaving) != len(forward.inputs):
             raise NotJudged("the dump does not list a gradient for each input")
@@ -119,10 +117,9 @@ class Recording:
             raise NotJudged(_BY_KERNELS)
         if run.in_place and len(shown) == 1 and not self._inputs_after:
             return replace(call, writes={0: self._reader.tensor(shown[0])})
-        same = [(address(t), t.shape) for t in kernel.results] == [
-            (address(t), t.shape) for t in run.outputs
-        ]
-        if run.in_place or call.writes or not same:
+        made = [(address(t), t.shape) for t in kernel.results]
+        returned = [(address(t), t.shape) for t in run.outputs]
+        if run.in_place or call.writes or made != returned:
             raise NotJudged("the dump does not hold the arguments that it writes")
         recorded = map(self._reader.tensor, shown)
         result = map_leaves(lambda v: next(recorded) if isinstance(v, Tensor) else v, call.result)
