@@ -209,7 +209,7 @@ class _Patterns:
         other = None
         with suppress(NotJudged, RuntimeError, TypeError, ValueError, IndexError, ArithmeticError):
             other = self._fault.replay.evaluate(arguments)[self._fault.position or 0]
-        if not isinstance(other, torch.Tensor) or other.shape != self._actual.shape:
+        if not torch.is_tensor(other) or other.is_sparse or other.shape != self._actual.shape:
             return False
         known = ~other.isnan()
         gap, error = (self._actual - other).abs(), (self._actual - self._expected).abs()
@@ -245,7 +245,8 @@ def _neutral(arguments: Arguments) -> Iterator[tuple[str, Any]]:
     """Yield each argument with the values that it would have if it were not read."""
     for name, value in list(arguments.items())[1:]:
         if isinstance(value, bool):
-            yield name, not value
+            if name not in ("train", "training") or _has_both_modes(arguments):
+                yield name, not value
         elif isinstance(value, float) or name in ("alpha", "beta", "value"):
             if not torch.is_tensor(value):
                 yield from ((name, neutral) for neutral in (1, 0) if value != neutral)
@@ -253,6 +254,14 @@ def _neutral(arguments: Arguments) -> Iterator[tuple[str, Any]]:
             yield name, "tanh" if value == "none" else "none"
         elif torch.is_tensor(value) and any(word in name for word in ("bias", "mask", "weight")):
             yield name, None
+
+
+def _has_both_modes(arguments: Arguments) -> bool:
+    """A batch norm's other mode reads its other statistics, and the kernel crashes without them."""
+    statistics = [v for name, v in arguments.items() if name.startswith(("running_", "save_"))]
+    if "running_mean" not in arguments:
+        return "momentum" not in arguments
+    return all(torch.is_tensor(value) and value.numel() for value in statistics)
 
 
 def _as_if_contiguous(record: Tensor) -> torch.Tensor | None:

@@ -162,6 +162,29 @@ def test_a_bug_in_the_diagnosis_is_logged_once(tmp_path, monkeypatch, capsys, er
     assert capsys.readouterr().err.count("could not be diagnosed") == logged
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_batch_norm_that_lacks_the_other_modes_statistics(tmp_path, training):
+    x, weight = normal(8, 4, 6).requires_grad_(), normal(4)
+    running = (None, None) if training else (normal(4), normal(4).abs())
+
+    def device(operator, args, kwargs):
+        (results := operator(*args, **kwargs))[0].mul_(1.05)
+        return results
+
+    gradient = normal(8, 4, 6)
+    calls = record(
+        lambda: functional.batch_norm(x, *running, weight, None, training).backward(gradient),
+        device,
+    )
+    calls += record(lambda: aten._native_batch_norm_legit(x, None, None, True, 0.1, 1e-5), device)
+    out = {name: torch.empty(0) for name in ("out", "save_mean", "save_invstd")}
+    legit = aten._native_batch_norm_legit.no_stats_out
+    (call,) = record(lambda: legit(x.detach(), None, None, True, 0.1, 1e-5, **out), device)
+    assert "diagnosis" in inquire(call, tmp_path)
+    found = [inquire(call, tmp_path)["diagnosis"] for call in calls]
+    assert found == ["5% too large throughout"] * 3
+
+
 def test_the_map_shows_where(tmp_path):
     drawn = inquire(faulty_call(*FAULTS["only the last column"]), tmp_path)["map"]
     assert drawn["shape"] == [24, 48] and drawn["cells"] == [[0] * 31 + [1]] * 24
