@@ -34,7 +34,7 @@ class Overtaken(Exception):
 class Backlog:
     """A window on the stream, kept as blocks of one chunk each. One thread writes, one reads.
 
-    The oldest blocks go to the spool, and its manifest follows each change. So the spool can be
+    The oldest blocks go to the spool, and its manifest follows them. So the spool can be
     checked from its first record on, even if this process is killed.
     """
 
@@ -99,16 +99,21 @@ class Backlog:
                 if self._end % CHUNK_BYTES == 0 and len(self._blocks) > self._memory_blocks:
                     with contextlib.suppress(OSError):  # It stays in memory, and `has_room` knows.
                         self._spill(min(self._blocks))
-                        self._describe()
+                        if not self._described:
+                            self._describe()
 
     def commit(self, close: bool = False) -> None:
         """Make what was appended readable. `close` says that nothing will follow."""
         with self._changed:
             self.committed = self._end
             self.closed = close
+            self._changed.notify_all()
+
+    def update_manifest(self) -> None:
+        """Have it name the blocks spooled since. One for each block would hold the job up."""
+        with self._changed:
             if self._described and self._described.end != self._readable_end:
                 self._keep_described()
-            self._changed.notify_all()
 
     def roll_back(self) -> None:
         """Forget what was appended since the last commit."""

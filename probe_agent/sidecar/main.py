@@ -200,6 +200,7 @@ class Sidecar:
         progress, now = self._progress, time.monotonic()
         self._relay.pass_on(progress.findings)
         self._ring.report_pending(self._backlog.pending)
+        self._backlog.update_manifest()
         if not self._backlog.pending and progress.trouble is None:
             progress.advance()
         if progress.advanced != self._last_advance:
