@@ -2,6 +2,7 @@
 
 The results are made up: 1,000 ranks, 5,000 steps, 120 operators and 2,400 modules, which is more
 groups than the table holds. Thirty operators fail on one rank in a hundred. Times are CPU seconds.
+A server makes the page from its calls, here all passing, and `probe report` from the files.
 """
 
 import argparse
@@ -98,28 +99,31 @@ def in_browser(path):
         return {"browser_load_s": round(loaded, 2), "search_s": round(spent() - loaded, 2)}
 
 
+def add_calls(page, summary, count):
+    """Give the page its rows as a server does, and write it."""
+    row = Row(Status.PASS, device_dtype="torch.bfloat16", shape="[4, 2048]", error_to_allowed=0.1)
+    for number in range(count):
+        module, operator = number % MODULES, f"aten.op{number // 7 % OPERATORS}.default"
+        site = Site(number // RANKS * 5, module=f"model.layers.{module}.mlp")
+        rows = {f"Functional.linear.{module}.forward.output.0": row}
+        page.add(rows_of_call(number % RANKS, operator, site, rows))
+    page.refresh(summary)
+
+
 def measure(folder):
     draw = random.Random(0)
     for rank in range(RANKS):
         append(folder, rank, range(0, STEPS, STEPS // ROWS_PER_RANK), draw)
-    page, values = Page(folder, STAMP), summary(draw)
-    (folder / "summary.json").write_text(json.dumps(values))
-    known = Summary.load(folder)
+    (folder / "summary.json").write_text(json.dumps(summary(draw)))
+    known, page = Summary.load(folder), Page(folder, STAMP)
     figures = {
         "csv_mb": round(sum(path.stat().st_size for path in folder.glob("*.csv")) / 1e6),
+        "from_calls_s": seconds(
+            lambda: add_calls(Page(folder, "new"), known, RANKS * ROWS_PER_RANK)
+        ),
         "from_files_s": seconds(lambda: page.refresh(known)),
+        "refresh_after_10000_rows_s": seconds(lambda: add_calls(page, known, 10_000)),
     }
-
-    def refresh():
-        for number in range(10_000):
-            site = Site(STEPS - 1, module=f"model.layers.{number % MODULES}.mlp")
-            rows = {f"Functional.linear.{number}": Row(Status.PASS, error_to_allowed=0.1)}
-            page.add(
-                rows_of_call(number % RANKS, f"aten.op{number % OPERATORS}.default", site, rows)
-            )
-        page.refresh(known)
-
-    figures["refresh_after_10000_rows_s"] = seconds(refresh)
     figures["page_mb"] = round(page.path.stat().st_size / 1e6, 2)
     figures["peak_memory_mb"] = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
     return figures | (in_browser(page.path) if browser.find() else {"browser": browser.MISSING})

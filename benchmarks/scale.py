@@ -176,7 +176,7 @@ async def growth(server, rounds, names):
 async def idle(server, ranks):
     job, memory, before = uuid.uuid4().hex, server.memory(), server.seconds()
     async with server.connected(job, ranks) as streams:
-        await asyncio.sleep(10)  # Until the first page has read every new file.
+        await asyncio.sleep(2)
         memory, connecting = server.memory() - memory, server.seconds()
         await asyncio.sleep(IDLE_SECONDS)
         share = (server.seconds() - connecting)[0] / IDLE_SECONDS

@@ -128,7 +128,7 @@ class TableReader:
         pandas = import_pandas()
         try:
             frame = pandas.read_csv(
-                io.StringIO("".join(rows.values())),
+                io.BytesIO("".join(rows.values()).encode()),
                 sep=self._separator,
                 names=[n if n in self._columns else str(at) for at, n in enumerate(self.header)],
                 usecols=[name for name in self._columns if name in self.header],

@@ -45,8 +45,8 @@ def rows_of_call(
     """Yield what `DetailsFile` would read of a call's rows, which are given by name."""
     for name, row in rows.items():
         texts = (operator, site.module, site.source, name, row.device_dtype, row.shape, row.message)
-        shown = (printable(text).strip() for text in texts)
-        yield DetailRow(row.status.severity, _ratio(row.error_to_allowed), site.step, rank, *shown)
+        figures = STATUSES.index(row.status), _ratio(row.error_to_allowed), site.step
+        yield DetailRow(*figures, rank, *map(str.strip, map(printable, texts)))
 
 
 class DetailsFile:
