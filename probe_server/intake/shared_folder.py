@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probe_proto.errors import UsageError, WireError
@@ -156,6 +156,9 @@ class _StreamFollower:
     async def _follow(self) -> bool:
         """Read for as long as the stream grows. Return whether it is all checked."""
         manifest = await asyncio.to_thread(self._folder.manifest)
+        if manifest.unfinished and manifest.end is not None:  # It may lag behind the segments.
+            end = await asyncio.to_thread(self._folder.segments_end)
+            manifest = replace(manifest, end=max(manifest.end, end))
         hello = message("Hello")(**manifest.hello)
         if manifest.end is None:  # Another server may have freed the beginning.
             hello.offset = max(hello.offset, await asyncio.to_thread(self._folder.checked))

@@ -90,6 +90,12 @@ class StreamFolder:
         matches = map(_SEGMENT.fullmatch, os.listdir(self.path))
         return sorted(int(match[1]) for match in matches if match)
 
+    def segments_end(self) -> int:
+        """Return the offset at which the last segment ends, or 0 if there is none."""
+        if (last := max(self.segments(), default=None)) is None:
+            return 0
+        return last + (self.path / segment_name(last)).stat().st_size - _HEAD.size
+
     def lacks_manifest(self) -> bool:
         """Whether this is a spool's folder with segments, and nothing to say whose they are."""
         described = any(os.path.lexists(self.path / name) for name in (MANIFEST, _PULSE))

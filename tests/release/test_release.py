@@ -3,7 +3,7 @@
 import csv
 import importlib.util
 import json
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,8 +19,7 @@ FAULT = "aten.tanh.default"
 
 @pytest.fixture(params=RELEASES)
 def stored(request, tmp_path):
-    with tarfile.open(HERE / f"{request.param}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(HERE / f"{request.param}.tar.xz", tmp_path)
     return tmp_path
 
 

@@ -25,6 +25,9 @@ def test_streams_in_every_state_side_by_side(serve, tmp_path, call):
     segment.write_bytes(whole[:50])
     stream_folder(root, "full", len(call) + 9, {"taken": 5}).write_segment(0, data[: len(call) + 9])
     stream_folder(root, "holed", len(data)).write_segment(0, call)
+    killed = stream_folder(root, "killed")
+    killed.write_manifest(Manifest(hello(job="killed"), 0, unfinished=True))  # It lags.
+    killed.write_segment(0, data[: 2 * len(call) + 9])
     stream_folder(root, "future", version=99)
     (stream_folder(root, "garbled").path / spool.MANIFEST).write_text("{")
 
@@ -38,6 +41,8 @@ def test_streams_in_every_state_side_by_side(serve, tmp_path, call):
         wait_for(lambda name=name: server.job(name).summary["gaps"] == [])
         assert len(server.job(name).details()) == 3
     wait_for(lambda: not live.path.exists())
+    wait_for(lambda: "its sidecar was killed" in str(server.job("killed").summary["gaps"]))
+    assert len(server.job("killed").details()) == 2
     assert segment.read_bytes() == whole
     assert server.job("full").summary["gaps"] == [
         "rank 0: its spool had no room for the last calls",

@@ -1,8 +1,8 @@
 """`probe_server.results.load`, on each kind of results folder."""
 
 import math
+import shutil
 import sys
-import tarfile
 
 import pytest
 
@@ -51,8 +51,7 @@ def test_the_summary_names_the_run_and_a_dumps_rank(tmp_path):
 
 
 def test_the_releases_results(tmp_path):
-    with tarfile.open(HERE / "8800617.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(HERE / "8800617.tar.xz", tmp_path)
     frame = load(tmp_path / "results")
     assert len(frame) == len(Results(tmp_path / "results").details())
     assert set(frame[frame.error_to_allowed > 1].operator) == {FAULT}

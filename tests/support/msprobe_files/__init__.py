@@ -1,6 +1,6 @@
 """Files that the real msprobe wrote for the jobs in this folder. `record.py` makes them anew."""
 
-import tarfile
+import shutil
 from pathlib import Path
 
 JOBS = Path(__file__).parent
@@ -8,6 +8,5 @@ ARCHIVE = JOBS / "recorded.tar.xz"
 
 
 def unpack(folder):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(ARCHIVE, folder)
     return folder
