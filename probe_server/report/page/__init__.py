@@ -4,6 +4,7 @@ import base64
 import hashlib
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -38,8 +39,11 @@ class Page:
     def __init__(self, folder: Path, stamp: str) -> None:
         self.folder = folder
         self.path = folder / PAGE_FILE
-        self._stamp, ranks = details_files(folder, stamp) if folder.is_dir() else (stamp, {})
-        self._unread = [DetailsFile(folder / name, rank) for name, rank in ranks.items()]
+        self._stamp = stamp
+        self._unread: list[DetailsFile] = []
+        with suppress(OSError):  # A new job has no folder yet. `_damage` tells of missing rows.
+            self._stamp, ranks = details_files(folder, stamp)
+            self._unread = [DetailsFile(folder / name, rank) for name, rank in ranks.items()]
         self._digest = Digest()
         self._caveats: list[str] = []  # What those files have lost.
 

@@ -3,6 +3,7 @@ import csv
 import io
 import math
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -80,6 +81,13 @@ def test_a_resumed_page_counts_earlier_and_later_rows_once(tmp_path):
     for _ in range(2):
         rows = written(tmp_path, page=page).rows
         assert [(cells[0], cells[-2]) for cells in rows] == [("error", "1"), ("pass", "20")]
+
+
+def test_a_folder_that_cannot_be_listed_costs_only_its_earlier_rows(tmp_path):
+    details(tmp_path, row())
+    with mock.patch("os.listdir", side_effect=PermissionError):
+        page = Page(tmp_path, STAMP)
+    assert "have 0 of 1 rows" in written(tmp_path, summary(outputs=1), page).text
 
 
 def test_a_new_jobs_page_needs_no_pandas(tmp_path, monkeypatch):
