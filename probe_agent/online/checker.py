@@ -60,6 +60,10 @@ class Checker(RankState):
         return self._sidecar is not None
 
     @property
+    def sidecar(self) -> SidecarClient | None:
+        return self._sidecar
+
+    @property
     def may_resume(self) -> bool:
         """Whether a window may yet open in this step, so that `tick` is needed."""
         return not self.wanted and self.in_chosen_step and (self._had_window or not self.step)
@@ -100,9 +104,12 @@ class Checker(RankState):
     def send(self, call: Call) -> None:
         if (sidecar := self._sidecar) is not None:
             sidecar.count(Fate.TAKEN)  # First, so that a call that never arrives is missed.
-            size = sidecar.send(call)
-            if self._coverage.calls == "sample":
-                self._sampler.note_sent(size)
+            self.note_sent(sidecar.send(call))
+
+    def note_sent(self, size: int) -> None:
+        """Charge the budget for moving `size` bytes of the call that was last taken."""
+        if self._coverage.calls == "sample":
+            self._sampler.note_sent(size)
 
     def spend(self, seconds: float) -> None:
         """Charge the budget for a hook's own time: not the call's, nor a wait for the device."""

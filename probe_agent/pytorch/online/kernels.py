@@ -1,4 +1,4 @@
-"""Decides what becomes of each kernel call, and sends those that are taken."""
+"""Decides what becomes of each kernel call."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
-from probe_agent.online.gaps import ReadFailed, Unreadable
+from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
 from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import devices, distributed
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
-from probe_agent.pytorch.online.snapshot import Scratch, Snapshot
+from probe_agent.pytorch.online.judgeable import JudgeableCalls
+from probe_agent.pytorch.online.kernel_sender import KernelSender
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Call, Fate, Site, leaves
-from probe_proto.torch_values import storage_key
+from probe_proto.call import Fate, Site, leaves
 
-_MAX_BUSY_STORAGES = 100_000
 _CALLS_PER_JOIN = 64
 _WITHOUT_VALUES = ("FakeTensor", "FunctionalTensor")
 
@@ -38,8 +37,8 @@ class Kernels:
         self._apis = apis
         self._has_accelerator: bool | None = None
         self._used_accelerator = self._trains_on_host = False
-        self._busy_storages: set[Hashable] = set()
-        self._scratches: list[Scratch] = []
+        self._sender = KernelSender(task)
+        self._judgeable = JudgeableCalls(task, self._sender)
         self._calls = 0
         self._joined_in_group: bool | None = None
 
@@ -64,8 +63,7 @@ class Kernels:
             self._task.count(Fate.ON_HOST)
             return None
         self.seen += 1
-        if _writes_in_background(operator, args, device_type):
-            self._note_busy(tensors)
+        self._sender.note_call(operator, args, tensors, device_type)
         site = Site(self._task.step, api, backward, place.module, place.source)
         if self._apis is not None and not operator.name.startswith("custom."):
             with suppress(Unreadable):
@@ -75,16 +73,7 @@ class Kernels:
         signature = partial(_signature, operator, values)
         if not self._task.decide(site, place.modules, signature, operator.name):
             return None
-        try:
-            scratch = self._scratches.pop()
-        except IndexError:  # Another thread has it, or a kernel that raised did.
-            scratch = Scratch()
-        try:
-            snapshot = self._snapshot(operator, args, kwargs, device_type, scratch)
-        except Unreadable as error:
-            unread = self._unreadable(operator, site, error)
-            return lambda result: self._task.send(unread)
-        return partial(self._send, snapshot, operator, site, scratch)
+        return self._judgeable.begin(operator, args, kwargs, site, device_type)
 
     def would_check(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether a model's kernels on these tensors are of those that are checked."""
@@ -99,13 +88,6 @@ class Kernels:
             self._joined_in_group = grouped if self._join() else None
         return self._joined_in_group is not None
 
-    def _send(
-        self, snapshot: Snapshot, operator: Operator, site: Site, scratch: Scratch, result: object
-    ) -> None:
-        self._task.send(self._finish(snapshot, operator, site, result))
-        scratch.clear()
-        self._scratches.append(scratch)
-
     def _take_whole(
         self,
         site: Site,
@@ -119,35 +101,7 @@ class Kernels:
         signature = partial(_signature, operator, _flat(args, kwargs))
         if not self._task.decide(site, modules, signature, operator.name):
             return None
-        snapshot = self._snapshot(operator, args, kwargs, device_type)
-        return partial(self._finish, snapshot, operator, site)
-
-    def _finish(self, snapshot: Snapshot, operator: Operator, site: Site, result: object) -> Call:
-        try:
-            return snapshot.finish(site, result)
-        except Unreadable as error:
-            return self._unreadable(operator, site, error)
-        except (MemoryError, RuntimeError) as error:
-            return self._unreadable(operator, site, _failed_reading(error))
-
-    def _unreadable(self, operator: Operator, site: Site, error: Unreadable) -> Call:
-        self._task.note_unreadable(error)
-        return Call(operator.name, site, operator.schema, unreadable=str(error)[:500])
-
-    def _snapshot(
-        self,
-        operator: Operator,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        device_type: str,
-        scratch: Scratch | None = None,
-    ) -> Snapshot:
-        if operator.collective:
-            raise Unreadable("a collective cannot be replayed from one rank's data")
-        try:
-            return Snapshot(operator, args, kwargs, device_type, self._busy_storages, scratch)
-        except (MemoryError, RuntimeError) as error:
-            raise _failed_reading(error) from None
+        return self._sender.begin_whole(operator, args, kwargs, site, device_type)
 
     def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
         """Whether to check it. The CPU's kernels count only in a job that uses no accelerator."""
@@ -163,19 +117,6 @@ class Kernels:
         ):
             self._trains_on_host = True
         return not self._used_accelerator and (self._trains_on_host or not self._has_accelerator)
-
-    def _note_busy(self, tensors: Sequence[torch.Tensor]) -> None:
-        if len(self._busy_storages) > _MAX_BUSY_STORAGES:
-            self._busy_storages.clear()
-        self._busy_storages.update(storage_key(t) for t in tensors if t.layout == torch.strided)
-
-
-def _writes_in_background(operator: Operator, args: Sequence[Any], device_type: str) -> bool:
-    non_blocking = operator.name == "aten.copy_.default" and any(args[2:])
-    on_side_stream = (
-        bool(operator.written) and device_type != "cpu" and devices.on_side_stream(device_type)
-    )
-    return operator.collective or non_blocking or on_side_stream
 
 
 def _flat(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -217,7 +158,3 @@ def _signature(operator: Operator, values: Sequence[Any]) -> Hashable:
         elif isinstance(value, int):
             parts.append(integer_in_signature(value))
     return tuple(parts)
-
-
-def _failed_reading(error: Exception) -> Unreadable:
-    return Unreadable(str(error)) if isinstance(error, devices.CannotWait) else ReadFailed(error)
