@@ -24,6 +24,7 @@ from probe_server.report.folder import ResultsFolder
 from probe_server.report.history import History
 from probe_server.report.ledger import Ledger
 from probe_server.report.page.details import rows_of_call
+from probe_server.report.processes import Processes
 from probe_server.report.rank_starts import Start
 from probe_server.report.store import JobStore, Store
 from probe_server.report.summary import Summary
@@ -72,6 +73,7 @@ class _Identity:
     stamp: str
     standard: str
     three_way: bool
+    by_process: bool = False  # An earlier release's files have no such column.
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,8 @@ class Job:
         self._launches: set[str] = set()
         self._awaited = ""  # The start whose command goes on.
         self._awaited_until = 0.0
-        self._folder = ResultsFolder(store, identity.stamp, identity.three_way)
+        self._folder = ResultsFolder(store, identity.stamp, identity.three_way, identity.by_process)
+        self._processes = Processes(store) if identity.by_process else None
         self._context = context
         self._stamp = identity.stamp
         self._refresh_at = 0.0
@@ -123,7 +126,9 @@ class Job:
     @classmethod
     def create(cls, name: str, shared: bool, store: JobStore, context: ServerContext) -> Job:
         method, stamp = context.method, folder.claim(store.path)
-        identity = _Identity(name, shared, stamp, method.standard, method.three_way)
+        identity = _Identity(
+            name, shared, stamp, method.standard, method.three_way, by_process=True
+        )
         job = cls(identity, store, context)
         store.forget()
         store.put(BY_NAME, name, asdict(identity))
@@ -144,6 +149,8 @@ class Job:
                 f"{flag}; give the same to carry on, or another -o"
             )
         job = cls(identity, store, context)
+        if identity.by_process:
+            job._processes = Processes(store, resumed=True)
         job.ledger.resume(store.load("totals")[""], store.load(BY_START))
         job.ledger.histories = {k: History(**v) for k, v in store.load(_HISTORY).items()}
         for key, tally in store.load(_HISTORY_OF_A_RANK).items():
@@ -266,7 +273,11 @@ class Job:
         if rows is None:
             self.ledger.add_filtered(account, label.operator)
             return
-        named = self._folder.add(account.rank, start, *label, rows)
+        process = None
+        if self._processes is not None:
+            process, site = self._processes.place(account.rank, start, label.site)
+            label = label._replace(site=site)
+        named = self._folder.add(account.rank, start, *label, rows, process=process)
         self._page_refresher.add(rows_of_call(account.rank, *label, named))
         if finding := self.ledger.add(account, *label, rows):
             say(terminal.first_error(finding, account.rank))

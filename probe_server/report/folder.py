@@ -72,10 +72,14 @@ class ResultsFolder:
     The rank None is that of a dump, whose files have no `_rank<N>` in their names.
     """
 
-    def __init__(self, writer: ResultWriter, stamp: str, three_way: bool = False) -> None:
+    def __init__(
+        self, writer: ResultWriter, stamp: str, three_way: bool = False, by_process: bool = False
+    ) -> None:
+        """With `by_process`, each file's last column is the process that `add` is given."""
         self._writer = writer
         self._stamp = stamp
         self._layouts = [_OURS, _THREE_WAY] if three_way else [_OURS]
+        self._more_columns = ["Process"] if by_process else []
         self._ranks: dict[int | None, list[_TablePair]] = {}
 
     def open(self, rank: int | None, resumed: bool = False) -> None:
@@ -83,15 +87,22 @@ class ResultsFolder:
         if rank not in self._ranks:
             suffix = self._stamp if rank is None else f"{self._stamp}_rank{rank}"
             self._ranks[rank] = [
-                _TablePair(self._writer, layout, suffix, resumed) for layout in self._layouts
+                _TablePair(self._writer, layout, self._more_columns, suffix, resumed)
+                for layout in self._layouts
             ]
 
     def add(
-        self, rank: int | None, start: str, operator: str, site: Site, rows: list[Row]
+        self,
+        rank: int | None,
+        start: str,
+        operator: str,
+        site: Site,
+        rows: list[Row],
+        process: int | None = None,
     ) -> dict[str, Row]:
         """Write a call's rows, and return them by the names that they got."""
         for pair in self._ranks[rank]:
-            names = pair.add(start, operator, site, rows)
+            names = pair.add(start, operator, site, rows, [] if process is None else [process])
         return dict(zip(names, rows, strict=True))
 
     def end_step(self, rank: int | None, start: str) -> None:
@@ -164,6 +175,7 @@ class _OpenApi:
 
     start: str
     site: Site
+    more_cells: list[object] = field(default_factory=list)
     statuses: dict[str, Status] = field(default_factory=dict)  # By direction.
     messages: dict[str, str] = field(default_factory=dict)
     outputs: dict[str, int] = field(default_factory=dict)
@@ -171,13 +183,21 @@ class _OpenApi:
     def cells(self) -> list[object]:
         verdicts = [self.statuses.get(direction) for direction in ("forward", "backward")]
         words = [verdict and verdict.value for verdict in verdicts]
-        return [self.site.api, *words, " | ".join(self.messages.values()), *_place(self.site)]
+        message = " | ".join(self.messages.values())
+        return [self.site.api, *words, message, *_place(self.site), *self.more_cells]
 
 
 class _TablePair:
     """A details file, whose rows are written at once, and its result file, a step behind."""
 
-    def __init__(self, writer: ResultWriter, layout: _Layout, suffix: str, resumed: bool) -> None:
+    def __init__(
+        self,
+        writer: ResultWriter,
+        layout: _Layout,
+        more_columns: list[str],
+        suffix: str,
+        resumed: bool,
+    ) -> None:
         self._writer, self._cells = writer, layout.cells
         self._result = f"{layout.prefix}_result_{suffix}.csv"
         self._details = f"{layout.prefix}_details_{suffix}.csv"
@@ -188,14 +208,16 @@ class _TablePair:
                 api = self._apis[key] = _OpenApi(**{**saved, "site": Site(**saved["site"])})
                 api.statuses = {direction: Status(word) for direction, word in api.statuses.items()}
         else:
-            writer.append(self._result, tables.header(layout.result_columns))
-            writer.append(self._details, tables.header(layout.details_columns))
+            writer.append(self._result, tables.header([*layout.result_columns, *more_columns]))
+            writer.append(self._details, tables.header([*layout.details_columns, *more_columns]))
 
-    def add(self, start: str, operator: str, site: Site, rows: list[Row]) -> list[str]:
+    def add(
+        self, start: str, operator: str, site: Site, rows: list[Row], more_cells: list[object]
+    ) -> list[str]:
         if len(self._apis) >= _MAX_OPEN_APIS:
             self._close(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
         key, direction, details = json.dumps([start, site.step, site.api]), site.direction, []
-        api = self._apis.setdefault(key, _OpenApi(start, site))
+        api = self._apis.setdefault(key, _OpenApi(start, site, more_cells))
         self._writer.put(self._kind, key, api)
         for row in rows:
             verdict, cells = self._cells(row, site, operator)
@@ -205,7 +227,7 @@ class _TablePair:
                 api.messages[direction] = f"{direction}, {operator}: {verdict.message}"
             index = api.outputs.get(direction, 0)
             api.outputs[direction] = index + 1
-            details.append([f"{site.api}.{direction}.output.{index}", *cells])
+            details.append([f"{site.api}.{direction}.output.{index}", *cells, *more_cells])
         self._writer.append(self._details, tables.encode(details))
         return [str(cells[0]) for cells in details]
 

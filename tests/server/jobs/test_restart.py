@@ -133,3 +133,24 @@ def test_a_disk_that_takes_no_more_is_an_error_with_nothing_acknowledged(serve):
     second = serve(after=first)
     deliver(second, FORWARD + REST, start="s")
     assert second.wait() == 1 and len(second.details()) == 4
+
+
+def test_the_processes_of_a_rank_keep_their_names_apart_across_a_restart(serve):
+    one, two = negation("Torch.neg.0"), negation("Torch.neg.0") + negation("Tensor.neg.0")
+    first = serve()
+    begin(first, one)
+    begin(first, two, start="t")
+    first.kill()
+    second = serve(after=first)
+    deliver(second, negation("Tensor.neg.0") + ending(1), start="u")
+    for start, data, calls in ("t", two, 3), ("s", one, 2):
+        deliver(second, data + negation("Torch.neg.0", backward=True) + ending(calls), start=start)
+    results = second.job("job")
+    assert [[*list(row.values())[:3], row["Process"]] for row in results.results()] == [
+        ["Tensor.neg.3000000000", "pass", " ", "3"],
+        ["Torch.neg.2000000000", "pass", "pass", "2"],
+        ["Tensor.neg.0", "pass", " ", "2"],
+        ["Torch.neg.0", "pass", "pass", "1"],
+    ]
+    assert len({row["API Name"] for row in results.details()}) == 6
+    assert [row["Process"] for row in results.details()] == list("122321")
