@@ -5,17 +5,27 @@ from __future__ import annotations
 import contextlib
 import os
 import random
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from probe_agent import tasks
+from probe_agent import settings, tasks
+from probe_agent.dump import settings as dump_settings
+from probe_agent.dump.dumper import Dumper
+from probe_agent.online.task import OnlineTask, current_task
 from probe_agent.runtime import log
 from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
 from probe_proto.errors import UsageError
+
+_ONLINE_CHECK_ENDS = (
+    "the job's PrecisionDebugger asks for no online check, and takes over from the launcher's; to "
+    'check online, give it "task": "tensor" with "online_run_ut": true, or turn it off'
+)
 
 
 def seed_process(seed: int, deterministic: bool) -> None:
@@ -31,7 +41,80 @@ def seed_process(seed: int, deterministic: bool) -> None:
         numpy.random.seed(seed)
 
 
-class Debugger(ABC):
+@contextlib.contextmanager
+def _logging_refusals() -> Iterator[None]:
+    """Under `--as-msprobe`, also log a refusal, since verl drops each error in silence."""
+    try:
+        yield
+    except UsageError as error:
+        if settings.debugger_flags():
+            topic = f"refusal-{zlib.crc32(ascii(error).encode())}"
+            log.say_once(topic, f"PrecisionDebugger cannot start: {error}")
+        raise
+
+
+def _lacks(owner: object, name: str) -> NoReturn:
+    raise AttributeError(
+        f"npu-probe's PrecisionDebugger has no {name}, nor any other part of msprobe's that "
+        "docs/msprobe.md does not list; do without it, or use mindstudio-probe"
+    )
+
+
+class _DebuggerType(type):
+    if not TYPE_CHECKING:
+        __getattr__ = _lacks
+
+
+class _ServiceConfig:
+    """msprobe's `service.config`, of which only `dump_path` is here."""
+
+    __slots__ = ("_debugger",)
+
+    def __init__(self, debugger: Debugger) -> None:
+        self._debugger = debugger
+
+    @property
+    def dump_path(self) -> str:
+        """The folder of the dump. What is dumped after a change goes into the new one."""
+        return dump_settings.folder(self._debugger._settings)
+
+    @dump_path.setter
+    def dump_path(self, path: str | os.PathLike[str]) -> None:
+        self._debugger._move_dump(path)
+
+    if not TYPE_CHECKING:
+        __getattr__ = _lacks
+
+
+class _Service:
+    """msprobe's `service`, by which frameworks give each stage of a step its own dump."""
+
+    __slots__ = ("_debugger", "config", "first_start")
+
+    def __init__(self, debugger: Debugger) -> None:
+        self._debugger = debugger
+        self.config = _ServiceConfig(debugger)
+        self.first_start = False  # True has msprobe hook another model, as each `start` does here.
+
+    @property
+    def current_iter(self) -> int:
+        """The number of the step."""
+        return int(self._debugger._capture.task.step)
+
+    def reset_status(self) -> None:
+        """Close the step's dump, and number the calls from 0 again, within the same step."""
+        capture = self._debugger._capture
+        if isinstance(capture.task, Dumper):
+            with capture._guard():
+                capture._begin_step(capture.task.step)
+
+    _reset_status = reset_status
+
+    if not TYPE_CHECKING:
+        __getattr__ = _lacks
+
+
+class Debugger(metaclass=_DebuggerType):
     """Dumps or checks the calls between `start()` and `stop()`, as config.json says.
 
         debugger = PrecisionDebugger("config.json")
@@ -46,8 +129,17 @@ class Debugger(ABC):
     """
 
     _instance: ClassVar[Debugger | None] = None
+    _making: ClassVar[threading.RLock] = threading.RLock()
     _framework: ClassVar[str]
+    service: _Service
     _capture: Lifecycle[Any]
+    _file: config.Section
+    _overrides: dict[str, Any]
+    _switch: _Switch | None
+    _process: int
+    _model: Callable[[], object]  # It returns the last that was given, or None.
+    _rank_id: int | None
+    _end_token_range: Callable[[], None] | None
     _said: set[str]
 
     def __new__(
@@ -59,33 +151,54 @@ class Debugger(ABC):
         model: object = None,
         step: Iterable[int | str] | None = None,
     ) -> Debugger:
-        if cls._instance is None:
-            nothing = config.Section(Path("PrecisionDebugger"), "", {})
-            file = nothing if config_path is None else config.load(config_path)
-            path = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
-            debugger = super().__new__(cls)
-            debugger._said = set()
-            file = file.overridden(task=task, dump_path=path, level=level, step=step)
-            debugger._capture = tasks.begin(cls._framework, file, launched=False)
-            cls._instance = debugger
-            if model is not None:
-                debugger._capture.name_modules(model)
-        return cls._instance
+        with cls._making, _logging_refusals():
+            if cls._instance is None:
+                debugger = super().__new__(cls)
+                path = os.fspath(dump_path) if isinstance(dump_path, os.PathLike) else dump_path
+                debugger._set_up(config_path, task=task, dump_path=path, level=level, step=step)
+                cls._instance = debugger
+                debugger._use(model)
+            return cls._instance
 
     @classmethod
-    def start(cls, model: object = None, **others: object) -> None:
-        """Begin, if this rank and step are chosen. Modules are named by their place in `model`."""
+    @_logging_refusals()
+    def start(
+        cls,
+        model: object = None,
+        token_range: Sequence[int] | None = None,
+        rank_id: int | None = None,
+        **others: object,
+    ) -> None:
+        """Begin, if this rank and step are chosen. Modules are named by their place in `model`.
+
+        `token_range` is the first and the last call of `model` to take, counted from 0 at each
+        start. `rank_id` replaces the process's rank, as where replicas each have a rank 0.
+        """
         debugger = cls._require_instance()
-        for key in (key for key, value in others.items() if value is not None):
-            debugger._say_once(f"start({key}=...) is not supported, and has no effect")
-        if model is not None:
-            debugger._capture.name_modules(model)
-        debugger._capture.resume()
+        others.pop("scheduled_tokens", None)  # It only serves the file's `request_id`.
+        debugger._ignore("start", others)
+        tokens = _parse_token_range(token_range)
+        debugger._stop_counting_tokens()
+        enabled = debugger._switch is None or debugger._follow_file(debugger._switch)
+        # A fork leaves the task to the parent. The online check follows it by itself.
+        if debugger._process != os.getpid() and not isinstance(debugger._capture.task, OnlineTask):
+            debugger._begin_again()
+        if rank_id is not None and rank_id != debugger._rank_id:
+            debugger._use_rank(config.parse_count(rank_id, "rank_id", 0, 10**9 - 1))
+        debugger._use(model)
+        if not enabled:
+            debugger._capture.pause()
+        elif tokens is None:
+            debugger._resume()
+        else:
+            debugger._take_tokens(tokens)
 
     @classmethod
     def stop(cls) -> None:
         """Stop. It may start again within the step."""
-        cls._require_instance()._capture.pause()
+        debugger = cls._require_instance()
+        debugger._stop_counting_tokens()
+        debugger._capture.pause()
 
     @classmethod
     def forward_backward_dump_end(cls) -> None:
@@ -93,9 +206,11 @@ class Debugger(ABC):
         cls.stop()
 
     @classmethod
-    def step(cls) -> None:
+    def step(cls, **others: object) -> None:
         """End the step."""
-        cls._require_instance()._capture.step()
+        debugger = cls._require_instance()
+        debugger._ignore("step", others)
+        debugger._capture.step()
 
     @classmethod
     def set_init_step(cls, step: int) -> None:
@@ -108,6 +223,11 @@ class Debugger(ABC):
         """msprobe records the value at level `debug`, which has no counterpart here."""
         cls._require_instance()._say_once("save() belongs to level debug, and records nothing")
 
+    if not TYPE_CHECKING:
+        __getattr__ = _lacks
+
+    # For the adapters.
+
     @classmethod
     def _require_instance(cls) -> Debugger:
         if cls._instance is None:
@@ -116,11 +236,163 @@ class Debugger(ABC):
             )
         return cls._instance
 
-    @staticmethod
-    @abstractmethod
-    def _find_rank() -> Rank: ...
+    def _take_tokens(self, tokens: range) -> None:
+        """Take these calls of the model, and set `_end_token_range`."""
+        self._ignore("start", {"token_range": tokens})
+        self._resume()
+
+    def _resume(self) -> None:
+        capture = self._capture
+        capture.resume()
+        # The online check speaks for itself, and PyTorch's dump moves to the thread.
+        if threading.get_ident() != capture._thread and not isinstance(capture.task, OnlineTask):
+            self._say_once(
+                "start() was called in another thread than made the debugger, so this task sees "
+                "no call; make the debugger in the thread that runs the model"
+            )
+
+    # The task.
+
+    def _set_up(self, path: str | os.PathLike[str] | None, **arguments: Any) -> None:
+        flags = settings.debugger_flags()
+        self.service, self._said = _Service(self), set()
+        self._model, self._rank_id, self._end_token_range = lambda: None, None, None
+        self._file = (
+            config.load(path) if path else config.Section(Path("PrecisionDebugger"), "", {})
+        )
+        self._switch = None if self._file.get("dump_enable") is None else _Switch(self._file)
+        self._overrides = {
+            **arguments,
+            "rank": flags.get("ranks"),
+            "step": flags.get("steps", arguments["step"]),
+        }
+        if flags and tasks.chosen(self._settings) is not tasks.Task.ONLINE:
+            self._leave_online_check(flags)
+        self._begin()
+
+    @property
+    def _settings(self) -> config.Section:
+        return self._file.overridden(**self._overrides)
+
+    def _leave_online_check(self, flags: Mapping[str, Any]) -> None:
+        """Tell the user and the server that the launcher's flags ask for more than is done."""
+        if flags.keys() - {"launch_id", "ranks", "steps"} and not current_task():
+            log.say_once("no-online-check", _ONLINE_CHECK_ENDS)
+        if (task := current_task()) and (other := Lifecycle.current) and other.launched:
+            other.run_contained(other.note_model)
+            other.run_contained(lambda: task.note_gap(_ONLINE_CHECK_ENDS, in_any_step=True))
+            other.close()
+
+    def _begin(self) -> None:
+        self._capture = tasks.begin(self._framework, self._settings, launched=False)
+        self._process = os.getpid()
+
+    def _begin_again(self) -> None:
+        """Replace the task by a new one, in the same step. This never raises."""
+        step = self._capture.task.step
+        self._capture.close(withdrawn=True)
+        try:
+            self._begin()
+        except UsageError as error:
+            self._say_once(f"dumping is off: {error}")
+            return
+        self._capture.skip_to(step)
+        if self._rank_id is not None:
+            self._use_rank(self._rank_id)
+        self._use(self._model())
+
+    def _follow_file(self, switch: _Switch) -> bool:
+        """Take up the changes to config.json, and return its `dump_enable`."""
+        try:
+            file = switch.reload()
+        except UsageError as error:
+            self._say_once(f"dumping is off until the file is corrected: {error}")
+            return False
+        if file is not None and _without_switch(file) != _without_switch(self._file):
+            if isinstance(self._capture.task, Dumper):
+                self._file = file
+                self._begin_again()
+            else:
+                self._say_once(f"{file.path} has changed, but this task only follows dump_enable")
+        return switch.enabled
+
+    def _move_dump(self, path: str | os.PathLike[str]) -> None:
+        text = os.fspath(path) if isinstance(path, os.PathLike) else path
+        folder = dump_settings.folder(self._settings.overridden(dump_path=text))
+        task, before = self._capture.task, self.service.config.dump_path
+        self._overrides["dump_path"] = folder
+        if isinstance(task, Dumper) and folder != task.path:
+            self.service.reset_status()
+            task.path = folder
+        elif folder != before and not isinstance(task, OnlineTask):
+            self._say_once(f"this task cannot change its dump_path, and stays in {before}")
+
+    def _use(self, model: object) -> None:
+        if model is not None:
+            self._capture.name_modules(model)
+            self._model = _weakly(model)
+
+    def _use_rank(self, number: int) -> None:
+        self._rank_id, task = number, self._capture.task
+        task._find_rank = lambda: Rank(number, certain=True, in_group=True)
+        self._capture.run_contained(task.join)
+
+    def _stop_counting_tokens(self) -> None:
+        end, self._end_token_range = self._end_token_range, None
+        if end is not None:
+            end()
+
+    def _ignore(self, method: str, keywords: Mapping[str, object]) -> None:
+        for key in (key for key, value in keywords.items() if value is not None):
+            self._say_once(f"{method}({key}=...) is not supported, and has no effect")
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            log.say(text, self._find_rank().number)
+            log.say(text, self._capture.task.rank.number)
+
+
+class _Switch:
+    """The `dump_enable` of a config.json, which the user edits while the job runs."""
+
+    def __init__(self, file: config.Section) -> None:
+        self.enabled = file.flag("dump_enable")
+        self._path = file.path.absolute()
+        self._version: tuple[int, int] | None = None
+
+    def reload(self) -> config.Section | None:
+        """Return the file, if it may have changed. Raises UsageError, and is then off."""
+        try:
+            status = self._path.stat()
+        except OSError:  # An editor may be replacing it.
+            return None
+        if (version := (status.st_mtime_ns, status.st_size)) == self._version:
+            return None
+        before, self.enabled, self._version = self.enabled, False, version
+        file = config.load(self._path)
+        self.enabled = before if file.get("dump_enable") is None else file.flag("dump_enable")
+        return file
+
+
+def _weakly(model: object) -> Callable[[], object]:
+    """Refer to a model, or a list of them, without keeping its weights in memory."""
+    if isinstance(model, list | tuple):
+        parts = [_weakly(part) for part in model]
+        return lambda: [alive for part in parts if (alive := part()) is not None] or None
+    try:
+        return weakref.ref(model)
+    except TypeError:  # It is no model, which only matters at some levels.
+        return lambda: None
+
+
+def _without_switch(file: config.Section) -> dict[str, Any]:
+    return {key: value for key, value in file.items() if key != "dump_enable"}
+
+
+def _parse_token_range(value: object) -> range | None:
+    match value:
+        case None:
+            return None
+        case [int(first), int(last)] if 0 <= first <= last:
+            return range(first, last + 1)
+    raise UsageError(f"token_range is {value!r}; give the first and last token, like [0, 3]")

@@ -28,6 +28,8 @@ _SIZES_MIB = {"memory_mib": (RING_BYTES >> 20) + 8, "spool_mib": 0}  # The least
 UNITS = ("kernel", "api")
 # How the launcher hands the settings to the processes of its job.
 SETTINGS_VARIABLE = "PROBE_AGENT_SETTINGS"
+# Set by `--as-msprobe`. It holds the launcher's flags, for the debuggers that the job makes.
+AS_MSPROBE_VARIABLE = "PROBE_AGENT_AS_MSPROBE"
 # Names a file, by its absolute path, where the sidecar leaves the counts of its verdicts.
 OUTCOME_VARIABLE = "PROBE_AGENT_OUTCOME"
 
@@ -108,7 +110,7 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
     if len(values["job_id"]) > 200 or not values["job_id"].isprintable():
         raise UsageError(f"{spell('job_id')} must be printable text of at most 200 characters")
 
-    launch_id = identity.new_id()
+    launch_id = given.get("launch_id") or identity.new_id()
     if "spool" in given:
         spool = writable_folder(_absolute(given["spool"], spell("spool")), spell("spool"))
     else:
@@ -119,8 +121,26 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
 
 
 def read(file: config.Section) -> Settings:
-    """Return the settings that config.json gives by itself. Raises UsageError."""
-    return resolve({"config": file})
+    """Return the settings of config.json, under the flags of `--as-msprobe`. Raises UsageError."""
+    flags = debugger_flags()
+    return resolve({**flags, "config": file}, as_flags=bool(flags))
+
+
+def for_debuggers(flags: Mapping[str, Any]) -> str:
+    """Check the launcher's flags, and return them for `AS_MSPROBE_VARIABLE`. Raises UsageError."""
+    given = {key: value for key, value in flags.items() if value not in (None, False)}
+    given.pop("config", None)
+    # The job's config.json may name the server and the TLS folder, so neither is needed yet.
+    resolve({"server": "localhost", "insecure": not given.get("tls_path"), **given}, as_flags=True)
+    for key in given.keys() & {"tls_path", "spool", "nfs_path"}:
+        given[key] = _absolute(given[key], key)
+    return json.dumps(given)
+
+
+def debugger_flags() -> dict[str, Any]:
+    """Return the launcher's flags under `--as-msprobe`, with `launch_id`. Otherwise nothing."""
+    flags: dict[str, Any] = json.loads(os.environ.get(AS_MSPROBE_VARIABLE) or "{}")
+    return flags
 
 
 def coverage_changes(given: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:

@@ -58,6 +58,8 @@ def name_in(file: config.Section) -> str:
 def check(file: config.Section) -> None:
     """Remark on the file or refuse it, once for all of a launcher's processes."""
     file.flag("enable_dataloader")
+    if file.get("dump_enable") is not None:
+        log.say(f"{file.where('dump_enable')} acts only in a PrecisionDebugger's start()")
     _read(chosen(file), file, remarks=True)
 
 

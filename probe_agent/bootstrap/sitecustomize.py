@@ -1,8 +1,8 @@
 """Python runs this at start-up in every process under `probe-agent`.
 
 It is the one module whose import acts. It waits for the process to import torch or MindSpore, which
-most never do, and runs the `sitecustomize` that it hides. The interpreter may be any Python 3, with
-or without npu-probe installed.
+most never do, answers for `msprobe` under `--as-msprobe`, and runs the `sitecustomize` that it
+hides. The interpreter may be any Python 3, with or without npu-probe installed.
 """
 
 import os
@@ -45,6 +45,24 @@ class _AfterImport:
         return spec
 
 
+class _AsMsprobe:
+    """An import hook that finds our `msprobe`, ahead of any that is installed."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        if name.partition(".")[0] != "msprobe":
+            return None
+        try:
+            from probe_agent.cli import as_msprobe
+        except Exception as error:
+            text = f"--as-msprobe failed with {error!r}; install npu-probe for {sys.executable}"
+            sys.stderr.write(f"probe-agent: {text}\n")
+            raise ModuleNotFoundError(text, name="msprobe") from error
+        # `importlib.util.find_spec` only asks, and expects None for what is missing.
+        caller = sys._getframe(1).f_back
+        asks = caller is not None and caller.f_code.co_name == "find_spec"
+        return as_msprobe.find_spec(name, importing=not asks)
+
+
 def _start(framework: str) -> None:
     try:
         from probe_agent.cli import autostart, operator_names
@@ -73,4 +91,6 @@ def _run_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path[:0] = [_AfterImport("torch"), _AfterImport("mindspore")]
+    if os.environ.get("PROBE_AGENT_AS_MSPROBE"):
+        sys.meta_path.insert(0, _AsMsprobe())
     _run_hidden_sitecustomize()

@@ -13,12 +13,13 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from probe_agent import settings
-from probe_agent.cli import autostart, operator_names
-from probe_agent.runtime import detached, log
+from probe_agent.cli import as_msprobe, autostart, operator_names
+from probe_agent.runtime import detached, identity, log
 from probe_agent.sidecar import adjust
 from probe_proto import command_line, host
 from probe_proto.errors import CertificateError, UsageError
@@ -26,6 +27,10 @@ from probe_proto.indices import Indices
 from probe_proto.messages import DEFAULT_PORT
 
 _WATCH_SECONDS = 0.1
+_KEEP_THE_PATH = (
+    "see that it keeps PYTHONPATH (no `python -I`, `-E` or `export PYTHONPATH=` that drops the "
+    "old value)"
+)
 
 
 def main() -> int:
@@ -40,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         "`probe-agent adjust` changes the coverage of a running job.",
         usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...\n"
         "       %(prog)s --config DUMP_CONFIG [--ranks ...] [--steps ...] -- COMMAND...\n"
+        "       %(prog)s --as-msprobe [options] -- COMMAND...\n"
         "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR] [--report FILE]\n"
         "       %(prog)s adjust [--coverage sample|all|off] [--budget PERCENT]",
     )
@@ -74,6 +80,13 @@ def _parser() -> argparse.ArgumentParser:
         "changes the job's results; may be repeated, and needs no server",
     )
     add("--config", metavar="FILE", help="msprobe's config.json; flags override it")
+    add(
+        "--as-msprobe",
+        action="store_true",
+        help="make `import msprobe` give npu-probe's PrecisionDebugger and the like, for "
+        "frameworks such as vllm-ascend, verl and SGLang; it needs no server, and the other flags "
+        "override the config.json that the framework is given",
+    )
     add("--insecure", action="store_true", help="send the job's tensors in plaintext")
     add("command", nargs=argparse.REMAINDER, help="the job, such as: python train.py")
     return parser
@@ -93,17 +106,24 @@ def _launch(arguments: Sequence[str]) -> int:
     if not command:
         raise UsageError("there is no command to run; put it last, like: -- python train.py")
     fallback = operator_names.parse(options.pop("fallback") or (), "--fallback")
+    stands_in, launch_id = options.pop("as_msprobe"), identity.new_id()
     handed, tls_path = autostart.offline_settings(options), ""
-    if handed is None and (any(options.values()) or not fallback):
+    if stands_in:  # Without one of these, the flags are only for the job's debugger.
+        checks = any(options[key] is not None for key in ("server", "nfs_path", "config"))
+    else:
+        checks = any(options.values()) or not fallback
+    options["launch_id"] = launch_id
+    if handed is None and checks:
         chosen = settings.resolve(options, as_flags=True)
         handed, tls_path = chosen.to_json(), chosen.tls_path
     if not shutil.which(command[0]):
         raise UsageError(f"{command[0]!r} is not a program that can be run; check its name")
-    environment = dict(os.environ)
+    variables = {}
+    if stands_in:
+        variables[settings.AS_MSPROBE_VARIABLE] = settings.for_debuggers(options)
     if fallback:
         operator_names.require_known_elsewhere(fallback, "--fallback")
-        environment.update(autostart.bootstrap_variables())
-        environment[operator_names.FALLBACK_VARIABLE] = " ".join(fallback)
+        variables[operator_names.FALLBACK_VARIABLE] = " ".join(fallback)
     try:
         if tls_path:
             from probe_proto import tls  # Here, where a failure to load it gives status 2.
@@ -111,16 +131,23 @@ def _launch(arguments: Sequence[str]) -> int:
             tls.load(Path(tls_path), "client")
     except CertificateError as error:
         log.say(f"the job runs unchecked: {error}")
-    else:
-        environment.update(_injection(handed) if handed else {})
+        handed = None
+    if handed:
+        variables[settings.SETTINGS_VARIABLE] = handed
+    if variables:
+        variables.update(autostart.bootstrap_variables())
+    if handed or stands_in:
+        variables.update(_watching(partial(_closing_remark, bool(handed), stands_in)))
+    environment = {**os.environ, **variables}
 
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
-        if folder := environment.get(log.LAUNCH_FOLDER):
-            Path(folder, log.JOINED).touch()  # The refusal says enough.
+        if folder := variables.get(log.LAUNCH_FOLDER):
+            for mark in (log.JOINED, as_msprobe.IMPORTED):  # The refusal says enough.
+                Path(folder, mark).touch()
         raise UsageError(
             f"cannot run {command[0]!r}: {error.strerror}; check its first line (#!...)"
         ) from None
@@ -157,19 +184,40 @@ def _adjust(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _injection(handed: str) -> dict[str, str]:
-    """Return the variables that put the agent into the job."""
-    variables = {**autostart.bootstrap_variables(), settings.SETTINGS_VARIABLE: handed}
+def _closing_remark(has_task: bool, stands_in: bool, folder: str) -> str:
+    """Return what to say if the marks in `folder` show that the launcher had no effect."""
+    joined = Path(folder, log.JOINED).exists()
+    if has_task and not joined:
+        return (
+            "nothing was checked: no process of this command computed with PyTorch or "
+            f"MindSpore under the agent. If one should have, {_KEEP_THE_PATH}"
+        )
+    if stands_in and not Path(folder, as_msprobe.IMPORTED).exists():
+        return (
+            "--as-msprobe had no effect: no process of this command imported msprobe. Turn it on "
+            f"in the framework's settings, and {_KEEP_THE_PATH}. A Ray cluster that is already "
+            "running needs its `ray start` under probe-agent --as-msprobe"
+        )
+    if not joined:
+        return (
+            "nothing was dumped or checked: this command imported msprobe, but started no "
+            "PrecisionDebugger. If it should have, see to the framework's settings for it"
+        )
+    return ""
+
+
+def _watching(remark: Callable[[str], str]) -> dict[str, str]:
+    """Begin to watch the job, and return the variables by which its processes leave marks."""
     try:
         folder = tempfile.mkdtemp(prefix="probe-agent-")
         if os.getpid() != 1:  # A watcher would be this job's child, and be killed when it ends.
-            _leave_watcher(folder)
+            _leave_watcher(folder, remark)
     except OSError:  # Then each rank speaks for itself.
-        return variables
-    return {**variables, log.LAUNCH_FOLDER: folder, log.COMMAND: str(os.getpid())}
+        return {}
+    return {log.LAUNCH_FOLDER: folder, log.COMMAND: str(os.getpid())}
 
 
-def _leave_watcher(folder: str) -> None:
+def _leave_watcher(folder: str, remark: Callable[[str], str]) -> None:
     """Leave a process that tidies up after the job, and speaks up if nothing in it was a rank."""
     job = detached.JobProcess.describe()
     all_ended, any_runs = os.pipe()
@@ -183,7 +231,7 @@ def _leave_watcher(folder: str) -> None:
             os.setsid()
             if os.fork() == 0:  # A grandchild, so the job finds no child that it did not start.
                 detached.settle(keep=(job, all_ended))
-                _watch(folder, detached.JobProcess(job), all_ended)
+                _watch(folder, detached.JobProcess(job), all_ended, remark)
         except Exception as error:
             if not (remedy := host.limit_behind(error)):
                 log.write_traceback(error)
@@ -195,7 +243,9 @@ def _leave_watcher(folder: str) -> None:
             os._exit(0)
 
 
-def _watch(folder: str, job: detached.JobProcess, all_ended: int) -> None:
+def _watch(
+    folder: str, job: detached.JobProcess, all_ended: int, remark: Callable[[str], str]
+) -> None:
     """Warn if nothing was checked. `all_ended` closes once all of the job's processes end."""
     ending, alone = select.poll(), False
     ending.register(all_ended, select.POLLIN)
@@ -204,18 +254,13 @@ def _watch(folder: str, job: detached.JobProcess, all_ended: int) -> None:
         if alone:  # The job has closed the pipe itself.
             time.sleep(_WATCH_SECONDS)
         alone = bool(ending.poll(_WATCH_SECONDS * 1000))
-    joined = Path(folder, log.JOINED)
     if job.shares_stream and not ending.poll(_WATCH_SECONDS * 1000):
-        if not joined.exists():
+        if not Path(folder, log.JOINED).exists():
             log.say("nothing is checked so far, but the command has left a process running")
         job.release_stderr()
     ending.poll()
-    if not joined.exists():
-        log.say(
-            "nothing was checked: no process of this command computed with PyTorch or "
-            "MindSpore under the agent. If one should have, see that it keeps PYTHONPATH "
-            "(no `python -I`, `-E` or `export PYTHONPATH=` that drops the old value)"
-        )
+    if text := remark(folder):
+        log.say(text)
     shutil.rmtree(folder, ignore_errors=True)
 
 

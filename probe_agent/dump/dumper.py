@@ -29,12 +29,13 @@ class Skip(str, Enum):
     BACKWARD_OF_EARLIER_STEP = "backward_of_earlier_step"
     NO_OVERFLOW = "no_overflow"
     UNREAD = "unread"
+    OTHER_THREAD = "other_thread"
 
 
 # What the user did not ask to leave out, and so is told of.
 _GAPS = frozenset({
     Skip.TRACED, Skip.COMPILED, Skip.BACKWARD_NOT_SEPARABLE, Skip.BACKWARD_REPEATED,
-    Skip.BACKWARD_OF_EARLIER_STEP, Skip.UNREAD,
+    Skip.BACKWARD_OF_EARLIER_STEP, Skip.UNREAD, Skip.OTHER_THREAD,
 })  # fmt: skip
 
 
@@ -51,6 +52,8 @@ class Dumper(RankState):
         self.settings = settings
         self.filter = CallFilter(settings.scope, settings.names)
         self.overflows = 0
+        self.path = settings.path  # Where the next folder is made.
+        self.numbering = 0  # It changes whenever the calls' numbers begin again.
         self._header = {
             "task": settings.task,
             "level": settings.level,
@@ -64,6 +67,7 @@ class Dumper(RankState):
         self._all_skipped: Counter[Skip] = Counter()
         self._said: set[str] = set()
         self._saw_calls = False
+        self._paths_of_step: set[str] = set()
 
     def number(self, name: str) -> int:
         """Return how many calls of this name the step has had before."""
@@ -120,11 +124,15 @@ class Dumper(RankState):
         with self._lock:
             ran = self.wanted and self.joined and bool(self._skipped)
             if self._folder is not None or (ran and not self.settings.checks_overflow):
-                self._opened().flush(self._skipped_counts())
+                problem = "a model ran in a thread that had not called start()"
+                unseen = self._skipped[Skip.OTHER_THREAD]
+                self._opened().flush(self._skipped_counts(), problem if unseen else "")
 
     def begin_step(self, step: int) -> None:
         with self._lock:
             self._end_step()
+            if step != self.step:
+                self._paths_of_step.clear()
             super().begin_step(step)
 
     def finish(self, withdrawn: bool = False) -> None:
@@ -144,7 +152,7 @@ class Dumper(RankState):
                 return
             self._stop()
             if isinstance(error, OSError):
-                problem = f"cannot write in {self.settings.path}: {error.strerror or error}"
+                problem = f"cannot write in {self.path}: {error.strerror or error}"
                 remedy = "choose another dump_path, or dump less with step, rank, scope or list"
             else:
                 problem, remedy = f"the agent failed with {error!r}", "please report this"
@@ -167,8 +175,12 @@ class Dumper(RankState):
 
     def _opened(self) -> Folder:
         if self._folder is None:
-            settings, tensors = self.settings, self.settings.task != "statistics"
-            self._folder = Folder(settings.path, self.step, self.rank.number, self._header, tensors)
+            tensors = self.settings.task != "statistics"
+            self._folder = Folder(self.path, self.step, self.rank.number, self._header, tensors)
+            if (path := self._folder.path) in self._paths_of_step:
+                remedy = "to keep both, call step() or change dump_path between them"
+                self.say_once("again", f"a second dump replaces the first in {path}; {remedy}")
+            self._paths_of_step.add(path)
         return self._folder
 
     def _skipped_counts(self) -> dict[str, int]:
@@ -186,6 +198,7 @@ class Dumper(RankState):
         self._all_skipped += self._skipped
         self._skipped.clear()
         self._counters.clear()
+        self.numbering += 1
         self.filter.begin_step()
 
     def _explain_filter(self, entries: int) -> None:

@@ -64,7 +64,7 @@ class Folder:
 
     def save(self, stem: str, suffix: str, *parts: bytes | memoryview) -> str:
         """Write a tensor's file, and return its `data_name`."""
-        name = _file_name(stem) + suffix
+        name = file_name(stem) + suffix
         self._reserve(sum(map(len, parts)))
         descriptor = _create(self._tensors, name)
         try:
@@ -194,7 +194,7 @@ def _write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         rest, offset = rest[written:], offset + written
 
 
-def _file_name(stem: str) -> str:
+def file_name(stem: str) -> str:
     """Return `stem` if it is a plain name, and otherwise one that is, and differs as it does."""
     plain = _UNSAFE.sub("_", stem)[:_LONGEST_NAME]
     if plain == stem:

@@ -185,13 +185,13 @@ class BackwardEntry:
     def __init__(self, recorder: Recorder, forward: Entry, names: tuple[str, ...]) -> None:
         self._recorder = recorder
         self._dumper = recorder.dumper
-        self._step = recorder.dumper.step
+        self._numbering = recorder.dumper.numbering
         self._forward = recorder.kept_for_backward(forward)
         self._entry = Entry(names, {key: forward.context[key] for key in ("module", "source")})
 
     def begin(self) -> bool:
         """Return whether the gradients are wanted, as the first pass reaches the call."""
-        if self._dumper.step != self._step:  # Its name belongs to another call by now.
+        if self._dumper.numbering != self._numbering:  # Its name belongs to another call by now.
             self._dumper.count(Skip.BACKWARD_OF_EARLIER_STEP)
             return False
         return self._dumper.chooses(self._entry.names, "backward")

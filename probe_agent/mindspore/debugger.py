@@ -5,7 +5,6 @@ from typing import Any
 import mindspore
 
 from probe_agent.debugger import Debugger, seed_process
-from probe_agent.mindspore import runtime
 
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")
@@ -14,7 +13,6 @@ _DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")
 class PrecisionDebugger(Debugger):
     __doc__ = Debugger.__doc__
     _framework = "mindspore"
-    _find_rank = staticmethod(runtime.find_rank)
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from typing import Any
 
 import torch
 
 from probe_agent.debugger import Debugger, seed_process
-from probe_agent.pytorch import distributed
 from probe_agent.pytorch.dump.capture import DumpCapture
+from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.runtime import log
 from probe_proto.errors import UsageError
 
@@ -44,7 +45,22 @@ def _keep_everything(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Te
 class PrecisionDebugger(Debugger):
     __doc__ = Debugger.__doc__
     _framework = "torch"
-    _find_rank = staticmethod(distributed.find_rank)
+
+    def _take_tokens(self, tokens: range) -> None:
+        model = given[0] if isinstance(given := self._model(), list) else given
+        if not isinstance(model, torch.nn.Module):
+            raise UsageError("token_range counts the calls of a model; give start() the model too")
+        numbers = itertools.count()
+
+        def before(module: torch.nn.Module, args: object) -> None:
+            if module is model:
+                if (number := next(numbers)) == tokens.start:
+                    self._resume()
+                elif number == tokens.stop:
+                    self._capture.pause()
+
+        self._capture.pause()
+        self._end_token_range = ModuleHook(before).remove
 
 
 def module_dump(module: torch.nn.Module, dump_name: str) -> None:

@@ -22,13 +22,13 @@ TASKS = (
 )  # fmt: skip
 _LINK = ("host", "port", "tls_path", "nfs_path", "insecure")
 _CHECKER = (*_LINK, "is_online", "rank_list", "white_list", "black_list", "error_data_path")
-_SELECTION = ("scope", "list", "data_mode", "summary_mode")
+_SELECTION = ("scope", "list", "data_mode", "summary_mode", "slice", "request_id")
 # Every key of every msprobe release, so that only a real slip is remarked on.
 _KNOWN_KEYS = {
     "": (
         *TASKS, "task", "dump_path", "rank", "step", "level", "enable_dataloader", "async_dump",
         "seed", "is_deterministic", "acl_config", "risk_level", "precision", "extra_info",
-        "insecure",
+        "insecure", "dump_enable", "custom_op_namespaces", "load",
     ),
     "statistics": (*_SELECTION, "tensor_list"),
     "tensor": (
@@ -52,6 +52,10 @@ _WITHOUT_EFFECT: dict[str, tuple[object, str]] = {
     "acl_config": ("", "remove it"),
     "backward_input": ([], "remove it"),
     "tensor_list": ([], 'dump those calls with the task "tensor" and its list'),
+    "slice": ([], "whole tensors are dumped, so remove it"),
+    "request_id": ("", "every request is dumped, so choose steps with step"),
+    "custom_op_namespaces": ([], "remove it, since every library's operators are dumped"),
+    "load": ({}, "no module's inputs are replaced, so remove it"),
     "check_mode": ("all", "remove it"),
     "if_preheat": (False, "remove it, with preheat_step and max_sample"),
     "online_run_ut_recompute": (False, "remove it, since recomputed calls are checked as any are"),

@@ -27,15 +27,22 @@ from probe_agent.pytorch.hooks.api_names import api_name
 from probe_agent.pytorch.hooks.labels import Places
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle
 from probe_agent.pytorch.hooks.modes import Modes
+from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.patches import Function, Patch
 from probe_proto.errors import UsageError
 
+_IN_ANOTHER_THREAD = (
+    "a model runs in another thread, whose calls are not dumped; "
+    "call a PrecisionDebugger's start() and stop() in that thread"
+)
+
 
 class _RunningCalls(threading.local):
-    """The APIs and modules that one thread is inside."""
+    """The APIs and modules that one thread is inside, and the hooks that see them."""
 
     def __init__(self) -> None:
+        self.modes: Modes | None = None
         self.apis: list[OpenCall] = []
         self.modules: list[Module] = []
         self.names = Names()  # Of the modules that are running.
@@ -65,10 +72,16 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self._hooked_in: int | None = None  # The last step in which dumping was on.
         self._batches = _BatchSteps(self) if by_batches else None
         manual = manual or by_batches
-        sees_apis = settings.dumps_apis or not manual  # Steps may have to be counted by them.
-        super().__init__(dumper, Modes(self if sees_apis else None), launched, manual)
+        self._sees_apis = settings.dumps_apis or not manual  # Steps may have to be counted by them.
+        self._other_threads: ModuleHook | None = None
+        super().__init__(dumper, self._own_modes(), launched, manual)
+
+    def resume(self) -> None:
+        self.run_contained(self._move_to_this_thread)
+        super().resume()
 
     def pause(self) -> None:
+        self.run_contained(self._move_to_this_thread)
         super().pause()
         with self._guard():
             self._unhook_parameters()
@@ -146,7 +159,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self, module: Module, args: Any, kwargs: Any
     ) -> Callable[[Sequence[object]], None] | None:
         """Return what to call afterwards, with the result in a list, or nothing if it raised."""
-        if threading.get_ident() != self._thread and not compat.current_node():
+        if not self._sees_this_thread():
             return None
         running = self._running
         outer, depth = running.names, len(running.modules)
@@ -181,7 +194,25 @@ class DumpCapture(ModeLifecycle[Dumper]):
     def _end_module(self, module: Module, call: OpenCall, returned: Sequence[object]) -> None:
         self._recorder.end(call, returned, dict(module.named_parameters(recurse=False)))
 
+    def _before_any_module(self, module: Module, args: object) -> None:
+        if not self._sees_this_thread() and vars(module).get("_parameters") and self.task.wanted:
+            self.task.count(Skip.OTHER_THREAD)
+            self.task.say_once("thread", _IN_ANOTHER_THREAD)
+
     # Inside.
+
+    def _own_modes(self) -> Modes:
+        if self._running.modes is None:
+            self._running.modes = Modes(self if self._sees_apis else None)
+        return self._running.modes
+
+    def _move_to_this_thread(self) -> None:
+        """Modes that another thread has installed stay there, idle while the dump is stopped."""
+        self._thread, self._hooks = threading.get_ident(), self._own_modes()
+
+    def _sees_this_thread(self) -> bool:
+        modes = self._running.modes
+        return (modes is not None and modes.installed) or compat.current_node() is not None
 
     def _begin(self, call: TorchCall) -> OpenCall | None:
         if call.is_traced:
@@ -211,6 +242,11 @@ class DumpCapture(ModeLifecycle[Dumper]):
         super()._set_hooks(installed)
         if installed:
             self._hooked_in = self.task.step
+        if installed and self._other_threads is None:
+            self._other_threads = ModuleHook(self._before_any_module)
+        elif self._other_threads is not None and not installed:
+            self._other_threads.remove()
+            self._other_threads = None
         wanted = installed and (self._settings.tracks_modules or self._unit is not None)
         if wanted and not self._sees_modules:
             self._module_patch.apply()
@@ -226,6 +262,7 @@ class DumpCapture(ModeLifecycle[Dumper]):
         if self._hooked_in == self.task.step:  # Or the step after the last would get a dump.
             for _ in range(self._unseen_functions()):
                 self.task.count(Skip.COMPILED)
+        self._hooked_in = None
         self._module_names.begin_step()
 
 
