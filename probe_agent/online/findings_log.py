@@ -2,11 +2,16 @@
 
 import json
 import os
+import time
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from probe_proto import host
+from probe_proto.capabilities import Capabilities
+
+_CAPABILITIES = b"capabilities "
+_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -18,16 +23,34 @@ class ServerFeedback:
 
 
 class FindingsLog:
-    """A file with no name, of one JSON line for each update."""
+    """A file with no name, of one line for each update of the findings or the capabilities."""
 
     def __init__(self) -> None:
         self.descriptor = host.nameless_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._capabilities: Capabilities | None = None
+        self._scanned = 0  # How far the file has been searched for them.
+        self._due = 0.0
+
+    @property
+    def capabilities(self) -> Capabilities | None:
+        """What the server that is connected can judge, if it has said. Any thread may ask."""
+        if (now := time.monotonic()) > self._due:
+            self._due, start = now + _POLL_SECONDS, self._scanned
+            text = os.pread(self.descriptor, os.fstat(self.descriptor).st_size - start, start)
+            for line in text.split(b"\n")[:-1]:
+                if line.startswith(_CAPABILITIES):
+                    said = line[len(_CAPABILITIES) :].decode()
+                    self._capabilities = Capabilities.from_json(said) if said else None
+            self._scanned = start + text.rfind(b"\n") + 1
+        return self._capabilities
 
     def read(self) -> ServerFeedback:
         feedback = ServerFeedback()
         text = os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
         for line in text.split(b"\n")[:-1]:  # The last may be half written.
+            if line.startswith(_CAPABILITIES):
+                continue
             update = json.loads(line)
             feedback.findings.update(update["findings"])
             feedback.complete = update["complete"]
@@ -36,3 +59,8 @@ class FindingsLog:
 
 def post(descriptor: int, findings: dict[str, dict[str, Any]], complete: bool = False) -> None:
     os.write(descriptor, json.dumps({"findings": findings, "complete": complete}).encode() + b"\n")
+
+
+def post_capabilities(descriptor: int, text: str) -> None:
+    """`text` is their JSON, or empty if they are no longer known."""
+    os.write(descriptor, _CAPABILITIES + text.encode() + b"\n")

@@ -11,10 +11,11 @@ import grpc
 
 from probe_agent.sidecar import tls_diagnosis
 from probe_agent.sidecar.backlog import Backlog
-from probe_agent.sidecar.dedup import DedupEncoder
 from probe_agent.sidecar.progress import Diagnosis, Progress
+from probe_agent.sidecar.withholding import WithholdingEncoder
 from probe_proto import tls
 from probe_proto.address import Address
+from probe_proto.capabilities import Capabilities
 from probe_proto.errors import UsageError
 from probe_proto.messages import METHOD, SERVICE, message
 
@@ -94,10 +95,17 @@ class GrpcSender:
         progress = self._progress
         welcomed, ended = threading.Event(), threading.Event()
         check: Any = channel.stream_stream(f"/{SERVICE}/{METHOD}", None, message("Ack").FromString)
-        encoder, work = DedupEncoder(self._backlog), None
+        encoder, work = WithholdingEncoder(self._backlog), None
         try:
             for ack in check(self._noting_failure(self._uploads(encoder, welcomed, ended))):
-                encoder.window, progress.trouble = ack.window, None
+                encoder.dedup.window, progress.trouble = ack.window, None
+                if ack.HasField("capabilities"):
+                    said = ack.capabilities
+                    found = Capabilities(
+                        frozenset(said.references), said.call_bytes, said.too_large
+                    )
+                    encoder.capabilities = found
+                    progress.note_capabilities(found)
                 progress.counts = dict(ack.counts)
                 progress.gaps = list(ack.gaps)
                 if ack.verdicts:
@@ -112,6 +120,7 @@ class GrpcSender:
                 work = ack.progress
                 welcomed.set()
         finally:
+            progress.note_capabilities(None)  # The next server may have other plugins.
             ended.set()
             welcomed.set()
             channel.close()
@@ -125,17 +134,17 @@ class GrpcSender:
             raise
 
     def _uploads(
-        self, encoder: DedupEncoder, welcomed: threading.Event, ended: threading.Event
+        self, encoder: WithholdingEncoder, welcomed: threading.Event, ended: threading.Event
     ) -> Iterator[bytes]:
-        upload, backlog = message("Upload"), self._backlog
-        hello = message("Hello")(offset=encoder.offset, **self._hello)
+        upload, backlog, dedup = message("Upload"), self._backlog, encoder.dedup
+        hello = message("Hello")(offset=dedup.offset, **self._hello)
         yield upload(hello=hello).SerializeToString()
         welcomed.wait()
         while not ended.is_set() and not backlog.delivered:
-            backlog.wait(encoder.offset, timeout=0.2)
+            backlog.wait(dedup.offset, timeout=0.2)
             if packed := encoder.next_upload():
                 yield packed
-            if len(packed) < _SMALL_CHUNK and (not packed or encoder.offset == backlog.committed):
+            if len(packed) < _SMALL_CHUNK and (not packed or dedup.offset == backlog.committed):
                 time.sleep(_GATHER_SECONDS)  # Each message costs 100 us, so let small calls gather.
         if backlog.delivered:
             yield upload(goodbye=True).SerializeToString()

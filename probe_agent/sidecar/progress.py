@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 from probe_agent.online import findings_log
 from probe_agent.runtime import log
+from probe_proto.capabilities import Capabilities
 
 # Work on one call counts as progress for this long, so a server that dies at the same call again
 # and again cannot hold the job.
 _LONGEST_CALL_SECONDS = 600.0
+# The server's capabilities reach the job with its findings, under this key. Empty while unknown.
+_CAPABILITIES = "(capabilities)"
 
 
 class Diagnosis(NamedTuple):
@@ -39,6 +42,11 @@ class Progress:
         """Note that more was acknowledged, or that nothing waits."""
         self.advanced = self.acknowledged = time.monotonic()
 
+    def note_capabilities(self, capabilities: Capabilities | None) -> None:
+        if capabilities or _CAPABILITIES in self.findings:
+            text = capabilities.to_json() if capabilities else ""
+            self.findings = {**self.findings, _CAPABILITIES: text}
+
     def work(self) -> None:
         """Note that the server is busy with a call of ours."""
         self.advanced = min(time.monotonic(), self.acknowledged + _LONGEST_CALL_SECONDS)
@@ -56,8 +64,12 @@ class FeedbackRelay:
 
     def pass_on(self, findings: Mapping[str, str], complete: bool = False) -> None:
         """Report what is new in `findings`, which are all so far, as JSON by operator."""
-        fresh = {k: json.loads(v) for k, v in findings.items() if self._passed_on.get(k) != v}
+        texts = {key: text for key, text in findings.items() if self._passed_on.get(key) != text}
         self._passed_on = findings
+        if (capabilities := texts.pop(_CAPABILITIES, None)) is not None:
+            with contextlib.suppress(OSError):
+                findings_log.post_capabilities(self._descriptor, capabilities)
+        fresh = {operator: json.loads(text) for operator, text in texts.items()}
         for operator, finding in fresh.items():
             if finding["status"] == "warning":
                 self.warnings[operator] = finding["message"]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from probe_proto.call import Call
-from probe_server.diagnosis import Destination, patterns
+from probe_server.diagnosis import Destination, excerpts, patterns
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
 from probe_server.replay.habits import Chip
 from probe_server.replay.skip_reasons import is_out_of_memory, log_first
@@ -35,12 +35,18 @@ def judge_and_diagnose(
     first faults. With no `writer`, the insight names the reproducer that the caller is to write.
     """
     faults: dict[Status, Fault] = {}
+    of_excerpts: list[Fault] = []
 
     def note(fault: Fault) -> None:
         faults.setdefault(fault.row.status, fault)
+        if call.excerpts:
+            of_excerpts.append(fault)
 
     rows = judge(call, method, on_progress, note)
-    insight = rows[0].insight = Insight(case=patterns.case_of(call))
+    if call.excerpts:
+        excerpts.restate(call, rows, of_excerpts)
+    real = excerpts.real_call(call) if call.excerpts else call
+    insight = rows[0].insight = Insight(case=patterns.case_of(real))
     if (chip := Chip.of(call)) and chip.is_surely_npu:
         insight["chip"], insight["switches"] = chip.name, chip.switches
     status = worst(row.status for row in rows)
@@ -53,9 +59,10 @@ def judge_and_diagnose(
         insight["diagnosis"] = "it writes outside its output"
     elif is_early:
         try:
-            if drawn := patterns.error_map(fault):
+            in_part = excerpts.excerpt_of(call, fault.output.record) is not None
+            if not in_part and (drawn := patterns.error_map(fault)):
                 insight["map"] = drawn
-            insight["diagnosis"] = patterns.diagnose(call, fault)
+            insight["diagnosis"] = patterns.diagnose(call, fault, in_part)
         except Exception as error:
             if not is_out_of_memory(error):
                 log_first(error, "A fault could not be diagnosed, and its verdict stands")

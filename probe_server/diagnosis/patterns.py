@@ -48,11 +48,11 @@ def case_of(call: Call) -> list[str]:
     ]
 
 
-def diagnose(call: Call, fault: Fault) -> str:
+def diagnose(call: Call, fault: Fault, is_excerpt: bool = False) -> str:
     """Return the sentence of the first pattern that the fault shows, or an empty one.
 
     A large output is diagnosed by its worst block, which speaks for all only if all or none of the
-    rest failed.
+    rest failed. An excerpt's rows are not neighbours, so they show no region.
     """
     if fault.decision.pattern:
         return fault.decision.pattern
@@ -71,13 +71,13 @@ def diagnose(call: Call, fault: Fault) -> str:
         (not whole, shows.unwritten),
         (everywhere, shows.ignored_argument),
         (not whole, shows.misread_strides),
-        (True, shows.region),
+        (not is_excerpt, shows.region),
         (everywhere, shows.lower_precision),
         (everywhere, shows.scale),
         (alone, shows.lone),
     ]
     found = next(filter(None, (test() for applies, test in tests if applies)), "")
-    in_part = found and whole and whole.checked < 1
+    in_part = found and (is_excerpt or (whole and whole.checked < 1))
     return f"{found}, in the part that was checked" if in_part else found
 
 

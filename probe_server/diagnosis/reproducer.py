@@ -56,6 +56,8 @@ def reproducer_path(destination: Destination, call: Call, row: Row) -> Path:
 
 
 def _write_reproducer(destination: Destination, call: Call, row: Row, fault: Fault | None) -> None:
+    if call.unreadable:
+        raise NotKept("its values were not sent, since the server has no reference for it")
     target = Path(destination.folder, reproducer_path(destination, call, row)).parent
     size = sum(len(t.data) for t in leaves([call.inputs, call.incoming]) if t is not None)
     used = sum(file.stat().st_size for file in target.parent.glob("[!.]*/call.*"))
@@ -100,9 +102,10 @@ def write_error_data(destination: Destination, call: Call) -> None:
     size = sum(value.nbytes for value in values.values() if isinstance(value, torch.Tensor))
     with _writing(destination, folder, size):
         facts = _claim(folder, f"rank{destination.rank}.step{site.step}", f"{stem}.json")
-        facts.write_text(
-            json.dumps({"operator": call.operator, "rank": destination.rank, **vars(site)})
-        )
+        said = {"operator": call.operator, "rank": destination.rank, **vars(site)}
+        if call.excerpts:
+            said["excerpts"] = list(map(vars, call.excerpts))
+        facts.write_text(json.dumps(said))
         for name, value in values.items():
             (path := facts.with_name(name)).touch(0o600)
             torch.save(value.clone() if isinstance(value, torch.Tensor) else value, path)

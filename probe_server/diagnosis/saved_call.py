@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from probe_proto.call import Call, Symbol, Tensor, leaves, map_leaves, stored_shape
+from probe_proto.call import Call, Excerpt, Symbol, Tensor, leaves, map_leaves, stored_shape
 from probe_proto.torch_values import from_symbol, to_torch
+from probe_server.diagnosis import excerpts
 from probe_server.diagnosis.kit import reproduce
 from probe_server.diagnosis.patterns import located
 from probe_server.replay import formats
@@ -36,6 +37,9 @@ class NotKept(Exception):
 
 def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
     """Return the content of call.pt. `fault` is None if the only fault is a stray write."""
+    renumbered = {v.storage for v in leaves([*call.originals.values()]) if isinstance(v, Tensor)}
+    if fault and fault.output.record and fault.output.record.storage in renumbered:
+        raise NotKept("the indices that it overwrote were sent renumbered")
     records: list[Tensor] = []
     home = min({t.device.partition(":")[0] for t in call.inputs} - {"cpu"}, default="cpu")
 
@@ -53,13 +57,16 @@ def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
             return {"complex": [leaf.real, leaf.imag]}
         return _symbol(leaf, home) if isinstance(leaf, Symbol) else leaf
 
-    args = map_leaves(plain, list(call.args))
+    given = [call.originals.get(at, value) for at, value in enumerate(call.args)]
+    args = map_leaves(plain, given)
     kwargs = {key: map_leaves(plain, value) for key, value in call.kwargs.items()}
     incoming = None
     if call.incoming is not None:  # Each gradient gets memory of its own.
         own = enumerate(leaves(call.incoming), 1)
         incoming = [g and plain(replace(g, storage=-at, offset=0)) for at, g in own]
-    check = {"kind": "stray"} if fault is None else _check(call, fault, number)
+    check: dict[str, Any] = {"kind": "stray"} if fault is None else _check(call, fault, number)
+    if fault is not None and (part := excerpts.excerpt_of(call, fault.output.record)):
+        check["excerpt"] = {"shape": list(part.shape), "kept": _kept(part)}
     in_place = bool(_IN_PLACE.search(call.operator) or call.kwargs.get("inplace"))
     return {
         "format": reproduce.FORMAT,
@@ -68,7 +75,7 @@ def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
         "device": home,
         "found_on": next((t.device for t in call.inputs if t.device.startswith(home)), home),
         "precision": dict(call.precision),
-        "tensors": [_spec(record, records, home) for record in records],
+        "tensors": [_whole_spec(call, record, records, home) for record in records],
         "args": args,
         "kwargs": kwargs,
         "incoming": incoming,
@@ -104,6 +111,20 @@ def _spec(record: Tensor, records: list[Tensor], home: str) -> dict[str, Any]:
         "on_host": record.device == "cpu" and home != "cpu",
         "requires_grad": record.requires_grad,
     }
+
+
+def _whole_spec(call: Call, record: Tensor, records: list[Tensor], home: str) -> dict[str, Any]:
+    """An excerpt gets its real layout, since the fault may need the tensor's real size."""
+    spec = _spec(record, records, home)
+    if part := excerpts.excerpt_of(call, record):
+        offset = part.offset % (_ALIGNMENT // _item_size(record))
+        spec.update(shape=list(part.shape), strides=list(part.strides), offset=offset)
+        spec["kept"] = _kept(part)
+    return spec
+
+
+def _kept(part: Excerpt) -> dict[int, torch.Tensor]:
+    return {dimension: torch.tensor(indices) for dimension, indices in part.kept.items()}
 
 
 def _item_size(record: Tensor) -> int:

@@ -15,6 +15,7 @@ from cryptography import x509
 
 from probe_proto.address import Address
 from probe_proto.call import Buffer
+from probe_proto.capabilities import Capabilities
 from probe_proto.errors import UsageError, WireError
 from probe_proto.messages import METHOD, PULSE_METHOD, SERVICE, message, split_upload
 from probe_proto.tls import Credentials
@@ -39,6 +40,8 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
 )
 _GREETING_SECONDS = 10.0  # For a Hello, or a goodbye.
+# For so long a first Ack waits for the plugins to load, since what is sent meanwhile goes whole.
+_PLUGINS_SECONDS = 5.0
 _ACK_SECONDS = 0.02  # Between acknowledgements, at least.
 _PROGRESS_SECONDS = 1.0
 _CACHES_PART = 8  # All connections' caches together, of a replay's memory.
@@ -98,6 +101,7 @@ class GrpcService:
         self._accepting = True
         self._refreshed = 0.0
         self._connections = 0
+        self._capabilities = asyncio.ensure_future(manager.capabilities())
         check: Any = grpc.stream_stream_rpc_method_handler(
             self._check, None, message("Ack").SerializeToString
         )
@@ -113,6 +117,7 @@ class GrpcService:
         self._manager.wake_all()
 
     async def close(self) -> None:
+        self._capabilities.cancel()
         await self.server.stop(grace=2 * _PROGRESS_SECONDS)  # For the last acknowledgements.
 
     async def _check(self, uploads: Any, rpc: Any) -> None:
@@ -123,6 +128,8 @@ class GrpcService:
             first = await asyncio.wait_for(rpc.read(), _GREETING_SECONDS)
             if first is grpc.aio.EOF or not (first := split_upload(first)[0]).HasField("hello"):
                 raise WireError("a stream must begin with a Hello")
+            if not self._capabilities.done():
+                await asyncio.wait([self._capabilities], timeout=_PLUGINS_SECONDS)
             if not self._accepting:
                 await rpc.abort(codes.UNAVAILABLE, "the server is stopping")
             await self._serve(self._manager.admit(first.hello), chain, rpc)
@@ -174,6 +181,7 @@ class GrpcService:
         receiving.add_done_callback(lambda _: stream.wake())
         told, told_at = (-1, -1), 0.0
         suspects: dict[str, str] = {}
+        introduced = False
         try:
             while connection.current:
                 self._require_unrevoked(chain)
@@ -201,6 +209,9 @@ class GrpcService:
                         window=self._cache_bytes(0.5),
                         verdicts=verdicts.encoded() if verdicts else (),
                     )
+                    if not introduced and (capabilities := self._found_capabilities()):
+                        ack.capabilities.CopyFrom(message("Capabilities")(**vars(capabilities)))
+                        introduced = True
                     await rpc.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)
                 elif receiving.done() and (error := receiving.exception()):
@@ -215,6 +226,10 @@ class GrpcService:
             receiving.add_done_callback(lambda _: connection.close())
             receiving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Moot.
 
+    def _found_capabilities(self) -> Capabilities | None:
+        search = self._capabilities
+        return search.result() if search.done() and not search.cancelled() else None
+
     def _cache_bytes(self, part: float) -> int:
         """Return a part of one cache's share. Senders get half, so more can join with no miss."""
         share = self._limits.replay_bytes // _CACHES_PART / self._connections
@@ -228,6 +243,11 @@ class GrpcService:
                     connection.stream.state = StreamState.CONFIRMED
                 return
             offset = upload.offset
+            if upload.withheld:
+                if not (connection.current and self._accepting):
+                    return
+                await connection.take_head(offset, chunk, upload.withheld)
+                continue
             for piece, repeat in cache.unpack(upload, chunk):
                 if not (connection.current and self._accepting):
                     return

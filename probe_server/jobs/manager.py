@@ -9,11 +9,13 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from probe_proto.capabilities import Capabilities
 from probe_proto.command_line import Exit
 from probe_proto.errors import UsageError
 from probe_proto.files import as_path
 from probe_proto.indices import Indices
 from probe_proto.messages import VERSION
+from probe_server.jobs import capabilities
 from probe_server.jobs.job import BY_LAUNCH, BY_NAME, BY_START, UNFINISHED, Job, ServerContext
 from probe_server.jobs.page_refresher import PageRefresher
 from probe_server.jobs.rank_stream import BROKEN, Connection, RankStream, StreamState, VerdictTable
@@ -89,6 +91,9 @@ class JobManager:
             ledger.expected_ranks = self._listed
             summary = ledger.summary(_NO_JOB, folder.claim(root))
             PageRefresher(root, summary.stamp, self._context.page_thread).write(summary).result()
+
+    async def capabilities(self) -> Capabilities | None:
+        return await capabilities.find(self._context)
 
     def admit(self, hello: Any) -> Connection:
         try:

@@ -13,12 +13,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from probe_proto import codec
-from probe_proto.call import Buffer
+from probe_proto.call import Buffer, Call
+from probe_proto.capabilities import NO_REFERENCE
 from probe_proto.codec import Label
 from probe_proto.errors import WireError
-from probe_proto.stream import Reader, Record
+from probe_proto.stream import PREFIX, Reader, Record
+from probe_server.jobs import capabilities
 from probe_server.jobs.job import Job, ServerContext
-from probe_server.replay.skip_reasons import failed
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, skipped
 from probe_server.workers.protocol import to_json
@@ -136,9 +137,10 @@ class RankStream:
         context = self._context
         if not context.api_filter.admits(label.site.api, label.operator):
             return None
-        if record.payload is None:
-            limit = context.limits.call_bytes >> 20
-            return skipped(failed(f"it is over this server's limit of {limit:,} MiB a call"))
+        if record.payload_size > context.limits.call_bytes:
+            return skipped(capabilities.too_large(context.limits))
+        if record.payload is None:  # It was withheld.
+            record = capabilities.without_values(Call(*label, unreadable=NO_REFERENCE))
         job, rank = self.job, self.account.rank
         judging = context.pool.submit(
             Request(record, self._destination, job, rank, self.note_progress)
@@ -230,6 +232,20 @@ class Connection:
             await stream.wait_for_room()
         await self._hold(self._reader.upcoming)
         self._waiting_since = time.monotonic()
+
+    async def take_head(self, offset: int, head: Buffer, withheld: int) -> None:
+        """Read a call that comes without the `withheld` bytes of its payload. Raises WireError."""
+        header = bytearray(head[PREFIX.size :])
+        if len(head) < PREFIX.size or PREFIX.unpack_from(head) != (len(header), withheld):
+            raise WireError("a withheld payload does not follow the head of its record")
+        end = offset + len(head) + withheld
+        if end >= 1 << 62:
+            raise WireError("a withheld payload is larger than any stream")
+        self._release()
+        self._reader, self._repeated = Reader(end, self._call_bytes), 0
+        self.stream.note_progress()
+        self.stream.accept(Record(header, None, withheld, end, repeated=withheld))
+        await self.stream.wait_for_room()
 
     def close(self, since: float | None = None) -> None:
         """Give up the stream. `since` is when the sender was last heard of, if not now."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, leaves
+from probe_proto.capabilities import NO_REFERENCE
 from probe_server.replay.rule import REQUIRED, OperatorSpec, Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged, failed, first_line
@@ -37,8 +38,7 @@ def find(call: Call) -> OperatorSpec:
     name = ".".join(call.operator.split(".")[:2])
     found = plugins.specs.get(call.operator) or plugins.specs.get(name)
     if not found:
-        reason = "the server has no reference for it, and no plugin gives one"
-        reason = "; ".join([reason, *plugins.failures])
+        reason = "; ".join([NO_REFERENCE, *plugins.failures])
         raise NotJudged(failed(reason) if plugins.failures else reason)
     if len(found) > 1:
         raise GapError(f"the plugins {' and '.join(sorted(found))} each give a reference for it")
@@ -47,7 +47,7 @@ def find(call: Call) -> OperatorSpec:
 
 @cache
 def installed() -> Installed:
-    """Import the plugins. No call that has a built-in reference waits for this or depends on it."""
+    """Import the plugins. No call that has a built-in reference depends on this."""
     plugins = Installed()
     for entry in metadata.entry_points(group=GROUP):
         label = f"`{entry.name}` ({entry.value})"

@@ -12,6 +12,8 @@ from traceback import format_exception, walk_tb
 from probe_proto.errors import WireError
 
 _MARK = "; this leaves a gap"
+# A worker answers a call of this name with a SKIP whose reason lists its references, as JSON.
+LIST_REFERENCES = "probe-server.references"
 _logged: set[tuple[object, ...]] = set()
 OUT_OF_MEMORY = "the server ran out of memory in the replay" + _MARK
 # How PyTorch, C++ and NumPy say it, also in the reason that a plugin's failure is given.

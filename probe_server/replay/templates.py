@@ -1,11 +1,13 @@
 """The table of templates. A template turns a call into replays, by the kind of its operator."""
 
+import json
 from collections.abc import Callable, Iterator
 
 from probe_proto.call import MINDSPORE, READ_FAILED, Call
-from probe_server.replay import api, aten, mindspore, npu
+from probe_proto.capabilities import NO_REFERENCE
+from probe_server.replay import api, aten, mindspore, npu, plugins
 from probe_server.replay.replay import Replay
-from probe_server.replay.skip_reasons import GapError, NotJudged, failed
+from probe_server.replay.skip_reasons import LIST_REFERENCES, GapError, NotJudged, failed
 
 Template = Callable[[Call], Iterator[Replay]]
 _PYTORCH, _ANY = "", "*"
@@ -22,8 +24,20 @@ TEMPLATES: dict[str, dict[str, Template]] = {
 }
 
 
+def references() -> list[str]:
+    """Return the namespaces and the names of the PyTorch operators that may be judged."""
+    namespaces = TEMPLATES[_PYTORCH].keys() - {_ANY}
+    return sorted({*namespaces, *npu.registry(), *plugins.installed().specs})
+
+
 def replays(call: Call) -> Iterator[Replay]:
     """Yield the parts of `call` that can be judged apart. Raises NotJudged."""
+    if call.operator == LIST_REFERENCES:
+        raise NotJudged(json.dumps(references()))
+    if call.unreadable == NO_REFERENCE:
+        if ".".join(call.operator.split(".")[:2]) not in npu.registry():
+            plugins.find(call)  # It knows the whole reason, and whether that leaves a gap.
+        raise GapError("its values were left out, because an earlier server had no reference")
     if call.unreadable:
         is_failure = call.unreadable.startswith(READ_FAILED)
         raise NotJudged(failed(call.unreadable) if is_failure else call.unreadable)

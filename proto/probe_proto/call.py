@@ -13,6 +13,8 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 READ_FAILED = "reading it failed: "
 # A call's `framework`, where that is not PyTorch.
 MINDSPORE = "mindspore"
+# The `argument` of an excerpt of a call's new result.
+RESULT = -1
 
 
 # The records here are never changed. They are not frozen, because that makes them slow to build.
@@ -76,6 +78,21 @@ class Site:
 
 
 @dataclass
+class Excerpt:
+    """A large tensor, of which a call holds only a part. probe.proto describes the fields."""
+
+    argument: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    kept: Mapping[int, Sequence[int]]
+
+    @property
+    def kept_shape(self) -> tuple[int, ...]:
+        return tuple(len(self.kept.get(at, range(size))) for at, size in enumerate(self.shape))
+
+
+@dataclass
 class Call:
     """One run of an operator. probe.proto describes the fields."""
 
@@ -92,6 +109,14 @@ class Call:
     outputs: Value = None
     incoming: Value = None
     framework: str = ""
+    excerpts: Sequence[Excerpt] = ()
+    originals: Mapping[int, Value] = field(default_factory=dict)
+
+    def part_of(self, excerpt: Excerpt) -> Tensor:
+        """Return the tensor that holds what was kept of an excerpt."""
+        part = self.result if excerpt.argument == RESULT else self.args[excerpt.argument]
+        assert isinstance(part, Tensor)
+        return part
 
     @property
     def inputs(self) -> list[Tensor]:

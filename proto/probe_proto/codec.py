@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from probe_proto.call import Buffer, Call, Site, Symbol, Tensor, Value
+from probe_proto.call import RESULT, Buffer, Call, Excerpt, Site, Symbol, Tensor, Value
 from probe_proto.errors import WireError
 from probe_proto.messages import message
 
@@ -47,6 +47,9 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
         parts += encoder.part("outputs", call.outputs), encoder.part("incoming", call.incoming)
     if call.unreadable or call.stray_bytes:
         parts.append(_part(unreadable=_text(call.unreadable), stray_bytes=call.stray_bytes))
+    if call.excerpts:
+        parts.append(_part(excerpts=map(_excerpt_message, call.excerpts)))
+        parts += [encoder.whole_part("originals", v, at) for at, v in call.originals.items()]
     parts += map(_size, map(len, encoder.buffers))
     return b"".join(parts), encoder.buffers
 
@@ -67,6 +70,12 @@ def outline(header: Buffer) -> tuple[str | None, Any]:
 
 def buffer_sizes(header: Buffer) -> list[int]:
     return list(_parse("Contents", header).call.buffers)
+
+
+def operator_in_need_of_reference(header: Buffer) -> str:
+    """Return the operator of a PyTorch call, unless a stray write makes it wrong in any case."""
+    call = _parse("Contents", header).call
+    return "" if call.framework or call.stray_bytes else str(call.operator)
 
 
 def decode(header: Buffer, payload: Buffer) -> Call:
@@ -94,6 +103,11 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         incoming=_value(source.incoming, buffers),
         framework=source.framework,
     )
+    if source.excerpts:
+        call.excerpts = tuple(_excerpt(item, call) for item in source.excerpts)
+        call.originals = {at: _value(item, buffers) for at, item in source.originals.items()}
+        if call.originals and max(call.originals) >= len(call.args):
+            raise WireError("the call gives the original of an argument that it does not have")
     if call.writes and max(call.writes) >= len(call.inputs):
         raise WireError("the call writes an argument that it does not have")
     return call
@@ -201,6 +215,8 @@ class _Encoder:
 def _slot(call: Any, field: str, label: int | str) -> Any:
     if field == "args":
         return call.args.add()
+    if field == "originals":
+        return call.originals[label]
     return (
         call.kwargs.add(name=_text(str(label))).value if field == "kwargs" else getattr(call, field)
     )
@@ -268,3 +284,25 @@ def _tensor(source: Any, buffers: list[memoryview]) -> Tensor:
         device=source.device,
         requires_grad=source.requires_grad,
     )
+
+
+def _excerpt_message(excerpt: Excerpt) -> Any:
+    kept = [{"dimension": at, "indices": indices} for at, indices in excerpt.kept.items()]
+    return message("Excerpt")(**{**vars(excerpt), "kept": kept})
+
+
+def _excerpt(source: Any, call: Call) -> Excerpt:
+    kept = {item.dimension: list(item.indices) for item in source.kept}
+    at, shape = source.argument, tuple(source.shape)
+    excerpt = Excerpt(at, shape, tuple(source.strides), source.offset, kept)
+    part = call.result if at == RESULT else call.args[at] if 0 <= at < len(call.args) else None
+    fits = (
+        isinstance(part, Tensor)
+        and len(shape) == len(excerpt.strides)
+        and all(0 < size < 1 << 63 for size in shape)
+        and all(d < len(shape) and max(kept[d], default=1 << 63) < shape[d] for d in kept)
+        and part.shape == excerpt.kept_shape
+    )
+    if not fits:
+        raise WireError("an excerpt does not fit the tensor that it describes")
+    return excerpt

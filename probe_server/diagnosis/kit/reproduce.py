@@ -4,6 +4,7 @@
 
 The exit status is 1 if the fault is there, 0 if it is not, and 2 if the call cannot run here.
 call.pt holds the inputs with their strides, and the right values of the elements that were wrong.
+Of a very large tensor it holds only some rows. That is built at its real size, with NaN elsewhere.
 A prepare.py beside this script is run first, to load kernels that torch does not have by itself.
 """
 
@@ -29,6 +30,7 @@ PREPARE = HERE / "prepare.py"
 FORMAT = 1
 MARGIN = 4096  # Bytes on each side of the inputs, where a stray write would land.
 FILLER = 0x3F  # About 0.75 in most floating formats.
+ABSENT = 0xFF  # NaN, for the rows that were not sent.
 
 
 def flat(value: Any) -> list[Any]:
@@ -41,7 +43,30 @@ def view(memory: torch.Tensor, spec: dict[str, Any]) -> torch.Tensor:
     """Return the elements that `spec` stores. Those of a broadcast axis are stored once."""
     values = spec["values"]
     start = MARGIN // values.element_size() + spec["offset"]
-    return memory.view(values.dtype).as_strided(values.shape, spec["strides"], start)
+    shape = spec["shape"] if "kept" in spec else values.shape
+    return memory.view(values.dtype).as_strided(shape, spec["strides"], start)
+
+
+def pieces(whole: torch.Tensor, part: torch.Tensor, kept: dict[int, Any]) -> list[tuple[Any, Any]]:
+    """Pair views of a large tensor with those of its excerpt. No indexing kernel is trusted."""
+    pairs = [(whole, part)]
+    for axis, indices in kept.items():
+        starts = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist()]
+        runs = list(zip(starts, [*starts[1:], len(indices)], strict=True))
+        pairs = [
+            (large.narrow(axis, int(indices[at]), end - at), small.narrow(axis, at, end - at))
+            for large, small in pairs
+            for at, end in runs
+        ]
+    return pairs
+
+
+def excerpt(whole: torch.Tensor, kept: dict[int, Any]) -> torch.Tensor:
+    shape = [len(kept[axis]) if axis in kept else size for axis, size in enumerate(whole.shape)]
+    part = torch.empty(shape, dtype=whole.dtype)
+    for large, small in pieces(whole.detach().cpu(), part, kept):
+        small.copy_(large)
+    return part
 
 
 def lay_out(case: dict[str, Any], device: torch.device) -> tuple[list[Any], dict[int, Any]]:
@@ -54,9 +79,11 @@ def lay_out(case: dict[str, Any], device: torch.device) -> tuple[list[Any], dict
             steps = zip(spec["shape"], spec["strides"], strict=True)
             last = spec["offset"] + sum(max(count - 1, 0) * step for count, step in steps)
             size = max(size, (last + 1) * spec["values"].element_size())
-        memory = torch.full((-(-size // 16) * 16 + 2 * MARGIN,), FILLER, dtype=torch.uint8)
+        filler = ABSENT if "kept" in specs[0] else FILLER
+        memory = torch.full((-(-size // 16) * 16 + 2 * MARGIN,), filler, dtype=torch.uint8)
         for spec in specs:
-            view(memory, spec).copy_(spec["values"])
+            for place, values in pieces(view(memory, spec), spec["values"], spec.get("kept", {})):
+                place.copy_(values)
         memories[storage] = memory if specs[0]["on_host"] else memory.to(device)
     tensors = []
     for spec in case["tensors"]:
@@ -77,7 +104,8 @@ def find_function(name: str) -> Any:
 def run(case: dict[str, Any], device: torch.device, function: Any) -> dict[str, list[Any]]:
     """Return the results, the inputs as they are afterwards, and any gradients or stray bytes."""
     tensors, memories = lay_out(case, device)
-    before = {storage: memory.cpu().clone() for storage, memory in memories.items()}
+    watched = memories if case["check"]["kind"] == "stray" else {}
+    before = {storage: memory.cpu().clone() for storage, memory in watched.items()}
 
     def restore(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -107,7 +135,7 @@ def run(case: dict[str, Any], device: torch.device, function: Any) -> dict[str, 
         pairs = [(o, g) for o, g in zip(outputs, grads, strict=True) if g is not None]
         torch.autograd.backward([o for o, _ in pairs], [g.to(o) for o, g in pairs])
         found["gradient"] = [tensor.grad for tensor in tensors]
-    for storage, memory in memories.items():
+    for storage, memory in watched.items():
         outside = torch.ones_like(before[storage])
         for spec in case["tensors"]:
             if spec["storage"] == storage:
@@ -141,6 +169,12 @@ def is_faulty(check: dict[str, Any], found: dict[str, list[Any]]) -> bool:
         return True
     output = torch.as_tensor(output)
     print(f"{check['place']} {check['position']}: {output.dtype}{list(output.shape)}")
+    if part := check.get("excerpt"):
+        if list(output.shape) != part["shape"]:
+            print(f"it should have the shape {part['shape']}")
+            return True
+        output = excerpt(output, part["kept"])
+        print(f"what follows is of the part that was sent: {list(output.shape)}")
     if list(output.shape) != check["shape"] or check["dtype"] not in (None, str(output.dtype)):
         print(f"it should be {check['dtype'] or output.dtype}{check['shape']}")
         return True
@@ -249,6 +283,9 @@ def main() -> int:
         return 2
     print("the fault is here" if faulty else "the fault is not here")
     if faulty and flags.shrink:
+        if "excerpt" in case["check"] or any("kept" in spec for spec in case["tensors"]):
+            print("it cannot be shrunk: only a part of its large tensor was sent")
+            return 1
         shrink = runpy.run_path(str(HERE / "shrink.py"))["shrink"]
         shrink(case, lambda smaller: run(smaller, device, function))
     return int(faulty)

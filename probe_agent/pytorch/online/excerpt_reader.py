@@ -1,0 +1,119 @@
+"""Reads a part of a large tensor as stretches of plain memory.
+
+No kernel gathers them, so the one that is being checked cannot hide its own fault.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import torch
+
+from probe_proto.call import Buffer, Excerpt, Tensor, memory_order
+from probe_proto.torch_values import (
+    PLAIN_TYPES,
+    dtype_name,
+    elements_in_place,
+    has_plain_memory,
+    is_swapped,
+)
+
+# By dimension, the rising indices that are kept. The other dimensions are whole.
+Kept: TypeAlias = Mapping[int, Sequence[int]]
+
+# Starting one more copy takes about as long as these many bytes take on their way to the server.
+_STRETCH_BYTES_ON_HOST, _STRETCH_BYTES_ON_DEVICE = 256, 16 << 10
+_MOST_PINNED_BYTES = 64 << 20
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor whose values are those in its memory, where its strides say."""
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+        and not tensor._is_zerotensor()
+        and has_plain_memory(tensor)
+        and not is_swapped(tensor)
+    )
+
+
+def can_be_cut(tensor: Any) -> bool:
+    """Whether it is plain, and broadcast along no dimension."""
+    return is_plain(tensor) and all(
+        size == 1 or (size and stride)
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+class ExcerptReader:
+    """The kept part of one tensor that `can_be_cut`."""
+
+    def __init__(self, argument: int, live: torch.Tensor, kept: Kept) -> None:
+        shape, strides = tuple(live.shape), live.stride()
+        kept = {at: indices for at, indices in kept.items() if len(indices) < shape[at]}
+        self.live = live
+        self.excerpt = Excerpt(argument, shape, strides, int(live.storage_offset()), kept)
+        # The inner dimensions make stretches of memory, which the outer ones repeat.
+        outer, length = [at for at in memory_order(strides) if shape[at] > 1], 1
+        while outer and outer[-1] not in kept and strides[outer[-1]] == length:
+            length *= shape[outer.pop()]
+        self._inner = [(0, length)]
+        if outer and strides[outer[-1]] == length:
+            self._inner = [(at * length, n * length) for at, n in _runs(kept[outer.pop()])]
+        self._outer = [(strides[at], kept.get(at, range(shape[at]))) for at in outer]
+        self._bytes = math.prod(self.excerpt.kept_shape) * live.element_size()
+
+    @property
+    def cost(self) -> int:
+        """How many bytes of one whole tensor could be read and sent in the same time."""
+        stretches = len(self._inner) * math.prod(len(indices) for _, indices in self._outer)
+        each = _STRETCH_BYTES_ON_HOST if self.live.is_cpu else _STRETCH_BYTES_ON_DEVICE
+        return self._bytes + stretches * each
+
+    def read(self) -> torch.Tensor | bytes:
+        """Copy the part. A device's copy is a tensor, which is filled in the stream's order."""
+        live, excerpt, size = self.live.detach(), self.excerpt, self.live.element_size()
+        steps = zip(excerpt.shape, excerpt.strides, strict=True)
+        span = 1 + sum((count - 1) * stride for count, stride in steps)
+        if (memory := elements_in_place(live.as_strided([span], [1]))) is not None:
+            return b"".join([memory[at * size : (at + n) * size] for at, n in self._stretches()])
+        host, pinned = _host_memory(self._bytes // size, live.dtype)
+        filled = 0
+        for at, count in self._stretches():
+            source = live.as_strided([count], [1], excerpt.offset + at)
+            host[filled : filled + count].copy_(source, non_blocking=pinned)
+            filled += count
+        return host
+
+    def record(self, copy: torch.Tensor | bytes, storage: int) -> Tensor:
+        """Return for the wire what `read` gave, once that has arrived."""
+        data: Buffer = copy if isinstance(copy, bytes) else bytes(elements_in_place(copy) or b"")
+        shape, live = self.excerpt.kept_shape, self.live
+        strides, step = [0] * len(shape), 1
+        for at in reversed(memory_order(self.excerpt.strides)):
+            strides[at], step = step, step * shape[at]
+        dtype, device = dtype_name(live.dtype), str(live.device)
+        return Tensor(dtype, shape, tuple(strides), data, storage, 0, device, live.requires_grad)
+
+    def _stretches(self) -> Iterator[tuple[int, int]]:
+        starts = [0]
+        for stride, indices in self._outer:
+            starts = [start + index * stride for start in starts for index in indices]
+        return ((start + at, count) for start in starts for at, count in self._inner)
+
+
+def _runs(indices: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the first index and the length of each run of consecutive ones."""
+    starts = [at for at, index in enumerate(indices) if not at or indices[at - 1] != index - 1]
+    ends = [*starts[1:], len(indices)]
+    return [(indices[start], end - start) for start, end in zip(starts, ends, strict=True)]
+
+
+def _host_memory(count: int, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
+    """Return it, and whether it is pinned."""
+    if count * dtype.itemsize <= _MOST_PINNED_BYTES:
+        with suppress(RuntimeError):  # There is a limit on pinned pages.
+            return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True), True
+    return torch.empty(count, dtype=dtype, device="cpu"), False
