@@ -16,8 +16,7 @@ def real_call(call: Call) -> Call:
     """Return the call with its real indices and shapes. A large tensor's data is still a part."""
     args, result = [call.originals.get(at, arg) for at, arg in enumerate(call.args)], call.result
     for excerpt in call.excerpts:
-        layout = excerpt.shape, excerpt.strides, excerpt.offset
-        whole = replace(call.part_of(excerpt), shape=layout[0], strides=layout[1], offset=layout[2])
+        whole = replace(call.part_of(excerpt), shape=excerpt.shape, strides=excerpt.strides)
         if excerpt.argument == RESULT:
             result = whole
         else:
@@ -39,12 +38,14 @@ def restate(call: Call, rows: Sequence[Row], faults: Sequence[Fault]) -> None:
     for row in rows:
         excerpt = excerpt_of(call, records.get(id(row)))
         if excerpt and row.status is not Status.SKIP and row.shape == str(excerpt.kept_shape):
-            _restate(row, excerpt, by_index=any(isinstance(v, Tensor) for v in call.inputs[1:]))
+            _restate(row, excerpt, by_index=len(call.inputs) > 1)
 
 
 def _restate(row: Row, excerpt: Excerpt, by_index: bool) -> None:
     def real_place(match: re.Match[str]) -> str:
-        place = map(int, match[1].split(","))
+        place = list(map(int, match[1].split(",")))
+        if "quantiles" in row.message or len(place) != len(excerpt.shape):
+            return match[0]  # It is no place in the tensor.
         return str([excerpt.kept[d][at] if d in excerpt.kept else at for d, at in enumerate(place)])
 
     kept, whole = math.prod(excerpt.kept_shape), math.prod(excerpt.shape)

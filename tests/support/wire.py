@@ -47,6 +47,9 @@ class Connection:
             chunk = data[at : at + CHUNK_BYTES]
             self._uploads.put(message("Upload")(chunk=chunk, offset=offset + at))
 
+    def upload(self, upload):
+        self._uploads.put(upload)
+
     def await_offset(self, offset):
         return next(ack for ack in self.acks if ack.offset >= offset)
 

@@ -132,6 +132,7 @@ class ExcerptedCall:
         if sample:
             self._excerpts.append(sample.excerpt)
             self._result = sample.record(copies[-1], 3 * _FIRST_STORAGE)
+        self.args, self._tables, self._indices = [], [], {}  # The job may free its tensors now.
         return result if self._result is None else None
 
     def amend(self, call: Call) -> Call:
