@@ -137,7 +137,7 @@ class GrpcSender:
         self, encoder: WithholdingEncoder, welcomed: threading.Event, ended: threading.Event
     ) -> Iterator[bytes]:
         upload, backlog, dedup = message("Upload"), self._backlog, encoder.dedup
-        hello = message("Hello")(offset=dedup.offset, **self._hello)
+        hello = message("Hello")(offset=dedup.offset, wants_capabilities=True, **self._hello)
         yield upload(hello=hello).SerializeToString()
         welcomed.wait()
         while not ended.is_set() and not backlog.delivered:

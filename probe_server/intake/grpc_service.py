@@ -101,7 +101,8 @@ class GrpcService:
         self._accepting = True
         self._refreshed = 0.0
         self._connections = 0
-        self._capabilities = asyncio.ensure_future(manager.capabilities())
+        self._capabilities: asyncio.Future[Capabilities | None] | None = None
+        self._capabilities_due = 0.0
         check: Any = grpc.stream_stream_rpc_method_handler(
             self._check, None, message("Ack").SerializeToString
         )
@@ -117,7 +118,8 @@ class GrpcService:
         self._manager.wake_all()
 
     async def close(self) -> None:
-        self._capabilities.cancel()
+        if self._capabilities is not None:
+            self._capabilities.cancel()
         await self.server.stop(grace=2 * _PROGRESS_SECONDS)  # For the last acknowledgements.
 
     async def _check(self, uploads: Any, rpc: Any) -> None:
@@ -128,11 +130,11 @@ class GrpcService:
             first = await asyncio.wait_for(rpc.read(), _GREETING_SECONDS)
             if first is grpc.aio.EOF or not (first := split_upload(first)[0]).HasField("hello"):
                 raise WireError("a stream must begin with a Hello")
-            if not self._capabilities.done():
-                await asyncio.wait([self._capabilities], timeout=_PLUGINS_SECONDS)
+            if asks := first.hello.wants_capabilities:
+                await self._look_for_capabilities()
             if not self._accepting:
                 await rpc.abort(codes.UNAVAILABLE, "the server is stopping")
-            await self._serve(self._manager.admit(first.hello), chain, rpc)
+            await self._serve(self._manager.admit(first.hello), chain, rpc, asks)
         except asyncio.TimeoutError:
             await rpc.abort(codes.DEADLINE_EXCEEDED, "the rest of a message never came")
         except _Revoked as reason:
@@ -171,7 +173,7 @@ class GrpcService:
             raise _Revoked(f"its client.crt was revoked on {when}; {RENEW}")
 
     async def _serve(
-        self, connection: Connection, chain: Sequence[x509.Certificate], rpc: Any
+        self, connection: Connection, chain: Sequence[x509.Certificate], rpc: Any, asks: bool
     ) -> None:
         """Acknowledge until the sender has closed its side, or a newer connection takes over."""
         stream, account = connection.stream, connection.stream.account
@@ -181,7 +183,6 @@ class GrpcService:
         receiving.add_done_callback(lambda _: stream.wake())
         told, told_at = (-1, -1), 0.0
         suspects: dict[str, str] = {}
-        introduced = False
         try:
             while connection.current:
                 self._require_unrevoked(chain)
@@ -209,9 +210,9 @@ class GrpcService:
                         window=self._cache_bytes(0.5),
                         verdicts=verdicts.encoded() if verdicts else (),
                     )
-                    if not introduced and (capabilities := self._found_capabilities()):
+                    if asks and (capabilities := self._found_capabilities()):
                         ack.capabilities.CopyFrom(message("Capabilities")(**vars(capabilities)))
-                        introduced = True
+                        asks = False
                     await rpc.write(ack)
                     await asyncio.sleep(_ACK_SECONDS)
                 elif receiving.done() and (error := receiving.exception()):
@@ -226,9 +227,16 @@ class GrpcService:
             receiving.add_done_callback(lambda _: connection.close())
             receiving.add_done_callback(lambda task: task.cancelled() or task.exception())  # Moot.
 
+    async def _look_for_capabilities(self) -> None:
+        if self._capabilities is None:
+            self._capabilities = asyncio.ensure_future(self._manager.capabilities())
+            self._capabilities_due = time.monotonic() + _PLUGINS_SECONDS
+        if (left := self._capabilities_due - time.monotonic()) > 0:
+            await asyncio.wait([self._capabilities], timeout=left)
+
     def _found_capabilities(self) -> Capabilities | None:
         search = self._capabilities
-        return search.result() if search.done() and not search.cancelled() else None
+        return search.result() if search and search.done() and not search.cancelled() else None
 
     def _cache_bytes(self, part: float) -> int:
         """Return a part of one cache's share. Senders get half, so more can join with no miss."""

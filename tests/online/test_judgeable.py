@@ -105,7 +105,7 @@ def test_a_call_left_unread_for_an_earlier_server_is_a_gap_if_it_has_a_reference
 def test_a_withheld_payload_must_be_that_of_its_head(shared_server, cut, withheld):
     record = negation()
     assert stream.PREFIX.unpack_from(record)[1] == 8
-    with Connection(shared_server, job="withheld") as connection:
+    with Connection(shared_server, job="withheld", wants_capabilities=True) as connection:
         assert "npu.npu_rms_norm" in next(connection.acks).capabilities.references
         connection.upload(message("Upload")(chunk=record[:cut], withheld=withheld))
         with pytest.raises(grpc.RpcError, match="does not follow the head of its record"):
