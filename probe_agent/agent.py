@@ -31,7 +31,8 @@ class Agent:
 
     The keywords mean what the flags of `probe-agent` do, and override `config`. A bad one raises
     `UsageError` here. After that nothing raises: a problem switches checking off with one message.
-    Leaving the block waits for the server to acknowledge what was captured.
+    Leaving the block waits for the server to acknowledge what was captured. Child processes that
+    run a model are checked too, until the block ends.
     """
 
     def __init__(
@@ -85,9 +86,6 @@ class Agent:
         self._feedback = ServerFeedback()
         try:
             self._begin()
-            children = autostart.into_spawned_children(self._settings)
-            self._undo.callback(children.undo)
-            children.apply()
         except UsageError:
             raise
         except Exception as error:
@@ -97,6 +95,8 @@ class Agent:
             from probe_agent.pytorch import fallback
 
             self._undo.enter_context(fallback.replacing(self._fallback))
+            self._undo.callback(autostart.fall_back_in_children, ())
+            autostart.fall_back_in_children(self._fallback)
         return self
 
     def _begin(self) -> None:
@@ -141,16 +141,16 @@ class Agent:
         if capture is not None:
             capture.task.note_ending(error)
             capture.close()
-            self._feedback = capture.task.feedback
+            self._feedback = capture.task.block_feedback
 
     @property
     def findings(self) -> list[dict[str, Any]]:
-        """The findings that this rank has a part in, errors first, with summary.json's keys.
+        """The findings of this process and its children, errors first, with summary.json's keys.
 
         Inside the block they are those heard so far. An empty list may mean that nothing was
         checked, so a test should say: `assert agent.complete and not agent.findings`.
         """
-        feedback = self._capture.task.feedback if self._capture else self._feedback
+        feedback = self._capture.task.block_feedback if self._capture else self._feedback
         return sorted(feedback.findings.values(), key=lambda f: (f["status"], f["first_step"]))
 
     @property

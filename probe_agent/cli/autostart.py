@@ -1,11 +1,10 @@
-"""Starts the agent in a process that the launcher runs."""
+"""Starts the agent in a process that the launcher runs, or that a checked process spawns."""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ from probe_agent import tasks
 from probe_agent.dump import settings as dump_settings
 from probe_agent.online import gaps
 from probe_agent.online.gaps import StrayGap
-from probe_agent.online.task import ChildState
-from probe_agent.runtime import lineage, log
+from probe_agent.online.workers import Workers
+from probe_agent.runtime import identity, lineage, log, spawning
 from probe_agent.runtime.lifecycle import Lifecycle, watch_process
 from probe_agent.runtime.lineage import Role
-from probe_agent.runtime.patches import Function, Patch
 from probe_agent.settings import SETTINGS_VARIABLE, Settings
 from probe_proto import config
 from probe_proto.errors import UsageError
@@ -26,8 +24,6 @@ from probe_proto.indices import Indices
 # In place of the settings, a task with no server gets its file and what overrides that.
 _OFFLINE = "offline"
 _OFFLINE_FLAGS = {"ranks": "rank", "steps": "step"}
-# Set for the children of a process whose agent is a `with` block, and not the launcher's.
-_IN_A_BLOCK = "PROBE_AGENT_IN_A_BLOCK"
 
 
 def offline_settings(flags: Mapping[str, Any]) -> str | None:
@@ -62,43 +58,46 @@ def bootstrap_variables() -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
-def into_spawned_children(settings: Settings) -> Patch:
-    """Return a patch by which a model in a spawned child is a gap in an `Agent`'s check."""
-
-    def wrap(original: Function) -> Function:
-        def start_process(child: BaseProcess) -> None:
-            if SETTINGS_VARIABLE in os.environ or lineage.role_of(child) is Role.DATA_WORKER:
-                original(child)
-                return
-            variables = {**bootstrap_variables(), SETTINGS_VARIABLE: settings.to_json()}
-            with _setting({**variables, _IN_A_BLOCK: "1"}):
-                original(child)
-
-        return start_process
-
-    return Patch(BaseProcess, "start", wrap)
+def fall_back_in_children(names: Sequence[str]) -> None:
+    """Have the children that are spawned from now on replace these kernels, or none."""
+    spawning.call_in_children("fall_back", (lambda: (names,)) if names else None)
 
 
-@contextlib.contextmanager
-def _setting(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+def fall_back(names: Sequence[str]) -> None:
+    """Replace the kernels that the parent of this spawned child does."""
+
+    def replace() -> None:
+        try:
+            from probe_agent.pytorch import fallback
+
+            fallback.replace_until_exit(names)
+        except Exception as error:
+            log.say_failure("this process runs without the fallback", error)
+
+    fall_back_in_children(names)
+    spawning.when_imported("torch", replace)
+
+
+def join_workers(text: str, head: int, in_block: bool, framework: str) -> None:
+    """Put this spawned child under its parent's head, and in a block under its settings."""
+    Workers(Settings.from_json(text), head, in_block, framework).install()
+    if in_block:
+        spawning.when_imported(framework, partial(_start, framework, text))
 
 
 def start(framework: str) -> None:
     """Start the launcher's task, now that the process has imported the package `framework`."""
-    if not (text := os.environ.get(SETTINGS_VARIABLE)) or (
-        framework == "torch" and Lifecycle.current is not None
-    ):
+    if not (text := os.environ.get(SETTINGS_VARIABLE)) or _in_block():
         return
-    if _IN_A_BLOCK in os.environ and lineage.role() is Role.MAIN:  # Such as a fork server.
-        return
+    if framework != "torch" or Lifecycle.current is None:
+        _start(framework, text)
+
+
+def _in_block() -> bool:
+    return Workers.current is not None and Workers.current.in_block
+
+
+def _start(framework: str, text: str) -> None:
     watch_process()
     if framework == "torch":
         _begin(framework, text)
@@ -123,13 +122,15 @@ def _begin(framework: str, text: str) -> None:
 
 
 def _begin_online(framework: str, settings: Settings) -> None:
-    in_a_block = _IN_A_BLOCK in os.environ
+    if Workers.current is None and (lineage.role() is Role.MAIN or lineage.ray_worker()):
+        head = identity.launchers_command() if lineage.ray_worker() else os.getpid()
+        (workers := Workers(settings, head, in_block=False)).install()
+        if workers.is_head:
+            workers.wait_at_exit()
     if framework != "torch":
         from probe_agent.mindspore import online
 
-        capture = online.Capture(settings, launched=True)
-        if in_a_block:
-            capture.task.child_state = ChildState.GAP
+        online.Capture(settings, launched=True)
     elif (role := lineage.role()) is Role.MAIN:
         from probe_agent.pytorch.online.capture import Capture
 
@@ -137,6 +138,6 @@ def _begin_online(framework: str, settings: Settings) -> None:
     else:
         from probe_agent.pytorch.online.children import Child
 
-        child = Child(settings, launched=not in_a_block)
+        child = Child(settings, launched=not _in_block())
         if role is not Role.STARTING:
             child.start()

@@ -21,7 +21,7 @@ from probe_agent.mindspore.hooks.wrappers import COMPILED, ApiCall, Leave, regis
 from probe_agent.online import gaps
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
-from probe_agent.online.task import ChildState, OnlineTask
+from probe_agent.online.task import OnlineTask
 from probe_agent.runtime import job_errors
 from probe_agent.runtime.job_errors import working_time
 from probe_agent.runtime.lifecycle import Lifecycle
@@ -68,7 +68,7 @@ class Capture(TaskObserver[OnlineTask]):
         def begin() -> None:
             try:
                 child = Capture(settings, launched=True)
-                child.task.child_state = state if self.launched else ChildState.GAP
+                child.task.child_state = state
             except Exception as error:
                 job_errors.pass_on_if_the_jobs(error)
                 gaps.leave_failure(settings, error)

@@ -39,14 +39,6 @@ class ReadFailed(Unreadable):
 class StrayGap(Enum):
     """A gap in a process that has no stream. It is left as an empty file, for a rank to report."""
 
-    POOL = (
-        "a worker of a process pool runs a model, and such workers are not checked; to check it, "
-        "run the model in a Process or under torch.multiprocessing.spawn"
-    )
-    CHILD_OF_A_BLOCK = (
-        "a child process runs a model, and an agent that a script starts checks only its own "
-        "process; to check it, start one in the child, or run the job under probe-agent"
-    )
     FAILURE = "the agent failed in a process of the job; the job's log has the cause"
 
 
@@ -60,15 +52,9 @@ def is_model_work(name: str) -> bool:
 
 
 def leave_stray(settings: Settings, gap: StrayGap) -> None:
-    """Leave a gap for a rank to report. This never raises. Only the first to leave it logs it."""
-    try:
-        os.close(os.open(_path(settings, gap), os.O_CREAT | os.O_EXCL, 0o600))
-    except FileExistsError:
-        return
-    except OSError:
-        pass
-    if gap is not StrayGap.FAILURE:  # Which has a message of its own.
-        log.say_once(f"stray-{gap.name}", f"the check is incomplete: {gap.value}")
+    """Leave a gap for a rank to report. This never raises."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(_path(settings, gap), os.O_CREAT, 0o600))
 
 
 def leave_failure(settings: Settings, error: Exception) -> None:

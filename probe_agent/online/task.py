@@ -1,5 +1,6 @@
 """The online check in a real process, which may fork, be cut short, or compute unseen."""
 
+import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -9,12 +10,15 @@ from typing import Any
 
 from probe_agent.online import gaps
 from probe_agent.online.checker import Checker
-from probe_agent.online.gaps import StrayGap
+from probe_agent.online.findings_log import ServerFeedback
+from probe_agent.online.sidecar_client import SidecarClient
+from probe_agent.online.workers import Workers
 from probe_agent.runtime import endings, lineage, log
 from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.runtime.lineage import Role
 from probe_agent.settings import Settings
+from probe_proto.call import MINDSPORE
 
 
 class ChildState(Enum):
@@ -23,14 +27,14 @@ class ChildState(Enum):
     UNTIL_TRAINING = auto()  # The first forward pass or update.
     UNTIL_MODEL_WORK = auto()  # Any function that only a model would call.
     RANK = auto()  # Any computing.
-    GAP = auto()  # Nothing. A model here is a gap in its parent's check.
+    GAP = UNTIL_TRAINING  # The child of a block, which is checked like any other.
 
 
 class OnlineTask(Checker):
     """A `Checker` that also watches its process, so that the answer tells what it has missed.
 
     Its `Lifecycle` reports the events. `follow_fork` is called in a forked child, to begin again
-    there if it trains or serves, or else to make that a gap.
+    there if it trains or serves.
     """
 
     def __init__(
@@ -55,6 +59,8 @@ class OnlineTask(Checker):
         self._immediate_exit = endings.before_immediate_exit(self._before_immediate_exit)
         self._cut_short = ""
         self._exits = self._left_to_parent = False
+        self._workers: Workers | None = None
+        self._package = "mindspore" if framework.startswith(MINDSPORE) else "torch"
 
     # For the adapters and `Agent`. These contain our own errors.
 
@@ -103,6 +109,8 @@ class OnlineTask(Checker):
         super().begin_step(step)
         self.unseen.clear()
         self._hides_steps = ""
+        if (successor := self._successor) is not None:
+            successor.step()
 
     # Child processes.
 
@@ -119,41 +127,87 @@ class OnlineTask(Checker):
     def is_undecided(self, trains: bool) -> bool:
         if self.streams:
             return False
-        if self.child_state is ChildState.GAP:
-            return True
-        if lineage.role() is Role.POOL_WORKER:
-            return not self._find_rank().in_group
         if self.child_state is not ChildState.UNTIL_TRAINING:
             trains = self.child_state is ChildState.RANK or bool(self._gaps)
-        return super().is_undecided(trains)
+        if super().is_undecided(trains):
+            return True
+        if (workers := self._as_worker) is not None and workers.has_ended:
+            self.disown()
+        return workers is not None and (self.finished or workers.is_paused)
 
     def note_api_of_a_child(self, name: str) -> None:
-        """Notice a model that has no modules. A daemon is spared, since the job's end kills it."""
-        if gaps.is_model_work(name) and not lineage.is_daemon():
+        """Notice a model that has no modules."""
+        if gaps.is_model_work(name):
             self.child_state = ChildState.RANK
 
-    def note_training(self) -> None:
-        super().note_training()
-        in_pool = self._lifecycle.launched and lineage.role() is Role.POOL_WORKER
-        in_block = self.child_state is ChildState.GAP
-        if (in_pool or in_block) and self.is_undecided(trains=True):
-            if self._find_rank().number in self.settings.ranks:
-                gap = StrayGap.CHILD_OF_A_BLOCK if in_block else StrayGap.POOL
-                gaps.leave_stray(self.settings, gap)
-            self.disown()
+    def note_pause(self) -> None:
+        if (workers := self._of_block) is not None:
+            workers.set_paused(True)
+        elif (successor := self._successor) is not None:
+            successor.pause()
 
     def note_resume(self) -> None:
-        if self._left_to_parent:  # A forked child has started its parent's debugger.
-            gaps.leave_stray(self.settings, StrayGap.CHILD_OF_A_BLOCK)
+        if (workers := self._of_block) is not None:
+            workers.install()
+            workers.set_paused(False)
+        elif self._left_to_parent and Workers.current is not None:
+            Workers.current.started_in = os.getpid()
+            if Lifecycle.current is None:
+                self.note_fork(was_running=True)
+            elif (successor := self._successor) is not None:
+                successor.resume()
 
     def note_fork(self, was_running: bool) -> None:
-        self._left_to_parent = was_running
+        self._left_to_parent, self._workers = was_running, None
         try:
             self.detach()
-            if was_running and not self._lifecycle.paused:
+            if was_running:
                 self._follow_fork()
         except Exception as error:
             gaps.leave_failure(self.settings, error)
+
+    @property
+    def block_feedback(self) -> ServerFeedback:
+        """The `feedback` of this process and its workers together."""
+        workers = self._of_block
+        return workers.feedback(self.feedback) if workers else self.feedback
+
+    @property
+    def _of_block(self) -> Workers | None:
+        """The workers of this task's own block or debugger."""
+        return None if self._lifecycle.launched else self._workers
+
+    @property
+    def _as_worker(self) -> Workers | None:
+        return self._workers if self._workers and not self._workers.is_head else None
+
+    @property
+    def _successor(self) -> Lifecycle[Any] | None:
+        """What has begun in this task's place in a child, where the script still calls this one."""
+        current = Lifecycle.current
+        return current if self._left_to_parent and current and current.launched else None
+
+    def _before_child(self) -> None:
+        self._lifecycle.run_contained(self._await_workers)
+
+    def _await_workers(self) -> None:
+        if self.finished or self._workers is None or not self._workers.is_head:
+            return
+        self._signals.watch()  # If the job is told to stop, it may end its workers in good order.
+        if (workers := self._of_block) is not None:
+            with self._joining:
+                if not self._lifecycle.paused:  # The open stream keeps the job open on the server.
+                    self.join()
+                sidecar = self._sidecar.process.pid if self._sidecar else None
+                workers.open_block(self._lifecycle.paused, sidecar)
+
+    def _open_stream(self) -> SidecarClient:
+        if self._as_worker is not None:
+            self._as_worker.enter()
+        sidecar = super()._open_stream()
+        if self._workers is not None:
+            self._workers.note_stream(sidecar.process.pid)
+        return sidecar
 
     # The end of the process.
 
@@ -161,11 +215,18 @@ class OnlineTask(Checker):
         self._exit_status.watch()
         if lineage.role() is not Role.MAIN:
             self._immediate_exit.apply()
+        if not self._lifecycle.launched:
+            Workers(self.settings, os.getpid(), True, self._package).install()
+        if (workers := Workers.current) is not None:
+            self._workers, workers.before_child = workers, self._before_child
 
     def detach(self) -> None:
         self._signals.remove()
         self._exit_status.remove()
         self._immediate_exit.undo()
+        if (workers := self._of_block) is not None:
+            workers.remove()
+            workers.collect()
 
     def note_ending(self, error: BaseException | None) -> None:
         """Note the exception that ends the checked code, if one does, before the task is closed."""
@@ -175,18 +236,32 @@ class OnlineTask(Checker):
         self._cut_short, self._exits = self._exit_status.describe(), self._lifecycle.launched
 
     def finish(self, withdrawn: bool = False) -> None:
+        if (workers := self._of_block) is not None:
+            workers.end_block()
         if withdrawn:
             self._finish(withdrawn=True)
             return
         if self._hides_steps:  # The chosen steps may have passed there.
             self.note_gap(self._hides_steps, in_any_step=True)
         cut_short = self._signals.describe() or self._cut_short
+        if cut_short and self._as_worker is not None and self._as_worker.was_dismissed:
+            cut_short = ""
         if not (self._lifecycle.launched and self.is_undecided(self._lifecycle.trains)):
             self._collect_stray_gaps()
-            # Even if it never computed, or the script's earlier process would pass for the job.
-            if cut_short and log.is_marked(log.HEARTBEAT):
+            # Even if it never computed, or its workers or the script's earlier process would pass
+            # for the job.
+            workers = self._workers
+            if cut_short and (log.is_marked(log.HEARTBEAT) or (workers and workers.any_came)):
                 self.join()
         self._finish(cut_short=cut_short, exits=self._exits)
+
+    def drain(self) -> None:
+        if (workers := self._as_worker) is None or not self._draining:
+            super().drain()
+            return
+        while self._draining:
+            self._draining.pop().hang_up()
+        workers.wait_for_room()
 
     def _before_immediate_exit(self, cut_short: str) -> None:
         # Another thread may be a watchdog, which must not wait for one that hangs.

@@ -94,13 +94,18 @@ def will_be_restarted(environment: Mapping[str, str] = os.environ) -> bool:
     return used is not None and allowed is not None and used < allowed
 
 
-def command_that_goes_on() -> int:
-    """Return the id of the launcher's process, if it may yet start more ranks. Otherwise 0."""
-    command = _count(os.environ, log.COMMAND) or 0
-    is_torchrun = command == os.getppid() and "TORCHELASTIC_RUN_ID" in os.environ
+def launchers_command() -> int:
+    """Return the id of the launcher's process, or 0 if there is none on this machine."""
     # The folder is missing on another node, to which only the variables were passed.
     is_here = os.path.isdir(os.environ.get(log.LAUNCH_FOLDER, ""))
-    return command if is_here and not is_torchrun and os.getpid() not in (command, 1) else 0
+    return (_count(os.environ, log.COMMAND) or 0) if is_here else 0
+
+
+def command_that_goes_on() -> int:
+    """Return the id of the launcher's process, if it may yet start more ranks. Otherwise 0."""
+    command = launchers_command()
+    is_torchrun = command == os.getppid() and "TORCHELASTIC_RUN_ID" in os.environ
+    return command if not is_torchrun and os.getpid() not in (command, 1) else 0
 
 
 def new_id() -> str:

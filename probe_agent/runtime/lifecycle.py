@@ -78,6 +78,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
     def pause(self) -> None:
         with self._guard():
             self.paused = True
+        self.task.note_pause()
 
     def resume(self) -> None:
         with self._guard():

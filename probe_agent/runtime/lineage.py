@@ -55,7 +55,17 @@ def role() -> Role:
         return role_of(process)
     if any(getattr(m.current_process(), "_inheriting", False) for m in process_modules()):
         return Role.STARTING
-    return Role.MAIN if _environment_at_fork is None else Role.OTHER_CHILD
+    is_child = _environment_at_fork is not None or ray_worker() is not None
+    return Role.OTHER_CHILD if is_child else Role.MAIN
+
+
+def ray_worker() -> Any:
+    """Return Ray's `Worker`, if Ray has started this process for its tasks or for an actor."""
+    module: Any = sys.modules.get("ray._private.worker")
+    worker = getattr(module, "global_worker", None)
+    mode = getattr(worker, "mode", None)
+    runs_tasks = mode is not None and mode == getattr(module, "WORKER_MODE", None)
+    return worker if runs_tasks and _environment_at_fork is None else None
 
 
 def role_of(process: Any) -> Role:

@@ -91,6 +91,9 @@ class RankState:
     def note_training(self) -> None:
         """Note that this step has begun its forward pass, or has updated the weights."""
 
+    def note_pause(self) -> None:
+        """Note that the script has called `stop`."""
+
     def note_resume(self) -> None:
         """Note that the script has called `start`."""
 

@@ -20,6 +20,7 @@ from probe_agent.sidecar import adjust, heartbeat
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.folder_sender import FolderSender
 from probe_agent.sidecar.progress import FeedbackRelay, Progress
+from probe_agent.sidecar.worker import Worker
 from probe_proto import host, stream
 from probe_proto.call import Buffer, Fate
 from probe_proto.command_line import Exit
@@ -90,6 +91,8 @@ class Sidecar:
         self._hello = arguments["hello"]
         self._rank: int = self._hello["rank"]
         self._job = job
+        self._worker = Worker(settings, arguments["process"])
+        self._calls = 0  # That have come whole.
         self._name: str = arguments["folder"]
         self._ring = shared
         memory = (settings.memory_mib << 20) - ring.CAPACITY
@@ -139,7 +142,8 @@ class Sidecar:
                 elif not self._backlog.closed:
                     self._append(flags, parts)
             self._ring.report_pending(self._backlog.pending)
-        self._close("the process ended abruptly", may_return=True)
+        problem = self._worker.problem(self._job.runs())
+        self._close(problem, may_return=bool(problem))
         self._job_left = True
 
     def _append(self, flags: ring.Flag, parts: list[Buffer]) -> None:
@@ -151,6 +155,7 @@ class Sidecar:
             self._keeping = ring.Flag.GAP in flags or self._backlog.has_room(size)
             if not self._keeping and ring.Flag.CALL in flags:
                 self._drop()
+        self._calls += ring.Flag.CALL in flags and ring.Flag.LAST in flags
         if self._keeping:
             for part in parts:
                 self._backlog.append(part)
@@ -172,9 +177,12 @@ class Sidecar:
     ) -> None:
         with self._appending:
             if not self._backlog.closed:
+                command = command or (0 if withdrawn else self._worker.command())
                 self._cut_short, self._command = bool(problem), command
                 self._backlog.roll_back()
                 tally = self._ring.tally()
+                if tally[Fate.TAKEN.value] == self._calls + 1 and self._worker.was_stopped:
+                    tally[Fate.TAKEN.value] -= 1  # It was in the middle of that call.
                 for part in stream.end(tally, problem, withdrawn, may_return, bool(command)):
                     self._backlog.append(part)
                 self._backlog.commit(close=True)
@@ -199,6 +207,9 @@ class Sidecar:
         """Log trouble, or stop waiting. No limit depends on a transport, which may be stuck."""
         progress, now = self._progress, time.monotonic()
         self._relay.pass_on(progress.findings)
+        self._worker.report(progress.findings)
+        if self._worker.is_cut_off():
+            self._ring.refuse_more()
         self._ring.report_pending(self._backlog.pending)
         self._backlog.update_manifest()
         if not self._backlog.pending and progress.trouble is None:
@@ -235,6 +246,8 @@ class Sidecar:
         """Hold the job's stderr hardly longer than the job does, since a pipe ends only then."""
         if self._job.runs():
             self._job.follow_stderr()
+            return
+        if self._worker.is_awaited(in_trouble=self._progress.trouble is not None):
             return
         self._orphaned = min(self._orphaned, now)
         if self._job.shares_stream and now - self._orphaned > _LAST_WORD_SECONDS:
@@ -324,6 +337,8 @@ class Sidecar:
         complete = delivered and checked and not incomplete
         with contextlib.suppress(Exception):  # This may be the way out of an error in just that.
             self._relay.pass_on(self._progress.findings, complete)
+        has_gap, pulses = bool(incomplete or not delivered), delivered and bool(self._command)
+        self._worker.leave(self._progress.findings, checked, has_gap, pulses)
         if path := os.environ.get(OUTCOME_VARIABLE):
             outcome = {
                 "counts": {key: counts.get(key, 0) for key in ("pass", "warning", "error", "skip")},
@@ -335,6 +350,6 @@ class Sidecar:
                 outcome["verdicts"] = [json.loads(text) for text in self._progress.verdicts]
             with contextlib.suppress(OSError):
                 Path(path).write_text(json.dumps(outcome))
-        if delivered and self._command:
+        if pulses:
             heartbeat.take_over(self._settings, self._hello["start"], self._name, self._command)
         os._exit(0)  # Closing a channel to a frozen server can hang.

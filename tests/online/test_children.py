@@ -71,16 +71,15 @@ def test_helpers_are_no_ranks_and_no_gap(shared_server, job):
     assert not results.steps_of("aten.sigmoid.default")
 
 
-def test_a_model_in_a_pool_and_a_child_that_fails_are_gaps(shared_server, job):
+def test_a_child_that_fails_is_a_gap(shared_server, job):
     path = job(
-        "with multiprocessing.Pool(2) as pool: pool.map(serve, range(4))",
+        "with ProcessPoolExecutor(1) as pool: pool.submit(serve).result()",
         "(child := multiprocessing.Process(target=lambda: (serve(), sys.exit(5)))).start()",
         "child.join()",
     )
-    process, results = shared_server.check(path)
-    (notice,) = notices(process)
-    pool, failed = results.summary["gaps"]
-    assert "process pool" in notice and "process pool" in pool and "status 5" in failed
+    _, results = shared_server.check(path)
+    (gap,) = results.summary["gaps"]
+    assert "status 5" in gap and len(results.steps_of("aten.cos.default")) == 2
 
 
 def test_an_inherited_rank_is_not_a_spawned_childs(shared_server, job):
@@ -90,7 +89,7 @@ def test_an_inherited_rank_is_not_a_spawned_childs(shared_server, job):
     assert "(2, 3)" in {row["Shape"] for row in results.details(1)}
 
 
-def test_a_block_hears_of_its_children_and_of_how_it_ends(shared_server, job):
+def test_a_block_hears_of_how_it_ends(shared_server, job):
     name = uuid.uuid4().hex
     path = job(
         "import contextlib, probe_agent, signal",
@@ -98,10 +97,9 @@ def test_a_block_hears_of_its_children_and_of_how_it_ends(shared_server, job):
         "    with contextlib.suppress(KeyboardInterrupt): signal.raise_signal(signal.SIGINT)",
         "scenes = dict(",
         "    helper=lambda: in_child(assist), exits=sys.exit, fails=lambda: sys.exit(2),",
-        "    fork=lambda: in_child(serve), spawn=lambda: in_child(serve, 'spawn'),",
         "    raises=lambda: 1 / 0, caught=caught,",
         ")",
-        "state = lambda: (os.getenv('PYTHONPATH'), sys.exit, vars(SystemExit)['code'])",
+        "state = lambda: (os.getenv('PYTHONPATH'), sys.exit, os.kill, vars(SystemExit)['code'])",
         "before = state()",
         "for scene, play in scenes.items():",
         f"    agent = probe_agent.Agent(*sys.argv[1:], job_id='{name}' + scene)",
@@ -112,7 +110,7 @@ def test_a_block_hears_of_its_children_and_of_how_it_ends(shared_server, job):
     )
     process = run("python", path, shared_server.address, shared_server.tls)
     assert (process.returncode, process.stdout.split()) == (0, ["helper", "exits"]), process.stderr
-    causes = {"fork": "child", "spawn": "child", "raises": "ZeroDivision", "caught": "SIGINT"}
+    causes = {"raises": "ZeroDivision", "caught": "SIGINT"}
     for scene, cause in causes.items():
         (gap,) = shared_server.job(name + scene).summary["gaps"]
         assert cause in gap
