@@ -8,15 +8,16 @@ import sys
 import threading
 import time
 from collections import deque
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from probe_agent.online import ring
 from probe_agent.online.findings_log import FindingsLog
 from probe_agent.runtime import identity, lineage, log
 from probe_agent.runtime.detached import Detached, JobProcess
 from probe_agent.runtime.folders import IMPORT_ROOTS
-from probe_agent.runtime.job_errors import pass_on_if_the_jobs
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs, wait
 from probe_agent.runtime.lineage import Role
 from probe_agent.settings import Settings
 from probe_proto import codec, host, spool, stream
@@ -26,6 +27,13 @@ from probe_proto.messages import VERSION
 
 # How long the job's exit waits while delivery makes no progress, whatever state the sidecar is in.
 DRAIN_SECONDS = 28.0
+# How long the end of the stream waits for a device that delivers nothing, and in a job that failed.
+DEVICE_SECONDS = 20.0
+_HURRIED_DEVICE_SECONDS = 3.0
+_POLL_SECONDS = 0.0002
+# What may wait for a device or behind such a call, before the job has to wait too.
+_MOST_WAITING_BYTES = 1 << 30
+_LEAST_PENDING_BYTES = 64 << 10  # What a small call counts as, since it holds events too.
 # Its own session comes first: Ctrl-C is for the job, and the sidecar then drains.
 _START = (
     "import os, sys; os.setsid(); sys.path += sys.argv[1:3]; "
@@ -33,17 +41,38 @@ _START = (
 )
 
 
+class PendingCall(Protocol):
+    """A call whose values are on their way from a device."""
+
+    def has_arrived(self) -> bool:
+        """Never waits. What it raises is the job's."""
+
+    def call(self) -> Call:
+        """Return it, once it has arrived. Its bytes last until `release`."""
+
+    def release(self) -> None: ...
+
+
+class _Waiting(NamedTuple):
+    content: list[Buffer] | PendingCall
+    flags: ring.Flag
+    size: int
+
+
 class SidecarClient(ring.Writer):
     """The job's end of the ring, with the sidecar process of one start of one rank.
 
     Any thread may write, which raises `ring.SidecarGone`. Making one raises UsageError if a limit
-    of the host's is in the way.
+    of the host's is in the way. Records keep their order, so those behind a pending call wait here.
     """
 
     def __init__(self, settings: Settings, rank: int, framework: str, world_size: int = 0) -> None:
         self._rank = rank
         self._lock = threading.RLock()  # Backward may run on several threads.
-        self._queue: deque[tuple[list[Buffer], ring.Flag]] = deque()
+        self._queue: deque[_Waiting] = deque()
+        self._waiting_bytes = 0
+        self._room_to_wait = _MOST_WAITING_BYTES
+        self._stuck_on: _Waiting | None = None
         self._marks: deque[tuple[int, float]] = deque(maxlen=1000)
         self._writing = self._killed = False
         self._beat, self._beat_at = 0, 0.0
@@ -85,10 +114,52 @@ class SidecarClient(ring.Writer):
         self._enqueue(record, ring.Flag.CALL)
         return sum(map(len, record))
 
+    def send_later(self, pending: PendingCall, size: int, room: int) -> None:
+        """Give a call its place in the stream, which a later `poll` fills.
+
+        It holds `size` bytes. While over `room` bytes are waiting, `has_room` says no.
+        """
+        with self._lock:
+            self._room_to_wait = room
+            self._hold(_Waiting(pending, ring.Flag.CALL, max(size, _LEAST_PENDING_BYTES)))
+
+    def poll(self, waits_for_ring: bool = False) -> bool:
+        """Send the pending calls that have arrived, and return whether anything is left.
+
+        This asks the device, so only a thread of the job's may call it.
+        """
+        if self._queue and self._lock.acquire(blocking=waits_for_ring):
+            try:
+                self._flush(polls=True, waits_for_ring=waits_for_ring)
+            finally:
+                self._lock.release()
+        return bool(self._queue)
+
+    def has_room(self, patience: float = 0.0) -> bool:
+        """Whether the ring has room, and few enough bytes are pending.
+
+        Wait up to `patience` seconds for each, though not twice for a device that is stuck.
+        """
+        if self._waiting_bytes > self._room_to_wait:
+            self.poll()
+            if patience and self._lock.acquire(timeout=patience):
+                try:
+                    if self._queue and self._queue[0] is not self._stuck_on:
+                        self._wait_for_device(self._room_to_wait, patience)
+                finally:
+                    self._lock.release()
+            if self._waiting_bytes > self._room_to_wait:
+                return False
+        return super().has_room(patience)
+
+    @property
+    def in_flight(self) -> int:
+        return super().in_flight + self._waiting_bytes
+
     @property
     def lag(self) -> float:
         """For how many seconds the server has owed an answer to what came before a `mark`."""
-        acknowledged = self.written - self.in_flight
+        acknowledged = self.written - super().in_flight
         while self._marks and self._marks[0][0] <= acknowledged:
             self._marks.popleft()
         return time.monotonic() - self._marks[0][1] if self._marks else 0.0
@@ -108,16 +179,29 @@ class SidecarClient(ring.Writer):
     ) -> None:
         """End the stream. The sidecar goes on delivering while the job does.
 
-        `command` is the id of a process whose end the server is to wait for.
+        `command` is the id of a process whose end the server is to wait for. Pending calls are
+        waited for, and those that do not arrive in time are lost.
         """
         ending = {"problem": problem[:2000], "withdrawn": withdrawn, "may_return": may_return}
         ending["command"] = command
         with self._lock:
             try:
-                self.control(json.dumps(ending))
+                try:
+                    self._settle(0, _HURRIED_DEVICE_SECONDS if problem else DEVICE_SECONDS)
+                except RuntimeError:  # A kernel's failure. A job that has failed has heard of it.
+                    if not problem:
+                        raise
+                finally:
+                    self._flush()
+                    self.control(json.dumps(ending))
             except ring.SidecarGone:
                 self._end_sidecar()  # It has had its time, so `drain` must not wait again.
                 raise
+
+    def close(self) -> None:
+        """Let go without a word to the sidecar or the device, as a forked child must."""
+        self._queue, self._waiting_bytes = deque(), 0
+        super().close()
 
     def kill(self) -> None:
         """End a sidecar that has failed. The caller says so."""
@@ -167,16 +251,77 @@ class SidecarClient(ring.Writer):
     def _enqueue(self, record: list[Buffer], flags: ring.Flag) -> None:
         """Write a record. One from a signal handler or a finalizer that interrupts this waits."""
         with self._lock:
-            if self._writing:  # Its bytes may be only borrowed.
-                record = [bytes(buffer) for buffer in record]
-            self._queue.append((record, flags))
-            while self._queue and not self._writing:
+            if self._queue or self._writing:
+                copy = b"".join(record)  # Its bytes may be only borrowed.
+                self._hold(_Waiting([copy], flags, len(copy)))
+            else:
                 try:
                     self._writing = True
-                    if self._queue:
-                        self.put(*self._queue.popleft())
+                    self.put(record, flags)
                 finally:
                     self._writing = False
+            if self._queue:
+                self._flush()
+
+    def _hold(self, waiting: _Waiting) -> None:
+        self._waiting_bytes += waiting.size
+        self._queue.append(waiting)
+        if self._waiting_bytes > _MOST_WAITING_BYTES and waiting.flags is ring.Flag.CALL:
+            self._settle(_MOST_WAITING_BYTES, DEVICE_SECONDS)
+
+    def _flush(self, polls: bool = False, waits_for_ring: bool = False) -> None:
+        """Write records from the front, up to a pending call that is not known to have arrived."""
+        while self._queue and not self._writing:
+            try:
+                self._writing = True
+                if not self._queue:  # A finalizer has just written them.
+                    return
+                content, flags, size = self._queue[0]
+                if not isinstance(content, list) and not (
+                    polls and (waits_for_ring or super().has_room()) and self._arrived(content)
+                ):
+                    return
+                self._queue.popleft()
+                self._waiting_bytes -= size
+                if isinstance(content, list):
+                    self.put(content, flags)
+                else:
+                    self.put(stream.frame(*codec.encode(content.call())), flags)
+                    content.release()
+            finally:
+                self._writing = False
+
+    def _arrived(self, pending: PendingCall) -> bool:
+        try:
+            return pending.has_arrived()
+        except RuntimeError:  # The device has failed, so the copies may not have run.
+            self._drop_pending()
+            raise
+
+    def _wait_for_device(self, most_bytes: int, seconds: float) -> None:
+        """Wait until no more than `most_bytes` are waiting, or nothing has come for `seconds`."""
+        deadline = 0.0
+        while not self._writing and self.poll(True) and self._waiting_bytes > most_bytes:
+            if self._queue[0] is not self._stuck_on or not deadline:
+                self._stuck_on, deadline = self._queue[0], time.monotonic() + seconds
+            if time.monotonic() > deadline:
+                return
+            wait(partial(time.sleep, _POLL_SECONDS))
+        self._stuck_on = None
+
+    def _settle(self, most_bytes: int, seconds: float) -> None:
+        try:
+            self._wait_for_device(most_bytes, seconds)
+        finally:
+            if self._waiting_bytes > most_bytes and not self._writing:
+                self._drop_pending()
+
+    def _drop_pending(self) -> None:
+        """They were counted as taken, so the server will count them as lost."""
+        for waiting in [each for each in list(self._queue) if not isinstance(each.content, list)]:
+            self._queue.remove(waiting)
+            self._waiting_bytes -= waiting.size
+        self._stuck_on = None
 
 
 def _hello(

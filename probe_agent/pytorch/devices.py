@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-from probe_agent.pytorch import compat, npu_graphs
+from probe_agent.pytorch import compat, graph_captures, npu_graphs
 from probe_agent.runtime import job_errors, log
 from probe_proto.torch_precision import fuses_lazily, precision_flags
 
@@ -14,7 +14,7 @@ _SYNC_IS_AN_ERROR = 2
 
 
 class CannotWait(RuntimeError):
-    """A wait for the device that would harm the job. The text says why."""
+    """A wait for the device, or a copy from it, that would harm the job. The text says why."""
 
 
 def has_accelerator() -> bool:
@@ -50,11 +50,28 @@ def obstacle(device_type: str) -> str:
     """Return why the host must neither wait for such a device now nor read from it, or nothing."""
     if device_type == "cpu":
         return ""
-    if is_recording_graph(device_type):
-        return "the call was only recorded into a device graph"
+    if reason := _obstacle_to_copies(device_type):
+        return reason
     mode = getattr(getattr(torch, device_type, None), "get_sync_debug_mode", None)
     if mode is not None and mode() == _SYNC_IS_AN_ERROR:
         return f'reading it waits, and torch.{device_type}\'s sync debug mode is "error"'
+    return ""
+
+
+def before_copies(device_type: str) -> None:
+    """Call it before queueing copies that nobody waits for. Raises CannotWait."""
+    graph_captures.watch(device_type)
+    if reason := _obstacle_to_copies(device_type):
+        raise CannotWait(reason)
+    if device_type == "npu":
+        _mention_lazy_fusion()
+
+
+def _obstacle_to_copies(device_type: str) -> str:
+    if is_recording_graph(device_type):
+        return "the call was only recorded into a device graph"
+    if graph_captures.under_way():
+        return "another stream is recording a device graph, which a read would break"
     return npu_graphs.obstacle() if device_type == "npu" else ""
 
 

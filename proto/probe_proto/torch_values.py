@@ -7,9 +7,9 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,7 +59,7 @@ def read_elements(tensor: torch.Tensor) -> bytes:
     if tensor.numel() == 0:
         return b""
     if tensor._is_zerotensor():  # It has no memory behind it.
-        return bytes(math.prod(stored_shape(tensor.shape, tensor.stride())) * tensor.element_size())
+        return bytes(stored_bytes(tensor))
     if (lent := elements_in_place(tensor)) is not None:
         return bytes(lent)
     if tensor.is_cpu:
@@ -68,10 +68,19 @@ def read_elements(tensor: torch.Tensor) -> bytes:
     if is_swapped(tensor):
         raise RuntimeError(SWAPPED)
     data = io.BytesIO()
-    for piece in _download(_toggled(tensor.detach(), tensor)):
-        dense = _dense(_toggled(piece, tensor))
+    for source, arrange, _ in parts_of(tensor):
+        if source.nbytes <= STAGING_BYTES:
+            host = _staging.memory()[: source.nbytes].view(source.dtype).view(source.shape)
+        else:
+            host = torch.empty(source.shape, dtype=source.dtype, device="cpu")
+        dense = _dense(arrange(host.copy_(source)))
         data.write(_memory(dense))
     return data.getvalue()
+
+
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """Return the size of its `Tensor.data`."""
+    return math.prod(stored_shape(tensor.shape, tensor.stride())) * tensor.element_size()
 
 
 def elements_in_place(tensor: torch.Tensor) -> memoryview | None:
@@ -172,40 +181,72 @@ def _view_maker() -> Any:
     return ctypes.PYFUNCTYPE(*kinds)(("PyMemoryView_FromMemory", ctypes.pythonapi))
 
 
-def _toggled(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Flip the lazy conjugation and negation that `like` has. No value is computed."""
-    tensor = tensor.conj() if like.is_conj() else tensor
-    return torch._neg_view(tensor) if like.is_neg() else tensor
+def _toggled(tensor: torch.Tensor, conj: bool, neg: bool) -> torch.Tensor:
+    """Flip its lazy conjugation and negation. No value is computed."""
+    tensor = tensor.conj() if conj else tensor
+    return torch._neg_view(tensor) if neg else tensor
 
 
-def _download(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Yield a device's tensor in consecutive pieces, each of which lasts until the next."""
-    strides = tensor.stride()
-    if not has_plain_memory(tensor):  # Only the device knows how to undo its format.
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        yield _as_stored(host.copy_(tensor), strides)
+Arrange = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Part(NamedTuple):
+    """A part of a device's tensor that one copy brings to the host."""
+
+    source: torch.Tensor
+    arrange: Arrange  # From a contiguous copy of `source` to a view of the elements, in order.
+    in_order: bool  # Whether that copy is just those elements.
+
+
+def parts_of(tensor: torch.Tensor, whole: bool = False) -> Iterator[Part]:
+    """Yield the consecutive parts of a device's tensor that has elements.
+
+    Unless they may be `whole`, those of plain memory are no longer than `STAGING_BYTES`.
+    """
+    conj, neg, strides = tensor.is_conj(), tensor.is_neg(), tensor.stride()
+    owner, as_it_is = _toggled(tensor.detach(), conj, neg), not (conj or neg)
+    if not has_plain_memory(owner):  # Only the device knows how to undo its format.
+        in_order = as_it_is and owner.is_contiguous()
+        yield Part(owner, lambda host: _toggled(_as_stored(host, strides), conj, neg), in_order)
         return
-    order, sizes = memory_order(strides), stored_shape(tensor.shape, strides)
-    shape, steps = [sizes[d] for d in order], [strides[d] for d in order]
-    yield from _download_block(tensor, int(tensor.storage_offset()), shape, steps)
+    order, sizes = memory_order(strides), stored_shape(owner.shape, strides)
+    all_of_it = int(owner.storage_offset()), [sizes[d] for d in order], [strides[d] for d in order]
+    longest = sys.maxsize if whole else STAGING_BYTES
+    for offset, span, shape, steps in _blocks(*all_of_it, owner.element_size(), longest):
+        in_order = as_it_is and _gapless(tuple(shape), tuple(steps)) == span
+        arrange = partial(_arranged, shape, steps, conj, neg)
+        yield Part(owner.as_strided([span], [1], offset), arrange, in_order)
 
 
-def _download_block(
-    owner: torch.Tensor, offset: int, shape: list[int], steps: list[int]
-) -> Iterator[torch.Tensor]:
-    """Copy the stretch of memory that a block lies in, or halve one that is too long for that."""
+def put_in_order(copies: Iterable[tuple[Arrange, torch.Tensor]], data: bytearray) -> None:
+    """Fill `data` from the host's copy of each of a tensor's parts."""
+    rest = memoryview(data)
+    for arrange, host in copies:
+        dense = _dense(arrange(host))
+        rest[: dense.nbytes], rest = _memory(dense), rest[dense.nbytes :]
+
+
+def _arranged(
+    shape: list[int], steps: list[int], conj: bool, neg: bool, host: torch.Tensor
+) -> torch.Tensor:
+    return _toggled(host.as_strided(shape, steps), conj, neg)
+
+
+def _blocks(
+    offset: int, shape: list[int], steps: list[int], element_size: int, longest: int
+) -> Iterator[tuple[int, int, list[int], list[int]]]:
+    """Yield the stretch of memory that a block lies in, or halve one that is too long for that."""
     span = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
-    length = span * owner.element_size()
+    length = span * element_size
     mostly_gaps = span > _MOST_SPAN_PER_ELEMENT * math.prod(shape) and length > _CHEAP_BYTES
-    if length <= STAGING_BYTES and not mostly_gaps:
-        host = _staging.memory()[:length].view(owner.dtype)
-        yield host.copy_(owner.as_strided([span], [1], offset)).as_strided(shape, steps)
+    if length <= longest and not mostly_gaps:
+        yield offset, span, shape, steps
         return
     outer = next(dimension for dimension, size in enumerate(shape) if size > 1)
     half = shape[outer] // 2
     for start, size in (0, half), (half, shape[outer] - half):
         part = [*shape[:outer], size, *shape[outer + 1 :]]
-        yield from _download_block(owner, offset + start * steps[outer], part, steps)
+        yield from _blocks(offset + start * steps[outer], part, steps, element_size, longest)
 
 
 def to_torch(tensor: Tensor, borrow: bool = False) -> torch.Tensor:

@@ -11,7 +11,8 @@ A fault is planted by `CANN_FAULT=FAULT,...`, or for a block by `with control.pl
     aclnnRmsNorm          Its first output is 3% too large, in any version (`V2`) of it.
     ApplyAdamW            The same in an aclop operator.
     aclnnRmsNorm:1.001@1  Its second output is multiplied by 1.001.
-    aclnnExp:crash        It fails, which the job hears at its next wait.
+    aclnnExp:crash        It fails, which the job hears at its next wait or query of an event.
     aclnnExp:stray        It also clears the element after its output.
+    aclnnExp:clobber      It also clears its first input.
     aclnnMatmul:hf32      It cuts its factors to HF32, whatever it was asked for.
 """

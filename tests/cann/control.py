@@ -15,6 +15,7 @@ class Counters(ctypes.Structure):
         for name in (
             *("kernels", "waits", "pending"),
             *("downloads", "pinned_downloads", "longest_download", "download_target"),
+            *("blocking_copies", "pinned_allocations", "queries"),
         )
     )
 
@@ -38,3 +39,8 @@ def planted(*faults):
         yield
     finally:
         _runtime().cann_plant(os.environ.get("CANN_FAULT", "").encode())
+
+
+def stall(stalled=True):
+    """Have the streams stand still however often they are polled. A wait still runs them."""
+    _runtime().cann_stall(stalled)

@@ -65,7 +65,11 @@ def _run_aclnn(request, fault):
         elif kind is Int8 and fault == "hf32":  # Only `cubeMathType` has that type.
             value = USE_HF32
         given.append(value if kind in (Out, Tensor) else _read(value))
-    return outputs, function(*given)
+    results = function(*given)
+    if fault == "clobber":
+        results = np.array(results)  # It may be a view of the input.
+        request["arguments"][0].write(0)
+    return outputs, results
 
 
 def _run_aclop(request):
@@ -92,7 +96,7 @@ def _write(output, values, fault):
         steps = zip(output.shape, output.strides, strict=True)
         end = output.offset + 1 + sum((size - 1) * step for size, step in steps)
         replace(output, shape=(), strides=(), offset=end).write(0)
-    elif fault and fault != "hf32":
+    elif fault and fault not in ("hf32", "clobber"):
         values = values * np.float32(fault) if "float" in output.dtype else np.equal(values, 0)
     output.write(output.saturated(values))
 

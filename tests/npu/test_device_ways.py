@@ -27,7 +27,7 @@ def labels(scene, operator):
         ("private_format", {"right": True, "tiled": True, "restrided": False}, "aten.mul_.Tensor"),
         ("lagging", [[2, False], [0, True]], "aten.exp.default"),
         ("another_stream_is_not_waited_for", 1, "aten.cos.default"),
-        ("non_blocking_copies", True, "aten.copy_.default"),
+        ("waiting_is_forbidden", None, "aten.cos.default"),
         ("float64", ["torch.float32", "torch.float64"], "aten._to_copy.default"),
         ("random_state", True, "aten.native_dropout.default"),
         ("transfer_to_npu", [True, "npu"], "aten.convolution.default"),
@@ -62,19 +62,20 @@ def test_a_stray_write_is_seen_on_the_device(scenes):
     assert (operator, status) == ("aten.zero_.default", "error") and "outside" in message
 
 
-@pytest.mark.parametrize("kernel", ["a_checked", "an_earlier"])
-def test_a_kernels_failure_reaches_the_job_and_checking_goes_on(scenes, kernel):
-    scene = scenes[f"failure_of_{kernel}_kernel"]
+@pytest.mark.parametrize(
+    "where", ["of_a_checked_kernel", "of_an_earlier_kernel", "in_our_query", "in_our_launch"]
+)
+def test_a_kernels_failure_reaches_the_job_and_checking_goes_on(scenes, where):
+    scene = scenes[f"failure_{where}"]
     (heard,) = scene.returned
     assert "507015" in heard
-    assert "aten.sin.default" in scene.operators("pass")
+    assert "aten.tanh.default" in scene.operators("pass")
 
 
 @pytest.mark.parametrize(
     ("name", "returned", "reason"),
     [
         ("failure_of_our_copy", [], "out of memory"),
-        ("waiting_is_forbidden", None, "sync debug mode"),
         ("graph", [-6] * 4, "device graph"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from probe_agent import settings
 from probe_agent.online import sidecar_client
 from probe_agent.online.sidecar_client import SidecarClient
-from probe_proto.call import Call
+from probe_proto.call import Call, Fate
 from tests.support.processes import is_running, wait_for
 
 
@@ -53,3 +53,41 @@ def test_the_exit_does_not_depend_on_the_sidecar(opened, monkeypatch, capfd, num
     (line,) = capfd.readouterr().err.splitlines()
     assert "the last calls are lost" in line and cause in line
     wait_for(lambda: not is_running(sidecar))
+
+
+class Pending:
+    def __init__(self, name, arrived=False):
+        self.name, self.arrived, self.released = name, arrived, False
+
+    def has_arrived(self):
+        return self.arrived
+
+    def call(self):
+        return Call(self.name)
+
+    def release(self):
+        self.released = True
+
+
+def test_records_wait_behind_a_pending_call_and_only_the_end_gives_it_up(
+    opened, shared_server, monkeypatch
+):
+    client, _, name = opened
+    monkeypatch.setattr(sidecar_client, "DEVICE_SECONDS", 0.1)
+    first, second = Pending("none.first"), Pending("none.second", arrived=True)
+    for pending in first, second, Pending("none.never"):
+        client.count(Fate.TAKEN)
+        client.send_later(pending, 1 << 20, room=2 << 20)
+    client.count(Fate.TAKEN)
+    client.send(Call("none.last"))
+    client.note_gap("a gap")
+    client.end_step(0)
+    assert client.poll() and client.written == 0 and client.in_flight > 3 << 20
+    assert not client.has_room() and not client.has_room(patience=0.01)
+    first.arrived = True
+    assert client.has_room() and client.poll() and first.released and second.released
+    client.finish()
+    client.drain()
+    job = shared_server.job(name)
+    assert [row["Operator"] for row in job.details()] == ["none.first", "none.second", "none.last"]
+    assert job.summary["counts"]["lost"] == 1 and "a gap" in str(job.summary["gaps"])

@@ -1,6 +1,8 @@
 """Copies the values of the calls that are taken, and sends them."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,19 +10,36 @@ import torch
 
 from probe_agent.online.gaps import ReadFailed, Unreadable
 from probe_agent.online.task import OnlineTask
-from probe_agent.pytorch import devices
+from probe_agent.pytorch import devices, graph_captures
 from probe_agent.pytorch.online.api_capture import Finish
-from probe_agent.pytorch.online.snapshot import Scratch, Snapshot
+from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download, downloader
+from probe_agent.pytorch.online.snapshot import Scratch, Snapshot, is_non_blocking
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Call, Site
+from probe_proto.call import Call, Fate, Site
 from probe_proto.torch_values import storage_key
 
 _MAX_BUSY_STORAGES = 100_000
+# The rest of the pool is for the call that `has_room` lets in last.
+_PENDING_SHARE_OF_POOL = 0.3
 
 # It takes the kernel's result, just after the kernel has run.
 After = Callable[[object], None]
 # It has the last word on a call before that is sent, and reads no tensor's `data`.
 Amend = Callable[[Call], Call]
+
+
+@dataclass
+class _Pending:
+    """A call that has run, while its copies are under way."""
+
+    download: Download
+    call: Callable[[], Call]
+
+    def has_arrived(self) -> bool:
+        return self.download.has_arrived()
+
+    def release(self) -> None:
+        self.download.release()
 
 
 class KernelSender:
@@ -30,6 +49,8 @@ class KernelSender:
         self._task = task
         self._busy_storages: set[Hashable] = set()
         self._scratches: list[Scratch] = []
+        if torch.backends.cuda.is_built():  # Another thread may begin one before our first copy.
+            graph_captures.watch("cuda")
 
     def note_call(
         self,
@@ -55,10 +76,12 @@ class KernelSender:
     ) -> After:
         """Take a kernel that is about to run."""
         try:
-            scratch = self._scratches.pop()
-        except IndexError:  # Another thread has it, or a kernel that raised did.
-            scratch = Scratch()
-        try:
+            if device_type in DEVICE_TYPES:
+                return self._begin_download(operator, args, kwargs, site, device_type, amend)
+            try:
+                scratch = self._scratches.pop()
+            except IndexError:  # Another thread has it, or a kernel that raised did.
+                scratch = Scratch()
             snapshot = self._snapshot(operator, args, kwargs, device_type, scratch)
         except Unreadable as error:
             unread = self._unreadable(operator, site, error)
@@ -79,7 +102,69 @@ class KernelSender:
 
     def poll(self) -> bool:
         """Send the calls whose copies have arrived, without waiting. Return whether any is left."""
-        return False
+        return (sidecar := self._task.sidecar) is not None and sidecar.poll()
+
+    def _begin_download(
+        self,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        site: Site,
+        device_type: str,
+        amend: Amend | None,
+    ) -> After:
+        downloader().reclaim()
+        download = Download(self._send_arrived)
+        with _marking(download):
+            snapshot = self._snapshot(operator, args, kwargs, device_type, download=download)
+        return partial(self._send_later, snapshot, operator, site, download, amend)
+
+    def _send_arrived(self) -> None:
+        if (sidecar := self._task.sidecar) is not None:
+            sidecar.poll(waits_for_ring=True)
+
+    def _send_later(
+        self,
+        snapshot: Snapshot,
+        operator: Operator,
+        site: Site,
+        download: Download,
+        amend: Amend | None,
+        result: object,
+    ) -> None:
+        task = self._task
+        try:
+            with _marking(download):
+                snapshot.read_outputs(result)
+        except Unreadable as error:
+            task.send(self._unreadable(operator, site, error))
+        else:
+            if (sidecar := task.sidecar) is not None:
+                build = partial(self._arrived_call, snapshot, operator, site, download, amend)
+                room = int(downloader().pool.capacity * _PENDING_SHARE_OF_POOL)
+                sidecar.count(Fate.TAKEN)
+                sidecar.send_later(
+                    _Pending(download, build), download.size + snapshot.host_bytes, room
+                )
+                task.note_sent(snapshot.bytes_to_send)
+        task.spend(download.device_seconds)
+        self.poll()
+
+    def _arrived_call(
+        self,
+        snapshot: Snapshot,
+        operator: Operator,
+        site: Site,
+        download: Download,
+        amend: Amend | None,
+    ) -> Call:
+        try:
+            with _reading():
+                download.complete()
+                call = snapshot.call(site)
+        except Unreadable as error:
+            return self._unreadable(operator, site, error)
+        return amend(call) if amend else call
 
     def _send(
         self,
@@ -114,21 +199,41 @@ class KernelSender:
         kwargs: Mapping[str, Any],
         device_type: str,
         scratch: Scratch | None = None,
+        download: Download | None = None,
     ) -> Snapshot:
         if operator.collective:
             raise Unreadable("a collective cannot be replayed from one rank's data")
         try:
-            return Snapshot(operator, args, kwargs, device_type, self._busy_storages, scratch)
+            busy = self._busy_storages
+            return Snapshot(operator, args, kwargs, device_type, busy, scratch, download)
         except (MemoryError, RuntimeError) as error:
             raise _failed_reading(error) from None
 
 
 def _writes_in_background(operator: Operator, args: Sequence[Any], device_type: str) -> bool:
-    non_blocking = operator.name == "aten.copy_.default" and any(args[2:])
+    non_blocking = is_non_blocking(operator, args, {})
     on_side_stream = (
         bool(operator.written) and device_type != "cpu" and devices.on_side_stream(device_type)
     )
     return operator.collective or non_blocking or on_side_stream
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        raise _failed_reading(error) from None
+
+
+@contextmanager
+def _marking(download: Download) -> Iterator[None]:
+    """Mark the end of the block's copies, even if it fails, so that their memory can be reused."""
+    with _reading():
+        try:
+            yield
+        finally:
+            download.mark()
 
 
 def _failed_reading(error: Exception) -> Unreadable:

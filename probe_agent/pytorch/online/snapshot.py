@@ -1,6 +1,5 @@
 """Copies what a kernel reads before it runs, and what it wrote afterwards, even out of bounds."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,8 @@ import torch
 
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import compat, devices
+from probe_agent.pytorch.online.downloads import Download
+from probe_agent.pytorch.online.guard_band import GuardBand, same_bytes
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Buffer, Call, Site, Tensor, Value, leaves
 from probe_proto.torch_precision import precision_flags
@@ -15,7 +16,6 @@ from probe_proto.torch_values import (
     SWAPPED,
     dtype_name,
     elements_in_place,
-    has_plain_memory,
     is_swapped,
     read_elements,
     storage_key,
@@ -26,10 +26,10 @@ _LEAST_BYTES = 1 << 20
 _MOST_BYTES = 32 << 20
 _ALIGNMENT = 64
 _PLAIN_VALUES = (bool, int, float, complex, str)
-# Watched on each side of a written view, within its storage.
-_BAND_BYTES = 4096
-# The gaps inside a strided view are watched too, if they come to no more than this.
-_GAP_BYTES = 16 << 20
+_COPIES = ("aten.copy_.default", "aten._to_copy.default")
+_PINNED = (
+    "it has a tensor in pinned host memory, which cannot be read without waiting for the device"
+)
 
 
 class Copy(NamedTuple):
@@ -73,11 +73,12 @@ class Scratch:
 class _Input(NamedTuple):
     live: torch.Tensor
     declared_written: bool
-    copy: Copy
+    before: Buffer
+    copy: Copy | None  # Where `before` lies, if it is in the scratch buffer.
 
 
 class Snapshot:
-    """One call's values. Make it just before the kernel runs, and `finish` it just after."""
+    """One call's values. Make it just before the kernel runs, and `read_outputs` just after."""
 
     def __init__(
         self,
@@ -87,16 +88,28 @@ class Snapshot:
         device_type: str,
         busy_storages: set[Hashable],
         scratch: Scratch | None = None,
+        download: Download | None = None,
     ) -> None:
         """`busy_storages` may be written by something else while the kernel runs.
 
         With a `scratch` the call only borrows its bytes, from that and from the job's own tensors.
-        It must then be sent before either is used again.
+        It must then be sent before either is used again. With a `download` nothing waits for the
+        device, and `call` must wait until that is complete.
         """
         self._operator = operator
         self._scratch = scratch
-        self._places = set() if device_type == "cpu" else _places([args, list(kwargs.values())])
-        devices.wait_for(self._places)  # A non-blocking copy may still be filling a host tensor.
+        self._download = download
+        self._places: set[torch.device] = set()
+        self._has_pinned = False
+        self.host_bytes = 0  # What it holds beside its download.
+        if download is not None:
+            devices.before_copies(device_type)
+            self._blocks = operator.name in _COPIES and not is_non_blocking(operator, args, kwargs)
+        elif device_type != "cpu":
+            self._places = _places([args, list(kwargs.values())])
+            devices.wait_for(
+                self._places
+            )  # A non-blocking copy may still be filling a host tensor.
         self._storages: dict[Hashable, int] = {}
         self._read: dict[Hashable, tuple[Tensor, Copy | None]] = {}
         self._inputs: list[_Input] = []
@@ -105,34 +118,65 @@ class Snapshot:
         self._kwargs = {key: self._value(value, key in written) for key, value in kwargs.items()}
         self._precision = precision_flags(device_type)
         self._guard = None
-        if declared := [live for live, declared, _ in self._inputs if declared]:
+        if written and (declared := [each.live for each in self._inputs if each.declared_written]):
             idle = [t for t in declared if not busy_storages or storage_key(t) not in busy_storages]
-            self._guard = _GuardBand(idle)
+            self._guard = GuardBand.around(idle, self._fetch)
 
     def finish(self, site: Site, result: object) -> Call:
-        if self._places or not (isinstance(result, torch.Tensor) and result.is_cpu):
+        self.read_outputs(result)
+        return self.call(site)
+
+    def read_outputs(self, result: object) -> None:
+        """Read the result, and the arguments again. No tensor of the job's is kept after this."""
+        if self._download is None and (
+            self._places or not (isinstance(result, torch.Tensor) and result.is_cpu)
+        ):
             devices.wait_for(self._places | _places(result))
-        self._read = {}
-        writes = {}
-        for position, (live, declared, before) in enumerate(self._inputs):
-            if not declared and (now := elements_in_place(live)) and before.equals(now):
+        inputs, self._inputs, self._read = self._inputs, [], {}
+        # Each argument that may have changed, with its bytes before unless it was to be written.
+        self._afters: list[tuple[int, Tensor, Buffer | None]] = []
+        for position, (live, declared, before, copy) in enumerate(inputs):
+            if copy and not declared and (now := elements_in_place(live)) and copy.equals(now):
                 continue
             after, _ = self._tensor(live, keep=False)
-            if declared or not before.equals(after.data):
+            self._afters.append((position, after, None if declared else before))
+        self._result = self._value(result, None)
+        self._kwargs = self._kwargs_as_run(result)
+        if self._guard:
+            self._guard.read_again(self._fetch)
+
+    @property
+    def bytes_to_send(self) -> int:
+        """The size of the call's tensors, unless it turns out to have written others too."""
+        declared = [after for _, after, before in self._afters if before is None]
+        values = leaves([self._args, list(self._kwargs.values()), self._result, declared])
+        return sum({id(t.data): len(t.data) for t in values if isinstance(t, Tensor)}.values())
+
+    def call(self, site: Site) -> Call:
+        """Raises Unreadable."""
+        writes = {}
+        for position, after, before in self._afters:
+            if before is None:
                 writes[position] = after
+            elif not same_bytes(before, after.data):
+                if self._has_pinned and after.device == "cpu":  # An earlier copy was filling it.
+                    raise Unreadable(_PINNED)
+                writes[position] = after
+        if (stray_bytes := self._guard.changed_bytes() if self._guard else 0) and self._has_pinned:
+            raise Unreadable(_PINNED)
         return Call(
             operator=self._operator.name,
             site=site,
             schema=self._operator.schema,
             args=self._args,
-            kwargs=self._kwargs_as_run(result),
-            result=self._value(result, None),
+            kwargs=self._kwargs,
+            result=self._result,
             writes=writes,
             precision=self._precision,
-            stray_bytes=self._guard.changed_bytes() if self._guard else 0,
+            stray_bytes=stray_bytes,
         )
 
-    def _kwargs_as_run(self, result: object) -> Mapping[str, Value]:
+    def _kwargs_as_run(self, result: object) -> dict[str, Value]:
         """Return what the kernel got. With no float64, torch_npu asks its cast for float32."""
         if (
             self._operator.name == "aten._to_copy.default"
@@ -149,8 +193,8 @@ class Snapshot:
             return value
         if isinstance(value, torch.Tensor):
             tensor, copy = self._tensor(value, keep=declared_written is not None)
-            if copy is not None:
-                self._inputs.append(_Input(value, bool(declared_written), copy))
+            if declared_written is not None:
+                self._inputs.append(_Input(value, declared_written, tensor.data, copy))
             return tensor
         if isinstance(value, list | tuple):
             items = [self._value(item, declared_written) for item in value]
@@ -180,91 +224,32 @@ class Snapshot:
 
     def _elements(self, live: torch.Tensor, keep: bool) -> tuple[Buffer, Copy | None]:
         if self._scratch is None or (lent := elements_in_place(live)) is None:
-            data = read_elements(live)
-            return data, Copy(data, 0, len(data)) if keep else None
+            return self._fetch(live), None
         if not keep:
             return lent, None
         copy = self._scratch.keep(lent)
         return copy.view, copy
 
+    def _fetch(self, live: torch.Tensor) -> Buffer:
+        if self._download is None:
+            return read_elements(live)
+        if not live.is_cpu:
+            return self._download.read(live)
+        # The device reaches pageable memory only while a call lasts, but pinned memory later too.
+        if live.numel() and live.is_pinned():
+            if not self._blocks:
+                raise Unreadable(_PINNED)
+            self._has_pinned = True
+        data = read_elements(live)
+        self.host_bytes += len(data)
+        return data
+
+
+def is_non_blocking(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it is a copy that may go on after it has returned."""
+    return operator.name in _COPIES and bool(any(args[2:]) or kwargs.get("non_blocking"))
+
 
 def _places(value: object) -> set[torch.device]:
     found = (leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves(value))
     return {place for place in found if isinstance(place, compat.Device)}
-
-
-class _Band(NamedTuple):
-    owner: torch.Tensor
-    start: int
-    end: int
-    before: bytes
-    views: Sequence[torch.Tensor]  # Those that may be written, and lie wholly inside.
-
-
-class _GuardBand:
-    """The bytes around a kernel's outputs, which it must leave alone.
-
-    Make one just before the kernel runs, from the tensors that it may write.
-    """
-
-    def __init__(self, written: Sequence[torch.Tensor]) -> None:
-        self._bands: list[_Band] = []
-        if all(t.is_contiguous() and t.nbytes == t.untyped_storage().nbytes() for t in written):
-            return  # There is nothing beside them.
-        self._layouts = [(tensor, _layout(tensor)) for tensor in written]
-        groups = defaultdict(list)
-        for tensor in written:
-            if tensor.numel() and has_plain_memory(tensor):
-                groups[storage_key(tensor)].append(tensor)
-        for views in groups.values():
-            first = min(_span(view)[0] for view in views)
-            end = max(_span(view)[1] for view in views)
-            self._watch(views[0], max(first - _BAND_BYTES, 0), first)
-            self._watch(views[0], end, min(end + _BAND_BYTES, views[0].untyped_storage().nbytes()))
-            if 0 < end - first - sum(view.nbytes for view in views) <= _GAP_BYTES:
-                self._watch(views[0], first, end, views)
-
-    def changed_bytes(self) -> int:
-        if not self._bands or any(_layout(tensor) != layout for tensor, layout in self._layouts):
-            return 0  # An argument was resized or changed format, so its bounds are others now.
-        total = 0
-        for band in self._bands:
-            if (after := _read(band.owner, band.start, band.end)) == band.before:
-                continue
-            changed = _as_tensor(after) != _as_tensor(band.before)
-            for view in band.views:
-                size = view.element_size()
-                strides = [stride * size for stride in view.stride()]
-                start = _span(view)[0] - band.start
-                changed.as_strided([*view.shape, size], [*strides, 1], start).fill_(False)
-            total += int(changed.count_nonzero())
-        return total
-
-    def _watch(
-        self, owner: torch.Tensor, start: int, end: int, views: Sequence[torch.Tensor] = ()
-    ) -> None:
-        if start < end:
-            self._bands.append(_Band(owner, start, end, _read(owner, start, end), views))
-
-
-def _layout(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), has_plain_memory(tensor)
-
-
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    """Return the first byte of the view in its storage, and the byte after its last."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    first = int(tensor.storage_offset())
-    return first * tensor.element_size(), (first + reach + 1) * tensor.element_size()
-
-
-def _read(owner: torch.Tensor, start: int, end: int) -> bytes:
-    """Return bytes of its storage. An NPU's storage knows its dtype, so they are read in that."""
-    size = owner.element_size()
-    first, last = start // size, min(-(-end // size), owner.untyped_storage().nbytes() // size)
-    elements = read_elements(owner.detach().as_strided([last - first], [1], first))
-    return elements[start - first * size : end - first * size]
-
-
-def _as_tensor(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -64,6 +64,13 @@ void count_download(void* to, const void* from, size_t size) {
   cann_counters.longest_download = std::max<int64_t>(cann_counters.longest_download, size);
   cann_counters.download_target = (intptr_t)to;
 }
+
+int copy(void* to, size_t room, const void* from, size_t size) {
+  if (size > room) return fail(kInvalidParameter, "the copy is longer than its destination");
+  count_download(to, from, size);
+  memmove(reachable(to), reachable(from), size);
+  return kOk;
+}
 }  // namespace
 
 int memory_file() { return memory().file; }
@@ -77,7 +84,10 @@ int64_t file_offset(const void* address) {
 extern "C" {
 int aclrtMalloc(void** at, size_t size, int) { return allocate(at, size, memory().window); }
 int aclrtMallocAlign32(void** at, size_t size, int) { return aclrtMalloc(at, size, 0); }
-int aclrtMallocHost(void** at, size_t size) { return allocate(at, size, memory().mapped); }
+int aclrtMallocHost(void** at, size_t size) {
+  cann_counters.pinned_allocations++;
+  return allocate(at, size, memory().mapped);
+}
 int aclrtMallocHostWithCfg(void** at, size_t size, void*) { return aclrtMallocHost(at, size); }
 
 int aclrtFree(void* at) {
@@ -111,10 +121,8 @@ int aclrtPointerGetAttributes(const void* address, uint32_t* attributes) {
 
 // As CANN's, these two wait for no stream.
 int aclrtMemcpy(void* to, size_t room, const void* from, size_t size, int) {
-  if (size > room) return fail(kInvalidParameter, "the copy is longer than its destination");
-  count_download(to, from, size);
-  memmove(reachable(to), reachable(from), size);
-  return kOk;
+  cann_counters.blocking_copies++;
+  return copy(to, room, from, size);
 }
 int aclrtMemset(void* to, size_t, int value, size_t size) {
   memset(reachable(to), value, size);
@@ -122,8 +130,8 @@ int aclrtMemset(void* to, size_t, int value, size_t size) {
 }
 
 // A copy from or to memory that is not pinned is over when the call returns.
-int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, int kind, void* stream) {
-  int code = enqueue(stream, [=] { return aclrtMemcpy(to, room, from, size, kind); });
+int aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t size, int, void* stream) {
+  int code = enqueue(stream, [=] { return copy(to, room, from, size); });
   bool pageable = location(to) == kUnregistered || location(from) == kUnregistered;
   return code == kOk && pageable ? synchronize(stream) : code;
 }

@@ -23,6 +23,7 @@ int synchronize(void* stream);
 // What tests/cann/control.py reads.
 struct Counters {
   int64_t kernels, waits, pending, downloads, pinned_downloads, longest_download, download_target;
+  int64_t blocking_copies, pinned_allocations, queries;
 };
 extern "C" Counters cann_counters;
 extern bool saturates;

@@ -3,6 +3,7 @@
 // A stream lags as far as it may: a task runs only when the host waits for it, when another stream
 // that is waited for needs it, or when the stream is full. Each poll moves it on by one task. So a
 // missing wait shows in every run, and a wait that can never end fails after a few seconds.
+// While the device is stalled, a poll moves nothing.
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -52,6 +53,7 @@ using Lock = std::unique_lock<std::mutex>;
 std::mutex& lock = *new std::mutex;
 std::condition_variable& queued = *new std::condition_variable;
 auto& streams = *new std::vector<Stream*>{new Stream{0}};
+bool stalled = false;
 
 Stream& stream_of(void* handle) { return handle ? *(Stream*)handle : *streams[0]; }
 
@@ -123,6 +125,11 @@ int synchronize(void* stream) {
 }
 
 extern "C" {
+void cann_stall(int on) {
+  Lock held(lock);
+  stalled = on;
+}
+
 int aclrtCreateStream(Stream** stream) {
   Lock held(lock);
   streams.push_back(*stream = new Stream{(int)streams.size()});
@@ -150,7 +157,7 @@ int aclrtSynchronizeDeviceWithTimeout(int) { return aclrtSynchronizeDevice(); }
 int aclrtStreamQuery(void* stream, int* busy) {
   Lock held(lock);
   *busy = !stream_of(stream).tasks.empty();
-  step(stream_of(stream));
+  if (!stalled) step(stream_of(stream));
   return kOk;
 }
 
@@ -205,11 +212,19 @@ int aclrtSynchronizeEvent(Event* event) {
   return wait(held, *record->stream, [&] { return record->reached; });
 }
 
+// A kernel's failure is told only once, by a wait or by this.
 int aclrtQueryEventStatus(Event* event, int* complete) {
   Lock held(lock);
-  *complete = !event->last || event->last->reached || event->last->capture;
-  if (!*complete) step(*event->last->stream);
-  return kOk;
+  cann_counters.queries++;
+  std::shared_ptr<Record> record = event->last;
+  *complete = !record || record->reached || record->capture;
+  if (!record) return kOk;
+  for (Stream* stream : streams) {
+    if (stream->capture && !record->capture)
+      return fail(kStreamCaptured, "an event was queried while a stream is capturing");
+  }
+  if (!*complete && !stalled) step(*record->stream);
+  return std::exchange(record->stream->failure, kOk);
 }
 int aclrtQueryEventWaitStatus(Event* event, int* waiting) {
   int code = aclrtQueryEventStatus(event, waiting);

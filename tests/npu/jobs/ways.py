@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from probe_agent.online.task import current_task
 from probe_agent.pytorch.hooks.modes import DISPATCH_MODES
 from probe_proto import torch_values
 from probe_proto.torch_precision import precision_flags
@@ -90,12 +91,14 @@ def stray_write():
 
 @scene
 def lagging():
-    """Return whether a copy has arrived, after calls that are not seen and after one that is."""
+    """Return whether a copy has arrived, after calls that are not seen and after a wait."""
     x, pinned = torch.ones(64).npu(), torch.zeros(64, pin_memory=True)
+    torch.npu.synchronize()
     with outside_the_agent():
         pinned.copy_(x + x, non_blocking=True)
         early = control.counters().pending, pinned.numpy().tolist() == [2] * 64
     x.exp()
+    torch.npu.synchronize()
     with outside_the_agent():
         return [early, (control.counters().pending, pinned.numpy().tolist() == [2] * 64)]
 
@@ -106,6 +109,7 @@ def another_stream_is_not_waited_for():
     with outside_the_agent(), torch.npu.stream(side):
         x.sin()
     x.cos()
+    torch.npu.current_stream().synchronize()
     pending = control.counters().pending
     side.synchronize()
     return pending
@@ -138,23 +142,6 @@ def reading():
     }
 
 
-@scene
-def non_blocking_copies():
-    x, pinned = randn(64), torch.zeros(128, pin_memory=True)
-    pinned[:64].copy_(x, non_blocking=True)
-    x.to("cpu", non_blocking=True)
-    with outside_the_agent():  # As one that was not sampled. It is still under way.
-        pinned[64:].copy_(x, non_blocking=True)
-    back = pinned.to("npu", non_blocking=True)
-    side = torch.npu.Stream()
-    side.wait_stream(torch.npu.current_stream())
-    with torch.npu.stream(side):
-        back[:64].copy_(pinned[64:], non_blocking=True)
-        doubled = back * 2
-    side.synchronize()
-    return torch.equal(doubled.cpu(), 2 * x.cpu().repeat(2))
-
-
 def _failures_heard(action):
     heard = []
     for step in (action, lambda: randn(4).sin(), torch.npu.synchronize):
@@ -162,6 +149,7 @@ def _failures_heard(action):
             step()
         except RuntimeError as error:
             heard.append(str(error))
+    randn(4).tanh()
     return heard
 
 
@@ -181,9 +169,45 @@ def failure_of_an_earlier_kernel():
 
 
 @scene
+def failure_in_our_query():
+    x, heard = randn(4), []
+    control.stall()
+    with control.planted("aclnnExp:crash"):
+        x.exp()
+    control.stall(False)
+    try:
+        while current_task().sidecar.poll():
+            pass
+    except RuntimeError as error:
+        heard.append(str(error))
+    return heard + _failures_heard(x.cos)
+
+
+@scene
+def failure_in_our_launch():
+    """torch_npu's task queue raises a kernel's failure once, at whichever launch comes next."""
+    x, copy, errors = randn(4), torch.Tensor.copy_, [RuntimeError("error code is 507015")]
+
+    def failing_once(*args, **kwargs):
+        if errors:
+            raise errors.pop()
+        return copy(*args, **kwargs)
+
+    with mock.patch.object(torch.Tensor, "copy_", failing_once):
+        return _failures_heard(x.cos)
+
+
+@scene
 def failure_of_our_copy():
     x = randn(4)
-    with mock.patch.object(torch_values, "_download", side_effect=RuntimeError("out of memory")):
+    copy = torch.Tensor.copy_
+
+    def failing(host, *args, **kwargs):
+        if kwargs.get("non_blocking"):
+            raise RuntimeError("out of memory")
+        return copy(host, *args, **kwargs)
+
+    with mock.patch.object(torch.Tensor, "copy_", failing):
         return _failures_heard(x.cos)
 
 
