@@ -27,7 +27,6 @@ class ChildState(Enum):
     UNTIL_TRAINING = auto()  # The first forward pass or update.
     UNTIL_MODEL_WORK = auto()  # Any function that only a model would call.
     RANK = auto()  # Any computing.
-    GAP = UNTIL_TRAINING  # The child of a block, which is checked like any other.
 
 
 class OnlineTask(Checker):
