@@ -200,9 +200,17 @@ class OnlineTask(Checker):
                 sidecar = self._sidecar.process.pid if self._sidecar else None
                 workers.open_block(self._lifecycle.paused, sidecar)
 
+    def _flush(self) -> None:
+        """Send the calls whose copies have come from the device since the worker's last call."""
+        try:
+            if self._sidecar is not None:
+                self._sidecar.poll(waits_for_ring=True)
+        except Exception as error:
+            self._lifecycle.fail(error)
+
     def _open_stream(self) -> SidecarClient:
         if self._as_worker is not None:
-            self._as_worker.enter()
+            self._as_worker.enter(self._flush)
         sidecar = super()._open_stream()
         if self._workers is not None:
             self._workers.note_stream(sidecar.process.pid)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from typing import Any, ClassVar
 
 from probe_agent.online.findings_log import ServerFeedback
 from probe_agent.online.sidecar_client import DRAIN_SECONDS
-from probe_agent.online.worker_files import Entry, Mark, Outcome, Stream, WorkerFiles
+from probe_agent.online.worker_files import Entry, Mark, Outcome, Stream, WorkerFiles, runs
 from probe_agent.runtime import lineage, spawning
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.lineage import Role
@@ -25,6 +26,7 @@ from probe_agent.runtime.patches import Function, Patch
 from probe_agent.settings import Settings
 
 _POLL_SECONDS = 0.05
+_CONNECTIONS = ("multiprocessing.connection", "multiprocess.connection")
 
 
 class Workers:
@@ -40,6 +42,7 @@ class Workers:
         self._arguments = settings.to_json(), head, in_block, framework
         self._files = WorkerFiles(settings)
         self._entered = 0  # The process that has made its entry.
+        self._flush: Callable[[], None] = lambda: None
         self._outer: Workers | None = None
         self._outcomes: list[Outcome] | None = None  # Once the block has ended.
 
@@ -76,15 +79,34 @@ class Workers:
     def was_dismissed(self) -> bool:
         return lineage.role() is not Role.NUMBERED and self._files.was_dismissed(os.getpid())
 
-    def enter(self) -> None:
-        """Call this before a worker opens a stream. Raises OSError."""
+    def enter(self, flush: Callable[[], None]) -> None:
+        """Call this before a worker opens a stream. Raises OSError.
+
+        `flush` is called whenever the worker may have done its last task.
+        """
+        self._flush = flush
         if self._entered != os.getpid():
             role, ray = lineage.role(), lineage.ray_worker()
             serves = role is Role.POOL_WORKER or lineage.is_daemon()
             self._files.enter(Entry(self.head, self.in_block, role is not Role.NUMBERED, serves))
             self._entered = os.getpid()
             if ray is not None:
-                _follow_tasks(ray, self._files)
+                _follow_tasks(ray, self._files, self._flush_here)
+            for name in _CONNECTIONS:
+                for method in ("_send_bytes", "_recv_bytes") if name in sys.modules else ():
+                    Patch(sys.modules[name].Connection, method, self._flushing).apply()
+
+    def _flushing(self, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._flush_here()
+            return original(*args, **kwargs)
+
+        return call
+
+    def _flush_here(self) -> None:
+        # Any other thread may be a queue's own, which knows nothing of the device.
+        if self._entered == os.getpid() and threading.current_thread() is threading.main_thread():
+            self._flush()
 
     def note_stream(self, sidecar: int) -> None:
         """Raises OSError."""
@@ -173,7 +195,8 @@ def _watch_forks() -> None:
 def _marking_termination(original: Function) -> Function:
     def kill(process: int, number: int, /) -> None:
         workers = Workers.current
-        if workers is None or number != signal.SIGTERM or process == os.getpid():
+        ends_another = number == signal.SIGTERM and process != os.getpid()
+        if workers is None or not (ends_another and runs(process)):  # It may have crashed.
             original(process, number)
             return
         workers._files.set(process, Mark.TERMINATED)
@@ -186,7 +209,7 @@ def _marking_termination(original: Function) -> Function:
 _KILL = Patch(os, "kill", _marking_termination)
 
 
-def _follow_tasks(worker: Any, files: WorkerFiles) -> None:
+def _follow_tasks(worker: Any, files: WorkerFiles, flush: Callable[[], None]) -> None:
     """Mark a worker of Ray's between its tasks, since Ray ends it by SIGKILL or from C++."""
     process, lock, running = os.getpid(), threading.Lock(), 1  # This is called from a task.
 
@@ -194,6 +217,7 @@ def _follow_tasks(worker: Any, files: WorkerFiles) -> None:
         def wrap(original: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
                 nonlocal running
+                flush()
                 with lock:
                     running = max(running + change, 0)
                     files.set(process, Mark.IDLE, not running)

@@ -108,4 +108,5 @@ class Worker:
 
 
 def _parsed(findings: Mapping[str, str]) -> dict[str, dict[str, object]]:
-    return {operator: json.loads(text) for operator, text in findings.items()}
+    """What else the server has said is among them, under keys in brackets."""
+    return {key: json.loads(text) for key, text in findings.items() if not key.startswith("(")}

@@ -78,7 +78,8 @@ def test_workers_that_the_job_terminates_lose_nothing_and_are_waited_for(serve, 
 
 def test_a_worker_that_is_killed_and_a_job_that_is_stopped_are_gaps(shared_server, job):
     path = job(
-        "(child := start_loop()).kill(), child.join()",
+        "(child := start_loop()).kill(), os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)",
+        "child.terminate(), child.join()",
         "os.environ['RANK'] = '1'",
         "child = start_loop()",
         "del os.environ['RANK']",
