@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import random
@@ -25,6 +26,10 @@ from probe_proto.errors import UsageError
 _ONLINE_CHECK_ENDS = (
     "the job's PrecisionDebugger asks for no online check, and takes over from the launcher's; to "
     'check online, give it "task": "tensor" with "online_run_ut": true, or turn it off'
+)
+_ONLINE_CHECK_NARROWS = (
+    "the job's PrecisionDebugger takes over from the launcher's check: only calls between its "
+    "start() and stop() are checked, with coverage all unless a flag gives another"
 )
 
 
@@ -266,22 +271,13 @@ class Debugger(metaclass=_DebuggerType):
             "rank": flags.get("ranks"),
             "step": flags.get("steps", arguments["step"]),
         }
-        if flags and tasks.chosen(self._settings) is not tasks.Task.ONLINE:
-            self._leave_online_check(flags)
+        if flags:
+            _take_over(flags, tasks.chosen(self._settings) is tasks.Task.ONLINE)
         self._begin()
 
     @property
     def _settings(self) -> config.Section:
         return self._file.overridden(**self._overrides)
-
-    def _leave_online_check(self, flags: Mapping[str, Any]) -> None:
-        """Tell the user and the server that the launcher's flags ask for more than is done."""
-        if flags.keys() - {"launch_id", "ranks", "steps"} and not current_task():
-            log.say_once("no-online-check", _ONLINE_CHECK_ENDS)
-        if (task := current_task()) and (other := Lifecycle.current) and other.launched:
-            other.run_contained(other.note_model)
-            other.run_contained(lambda: task.note_gap(_ONLINE_CHECK_ENDS, in_any_step=True))
-            other.close()
 
     def _begin(self) -> None:
         self._capture = tasks.begin(self._framework, self._settings, launched=False)
@@ -372,6 +368,25 @@ class _Switch:
         file = config.load(self._path)
         self.enabled = before if file.get("dump_enable") is None else file.flag("dump_enable")
         return file
+
+
+def _take_over(flags: Mapping[str, Any], checks_online: bool) -> None:
+    """Tell the user, and the server, what becomes of the check that the launcher was asked for."""
+    other, task = Lifecycle.current, current_task()
+    if other is None or task is None or not other.launched:
+        if not checks_online and flags.keys() - {"launch_id", "ranks", "steps"}:
+            log.say_once("taken-over", _ONLINE_CHECK_ENDS)
+    elif checks_online:
+        log.say_once("taken-over", _ONLINE_CHECK_NARROWS)
+    else:
+        with other._guard():
+            other.note_model()  # So that the server hears of the rank, and of the gap.
+            task.note_gap(_ONLINE_CHECK_ENDS, in_any_step=True)
+            task.finish()
+        task.detach()
+        Lifecycle.current = None
+        atexit.register(other.run_contained, task.drain)  # Only the end may wait for the server.
+        os.register_at_fork(after_in_child=task.disown)
 
 
 def _weakly(model: object) -> Callable[[], object]:

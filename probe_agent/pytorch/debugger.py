@@ -59,8 +59,13 @@ class PrecisionDebugger(Debugger):
                 elif number == tokens.stop:
                     self._capture.pause()
 
+        def end() -> None:
+            hook.remove()
+            if next(numbers) <= tokens.start and self._capture.task.in_chosen_step:
+                self._say_once("the model ran too seldom to reach token_range; give an earlier one")
+
         self._capture.pause()
-        self._end_token_range = ModuleHook(before).remove
+        hook, self._end_token_range = ModuleHook(before), end
 
 
 def module_dump(module: torch.nn.Module, dump_name: str) -> None:

@@ -128,7 +128,9 @@ def test_the_flags_complete_a_config_that_checks_online(engine, serve, tls, host
     flags = ["--tls-path", tls] if host_in_file else server.agent_flags()
     config = {"task": "tensor", "step": [0, 2], "tensor": {**online, "list": ["linear", "tanh"]}}
     process = engine(config, *flags, arguments=["two"])
-    assert (process.stderr, server.wait()) == ("", 0)
+    assert server.wait() == 0
+    assert process.stderr.count("takes over") == (not host_in_file)
+    assert "nothing was" not in process.stderr and "incomplete" not in process.stderr
     for rank in (0, 1):
         rows = [(row["API name"], row["Step"]) for row in server.results(rank)]
         assert rows == [("Functional.linear.0", "0"), ("Functional.linear.0", "2")]

@@ -104,6 +104,12 @@ def test_token_range_takes_those_calls_of_the_model_after_each_start(dumps, mode
         assert [entry["input_args"][0]["Max"] for entry in entries] == [1, 2]
 
 
+def test_a_token_range_that_never_comes_is_told_of(dumps, model, capfd):
+    dumps.debugger()
+    serve(model, token_range=[1, 1])
+    assert not written(dumps.path) and "to reach token_range" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("keywords", "remedy"),
     [
