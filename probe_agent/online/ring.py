@@ -2,6 +2,7 @@
 
 The job copies a record in, piece by piece, and announces each piece on a socket. The socket orders
 the two processes' views of memory on every architecture, and tells each when the other has gone.
+A piece may also name copies in the tensor store, which follows the ring in the same memory.
 The tally lives here too, so that the sidecar can report it for a job that was killed.
 """
 
@@ -13,9 +14,12 @@ import select
 import socket
 import struct
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from probe_agent.online import tensor_store
+from probe_agent.online.tensor_store import TensorStore
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.settings import RING_BYTES, Coverage
 from probe_proto import host
@@ -25,16 +29,23 @@ CAPACITY = RING_BYTES
 # How long the job waits for a sidecar that shows no sign of life.
 STALL_SECONDS = 20.0
 
-_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_POPULATE_READ = 22  # An advice to madvise, since Linux 5.14.
 _PIECE = 4 << 20
 _HEADER = mmap.PAGESIZE
-_TAIL, _BEAT, _GAVE_UP, _PENDING, _COVERAGE = range(5)
+_STORE = _HEADER + CAPACITY
+_SIZE = _STORE + tensor_store.CAPACITY
+# How far the sidecar has read the ring, and the stream, which has the store's bytes too.
+_TAIL, _READ, _BEAT, _GAVE_UP, _PENDING, _COVERAGE = range(6)
 _KEYS: tuple[Fate | Gauge, ...] = (*Fate, *Gauge)
 _SLOTS = {key: 8 + index for index, key in enumerate(_KEYS)}
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 # Waking the sidecar costs the job more than a small call does, so it naps while calls are coming.
 _NAP_SECONDS = 0.002
-_NOTICE = struct.Struct("<BQI")  # flags, position, length
+# A job that has to wait lets the sidecar get well ahead, since each waking costs it too.
+_PAUSE_MILLISECONDS = 4
+# Flags and the ring's position after the piece. The offset and size of each of its parts follow.
+_NOTICE = struct.Struct("=QQ")
+_MOST_NUMBERS = 2048  # In a notice.
 
 
 class Flag(enum.IntFlag):
@@ -58,7 +69,7 @@ def new_memory() -> int:
     """Return the descriptor of a ring's memory."""
     descriptor = host.nameless_file()
     try:
-        os.ftruncate(descriptor, _HEADER + CAPACITY)
+        os.ftruncate(descriptor, _SIZE)
     except OSError:
         os.close(descriptor)
         raise
@@ -67,10 +78,9 @@ def new_memory() -> int:
 
 class _End:
     def __init__(self, memory: int, channel: socket.socket) -> None:
-        # All pages at once cost far less than a fault for each.
-        shared = memoryview(mmap.mmap(memory, _HEADER + CAPACITY, mmap.MAP_SHARED | _POPULATE))
-        self._words = shared[:_HEADER].cast("Q")
-        self._bytes = shared[_HEADER:]
+        self._map = mmap.mmap(memory, _SIZE, mmap.MAP_SHARED)
+        self._bytes = memoryview(self._map)
+        self._words = self._bytes[:_HEADER].cast("Q")
         self._channel = channel
         self._poll = select.poll()  # The job's end is readable only once the sidecar has gone.
         self._poll.register(channel, select.POLLIN)
@@ -90,26 +100,59 @@ class _End:
     def coverage(self, coverage: Coverage) -> None:
         self._words[_COVERAGE] = coverage.packed()
 
+    def _populate(self, start: int, size: int) -> None:
+        """Many pages at once cost far less than a fault for each."""
+        try:
+            self._map.madvise(_POPULATE_READ, start, size)
+        except OSError as error:
+            pass_on_if_the_jobs(error)
+
+
+class StoreLoan:
+    """The tensor store, for one call. It goes back by itself if the call is never sent."""
+
+    def __init__(self, store: TensorStore, take_back: Callable[[TensorStore], None]) -> None:
+        self.store = store
+        self._take_back = [take_back]
+
+    def end(self) -> None:
+        if self._take_back:
+            self._take_back.pop()(self.store)
+
+    __del__ = end
+
 
 class Writer(_End):
     """The job's end. One thread at a time may `put`."""
 
     def __init__(self, memory: int, channel: socket.socket) -> None:
         super().__init__(memory, channel)
-        self._head = 0
+        self.written = 0  # Of the stream.
+        self._head = self._populated = 0
+        self._store_is_populated = False
         self._stuck_at = -1
+        self._store = TensorStore(self._bytes[_STORE:], self._is_read)
+        self._idle_store = [self._store]
 
     def measure(self, gauge: Gauge, value: int) -> None:
         self._words[_SLOTS[gauge]] = value
 
-    @property
-    def written(self) -> int:
-        return self._head
+    def borrow_store(self) -> "StoreLoan | None":
+        """Return None while another call has it."""
+        try:
+            store = self._idle_store.pop()
+        except IndexError:
+            return None
+        loan = StoreLoan(store, self._take_back)
+        if not self._store_is_populated:  # A job on a device never needs its pages.
+            self._store_is_populated = True
+            self._populate(_STORE, tensor_store.CAPACITY)
+        return loan
 
     @property
     def in_flight(self) -> int:
         """The bytes that have no acknowledgement yet."""
-        return self._head - self._words[_TAIL] + self._words[_PENDING]
+        return self.written - self._words[_READ] + self._words[_PENDING]
 
     def has_room(self, patience: float = 0.0) -> bool:
         """Whether half of the ring is free, or the sidecar is only just starting.
@@ -137,24 +180,35 @@ class Writer(_End):
 
     def put(self, record: Sequence[Buffer], flags: Flag) -> None:
         """Copy one record in. If this is interrupted, the sidecar discards the part that came."""
-        bits, start = int(flags) | _FIRST, self._head  # An enum's arithmetic is slow.
+        notice = array("Q", (int(flags) | _FIRST, 0))  # An enum's arithmetic is slow.
+        stored, start = self._store.offsets, self._head
         for buffer in record:
+            if len(notice) >= _MOST_NUMBERS:
+                start = self._announce(notice)
+            if (at := stored.get(id(buffer))) is not None:
+                notice.extend((_STORE + at, len(buffer)))
+                continue
             rest = memoryview(buffer)
             while rest:
                 if self._head - start == _PIECE:
-                    self._announce(bits, start)
-                    bits, start = bits & ~_FIRST, self._head
+                    start = self._announce(notice)
                 at = self._head % CAPACITY
                 size = min(len(rest), CAPACITY - at, start + _PIECE - self._head)
                 if not self._fits(size):
                     self._wait_until(partial(self._fits, size))
+                if at + size > self._populated:
+                    self._populate(_HEADER + self._populated, _PIECE)
+                    self._populated += _PIECE
+                at += _HEADER
                 self._bytes[at : at + size] = rest[:size]
                 self._head += size
                 rest = rest[size:]
-        self._announce(bits | _LAST, start)
+                notice.extend((at, size))
+        notice[0] |= _LAST
+        self._announce(notice)
 
     def control(self, text: str) -> None:
-        self._send(_NOTICE.pack(Flag.CONTROL, 0, 0) + text.encode())
+        self._send(_NOTICE.pack(Flag.CONTROL, 0) + text.encode())
 
     def hang_up(self) -> None:
         """Tell the sidecar that the job is waiting for it, whoever else holds the socket."""
@@ -163,10 +217,27 @@ class Writer(_End):
         self.close()
 
     def close(self) -> None:
+        self._idle_store = []
         self._channel.close()
 
-    def _announce(self, bits: int, start: int) -> None:
-        self._send(_NOTICE.pack(bits, start, self._head - start))
+    def _announce(self, notice: "array[int]") -> int:
+        """Send it, and leave it ready for the record's next piece. Return where that begins."""
+        notice[1] = self._head
+        self._send(notice.tobytes())
+        self.written += sum(notice[3::2])
+        notice[0] &= ~_FIRST
+        del notice[2:]
+        return self._head
+
+    def _take_back(self, store: TensorStore) -> None:
+        store.close(self.written)
+        self._idle_store.append(store)
+
+    def _is_read(self, position: int) -> bool:
+        """Only `all` waits. A sample's call goes through the ring then, which has room for it."""
+        if self._words[_READ] < position and self.coverage.calls == "all":
+            self._wait_until(lambda: self._words[_READ] >= position)
+        return self._words[_READ] >= position
 
     def _send(self, notice: bytes) -> None:
         if not self._sent(notice):
@@ -189,7 +260,7 @@ class Writer(_End):
         waited = 0.0
         while waited < STALL_SECONDS:
             began = time.monotonic()
-            if self._poll.poll(1):
+            if self._poll.poll(_PAUSE_MILLISECONDS):
                 raise SidecarGone(f"the sidecar process has died{host.suspected_limits()}")
             waited += min(time.monotonic() - began, 1.0)  # Longer, and the job was suspended too.
             if done():
@@ -202,6 +273,7 @@ class Reader(_End):
 
     def pieces(self, job_runs: Callable[[], bool]) -> Iterator[tuple[Flag, list[Buffer]]]:
         """Yield pieces until the job lets go. Each is valid until the next is asked for."""
+        self._populate(_HEADER, CAPACITY)  # So that the job need not clear them.
         while True:
             if not self._poll.poll(0):
                 time.sleep(_NAP_SECONDS)
@@ -212,14 +284,16 @@ class Reader(_End):
                 continue
             if not (notice := self._channel.recv(1 << 16)):
                 return
-            bits, start, size = _NOTICE.unpack_from(notice)
+            bits, tail = _NOTICE.unpack_from(notice)
             flags = Flag(bits)
             if Flag.CONTROL in flags:
                 yield flags, [notice[_NOTICE.size :]]
                 continue
-            at = start % CAPACITY
-            yield flags, [self._bytes[at : at + size], self._bytes[: max(at + size - CAPACITY, 0)]]
-            self._words[_TAIL] = start + size
+            numbers = array("Q", notice[_NOTICE.size :])
+            parts = zip(numbers[::2], numbers[1::2], strict=True)
+            yield flags, [self._bytes[at : at + size] for at, size in parts]
+            self._words[_TAIL] = tail
+            self._words[_READ] += sum(numbers[1::2])
 
     def report_pending(self, size: int) -> None:
         self._words[_PENDING] = size

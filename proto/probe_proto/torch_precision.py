@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from probe_proto.torch_values import dtype_name
+
 _FIRST_CHIP_WITH_HF32 = 220  # Ascend 910B1, among torch_npu's SoC versions.
 _KEEP_DTYPE, _ALLOW_FP32_DOWN_PRECISION, _USE_FP16, _USE_HF32 = range(4)  # aclCubeMathType
 
@@ -20,15 +22,11 @@ def _backend(path: str) -> Any:
 
 def _fp32_format(new: str, old: str = "") -> Callable[[], str]:
     """torch 2.9 replaced `allow_tf32`, and reading the old flag raises once the new is set."""
-    precision = attrgetter(f"backends.{new}.fp32_precision")
-
-    def read() -> str:
-        try:
-            return str(precision(torch)).replace("none", "ieee")
-        except AttributeError:
-            return "tf32" if old and _backend(f"backends.{old}.allow_tf32") else "ieee"
-
-    return read
+    # It is behind `backends.<new>.fp32_precision`, which takes several times as long.
+    if getter := getattr(torch._C, "_get_fp32_precision_getter", None):
+        backend, _, operation = new.replace("cudnn", "cuda").partition(".")
+        return lambda: str(getter(backend, operation)).replace("none", "ieee")
+    return lambda: "tf32" if old and _backend(f"backends.{old}.allow_tf32") else "ieee"
 
 
 def _setting(path: str) -> Callable[[], str]:
@@ -122,8 +120,8 @@ _FLAGS: dict[str, dict[str, Callable[[], str]]] = {
 def precision_flags(device_type: str) -> dict[str, str]:
     """Return the flags in force. One that this release of the framework lacks is left out."""
     flags = {
-        "default_dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "deterministic": str(torch.are_deterministic_algorithms_enabled()).lower(),
+        "default_dtype": dtype_name(torch.get_default_dtype()),
+        "deterministic": "true" if torch.are_deterministic_algorithms_enabled() else "false",
     }
     for name, read in _FLAGS.get(device_type, {}).items():
         try:

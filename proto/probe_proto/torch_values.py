@@ -90,12 +90,12 @@ def elements_in_place(tensor: torch.Tensor) -> memoryview | None:
     """
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
         return None
-    count = tensor.numel() if tensor.is_contiguous() else _gapless(tensor.shape, tensor.stride())
+    count = tensor.numel() if tensor.is_contiguous() else gapless(tensor.shape, tensor.stride())
     return _view_of(tensor.data_ptr(), count * tensor.element_size()) if count else None
 
 
 @lru_cache(maxsize=1024)
-def _gapless(shape: Sequence[int], strides: Sequence[int]) -> int:
+def gapless(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Return how many elements are stored, or 0 if there are gaps or overlaps among them."""
     count = 1
     for stride, size in sorted(zip(strides, stored_shape(shape, strides), strict=True)):
@@ -213,7 +213,7 @@ def parts_of(tensor: torch.Tensor, whole: bool = False) -> Iterator[Part]:
     all_of_it = int(owner.storage_offset()), [sizes[d] for d in order], [strides[d] for d in order]
     longest = sys.maxsize if whole else STAGING_BYTES
     for offset, span, shape, steps in _blocks(*all_of_it, owner.element_size(), longest):
-        in_order = as_it_is and _gapless(tuple(shape), tuple(steps)) == span
+        in_order = as_it_is and gapless(tuple(shape), tuple(steps)) == span
         arrange = partial(_arranged, shape, steps, conj, neg)
         yield Part(owner.as_strided([span], [1], offset), arrange, in_order)
 

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from probe_agent.online.gaps import ReadFailed, Unreadable
+from probe_agent.online.ring import StoreLoan
 from probe_agent.online.task import OnlineTask
+from probe_agent.online.tensor_store import TensorStore
 from probe_agent.pytorch import devices, graph_captures
 from probe_agent.pytorch.online.api_capture import Finish
 from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download, downloader
-from probe_agent.pytorch.online.snapshot import Scratch, Snapshot, is_non_blocking
+from probe_agent.pytorch.online.snapshot import Snapshot, is_non_blocking
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Call, Fate, Site
 from probe_proto.torch_values import storage_key
@@ -48,7 +50,6 @@ class KernelSender:
     def __init__(self, task: OnlineTask) -> None:
         self._task = task
         self._busy_storages: set[Hashable] = set()
-        self._scratches: list[Scratch] = []
         if torch.backends.cuda.is_built():  # Another thread may begin one before our first copy.
             graph_captures.watch("cuda")
 
@@ -78,15 +79,13 @@ class KernelSender:
         try:
             if device_type in DEVICE_TYPES:
                 return self._begin_download(operator, args, kwargs, site, device_type, amend)
-            try:
-                scratch = self._scratches.pop()
-            except IndexError:  # Another thread has it, or a kernel that raised did.
-                scratch = Scratch()
-            snapshot = self._snapshot(operator, args, kwargs, device_type, scratch)
+            loan = (sidecar := self._task.sidecar) and sidecar.borrow_store()
+            store = loan.store if loan else None
+            snapshot = self._snapshot(operator, args, kwargs, device_type, store)
         except Unreadable as error:
             unread = self._unreadable(operator, site, error)
             return lambda result: self._task.send(unread)
-        return partial(self._send, snapshot, operator, site, scratch, amend)
+        return partial(self._send, snapshot, operator, site, loan, amend)
 
     def begin_whole(
         self,
@@ -171,14 +170,14 @@ class KernelSender:
         snapshot: Snapshot,
         operator: Operator,
         site: Site,
-        scratch: Scratch,
+        loan: StoreLoan | None,
         amend: Amend | None,
         result: object,
     ) -> None:
         call = self._finish(snapshot, operator, site, result)
         self._task.send(amend(call) if amend else call)
-        scratch.clear()
-        self._scratches.append(scratch)
+        if loan:
+            loan.end()
 
     def _finish(self, snapshot: Snapshot, operator: Operator, site: Site, result: object) -> Call:
         try:
@@ -198,14 +197,14 @@ class KernelSender:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         device_type: str,
-        scratch: Scratch | None = None,
+        store: TensorStore | None = None,
         download: Download | None = None,
     ) -> Snapshot:
         if operator.collective:
             raise Unreadable("a collective cannot be replayed from one rank's data")
         try:
             busy = self._busy_storages
-            return Snapshot(operator, args, kwargs, device_type, busy, scratch, download)
+            return Snapshot(operator, args, kwargs, device_type, busy, store, download)
         except (MemoryError, RuntimeError) as error:
             raise _failed_reading(error) from None
 

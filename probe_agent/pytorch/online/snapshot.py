@@ -1,11 +1,13 @@
 """Copies what a kernel reads before it runs, and what it wrote afterwards, even out of bounds."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import torch
 
 from probe_agent.online.gaps import Unreadable
+from probe_agent.online.tensor_store import TensorStore
 from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.online.downloads import Download
 from probe_agent.pytorch.online.guard_band import GuardBand, same_bytes
@@ -16,65 +18,23 @@ from probe_proto.torch_values import (
     SWAPPED,
     dtype_name,
     elements_in_place,
+    gapless,
     is_swapped,
     read_elements,
     storage_key,
     to_symbol,
 )
 
-_LEAST_BYTES = 1 << 20
-_MOST_BYTES = 32 << 20
-_ALIGNMENT = 64
 _PLAIN_VALUES = (bool, int, float, complex, str)
+_SEQUENCES = (list, tuple)
 _COPIES = ("aten.copy_.default", "aten._to_copy.default")
 _PINNED = (
     "it has a tensor in pinned host memory, which cannot be read without waiting for the device"
 )
 
 
-class Copy(NamedTuple):
-    """A stretch of bytes that were copied before a kernel ran."""
-
-    holder: bytes | bytearray
-    start: int
-    size: int
-
-    @property
-    def view(self) -> memoryview:
-        return memoryview(self.holder)[self.start : self.start + self.size]
-
-    def equals(self, other: Buffer) -> bool:
-        # Comparing two memoryviews would go byte by byte.
-        return len(other) == self.size and self.holder.startswith(other, self.start)
-
-
-class Scratch:
-    """A buffer for the copies of one call, which is reused to spare fresh pages."""
-
-    def __init__(self) -> None:
-        self._memory = bytearray()
-        self._used = 0
-
-    def keep(self, data: memoryview) -> Copy:
-        """Return a copy that lasts until `clear`."""
-        start, end = self._used, self._used + len(data)
-        if end > _MOST_BYTES:
-            return Copy(bytes(data), 0, len(data))
-        if end > len(self._memory):  # The earlier copies hold on to the old memory.
-            self._memory = bytearray(min(max(2 * end, _LEAST_BYTES), _MOST_BYTES))
-        memoryview(self._memory)[start:end] = data
-        self._used = end + -end % _ALIGNMENT
-        return Copy(self._memory, start, len(data))
-
-    def clear(self) -> None:
-        self._used = 0
-
-
-class _Input(NamedTuple):
-    live: torch.Tensor
-    declared_written: bool
-    before: Buffer
-    copy: Copy | None  # Where `before` lies, if it is in the scratch buffer.
+# A tensor among the arguments, whether it is to be written, its value before, and its address.
+_Input = tuple[torch.Tensor, bool, Tensor, int]
 
 
 class Snapshot:
@@ -87,17 +47,17 @@ class Snapshot:
         kwargs: Mapping[str, Any],
         device_type: str,
         busy_storages: set[Hashable],
-        scratch: Scratch | None = None,
+        store: TensorStore | None = None,
         download: Download | None = None,
     ) -> None:
         """`busy_storages` may be written by something else while the kernel runs.
 
-        With a `scratch` the call only borrows its bytes, from that and from the job's own tensors.
+        With a `store` the call only borrows its bytes, from that and from the job's own tensors.
         It must then be sent before either is used again. With a `download` nothing waits for the
         device, and `call` must wait until that is complete.
         """
         self._operator = operator
-        self._scratch = scratch
+        self._store = store
         self._download = download
         self._places: set[torch.device] = set()
         self._has_pinned = False
@@ -111,14 +71,14 @@ class Snapshot:
                 self._places
             )  # A non-blocking copy may still be filling a host tensor.
         self._storages: dict[Hashable, int] = {}
-        self._read: dict[Hashable, tuple[Tensor, Copy | None]] = {}
+        self._read: dict[Hashable, Tensor] = {}
         self._inputs: list[_Input] = []
         written = operator.written
         self._args = tuple([self._value(value, key in written) for key, value in enumerate(args)])
         self._kwargs = {key: self._value(value, key in written) for key, value in kwargs.items()}
         self._precision = precision_flags(device_type)
         self._guard = None
-        if written and (declared := [each.live for each in self._inputs if each.declared_written]):
+        if written and (declared := [live for live, declared, _, _ in self._inputs if declared]):
             idle = [t for t in declared if not busy_storages or storage_key(t) not in busy_storages]
             self._guard = GuardBand.around(idle, self._fetch)
 
@@ -135,11 +95,18 @@ class Snapshot:
         inputs, self._inputs, self._read = self._inputs, [], {}
         # Each argument that may have changed, with its bytes before unless it was to be written.
         self._afters: list[tuple[int, Tensor, Buffer | None]] = []
-        for position, (live, declared, before, copy) in enumerate(inputs):
-            if copy and not declared and (now := elements_in_place(live)) and copy.equals(now):
+        store = self._store
+        for position, (live, declared, before, address) in enumerate(inputs):
+            if (
+                address
+                and store
+                and not declared
+                and (live.data_ptr(), live.shape) == (address, before.shape)
+                and store.is_unchanged(before.data, address)
+            ):
                 continue
-            after, _ = self._tensor(live, keep=False)
-            self._afters.append((position, after, None if declared else before))
+            after = self._tensor(live, keep=False)[0]
+            self._afters.append((position, after, None if declared else before.data))
         self._result = self._value(result, None)
         self._kwargs = self._kwargs_as_run(result)
         if self._guard:
@@ -189,46 +156,49 @@ class Snapshot:
 
     def _value(self, value: object, declared_written: bool | None) -> Value:
         """Return a value for the wire. `declared_written` is None for a result."""
+        if isinstance(value, torch.Tensor):
+            tensor, address = self._tensor(value, declared_written is not None)
+            if declared_written is not None:
+                self._inputs.append((value, declared_written, tensor, address))
+            return tensor
         if value is None or isinstance(value, _PLAIN_VALUES):
             return value
-        if isinstance(value, torch.Tensor):
-            tensor, copy = self._tensor(value, keep=declared_written is not None)
-            if declared_written is not None:
-                self._inputs.append(_Input(value, declared_written, tensor.data, copy))
-            return tensor
-        if isinstance(value, list | tuple):
+        if isinstance(value, _SEQUENCES):
             items = [self._value(item, declared_written) for item in value]
             return items if isinstance(value, list) else tuple(items)
         if symbol := to_symbol(value):
             return symbol
         raise Unreadable(f"a value of type {type(value).__name__} cannot be sent")
 
-    def _tensor(self, live: torch.Tensor, keep: bool) -> tuple[Tensor, Copy | None]:
-        """Return a tensor for the wire. `keep` asks for a copy that outlasts the kernel."""
+    def _tensor(self, live: torch.Tensor, keep: bool) -> tuple[Tensor, int]:
+        """Return a tensor for the wire, and its address if it lies there just as it is sent.
+
+        `keep` asks for a copy that outlasts the kernel.
+        """
         if live.layout is not torch.strided or live.is_nested or live.is_quantized:
             raise Unreadable("sparse, nested, quantized and mkldnn tensors cannot be sent")
-        if not live.is_cpu and is_swapped(live):
+        if not (on_host := live.is_cpu) and is_swapped(live):
             raise Unreadable(SWAPPED)
-        storage, shape, strides = storage_key(live), tuple(live.shape), live.stride()
-        offset, dtype, requires_grad = int(live.storage_offset()), live.dtype, live.requires_grad
-        view = storage, offset, shape, strides, dtype, live.is_conj(), live.is_neg(), requires_grad
-        if (known := self._read.get(view)) is None:
-            data, copy = self._elements(live, keep)
+        dtype, strides, offset = live.dtype, live.stride(), int(live.storage_offset())
+        name, shape, size = _described(dtype, live.shape, strides)
+        conj, neg, requires_grad = live.is_conj(), live.is_neg(), live.requires_grad
+        in_place = on_host and size and not (conj or neg or live._is_zerotensor())
+        address = live.data_ptr() if in_place else 0
+        storage = address - offset * dtype.itemsize if address else storage_key(live)
+        view = storage, offset, shape, strides, dtype, conj, neg, requires_grad
+        if (tensor := self._read.get(view)) is None:
+            data: Buffer | None = None
+            if address and self._store:
+                data = self._store.keep(address, size)
+                if data is None and not keep:
+                    data = elements_in_place(live)
+            if data is None:
+                data = self._fetch(live)
             number = self._storages.setdefault(storage, len(self._storages))
-            device = "cpu" if live.is_cpu else str(live.device)
-            tensor = Tensor(
-                dtype_name(dtype), shape, strides, data, number, offset, device, requires_grad
-            )
-            known = self._read[view] = tensor, copy
-        return known
-
-    def _elements(self, live: torch.Tensor, keep: bool) -> tuple[Buffer, Copy | None]:
-        if self._scratch is None or (lent := elements_in_place(live)) is None:
-            return self._fetch(live), None
-        if not keep:
-            return lent, None
-        copy = self._scratch.keep(lent)
-        return copy.view, copy
+            device = "cpu" if on_host else str(live.device)
+            tensor = Tensor(name, shape, strides, data, number, offset, device, requires_grad)
+            self._read[view] = tensor
+        return tensor, address
 
     def _fetch(self, live: torch.Tensor) -> Buffer:
         if self._download is None:
@@ -248,6 +218,14 @@ class Snapshot:
 def is_non_blocking(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether it is a copy that may go on after it has returned."""
     return operator.name in _COPIES and bool(any(args[2:]) or kwargs.get("non_blocking"))
+
+
+@lru_cache(4096)
+def _described(
+    dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> tuple[str, tuple[int, ...], int]:
+    """Return its dtype's name, its shape, and its bytes unless it has gaps or overlaps."""
+    return dtype_name(dtype), tuple(shape), gapless(shape, strides) * dtype.itemsize
 
 
 def _places(value: object) -> set[torch.device]:

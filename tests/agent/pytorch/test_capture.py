@@ -60,7 +60,7 @@ def test_a_bug_in_the_agent_switches_it_off_with_one_message(checked, monkeypatc
     x = torch.ones(2)
     with checked() as agent:
         x.exp()
-        monkeypatch.setattr(snapshot, "elements_in_place", None)
+        monkeypatch.setattr(snapshot, "Tensor", None)
         assert (x + x + x).tolist() == [3, 3]
     assert capfd.readouterr().err.count("checking is off") == 1
     assert agent.results.summary["counts"]["pass"] == 1

@@ -223,12 +223,12 @@ def test_replayed_graphs_and_unmarked_triton_kernels_are_gaps(checked, monkeypat
 
 
 def test_a_tensor_that_cannot_be_read_is_a_counted_gap(checked, monkeypatch, capfd):
-    def fail(tensor):
+    def fail(*layout):
         raise RuntimeError("out of memory")
 
     with checked() as agent:
         with monkeypatch.context() as patch:
-            patch.setattr(snapshot, "elements_in_place", fail)
+            patch.setattr(snapshot, "_described", fail)
             assert (X + X + X).tolist() == [[3, 3], [3, 3]]
         X.exp()
     summary = agent.results.summary
