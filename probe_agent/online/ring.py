@@ -43,8 +43,9 @@ _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _NAP_SECONDS = 0.002
 # A job that has to wait lets the sidecar get well ahead, since each waking costs it too.
 _PAUSE_MILLISECONDS = 4
-# Flags and the ring's position after the piece. The offset and size of each of its parts follow.
-_NOTICE = struct.Struct("=QQ")
+# Flags, and the ring's and the stream's position after the piece. Its parts follow, each as an
+# offset and a size.
+_NOTICE = struct.Struct("=QQQ")
 _MOST_NUMBERS = 2048  # In a notice.
 
 
@@ -81,9 +82,7 @@ class _End:
         self._map = mmap.mmap(memory, _SIZE, mmap.MAP_SHARED)
         self._bytes = memoryview(self._map)
         self._words = self._bytes[:_HEADER].cast("Q")
-        self._channel = channel
-        self._poll = select.poll()  # The job's end is readable only once the sidecar has gone.
-        self._poll.register(channel, select.POLLIN)
+        self._channel, self._descriptor = channel, channel.fileno()
 
     def count(self, fate: Fate) -> None:
         self._words[_SLOTS[fate]] += 1
@@ -99,6 +98,12 @@ class _End:
     @coverage.setter
     def coverage(self, coverage: Coverage) -> None:
         self._words[_COVERAGE] = coverage.packed()
+
+    def _is_readable(self, milliseconds: int) -> bool:
+        """The job's end is readable only once the sidecar has gone."""
+        poll = select.poll()  # Two threads cannot wait on one.
+        poll.register(self._descriptor, select.POLLIN)
+        return bool(poll.poll(milliseconds))
 
     def _populate(self, start: int, size: int) -> None:
         """Many pages at once cost far less than a fault for each."""
@@ -163,7 +168,7 @@ class Writer(_End):
         while (tail := self._words[_TAIL]) and self._head - tail > CAPACITY // 2:
             if not patience or tail == self._stuck_at:
                 return False
-            if time.monotonic() > deadline or self._poll.poll(1):
+            if time.monotonic() > deadline or self._is_readable(1):
                 self._stuck_at = tail
                 return False
         return True
@@ -180,7 +185,7 @@ class Writer(_End):
 
     def put(self, record: Sequence[Buffer], flags: Flag) -> None:
         """Copy one record in. If this is interrupted, the sidecar discards the part that came."""
-        notice = array("Q", (int(flags) | _FIRST, 0))  # An enum's arithmetic is slow.
+        notice = array("Q", (int(flags) | _FIRST, 0, 0))  # An enum's arithmetic is slow.
         stored, start = self._store.offsets, self._head
         for buffer in record:
             if len(notice) >= _MOST_NUMBERS:
@@ -208,7 +213,7 @@ class Writer(_End):
         self._announce(notice)
 
     def control(self, text: str) -> None:
-        self._send(_NOTICE.pack(Flag.CONTROL, 0) + text.encode())
+        self._send(_NOTICE.pack(Flag.CONTROL, 0, 0) + text.encode())
 
     def hang_up(self) -> None:
         """Tell the sidecar that the job is waiting for it, whoever else holds the socket."""
@@ -217,16 +222,15 @@ class Writer(_End):
         self.close()
 
     def close(self) -> None:
-        self._idle_store = []
         self._channel.close()
 
     def _announce(self, notice: "array[int]") -> int:
         """Send it, and leave it ready for the record's next piece. Return where that begins."""
-        notice[1] = self._head
+        self.written += sum(notice[4::2])
+        notice[1], notice[2] = self._head, self.written
         self._send(notice.tobytes())
-        self.written += sum(notice[3::2])
         notice[0] &= ~_FIRST
-        del notice[2:]
+        del notice[3:]
         return self._head
 
     def _take_back(self, store: TensorStore) -> None:
@@ -260,7 +264,7 @@ class Writer(_End):
         waited = 0.0
         while waited < STALL_SECONDS:
             began = time.monotonic()
-            if self._poll.poll(_PAUSE_MILLISECONDS):
+            if self._is_readable(_PAUSE_MILLISECONDS):
                 raise SidecarGone(f"the sidecar process has died{host.suspected_limits()}")
             waited += min(time.monotonic() - began, 1.0)  # Longer, and the job was suspended too.
             if done():
@@ -275,16 +279,16 @@ class Reader(_End):
         """Yield pieces until the job lets go. Each is valid until the next is asked for."""
         self._populate(_HEADER, CAPACITY)  # So that the job need not clear them.
         while True:
-            if not self._poll.poll(0):
+            if not self._is_readable(0):
                 time.sleep(_NAP_SECONDS)
-            if not self._poll.poll(500):
+            if not self._is_readable(500):
                 # A child of the job may still hold the socket open.
-                if not job_runs() and not self._poll.poll(0):
+                if not job_runs() and not self._is_readable(0):
                     return
                 continue
             if not (notice := self._channel.recv(1 << 16)):
                 return
-            bits, tail = _NOTICE.unpack_from(notice)
+            bits, tail, read = _NOTICE.unpack_from(notice)
             flags = Flag(bits)
             if Flag.CONTROL in flags:
                 yield flags, [notice[_NOTICE.size :]]
@@ -292,8 +296,7 @@ class Reader(_End):
             numbers = array("Q", notice[_NOTICE.size :])
             parts = zip(numbers[::2], numbers[1::2], strict=True)
             yield flags, [self._bytes[at : at + size] for at, size in parts]
-            self._words[_TAIL] = tail
-            self._words[_READ] += sum(numbers[1::2])
+            self._words[_TAIL], self._words[_READ] = tail, read
 
     def report_pending(self, size: int) -> None:
         self._words[_PENDING] = size

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -33,7 +34,7 @@ _HURRIED_DEVICE_SECONDS = 3.0
 _POLL_SECONDS = 0.0002
 # What may wait for a device or behind such a call, before the job has to wait too.
 _MOST_WAITING_BYTES = 1 << 30
-_LEAST_PENDING_BYTES = 64 << 10  # What a small call counts as, since it holds events too.
+_MOST_PENDING_CALLS = 400  # Each holds events, of which a device may have few.
 # Its own session comes first: Ctrl-C is for the job, and the sidecar then drains.
 _START = (
     "import os, sys; os.setsid(); sys.path += sys.argv[1:3]; "
@@ -70,7 +71,7 @@ class SidecarClient(ring.Writer):
         self._rank = rank
         self._lock = threading.RLock()  # Backward may run on several threads.
         self._queue: deque[_Waiting] = deque()
-        self._waiting_bytes = 0
+        self._waiting_bytes = self._pending_calls = 0
         self._room_to_wait = _MOST_WAITING_BYTES
         self._stuck_on: _Waiting | None = None
         self._marks: deque[tuple[int, float]] = deque(maxlen=1000)
@@ -121,7 +122,8 @@ class SidecarClient(ring.Writer):
         """
         with self._lock:
             self._room_to_wait = room
-            self._hold(_Waiting(pending, ring.Flag.CALL, max(size, _LEAST_PENDING_BYTES)))
+            self._pending_calls += 1
+            self._hold(_Waiting(pending, ring.Flag.CALL, size))
 
     def poll(self, waits_for_ring: bool = False) -> bool:
         """Send the pending calls that have arrived, and return whether anything is left.
@@ -135,20 +137,24 @@ class SidecarClient(ring.Writer):
                 self._lock.release()
         return bool(self._queue)
 
+    def settle(self, seconds: float | None = None) -> None:
+        """Wait for the pending calls. They are lost if none has come for `seconds`."""
+        with self._lock:
+            self._settle(lambda: bool(self._queue), seconds or DEVICE_SECONDS)
+
     def has_room(self, patience: float = 0.0) -> bool:
-        """Whether the ring has room, and few enough bytes are pending.
+        """Whether the ring has room, and little enough is pending.
 
         Wait up to `patience` seconds for each, though not twice for a device that is stuck.
         """
-        if self._waiting_bytes > self._room_to_wait:
-            self.poll()
+        if self._queue and self._is_crowded() and self.poll():
             if patience and self._lock.acquire(timeout=patience):
                 try:
                     if self._queue and self._queue[0] is not self._stuck_on:
-                        self._wait_for_device(self._room_to_wait, patience)
+                        self._wait_while(self._is_crowded, patience)
                 finally:
                     self._lock.release()
-            if self._waiting_bytes > self._room_to_wait:
+            if self._is_crowded():
                 return False
         return super().has_room(patience)
 
@@ -187,12 +193,11 @@ class SidecarClient(ring.Writer):
         with self._lock:
             try:
                 try:
-                    self._settle(0, _HURRIED_DEVICE_SECONDS if problem else DEVICE_SECONDS)
+                    self.settle(_HURRIED_DEVICE_SECONDS if problem else None)
                 except RuntimeError:  # A kernel's failure. A job that has failed has heard of it.
                     if not problem:
                         raise
                 finally:
-                    self._flush()
                     self.control(json.dumps(ending))
             except ring.SidecarGone:
                 self._end_sidecar()  # It has had its time, so `drain` must not wait again.
@@ -200,7 +205,7 @@ class SidecarClient(ring.Writer):
 
     def close(self) -> None:
         """Let go without a word to the sidecar or the device, as a forked child must."""
-        self._queue, self._waiting_bytes = deque(), 0
+        self._queue, self._waiting_bytes, self._pending_calls = deque(), 0, 0
         super().close()
 
     def kill(self) -> None:
@@ -266,8 +271,17 @@ class SidecarClient(ring.Writer):
     def _hold(self, waiting: _Waiting) -> None:
         self._waiting_bytes += waiting.size
         self._queue.append(waiting)
-        if self._waiting_bytes > _MOST_WAITING_BYTES and waiting.flags is ring.Flag.CALL:
-            self._settle(_MOST_WAITING_BYTES, DEVICE_SECONDS)
+        if waiting.flags is ring.Flag.CALL and self._is_full():
+            self._settle(self._is_full, DEVICE_SECONDS)
+
+    def _is_crowded(self) -> bool:
+        too_many = self._pending_calls > _MOST_PENDING_CALLS // 2
+        return too_many or self._waiting_bytes > self._room_to_wait
+
+    def _is_full(self) -> bool:
+        return (
+            self._pending_calls > _MOST_PENDING_CALLS or self._waiting_bytes > _MOST_WAITING_BYTES
+        )
 
     def _flush(self, polls: bool = False, waits_for_ring: bool = False) -> None:
         """Write records from the front, up to a pending call that is not known to have arrived."""
@@ -276,13 +290,12 @@ class SidecarClient(ring.Writer):
                 self._writing = True
                 if not self._queue:  # A finalizer has just written them.
                     return
-                content, flags, size = self._queue[0]
+                content, flags, _ = self._queue[0]
                 if not isinstance(content, list) and not (
                     polls and (waits_for_ring or super().has_room()) and self._arrived(content)
                 ):
                     return
-                self._queue.popleft()
-                self._waiting_bytes -= size
+                self._remove(self._queue[0])
                 if isinstance(content, list):
                     self.put(content, flags)
                 else:
@@ -298,10 +311,10 @@ class SidecarClient(ring.Writer):
             self._drop_pending()
             raise
 
-    def _wait_for_device(self, most_bytes: int, seconds: float) -> None:
-        """Wait until no more than `most_bytes` are waiting, or nothing has come for `seconds`."""
+    def _wait_while(self, must_wait: Callable[[], bool], seconds: float) -> None:
+        """Give up once nothing has come for `seconds`."""
         deadline = 0.0
-        while not self._writing and self.poll(True) and self._waiting_bytes > most_bytes:
+        while not self._writing and self.poll(waits_for_ring=True) and must_wait():
             if self._queue[0] is not self._stuck_on or not deadline:
                 self._stuck_on, deadline = self._queue[0], time.monotonic() + seconds
             if time.monotonic() > deadline:
@@ -309,19 +322,25 @@ class SidecarClient(ring.Writer):
             wait(partial(time.sleep, _POLL_SECONDS))
         self._stuck_on = None
 
-    def _settle(self, most_bytes: int, seconds: float) -> None:
+    def _settle(self, must_wait: Callable[[], bool], seconds: float) -> None:
         try:
-            self._wait_for_device(most_bytes, seconds)
+            self._wait_while(must_wait, seconds)
         finally:
-            if self._waiting_bytes > most_bytes and not self._writing:
+            if must_wait() and not self._writing:
                 self._drop_pending()
+            self._flush()
 
     def _drop_pending(self) -> None:
         """They were counted as taken, so the server will count them as lost."""
-        for waiting in [each for each in list(self._queue) if not isinstance(each.content, list)]:
-            self._queue.remove(waiting)
-            self._waiting_bytes -= waiting.size
+        for waiting in list(self._queue):
+            if not isinstance(waiting.content, list):
+                self._remove(waiting)
         self._stuck_on = None
+
+    def _remove(self, waiting: _Waiting) -> None:
+        self._queue.remove(waiting)
+        self._waiting_bytes -= waiting.size
+        self._pending_calls -= not isinstance(waiting.content, list)
 
 
 def _hello(

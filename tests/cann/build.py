@@ -24,7 +24,7 @@ _WITHOUT_EFFECT = """
     aclrtSetStreamFailureMode aclrtSetOpWaitTimeout aclrtSetOpExecuteTimeOut aclrtGetLastError
     aclrtSetOpExecuteTimeOutV2 aclrtSetStreamOverflowSwitch aclrtDestroyStreamForce aclmdlRIDestroy
     aclrtPeekAtLastError aclrtCtxSetSysParamOpt aclrtSetSysParamOpt aclrtSetStreamAttribute
-    aclmdlRICaptureThreadExchangeMode aclrtUseStreamResInCurrentThread aclInit aclFinalize
+    aclmdlRICaptureThreadExchangeMode aclrtUseStreamResInCurrentThread aclInit
     aclrtUnuseStreamResInCurrentThread aclrtResetDevice aclrtDestroyEvent aclrtDestroyStream
     aclAppLog aclSetTensorDescName aclmdlInitDump aclmdlFinalizeDump aclrtDeviceGetBareTgid
     HcclSetConfig MsprofRegisterCallback aclrtGetSysParamOpt aclrtDeviceCanAccessPeer

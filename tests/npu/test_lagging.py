@@ -3,6 +3,7 @@
 import pytest
 
 from tests.npu.jobs import lagging
+from tests.support.processes import run
 
 
 @pytest.fixture(scope="module")
@@ -86,8 +87,8 @@ def test_a_kernel_that_raises_gives_its_pinned_memory_back(scenes):
     assert scenes["kernels_that_raise"].returned == [0]
 
 
-def test_the_bytes_to_send_are_charged_in_the_hook(scenes):
-    assert scenes["charge"].returned == [2 << 20]
+def test_the_bytes_to_send_and_the_devices_time_are_charged_in_the_hook(scenes):
+    assert scenes["charge"].returned == [3, 2 << 20, round(3 << 20, -3)]
 
 
 def test_a_forked_child_leaves_pending_calls_to_its_parent(scenes):
@@ -98,3 +99,15 @@ def test_calls_that_never_arrive_are_lost(scenes):
     scene = scenes["hang"]
     assert scene.operators() == {"aten._to_copy.default"}
     assert scene.results.summary["counts"]["lost"] == 2
+
+
+def test_the_last_calls_arrive_though_torch_npu_shuts_down_first(shared_server, with_npu, tmp_path):
+    """Its exit handler is registered after the agent's, and so runs before that."""
+    job = "import torch, torch_npu; torch.ones(4).npu().sin()"
+    flags = "--server", shared_server.address, "--tls-path", shared_server.tls
+    flags += "--job-id", tmp_path.name
+    environment = {**with_npu, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    process = run("probe-agent", *flags, "--", "python", "-c", job, env=environment)
+    assert process.returncode == 0, process.stderr
+    rows = shared_server.job(tmp_path.name).details()
+    assert ("aten.sin.default", "pass") in [(row["Operator"], row["Status"]) for row in rows]

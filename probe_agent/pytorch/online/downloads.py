@@ -4,6 +4,7 @@ Each copy is queued on the stream that runs the kernel. So it sees just what the
 wrote, and is over before the allocator's next user of that memory begins. No tensor is kept.
 """
 
+import atexit
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from typing import Any
 
 import torch
 
+from probe_agent.online.ring import SidecarGone
+from probe_agent.online.task import current_task
 from probe_agent.pytorch import devices, graph_captures
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.online.pinned_pool import Lease, PinnedPool
@@ -53,6 +56,9 @@ class Downloader:
         self.thread = _Thread()
         self._events: list[Any] = []
         self._idle_events: dict[torch.device, list[Any]] = {}
+        self._exits = False
+        # The last to register runs first, and torch_npu's own handler shuts the runtime down.
+        atexit.register(self._before_exit)
 
     def reserve(self, size: int) -> Lease:
         """Raises _NoRoom, also for a finalizer or a signal handler that interrupts this."""
@@ -60,7 +66,7 @@ class Downloader:
         if not thread.reserving and graph_captures.lock.acquire(timeout=_LOCK_SECONDS):
             try:
                 thread.reserving = thread.has_device = True
-                if not graph_captures.under_way():
+                if not (self._exits or graph_captures.under_way()):
                     lease = self.pool.reserve(size)
             finally:
                 thread.reserving = False
@@ -81,6 +87,9 @@ class Downloader:
     def reuse_event(self, place: torch.device, event: Any) -> None:
         self._idle_events.setdefault(place, []).append(event)
 
+    def note_timing(self, start: Any, end: Any, size: int) -> None:
+        self.rates.append(start.elapsed_time(end) / 1000 / size)
+
     def reclaim(self) -> None:
         """Free the memory of calls that will not be sent, once their copies are over."""
         for _ in range(len(self.abandoned)):
@@ -92,6 +101,13 @@ class Downloader:
                 self.abandoned.appendleft(download)
                 return
             download.release()
+
+    def _before_exit(self) -> None:
+        """Leave nothing pending, and have later calls wait for their copies."""
+        self._exits = True
+        if (task := current_task()) is not None and task.sidecar is not None:
+            with suppress(SidecarGone):  # The task will find that too.
+                task.sidecar.settle()
 
 
 @cache
@@ -168,7 +184,10 @@ class Download:
                 return False
             while self._timings:
                 start, end, size = self._timings.pop()
-                self._shared.rates.append(start.elapsed_time(end) / 1000 / size)
+                try:
+                    _launch(partial(self._shared.note_timing, start, end, size))
+                except RuntimeError as error:  # The guess will do.
+                    pass_on_if_the_jobs(error)
             return True
         finally:
             graph_captures.lock.release()
@@ -187,8 +206,9 @@ class Download:
 
     def _is_reached(self, place: torch.device, event: Any) -> bool:
         module, answer = getattr(torch, place.type), list[bool]()
-        # In a thread that has no device yet, the runtime would set up the first.
-        with nullcontext() if self._shared.thread.has_device else module.device(place.index):
+        # The runtime would set up the thread's current device, which the job may not use.
+        is_current = self._shared.thread.has_device and module.current_device() == place.index
+        with nullcontext() if is_current else module.device(place.index):
             if not devices.is_recording_graph(place.type):
                 on_the_jobs_behalf(lambda: answer.append(event.query()))
         return any(answer)

@@ -79,7 +79,7 @@ class KernelSender:
         try:
             if device_type in DEVICE_TYPES:
                 return self._begin_download(operator, args, kwargs, site, device_type, amend)
-            loan = (sidecar := self._task.sidecar) and sidecar.borrow_store()
+            loan = sidecar.borrow_store() if (sidecar := self._task.sidecar) else None
             store = loan.store if loan else None
             snapshot = self._snapshot(operator, args, kwargs, device_type, store)
         except Unreadable as error:

@@ -6,6 +6,7 @@
 // While the device is stalled, a poll moves nothing.
 #include <chrono>
 #include <condition_variable>
+#include <cstdlib>
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -53,7 +54,7 @@ using Lock = std::unique_lock<std::mutex>;
 std::mutex& lock = *new std::mutex;
 std::condition_variable& queued = *new std::condition_variable;
 auto& streams = *new std::vector<Stream*>{new Stream{0}};
-bool stalled = false;
+bool stalled = false, finalized = false;
 
 Stream& stream_of(void* handle) { return handle ? *(Stream*)handle : *streams[0]; }
 
@@ -129,6 +130,8 @@ void cann_stall(int on) {
   Lock held(lock);
   stalled = on;
 }
+
+int aclFinalize() { return finalized = true, kOk; }
 
 int aclrtCreateStream(Stream** stream) {
   Lock held(lock);
@@ -215,6 +218,7 @@ int aclrtSynchronizeEvent(Event* event) {
 // A kernel's failure is told only once, by a wait or by this.
 int aclrtQueryEventStatus(Event* event, int* complete) {
   Lock held(lock);
+  if (finalized) std::abort();  // The event is gone.
   cann_counters.queries++;
   std::shared_ptr<Record> record = event->last;
   *complete = !record || record->reached || record->capture;

@@ -10,6 +10,7 @@ import torch
 from probe_agent.online import sidecar_client
 from probe_agent.online.task import current_task
 from probe_agent.pytorch.online import pinned_pool
+from probe_agent.pytorch.online.downloads import downloader
 from tests.cann import control
 from tests.npu.jobs.stage import perform
 from tests.npu.jobs.ways import FRACTAL_NZ, Model, options, outside_the_agent, randn
@@ -218,9 +219,12 @@ def kernels_that_raise():
 @scene
 def charge():
     x, task = randn(1 << 18), current_task()
-    with stalled(), mock.patch.object(task, "note_sent") as note_sent:
+    note_sent, spend = mock.patch.object(task, "note_sent"), mock.patch.object(task, "spend")
+    rates = mock.patch.object(downloader(), "rates", [1.0])  # So that the hooks' time is nothing.
+    measured = len(downloader().rates)
+    with stalled(), note_sent as noted, spend as spent, rates:
         x.sin()
-    return note_sent.call_args.args
+    return measured, *noted.call_args.args, round(sum(c.args[0] for c in spent.call_args_list), -3)
 
 
 @scene
