@@ -20,6 +20,11 @@ from probe_agent.runtime.lineage import Role
 from probe_agent.settings import Settings
 from probe_proto.call import MINDSPORE
 
+_OF_AN_EARLIER_BLOCK = (
+    "a child process that runs a model was started in an earlier block, and is no longer checked; "
+    "to check it, start it inside this block"
+)
+
 
 class ChildState(Enum):
     """What makes a child process a rank, unless a process group or a variable does."""
@@ -245,6 +250,8 @@ class OnlineTask(Checker):
     def finish(self, withdrawn: bool = False) -> None:
         if (workers := self._of_block) is not None:
             workers.end_block()
+            if workers.earlier_ones_worked:
+                self.note_gap(_OF_AN_EARLIER_BLOCK, in_any_step=True)
         if withdrawn:
             self._finish(withdrawn=True)
             return

@@ -26,6 +26,7 @@ from probe_agent.runtime.patches import Function, Patch
 from probe_agent.settings import Settings
 
 _POLL_SECONDS = 0.05
+_IDLE_SECONDS = 1e-4  # Less than any task takes.
 _CONNECTIONS = ("multiprocessing.connection", "multiprocess.connection")
 
 
@@ -33,6 +34,7 @@ class Workers:
     """The workers of one head. A forked child inherits this, and a spawned one is handed it."""
 
     current: ClassVar[Workers | None] = None
+    _outlived: ClassVar[list[int]] = []  # Workers of earlier blocks, as in a pool that is kept.
 
     def __init__(self, settings: Settings, head: int, in_block: bool, framework: str = "") -> None:
         """`framework` is that of a block."""
@@ -45,6 +47,7 @@ class Workers:
         self._flush: Callable[[], None] = lambda: None
         self._outer: Workers | None = None
         self._outcomes: list[Outcome] | None = None  # Once the block has ended.
+        self._earlier = {worker: _cpu_seconds(worker) for worker in Workers._outlived}
 
     def install(self) -> None:
         """Make these the workers that this process's children join."""
@@ -137,6 +140,12 @@ class Workers:
         if self._entered == os.getpid():
             self._files.set(self.head, Mark.PAUSED, paused)
 
+    @property
+    def earlier_ones_worked(self) -> bool:
+        """Whether a worker whose check ended with an earlier block has been busy in this one."""
+        times = ((_cpu_seconds(worker), before) for worker, before in self._earlier.items())
+        return any(now - before > _IDLE_SECONDS for now, before in times if before)
+
     def end_block(self) -> None:
         """End the workers' streams, and wait for their verdicts."""
         self._files.set(self.head, Mark.OPEN, False)
@@ -149,6 +158,8 @@ class Workers:
             self._outcomes = self._read_outcomes()
             self._files.forget([self.head, *(stream.process for stream in streams)])
             self._files.remove_if_empty()
+            workers = {*Workers._outlived, *(stream.process for stream in streams)} - {self.head}
+            Workers._outlived = list(filter(runs, workers))
 
     def feedback(self, own: ServerFeedback) -> ServerFeedback:
         """Return the feedback of the whole block, given that of the head."""
@@ -229,6 +240,14 @@ def _follow_tasks(worker: Any, files: WorkerFiles, flush: Callable[[], None]) ->
 
     Patch(worker, "record_task_log_start", counting(1)).apply()
     Patch(worker, "record_task_log_end", counting(-1)).apply()
+
+
+def _cpu_seconds(process: int) -> float:
+    """Return 0 for a process that has gone."""
+    try:
+        return time.clock_gettime(~process << 3 | 2)  # Linux's id of a process's CPU clock.
+    except OSError:
+        return 0.0
 
 
 def _wait(find: Callable[[], list[Stream]]) -> None:

@@ -110,8 +110,9 @@ def test_a_block_answers_for_its_children(shared_server, job, tmp_path):
         "    spawn=lambda: in_child(serve_wrongly, 'spawn'),",
         "    server=lambda: in_child(serve, 'forkserver'),",
         "    pool=in_a_pool_that_stays,",
-        "    outlives=lambda: kept.append(start_loop(daemon=False)),",
+        "    again=lambda: (serve(), kept[0].apply(serve), time.sleep(0.5)),",
         "    crash=lambda: (serve(), (child := start_loop()).kill(), child.join()),",
+        "    outlives=lambda: kept.append(start_loop(daemon=False)),",
         ")",
         "for scene, play in scenes.items():",
         f"    options = dict(job_id='{name}' + scene, coverage='all')",
@@ -125,13 +126,14 @@ def test_a_block_answers_for_its_children(shared_server, job, tmp_path):
     )
     assert process.returncode == 0, process.stderr
     assert list(map(json.loads, process.stdout.splitlines())) == [
-        [True, ["aten.cos.default"]], [True, []], [True, []], [False, []], [False, []],
+        [True, ["aten.cos.default"]], [True, []], [True, []], [False, []], [False, []], [False, []],
     ]  # fmt: skip
-    assert len(notices(process)) == 1 and not list(temporary.glob("probe-*"))
+    assert len(notices(process)) == 2 and not list(temporary.glob("probe-*"))
     for scene in "spawn", "server", "pool":
         results = shared_server.job(name + scene)
         assert (results.steps_of("aten.cos.default"), results.summary["gaps"]) == ([0], [])
-    for scene, cause in ("outlives", "after the agent's block"), ("crash", "abruptly"):
+    causes = {"again": "earlier block", "crash": "abruptly", "outlives": "after the agent's block"}
+    for scene, cause in causes.items():
         (gap,) = shared_server.job(name + scene).summary["gaps"]
         assert cause in gap
 
