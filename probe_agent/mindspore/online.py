@@ -5,6 +5,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ class Capture(TaskObserver[OnlineTask]):
     def __init__(self, settings: Settings, launched: bool = False, manual: bool = False) -> None:
         framework = f"{MINDSPORE} {mindspore.__version__}"
         task = OnlineTask(settings, framework, runtime.find_rank, self, self._follow_fork)
+        task.has_steps = manual
         self._held = self._calls = 0
         self._filters = bool(settings.scope or settings.names)
         super().__init__(task, launched, manual)
@@ -53,8 +55,16 @@ class Capture(TaskObserver[OnlineTask]):
 
     def _between_calls(self) -> None:
         """Tick, but not in a backward pass, where a call could lose some of its gradients."""
-        if not self._passes and self.task.tick():
+        if self._passes:
+            return
+        if self.task.step_times_out() and not runtime.records_gradients():
+            self._begin_timed_step()
+        if self.task.tick():
             self.refresh_hooks()
+
+    def backward(self) -> AbstractContextManager[None]:
+        self.task.has_steps = True  # An optimizer does not show before its first update.
+        return super().backward()
 
     def _contain(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
@@ -84,7 +94,7 @@ class Capture(TaskObserver[OnlineTask]):
             registry.on_unseen = None if self.task.over else self.task.note_unseen
             registry.refresh()
         if installed != self._hooks.installed:
-            self.task.spend(working_time() - began)
+            self.task.spend_on_hooks(working_time() - began)
 
     def _begin_api(self, call: ApiCall) -> Leave | None:
         api = self._numbered(call.label)

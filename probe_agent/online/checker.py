@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from probe_agent.online import gaps
 from probe_agent.online.findings_log import FindingsLog, ServerFeedback
 from probe_agent.online.ring import SidecarGone
-from probe_agent.online.sampler import Sampler
+from probe_agent.online.sampler import NO_MODULE, STEP, Sampler
+from probe_agent.online.scheduler import Turns
 from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.runtime import identity, lineage, log
 from probe_agent.runtime.call_filter import CallFilter
@@ -20,7 +21,9 @@ from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Call, Fate, Gauge, Site
 from probe_proto.errors import UsageError
 
-_TICK_SECONDS = 0.02
+TICK_SECONDS = 0.02
+# The length of a step, in a job that has no steps of its own.
+TIMED_STEP_SECONDS = 10.0
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
@@ -28,12 +31,14 @@ class Checker(RankState):
     """One rank's stream of calls, under any framework.
 
     An adapter calls `decide` for each call, `send` for each that is taken, and `spend` with its
-    own time. Those three may come from autograd's threads too.
+    own time. Those three may come from any thread at once. The rest come from one at a time.
     """
 
     # Whether a window is open: a stretch of time with the hooks installed. A plain attribute, since
     # each call reads it.
     wanted = False
+    # Whether the job marks its own steps, or has an optimizer that will. If not, they are timed.
+    has_steps = False
 
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
         super().__init__(settings.ranks, settings.steps, find_rank)
@@ -51,7 +56,9 @@ class Checker(RankState):
         self._not_computing_before_joining = 0
         self._gaps: list[str] = []
         self._foreseen = (-1, False)  # The last step that `wants` was asked about, and its answer.
-        self._began = self._ticked = time.monotonic()
+        self._began = self._ticked = self._published = self._step_began = time.monotonic()
+        self._runs_model = self._step_timed_out = False
+        self._overhead = 0.0
         self._open_window_if_wanted()
 
     @property
@@ -65,8 +72,22 @@ class Checker(RankState):
 
     @property
     def may_resume(self) -> bool:
-        """Whether a window may yet open in this step, so that `tick` is needed."""
-        return not self.wanted and self.in_chosen_step and (self._had_window or not self.step)
+        """Whether a window may yet open, so that `tick` is needed."""
+        return not self.wanted and self.chosen
+
+    @property
+    def samples(self) -> bool:
+        return self._coverage.calls == "sample"
+
+    @property
+    def is_off(self) -> bool:
+        return self._coverage.calls == "off"
+
+    @property
+    def turns(self) -> Turns | None:
+        """The plan of the open window, if a call's signature is all that decides on it."""
+        by_plan = self.samples and not self._filter.restricts and self._sidecar is not None
+        return self._sampler.scheduler.turns if by_plan else None
 
     @property
     def feedback(self) -> ServerFeedback:
@@ -75,12 +96,17 @@ class Checker(RankState):
     # Each call.
 
     def decide(
-        self, site: Site, modules: Sequence[str], signature: Callable[[], Hashable], operator: str
+        self,
+        site: Site,
+        modules: Sequence[str],
+        signature: Callable[[], Hashable],
+        operator: str,
+        remember: Callable[[int], object] | None = None,
     ) -> bool:
         """Return whether to capture a call. One that is left is counted.
 
         `modules` are those around the call, as `Module.<path>.<Class>`. `operator` is what the
-        call will be sent as.
+        call will be sent as. `remember` is given its index in the `turns`, once those suffice.
         """
         if (sidecar := self._sidecar) is None:
             return False
@@ -89,17 +115,18 @@ class Checker(RankState):
         elif self._coverage.calls == "all":
             return True
         else:
-            fate = self._sampler.decide(operator, hash((operator, signature())), sidecar)
+            fate = self._sampler.decide(operator, signature(), sidecar, remember)
             if fate is Fate.TAKEN:
                 return True
         sidecar.count(fate)
         return False
 
-    def count(self, fate: Fate) -> None:
+    def count(self, fate: Fate, calls: int = 1) -> None:
         if self._sidecar is not None:
-            self._sidecar.count(fate)
+            for _ in range(calls):
+                self._sidecar.count(fate)
         elif fate is Fate.NOT_COMPUTING:
-            self._not_computing_before_joining += 1
+            self._not_computing_before_joining += calls
 
     def send(self, call: Call) -> None:
         if (sidecar := self._sidecar) is not None:
@@ -114,6 +141,14 @@ class Checker(RankState):
     def spend(self, seconds: float) -> None:
         """Charge the budget for a hook's own time: not the call's, nor a wait for the device."""
         self._sampler.spend(seconds)
+
+    def spend_on_hooks(self, seconds: float) -> None:
+        """Charge it for time that belongs to no call that was taken."""
+        self._sampler.spend_on_hooks(seconds)
+
+    def note_overhead(self, seconds: float) -> None:
+        """Report time that no window causes. Charging it could leave the job with none."""
+        self._overhead += seconds
 
     def note_gap(self, reason: str, in_any_step: bool = False) -> None:
         """Tell the server and the job's log, once, of computing that cannot be seen."""
@@ -133,8 +168,10 @@ class Checker(RankState):
             return False
         if self._foreseen[0] != step:
             allowed = self._coverage.calls == "all"
-            if self._coverage.calls == "sample":
-                allowed = self._sampler.allows_step(step, self._in_flight, self._lag)
+            if self.samples and (self.has_steps or not step):
+                sampler, sidecar = self._sampler, self._sidecar
+                named = any(step == first for first, _ in self.settings.steps.ranges)
+                allowed = sampler.begin_pass(sidecar, named) or sampler.lacks(STEP, sidecar)
             self._foreseen = step, allowed
         return self._foreseen[1]
 
@@ -142,37 +179,53 @@ class Checker(RankState):
         self._measure(Gauge.STEPS, self.step + 1)
         if not self._trains:
             self._trains = True
-            self._sampler.budget.renew_head_start()
-            self._ticked = 0.0
+            self._sampler.renew_head_start()
+            self.note_model_work()
+
+    def note_model_work(self) -> None:
+        """Start the clock of timed steps, so that step 0 includes building the model."""
+        if not self._runs_model:
+            self._runs_model, self._step_began = True, time.monotonic()
+
+    def step_times_out(self) -> bool:
+        """Return whether the adapter is now to begin the next step, in a job that has none."""
+        timed = self._runs_model and not self.has_steps and not self.finished
+        self._step_timed_out = timed and time.monotonic() - self._step_began > TIMED_STEP_SECONDS
+        return self._step_timed_out
 
     def begin_step(self, step: int) -> None:
-        began = time.perf_counter()
+        self.has_steps |= not self._step_timed_out
+        self._step_timed_out = False
         self._end_step(steps_ended=step)
-        self._sampler.budget.end_step()
+        self._step_began = time.monotonic()
         self._filter.begin_step()
         super().begin_step(step)
         if not self.finished:
             self._follow_adjustments(within_step=False)
             self._open_window_if_wanted()
-        self._sampler.budget.spent += time.perf_counter() - began  # It is part of no window.
+
+    def minds(self, kind: Hashable) -> bool:
+        """Return whether `begin_pass` must hear of such a pass, though it has just heard of one."""
+        return self.samples and self.in_chosen_step and self._sampler.minds(kind, self.has_steps)
+
+    def begin_pass(self, module: int, kind: Hashable) -> bool:
+        """Note a call of an outermost module, and return whether `wanted` has changed.
+
+        `module` identifies it. Passes of one `kind` run much the same calls.
+        """
+        before = self.wanted
+        self._look_around()
+        if self.samples and self.in_chosen_step:
+            self._move_window(self._sampler.ends_at_module(module, self.has_steps), kind)
+            if self.wanted:
+                self._sampler.note_module(module, kind)
+        return self.wanted != before
 
     def tick(self) -> bool:
-        """Return whether `wanted` has changed within a step, as it may in a very long one.
-
-        An adapter calls this often, between the job's calls, while `wanted` or `may_resume`.
-        """
-        if (now := time.monotonic()) - self._ticked < _TICK_SECONDS:
-            return False
-        self._ticked, before = now, self.wanted
-        self._follow_adjustments(within_step=True)
-        if self._coverage.calls == "sample":
-            if self.wanted and self._sampler.budget.overrun:
-                self._close_window(whole_step=self.step > 0)
-                self._measure(Gauge.PARTIAL_STEPS, 1)
-            elif self.may_resume and self._sampler.allows_part(self._in_flight, self._lag):
-                self._open_window(whole_step=False)
-                self._measure(Gauge.PARTIAL_STEPS, 1)
-        self._publish_gauges()
+        """Return whether `wanted` has changed. An adapter calls this often, outside any module."""
+        before = self.wanted
+        if self._look_around() and self.samples and self.in_chosen_step:
+            self._move_window(self._sampler.ends_between_calls(self.has_steps), NO_MODULE)
         return self.wanted != before
 
     def adjust(self, changes: dict[str, object]) -> None:
@@ -183,19 +236,49 @@ class Checker(RankState):
             self._sidecar.coverage = coverage
         self._set_coverage(coverage, within_step=True)
 
+    def _look_around(self) -> bool:
+        """Follow adjustments and report, now and then. Return whether it was time to."""
+        if (now := time.monotonic()) - self._ticked < TICK_SECONDS:
+            return False
+        self._ticked = now
+        self._follow_adjustments(within_step=True)
+        if now - self._published > 1:
+            self._publish_gauges()
+        return True
+
+    def _move_window(self, ends: bool, kind: Hashable) -> None:
+        """Within a step, close the window if it `ends`, and open one if such a pass is owed one."""
+        before, sampler, sidecar = self.wanted, self._sampler, self._sidecar
+        if ends:
+            self._close_window()
+        if self.wanted:
+            return
+        if not self.has_steps and self._runs_model:
+            sampler.begin_pass(sidecar)
+        elif not self.has_steps or time.monotonic() - self._step_began > sampler.budget.period:
+            sampler.begin_round(sidecar)  # In a shorter step, it waits for the next.
+        if sampler.lacks(kind, sidecar):
+            self._open_window(kind)
+        if self.wanted != before:
+            self._measure(Gauge.PARTIAL_STEPS, 1)
+
     def _open_window_if_wanted(self) -> None:
         if self.wants(self.step):
-            self._open_window(whole_step=True)
+            self._open_window(STEP)
 
-    def _open_window(self, whole_step: bool) -> None:
+    def _open_window(self, kind: Hashable) -> None:
+        if self.samples:
+            began, sidecar = time.perf_counter(), self._sidecar
+            in_flight = sidecar.in_flight if sidecar else 0
+            self._sampler.open_window(kind, in_flight, self.feedback.findings)
+            self.spend_on_hooks(time.perf_counter() - began)
         self.wanted = self._had_window = True
-        if self._coverage.calls == "sample":
-            self._sampler.open_window(whole_step, self._in_flight, self.feedback.findings)
 
-    def _close_window(self, whole_step: bool) -> None:
+    def _close_window(self) -> None:
         if self.wanted:
             self.wanted = False
-            self._sampler.close_window(whole_step)
+            self._sampler.close_window()
+            self._publish_gauges()
             if self._sidecar is not None:
                 self._sidecar.mark()
 
@@ -209,18 +292,17 @@ class Checker(RankState):
         if coverage.packed() == before.packed():
             return
         self._coverage = coverage
-        self._sampler.set_budget(coverage.budget)
+        self._sampler.budget.set_percent(coverage.budget)
         if coverage.calls != before.calls:
             self._foreseen = (-1, False)
-            self._close_window(whole_step=False)
+            self._close_window()
             if within_step and "off" in (coverage.calls, before.calls):
                 self._measure(Gauge.PARTIAL_STEPS, 1)
             if within_step and self.in_chosen_step and coverage.calls != "off":
-                self._open_window(whole_step=False)
+                self._open_window(NO_MODULE)
 
     def _end_step(self, steps_ended: int = 0) -> None:
-        self._close_window(whole_step=True)
-        self._publish_gauges()
+        self._close_window()
         had_window, self._had_window = self._had_window, False
         if self._sidecar is not None and not self.finished:
             if steps_ended:
@@ -230,20 +312,15 @@ class Checker(RankState):
 
     def _publish_gauges(self) -> None:
         if (sidecar := self._sidecar) is not None:
-            for gauge, value in self._sampler.gauges(time.monotonic() - self._began).items():
+            self._published, spent = time.monotonic(), self._sampler.budget.spent + self._overhead
+            for gauge, value in self._sampler.gauges().items():
                 sidecar.measure(gauge, value)
+            sidecar.measure(Gauge.AGENT_MICROSECONDS, max(round(spent * 1e6), 0))
+            sidecar.measure(Gauge.JOB_MICROSECONDS, round((self._published - self._began) * 1e6))
 
     def _measure(self, gauge: Gauge, value: int) -> None:
         if self._sidecar is not None:
             self._sidecar.measure(gauge, value)
-
-    @property
-    def _in_flight(self) -> int:
-        return self._sidecar.in_flight if self._sidecar else 0
-
-    @property
-    def _lag(self) -> float:
-        return self._sidecar.lag if self._sidecar else 0.0
 
     # The stream's beginning and end.
 
@@ -263,7 +340,7 @@ class Checker(RankState):
         if rank.number != before.number or moved:
             self._close_stream(withdrawn=True)
             self._sampler = Sampler(self.settings, rank.number)
-            self._sampler.set_budget(self._coverage.budget)
+            self._sampler.budget.set_percent(self._coverage.budget)
             self._filter.begin_step()
             self._foreseen = (-1, False)
             self.wanted = False  # Nothing is learnt from the window of another rank.
@@ -271,8 +348,7 @@ class Checker(RankState):
         if self._sidecar is None and self.chosen:
             sidecar = self._sidecar = self._open_stream()
             sidecar.coverage, self._findings = self._coverage, sidecar.findings
-            for _ in range(self._not_computing_before_joining):
-                sidecar.count(Fate.NOT_COMPUTING)
+            self.count(Fate.NOT_COMPUTING, self._not_computing_before_joining)
             self._not_computing_before_joining = 0
             for reason in self._gaps:
                 sidecar.note_gap(reason)
@@ -336,6 +412,7 @@ class Checker(RankState):
 
         `cut_short` says how the job failed or was stopped. With `exits`, a launched process ends.
         """
+        self._publish_gauges()
         self._end_step()
         self._stop()
         command = identity.command_that_goes_on() if exits and self.streams else 0

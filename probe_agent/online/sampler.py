@@ -1,126 +1,209 @@
-"""Coverage `sample`: takes the calls whose turn it is, as far as time and the server allow."""
+"""Coverage `sample`: when the hooks are in, and which calls they take.
 
-from collections.abc import Collection
+Every few seconds a **round** begins. In it, each **kind** of pass (a training step, a model's
+prefill, its decoding) gets one **window**: a pass with the hooks in. The round's share of the job's
+time pays for those hooks, and for the calls whose turn it is. A head start pays for a window in
+passes 0, 1, 2, 4 and so on to 64, and for the first call of each signature.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from probe_agent.online import ring
-from probe_agent.online.budget import Budget, sidecar_seconds_per_byte
-from probe_agent.online.scheduler import Candidate, Priority, SignatureScheduler, weight
+from probe_agent.online.budget import HEAD_START_SECONDS, Budget
+from probe_agent.online.scheduler import BYTES_PER_CALL, Group, Scheduler
+from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.settings import RING_BYTES, Settings
 from probe_proto.call import Fate, Gauge
 
-# What may be unacknowledged before a call is left, beside what fits in memory: for a new signature
-# during the head start, and for a new operator, which may never come again.
-_EARLY_BYTES = 1 << 30
-_NEW_OPERATOR_BYTES = 2 << 30
-_NEW_OPERATOR_PATIENCE_SECONDS = 1.0
+# The kinds of the window that begins with a step, and of one that begins outside any module.
+STEP, NO_MODULE = "step", "no module"
+_HEAD_START_PASSES = 64
+# What may be unacknowledged during the head start, beside what fits in memory.
+_HEAD_START_BYTES = 1 << 30
 # Small calls can be hours of replay, and hardly any bytes.
 _MOST_LAG_SECONDS = 10.0
-_FIRST_GUESS_SECONDS_PER_BYTE = 1e-9
+# A hook that took longer has imported something, or was preempted.
+_LONGEST_HOOK_SECONDS = 1e-4
+# About what `benchmarks.transport` measures for a sidecar. It is the first guess for a copy too.
+_SECONDS_PER_BYTE = 1e-9
 
 
 @dataclass
-class _Take:
-    candidate: Candidate
-    seconds: float = 0.0
-    size: int = 0
+class _Kind:
+    """What the last window of a kind of pass showed."""
+
+    groups: Sequence[Group] = ()
+    hooks: float = 0.0
 
 
 @dataclass
 class _Window:
-    whole_step: bool
-    spare: float  # For new signatures, which no plan can foresee.
-    takes: list[_Take] = field(default_factory=list)
-    hooks: list[float] = field(default_factory=list)
-    calls: int = 0
-    found_new: bool = False
+    kind: Hashable
+    most_bytes: float
+    most_hooks: float
+    opened_at: float = field(default_factory=lambda: time.monotonic())
+    thread: int = field(default_factory=threading.get_ident)
+    modules: set[tuple[int, int]] = field(default_factory=set)  # The outermost, by thread.
+    hooks: float = 0.0
+    hooks_of_a_pass: float | None = None
+    taking: float = 0.0  # The seconds, for these bytes.
+    bytes: int = 0
 
 
 class Sampler:
-    """The choice of the steps to hook and the calls to take. A `Checker` drives it.
-
-    The `Budget` says how much time a window may cost, and the scheduler whose turn it is.
-    """
+    """The choice of the passes to hook and the calls to take. A `Checker` drives it."""
 
     def __init__(self, settings: Settings, rank: int) -> None:
-        self._scheduler = SignatureScheduler(rank)
+        self.scheduler = Scheduler(rank)
         self.budget = Budget(settings.budget)
-        self._named_steps = {first for first, _ in settings.steps.ranges}
-        self._sending = sidecar_seconds_per_byte()
         # The bytes that can wait for the server, in the sidecar's memory and in its spool.
-        memory = self._memory = max((settings.memory_mib << 20) - RING_BYTES, RING_BYTES)
-        spool = settings.spool_mib << 20
-        self._early_bytes, self._new_operator_bytes = (
-            memory + min(more, spool // 2) for more in (_EARLY_BYTES, _NEW_OPERATOR_BYTES)
-        )
-        self._seconds_per_byte = _FIRST_GUESS_SECONDS_PER_BYTE
+        self._memory = max((settings.memory_mib << 20) - RING_BYTES, RING_BYTES)
+        self._early_bytes = self._memory + min(_HEAD_START_BYTES, (settings.spool_mib << 20) // 2)
+        self._seconds_per_byte = _SECONDS_PER_BYTE
+        self._passes = 0
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._opened: set[Hashable] = set()  # The kinds that have had a window in this round.
+        self._recent: set[Hashable] = set()  # In this round or the last.
+        self._seen: set[Hashable] = set()  # In this round's windows.
+        self._allowance = self.budget.earnings
         self._window: _Window | None = None
-        self._taking: _Take | None = None
+        self._taking: Group | None = None
 
-    def set_budget(self, percent: float) -> None:
-        self.budget.reset_credit()
-        self.budget.percent = percent
+    # When the hooks are in.
 
-    def allows_step(self, step: int, in_flight: int, lag: float) -> bool:
-        named = step in self._named_steps
-        keeps_up = self._server_keeps_up(in_flight, 0.0 if named else lag)
-        return keeps_up and self.budget.allows(step, named)
+    def renew_head_start(self) -> None:
+        """Restore it as the first pass begins, since loading the model may have used it up."""
+        self.budget.settle()
+        self.budget.head_start, self._passes = HEAD_START_SECONDS, int(self._window is not None)
+        if (window := self._window) is not None:
+            window.hooks, window.opened_at = 0.0, time.monotonic()
+            window.most_hooks = max(window.most_hooks, HEAD_START_SECONDS / 4)
 
-    def allows_part(self, in_flight: int, lag: float) -> bool:
-        return self._server_keeps_up(in_flight, lag) and self.budget.allows_part()
+    def begin_pass(self, sidecar: SidecarClient | None, forced: bool = False) -> bool:
+        """Count a pass, and return whether a round begins with it."""
+        number, self._passes = self._passes, self._passes + 1
+        if number > _HEAD_START_PASSES and self.budget.head_start > 0:
+            self.budget.settle()
+            self.budget.head_start = 0.0
+        early = number & (number - 1) == 0 and self.budget.has_head_start()
+        return self.begin_round(sidecar, early or (forced and not self.budget.in_debt))
 
-    def open_window(self, whole_step: bool, in_flight: int, suspects: Collection[str]) -> None:
-        budget = self.budget
-        seconds = budget.open_window(whole_step)
-        most = max(seconds / self._seconds_per_byte, 0 if budget.early else 1)
-        planned = (
-            self._scheduler.plan(most, self._memory - in_flight, suspects) * self._seconds_per_byte
-        )
-        self._window = _Window(whole_step, max(seconds - planned, seconds / 2))
+    def begin_round(self, sidecar: SidecarClient | None, forced: bool = False) -> bool:
+        """Begin one if it is due, and return whether it was. A server that is behind loses it."""
+        if not (forced or self.budget.round_is_due()):
+            return False
+        self._allowance = self.budget.begin_round()
+        if sidecar is not None and not self._keeps_up(sidecar, forced):
+            return False
+        self._recent, self._opened, self._seen = self._opened, set(), set()
+        return True
 
-    def close_window(self, whole_step: bool) -> None:
-        """Learn from the window. Only a `whole_step` tells what another step's hooks will cost."""
+    def minds(self, kind: Hashable, has_steps: bool) -> bool:
+        """Return whether a window may open for such a pass before the next round."""
+        return kind not in self._seen or not (has_steps or self._passes > _HEAD_START_PASSES)
+
+    def lacks(self, kind: Hashable, sidecar: SidecarClient | None) -> bool:
+        """Return whether this round still owes such a pass a window."""
+        return kind not in self._seen and (sidecar is None or self._keeps_up(sidecar, False))
+
+    def open_window(self, kind: Hashable, in_flight: int, suspects: Collection[str]) -> None:
+        budget, known = self.budget, self._kinds.setdefault(kind, _Kind())
+        for kinds in (self._opened, self._recent, self._seen):
+            kinds.add(kind)
+        most = self._allowance / len(self._recent) / self._seconds_per_byte
+        most = max(min(most, self._memory - in_flight), BYTES_PER_CALL)
+        self.scheduler.plan(known.groups, most, not budget.in_debt, suspects)
+        if kind == STEP:  # Threads that load batches are in it too.
+            self._seen.add(NO_MODULE)
+        early = HEAD_START_SECONDS / 4 if kind != NO_MODULE and budget.has_head_start() else 0.0
+        hooks = max(budget.earnings / 2, self._allowance / 2, early)
+        self._window = _Window(kind, most, hooks)
+
+    def ends_at_module(self, module: int, has_steps: bool) -> bool:
+        """Return whether the window ends before this call of an outermost module.
+
+        A pass is over when its thread comes back to a module. A step may have many.
+        """
+        if (window := self._window) is None:
+            return False
+        thread = threading.get_ident()
+        if (thread, module) in window.modules and (thread == window.thread or self._is_old(window)):
+            if window.hooks_of_a_pass is None:
+                window.hooks_of_a_pass = window.hooks
+            if not (has_steps and window.kind == STEP) or window.hooks > window.most_hooks:
+                return True
+        return bool(window.modules) and self.ends_between_calls(has_steps)
+
+    def note_module(self, module: int, kind: Hashable) -> None:
+        """Note that the window covers this call of an outermost module."""
+        if (window := self._window) is not None:
+            if not window.modules:
+                window.thread = threading.get_ident()
+            window.modules.add((threading.get_ident(), module))
+            if threading.get_ident() == window.thread:
+                self._seen.add(kind)
+
+    def ends_between_calls(self, has_steps: bool) -> bool:
+        """Return whether the window ends here, outside any module."""
+        if (window := self._window) is None:
+            return False
+        # A pass through a module is cut only when it has clearly become something else.
+        too_dear = window.hooks > window.most_hooks * (4 if window.modules else 1)
+        return too_dear or (not (has_steps and window.kind == STEP) and self._is_old(window))
+
+    def close_window(self) -> None:
         window, self._window, self._taking = self._window, None, None
-        if window is None or not window.calls:
+        if window is None:
             return
-        budget = self.budget
-        self._scheduler.close_window()
-        if rate := _typical_rate(window.takes):
-            # A first call also pays for imports and fresh pages.
-            self._seconds_per_byte = min(rate, 2 * self._seconds_per_byte)
-        hooks = None
-        # Only the calls that were left show what the hooks alone cost.
-        if whole_step and window.whole_step and (left := window.calls - len(window.takes)):
-            hooks = _sum_without_outliers(window.hooks) * window.calls / left
-        wish = self._scheduler.plan(
-            budget.usual_capture_seconds / self._seconds_per_byte, self._memory
-        )
-        budget.close_window(hooks, wish * self._seconds_per_byte, window.found_new)
+        if groups := self.scheduler.close_window():
+            hooks = window.hooks_of_a_pass
+            if hooks is None:  # With no module and no step, any stretch of calls will do.
+                hooks = window.hooks if window.modules or window.kind == STEP else 0.0
+            self._kinds[window.kind] = _Kind(groups, hooks)
+            self.budget.set_hook_seconds(sum(self._kinds[kind].hooks for kind in self._recent))
+        if window.bytes:  # A first call also pays for imports and fresh pages.
+            self._seconds_per_byte = min(window.taking / window.bytes, 2 * self._seconds_per_byte)
+        self.budget.settle()
 
-    def decide(self, operator: str, key: int, writer: ring.Writer) -> Fate:
+    # Which calls they take.
+
+    def decide(
+        self,
+        operator: str,
+        key: Hashable,
+        sidecar: SidecarClient,
+        remember: Callable[[int], object] | None = None,
+    ) -> Fate:
+        """`remember` is given the group's index, if the `Turns` alone can decide such calls."""
         if (window := self._window) is None:
             return Fate.OVER_BUDGET
-        window.calls, self._taking = window.calls + 1, None
-        candidate = self._scheduler.note_call(operator, key)
-        if (priority := candidate.priority) is Priority.NONE:
-            return Fate.REPEAT
-        most_bytes, patience = 2 * self._memory, 0.0  # The plan has allowed for them.
-        if priority is Priority.NEW_OPERATOR:
-            most_bytes, patience = self._new_operator_bytes, _NEW_OPERATOR_PATIENCE_SECONDS
-        elif self.budget.early:
-            most_bytes = self._early_bytes
-        elif priority is Priority.NEW_SIGNATURE:
-            if window.spare <= 0:
+        scheduler, self._taking = self.scheduler, None
+        signature = scheduler.find(operator, key)
+        in_turn = scheduler.count_call(group := signature.group)
+        new_operator = operator not in scheduler.operators_checked  # It may never come again.
+        early = not signature.checked and self.budget.has_head_start()
+        if early or new_operator:
+            most_in_flight = self._early_bytes * (2 if new_operator else 1)
+        else:
+            most_in_flight = 2 * self._memory
+            if remember is not None:
+                remember(group.index)
+            if not in_turn:
+                return Fate.REPEAT
+            if not group.foreseen and window.bytes > 2 * window.most_bytes:
+                scheduler.pass_over(group)
                 return Fate.OVER_BUDGET
-            most_bytes = self._memory
-        window.found_new |= candidate.signature.checked_in < 0
-        if writer.in_flight >= most_bytes:
+        if sidecar.in_flight >= most_in_flight:
             return Fate.SERVER_BEHIND
-        if not writer.has_room(patience):
+        if not sidecar.has_room(1.0 if new_operator else 0.0):
             return Fate.RING_FULL
-        self._scheduler.take(candidate)
-        self._taking = _Take(candidate)
-        window.takes.append(self._taking)
+        scheduler.take(signature, in_turn)
+        if remember is not None and (early or new_operator):
+            remember(group.index)
+        self._taking, window.bytes = group, window.bytes + BYTES_PER_CALL
+        self._send(BYTES_PER_CALL)
         return Fate.TAKEN
 
     def spend(self, seconds: float) -> None:
@@ -128,47 +211,39 @@ class Sampler:
         self.budget.spent += seconds
         if (window := self._window) is None:
             return
-        if (take := self._taking) is None:
-            window.hooks.append(seconds)
-            return
-        take.seconds += seconds
-        if take.candidate.priority is not Priority.PLANNED:
-            window.spare -= seconds
+        if self._taking is None:
+            window.hooks += min(seconds, _LONGEST_HOOK_SECONDS)
+        else:
+            window.taking += seconds
+
+    def spend_on_hooks(self, seconds: float) -> None:
+        self.budget.spent += seconds
+        if (window := self._window) is not None:
+            window.hooks += seconds
 
     def note_sent(self, size: int) -> None:
-        if (take := self._taking) is not None:
-            take.size += size
-            self._scheduler.note_size(take.candidate, take.size)
-        self.spend(size * self._sending)
+        if (group := self._taking) is not None and (window := self._window) is not None:
+            self.scheduler.note_size(group, size)
+            window.bytes += size
+        self._send(size)
 
-    def gauges(self, job_seconds: float) -> dict[Gauge, int]:
-        scheduler = self._scheduler
+    def gauges(self) -> dict[Gauge, int]:
+        scheduler = self.scheduler
         return {
             Gauge.OPERATORS: scheduler.operators_seen,
             Gauge.OPERATORS_TAKEN: len(scheduler.operators_checked),
             Gauge.SIGNATURES: scheduler.signatures_seen,
             Gauge.SIGNATURES_TAKEN: scheduler.signatures_checked,
-            Gauge.AGENT_MICROSECONDS: max(round(self.budget.spent * 1e6), 0),
-            Gauge.JOB_MICROSECONDS: round(job_seconds * 1e6),
         }
 
-    def _server_keeps_up(self, in_flight: int, lag: float) -> bool:
-        if self.budget.early:
-            return in_flight < self._early_bytes
-        return in_flight < self._memory // 2 and lag < _MOST_LAG_SECONDS
+    def _send(self, size: int) -> None:
+        if not self.budget.has_spare_core:
+            self.spend(size * _SECONDS_PER_BYTE)
 
+    def _is_old(self, window: _Window) -> bool:
+        return time.monotonic() - window.opened_at > self.budget.period
 
-def _sum_without_outliers(times: list[float]) -> float:
-    """Return their sum, with the outliers clipped that preemption causes."""
-    most = 2 * sorted(times)[len(times) * 9 // 10] if times else 0.0
-    return sum(min(seconds, most) for seconds in times)
-
-
-def _typical_rate(takes: list[_Take]) -> float:
-    """Return the seconds per byte of the median byte, which one slow call does not move."""
-    rates = sorted((take.seconds / weight(take.size), weight(take.size)) for take in takes)
-    left = sum(size for _, size in rates) / 2
-    for rate, size in rates:
-        if (left := left - size) <= 0:
-            return rate
-    return 0.0
+    def _keeps_up(self, sidecar: SidecarClient, forced: bool) -> bool:
+        if self.budget.has_head_start():
+            return sidecar.in_flight < self._early_bytes
+        return sidecar.in_flight < self._memory // 2 and (forced or sidecar.lag < _MOST_LAG_SECONDS)

@@ -1,55 +1,59 @@
-"""Whose turn it is to be checked, among the calls of a sampled step.
+"""Whose turn it is to be checked, among the calls of a window.
 
-A step is seen call by call, so the plan for it is made from the steps sampled before. A signature
-that came in both of the last two is steady, and has turns of its own. An operator's other calls
-share theirs, so dynamic shapes cannot crowd out the rest. Each turn goes to the next of its calls
-in the step, which is how every layer gets one.
+Calls fall into **groups**: those of one operator whose signatures agree when each size is rounded
+to a power of two, so that dynamic shapes make few. A group's priority is the time since its last
+check, divided by the root of its bytes and by the number of its operator's groups. That rule gives
+the least mean wait over all operators. Each turn goes to the group's next call in the pass, which
+is how every layer gets one.
 """
 
-from collections.abc import Collection
+import math
+import time
+from array import array
+from collections import Counter
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from itertools import islice
-from typing import NamedTuple
 
-# With dynamic shapes there is no end of signatures. Forgetting one only makes it new again.
+# Beyond these all is forgotten, which only makes it new again.
 MAX_SIGNATURES = 50_000
+MAX_GROUPS = 4096
+NEVER = -1
 # Beside its bytes, a call costs about as much as copying this many.
-_BYTES_PER_CALL = 256 << 10
+BYTES_PER_CALL = 256 << 10
+_SUSPECT_FACTOR = 4
 _SMALL_INTEGER = 16
-
-
-class Priority(Enum):
-    """The reason to check a call, if there is one."""
-
-    NEW_OPERATOR = auto()
-    PLANNED = auto()
-    NEW_SIGNATURE = auto()
-    NONE = auto()
 
 
 @dataclass(slots=True, eq=False)
 class Group:
-    """The calls of one signature, or those of one operator that have no steady signature."""
+    """Calls that take their turns together."""
 
     operator: str
-    turn: int
-    checked_in: int = -1  # The window.
-    seen_in: int = -2
-    steady: bool = False
-    calls: int = 0  # In this window so far.
-    expected: int = 0
-    first: int = 0  # The plan: `tickets` calls, from this one on.
-    tickets: int = 0
-    size: int = 0  # Of the last call that was sent.
+    index: int  # In the `Turns`.
+    next_call: int  # Counted round and round the pass.
+    checked_at: float
+    size: int  # Of the last call that was sent.
+    calls: int = 1  # In the last window that had any.
+    tickets: int = 1  # That are left in this window.
+    foreseen: bool = False  # Whether this window's plan has allowed for it.
 
 
-class Candidate(NamedTuple):
-    """A call that has been seen, and is yet to be taken or left."""
+@dataclass(slots=True)
+class Signature:
+    """An operator with exact dtypes, shapes and layouts."""
 
-    priority: Priority
-    signature: Group
     group: Group
+    checked: bool = False
+
+
+class Turns:
+    """The plan of a window as plain numbers, by group. Native code can follow it too."""
+
+    def __init__(self) -> None:
+        self.calls = array("q", bytes(8 * MAX_GROUPS))  # In this window so far.
+        self.taken = array("q", bytes(8 * MAX_GROUPS))  # The number of the next call to take.
+        # Its one element changes when the groups are numbered anew.
+        self.generation = array("q", [0])
 
 
 def integer_in_signature(value: int) -> str:
@@ -61,111 +65,115 @@ def integer_in_signature(value: int) -> str:
     return str(value) if abs(value) <= _SMALL_INTEGER else "large"
 
 
-def weight(size: int) -> int:
-    """Return what a call of `size` bytes costs the job, in bytes copied."""
-    return size + _BYTES_PER_CALL
-
-
-class SignatureScheduler:
-    """The plan of which signatures each window checks. A `Sampler` owns it."""
+class Scheduler:
+    """The groups of one rank, and their turns. A `Sampler` owns it."""
 
     def __init__(self, rank: int) -> None:
+        self.turns = Turns()
         self.signatures_seen = self.signatures_checked = 0
         self.operators_checked: set[str] = set()
         self._rank = rank
-        self._window = 0
-        self._signatures: dict[int, Group] = {}
-        self._unsteady: dict[str, Group] = {}
-        self._seen: list[Group] = []
-        self._queue: list[Group] = []
+        self._began = time.monotonic()
+        self._sizes: dict[str, int] = {}  # Of each operator's last call.
+        self._signatures: dict[int, Signature] = {}
+        self._groups: dict[int, Group] = {}
 
     @property
     def operators_seen(self) -> int:
-        return len(self._unsteady)
+        return len(self._sizes)
 
-    def note_call(self, operator: str, key: int) -> Candidate:
-        """Note a call with the signature `key`."""
-        if (signature := self._signatures.get(key)) is None:
-            signature = self._learn(operator, key)
-        group = signature if signature.steady else self._unsteady[operator]
-        self._count(signature)
-        if group is not signature:
-            self._count(group)
-        if operator not in self.operators_checked:
-            priority = Priority.NEW_OPERATOR
-        elif group.tickets and (group.calls - 1 - group.first) % group.expected < group.tickets:
-            priority = Priority.PLANNED if group.calls <= group.expected else Priority.NONE
-        else:
-            priority = Priority.NEW_SIGNATURE if signature.checked_in < 0 else Priority.NONE
-        return Candidate(priority, signature, group)
+    def find(self, operator: str, signature: Hashable) -> Signature:
+        if (found := self._signatures.get(key := hash((operator, signature)))) is None:
+            if len(self._signatures) >= MAX_SIGNATURES:
+                self._signatures = {}
+            self.signatures_seen += 1
+            found = Signature(self._group(operator, hash((operator, _rounded(signature)))))
+            self._signatures[key] = found
+        return found
 
-    def take(self, candidate: Candidate) -> None:
-        priority, signature, group = candidate
-        self.operators_checked.add(signature.operator)
-        self.signatures_checked += signature.checked_in < 0
-        signature.checked_in = self._window
-        served = group if priority is Priority.PLANNED else signature
-        served.checked_in = self._window
-        served.turn += 1
+    def count_call(self, group: Group) -> bool:
+        """Return whether it is this call's turn. If it is not taken, the next one has that."""
+        calls, taken, index = self.turns.calls, self.turns.taken, group.index
+        calls[index] = number = calls[index] + 1
+        if not 0 <= taken[index] < number:
+            return False
+        taken[index] = number
+        return True
 
-    def note_size(self, candidate: Candidate, size: int) -> None:
-        candidate.signature.size = self._unsteady[candidate.signature.operator].size = size
+    def pass_over(self, group: Group) -> None:
+        self.turns.taken[group.index] = NEVER
 
-    def close_window(self) -> None:
-        """Learn from the calls since the last window ended."""
-        if not self._seen:
-            return
-        for group in self._queue:
-            group.tickets, group.steady = 0, False
-        self._queue = []
-        for group in self._seen:
-            shared = group is self._unsteady[group.operator]
-            group.steady = not shared and group.seen_in == self._window - 1
-            group.seen_in, group.expected, group.calls = self._window, group.calls, 0
-            if group.steady or shared:
-                self._queue.append(group)
-        self._queue.sort(key=lambda group: group.checked_in)
-        self._seen = []
-        self._window += 1
+    def take(self, signature: Signature, in_turn: bool) -> None:
+        group = signature.group
+        self.operators_checked.add(group.operator)
+        self.signatures_checked += not signature.checked
+        signature.checked, group.checked_at = True, time.monotonic()
+        if in_turn:
+            group.next_call, group.tickets = group.next_call + 1, group.tickets - 1
+            if group.tickets <= 0:
+                self.pass_over(group)
 
-    def plan(self, most_weight: float, most_bytes: int, suspects: Collection[str] = ()) -> int:
-        """Hand out turns for the next window, and return their weight.
+    def note_size(self, group: Group, size: int) -> None:
+        group.size = self._sizes[group.operator] = size
 
-        The first is given whatever it weighs, or a large call would never have one. Suspects get
-        up to half. The rest goes to what was never checked, and then to the longest unchecked.
+    def plan(
+        self, expected: Sequence[Group], most: float, may_exceed: bool, suspects: Collection[str]
+    ) -> None:
+        """Hand out turns, so that those of the `expected` groups come to about `most` bytes.
+
+        With `may_exceed`, a call that is larger than all that can have its turn too.
         """
-        for group in self._queue:
-            group.tickets, group.first = 0, group.turn % group.expected
-        total = size = 0
-        suspected = [group for group in self._queue if group.operator in suspects]
-        for groups, share in (suspected, 0.5), (self._queue, 1.0):
-            owed = most_weight > 0
-            while groups := [group for group in groups if group.tickets < group.expected]:
-                served = []
-                for group in groups:
-                    more = group.size or self._unsteady[group.operator].size
-                    fits = total + weight(more) <= most_weight * share
-                    if owed or (fits and size + more <= most_bytes * share):
-                        group.tickets += 1
-                        total, size, owed = total + weight(more), size + more, False
-                        served.append(group)
-                groups = served
-        return total
+        now, siblings = time.monotonic(), Counter(group.operator for group in expected)
 
-    def _count(self, group: Group) -> None:
-        if not group.calls and len(self._seen) < MAX_SIGNATURES:
-            self._seen.append(group)
-        elif not group.calls:
-            return
-        group.calls += 1
+        def priority(group: Group) -> float:
+            weight = group.size + BYTES_PER_CALL
+            if weight > most and not may_exceed:
+                return -1.0
+            share = _SUSPECT_FACTOR if group.operator in suspects else 1
+            return (
+                (now - group.checked_at)
+                * share
+                / math.sqrt(weight)
+                / (siblings[group.operator] or 1)
+            )
 
-    def _learn(self, operator: str, key: int) -> Group:
-        if len(self._signatures) >= MAX_SIGNATURES:
-            steady = (item for item in list(self._signatures.items()) if item[1].steady)
-            self._signatures = dict(islice(steady, MAX_SIGNATURES // 2))
-        if operator not in self._unsteady:
-            self._unsteady[operator] = Group(operator, self._rank + 1)
-        self.signatures_seen += 1
-        # Each rank begins at another layer.
-        signature = self._signatures[key] = Group(operator, self._rank)
-        return signature
+        priorities = {group: priority(group) for group in list(self._groups.values())}
+        least, total = 0.0, 0
+        for group in sorted(expected, key=lambda group: -priorities.get(group, -1.0)):
+            if priorities.get(group, -1.0) < 0:
+                break
+            if (total := total + group.size + BYTES_PER_CALL) >= most:
+                least = priorities[group]
+                break
+        tickets, foreseen = max(int(most // total), 1) if total else 1, set(expected)
+        for group, value in priorities.items():
+            group.foreseen = group in foreseen
+            group.tickets = tickets * (_SUSPECT_FACTOR if group.operator in suspects else 1)
+            first = group.next_call % group.calls if group.tickets < group.calls else 0
+            self.turns.taken[group.index] = first if value >= least else NEVER
+            self.turns.calls[group.index] = 0
+
+    def close_window(self) -> list[Group]:
+        """Return the groups that had calls since the `plan`."""
+        calls = self.turns.calls
+        seen = [group for group in list(self._groups.values()) if calls[group.index]]
+        for group in seen:
+            group.calls = calls[group.index]
+        return seen
+
+    def _group(self, operator: str, key: int) -> Group:
+        if (group := self._groups.get(key)) is None:
+            if len(self._groups) >= MAX_GROUPS:
+                self._groups, self._signatures = {}, {}
+                self.turns.generation[0] += 1
+            index, size = len(self._groups), self._sizes.setdefault(operator, 0)
+            # Each rank begins at another layer.
+            group = self._groups[key] = Group(operator, index, self._rank, self._began, size)
+            self.turns.calls[index] = self.turns.taken[index] = 0
+        return group
+
+
+def _rounded(part: object) -> Hashable:
+    if isinstance(part, tuple):
+        return tuple(map(_rounded, part))
+    return part.bit_length() if type(part) is int else part

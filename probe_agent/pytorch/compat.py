@@ -53,6 +53,7 @@ KEY_GUARDS = [
     )
     if hasattr(_C, guard)
 ]
+_KEYS_BESIDE_KERNELS = ("Autograd", "Autocast", "Meta", "ADInplace", "Func", "BackendSelect")
 # The `__module__` of native functions, and the public namespace that has them.
 NATIVE_NAMESPACES = {
     "torch._C._nn": "Functional",
@@ -116,6 +117,31 @@ def loaded(module: str, name: str) -> Any:
 def module_call_code() -> CodeType:
     """Return the code of the frame that runs a module, whose `self` is that module."""
     return torch.nn.Module._call_impl.__code__
+
+
+def has_python_kernel(name: str) -> bool:
+    """Return whether an operator such as `vllm::gemm` computes by a function of Python's."""
+    prefix = f"{name.replace('::', '/')}/"
+    keys = {entry[len(prefix) :] for entry in [*torch.library._impls] if entry.startswith(prefix)}
+    return any(not key.startswith(_KEYS_BESIDE_KERNELS) for key in keys)
+
+
+def is_stock_module_call(call: Callable[..., Any]) -> bool:
+    """Return whether it only calls a module's `_compiled_call_impl`, or else its `_call_impl`."""
+    is_theirs = call is getattr(torch.nn.Module, "_wrapped_call_impl", None)
+    names = getattr(getattr(call, "__code__", None), "co_names", ())
+    return is_theirs and names == ("_compiled_call_impl", "_call_impl")
+
+
+def has_made_an_optimizer() -> bool:
+    """Return whether this process has. The first of each class wraps that class's `step`."""
+    return any(hasattr(vars(cls).get("step"), "hooked") for cls in family(torch.optim.Optimizer))
+
+
+def family(cls: Any) -> Iterator[Any]:
+    yield cls
+    for subclass in cls.__subclasses__():
+        yield from family(subclass)
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:

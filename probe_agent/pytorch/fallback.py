@@ -1,10 +1,11 @@
 """`--fallback`: runs an operator by another way than the device's own kernel.
 
 This changes the job's results, which nothing else in the agent does. It is a hook of its own, so
-it holds in every step and on every rank, and goes on if the check stops.
+it holds in every step, thread and rank, and goes on if the check stops.
 """
 
 import atexit
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,9 +14,17 @@ import torch
 
 from probe_agent.pytorch import compat, operators
 from probe_agent.pytorch.distributed import find_rank
-from probe_agent.pytorch.hooks.dispatch_keys import leans_on_autograd, run_in_parts, run_kernel
+from probe_agent.pytorch.hooks.dispatch_keys import (
+    in_jobs_handler,
+    leans_on_autograd,
+    run_in_parts,
+    run_kernel,
+    run_with_modes_inside,
+)
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES, follow_key_guards
 from probe_agent.pytorch.hooks.modes import unseen, unwraps
+from probe_agent.pytorch.hooks.module_hooks import PassHook
+from probe_agent.pytorch.hooks.threads import AtThreadEnd, ThreadHook, current
 from probe_agent.runtime import log
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import leaves, map_leaves
@@ -31,11 +40,11 @@ def replacing(names: Sequence[str]) -> Iterator[None]:
     """Replace kernels such as `aten.mm.default`, or `aten.addcdiv_` for every overload."""
     mode = _Fallback(names)
     follow_key_guards()
-    DISPATCH_MODES.push(mode)  # Above the check, which thus sees the kernels that really run.
+    threads = _Threads(mode)
     try:
         yield
     finally:
-        DISPATCH_MODES.remove(mode)
+        threads.end()
         mode.report_unused()
 
 
@@ -45,11 +54,50 @@ def replace_until_exit(names: Sequence[str]) -> None:
     atexit.register(block.close)
 
 
+class _Threads:
+    """Keeps the mode on each thread: from its start, or else from its next call of a module."""
+
+    def __init__(self, mode: "_Fallback") -> None:
+        self._mode = mode
+        self._local = threading.local()
+        self._holders: set[int] = set()
+        self._starts = ThreadHook(self._follow)
+        self._passes = PassHook(self._before_pass, lambda _: self._before_pass())
+        self._follow()
+
+    def end(self) -> None:
+        self._mode.ended = True
+        self._starts.remove()
+        self._remove()
+
+    def _before_pass(self, *ignored: object) -> None:
+        if (threading.get_ident() in self._holders) == self._mode.ended:
+            nested = compat.current_graph_task() != -1 or current.thread.in_kernel
+            if not (nested or in_jobs_handler() or compat.in_compiler()):
+                self._follow()
+
+    def _follow(self) -> None:
+        if self._mode.ended:
+            self._remove()
+            return
+        self._local.at_end = AtThreadEnd(self._remove)
+        # Above the check, which thus sees the kernels that really run.
+        DISPATCH_MODES.insert_above_ours(self._mode)
+        self._holders.add(threading.get_ident())
+
+    def _remove(self) -> None:
+        DISPATCH_MODES.remove(self._mode)
+        self._holders.discard(threading.get_ident())
+        if self._mode.ended and not self._holders:
+            self._passes.remove()
+
+
 class _Fallback(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, names: Sequence[str]) -> None:
         compat.TorchDispatchMode.__init__(self)
+        self.ended = False
         self._names = frozenset(names)
         self._used: set[str] = set()
         self._said: set[str] = set()
@@ -68,7 +116,7 @@ class _Fallback(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if any(map(unwraps, types)):
             return NotImplemented  # The subclass runs first, and its local kernels come here.
-        if not self._replaces(func) or any(cls not in PLAIN_TYPES for cls in types):
+        if self.ended or not self._replaces(func) or any(cls not in PLAIN_TYPES for cls in types):
             return self._pass_on(func, types, args, kwargs)
         with compat.DisableTorchFunction():
             needs_graph = _needs_the_kernels_graph(func, args, kwargs)
@@ -85,11 +133,18 @@ class _Fallback(compat.TorchDispatchMode):
         return result
 
     def _pass_on(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Run another operator. A composite, shown whole in inference mode, may hold ours."""
+        """Run another operator. A composite, or one that is written in Python, may hold ours."""
         operator = isinstance(func, compat.OpOverload) and operators.describe(func)
-        if not (operator and operator.composite and operator.computes):
+        if operator and operator.composite:
+            return run_in_parts(self, func, args, kwargs)
+        if not (operator and operator.has_parts):
             return run_kernel(func, types, args, kwargs)
-        return run_in_parts(self, func, args, kwargs)
+        thread = current.thread  # If the check lies below, it is the one to enter the operator.
+        outer, thread.modes_above = thread.modes_above, (self,)
+        try:
+            return run_with_modes_inside((self,), func, types, args, kwargs)
+        finally:
+            thread.modes_above = outer
 
     def _replaces(self, func: Any) -> bool:
         if not isinstance(func, compat.OpOverload):

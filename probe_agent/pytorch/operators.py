@@ -8,6 +8,8 @@ from probe_agent.pytorch import compat
 from probe_proto.torch_operators import computes, is_collective, is_random, written_arguments
 
 _BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
+# Their schemas say that they are views. They are composites, and may launch a copy or a cast.
+_MAY_COPY = ("to", "contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Operator:
     composite: bool  # It only calls other operators, and is seen whole only in inference mode.
     written: frozenset[int | str]  # Positions and keywords.
     random: bool = False
+    has_parts: bool = False  # It is a library's, and written in Python or only of other operators.
 
 
 @cache
@@ -33,6 +36,7 @@ def describe(overload: Any) -> Operator:
     for position, argument in enumerate(schema.arguments):
         if argument.name in written_names:
             written.update((position, argument.name))
+    may_compute = computes(overload) or name in _MAY_COPY
     return Operator(
         name=str(overload),
         api=f"{'NPU' if namespace == 'npu' else 'Aten'}.{name}",
@@ -40,7 +44,9 @@ def describe(overload: Any) -> Operator:
         computes=computes(overload),
         collective=is_collective(overload),
         random=is_random(overload),
-        composite=namespace == "aten" and _is_composite(overload.name()),
+        composite=namespace == "aten" and may_compute and _is_composite(overload.name()),
+        has_parts=namespace not in ("aten", "npu")
+        and (compat.has_python_kernel(overload.name()) or _is_composite(overload.name())),
         written=frozenset(written),
     )
 

@@ -20,7 +20,8 @@ from probe_proto.errors import UsageError
 class Hooks(Protocol):
     """What an adapter puts into its framework to see the calls."""
 
-    installed: bool
+    @property
+    def installed(self) -> bool: ...
 
     def set(self, installed: bool) -> None: ...
 
@@ -41,8 +42,8 @@ AnyTask = TypeVar("AnyTask", bound=RankState)
 class Lifecycle(ABC, Generic[AnyTask]):
     """The link between a task and a framework's hooks. A process has at most one.
 
-    The script, the hooks and the step watcher call it. Only the thread that made it installs and
-    removes hooks. Once it is made, only `name_modules` raises an error of ours.
+    The script, the hooks and the step watcher call it. Unless a subclass says otherwise, only the
+    thread that made it has hooks. Once it is made, only `name_modules` raises an error of ours.
     """
 
     current: ClassVar[Lifecycle[Any] | None] = None
@@ -158,15 +159,23 @@ class Lifecycle(ABC, Generic[AnyTask]):
             self.fail(error)
         self.refresh_hooks()
 
-    def _update_hooks(self) -> None:
+    def _update_state(self) -> None:
+        """Work out whether the hooks should be in."""
         task, watcher = self.task, self._watcher
         awaits_step = watcher is not None and watcher.awaits_graph
         wanted = task.wanted or (awaits_step and task.wants(task.step + 1))
         self.active = wanted and not self.paused
-        if threading.get_ident() == self._thread:
+
+    def _update_hooks(self) -> None:
+        self._update_state()
+        if self._may_have_hooks():
             self._set_hooks(self.active)
-        if task.over and not self._hooks.installed:
-            self._stop_watching()
+            if self.task.over and not self._hooks.installed:
+                self._stop_watching()
+
+    def _may_have_hooks(self) -> bool:
+        """Return whether the calling thread may."""
+        return threading.get_ident() == self._thread
 
     def _stop_watching(self) -> None:
         watcher, self._watcher = self._watcher, None
@@ -189,6 +198,12 @@ class Lifecycle(ABC, Generic[AnyTask]):
                 self._begin_step(self.task.step + 1)
         with self._guard():
             self.task.note_training()
+
+    def _begin_timed_step(self) -> None:
+        """Begin the next step of a job that has none of its own, or none as yet."""
+        with self._guard():
+            self._explicit_steps = self.task.step + 1
+            self._begin_step(self._explicit_steps)
 
     def _begin_step(self, step: int) -> None:
         self._end_step()

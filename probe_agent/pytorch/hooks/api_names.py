@@ -19,7 +19,7 @@ _OPERATORS = {
     **{f"Tensor.{name}_": f"Tensor.__i{dunder}__" for name, dunder in _BINARY.items()},
     **{f"Tensor.{name}": f"Tensor.__{name}__" for name in ("lt", "le", "gt", "ge", "ne", "neg")},
 }
-_OPERATOR_CODES = frozenset(
+OPERATOR_CODES = frozenset(
     code
     for name, code in dis.opmap.items()
     if name.startswith(("BINARY_", "INPLACE_", "UNARY_", "COMPARE_"))
@@ -31,13 +31,19 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 def api_name(function: Any, caller: FrameType | None) -> str:
     """Return the name, without a counter. `caller` is the frame that called the mode."""
-    name = _name(function, getattr(function, "__name__", ""))
-    if name in _OPERATORS:
+    name, operator_name = plain_and_operator_names(function)
+    if operator_name is not None:
         while caller and caller.f_code.co_name in ("handle_torch_function", "wrapped"):
             caller = caller.f_back
-        if caller and caller.f_code.co_code[caller.f_lasti] in _OPERATOR_CODES:
-            return _OPERATORS[name]
+        if caller and caller.f_code.co_code[caller.f_lasti] in OPERATOR_CODES:
+            return operator_name
     return name
+
+
+def plain_and_operator_names(function: Any) -> tuple[str, str | None]:
+    """Return its name, and the one that it has if the caller's instruction is an operator."""
+    name = _name(function, getattr(function, "__name__", ""))
+    return name, _OPERATORS.get(name)
 
 
 @lru_cache(maxsize=4096)

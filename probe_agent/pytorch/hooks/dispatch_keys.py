@@ -72,6 +72,23 @@ def run_in_parts(
             DISPATCH_MODES.pop()
 
 
+def run_with_modes_inside(
+    modes: Sequence[object], func: Any, types: Sequence[type], args: Any, kwargs: Mapping[str, Any]
+) -> Any:
+    """From inside a mode, run a library's operator so that `modes` see the kernels it calls."""
+    if types or DISPATCH_MODES.length() or (key := _own_kernel(func, args, kwargs)) is None:
+        return run_kernel(func, types, args, kwargs)
+    route = _route(func, args, kwargs) or _Route(_all_but(*_LAZY_VALUES))
+    with compat.RestorePythonTLSSnapshot(), compat.ExcludeDispatchKeyGuard(route.still_off):
+        for mode in modes:
+            DISPATCH_MODES.push(mode)
+        try:
+            return func._op_dk(key, *args, **kwargs)
+        finally:
+            for _ in modes:
+                DISPATCH_MODES.pop()
+
+
 def leans_on_autograd(func: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
     """Whether the call can get a gradient only from the operators that its kernel calls."""
     route = _route(func, args, kwargs)
@@ -115,10 +132,26 @@ def _has_autograd_everywhere(func: Any) -> bool:
 
 def _kernel_without_autograd(func: Any, backend: Any) -> Any:
     """Return the key of the backend's kernel, unless an autograd kernel has run before it."""
-    name = compat.key_name(backend)
-    if _kernels(func) & {f"Autograd{name}", "BackendSelect"}:
+    return (
+        None if f"Autograd{compat.key_name(backend)}" in _kernels(func) else _key_on(func, backend)
+    )
+
+
+def _own_kernel(func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+    try:
+        backend = _backend(args, kwargs)
+        return None if backend is None else _key_on(func, backend)
+    except Exception as error:
+        pass_on_if_the_jobs(error)
         return None
-    for key in (name, *_ALIASES):
+
+
+@cache
+def _key_on(func: Any, backend: Any) -> Any:
+    """Return the key under which the backend's kernel is registered, if that is what runs next."""
+    if "BackendSelect" in _kernels(func):
+        return None
+    for key in (compat.key_name(backend), *_ALIASES):
         if _is_registered(func, key):
             parsed = compat.parse_key(key)
             return parsed if compat.is_key_in_alias(backend, parsed) else None

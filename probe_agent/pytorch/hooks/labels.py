@@ -7,22 +7,23 @@ numbers that were used while it ran, and a backward kernel looks up the number o
 
 import os
 import sys
-import threading
 import weakref
-from collections import Counter, OrderedDict
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FrameType
-from typing import NamedTuple
+from itertools import count
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 import torch
 
 from probe_agent.pytorch import compat
+from probe_agent.pytorch.hooks.threads import ThreadState, current
 from probe_agent.runtime.folders import AGENT_FOLDER
 
-# A job with no optimizer is one endless step. Its oldest graphs are long gone.
-_MAX_NODES = 500_000
+# In a very long step, the oldest graphs are long gone.
+_MAX_CLAIMS = 500_000
 # Nodes that were made while no hook was installed belong to nobody.
 _MAX_UNSEEN_NODES = 8
 # Names under which wrappers keep the real module.
@@ -42,22 +43,31 @@ class Place(NamedTuple):
     in_backward: bool = False  # Whether this thread called backward, and is still inside it.
 
 
-@dataclass
-class Origin:
-    """A call in the job's code. Its place is looked up only if it comes to matter."""
-
-    api: str
-    place: Place | None = None
-
-
-class _Claim(NamedTuple):
-    origin: Origin
-    derived_in: int | None = None  # The backward pass that made the node, for a second derivative.
+# An API's name and the call's number, or None under no API.
+Api = tuple[str, int] | None
+# A `Place`, or what is needed to make one: a module's path, and the code and offset of the source.
+_Spot = Place | tuple[str, CodeType | None, int]
+# The call that made some nodes, and the backward pass that it was part of, for a second derivative.
+_Claim = tuple[Api, _Spot, int | None]
 
 
-class _Thread(threading.local):
-    api: Origin | None = None
-    claimed = 0
+class _Claims:
+    """Which calls made the nodes of one thread."""
+
+    def __init__(self) -> None:
+        self.firsts: list[int] = []
+        self.rest: list[tuple[int, _Claim]] = []  # The number after the last, and the claim.
+        self.owner: Labels | None = None  # That has them in its list.
+        self.is_recent = False  # Whether it has had a claim since the last step began.
+        self.has_modes = False  # Unlike autograd's threads.
+        self.differentiates = False  # Whether the thread has called backward.
+        self.in_backward = 0
+
+    def find(self, number: int) -> _Claim | None:
+        if at := bisect_right(self.firsts, number):
+            end, claim = self.rest[at - 1]
+            return claim if number < end else None
+        return None
 
 
 class Labels:
@@ -65,100 +75,140 @@ class Labels:
 
     def __init__(self, enclosing: bool = True) -> None:
         """`enclosing` asks for all the modules around each kernel."""
+        self.counters: defaultdict[str, Iterator[int]] = defaultdict(count)
+        self.sees_every_kernel = True
         self._places = Places(enclosing)
-        self._thread = _Thread()
-        self._home = threading.get_ident()
-        self._counters: Counter[str] = Counter()
-        self._origins: OrderedDict[tuple[int, int], _Claim] = OrderedDict()
+        self._claims: list[_Claims] = []
 
     def begin_step(self) -> None:
-        self._counters.clear()
-        self._origins.clear()
+        """Forget this step, though not while another thread may be in the middle of its own."""
+        mine, kept = current.thread.claims, []
+        for claims in self._claims:
+            if (
+                claims is not mine
+                and claims.is_recent
+                and claims.differentiates
+                and claims.has_modes
+            ):
+                kept.append(claims)
+            else:
+                claims.owner, claims.firsts, claims.rest = None, [], []
+            claims.is_recent = False
+        self._claims = kept
+        if not kept:
+            self.counters.clear()
         self._places.begin_step()
         self.skip_unseen()
 
     def skip_unseen(self) -> None:
         """Disclaim the nodes that were made while no hook was in. Call this when they go in."""
-        self._thread.claimed = compat.next_node_number()
+        current.thread.claimed = compat.next_node_number()
 
     def enter_api(self, name: str) -> bool:
         """Return False for a call that is only part of a backward formula or hook."""
-        if self._thread.api is not None:
+        thread = current.thread
+        if thread.api is not None:
             return False
         if compat.current_node() is not None and not self._recomputing():
             return False
-        # A custom autograd.Function makes its node before the first API call of its forward.
-        self._claim(Origin(""), _MAX_UNSEEN_NODES)
-        self._thread.api = Origin(self._numbered(name))
+        if compat.next_node_number() != thread.claimed:
+            self.claim_unnamed(thread)
+        thread.api, thread.place = (name, next(self.counters[name])), None
         return True
 
     def exit_api(self) -> None:
-        origin, self._thread.api = self._thread.api, None
-        if origin is not None:
-            self._claim(origin, _MAX_NODES)
+        thread = current.thread
+        api, thread.api = thread.api, None
+        if api is not None and compat.next_node_number() != thread.claimed:
+            self._claim(thread, (api, thread.place or self._places.here(), None))
+
+    def claim_unnamed(self, thread: ThreadState) -> None:
+        """A custom autograd.Function makes its node before the first API call of its forward."""
+        self._claim(thread, (None, self._places.here(), None), _MAX_UNSEEN_NODES)
+
+    def claim(self, thread: ThreadState, api: Api, caller: FrameType | None) -> None:
+        """Do what is left of `exit_api` for a call that made nodes, in a forward pass."""
+        self._claim(thread, (api, thread.place or self._places.spot(thread.module, caller), None))
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        outer, self._thread.api = self._thread.api, None
+        thread = current.thread
+        outer, thread.api = (thread.api, thread.place), None
+        claims = thread.claims = thread.claims or _Claims()
+        claims.differentiates = True
+        claims.in_backward += 1
         try:
             yield
         finally:
-            self._thread.api = outer
+            claims.in_backward -= 1
+            thread.api, thread.place = outer
 
     def kernel(self, name: str) -> tuple[str, bool, Place]:
         """Return a kernel's API name, whether it runs backward, and its place.
 
         `name` is what it is called when it stands under no API.
         """
-        if (origin := self._thread.api) is not None:
-            return origin.api, False, self._place(origin)
+        thread = current.thread
+        if (api := thread.api) is not None:
+            if thread.place is None:
+                thread.place = self._places.here()
+            return f"{api[0]}.{api[1]}", False, thread.place
         node = compat.current_node()
         place = self._places.here()
+        most = _MAX_UNSEEN_NODES if self.sees_every_kernel else 1
         if node is None or place.recomputing:
-            origin = Origin(self._numbered(name), place)
-            self._claim(origin, _MAX_UNSEEN_NODES)
-            return origin.api, False, place
-        origin = self._origin_of(node._sequence_nr(), place.in_backward) or Origin("", place)
-        self._claim(origin, _MAX_UNSEEN_NODES, derived_in=compat.current_graph_task())
-        return origin.api or self._numbered(name), True, self._place(origin)
+            api = name, next(self.counters[name])
+            self._claim(thread, (api, place, None), most)
+            return f"{api[0]}.{api[1]}", False, place
+        if claim := self._origin_of(thread, node._sequence_nr(), place.in_backward):
+            api, place = claim[0], self._places.resolve(claim[1])
+        self._claim(thread, (api, place, compat.current_graph_task()), most)
+        name, number = api or (name, next(self.counters[name]))
+        return f"{name}.{number}", True, place
 
     def _recomputing(self) -> bool:
         return torch.is_grad_enabled() or self._places.here().recomputing
 
-    def _origin_of(self, number: int, in_own_backward: bool) -> Origin | None:
-        """Return the call that made the node `number`.
+    def _origin_of(self, thread: ThreadState, number: int, in_own_backward: bool) -> _Claim | None:
+        """Return the call that made the node `number`. No label is better than a wrong one.
 
         A device's autograd thread runs the nodes of the job's thread, and some of its own. It makes
-        those for a reentrant checkpoint or a second derivative, and numbers them from 0.
+        those for a reentrant checkpoint or a second derivative, and numbers them from 0. And a
+        thread that never calls backward, as under `DataParallel`, makes nodes for one that does.
         """
-        own = self._origins.get((threading.get_ident(), number))
-        home = self._origins.get((self._home, number))
+        mine: _Claims | None = thread.claims
+        own = mine.find(number) if mine is not None and mine.owner is self else None
+        others = [
+            claim
+            for claims in self._claims
+            if claims is not mine
+            and claims.has_modes
+            and (not claims.differentiates or (claims.in_backward and not thread.has_modes))
+            and (claim := claims.find(number))
+        ]
+        if own is not None and thread.has_modes:
+            return None if others else own
         if own is not None and in_own_backward:
-            return own.origin
-        if own is not None and own.derived_in not in (None, compat.current_graph_task()):
-            # Where both threads used the number, no label is better than a wrong one.
-            return own.origin if home is None or home is own else None
-        return home.origin if home is not None else None
+            return own
+        if own is not None and own[2] not in (None, compat.current_graph_task()):
+            return None if others else own
+        return others[0] if len(others) == 1 else None
 
-    def _numbered(self, name: str) -> str:
-        self._counters[name] += 1
-        return f"{name}.{self._counters[name] - 1}"
-
-    def _place(self, origin: Origin) -> Place:
-        if origin.place is None:
-            origin.place = self._places.here()
-        return origin.place
-
-    def _claim(self, origin: Origin, most: int, derived_in: int | None = None) -> None:
-        first, end = self._thread.claimed, compat.next_node_number()
+    def _claim(self, thread: ThreadState, claim: _Claim, most: int = _MAX_CLAIMS) -> None:
+        first, end = thread.claimed, compat.next_node_number()
         if first == end:
             return
-        self._thread.claimed = end
-        self._place(origin)
-        for number in range(max(first, end - most), end):
-            self._origins[threading.get_ident(), number] = _Claim(origin, derived_in)
-        while len(self._origins) > _MAX_NODES:
-            self._origins.popitem(last=False)
+        thread.claimed = end
+        if (claims := thread.claims) is None:
+            claims = thread.claims = _Claims()
+        if claims.owner is not self:
+            claims.owner, claims.firsts, claims.rest = self, [], []
+            self._claims.append(claims)
+        claims.is_recent, claims.has_modes = True, thread.has_modes
+        if len(claims.firsts) > _MAX_CLAIMS:
+            del claims.firsts[: _MAX_CLAIMS // 2], claims.rest[: _MAX_CLAIMS // 2]
+        claims.rest.append((end, claim))
+        claims.firsts.append(first if first > end - most else end - most)
 
 
 class _Entry(NamedTuple):
@@ -209,6 +259,30 @@ class Places:
         path = entries[0].path if entries else ""
         names = tuple(entry.full_name for entry in entries)
         return Place(path, source, names, recomputing, entered_backward)
+
+    def spot(self, module: Any, frame: FrameType | None) -> _Spot:
+        """Return what `resolve` needs, more quickly than `here`. `module` is the innermost."""
+        entry = self._entries.get(id(module))
+        if module is not None and (entry is None or entry.root not in self._roots):
+            return self.here()
+        file_names = self._file_names
+        while frame is not None:
+            code = frame.f_code
+            if (name := file_names.get(code.co_filename)) is None:
+                return self.here()
+            if name:
+                return entry.path if entry else "", code, frame.f_lasti
+            frame = frame.f_back
+        return entry.path if entry else "", None, 0
+
+    def resolve(self, spot: _Spot) -> Place:
+        if isinstance(spot, Place):
+            return spot
+        path, code, offset = spot
+        if code is None:
+            return Place(path)
+        line = next((line for start, end, line in code.co_lines() if start <= offset < end), 0)
+        return Place(path, f"{self._file_name(code.co_filename)}:{line}")
 
     def _nearby(self) -> Place | None:
         """Look no further than the innermost module, in the forward pass of a known model."""

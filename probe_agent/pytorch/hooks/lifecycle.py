@@ -1,6 +1,5 @@
 """A task's life in a PyTorch process, where the hooks are modes."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,8 +39,8 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         if self._watcher is not None:
             self._watcher.before_api(function, args)
 
-    def while_idle(self) -> None:
-        """Note an API call that comes while the modes are in and have nothing to do."""
+    def between_calls(self, function: Any) -> None:
+        pass
 
     def _unseen_functions(self) -> int:
         """Return how many compiled functions to count for this step. Their kernels pass no hook."""
@@ -60,9 +59,9 @@ class ModeLifecycle(Lifecycle[AnyTask]):
             self.fail(error)
         return None
 
-    def _update_hooks(self) -> None:
+    def _update_state(self) -> None:
         npu_graphs.watch()  # Also in steps that are left alone, where a graph may be captured.
-        super()._update_hooks()
+        super()._update_state()
 
     def _watch_steps(self) -> StepWatcher:
         return StepWatcher(self._on_training, self._in_training_loop, self.run_contained)
@@ -71,4 +70,4 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         return torch.utils.data.get_worker_info() is not None
 
     def _in_training_loop(self) -> bool:
-        return threading.get_ident() == self._thread and compat.current_node() is None
+        return self._may_have_hooks() and compat.current_node() is None

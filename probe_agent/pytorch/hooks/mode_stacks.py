@@ -29,6 +29,11 @@ class ModeStack:
         keep = int(bool(modes) and _must_stay_lowest(modes[0]) and not below_everything)
         self._replace(len(modes) - keep, [mode, *modes[keep:]])
 
+    def insert_above_ours(self, mode: object) -> None:
+        modes = self._users()
+        theirs = [other for other in modes if not is_ours(type(other).__module__)]
+        self._replace(len(modes), [*(m for m in modes if m not in theirs), mode, *theirs])
+
     def remove(self, mode: object) -> bool:
         """Return False if it is not there, as while the job has set all modes aside."""
         modes = self._users()

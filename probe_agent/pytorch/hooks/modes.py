@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
@@ -15,7 +16,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from probe_agent.pytorch import compat, operators
-from probe_agent.pytorch.hooks.dispatch_keys import in_jobs_handler, run_in_parts, run_kernel
+from probe_agent.pytorch.hooks.dispatch_keys import (
+    in_jobs_handler,
+    run_in_parts,
+    run_kernel,
+    run_with_modes_inside,
+)
 from probe_agent.pytorch.hooks.mode_stacks import (
     DISPATCH_MODES,
     FUNCTION_MODES,
@@ -23,10 +29,11 @@ from probe_agent.pytorch.hooks.mode_stacks import (
     follow_key_guards,
 )
 from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, original_of
+from probe_agent.pytorch.hooks.threads import AtThreadEnd, current
 from probe_agent.runtime.patches import Function
 from probe_proto.torch_values import PLAIN_TYPES
 
-_BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 class Observer(Protocol):
@@ -34,8 +41,10 @@ class Observer(Protocol):
 
     active: bool
 
+    def between_calls(self, function: Any) -> None:
+        """Do what is due before a call of `function`, even while not `active`. Never raise."""
+
     def before_api(self, function: Any, args: Any) -> None: ...
-    def while_idle(self) -> None: ...
     def enter_api(
         self, function: Any, args: Any, kwargs: Any, caller: FrameType | None
     ) -> bool: ...
@@ -57,70 +66,118 @@ class KernelObserver(Protocol):
     def fail(self, error: BaseException) -> None: ...
 
 
-class _Thread(threading.local):
-    in_api = False
-    in_kernel = False
-    in_own_kernel = False
-    has_modes = False
+class _Held:
+    """Which of the two modes a thread has on its stacks."""
+
+    apis = kernels = False
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.held = _Held()
+        self.at_end: AtThreadEnd | None = None
 
 
 class Modes:
     """The hook of each observer that is given, to install and remove on the calling thread."""
 
-    def __init__(self, apis: Observer | None, kernels: KernelObserver | None = None) -> None:
-        self.installed = False
-        self._thread = _Thread()
-        self._function_mode = None if apis is None else _ApiMode(apis, self._thread)
-        self._dispatch_mode = None if kernels is None else _KernelMode(kernels, self._thread)
-        pairs = (FUNCTION_MODES, self._function_mode), (DISPATCH_MODES, self._dispatch_mode)
-        self._pairs = [(stack, mode) for stack, mode in pairs if mode is not None]
+    def __init__(
+        self,
+        apis: "Observer | ApiMode | None",
+        kernels: KernelObserver | None = None,
+        on_last_removed: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_last_removed` is called when no thread is left with a hook."""
+        self.holders: set[_Held] = set()
+        self.api_mode = apis if apis is None or isinstance(apis, ApiMode) else ApiMode(apis)
+        self.kernel_mode = None if kernels is None else _KernelMode(kernels)
+        self._on_last_removed = on_last_removed
+        self._local = _Local()
         compat.skip_our_frames()
         follow_default_devices()
         if kernels is not None:
             follow_key_guards()
 
-    def set(self, installed: bool) -> None:
+    @property
+    def installed(self) -> bool:
+        held = self._local.held
+        return held.apis if self.kernel_mode is None else held.kernels
+
+    @property
+    def has_api_hook(self) -> bool:
+        return self._local.held.apis
+
+    def set(self, installed: bool, api_hook: bool = False) -> None:
         """Do nothing where PyTorch will restore the modes; `self.installed` tells if it worked.
 
         That is in a hook, in backward, in the compiler, and while the job has set them aside.
+        With `api_hook`, that one is in even without the other. It cannot remove itself.
         """
-        if installed == self.installed or self._thread.in_api or self._thread.in_kernel:
+        thread, held = current.thread, self._local.held
+        apis = self.api_mode is not None and (installed or api_hook)
+        kernels = self.kernel_mode is not None and installed
+        if (apis == held.apis and kernels == held.kernels) or thread.in_api or thread.in_kernel:
+            return
+        if thread.api is not None or thread.in_own_kernel:
             return
         if compat.current_graph_task() != -1 or in_jobs_handler() or compat.in_compiler():
             return
-        if installed or all(stack.holds(mode) for stack, mode in self._pairs):
-            self.installed = self._thread.has_modes = installed
-            for stack, mode in self._pairs:
-                (stack.insert if installed else stack.remove)(mode)
+        if self._local.at_end is None:
+            self._local.at_end = AtThreadEnd(partial(self._move, held, False, False))
+        self._move(held, apis, kernels)
+        thread.has_modes, thread.unwatched = self.installed, False
+
+    def forget_other_threads(self) -> None:
+        """In a forked child, which has only this one."""
+        self.holders &= {self._local.held}
+
+    def _move(self, held: _Held, apis: bool, kernels: bool) -> None:
+        if kernels and not held.kernels:
+            DISPATCH_MODES.insert(self.kernel_mode)
+            held.kernels = True
+        elif held.kernels and not kernels:
+            held.kernels = not DISPATCH_MODES.remove(self.kernel_mode)
+        if apis and not held.apis:
+            FUNCTION_MODES.insert(self.api_mode)
+            held.apis = True
+        elif held.apis and not (apis or held.kernels):
+            held.apis = not FUNCTION_MODES.remove(self.api_mode)
+        if held.apis or held.kernels:
+            self.holders.add(held)
+        elif held in self.holders:
+            self.holders.discard(held)
+            if not self.holders and self._on_last_removed is not None:
+                self._on_last_removed()
 
     def restoring_mode(self, original: Function) -> Function:
         """Wrap a function of the compiler's, which has set the kernel hook aside, to have it on."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._thread.has_modes or DISPATCH_MODES.length():
+            if not self.installed or DISPATCH_MODES.length():
                 return original(*args, **kwargs)
-            DISPATCH_MODES.push(self._dispatch_mode)
+            DISPATCH_MODES.push(self.kernel_mode)
             try:
                 with self.ignoring_kernels():
                     return original(*args, **kwargs)
             finally:
-                DISPATCH_MODES.remove(self._dispatch_mode)
+                DISPATCH_MODES.remove(self.kernel_mode)
 
         return call
 
     @property
     def watching(self) -> bool:
         """Whether a kernel that the calling code ran now would be seen."""
-        return not self._thread.in_own_kernel and DISPATCH_MODES.holds(self._dispatch_mode)
+        return not current.thread.in_own_kernel and DISPATCH_MODES.holds(self.kernel_mode)
 
     @contextmanager
     def ignoring_kernels(self) -> Iterator[None]:
         """Hide this block's kernels from our modes. The job's own still see them."""
-        self._thread.in_own_kernel = True
+        thread = current.thread
+        outer, thread.in_own_kernel = thread.in_own_kernel, True
         try:
             yield
         finally:
-            self._thread.in_own_kernel = False
+            thread.in_own_kernel = outer
 
 
 @contextmanager
@@ -131,11 +188,12 @@ def unseen() -> Iterator[None]:
         yield
 
 
-class _ApiMode(TorchFunctionMode):
-    def __init__(self, observer: Observer, thread: _Thread) -> None:
+class ApiMode(TorchFunctionMode):
+    """The hook that sees API calls."""
+
+    def __init__(self, observer: Observer) -> None:
         super().__init__()
         self._observer = observer
-        self._thread = thread
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if compat.is_compiling():
@@ -145,22 +203,23 @@ class _ApiMode(TorchFunctionMode):
         return self._observe(func, types, args, kwargs or {})
 
     def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        observer, thread = self._observer, self._thread
+        observer, thread = self._observer, current.thread
         if thread.in_kernel or thread.in_own_kernel:
             return func(*args, **kwargs)
         entered, outer, returned = False, thread.in_api, []
+        if not outer:
+            observer.between_calls(func)
         thread.in_api = True
         try:
             if not observer.active:
-                observer.while_idle()
                 return func(*args, **kwargs)
             try:
                 observer.before_api(func, args)
-                if func not in _BACKWARDS:
+                if func not in BACKWARDS:
                     entered = observer.enter_api(func, args, kwargs, sys._getframe(1).f_back)
             except Exception as error:
                 observer.fail(error)
-            if func in _BACKWARDS:
+            if func in BACKWARDS:
                 with observer.backward():
                     return self._backward(func, types, args, kwargs)
             returned.append(func(*args, **kwargs))
@@ -191,10 +250,10 @@ class _ApiMode(TorchFunctionMode):
 class _KernelMode(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: KernelObserver, thread: _Thread) -> None:
+    def __init__(self, observer: KernelObserver) -> None:
         compat.TorchDispatchMode.__init__(self)
         self._observer = observer
-        self._thread = thread
+        self.on_operator: Callable[[Any, operators.Operator], None] | None = None
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -202,22 +261,26 @@ class _KernelMode(compat.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._thread.in_own_kernel:
+        thread = current.thread
+        if thread.in_own_kernel:
             return run_kernel(func, types, args, kwargs or {})
-        if any(unwraps(cls) for cls in types):
+        if types and any(map(unwraps, types)):
             return NotImplemented  # The subclass runs first, and we then see its local kernels.
-        outer, self._thread.in_kernel = self._thread.in_kernel, True
+        outer, thread.in_kernel = thread.in_kernel, True
         try:
             return self._observe(func, types, args, kwargs or {})
         finally:
-            self._thread.in_kernel = outer
+            thread.in_kernel = outer
 
     def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         observer, after, composite = self._observer, None, False
+        has_parts = bool(current.thread.modes_above)
         if observer.active and isinstance(func, compat.OpOverload):
             try:
                 operator = operators.describe(func)
-                composite = operator.composite and operator.computes
+                if self.on_operator is not None:
+                    self.on_operator(func, operator)
+                composite, has_parts = operator.composite, operator.has_parts
                 if not composite:
                     with compat.DisableTorchFunction():
                         after = observer.before_kernel(operator, args, kwargs)
@@ -225,7 +288,7 @@ class _KernelMode(compat.TorchDispatchMode):
                 observer.fail(error)
         if composite:
             return run_in_parts(self, func, args, kwargs)
-        result = run_kernel(func, types, args, kwargs)
+        result = (self._enter if has_parts else run_kernel)(func, types, args, kwargs)
         if after is not None:
             try:
                 with compat.DisableTorchFunction():
@@ -233,6 +296,16 @@ class _KernelMode(compat.TorchDispatchMode):
             except Exception as error:
                 observer.fail(error)
         return result
+
+    def _enter(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Run a library's operator, whose kernels are seen as calls under no API."""
+        thread = current.thread
+        outer = thread.api, thread.place, thread.modes_above
+        thread.api, thread.modes_above = None, ()
+        try:
+            return run_with_modes_inside((self, *outer[2]), func, types, args, kwargs)
+        finally:
+            thread.api, thread.place, thread.modes_above = outer
 
 
 def unwraps(cls: type) -> bool:

@@ -4,16 +4,18 @@ PyTorch's own global module hooks cost ten times as much, and make `torch.compil
 again.
 """
 
-import sys
 from collections.abc import Callable
 from functools import cache
-from types import FrameType
 from typing import Any, ClassVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from probe_agent.pytorch import compat
+from probe_agent.pytorch.hooks.threads import current
 from probe_agent.runtime.patches import Function, Patch
 
 
@@ -27,15 +29,39 @@ class ModuleHook:
 
     def __init__(self, before: Callable[[torch.nn.Module, Any], None]) -> None:
         self.before = before
-        if not ModuleHook.installed:
-            compat.skip_our_frames()
-            compat.change_module_call(_PATCH.apply)
+        _patch_if_needed()
         ModuleHook.installed[self] = None
 
     def remove(self) -> None:
         ModuleHook.installed.pop(self, None)
-        if not ModuleHook.installed:
-            compat.change_module_call(_PATCH.undo)
+        _unpatch_if_unused()
+
+
+class PassHook:
+    """A hook that is installed as it is made, on the calls of modules that are inside no other.
+
+    `before` gets the module, its arguments and its keywords, and must never raise. This is where a
+    thread's modes come and go. Any deeper, and a checkpoint's forward and its recomputation could
+    take different paths. `before_update` is called likewise, before an optimizer's update.
+    """
+
+    installed: ClassVar[dict["PassHook", None]] = {}
+
+    def __init__(
+        self,
+        before: Callable[[torch.nn.Module, Any, Any], None],
+        before_update: Callable[[torch.optim.Optimizer], None] | None = None,
+    ) -> None:
+        self.before = before
+        self.before_update = before_update
+        if before_update is not None:
+            _register_for_updates()
+        _patch_if_needed()
+        PassHook.installed[self] = None
+
+    def remove(self) -> None:
+        PassHook.installed.pop(self, None)
+        _unpatch_if_unused()
 
 
 class UpdateHook:
@@ -54,9 +80,17 @@ class UpdateHook:
 
 @cache
 def _register_for_updates() -> None:
-    """Register one hook for good: `step` raises if a hook is removed while it runs its hooks."""
+    """Register the hooks for good: `step` raises if a hook is removed while it runs its hooks."""
     compat.skip_our_frames()
+    register_optimizer_step_pre_hook(_before_update)
     register_optimizer_step_post_hook(_after_update)
+
+
+def _before_update(optimizer: torch.optim.Optimizer, *ignored: object) -> None:
+    if not compat.is_compiling() and current.thread.module is None:
+        for hook in tuple(PassHook.installed):
+            if hook.before_update is not None:
+                hook.before_update(optimizer)
 
 
 def _after_update(optimizer: torch.optim.Optimizer, *ignored: object) -> None:
@@ -65,40 +99,43 @@ def _after_update(optimizer: torch.optim.Optimizer, *ignored: object) -> None:
             hook.after(optimizer)
 
 
-class ResumeHook:
-    """A forward pre-hook that lets sampling resume within a long step.
+def _patch_if_needed() -> None:
+    if not (ModuleHook.installed or PassHook.installed):
+        compat.skip_our_frames()
+        compat.change_module_call(_PATCH.apply)
 
-    It runs only for a module that is inside no other. Any deeper, and a checkpoint's forward and
-    its recomputation could take different paths.
-    """
 
-    def __init__(self, resume: Callable[[], None]) -> None:
-        self._resume = resume
-        self._call = compat.module_call_code()
-        self._hook: ModuleHook | None = None
-
-    def set(self, installed: bool) -> None:
-        if not installed and self._hook is not None:
-            self._hook.remove()
-            self._hook = None
-        # A compiled function would be compiled again for the time without the modes.
-        elif installed and self._hook is None and not compat.compiled_functions():
-            self._hook = ModuleHook(self._before_forward)
-
-    def _before_forward(self, module: object, args: object) -> None:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not self._call:
-            frame = frame.f_back
-        if frame is None and not compat.in_compiled_function():
-            self._resume()
+def _unpatch_if_unused() -> None:
+    if not (ModuleHook.installed or PassHook.installed):
+        compat.change_module_call(_PATCH.undo)
 
 
 def _with_hooks(original: Function) -> Function:
-    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not compat.is_compiling():
-            for hook in tuple(ModuleHook.installed):
+    is_compiling, module_hooks = compat.is_compiling, ModuleHook.installed
+    is_stock = compat.is_stock_module_call(original)
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return original(module, *args, **kwargs)
+        thread = current.thread
+        if thread.unwatched and not module_hooks:
+            # Every module's call comes this way, so it replaces PyTorch's frame and adds none.
+            if is_stock and module._compiled_call_impl is None:
+                return module._call_impl(*args, **kwargs)
+            return original(module, *args, **kwargs)
+        if module_hooks:
+            for hook in tuple(module_hooks):
                 hook.before(module, args)
-        return original(module, *args, **kwargs)
+        if (outer := thread.module) is None:
+            for pass_hook in tuple(PassHook.installed):
+                pass_hook.before(module, args, kwargs)
+        try:
+            thread.module, thread.unwatched = module, not thread.has_modes
+            if is_stock and module._compiled_call_impl is None:
+                return module._call_impl(*args, **kwargs)
+            return original(module, *args, **kwargs)
+        finally:
+            thread.module, thread.unwatched = outer, outer is not None and not thread.has_modes
 
     return call
 

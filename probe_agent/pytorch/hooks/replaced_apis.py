@@ -35,9 +35,7 @@ _MOST_CODES = 20_000
 
 def original_of(function: Any, caller: FrameType | None) -> Any:
     """Return the function that has turned to a mode. `caller` is the frame that called the mode."""
-    if type(function) is FunctionType and _is_torchs(function.__globals__):
-        return function
-    if isinstance(function, compat.OpOverload | compat.OpOverloadPacket):
+    if is_torchs_own(function):
         return function
     methods = vars(torch.Tensor)
     if caller is None or caller.f_code is not torch.overrides.handle_torch_function.__code__:
@@ -49,6 +47,13 @@ def original_of(function: Any, caller: FrameType | None) -> Any:
             if frame.f_globals.get(name) is function or methods.get(name) is function:
                 return _function_with(frame.f_code) or function
     return function
+
+
+def is_torchs_own(function: Any) -> bool:
+    """Return whether it is an operator, or a function that PyTorch has written in Python."""
+    if type(function) is FunctionType:
+        return _is_torchs(function.__globals__)
+    return isinstance(function, compat.OpOverload | compat.OpOverloadPacket)
 
 
 def _is_torchs(namespace: dict[str, Any]) -> bool:

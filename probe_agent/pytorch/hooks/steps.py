@@ -4,7 +4,9 @@ A step ends with its optimizer updates, and the next begins at the next forward 
 in between, other than one after each update and one before the first module call that follows.
 """
 
-from collections.abc import Callable, Iterator
+import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +39,8 @@ class StepWatcher:
         self._on_event = on_event
         self._usable = usable
         self._updated = self._has_modules = self._removed = False
-        self._nodes_at_update = 0
+        self._nodes_at_update = self._imported = 0
+        self._updater = threading.get_ident()
         self._scalers: dict[type, Patch] = {}
         self._forward_hook: ModuleHook | None = None
         self._update_hook = UpdateHook(self._after_update)
@@ -59,7 +62,8 @@ class StepWatcher:
             self._begin()
 
     def _graph_grew(self) -> bool:
-        return compat.next_node_number() != self._nodes_at_update
+        is_updater = threading.get_ident() == self._updater  # Each thread numbers its own nodes.
+        return is_updater and compat.next_node_number() != self._nodes_at_update
 
     def _begin(self) -> None:
         began, self._updated = self._updated, False
@@ -84,20 +88,25 @@ class StepWatcher:
         if hook is not None:
             hook.remove()
 
-    def _before_forward(self, module: object, args: object) -> None:
+    def _before_forward(self, module: torch.nn.Module, args: object) -> None:
         if not compat.in_compiled_function():
-            self._contain(self._note_forward)
+            self._contain(lambda: self._note_forward(module))
 
     def _after_update(self, *ignored: object) -> None:
         if not compat.is_compiling() and not self._removed:
             self._contain(self._note_update)
 
-    def _note_forward(self) -> None:
+    def _note_forward(self, module: torch.nn.Module) -> None:
         if not self._usable() or self._forward_hook is None:
             return
+        if threading.get_ident() != self._updater:  # It may only load batches, or evaluate.
+            evaluates = self._updated and not torch.is_grad_enabled()
+            if evaluates or next(torch.nn.Module.parameters(module), None) is None:
+                return
         self._remove_forward_hook()
         self._has_modules = True
-        self._watch_scalers()
+        if not self._updated or len(sys.modules) != self._imported:  # It may have new ones.
+            self._watch_scalers()
         self._begin()
 
     def _note_update(self) -> None:
@@ -106,14 +115,16 @@ class StepWatcher:
         if self._removed:  # That was the end of the last chosen step.
             return
         self._updated, self._nodes_at_update = True, compat.next_node_number()
+        self._updater = threading.get_ident()
         self._watch_for_forward()
         if self._usable():
             self._on_event(False)
 
     def _watch_scalers(self) -> None:
         """Wrap the gradient scalers, since an update that they skip never reaches a hook."""
+        self._imported = len(sys.modules)
         base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-        for scaler in _family(base):
+        for scaler in compat.family(base):
             if "step" in vars(scaler) and scaler not in self._scalers:
                 self._scalers[scaler] = Patch(scaler, "step", self._reporting)
                 self._scalers[scaler].apply()
@@ -132,9 +143,3 @@ def _on_weight(function: Any, args: Any) -> bool:
         return False
     with compat.DisableTorchFunction():
         return any(tensor.is_leaf and tensor.requires_grad for tensor in tensors_in(args))
-
-
-def _family(cls: Any) -> Iterator[Any]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _family(subclass)

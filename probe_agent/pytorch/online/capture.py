@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from types import FrameType
@@ -11,17 +13,21 @@ from typing import Any
 
 import torch
 
+from probe_agent.online.checker import TICK_SECONDS
+from probe_agent.online.gaps import is_model_work
 from probe_agent.online.task import ChildState, OnlineTask
-from probe_agent.pytorch import distributed
+from probe_agent.pytorch import compat, distributed
 from probe_agent.pytorch.hooks.api_names import api_name
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle, Result
-from probe_agent.pytorch.hooks.modes import Modes
-from probe_agent.pytorch.hooks.module_hooks import ResumeHook
+from probe_agent.pytorch.hooks.modes import Modes, unseen
+from probe_agent.pytorch.hooks.module_hooks import PassHook, UpdateHook
+from probe_agent.pytorch.hooks.naming_mode import NamingMode
+from probe_agent.pytorch.hooks.threads import ThreadHook, current
 from probe_agent.pytorch.online.api_capture import ApiCapture
 from probe_agent.pytorch.online.compiled_code import CompiledCode
 from probe_agent.pytorch.online.kernels import Kernels
-from probe_agent.pytorch.online.other_threads import OtherThreads
+from probe_agent.pytorch.online.short_ways import ShortWays
 from probe_agent.pytorch.operators import Operator
 from probe_agent.runtime.job_errors import working_time
 from probe_agent.runtime.lifecycle import Lifecycle
@@ -31,19 +37,16 @@ from probe_proto.call import Fate
 # PyTorch's way into a mode and out again cannot be timed from inside. It is Python too, so it keeps
 # in proportion to a hook that takes nothing. See `benchmarks.left_on` for the true cost.
 _WITH_MODE_OVERHEAD = 2.2
-_CALLS_PER_TICK = 32
 _SECONDS_PER_POLL = 1.0
 _UNTIL_MODEL_WORK = ChildState.UNTIL_MODEL_WORK  # Looking up an enum's member is slow.
-_IN_ANOTHER_THREAD = (
-    "the job computes in another thread, whose kernels are not seen; "
-    "to check them, run the model in the thread that imported torch or entered the Agent"
-)
 
 
 class Capture(ModeLifecycle[OnlineTask]):
     """The observer of both modes, which labels and times each call and passes it to `Kernels`.
 
-    The modes call it on the training thread, and on autograd's threads during backward.
+    Modes belong to a thread, so each thread installs and removes its own: as it starts, before it
+    calls an outermost module or an optimizer, and between API calls outside any module. For the
+    last, a thread keeps the API hook until it has called a module.
     """
 
     @classmethod
@@ -57,16 +60,22 @@ class Capture(ModeLifecycle[OnlineTask]):
     def __init__(self, settings: Settings, launched: bool, manual: bool) -> None:
         framework = f"torch {torch.__version__}"
         task = OnlineTask(settings, framework, distributed.find_rank, self, self._follow_fork)
+        task.has_steps = manual
         self._labels = Labels(enclosing=bool(settings.scope or settings.names))
         self._apis = ApiCapture(task, self._timed) if settings.unit == "api" else None
         self._kernels = Kernels(task, self._labels, self._join, self._apis)
-        self._api_calls = 0
-        self._resume_hook = ResumeHook(self._before_root_module)
-        self._other_threads = OtherThreads(self._in_another_thread, self.fail)
-        modes = Modes(self, self)
+        self._naming = NamingMode(self, self._labels)
+        modes = Modes(self._naming, self, self._unwatch_if_over)
+        self._short_ways = ShortWays(task, self._naming, modes, self._kernels, self._labels)
         self._compiled_code = CompiledCode(task.note_unseen, self.fail, modes)
-        self._polled = time.monotonic()
+        # Held by the one thread at a time that moves the window or the step.
+        self._steering = threading.RLock()
+        self._due = self._polled = 0.0  # When to look around next, and when it last polled.
+        self._copies_pending = False
+        self._thread_hook: ThreadHook | None = None
+        self._watchers: list[PassHook | UpdateHook] = []
         super().__init__(task, modes, launched, manual)
+        self.run_contained(self._await_first_module)
 
     def pause(self) -> None:
         self._poll()
@@ -75,6 +84,10 @@ class Capture(ModeLifecycle[OnlineTask]):
     def resume(self) -> None:
         self._poll()  # What was compiled meanwhile is no gap until it runs again.
         super().resume()
+
+    def step(self) -> None:
+        with self._steering:
+            super().step()
 
     def run_kernel(
         self, operator: Operator, arguments: Mapping[str, Any], run: Callable[[], object]
@@ -89,23 +102,28 @@ class Capture(ModeLifecycle[OnlineTask]):
 
     # What the modes report.
 
+    def between_calls(self, function: Any) -> None:
+        thread = current.thread
+        due = time.monotonic() > self._due
+        if not due and thread.has_modes == self.active:
+            return
+        if thread.module is None and self._is_between_passes():
+            if is_model_work(getattr(function, "__name__", "")):
+                self.task.note_model_work()
+            self._steer(self.task.tick, due, api_hook=True)
+        elif due:
+            self._due = self._naming.until = time.monotonic() + TICK_SECONDS
+
     def before_api(self, function: Any, args: Any) -> None:
         if self.task.child_state is _UNTIL_MODEL_WORK:
             self.task.note_api_of_a_child(getattr(function, "__name__", ""))
         if self._watcher is not None:
             self._watcher.before_api(function, args)
         self._compiled_code.notice_imports()
-        self.while_idle()
-
-    def while_idle(self) -> None:
-        self._api_calls += 1
-        if self._api_calls % _CALLS_PER_TICK == 0 and self._in_training_loop():
-            self._tick()
-            if time.monotonic() - self._polled > _SECONDS_PER_POLL:
-                self._poll()
+        self._naming.imported = len(sys.modules)
 
     def enter_api(self, function: Any, args: Any, kwargs: Any, caller: FrameType | None) -> bool:
-        if not self.task.wanted:
+        if not (self.task.wanted and (current.thread.has_modes or compat.current_node())):
             return False
         began = time.perf_counter()
         name = api_name(function, caller)
@@ -135,11 +153,108 @@ class Capture(ModeLifecycle[OnlineTask]):
         self.task.spend((working_time() - began) * (1.0 if after else _WITH_MODE_OVERHEAD))
         return after and partial(self._after_kernel, after)
 
+    # Where a thread's hooks may come and go.
+
+    def _on_thread_start(self) -> None:
+        self.run_contained(self._await_first_module)
+
+    def _await_first_module(self) -> None:
+        task = self.task
+        timed = not (task.has_steps and threading.get_ident() == self._thread)
+        self._set_hooks(self.active, timed and not (task.over or task.is_off or self.paused))
+
+    def _before_pass(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        try:
+            kind = self._kind_of(module, args, kwargs)
+            if self._has_work(kind) and self._is_between_passes():
+                self._steer(partial(self.task.begin_pass, id(module), kind))
+        except Exception as error:
+            self.fail(error)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        try:
+            self._kernels.races.begin_update(optimizer)
+            self.task.has_steps = True
+            if self._has_work("update") and self._is_between_passes():
+                self._steer(partial(self.task.begin_pass, id(optimizer), "update"))
+        except Exception as error:
+            self.fail(error)
+
+    def _has_work(self, kind: Hashable) -> bool:
+        """Return whether there is anything to do before such a pass. Mostly there is not."""
+        return (
+            self.task.minds(kind)
+            or time.monotonic() > self._due
+            or self._hooks.has_api_hook
+            or self.active
+            or self._copies_pending
+        )
+
+    def _kind_of(self, module: torch.nn.Module, args: Any, kwargs: Any) -> Hashable:
+        """Tell prefill from decoding by the length of the input, in powers of 16.
+
+        In training the lengths differ from rank to rank, and the ranks must pause together.
+        """
+        if not (self.task.has_steps and torch.is_grad_enabled()):
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, torch.Tensor):
+                    with compat.DisableTorchFunction():
+                        sizes = () if value.is_nested else value.shape[:2]
+                    tokens = sizes[-1] if sizes and type(sizes[-1]) is int else 1
+                    return type(module).__name__, ((tokens - 1).bit_length() + 3) // 4
+        return type(module).__name__
+
+    def _is_between_passes(self) -> bool:
+        thread = current.thread
+        return not (
+            thread.in_api
+            or thread.in_kernel
+            or thread.in_own_kernel
+            or thread.api
+            or compat.current_graph_task() != -1
+            or compat.in_compiled_function()
+            or compat.in_compiler()
+            or compat.tracing_state()
+        )
+
+    def _steer(self, move: Callable[[], bool], moves: bool = True, api_hook: bool = False) -> None:
+        """Let the task `move` its window, unless another thread is at it, and follow it."""
+        try:
+            if moves and self._steering.acquire(blocking=False):
+                try:
+                    self._move(move)
+                finally:
+                    self._steering.release()
+            self._set_hooks(self.active, api_hook)
+        except Exception as error:
+            self.fail(error)
+
+    def _move(self, move: Callable[[], bool]) -> None:
+        began, task = time.monotonic(), self.task
+        if task.wanted:
+            self._short_ways.settle()
+        if not (task.over or self.paused):
+            task.has_steps = task.has_steps or compat.has_made_an_optimizer()
+            if task.step_times_out():
+                self._begin_timed_step()
+            if move() or task.wanted:
+                self._update_state()
+            if began - self._polled > _SECONDS_PER_POLL:
+                self._poll()
+        if self._copies_pending:
+            self._poll_copies()
+        now = time.monotonic()
+        if began > self._due:
+            self._due = self._naming.until = now + TICK_SECONDS
+        self._naming.imported = len(sys.modules) if not self.active else self._naming.imported
+        task.note_overhead(now - began)
+
     # Inside.
 
     def _after_kernel(self, after: Callable[[object], None], result: object) -> None:
         began = working_time()
         after(result)
+        self._copies_pending = True
         self.task.spend(working_time() - began)
 
     def _timed(self, action: Callable[[], Result]) -> Result | None:
@@ -148,25 +263,14 @@ class Capture(ModeLifecycle[OnlineTask]):
         self.task.spend(working_time() - began)
         return result
 
-    def _in_another_thread(self, tensors: Sequence[torch.Tensor]) -> None:
-        if _IN_ANOTHER_THREAD not in self.task.unseen and self._kernels.would_check(tensors):
-            self.task.note_unseen(_IN_ANOTHER_THREAD)
-
     def _poll(self) -> None:
         self._polled = time.monotonic()
         self.run_contained(self._compiled_code.poll)
 
-    def _before_root_module(self) -> None:
-        if self._in_training_loop():
-            self._tick()
-            # It may have changed inside a mode, which cannot leave.
-            if self._hooks.installed != self.active:
-                self.refresh_hooks()
-
-    def _tick(self) -> None:
-        if self.task.tick():
-            self._labels.skip_unseen()
-            self.refresh_hooks()
+    def _poll_copies(self) -> None:
+        self._copies_pending = False
+        with unseen():
+            self._copies_pending |= self._kernels.sender.poll()
 
     def _follow_fork(self) -> None:
         from probe_agent.pytorch.online.children import Child
@@ -174,19 +278,65 @@ class Capture(ModeLifecycle[OnlineTask]):
         distributed.note_fork()
         Child(self.task.settings, self.launched)
 
+    def _leave_to_parent(self) -> None:
+        self._steering = threading.RLock()  # No thread is left to release it.
+        self._hooks.forget_other_threads()
+        super()._leave_to_parent()
+
+    def _may_have_hooks(self) -> bool:
+        return True
+
+    def _on_training(self, step_begins: bool) -> None:
+        began = time.monotonic()
+        with self._steering:
+            super()._on_training(step_begins)
+        self.task.note_overhead(time.monotonic() - began)
+
+    def _update_state(self) -> None:
+        super()._update_state()
+        task = self.task
+        self._follow_short_ways()
+        self._compiled_code.set(not task.over)
+        if not (task.over or self._watchers):
+            self._thread_hook = ThreadHook(self._on_thread_start)
+            self._watchers = [
+                PassHook(self._before_pass, self._before_update),
+                UpdateHook(lambda _: self._kernels.races.end_update()),
+            ]
+
+    def _join(self) -> bool:
+        wanted = super()._join()
+        self._follow_short_ways()
+        return wanted
+
+    def _follow_short_ways(self) -> None:
+        awaits_graph = self._watcher is not None and self._watcher.awaits_graph
+        hears_all = awaits_graph or self.task.child_state is _UNTIL_MODEL_WORK
+        self._short_ways.follow(self.active, hears_all)
+
     def _update_hooks(self) -> None:
         super()._update_hooks()
-        self._resume_hook.set(self.task.may_resume or self._hooks.installed != self.active)
-        self._other_threads.set(not self.task.over)
-        self._compiled_code.set(not self.task.over)
+        self._unwatch_if_over()
 
-    def _set_hooks(self, installed: bool) -> None:
+    def _unwatch_if_over(self) -> None:
+        """Remove what watches the threads, once none is left with a mode to take out."""
+        if self.task.over and self._thread_hook is not None:
+            self._thread_hook.remove()
+            if not self._hooks.holders:
+                while self._watchers:
+                    self._watchers.pop().remove()
+
+    def _set_hooks(self, installed: bool, api_hook: bool = False) -> None:
         if installed and not self._hooks.installed:
             self._labels.skip_unseen()
-        super()._set_hooks(installed)
+        self._hooks.set(installed, api_hook)
 
     def _end_step(self) -> None:
-        self._poll()
+        if self._copies_pending:
+            self._poll_copies()
+        if self.task.wanted or time.monotonic() - self._polled > _SECONDS_PER_POLL:
+            self._poll()
+        self._short_ways.settle()
         for _ in range(self._unseen_functions()):
             self.task.count(Fate.COMPILED)
         self._labels.begin_step()

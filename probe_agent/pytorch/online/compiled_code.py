@@ -14,6 +14,7 @@ import torch
 
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.modes import Modes
+from probe_agent.pytorch.hooks.threads import current
 from probe_agent.runtime.patches import Function, Patch
 
 _COMPILED = "the job runs compiled code, whose generated kernels are not seen; "
@@ -53,7 +54,7 @@ _MOST_SCRIPTS = 4096
 
 
 class CompiledCode:
-    """The wrappers around whatever runs compiled code. The training thread installs them."""
+    """The wrappers around whatever runs compiled code. One thread at a time installs them."""
 
     def __init__(
         self, on_run: Callable[[str], None], on_error: Callable[[Exception], None], modes: Modes
@@ -118,7 +119,9 @@ class CompiledCode:
     def _reporting(self, reason: str, original: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
             # Only with the hooks in can a bare Triton kernel be told from part of a checked call.
-            if not compat.is_compiling() and (reason != _TRITON or self._modes.watching):
+            if not compat.is_compiling() and (
+                reason != _TRITON or (self._modes.watching and not current.thread.in_kernel)
+            ):
                 self._on_run(reason)
             return original(*args, **kwargs)
 

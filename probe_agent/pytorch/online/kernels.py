@@ -13,9 +13,12 @@ from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import devices, distributed
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
+from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
+from probe_agent.pytorch.online.gate import ON_HOST
 from probe_agent.pytorch.online.judgeable import JudgeableCalls
 from probe_agent.pytorch.online.kernel_sender import KernelSender
+from probe_agent.pytorch.online.races import Races
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Fate, Site, leaves
 
@@ -30,6 +33,8 @@ class Kernels:
         self, task: OnlineTask, labels: Labels, join: Callable[[], bool], apis: ApiCapture | None
     ) -> None:
         """`join` is called when the process computes, and returns whether to go on."""
+        self.remember: Callable[[int], object] | None = None  # The gate's.
+        self.races = Races()
         self.seen = 0  # Computing calls on the device that is checked.
         self._task = task
         self._labels = labels
@@ -37,8 +42,8 @@ class Kernels:
         self._apis = apis
         self._has_accelerator: bool | None = None
         self._used_accelerator = self._trains_on_host = False
-        self._sender = KernelSender(task)
-        self._judgeable = JudgeableCalls(task, self._sender)
+        self.sender = KernelSender(task)
+        self._judgeable = JudgeableCalls(task, self.sender)
         self._calls = 0
         self._joined_in_group: bool | None = None
 
@@ -60,10 +65,12 @@ class Kernels:
             return None
         api, backward, place = self._labels.kernel(operator.api)
         if not self._checks(device_type, tensors, backward or bool(place.module)):
+            if self.remember is not None and self._used_accelerator:
+                self.remember(ON_HOST)
             self._task.count(Fate.ON_HOST)
             return None
         self.seen += 1
-        self._sender.note_call(operator, args, tensors, device_type)
+        self.sender.note_call(operator, args, tensors, device_type)
         site = Site(self._task.step, api, backward, place.module, place.source)
         if self._apis is not None and not operator.name.startswith("custom."):
             with suppress(Unreadable):
@@ -71,14 +78,19 @@ class Kernels:
                 if self._apis.absorbs(operator, args, kwargs, take):
                     return None
         signature = partial(_signature, operator, values)
-        if not self._task.decide(site, place.modules, signature, operator.name):
+        # The sender must see each copy that goes on in the background.
+        remember = (
+            None if operator.name == "aten.copy_.default" and any(args[2:]) else self.remember
+        )
+        if not self._task.decide(site, place.modules, signature, operator.name, remember):
             return None
-        return self._judgeable.begin(operator, args, kwargs, site, device_type)
-
-    def would_check(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """Whether a model's kernels on these tensors are of those that are checked."""
-        device_type = _device_type(tensors, {})
-        return device_type != "meta" and self._checks(device_type, tensors, in_model=True)
+        if current.thread.has_modes:
+            self.races.note_thread()
+        if not self.races.are_possible:
+            return self._judgeable.begin(operator, args, kwargs, site, device_type)
+        race = self.races.begin_call(operator, args, kwargs)
+        send = self._judgeable.begin(operator, args, kwargs, site, device_type, race.amend)
+        return partial(self.races.end_call, race, send)
 
     def _joined(self) -> bool:
         """Join, though seldom: finding the rank is slow, and mostly a new group changes it."""
@@ -101,7 +113,7 @@ class Kernels:
         signature = partial(_signature, operator, _flat(args, kwargs))
         if not self._task.decide(site, modules, signature, operator.name):
             return None
-        return self._sender.begin_whole(operator, args, kwargs, site, device_type)
+        return self.sender.begin_whole(operator, args, kwargs, site, device_type)
 
     def _checks(self, device_type: str, tensors: Sequence[torch.Tensor], in_model: bool) -> bool:
         """Whether to check it. The CPU's kernels count only in a job that uses no accelerator."""

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from probe_agent.pytorch.online.other_threads import OtherThreads
 from torch import nn
 
 from probe_agent.pytorch import checked_kernel
 from probe_agent.pytorch.hooks.modes import Modes
 from probe_agent.pytorch.online import snapshot
 from probe_agent.pytorch.online.compiled_code import CompiledCode
-from probe_agent.pytorch.online.other_threads import OtherThreads
 from tests.support.processes import notices, script
 
 X = torch.ones(2, 2)

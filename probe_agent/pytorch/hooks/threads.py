@@ -1,0 +1,96 @@
+"""What the hooks know of each thread, and a hook on each thread's start."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from probe_agent.runtime.patches import Function, Patch
+
+
+class ThreadState:
+    """Where one thread is. The hooks read it at each call, so it is all in one object."""
+
+    __slots__ = (
+        "api",
+        "claimed",
+        "claims",
+        "has_modes",
+        "in_api",
+        "in_kernel",
+        "in_own_kernel",
+        "modes_above",
+        "module",
+        "place",
+        "unwatched",
+    )
+
+    def __init__(self) -> None:
+        self.has_modes = False
+        self.in_api = self.in_kernel = self.in_own_kernel = False
+        # The innermost running module while the thread has modes, and otherwise the outermost.
+        self.module: Any = None
+        self.unwatched = False  # Whether it is inside a module, with no modes.
+        # Ours that have passed the call down, and are to see inside it too.
+        self.modes_above: tuple[object, ...] = ()
+        # These are the `Labels`'.
+        self.api: tuple[str, int] | None = None
+        self.place: Any = None
+        self.claimed = 0
+        self.claims: Any = None
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.thread = ThreadState()
+
+
+current = _Current()
+
+
+class ThreadHook:
+    """A hook that is installed as it is made. Each new thread calls `on_start` first."""
+
+    installed: ClassVar[dict["ThreadHook", None]] = {}
+
+    def __init__(self, on_start: Callable[[], None]) -> None:
+        self.on_start = on_start
+        _PATCH.apply()
+        ThreadHook.installed[self] = None
+
+    def remove(self) -> None:
+        ThreadHook.installed.pop(self, None)
+        if not ThreadHook.installed:
+            _PATCH.undo()
+
+
+def _with_hooks(original: Function) -> Function:
+    def run(thread: threading.Thread) -> None:
+        for hook in tuple(ThreadHook.installed):
+            with suppress(Exception):  # `start` would wait for ever.
+                hook.on_start()
+        original(thread)
+
+    return run
+
+
+_PATCH = Patch(threading.Thread, "_bootstrap_inner", _with_hooks)
+
+
+class AtThreadEnd:
+    """Keep one in a `threading.local`, to have `action` called on its thread as that ends.
+
+    PyTorch frees the modes that are left on a thread only after Python has let go of it. That
+    takes the GIL, and aborts a process that is by then exiting.
+    """
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+        self._thread = threading.get_ident()
+
+    def __del__(self, get_ident: Callable[[], int] = threading.get_ident) -> None:
+        try:
+            if get_ident() == self._thread:
+                self._action()
+        except Exception:
+            pass

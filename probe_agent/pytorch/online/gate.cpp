@@ -1,0 +1,197 @@
+// Lets the calls that are not taken pass the agent's dispatch mode with no Python.
+//
+// It is a kernel at the dispatcher's Python key, which is reached only while a mode or a tensor
+// subclass is in play. Whatever it does not know goes on to PyTorch's own fallback for that key.
+// gate.py builds it against the job's torch, with -fno-access-control to reach that fallback.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <atomic>
+#include <cstdint>
+
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using c10::impl::TorchDispatchModeTLS;
+using Stack = std::vector<c10::IValue>;
+
+enum Kind { kComputes, kComputesNothing, kComposite };
+enum Count { kRepeats, kNotComputing, kOnHost, kComposites, kCounts };
+
+// `Turns` in scheduler.py. Python keeps these alive for good.
+struct Plan {
+  const void* mode;
+  int64_t* calls;  // Null if every call that computes is for Python to decide.
+  const int64_t* taken;
+  const int64_t* generation;
+  int64_t idle;  // Whether no call is wanted, or counted.
+};
+
+constexpr uint64_t kIndexBits = 0xffff;
+constexpr uint64_t kOnHostIndex = kIndexBits;
+constexpr DispatchKeySet kAfterPython(DispatchKeySet::FULL_AFTER, DispatchKey::Python);
+
+std::atomic<const Plan*> plan{nullptr};
+std::atomic<int64_t> counts[kCounts];
+// At a signature's low bits: its other bits, and its group's index. A collision costs only time.
+std::atomic<uint64_t> signatures[kIndexBits + 1];
+thread_local uint64_t signature_in_python = 0;
+
+// It tells apart at least what `_signature` in kernels.py does.
+struct Signature {
+  uint64_t hash;
+
+  void add(uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
+    hash ^= hash >> 29;
+  }
+
+  void add_integer(int64_t value) { add(-64 <= value && value <= 64 ? value : 65); }
+
+  bool add(const at::Tensor& tensor) {
+    if (!tensor.defined()) return true;
+    if (tensor.is_nested() || tensor.layout() != c10::kStrided) return false;
+    add(tensor.key_set().raw_repr());
+    add(static_cast<uint64_t>(tensor.scalar_type()) << 16 | uint8_t(tensor.device().index()));
+    for (int64_t size : tensor.sizes()) add(size);
+    for (int64_t stride : tensor.strides()) add(stride);
+    if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.scalar_type() == c10::kLong) {
+      add_integer(*tensor.const_data_ptr<int64_t>());
+    }
+    return true;
+  }
+
+  // Returns false for a value that has no signature here.
+  bool add(const c10::IValue& value) {
+    add(static_cast<uint64_t>(value.tag));
+    if (value.isTensor()) return add(value.toTensor());
+    if (value.isList()) {
+      for (const c10::IValue& item : value.toListRef()) {
+        if (!add(item)) return false;
+      }
+    } else if (value.isInt()) {
+      add_integer(value.toInt());
+    } else if (value.isBool()) {
+      add(value.toBool());
+    } else if (value.isString()) {
+      add(std::hash<std::string>()(value.toStringRef()));
+    } else if (value.isDevice()) {
+      add(std::hash<c10::Device>()(value.toDevice()));
+    }
+    return true;
+  }
+};
+
+bool has_subclass(const c10::IValue& value) {
+  if (value.isTensor()) return value.toTensor().key_set().has(DispatchKey::Python);
+  if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (has_subclass(item)) return true;
+    }
+  }
+  return false;
+}
+
+bool is_for(const void* mode, c10::ArrayRef<c10::IValue> arguments) {
+  if (TorchDispatchModeTLS::stack_len() != 1) return false;
+  const auto& top = TorchDispatchModeTLS::get_stack_at(0);
+  if (top->ptr(&top->pyinterpreter()) != mode) return false;
+  for (const c10::IValue& argument : arguments) {
+    if (has_subclass(argument)) return false;
+  }
+  return true;
+}
+
+void to_python(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack, uint64_t hash) {
+  struct Restore {
+    uint64_t outer;
+    ~Restore() { signature_in_python = outer; }
+  } restore{signature_in_python};
+  signature_in_python = hash;
+  const int index = c10::getDispatchTableIndexForDispatchKey(DispatchKey::Python);
+  c10::Dispatcher::singleton().backendFallbackKernels_[index].kernel.callBoxed(op, keys, stack);
+}
+
+// Runs the kernel as it would run with no agent: the operators that it calls meet no mode.
+void to_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  struct Restore {
+    TorchDispatchModeTLS modes;
+    ~Restore() { TorchDispatchModeTLS::set_state(std::move(modes)); }
+  } restore{TorchDispatchModeTLS::get_state()};
+  TorchDispatchModeTLS::set_state({});
+  op.redispatchBoxed(keys & kAfterPython, stack);
+}
+
+// Returns how the call is counted, or kCounts if Python is to see it.
+Count decide(const Plan& now, uint64_t hash) {
+  const uint64_t entry = signatures[hash & kIndexBits].load(std::memory_order_relaxed);
+  if ((entry ^ hash) & ~kIndexBits) return kCounts;
+  const uint64_t index = entry & kIndexBits;
+  if (index == kOnHostIndex) return kOnHost;
+  const int64_t taken = __atomic_load_n(now.taken + index, __ATOMIC_RELAXED);
+  if (taken >= 0 && taken <= __atomic_load_n(now.calls + index, __ATOMIC_RELAXED)) return kCounts;
+  __atomic_fetch_add(now.calls + index, 1, __ATOMIC_RELAXED);
+  return kRepeats;
+}
+
+template <Kind kind>
+void gate(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  const Plan* now = plan.load(std::memory_order_acquire);
+  const size_t size = op.schema().arguments().size();
+  const c10::ArrayRef<c10::IValue> arguments(stack->data() + stack->size() - size, size);
+  if (now == nullptr || !is_for(now->mode, arguments)) return to_python(op, keys, stack, 0);
+  if (now->idle) return to_kernel(op, keys, stack);
+  if (kind == kComposite) {
+    counts[kComposites].fetch_add(1, std::memory_order_relaxed);
+    return op.redispatchBoxed(keys & kAfterPython, stack);
+  }
+  Count count = kNotComputing;
+  if (kind == kComputes) {
+    if (now->calls == nullptr) return to_python(op, keys, stack, 0);
+    Signature signature{reinterpret_cast<uintptr_t>(&op.operator_name())};
+    signature.add(reinterpret_cast<uintptr_t>(now->calls));
+    signature.add(__atomic_load_n(now->generation, __ATOMIC_RELAXED));
+    for (const c10::IValue& argument : arguments) {
+      if (!signature.add(argument)) return to_python(op, keys, stack, 0);
+    }
+    count = decide(*now, signature.hash);
+    if (count == kCounts) return to_python(op, keys, stack, signature.hash);
+  }
+  counts[count].fetch_add(1, std::memory_order_relaxed);
+  to_kernel(op, keys, stack);
+}
+
+}  // namespace
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// The kernel is never taken out, since another thread may be inside it. Putting it in changes one
+// word of the operator's table, so that is safe while others compute.
+EXPORT int probe_gate_add(const char* name, const char* overload, int kind) noexcept try {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const auto op = dispatcher.findSchema({name, overload});
+  if (!op || op->hasKernelForDispatchKey(DispatchKey::Python)) return 0;
+  auto kernel = kind == kComputes    ? c10::KernelFunction::makeFromBoxedFunction<gate<kComputes>>()
+                : kind == kComposite ? c10::KernelFunction::makeFromBoxedFunction<gate<kComposite>>()
+                                     : c10::KernelFunction::makeFromBoxedFunction<gate<kComputesNothing>>();
+  new c10::RegistrationHandleRAII(dispatcher.registerImpl(
+      op->operator_name(), DispatchKey::Python, std::move(kernel), {}, nullptr, "by npu-probe"));
+  return 1;
+} catch (...) {
+  return 0;
+}
+
+EXPORT void probe_gate_follow(const Plan* next) { plan.store(next, std::memory_order_release); }
+
+// Ties the signature of the call that this thread has passed to Python to a group.
+EXPORT void probe_gate_remember(int index) {
+  if (const uint64_t hash = signature_in_python) {
+    signatures[hash & kIndexBits].store((hash & ~kIndexBits) | index, std::memory_order_relaxed);
+    signature_in_python = 0;
+  }
+}
+
+// Returns a count since it was last asked for.
+EXPORT int64_t probe_gate_count(int which) { return counts[which].exchange(0); }
