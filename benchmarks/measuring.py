@@ -19,12 +19,12 @@ def spread(values, unit="x", digits=2):
     return f"{middle:.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def interval(ratios):
+def interval(ratios, unit="x", digits=3):
     """Return the median, with its 95% confidence interval by the sign test."""
     ordered = sorted(ratios)
     outside = max(int((len(ordered) - 1.96 * len(ordered) ** 0.5) / 2), 0)
     low, high = ordered[outside], ordered[-1 - outside]
-    return f"{statistics.median(ordered):.3f}x ({low:.3f} to {high:.3f})"
+    return f"{statistics.median(ordered):.{digits}f}{unit} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def mean_interval(values, unit="x", digits=3):

@@ -1,9 +1,12 @@
+import contextlib
 import functools
 import signal
 
 import pytest
 from hypothesis import settings
 
+from probe_agent import UsageError
+from probe_agent.pytorch.online import gate_build
 from probe_server.commands import certs
 from tests.cann import build
 from tests.support import msprobe_files
@@ -13,6 +16,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gate():
+    """Build the native part first, so that no test depends on whether an earlier job has."""
+    if not gate_build.library_path().exists():
+        with contextlib.suppress(UsageError):
+            gate_build.build()
+    return gate_build.find()
 
 
 @pytest.fixture(scope="session")

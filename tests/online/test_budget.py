@@ -1,14 +1,18 @@
 """Sampling and changes of coverage in real jobs. Nothing here depends on how long a thing takes."""
 
+import contextlib
+import itertools
 import subprocess
 import sys
+import time
 import uuid
 
 import pytest
 import torch
 
 from probe_agent import Agent, UsageError
-from probe_agent.online import budget
+from probe_agent.online import budget, checker
+from probe_agent.pytorch import compat
 from tests.support.processes import BIN, ENVIRONMENT, run, script, wait_for
 
 
@@ -28,20 +32,21 @@ def agent(shared_server):
     return make
 
 
-def test_steps_between_samples_have_no_hook_and_the_summary_says_the_share(agent):
+def test_steps_between_samples_have_no_hook_and_the_summary_says_the_share(agent, monkeypatch):
+    monkeypatch.setattr(budget.Budget, "round_is_due", lambda self: False)
     x, hooked = torch.ones(4), []
     with agent(budget=0.001) as running:
         for _ in range(20):
             hooked.append(hooks())
             x.exp().exp()
             running.step()
-    assert hooked == [2] * 3 + [0] * 17
+    assert [step for step, count in enumerate(hooked) if count] == [0, 1, 2, 4, 8, 16]
     summary = agent.results().summary
     coverage, checked = summary["coverage"], summary["counts"]["pass"]
-    assert checked + summary["counts"]["not_sampled"] == 6
+    assert checked + summary["counts"]["not_sampled"] == 12
     assert (coverage["steps"], coverage["steps_sampled"], coverage["share"]) == (
         20,
-        3,
+        6,
         checked / 40,
     )
     assert coverage["operators"] == coverage["signatures_sampled"] == 1
@@ -70,20 +75,87 @@ def test_a_fault_that_starts_late_is_found(shared_server, tmp_path):
     assert process.stdout == "aten.exp2.default True\n", process.stderr
 
 
-def test_the_hooks_leave_a_step_that_never_ends_and_come_back(agent, monkeypatch):
-    monkeypatch.setattr(budget, "HEAD_START_SECONDS", 0.01)
-    monkeypatch.setattr(budget, "_LONG_STEP_SECONDS", 0.01)
-    monkeypatch.setattr(budget, "_PART_SECONDS", 0.01)
-    model, x, states = torch.nn.Linear(2, 2), torch.ones(2), [2]
-    expected = model(x)
-    with agent(budget=10), torch.no_grad():
-        for _ in range(10**7):
+@pytest.fixture
+def no_optimizer(monkeypatch):
+    """Earlier tests have made one in this process."""
+    monkeypatch.setattr(compat, "has_made_an_optimizer", lambda: False)
+
+
+@pytest.mark.parametrize("has_module", [True, False])
+def test_the_hooks_leave_a_job_without_steps_and_come_back(agent, no_optimizer, has_module):
+    layer, x, states = torch.nn.Linear(2, 2), torch.ones(2), [2]
+    model, expected = layer if has_module else layer.forward, layer(x)
+    with agent(budget=20), torch.no_grad():
+        while len(states) < 25:  # The head start has eight windows.
             assert torch.equal(model(x), expected)
             states += [hooks()] * (hooks() != states[-1])
-            if len(states) == 4:
-                break
-    assert states == [2, 0, 2, 0] and not hasattr(torch.nn.Module.__call__, "__wrapped__")
+    assert set(states) == {2, 0 if has_module else 1}
+    assert hooks() == 0 and not hasattr(torch.nn.Module.__call__, "__wrapped__")
     assert agent.results().summary["counts"]["lost"] == 0
+
+
+@pytest.mark.parametrize("has_module", [True, False])
+def test_a_job_without_an_optimizer_has_timed_steps(agent, no_optimizer, monkeypatch, has_module):
+    monkeypatch.setattr(checker, "TIMED_STEP_SECONDS", 0.1)
+    layer, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+    model = layer if has_module else layer.forward
+    with agent(coverage="all", steps="1,3") as running, torch.no_grad():
+        time.sleep(0.2)
+        x.exp()  # However long the model takes to build, that is step 0.
+        while not running._capture.task.finished:
+            model(x)
+            time.sleep(0.01)
+    results = agent.results()
+    assert set(results.steps_of("aten.addmm.default")) == {1, 3}
+    assert {row["Step"] for row in results.results()} == {"1", "3"} and running.complete
+
+
+def test_a_served_models_results_appear_while_it_runs(agent, no_optimizer, monkeypatch):
+    monkeypatch.setattr(checker, "TIMED_STEP_SECONDS", 0.1)
+    model, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+
+    def has_rows():
+        model(x)
+        with contextlib.suppress(OSError, ValueError, AssertionError):
+            return agent.results().results()
+
+    with agent(), torch.no_grad():
+        wait_for(has_rows)
+
+
+class Decoder(torch.nn.Module):
+    def forward(self, tokens):
+        for _ in range(5):
+            tokens = tokens.sin() if tokens.shape[1] > 1 else tokens.cos()
+        return tokens
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize("native", ["1", "0"])
+def test_prefill_and_each_layer_get_their_turn(agent, no_optimizer, monkeypatch, native):
+    """One pass in 200 is a prefill, and the fault is in its fourth layer, after the head start."""
+    monkeypatch.setenv("PROBE_AGENT_NATIVE", native)
+    model, prompt, token, calls = Decoder(), torch.ones(1, 20), torch.ones(1, 1), itertools.count()
+    library = torch.library.Library("aten", "IMPL")
+
+    def sin(x):
+        number = next(calls)
+        return torch.sin(x, out=torch.empty_like(x)) * (2 if number > 9 and number % 5 == 3 else 1)
+
+    def serve():
+        for tokens in (prompt, *[token] * 199):
+            model(tokens)
+        return running.findings
+
+    library.impl("sin", sin, "CPU")
+    try:
+        with agent(budget=20) as running, torch.inference_mode():
+            (finding,) = wait_for(serve)
+    finally:
+        library._destroy()
+    assert finding["operator"] == "aten.sin.default"
+    wrong = {row["API Name"] for row in agent.results().details() if row["Status"] == "error"}
+    assert {int(name.split(".")[2]) % 5 for name in wrong} == {3}
 
 
 def test_coverage_is_changed_from_python(agent):

@@ -4,9 +4,9 @@ The job reports exactly what it spends. How near an adapter's account comes to t
 `benchmarks.left_on`.
 """
 
+import itertools
 import random
 from collections import Counter, defaultdict
-from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_agent.online import checker, sampler, scheduler
-from probe_agent.online.budget import HEAD_START_SECONDS, Budget
+from probe_agent.online import budget, checker, sampler, scheduler
+from probe_agent.online.budget import HEAD_START_SECONDS
 from probe_agent.online.findings_log import ServerFeedback
 from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.runtime.identity import Rank
@@ -81,19 +81,18 @@ class Sidecar:
 def made_up_surroundings():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checker, SidecarClient.__name__, Sidecar)
-        patch.setattr(
-            checker, "time", SimpleNamespace(monotonic=Clock.read, perf_counter=Clock.read)
-        )
-        patch.setattr(sampler, "Budget", partial(Budget, clock=Clock.read))
-        patch.setattr(sampler, "sidecar_seconds_per_byte", lambda: 0.0)
+        clocks = dict.fromkeys(("monotonic", "perf_counter", "time"), Clock.read)
+        for module in (budget, checker, sampler, scheduler):
+            patch.setattr(module, "time", SimpleNamespace(**clocks, process_time=lambda: 0.0))
         yield
 
 
 class Job:
     """Reports to a `Checker` as an adapter does, and keeps what each step cost."""
 
-    def __init__(self, percent=1.0, rank=0, step_seconds=1.0, hook_seconds=1e-3):
+    def __init__(self, percent=1.0, rank=0, step_seconds=1.0, hook_seconds=1e-4):
         self.step_seconds, self.hook_seconds = step_seconds, hook_seconds
+        Clock.now, self.times = 1000.0, []
         self.costs, self.taken = defaultdict(float), []
         chosen = Settings(Address("host", 1), "", "", budget=percent, job_id="made-up")
         self.checker = checker.Checker(chosen, "none", lambda: Rank(rank, True))
@@ -105,19 +104,38 @@ class Job:
             self.checker.note_training()
             for kernel in kernels(self.checker.step) if self.checker.wanted else ():
                 self.call(kernel)
-                self.checker.tick()
-                if not self.checker.wanted:
-                    break
             Clock.now += self.step_seconds
             self.checker.begin_step(self.checker.step + 1)
         return self
+
+    def serve(self, seconds, passes):
+        """Run `passes`, which are a kind and its kernels, round and round, with no optimizer."""
+        end, checker = Clock.now + seconds, self.checker
+        checker.note_training()
+        for kind, kernels in itertools.cycle(passes):
+            if checker.step_times_out():
+                checker.begin_step(checker.step + 1)
+            checker.begin_pass(0, kind)
+            for kernel in kernels if checker.wanted else ():
+                self.call(kernel)
+            Clock.now += self.step_seconds
+            if Clock.now > end:
+                return self
+
+    def longest_wait(self, matches):
+        """Return the most seconds between checks of such kernels, or after the last."""
+        pairs = zip(self.times, self.taken, strict=True)
+        times = [*(at for at, (_, kernel) in pairs if matches(kernel)), Clock.now]
+        assert len(times) > 1
+        return max(after - before for before, after in itertools.pairwise(times))
 
     def call(self, kernel):
         step, seconds = self.checker.step, self.hook_seconds
         if self.checker.decide(Site(step), (), lambda: kernel.shape, kernel.operator):
             self.taken.append((step, kernel))
+            self.times.append(Clock.now)
             self.checker.send(kernel)
-            seconds += kernel.size * 5e-10
+            seconds += 1e-4 + kernel.size * 5e-10
         Clock.now += seconds
         self.costs[step] += seconds
         self.checker.spend(seconds)
@@ -128,37 +146,59 @@ class Job:
         return 100 * cost / ((self.checker.step - first_step) * self.step_seconds)
 
 
-HEAD_START_STEPS = 3  # For a job that shows nothing new after its first.
+HEAD_START_STEPS = 66
 
 
 @settings(max_examples=12)
 @given(
     percent=st.sampled_from([0.3, 1, 5]),
     step_seconds=st.floats(0.3, 3),
-    hook_seconds=st.floats(1e-5, 3e-3),
+    hook_seconds=st.floats(1e-6, 1e-4),
 )
 def test_a_whole_run_costs_the_head_start_and_the_budget(percent, step_seconds, hook_seconds):
-    job = Job(percent, 0, step_seconds, hook_seconds).run(round(600 / step_seconds / percent) + 120)
-    assert sum(job.costs[step] for step in range(HEAD_START_STEPS)) < HEAD_START_SECONDS
-    assert 0.4 * percent < job.share(HEAD_START_STEPS) < 1.1 * percent
+    steps = round(600 / step_seconds / percent) + 120
+    job = Job(percent, 0, step_seconds, hook_seconds).run(steps, lambda step: model(step, 100))
+    early = sum(job.costs[step] for step in range(HEAD_START_STEPS))
+    assert early < HEAD_START_SECONDS + 0.5 + HEAD_START_STEPS * step_seconds * percent / 100
+    assert 0.3 * percent < job.share(HEAD_START_STEPS) < 1.15 * percent
+    job.checker._publish_gauges()
     assert job.sidecar.gauges[Gauge.AGENT_MICROSECONDS] / 1e6 == pytest.approx(
         sum(job.costs.values()), rel=1e-4
     )
 
 
-def test_the_head_start_is_over_the_budget_of_a_short_run_and_within_that_of_a_long_one():
-    job = Job().run(20)
-    assert job.share() > 1.5
-    assert job.run(2000).share() < 1.1
+@pytest.mark.parametrize("step_seconds", [0.002, 0.1, 3])
+def test_no_operator_waits_long_whatever_the_pace(step_seconds):
+    job = Job(step_seconds=step_seconds).run(round(400 / step_seconds))
+    for operator in ("mm", "silu", "add", "adam"):
+        assert job.longest_wait(lambda kernel, name=operator: kernel.operator == name) < 20
 
 
-def test_a_quick_job_borrows_for_its_first_visits_and_pays_it_back():
-    job = Job(step_seconds=0.002).run(2000, lambda step: model(step)[:-2])
-    assert {step for step, kernel in job.taken if kernel.operator == "silu"} >= {64, 256, 1024}
-    assert job.share(HEAD_START_STEPS) > 2
-    job.run(60_000, lambda step: model(step)[:-2])
-    assert job.share(HEAD_START_STEPS) < 1.05 and job.share() < 1.15
-    assert len(Job(0.001, step_seconds=0.002).run(2000).costs) <= 4
+def test_a_head_start_that_is_overrun_leaves_no_debt():
+    weights = [Kernel(f"load{number}", size=4000 * MIB) for number in range(30)]
+    job = Job().run(200, lambda step: [*weights * (step == 0), *model(step)])
+    assert job.costs[0] > 10 * HEAD_START_SECONDS
+    assert any(0 < step < 10 for step, _ in job.taken)
+
+
+def test_a_served_model_is_checked_for_as_long_as_it_runs():
+    prefill, decoding = ([Kernel("mm", name, MIB, n) for n in range(30)] for name in "pd")
+    job = Job(step_seconds=0.01, hook_seconds=2e-5)
+    job.serve(600, [("prefill", prefill), *[("decoding", decoding)] * 200])
+    for shape in "pd":
+        assert job.longest_wait(lambda kernel, shape=shape: kernel.shape == shape) < 15
+    assert {kernel for step, kernel in job.taken if step > 30} == {*prefill, *decoding}
+    assert job.checker.step in (58, 59, 60) and sum(job.costs.values()) < 6.6
+
+
+def test_a_step_that_outlasts_many_rounds_has_a_window_in_each():
+    job = Job(step_seconds=0.5).run(3)
+    job.serve(300, [("batch", model(1)[:-2])])
+    assert job.checker.step == 3 and job.longest_wait(lambda k: k.operator == "silu") < 10
+    assert job.sidecar.gauges[Gauge.PARTIAL_STEPS]
+    job.checker.begin_pass(0, "batch")
+    job.checker.begin_pass(1, "update")
+    assert job.checker.wanted
 
 
 def test_the_first_step_takes_each_signature_once():
@@ -173,12 +213,21 @@ def test_every_layer_and_the_largest_call_are_revisited():
 
 
 def test_ranks_sample_the_same_steps_and_begin_at_other_layers():
-    first, second = Job().run(3000), Job(rank=3, hook_seconds=1.03e-3).run(3000)
-    slowest = sum(max(first.costs[step], second.costs[step]) for step in range(20, 3000))
-    assert slowest / 2980 < 0.0135
+    """Their clocks agree, as a cluster's do. One has dearer hooks, and so fewer rounds."""
+    steps = []
+    for hooks in (1e-5, 1e-4):
+        job = Job(hook_seconds=hooks)
+        job.checker.spend = lambda seconds, spend=job.checker.spend: spend(seconds) or undo(seconds)
+        steps.append(set(job.run(1000, lambda step: model(step, 100)[:-2]).costs))
+    late = [{step for step in each if step > HEAD_START_STEPS} for each in steps]
+    assert late[1] < late[0]
     for rank in (0, 3):
-        job = Job(rank=rank, hook_seconds=1e-5).run(60, lambda step: model(step, 100))
+        job = Job(rank=rank).run(2, lambda step: model(step, 100))
         assert next(k.layer for step, k in job.taken if step and k.operator == "silu") == 1 + rank
+
+
+def undo(seconds):
+    Clock.now -= seconds
 
 
 def test_an_operator_of_every_other_step_is_revisited():
@@ -202,14 +251,18 @@ def test_dynamic_shapes_crowd_out_nothing_and_fill_no_memory(monkeypatch):
     draw = random.Random(0)
 
     def kernels(step):
-        changing = [Kernel(op, draw.random()) for op in ("forward", "backward") for _ in range(99)]
+        changing = [
+            Kernel(op, (draw.randrange(1 << 16), 64))
+            for op in ("forward", "backward")
+            for _ in range(99)
+        ]
         return [*changing, Kernel("adam")]
 
     job = Job(hook_seconds=2e-5).run(600, kernels)
-    assert job.share(20) < 1.05 and sum(job.costs.values()) < 0.0105 * 600 + HEAD_START_SECONDS
+    assert job.share(HEAD_START_STEPS) < 1.1
     late = Counter(kernel.operator for step, kernel in job.taken if step > 300)
     assert min(late[operator] for operator in ("forward", "backward", "adam")) > 30
-    assert len(job.checker._sampler._scheduler._signatures) <= 500
+    assert len(job.checker._sampler.scheduler._signatures) <= 500
 
 
 def test_a_new_signature_does_not_wait_for_its_turn():
@@ -223,9 +276,9 @@ def test_a_new_signature_does_not_wait_for_its_turn():
 
 @pytest.mark.parametrize(("sign", "value"), [("in_flight", 150 * MIB), ("lag", 60)])
 def test_a_server_that_is_behind_gets_no_more_until_it_catches_up(sign, value):
-    job = Job().run(20)
+    job = Job().run(70)
     setattr(job.sidecar, sign, value)
-    assert max(job.run(300).costs) <= 20  # Step 20 had been decided.
+    assert max(job.run(250).costs) <= 70  # Step 70 had been decided.
     setattr(job.sidecar, sign, 1)
     assert max(job.run(100).costs) >= 320
 

@@ -191,6 +191,7 @@ def check_the_modes(seeds):
     seen, x = [], torch.ones(1)
     observer = SimpleNamespace(
         active=True,
+        between_calls=lambda function: None,
         before_api=lambda function, args: seen.append("api"),
         enter_api=lambda *call: False,
         backward=nullcontext,

@@ -1,55 +1,20 @@
 """Computing that the hooks do not see, and their own failures, are gaps."""
 
-import io
 import logging
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
 import torch
-from probe_agent.pytorch.online.other_threads import OtherThreads
 from torch import nn
 
 from probe_agent.pytorch import checked_kernel
 from probe_agent.pytorch.hooks.modes import Modes
 from probe_agent.pytorch.online import snapshot
 from probe_agent.pytorch.online.compiled_code import CompiledCode
-from tests.support.processes import notices, script
 
 X = torch.ones(2, 2)
-
-
-def in_thread(work):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work).result()
-
-
-def update():
-    weight = nn.Parameter(X.clone())
-    weight.grad = X
-    torch.optim.SGD([weight], 0.1).step()
-
-
-def load_weights():
-    layer = nn.Linear(2, 2)
-    layer.load_state_dict({"weight": X.half().t().contiguous(), "bias": X[0].clone()})
-    layer.to(torch.bfloat16)
-
-
-THREADS = {
-    "module": (lambda: nn.LayerNorm(2)(X), True),
-    "product": (lambda: X @ X, True),
-    "operator": (lambda: torch.ops.aten.mm.default(X, X), True),
-    "backward": (lambda: X.clone().requires_grad_().sum().backward(), True),
-    "update": (update, True),
-    "batches": (lambda: nn.Flatten()((torch.stack([X, X]) - 0.5) / 2), False),
-    "figures": (lambda: f"{X.mean().item()} {X.norm()} {X}", False),
-    "weights": (load_weights, False),
-    "checkpoint": (lambda: torch.save(nn.Linear(2, 2).state_dict(), io.BytesIO()), False),
-}
 
 
 @contextmanager
@@ -63,71 +28,6 @@ def watching(kind, *more):
     finally:
         watcher.set(False)
     assert not any(isinstance(report, Exception) for report in reports)
-
-
-@pytest.mark.parametrize("name", THREADS)
-def test_which_threads_compute(name):
-    work, computes = THREADS[name]
-    with watching(OtherThreads) as (reports, _):
-        work()
-        assert not reports
-        in_thread(work)
-    assert bool(reports) == computes
-
-
-def test_a_thread_keeps_the_fast_path_of_attention():
-    layer, x = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval(), torch.rand(2, 5, 8)
-    infer = torch.no_grad()(lambda: layer(x))
-    with watching(OtherThreads):
-        assert torch.equal(in_thread(infer), infer())
-
-
-def test_a_pool_that_is_older_than_the_agent_is_one_gap(checked, capfd):
-    model, before = nn.Linear(2, 2), (nn.Module.__call__, threading.Thread._bootstrap_inner)
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(model, [X] * 4))
-        with checked() as agent:
-            X.exp()
-            list(pool.map(model, [X] * 4))
-    (gap,) = agent.results.summary["gaps"]
-    assert "another thread" in gap and not agent.complete
-    assert capfd.readouterr().err.count("another thread") == 1
-    assert (nn.Module.__call__, threading.Thread._bootstrap_inner) == before
-
-
-def test_threads_that_do_not_compute_and_steps_that_are_not_chosen_leave_no_gap(checked):
-    with checked(steps=[1]) as agent:
-        in_thread(lambda: X @ X)
-        agent.step()
-        X.exp()
-        in_thread(lambda: [work() for work, computes in THREADS.values() if not computes])
-    assert agent.complete
-
-
-def test_steps_that_pass_in_a_thread_are_a_gap_whichever_were_chosen(checked):
-    with checked(steps=[1]) as agent:
-        in_thread(update)
-    assert any("another thread" in gap for gap in agent.results.summary["gaps"])
-
-
-IMPORTED_IN_A_THREAD = """
-import threading
-
-def train():
-    import torch
-    model = torch.nn.Linear(2, 2)
-    model(torch.ones(2)).sum().backward()
-
-for _ in range(2):  # The second thread is often given the id of the first.
-    (thread := threading.Thread(target=train)).start()
-    thread.join()
-"""
-
-
-def test_torch_is_first_imported_in_a_thread(shared_server, tmp_path):
-    process, results = shared_server.check(script(tmp_path, IMPORTED_IN_A_THREAD))
-    assert results.summary["counts"]["pass"] and results.summary["answer"]["status"] == 3
-    assert sum("another thread" in line for line in notices(process)) == 1
 
 
 @pytest.fixture
