@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import re
+import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from probe_agent.online import gaps
+from probe_agent.online import gaps, ring
 from probe_agent.online.findings_log import FindingsLog, ServerFeedback
-from probe_agent.online.ring import SidecarGone
 from probe_agent.online.sampler import NO_MODULE, STEP, Sampler
 from probe_agent.online.scheduler import Turns
 from probe_agent.online.sidecar_client import SidecarClient
@@ -59,6 +59,8 @@ class Checker(RankState):
         self._began = self._ticked = self._published = self._step_began = time.monotonic()
         self._runs_model = self._step_timed_out = False
         self._overhead = 0.0
+        # Held to end a step or the stream, and so by a thread that sends a call beside another.
+        self.ordering = threading.RLock()
         self._open_window_if_wanted()
 
     @property
@@ -196,10 +198,11 @@ class Checker(RankState):
     def begin_step(self, step: int) -> None:
         self.has_steps |= not self._step_timed_out
         self._step_timed_out = False
-        self._end_step(steps_ended=step)
-        self._step_began = time.monotonic()
-        self._filter.begin_step()
-        super().begin_step(step)
+        with self.ordering:
+            self._end_step(steps_ended=step)
+            self._step_began = time.monotonic()
+            self._filter.begin_step()
+            super().begin_step(step)
         if not self.finished:
             self._follow_adjustments(within_step=False)
             self._open_window_if_wanted()
@@ -361,7 +364,7 @@ class Checker(RankState):
         sidecar, chosen = self._sidecar, self.chosen
         self._stop()
         log.mark(log.JOINED)  # The launcher would guess at another cause.
-        if isinstance(error, SidecarGone) and sidecar is not None:
+        if isinstance(error, ring.SidecarGone) and sidecar is not None:
             if not sidecar.gave_up:
                 log.say(f"checking is off, and the job goes on: {error}", self.rank.number)
             sidecar.kill()
@@ -388,6 +391,7 @@ class Checker(RankState):
             self._draining.pop().drain()
 
     def disown(self) -> None:
+        self.ordering = threading.RLock()  # In a forked child, no thread is left to release it.
         self._stop()
         for sidecar in (self._sidecar, *self._draining):
             if sidecar is not None:
@@ -413,8 +417,14 @@ class Checker(RankState):
         `cut_short` says how the job failed or was stopped. With `exits`, a launched process ends.
         """
         self._publish_gauges()
-        self._end_step()
-        self._stop()
+        # Another thread may hang in a call, which is then counted as lost.
+        in_order = self.ordering.acquire(timeout=ring.STALL_SECONDS)
+        try:
+            self._end_step()
+            self._stop()
+        finally:
+            if in_order:
+                self.ordering.release()
         command = identity.command_that_goes_on() if exits and self.streams else 0
         self._close_stream(
             f"{cut_short} in step {self.step}" if cut_short else "",
@@ -437,7 +447,7 @@ class Checker(RankState):
         sidecar, self._sidecar = self._sidecar, None
         if sidecar is not None:
             self._draining.append(sidecar)
-            with contextlib.suppress(SidecarGone):  # The server will see the stream break off.
+            with contextlib.suppress(ring.SidecarGone):  # The server will see the stream break off.
                 sidecar.finish(problem, withdrawn, may_return, command)
 
 

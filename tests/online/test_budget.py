@@ -13,7 +13,7 @@ import torch
 from probe_agent import Agent, UsageError
 from probe_agent.online import budget, checker
 from probe_agent.pytorch import compat
-from tests.support.processes import BIN, ENVIRONMENT, run, script, wait_for
+from tests.support.processes import BIN, ENVIRONMENT, Results, run, script, wait_for
 
 
 def hooks():
@@ -28,6 +28,7 @@ def agent(shared_server):
     def make(**options):
         return Agent(shared_server.address, shared_server.tls, job_id=name, **options)
 
+    make.so_far = Results(shared_server.folder / name)
     make.results = lambda: shared_server.job(name)
     return make
 
@@ -116,8 +117,8 @@ def test_a_served_models_results_appear_while_it_runs(agent, no_optimizer, monke
 
     def has_rows():
         model(x)
-        with contextlib.suppress(OSError, ValueError, AssertionError):
-            return agent.results().results()
+        with contextlib.suppress(ValueError):
+            return agent.so_far.results()
 
     with agent(), torch.no_grad():
         wait_for(has_rows)

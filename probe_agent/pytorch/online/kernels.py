@@ -18,7 +18,7 @@ from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
 from probe_agent.pytorch.online.gate import ON_HOST
 from probe_agent.pytorch.online.judgeable import JudgeableCalls
 from probe_agent.pytorch.online.kernel_sender import KernelSender
-from probe_agent.pytorch.online.races import Races
+from probe_agent.pytorch.online.races import Race, Races
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Fate, Site, leaves
 
@@ -90,7 +90,19 @@ class Kernels:
             return self._judgeable.begin(operator, args, kwargs, site, device_type)
         race = self.races.begin_call(operator, args, kwargs)
         send = self._judgeable.begin(operator, args, kwargs, site, device_type, race.amend)
-        return partial(self.races.end_call, race, send)
+        return partial(self._send_beside_threads, race, site, send)
+
+    def _send_beside_threads(
+        self, race: Race, site: Site, send: Callable[[object], None], result: object
+    ) -> None:
+        """Another thread may have ended the step or the stream while the kernel ran."""
+        try:
+            with self._task.ordering:
+                if not self._task.finished:
+                    site.step = self._task.step
+                    send(result)
+        finally:
+            self.races.end_call(race)
 
     def _joined(self) -> bool:
         """Join, though seldom: finding the rank is slow, and mostly a new group changes it."""

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,12 +70,9 @@ class Races:
             race.overlapped |= not race.used.isdisjoint(_weights(optimizer))
         return race
 
-    def end_call(self, race: Race, send: Callable[[object], None], result: object) -> None:
-        """`race` is passed so that it lives until now."""
-        try:
-            send(result)
-        finally:
-            self._calls.pop(threading.get_ident(), None)
+    def end_call(self, race: Race) -> None:
+        if self._calls.get(threading.get_ident()) is race:
+            del self._calls[threading.get_ident()]
 
 
 def _of_other_threads(by_thread: "weakref.WeakValueDictionary[int, Any]") -> list[Any]:

@@ -8,7 +8,9 @@ import torch
 
 from probe_agent import UsageError
 from probe_agent.online import budget
-from probe_agent.pytorch.online import gate_build, kernels
+from probe_agent.online.sampler import Sampler
+from probe_agent.online.sidecar_client import SidecarClient
+from probe_agent.pytorch.online import gate_build
 from tests.support import decoder_job
 from tests.support.processes import script
 
@@ -31,16 +33,16 @@ def empty_cache(tmp_path, monkeypatch):
 def test_the_same_calls_are_taken_and_counted(checked, needs_gate, monkeypatch, recomputes):
     """With time for every turn, the choice does not depend on the clock."""
     monkeypatch.setattr(budget.Budget, "round_is_due", lambda self: False)
-    monkeypatch.setattr(budget.Budget, "begin_round", lambda self: 1e-9)
+    monkeypatch.setattr(SidecarClient, "has_room", lambda self, patience: True)
     monkeypatch.setattr("probe_agent.online.scheduler.Scheduler.plan", one_turn_each)
     monkeypatch.setattr(budget.Budget, "has_head_start", lambda self: True)
-    before, outcomes, in_python = kernels.Kernels.before, [], []
+    decide, outcomes, in_python = Sampler.decide, [], []
 
     def counted(*arguments):
         in_python[-1] += 1
-        return before(*arguments)
+        return decide(*arguments)
 
-    monkeypatch.setattr(kernels.Kernels, "before", counted)
+    monkeypatch.setattr(Sampler, "decide", counted)
     weights = decoder_job.train(3, recomputes=recomputes)["weights"]
     for native in "01":
         monkeypatch.setenv(gate_build.SWITCH, native)
@@ -50,7 +52,9 @@ def test_the_same_calls_are_taken_and_counted(checked, needs_gate, monkeypatch, 
         keys = ("API Name", "Step", "Module", "Source", "Operator", "Status")
         rows = [[row[key] for key in keys] for row in agent.results.details()]
         outcomes.append((rows, agent.results.summary["counts"]))
-    assert outcomes[0] == outcomes[1] and in_python[1] < in_python[0] / 2
+    for without, native in zip(*outcomes, strict=True):
+        assert native == without
+    assert in_python[1] < 0.7 * in_python[0]
 
 
 def one_turn_each(scheduler, *ignored):

@@ -77,7 +77,7 @@ def test_threads_that_train_side_by_side_keep_their_names_and_modules(checked):
     assert len(names) == len(set(names)) and len(rows(agent, ADDMM)) == 60
     for name, operator in zip("ab", ("tanh", "sigmoid"), strict=True):
         modules = [row["Module"] for row in rows(agent, f"aten.{operator}_backward.default")]
-        assert len(modules) == 30 and set(modules) <= {name, ""} and modules.count(name) > 20
+        assert len(modules) == 30 and set(modules) <= {name, " "} and modules.count(name) > 20
 
 
 def test_backward_finds_the_forward_calls_of_a_thread_that_has_ended(checked):
@@ -163,5 +163,5 @@ train()
 
 def test_torch_is_first_imported_in_a_thread(shared_server, tmp_path):
     job = script(tmp_path, IMPORTED_IN_A_THREAD)
-    _, results = shared_server.check(job)
+    _, results = shared_server.check(job, "--coverage", "all")
     assert results.summary["answer"]["status"] == 0 and len(results.steps_of(ADDMM)) == 3
