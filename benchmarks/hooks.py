@@ -47,9 +47,7 @@ def main():
     native = os.environ.get(gate_build.SWITCH) != "0"
     if native and gate_build.find() is None:
         gate_build.build()
-    print(
-        f"Added microseconds {'with' if native else 'without'} the native part, and their 95% interval:"
-    )
+    print(f"Added µs {'with' if native else 'without'} the native part, with 95% intervals:")
     with serving() as server:
         for name, run in cases():
             plain, added = [], []

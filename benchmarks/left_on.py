@@ -1,122 +1,173 @@
-"""What the default budget costs a whole run, and how late it finds a fault that starts late.
+"""What the default budget costs a whole run, and how soon it finds a fault that starts late.
 
-python -m benchmarks.left_on [--only cost|delay] [options]
+python -m benchmarks.left_on cost|side-by-side|delay [--jobs JOB...] [--seconds 300] [--pairs 3]
 
-The job is `tests/support/decoder_job.py`, unedited, against a warm server on this machine. Its cost
-is the wall time from the command's start to its exit, so the agent's start, its head start and the
-wait for the last verdict are all included. Runs with and without the agent alternate.
+The jobs are those of `long_job.py`, on one thread, against a warm server on this machine. A run is
+timed from the command's start to its exit, so the agent's start, its head start and the wait for
+the last verdict are all included.
+
+- `cost` alternates runs with and without the agent.
+- `side-by-side` runs the two at once, on a core each, which cancels the drift of a shared machine.
+  The sidecar and the server are confined to the checked job's core, so all their work counts, and
+  each one's part is given. The cores are swapped for each pair.
+- `delay` starts a fault at a random time, and waits for it to be in the job's log.
 """
 
 import argparse
 import json
 import os
-import statistics
-import sys
+import random
+import subprocess
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from benchmarks.measuring import mean_interval, serving
-from tests.support import decoder_job
+from benchmarks import long_job
+from benchmarks.measuring import cpu_seconds, mean_interval, serving, spread
+from probe_agent.pytorch.online import gate_build
 from tests.support.faulty_kernels import FAULTS
-from tests.support.processes import BIN, run
+from tests.support.processes import BIN, ENVIRONMENT, children
+from tests.support.sidecars import sidecars
 
-LATE_FAULT = "too_small"
+LONGEST_DELAY_SECONDS = 90
 
 
 class Run(NamedTuple):
     wall: float
-    steps: list  # The seconds of each, by the job's own clock.
-    weights: str
+    outcome: dict
+    sidecar: float  # CPU seconds, up to the last look.
+    server: float
     summary: dict | None
 
 
-def train(size, steps, *flags, server=None):
-    job = [decoder_job.__file__, "--size", size, "--steps", steps, *flags]
-    name, began = uuid.uuid4().hex, time.perf_counter()
-    if server:
-        process = server.launch("--job-id", name, "--", BIN / "python", *job, timeout=None)
-    else:
-        process = run("python", *job, timeout=None)
+def start(server, name, *arguments, core=None):
+    agent = [BIN / "probe-agent", *server.agent_flags(), "--job-id", name, "--"] if server else []
+    pinning = [] if core is None else ["taskset", "--cpu-list", core]
+    command = [*pinning, *agent, BIN / "python", "-m", long_job.__name__, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(list(map(str, command)), env=ENVIRONMENT, **pipes)
+
+
+def family(pid):
+    return [pid, *(each for child in children(pid) for each in family(child))]
+
+
+def run(job, count, server=None, core=None):
+    name, sidecar, found = uuid.uuid4().hex, 0.0, []
+    servers = family(server.process.pid) if server else []
+    for pid in servers if core is not None else ():
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            os.sched_setaffinity(int(thread), {core})
+    before, began = sum(map(cpu_seconds, servers)), time.perf_counter()
+    with start(server, name, job, count, core=core) as process:
+        while True:
+            try:
+                output = process.communicate(timeout=2)[0]
+                break
+            except subprocess.TimeoutExpired:
+                found = found or (sidecars(process.pid) if server else [])
+                if found and os.path.exists(f"/proc/{found[0]}"):
+                    sidecar = cpu_seconds(found[0])
     wall = time.perf_counter() - began
-    if process.returncode:
-        sys.exit(process.stderr)
-    outcome = json.loads(process.stdout)
-    return Run(wall, outcome["seconds"], outcome["weights"], server and server.job(name).summary)
+    assert not process.returncode, output
+    outcome = json.loads(next(line for line in output.splitlines() if '"digest"' in line))
+    summary = server and server.job(name).summary
+    return Run(wall, outcome, sidecar, sum(map(cpu_seconds, servers)) - before, summary)
 
 
-def sampled_steps(summary):
-    (rank,) = summary["ranks"]
-    return [step for first, last in rank["steps_sampled"] for step in range(first, last + 1)]
+def count_for(job, seconds):
+    """Return how many steps or requests take a little over that long."""
+    count = 2
+    while True:
+        outcome = run(job, count).outcome
+        if (took := outcome["ended"] - outcome["began"]) > 4:
+            return round(1.05 * count * seconds / took)
+        count = round(count * min(6 / took, 30))
 
 
-def cost(server, size, steps, rounds):
-    pairs = []
+def cost(server, job, count, rounds, at_once):
+    pairs, cores = [], sorted(os.sched_getaffinity(0))[:2]
     for number in range(rounds):
         order = (None, server) if number % 2 else (server, None)
-        runs = {each: train(size, steps, server=each) for each in order}
-        plain, checked = runs[None], runs[server]
-        assert plain.weights == checked.weights and not checked.summary["findings"]
+        with ThreadPoolExecutor(2 if at_once else 1) as pool:
+            runs = {
+                each: pool.submit(run, job, count, each, core if at_once else None)
+                for each, core in zip(order, cores, strict=True)
+            }
+        plain, checked = runs[None].result(), runs[server].result()
+        assert plain.outcome["digest"] == checked.outcome["digest"]
+        assert checked.summary["answer"]["status"] == 0, checked.summary["answer"]
         pairs.append((plain, checked))
-    plain, checked = pairs[-1]
-    own = [checked.summary["coverage"]["agent_seconds"] for _, checked in pairs]
+        print(f"  {job}: {plain.wall:.1f} s, and {checked.wall:.1f} s with the agent", flush=True)
+
+    def percent(seconds):
+        return mean_interval([100 * seconds(a, b) / a.wall for a, b in pairs], "%", 2)
+
     print(
-        f"{size}, {steps:,} steps of {statistics.median(plain.steps):.3f} s, {rounds} pairs; "
-        f"a run without the agent takes {statistics.mean(a.wall for a, _ in pairs):.1f} s\n"
-        f"  whole run: {mean_interval([b.wall / a.wall for a, b in pairs])}, "
-        f"or {mean_interval([b.wall - a.wall for a, b in pairs], ' s', 1)} more\n"
-        f"  its steps alone, the first included: "
-        f"{mean_interval([sum(b.steps) / sum(a.steps) for a, b in pairs])}\n"
-        f"  the agent's own account: {mean_interval(own, ' s', 1)}\n"
-        f"  steps sampled in the last run: {sampled_steps(checked.summary)}",
+        f"{job}, {count:,} steps or requests, {rounds} pairs\n"
+        f"  whole run: {mean_interval([b.wall / a.wall for a, b in pairs])}\n"
+        f"  added to its CPU time: {percent(lambda a, b: b.outcome['cpu'] - a.outcome['cpu'])}\n"
+        f"  its own account: {percent(lambda a, b: b.summary['coverage']['agent_seconds'])}\n"
+        f"  the sidecar's CPU time: {percent(lambda a, b: b.sidecar)}\n"
+        f"  the server's CPU time: {percent(lambda a, b: b.server)}\n"
+        f"  calls checked: {spread([b.summary['counts']['pass'] for _, b in pairs], '', 0)}",
         flush=True,
     )
+    if at_once:
+        ratios = [(b.wall - b.server) / a.wall for a, b in pairs]
+        print(f"  whole run, less the server's CPU time: {mean_interval(ratios)}", flush=True)
 
 
-def delay(server, size, steps, starts):
-    operator = str(FAULTS[LATE_FAULT].operator)
-    print(f"{size}, {steps:,} steps, one run each, in which {operator} turns slightly wrong:")
-    for start in starts:
-        checked = train(size, steps, "--fault", LATE_FAULT, "--fault-step", start, server=server)
-        found = {f["operator"]: f["first_step"] for f in checked.summary["findings"]}
-        assert found.keys() <= {operator}, found
-        end = found.get(operator, steps)
-        outcome = f"found in step {end:,}" if found else "not found by the end"
-        print(
-            f"  from step {start:,}: {outcome}, {end - start:,} steps "
-            f"and {sum(checked.steps[start:end]):.1f} s later",
-            flush=True,
-        )
+def delay(server, job, seconds):
+    """Return how long after its start the fault is in the job's log."""
+    operator, began = str(FAULTS[long_job.FAULT].operator), None
+    with (
+        start(server, uuid.uuid4().hex, job, 10**9, seconds) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
 
+        def read():
+            nonlocal began
+            for line in process.stdout:
+                if line.startswith('{"fault"'):
+                    began = json.loads(line)["fault"]
+                elif operator in line:
+                    return time.time() - began
 
-def sized_job(text):
-    size, _, steps = text.partition(":")
-    if size not in decoder_job.SIZES:
-        raise ValueError(size)
-    return size, int(steps)
+        try:
+            return pool.submit(read).result(seconds + LONGEST_DELAY_SECONDS)
+        except TimeoutError:
+            return float("inf")
+        finally:
+            process.kill()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    job = {"type": sized_job, "metavar": "SIZE:STEPS"}
-    parser.add_argument("--only", choices=["cost", "delay"])
-    parser.add_argument("--jobs", nargs="+", default=[("medium", 100), ("tiny", 5000)], **job)
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--late-job", default=("tiny", 6000), **job)
-    parser.add_argument(
-        "--fault-steps", nargs="+", type=int, default=[10, 100, 300, 1100, 2500, 4200]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    parser.add_argument("measure", choices=["cost", "side-by-side", "delay"])
+    parser.add_argument("--jobs", nargs="+", choices=long_job.JOBS, default=list(long_job.JOBS))
+    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--starts", type=int, default=10)
+    parser.add_argument("--between", type=float, nargs=2, default=[20, 60], metavar="SECONDS")
     flags = parser.parse_args()
-    cores = len(os.sched_getaffinity(0))
-    print(f"The job, on one thread, shares {cores} cores with its sidecar and a one-worker server.")
-    print("Each figure is a mean, with its 95% confidence interval.", flush=True)
+    if os.environ.get(gate_build.SWITCH) != "0" and gate_build.find() is None:
+        gate_build.build()
+    print("A mean comes with its 95% confidence interval.", flush=True)
     with serving() as server:
-        train("tiny", 2, server=server)  # Fills the file cache, and warms the worker.
-        if flags.only != "delay":
-            for size, steps in flags.jobs:
-                cost(server, size, steps, flags.pairs)
-        if flags.only != "cost":
-            delay(server, *flags.late_job, flags.fault_steps)
+        run("train-tiny", 2, server)  # Fills the file cache, and warms the worker.
+        for job in flags.jobs:
+            if flags.measure != "delay":
+                count = count_for(job, flags.seconds)
+                cost(server, job, count, flags.pairs, flags.measure == "side-by-side")
+                continue
+            draw = random.Random(job)
+            starts = [draw.uniform(*flags.between) for _ in range(flags.starts)]
+            delays = sorted(delay(server, job, seconds) for seconds in starts)
+            print(f"{job}: found after {', '.join(f'{d:.0f}' for d in delays)} s", flush=True)
 
 
 if __name__ == "__main__":
