@@ -380,8 +380,8 @@ def _take_over(flags: Mapping[str, Any], checks_online: bool) -> None:
         log.say_once("taken-over", _ONLINE_CHECK_NARROWS)
     else:
         with other._guard():
-            other.note_model()  # So that the server hears of the rank, and of the gap.
             task.note_gap(_ONLINE_CHECK_ENDS, in_any_step=True)
+            other.note_model()  # So that the server hears of the rank, and of the gap.
             task.finish()
         task.detach()
         Lifecycle.current = None

@@ -31,9 +31,9 @@ ENGINE = """
 
     if __name__ == "__main__":
         worker = multiprocessing.get_context("spawn").Process(target=work, args=(1,))
-        if "two" in sys.argv:
-            worker.start()
-        work(0 if "two" in sys.argv else None)
+        worker.start()
+        if "only_worker" not in sys.argv:
+            work(0)
 """
 
 
@@ -66,7 +66,7 @@ def python(code, *flags, **options):
 
 
 def test_spawned_workers_dump_from_their_threads_with_no_server(engine, tmp_path):
-    process = engine({"dump_path": "dump"}, "--steps", "1", arguments=["two", "threads"])
+    process = engine({"dump_path": "dump"}, "--steps", "1", arguments=["threads"])
     dumps = sorted(tmp_path.glob("dump/*/*/dump.json"))
     assert [path.parts[-3:-1] for path in dumps] == [("step1", "rank0"), ("step1", "rank1")]
     for path in dumps:
@@ -127,7 +127,7 @@ def test_the_flags_complete_a_config_that_checks_online(engine, serve, tls, host
     online = {"online_run_ut": True, **({"host": host, "port": port} if host_in_file else {})}
     flags = ["--tls-path", tls] if host_in_file else server.agent_flags()
     config = {"task": "tensor", "step": [0, 2], "tensor": {**online, "list": ["linear", "tanh"]}}
-    process = engine(config, *flags, arguments=["two"])
+    process = engine(config, *flags)
     assert server.wait() == 0
     assert process.stderr.count("takes over") == (not host_in_file)
     assert "nothing was" not in process.stderr and "incomplete" not in process.stderr
@@ -138,8 +138,8 @@ def test_the_flags_complete_a_config_that_checks_online(engine, serve, tls, host
 
 def test_a_dump_that_takes_over_from_the_online_check_is_a_gap(engine, serve, tmp_path):
     server = serve("--rank-list", "0")
-    process = engine({"dump_path": "dump"}, *server.agent_flags())
-    assert len(list(tmp_path.glob("dump/step*/rank0/dump.json"))) == 3
+    process = engine({"dump_path": "dump"}, *server.agent_flags(), arguments=["only_worker"])
+    assert len(list(tmp_path.glob("dump/step*/rank1/dump.json"))) == 3
     assert process.stderr.count("takes over from the launcher's") == 1
     assert server.wait() == 3 and "takes over from the launcher's" in server.output
 
