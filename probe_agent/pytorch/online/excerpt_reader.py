@@ -4,8 +4,7 @@ No kernel gathers them, so the one that is being checked cannot hide its own fau
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -24,7 +23,6 @@ Kept: TypeAlias = Mapping[int, Sequence[int]]
 
 # Starting one more copy takes about as long as these many bytes take on their way to the server.
 _STRETCH_BYTES_ON_HOST, _STRETCH_BYTES_ON_DEVICE = 256, 16 << 10
-_MOST_PINNED_BYTES = 64 << 20
 
 
 def is_plain(tensor: Any) -> bool:
@@ -72,24 +70,19 @@ class ExcerptReader:
         each = _STRETCH_BYTES_ON_HOST if self.live.is_cpu else _STRETCH_BYTES_ON_DEVICE
         return self._bytes + stretches * each
 
-    def read(self) -> torch.Tensor | bytes:
-        """Copy the part. A device's copy is a tensor, which is filled in the stream's order."""
+    def read(self, fetch: Callable[[torch.Tensor], Buffer]) -> list[Buffer]:
+        """Copy the part, in pieces. `fetch` copies one from a device, perhaps only later."""
         live, excerpt, size = self.live.detach(), self.excerpt, self.live.element_size()
         steps = zip(excerpt.shape, excerpt.strides, strict=True)
         span = 1 + sum((count - 1) * stride for count, stride in steps)
         if (memory := elements_in_place(live.as_strided([span], [1]))) is not None:
-            return b"".join([memory[at * size : (at + n) * size] for at, n in self._stretches()])
-        host, pinned = _host_memory(self._bytes // size, live.dtype)
-        filled = 0
-        for at, count in self._stretches():
-            source = live.as_strided([count], [1], excerpt.offset + at)
-            host[filled : filled + count].copy_(source, non_blocking=pinned)
-            filled += count
-        return host
+            return [b"".join([memory[at * size : (at + n) * size] for at, n in self._stretches()])]
+        views = (live.as_strided([n], [1], excerpt.offset + at) for at, n in self._stretches())
+        return list(map(fetch, views))
 
-    def record(self, copy: torch.Tensor | bytes, storage: int) -> Tensor:
+    def record(self, pieces: Sequence[Buffer], storage: int) -> Tensor:
         """Return for the wire what `read` gave, once that has arrived."""
-        data: Buffer = copy if isinstance(copy, bytes) else bytes(elements_in_place(copy) or b"")
+        data = b"".join(pieces)
         shape, live = self.excerpt.kept_shape, self.live
         strides, step = [0] * len(shape), 1
         for at in reversed(memory_order(self.excerpt.strides)):
@@ -109,11 +102,3 @@ def _runs(indices: Sequence[int]) -> list[tuple[int, int]]:
     starts = [at for at, index in enumerate(indices) if not at or indices[at - 1] != index - 1]
     ends = [*starts[1:], len(indices)]
     return [(indices[start], end - start) for start, end in zip(starts, ends, strict=True)]
-
-
-def _host_memory(count: int, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
-    """Return it, and whether it is pinned."""
-    if count * dtype.itemsize <= _MOST_PINNED_BYTES:
-        with suppress(RuntimeError):  # There is a limit on pinned pages.
-            return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True), True
-    return torch.empty(count, dtype=dtype, device="cpu"), False

@@ -7,7 +7,8 @@ to copy the whole tensor.
 
 import math
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +16,22 @@ import torch
 
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import devices
+from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
 from probe_agent.pytorch.online.excerpt_reader import ExcerptReader, Kept, can_be_cut, is_plain
 from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS, Indexed, Place
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import RESULT, Call, Tensor, Value, stored_shape
-from probe_proto.torch_values import dtype_name, read_elements, storage_key, tensors_in
+from probe_proto.call import RESULT, Buffer, Call, Tensor, Value
+from probe_proto.torch_values import (
+    dtype_name,
+    read_elements,
+    storage_key,
+    stored_bytes,
+    tensors_in,
+)
 
 LARGE_TABLE_BYTES = 16 << 20
+# For a smaller table, a device is waited for only if the rows are few even with no index repeated.
+_HUGE_TABLE_BYTES = 256 << 20
 # A replay of so many random numbers takes several GiB, and sorts them for many seconds.
 LARGE_FILL_ELEMENTS = 1 << 25
 _SAMPLED_ELEMENTS = 1 << 16
@@ -30,6 +40,41 @@ _LARGEST_SHARE = 0.25  # Of the cost of the whole.
 _BYTES_PER_INDEX = 128  # Renumbering one costs as much.
 _INDEX_TYPES = {torch.int64: "q", torch.int32: "i"}
 _FIRST_STORAGE = 1 << 30  # Above the numbers that a snapshot gives.
+
+
+class _Copier:
+    """Copies from any device, in its stream's order. They have their contents after `wait`."""
+
+    def __init__(self) -> None:
+        self._download: Download | None = None
+        self._places: set[torch.device] = set()
+
+    def fetch(self, tensor: torch.Tensor) -> Buffer:
+        if tensor.device.type not in DEVICE_TYPES:
+            devices.wait_for([tensor.device])
+            return read_elements(tensor)
+        if tensor.device not in self._places:
+            devices.before_copies(tensor.device.type)
+            self._places.add(tensor.device)
+        self._download = self._download or Download(lambda: None)
+        return self._download.read(tensor)
+
+    def mark(self) -> None:
+        """Call it before the job launches anything more."""
+        if self._download is not None:
+            self._download.mark()
+
+    @contextmanager
+    def wait(self) -> Iterator[None]:
+        """The copies last for the block."""
+        self.mark()
+        devices.wait_for(self._places)
+        if download := self._download:
+            download.has_arrived()  # It takes its events back.
+            download.complete()
+        yield
+        if download:
+            download.release()
 
 
 class ExcerptedCall:
@@ -43,7 +88,9 @@ class ExcerptedCall:
     ) -> None:
         self.args = list(args)
         self._written = operator.written
-        self._tables = [(table, table.read()) for table in tables]
+        self._copier = _Copier()
+        self._tables = [(table, table.read(self._copier.fetch)) for table in tables]
+        self._copier.mark()
         self._indices: dict[Place, tuple[torch.Tensor, Tensor]] = {}
         self._sent: dict[Place, Value] = {}
         self._originals: dict[Place, Value] = {}
@@ -64,11 +111,11 @@ class ExcerptedCall:
         if args[0].numel() * args[0].element_size() < LARGE_TABLE_BYTES:
             return None
         indexed = list(INDEXING[operator.name](args))
+        if devices.obstacle(args[0].device.type):
+            return None
         if not indexed or not _is_worth_reading(operator, args, kwargs, indexed):
             return None
-        places = {place for entry in indexed for place in entry.indices}
-        devices.wait_for({tensor.device for tensor in tensors_in(args)})
-        given = {place: _index(place.find(args), at) for at, place in enumerate(sorted(places))}
+        given = _read_indices(args, {place for entry in indexed for place in entry.indices})
         numbers = {place: _numbers(value) for place, value in given.items()}
         kept = {entry: _indexed_rows(operator, args, entry, numbers) for entry in indexed}
         if not (tables := _cheapest(args, kept)):
@@ -95,8 +142,8 @@ class ExcerptedCall:
             return None
         shape = tuple(source.shape if is_tensor else source)
         kept = _spread(shape)
-        if is_tensor:
-            devices.wait_for([source.device])
+        if is_tensor and devices.obstacle(source.device.type):
+            return None
         call = cls(operator, args, [ExcerptReader(position, source, kept)] if is_tensor else [])
         if not is_tensor:
             call._originals[Place(position)] = list(shape)
@@ -112,26 +159,19 @@ class ExcerptedCall:
             if not can_be_cut(result):
                 raise Unreadable("its result is too large to send, and no part can be read alone")
             sample = ExcerptReader(RESULT, result, self._sample[1])
-        readers = [*(table for table, _ in self._tables), *filter(None, [sample])]
-        places = {reader.live.device for reader in readers}
-        devices.wait_for(places)  # A failure of the kernel is the job's, and must show here.
-        copies = [reader.read() for reader in readers]
-        devices.wait_for(places)
-        for (table, first), second in zip(self._tables, copies, strict=False):
-            place = Place(table.excerpt.argument)
-            storage = 2 * _FIRST_STORAGE + place.position
-            before, after = table.record(first, storage), table.record(second, storage)
-            self._sent[place] = before
-            if (is_written := place.position in self._written) or after.data != before.data:
-                self._after[place] = after
-            if is_written and _is_same(result, table.live):
-                self._result = after
-        for place, (live, before) in self._indices.items():
-            if (data := read_elements(live)) != before.data:
-                self._after[place] = replace(before, data=data)
-        if sample:
-            self._excerpts.append(sample.excerpt)
-            self._result = sample.record(copies[-1], 3 * _FIRST_STORAGE)
+        fetch = self._copier.fetch
+        again = [table.read(fetch) for table, _ in self._tables]
+        indices = [fetch(live) for live, _ in self._indices.values()]
+        sampled = sample.read(fetch) if sample else []
+        with self._copier.wait():
+            for (table, first), second in zip(self._tables, again, strict=True):
+                self._note_table(table, first, second, result)
+            for (place, (_, before)), data in zip(self._indices.items(), indices, strict=True):
+                if bytes(data) != before.data:
+                    self._after[place] = replace(before, data=bytes(data))
+            if sample:
+                self._excerpts.append(sample.excerpt)
+                self._result = sample.record(sampled, 3 * _FIRST_STORAGE)
         self.args, self._tables, self._indices = [], [], {}  # The job may free its tensors now.
         return result if self._result is None else None
 
@@ -155,6 +195,18 @@ class ExcerptedCall:
         after = [ours[id(t)] if id(t) in ours else next(theirs) for t in whole.inputs]
         whole.writes = {at: tensor for at, tensor in enumerate(after) if tensor is not None}
         return whole
+
+    def _note_table(
+        self, table: ExcerptReader, first: list[Buffer], second: list[Buffer], result: object
+    ) -> None:
+        place = Place(table.excerpt.argument)
+        storage = 2 * _FIRST_STORAGE + place.position
+        before, after = table.record(first, storage), table.record(second, storage)
+        self._sent[place] = before
+        if (is_written := place.position in self._written) or after.data != before.data:
+            self._after[place] = after
+        if is_written and _is_same(result, table.live):
+            self._result = after
 
     def _renumber(self, place: Place, live: Any, given: Tensor | int, new: list[int]) -> None:
         self._originals[place] = given
@@ -187,18 +239,33 @@ def _is_worth_reading(
         storages = [storage_key(t) for t in tensors if t.layout is torch.strided]
         if any(storages.count(storage_key(table)) > 1 for table in tables.values()):
             return False
-    count = sum(math.prod(stored_shape(index.shape, index.stride())) for index in indices)
-    if count * _BYTES_PER_INDEX > args[0].nbytes * _LARGEST_SHARE:
+    if _count(indices) * _BYTES_PER_INDEX > args[0].nbytes * _LARGEST_SHARE:
         return False
-    return bool(_cheapest(args, dict.fromkeys(indexed, (0,))))
+    hoped: dict[Indexed, Sequence[int]] = dict.fromkeys(indexed, (0,))
+    if not args[0].is_cpu and args[0].nbytes < _HUGE_TABLE_BYTES:
+        for entry in indexed:
+            count = _count(tensors_in([place.find(args) for place in entry.indices]))
+            hoped[entry] = _evenly(args[entry.table].shape[entry.dimension], count)
+    return bool(_cheapest(args, hoped))
 
 
-def _index(live: torch.Tensor | int, number: int) -> Tensor | int:
-    if isinstance(live, int):
-        return live
-    layout = dtype_name(live.dtype), tuple(live.shape), live.stride()
-    place = _FIRST_STORAGE + number, int(live.storage_offset()), str(live.device)
-    return Tensor(*layout, read_elements(live), *place)
+def _count(indices: Sequence[torch.Tensor]) -> int:
+    return sum(stored_bytes(index) // index.element_size() for index in indices)
+
+
+def _read_indices(args: Sequence[Any], places: set[Place]) -> dict[Place, Tensor | int]:
+    found = {place: place.find(args) for place in sorted(places)}
+    tensors = {place: live for place, live in found.items() if isinstance(live, torch.Tensor)}
+    if any(live.is_cpu for live in tensors.values()):  # A copy may still be filling it.
+        devices.wait_for([args[0].device])
+    copier = _Copier()
+    copies = {place: copier.fetch(live) for place, live in tensors.items()}
+    with copier.wait():
+        for number, (place, live) in enumerate(tensors.items()):
+            layout = dtype_name(live.dtype), tuple(live.shape), live.stride()
+            memory = _FIRST_STORAGE + number, int(live.storage_offset()), str(live.device)
+            found[place] = Tensor(*layout, bytes(copies[place]), *memory)
+    return found
 
 
 def _numbers(index: Tensor | int) -> Sequence[int]:

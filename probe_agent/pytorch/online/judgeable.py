@@ -4,7 +4,6 @@ Until a server has said what that is, every operator is taken to have a referenc
 keeps back what turns out to have none.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,9 +19,9 @@ from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS
 from probe_agent.pytorch.online.excerpts import ExcerptedCall
 from probe_agent.pytorch.online.kernel_sender import After, Amend, KernelSender
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Call, Site, stored_shape
+from probe_proto.call import Call, Site
 from probe_proto.capabilities import NO_REFERENCE, Capabilities
-from probe_proto.torch_values import tensors_in
+from probe_proto.torch_values import stored_bytes, tensors_in
 
 _EXCERPTED = frozenset({*INDEXING, *RANDOM_FILLS})
 _MOST_BYTES_PER_ELEMENT = 32  # A complex128, before and after.
@@ -170,6 +169,5 @@ def _exceeds(
     for key, value in (*enumerate(args), *kwargs.items()):
         for tensor in filter(is_plain, tensors_in(value)):
             view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-            size = math.prod(stored_shape(tensor.shape, tensor.stride())) * tensor.element_size()
-            sizes[view, False] = sizes[view, key in operator.written] = size
+            sizes[view, False] = sizes[view, key in operator.written] = stored_bytes(tensor)
     return sum(sizes.values()) > limit

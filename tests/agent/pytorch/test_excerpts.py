@@ -206,7 +206,7 @@ def test_the_excerpt_is_the_kept_part_in_any_layout(data):
         kept[at] = sorted(data.draw(st.sets(st.sampled_from(range(view.shape[at])), min_size=1)))
         expected = expected.index_select(at, torch.tensor(kept[at]))
     reader = excerpt_reader.ExcerptReader(0, view, kept)
-    assert to_torch(reader.record(reader.read(), 0)).equal(expected)
+    assert to_torch(reader.record(reader.read(bytes), 0)).equal(expected)
 
 
 FILLS = {

@@ -30,6 +30,21 @@ def writes():
     return bool(cache[:, :, rows].cpu().equal(new.cpu()))
 
 
+def waits():
+    """Return the waits and the kernels of a lookup of few rows, and then of many."""
+    table, counts = numbered(8192, 1024), []
+    for rows in (torch.tensor(ROWS).npu(), torch.arange(0, 8192, 16).npu()):
+        before = control.counters()
+        torch.embedding(table, rows)
+        after = control.counters()
+        counts.append([after.waits - before.waits, after.kernels - before.kernels])
+    return counts
+
+
+def filled():
+    torch.empty(1 << 15, 1 << 10, dtype=torch.float16, device="npu").uniform_()
+
+
 def faulty():
     table, rows = numbered(8192, 1024), torch.tensor(ROWS).npu()
     with control.planted("aclnnEmbedding", "aclnnIndexPutImpl"):
@@ -37,4 +52,4 @@ def faulty():
 
 
 if __name__ == "__main__":
-    perform({scene.__name__: scene for scene in (lookups, writes, faulty)})
+    perform({scene.__name__: scene for scene in (lookups, writes, waits, filled, faulty)})
