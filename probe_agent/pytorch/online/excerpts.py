@@ -20,7 +20,7 @@ from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
 from probe_agent.pytorch.online.excerpt_reader import ExcerptReader, Kept, can_be_cut, is_plain
 from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS, Indexed, Place
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import RESULT, Buffer, Call, Tensor, Value
+from probe_proto.call import RESULT, Buffer, Call, Tensor, Value, memory_order
 from probe_proto.torch_values import (
     dtype_name,
     read_elements,
@@ -34,8 +34,7 @@ LARGE_TABLE_BYTES = 16 << 20
 _HUGE_TABLE_BYTES = 256 << 20
 # A replay of so many random numbers takes several GiB, and sorts them for many seconds.
 LARGE_FILL_ELEMENTS = 1 << 25
-_SAMPLED_ELEMENTS = 1 << 16
-_SAMPLED_RUN = 256  # Neighbours along the last dimension.
+_SAMPLED_RUNS = _SAMPLED_RUN = 256  # Their number, and the elements of each.
 _LARGEST_SHARE = 0.25  # Of the cost of the whole.
 _BYTES_PER_INDEX = 128  # Renumbering one costs as much.
 _INDEX_TYPES = {torch.int64: "q", torch.int32: "i"}
@@ -141,7 +140,7 @@ class ExcerptedCall:
         if not (can_be_cut(source) if is_tensor else min(source) > 0):
             return None
         shape = tuple(source.shape if is_tensor else source)
-        kept = _spread(shape)
+        kept = _spread(shape, memory_order(source.stride()) if is_tensor else range(len(shape)))
         if is_tensor and devices.obstacle(source.device.type):
             return None
         call = cls(operator, args, [ExcerptReader(position, source, kept)] if is_tensor else [])
@@ -310,17 +309,23 @@ def _renumbered(numbers: Sequence[int], rows: Sequence[int], size: int) -> list[
     return [new.get(number, number) for number in numbers]
 
 
-def _spread(shape: Sequence[int]) -> Kept:
-    """Return a sample that reaches both ends of each dimension, in runs along the last."""
-    *outer, width = shape
-    run = min(width, _SAMPLED_RUN)
-    runs = max(_SAMPLED_ELEMENTS // math.prod(outer) // run, 4)
-    starts = _evenly(width - run + 1, runs)
-    kept = {len(outer): sorted({start + at for start in starts for at in range(run)})}
-    room = _SAMPLED_ELEMENTS // len(kept[len(outer)])
-    for done, at in enumerate(sorted(range(len(outer)), key=outer.__getitem__)):
-        kept[at] = _evenly(outer[at], round(room ** (1 / (len(outer) - done))))
-        room = max(room // len(kept[at]), 1)
+def _spread(shape: Sequence[int], order: Sequence[int]) -> Kept:
+    """Return a sample in runs of memory, which reaches both ends of each dimension.
+
+    `order` has the dimensions from the outermost in memory.
+    """
+    kept: dict[int, Sequence[int]] = {at: range(size) for at, size in enumerate(shape)}
+    outer, run = list(order), _SAMPLED_RUN
+    while shape[outer[-1]] < run:
+        run = -(-run // shape[outer.pop()])
+    inner = outer.pop()
+    runs = _SAMPLED_RUNS // math.prod(shape[at] for at in outer)
+    starts = _evenly(shape[inner] - run + 1, min(max(runs, 4), -(-shape[inner] // run)))
+    kept[inner] = sorted({start + at for start in starts for at in range(run)})
+    room = _SAMPLED_RUNS / len(starts)
+    for done, at in enumerate(sorted(outer, key=shape.__getitem__)):
+        kept[at] = _evenly(shape[at], round(room ** (1 / (len(outer) - done))))
+        room /= len(kept[at])
     return kept
 
 

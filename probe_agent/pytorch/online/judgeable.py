@@ -56,13 +56,13 @@ class JudgeableCalls:
         ):
             return after
         if (capabilities := self._capabilities()) is not None and not operator.collective:
-            if not capabilities.has_reference(operator.name):
-                return self._begin_unjudged(operator, args, kwargs, site, device_type, amend)
             if _exceeds(capabilities.call_bytes, operator, args, kwargs):
                 marked = partial(_unread, capabilities.too_large, amend)
                 return _without_result(
                     self._sender.begin(operator, (), {}, site, device_type, marked)
                 )
+            if not capabilities.has_reference(operator.name):
+                return self._begin_unjudged(operator, args, kwargs, site, device_type, amend)
         return self._sender.begin(operator, args, kwargs, site, device_type, amend)
 
     def _capabilities(self) -> Capabilities | None:

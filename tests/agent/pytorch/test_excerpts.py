@@ -254,3 +254,14 @@ def test_an_excerpt_that_does_not_fit_is_refused(change):
     header, buffers = codec.encode(replace(call, excerpts=[replace(call.excerpts[0], **change)]))
     with pytest.raises(WireError, match="does not fit"):
         codec.decode(header, b"".join(buffers))
+
+
+@given(st.lists(st.sampled_from([1, 2, 3, 100, 255, 300, 4096]), max_size=4), st.data())
+def test_a_sample_is_small_lies_in_few_stretches_and_reaches_every_end(sizes, data):
+    shape = data.draw(st.permutations([*sizes, -(-(1 << 25) // math.prod(sizes))]))
+    order = data.draw(st.permutations(range(len(shape))))
+    kept = excerpts._spread(shape, order)
+    assert all((kept[at][0], kept[at][-1]) == (0, size - 1) for at, size in enumerate(shape))
+    assert 1 << 15 <= math.prod(map(len, kept.values())) <= 1 << 18
+    live = torch.empty_permuted(shape, order, device="meta")
+    assert len(list(excerpt_reader.ExcerptReader(0, live, kept)._stretches())) <= 1000

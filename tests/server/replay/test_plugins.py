@@ -4,9 +4,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from probe_server.replay import plugins
+from probe_proto.call import Call
+from probe_proto.capabilities import NO_REFERENCE, Capabilities
+from probe_server.replay import plugins, templates
 from tests.server.replay.calls import DTYPES, check, honest
 from tests.server.replay.npu_cases import rms_norm
+from tests.support.recorder import rows_of
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "reference_plugin" / "my_references.py"
 SOFT_CAP = "mylib::soft_cap(Tensor x, float cap=30., bool fast=False) -> Tensor"
@@ -144,3 +147,16 @@ def test_two_plugins_for_one_operator_are_a_skip(install):
     install(EXAMPLE.read_text())
     status, message = check(SOFT_CAP, soft_cap, torch.randn(8))
     assert status == "SKIP" and "`plugin_0`" in message and "`plugin_1`" in message
+
+
+def test_agents_are_told_of_plugins_and_a_broken_one_makes_an_unread_call_a_gap(install):
+    install("REFERENCES = {'mylib.any': lambda x: x, 'mylib.one.out': lambda x: x}")
+    said = Capabilities(frozenset(templates.references()), 0, "")
+    known = "aten.mm.out npu.npu_rms_norm.default mylib.any.default mylib.one.out"
+    assert all(map(said.has_reference, known.split()))
+    assert not any(map(said.has_reference, ["mylib.one.default", "npu.other.default"]))
+    unread = Call("mylib.other.default", unreadable=NO_REFERENCE)
+    assert not rows_of(unread)[0].failed
+    install("raise ImportError('no')")
+    (row,) = rows_of(unread)
+    assert row.failed and "cannot be loaded" in row.message
