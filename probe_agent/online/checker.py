@@ -48,6 +48,7 @@ class Checker(RankState):
         self._filter = CallFilter(_uncounted(settings.scope), _uncounted(settings.names))
         self._coverage = Coverage(settings.coverage, settings.budget)
         self._sampler = Sampler(settings, self.rank.number)
+        self._named_steps = {first for first, _ in settings.steps.ranges}
         self._had_window = False  # In this step. A long one may get another.
         self._sidecar: SidecarClient | None = None
         self._findings: FindingsLog | None = None  # Of the rank that the process last was.
@@ -76,6 +77,11 @@ class Checker(RankState):
     def may_resume(self) -> bool:
         """Whether a window may yet open, so that `tick` is needed."""
         return not self.wanted and self.chosen
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it streams, and this step has had no window."""
+        return self._sidecar is not None and not self._had_window
 
     @property
     def samples(self) -> bool:
@@ -172,7 +178,7 @@ class Checker(RankState):
             allowed = self._coverage.calls == "all"
             if self.samples and (self.has_steps or not step):
                 sampler, sidecar = self._sampler, self._sidecar
-                named = any(step == first for first, _ in self.settings.steps.ranges)
+                named = step in self._named_steps
                 allowed = sampler.begin_pass(sidecar, named) or sampler.lacks(STEP, sidecar)
             self._foreseen = step, allowed
         return self._foreseen[1]
@@ -287,8 +293,8 @@ class Checker(RankState):
 
     def _follow_adjustments(self, within_step: bool) -> None:
         """Take up what `probe-agent adjust` has left in the ring."""
-        if self._sidecar is not None:
-            self._set_coverage(self._sidecar.coverage, within_step)
+        if self._sidecar is not None and (asked := self._sidecar.coverage) != self._coverage:
+            self._set_coverage(asked, within_step)
 
     def _set_coverage(self, coverage: Coverage, within_step: bool) -> None:
         before = self._coverage

@@ -71,6 +71,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         # Held by the one thread at a time that moves the window or the step.
         self._steering = threading.RLock()
         self._due = self._polled = 0.0  # When to look around next, and when it last polled.
+        self._refresh_at = 0.0
         self._copies_pending = False
         self._thread_hook: ThreadHook | None = None
         self._watchers: list[PassHook | UpdateHook] = []
@@ -287,10 +288,28 @@ class Capture(ModeLifecycle[OnlineTask]):
         return True
 
     def _on_training(self, step_begins: bool) -> None:
-        began = time.monotonic()
+        began, task = time.monotonic(), self.task
         with self._steering:
-            super()._on_training(step_begins)
-        self.task.note_overhead(time.monotonic() - began)
+            if began < self._refresh_at and self._is_at_rest():
+                # A quick job comes here a thousand times between two windows.
+                if step_begins:
+                    task.begin_step(task.step + 1)
+                    task.note_training()
+                    if task.wanted or task.finished:
+                        self.refresh_hooks()
+            else:
+                super()._on_training(step_begins)
+                self._refresh_at = began + _SECONDS_PER_POLL / 4
+        task.note_overhead(time.monotonic() - began)
+
+    def _is_at_rest(self) -> bool:
+        """Whether the end of this step would find nothing to do."""
+        task, watcher = self.task, self._watcher
+        return (
+            task.is_idle
+            and not (self._hooks.has_api_hook or self._copies_pending)
+            and not (watcher is None or watcher.awaits_graph)
+        )
 
     def _update_state(self) -> None:
         super()._update_state()
