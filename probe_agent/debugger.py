@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import random
@@ -18,7 +17,6 @@ from probe_agent.dump import settings as dump_settings
 from probe_agent.dump.dumper import Dumper
 from probe_agent.online.task import OnlineTask, current_task
 from probe_agent.runtime import log
-from probe_agent.runtime.identity import Rank
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_proto import config
 from probe_proto.errors import UsageError
@@ -110,8 +108,7 @@ class _Service:
         """Close the step's dump, and number the calls from 0 again, within the same step."""
         capture = self._debugger._capture
         if isinstance(capture.task, Dumper):
-            with capture._guard():
-                capture._begin_step(capture.task.step)
+            capture.restart_step()
 
     _reset_status = reset_status
 
@@ -249,8 +246,8 @@ class Debugger(metaclass=_DebuggerType):
     def _resume(self) -> None:
         capture = self._capture
         capture.resume()
-        # The online check speaks for itself, and PyTorch's dump moves to the thread.
-        if threading.get_ident() != capture._thread and not isinstance(capture.task, OnlineTask):
+        # The online check speaks for itself, and under PyTorch a task moves to the thread.
+        if not (capture.may_have_hooks() or isinstance(capture.task, OnlineTask)):
             self._say_once(
                 "start() was called in another thread than made the debugger, so this task sees "
                 "no call; make the debugger in the thread that runs the model"
@@ -330,8 +327,7 @@ class Debugger(metaclass=_DebuggerType):
 
     def _use_rank(self, number: int) -> None:
         self._rank_id, task = number, self._capture.task
-        task._find_rank = lambda: Rank(number, certain=True, in_group=True)
-        self._capture.run_contained(task.join)
+        self._capture.run_contained(lambda: task.join_as(number))
 
     def _stop_counting_tokens(self) -> None:
         end, self._end_token_range = self._end_token_range, None
@@ -379,14 +375,9 @@ def _take_over(flags: Mapping[str, Any], checks_online: bool) -> None:
     elif checks_online:
         log.say_once("taken-over", _ONLINE_CHECK_NARROWS)
     else:
-        with other._guard():
-            task.note_gap(_ONLINE_CHECK_ENDS, in_any_step=True)
-            other.note_model()  # So that the server hears of the rank, and of the gap.
-            task.finish()
-        task.detach()
-        Lifecycle.current = None
-        atexit.register(other.run_contained, task.drain)  # Only the end may wait for the server.
-        os.register_at_fork(after_in_child=task.disown)
+        other.run_contained(lambda: task.note_gap(_ONLINE_CHECK_ENDS, in_any_step=True))
+        other.run_contained(other.note_model)  # So that the server hears of the rank and the gap.
+        other.give_way(withdrawn=False)
 
 
 def _weakly(model: object) -> Callable[[], object]:

@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from probe_agent import settings
@@ -42,12 +43,14 @@ def _parser() -> argparse.ArgumentParser:
         "probe-agent",
         "Run COMMAND, and have probe-server check the kernels that it runs. `probe-agent doctor` "
         "tries the installation, the way to the server and this machine's device first. "
-        "`probe-agent adjust` changes the coverage of a running job.",
+        "`probe-agent adjust` changes the coverage of a running job. `probe-agent build` compiles "
+        "the hooks' native part in advance.",
         usage="%(prog)s --server HOST[:PORT] --tls-path DIR [options] -- COMMAND...\n"
         "       %(prog)s --config DUMP_CONFIG [--ranks ...] [--steps ...] -- COMMAND...\n"
         "       %(prog)s --as-msprobe [options] -- COMMAND...\n"
         "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR] [--report FILE]\n"
-        "       %(prog)s adjust [--coverage sample|all|off] [--budget PERCENT]",
+        "       %(prog)s adjust [--coverage sample|all|off] [--budget PERCENT]\n"
+        "       %(prog)s build",
     )
     add = parser.add_argument
     add("--server", metavar="HOST[:PORT]", help=f"where probe-server listens (port {DEFAULT_PORT})")
@@ -97,6 +100,8 @@ def _launch(arguments: Sequence[str]) -> int:
         from probe_agent.cli.doctor import command as doctor
 
         return doctor.main(arguments[1:])
+    if arguments and arguments[0] == "build":
+        return _build(arguments[1:])
     if arguments and arguments[0] == "adjust":
         return _adjust(arguments[1:])
     options = vars(_parser().parse_args(arguments))
@@ -151,6 +156,20 @@ def _launch(arguments: Sequence[str]) -> int:
         raise UsageError(
             f"cannot run {command[0]!r}: {error.strerror}; check its first line (#!...)"
         ) from None
+
+
+def _build(arguments: Sequence[str]) -> int:
+    command_line.Parser(
+        "probe-agent build",
+        "Compile the hooks' native part for this environment's torch, into ~/.cache/npu-probe. "
+        "Otherwise the first long job does so in the background.",
+    ).parse_args(arguments)
+    if not find_spec("torch"):
+        raise UsageError("torch is not installed here; run this in the job's own environment")
+    from probe_agent.pytorch.online import gate_build
+
+    print(f"Built {gate_build.build()}")
+    return command_line.Exit.NO_FAULT
 
 
 def _adjust(arguments: Sequence[str]) -> int:

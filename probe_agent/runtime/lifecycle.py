@@ -55,7 +55,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         if (other := Lifecycle.current) is not None:
             if not other.launched:
                 raise UsageError("an agent is already running in this process; use only one")
-            other.close(withdrawn=True)  # What the script says wins over the launcher.
+            other.give_way()  # What the script says wins over the launcher.
         watch_process()
 
     def __init__(self, task: AnyTask, hooks: Hooks, launched: bool, manual: bool) -> None:
@@ -68,6 +68,7 @@ class Lifecycle(ABC, Generic[AnyTask]):
         self.paused = manual
         self.trains = False  # Whether it has seen a model run, or an optimizer.
         self._explicit_steps = 0
+        self._drains = True
         self._thread = threading.get_ident()
         self._watcher: Watcher | None = None
         with self._guard():
@@ -131,9 +132,22 @@ class Lifecycle(ABC, Generic[AnyTask]):
                 self.task.finish(withdrawn)
             if Lifecycle.current is self:
                 Lifecycle.current = None
-            self.run_contained(self.task.drain)
+            if self._drains:
+                self.run_contained(self.task.drain)
         finally:
             self.task.detach()
+
+    def give_way(self, withdrawn: bool = True) -> None:
+        """Finish for another task's sake. Only the job's exit may wait for the server."""
+        self._drains = False
+        self.close(withdrawn)
+        atexit.register(self.run_contained, self.task.drain)
+        os.register_at_fork(after_in_child=self.task.disown)
+
+    def restart_step(self) -> None:
+        """End the step, and begin another with the same number."""
+        with self._guard():
+            self._begin_step(self.task.step)
 
     def fail(self, error: BaseException) -> None:
         pass_on_if_the_jobs(error)
@@ -168,12 +182,12 @@ class Lifecycle(ABC, Generic[AnyTask]):
 
     def _update_hooks(self) -> None:
         self._update_state()
-        if self._may_have_hooks():
+        if self.may_have_hooks():
             self._set_hooks(self.active)
             if self.task.over and not self._hooks.installed:
                 self._stop_watching()
 
-    def _may_have_hooks(self) -> bool:
+    def may_have_hooks(self) -> bool:
         """Return whether the calling thread may."""
         return threading.get_ident() == self._thread
 

@@ -52,6 +52,11 @@ class RankState:
             self.joined = True
             log.mark(log.JOINED)
 
+    def join_as(self, number: int) -> None:
+        """Be this rank from now on, whatever the process's own is."""
+        self._find_rank = lambda: Rank(number, certain=True, in_group=True)
+        self.join()
+
     def is_undecided(self, trains: bool) -> bool:
         """Return whether this is a child process that may yet be a helper, or any rank."""
         if (role := lineage.role()) is Role.STARTING:

@@ -39,10 +39,9 @@ _IN_ANOTHER_THREAD = (
 
 
 class _RunningCalls(threading.local):
-    """The APIs and modules that one thread is inside, and the hooks that see them."""
+    """The APIs and modules that one thread is inside."""
 
     def __init__(self) -> None:
-        self.modes: Modes | None = None
         self.apis: list[OpenCall] = []
         self.modules: list[Module] = []
         self.names = Names()  # Of the modules that are running.
@@ -72,16 +71,11 @@ class DumpCapture(ModeLifecycle[Dumper]):
         self._hooked_in: int | None = None  # The last step in which dumping was on.
         self._batches = _BatchSteps(self) if by_batches else None
         manual = manual or by_batches
-        self._sees_apis = settings.dumps_apis or not manual  # Steps may have to be counted by them.
+        sees_apis = settings.dumps_apis or not manual  # Steps may have to be counted by them.
         self._other_threads: ModuleHook | None = None
-        super().__init__(dumper, self._own_modes(), launched, manual)
-
-    def resume(self) -> None:
-        self.run_contained(self._move_to_this_thread)
-        super().resume()
+        super().__init__(dumper, Modes(self if sees_apis else None), launched, manual)
 
     def pause(self) -> None:
-        self.run_contained(self._move_to_this_thread)
         super().pause()
         with self._guard():
             self._unhook_parameters()
@@ -201,18 +195,8 @@ class DumpCapture(ModeLifecycle[Dumper]):
 
     # Inside.
 
-    def _own_modes(self) -> Modes:
-        if self._running.modes is None:
-            self._running.modes = Modes(self if self._sees_apis else None)
-        return self._running.modes
-
-    def _move_to_this_thread(self) -> None:
-        """Modes that another thread has installed stay there, idle while the dump is stopped."""
-        self._thread, self._hooks = threading.get_ident(), self._own_modes()
-
     def _sees_this_thread(self) -> bool:
-        modes = self._running.modes
-        return (modes is not None and modes.installed) or compat.current_node() is not None
+        return self._hooks.installed or compat.current_node() is not None
 
     def _begin(self, call: TorchCall) -> OpenCall | None:
         if call.is_traced:

@@ -1,5 +1,6 @@
 """A task's life in a PyTorch process, where the hooks are modes."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,6 +35,15 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         cls.make_room()
         lifecycle = Lifecycle.current = make(settings, launched, manual, **more)
         return lifecycle
+
+    def resume(self) -> None:
+        """Begin on this thread. Modes that another has installed stay there, idle."""
+        self._thread = threading.get_ident()
+        super().resume()
+
+    def pause(self) -> None:
+        self._thread = threading.get_ident()
+        super().pause()
 
     def before_api(self, function: Any, args: Any) -> None:
         if self._watcher is not None:
@@ -70,4 +80,4 @@ class ModeLifecycle(Lifecycle[AnyTask]):
         return torch.utils.data.get_worker_info() is not None
 
     def _in_training_loop(self) -> bool:
-        return self._may_have_hooks() and compat.current_node() is None
+        return self.may_have_hooks() and compat.current_node() is None

@@ -70,6 +70,7 @@ class _Held:
     """Which of the two modes a thread has on its stacks."""
 
     apis = kernels = False
+    asked = False  # What stands for both, where there is neither.
 
 
 class _Local(threading.local):
@@ -101,7 +102,9 @@ class Modes:
     @property
     def installed(self) -> bool:
         held = self._local.held
-        return held.apis if self.kernel_mode is None else held.kernels
+        if self.kernel_mode is not None:
+            return held.kernels
+        return held.asked if self.api_mode is None else held.apis
 
     @property
     def has_api_hook(self) -> bool:
@@ -114,6 +117,7 @@ class Modes:
         With `api_hook`, that one is in even without the other. It cannot remove itself.
         """
         thread, held = current.thread, self._local.held
+        held.asked = installed
         apis = self.api_mode is not None and (installed or api_hook)
         kernels = self.kernel_mode is not None and installed
         if (apis == held.apis and kernels == held.kernels) or thread.in_api or thread.in_kernel:

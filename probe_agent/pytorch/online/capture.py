@@ -284,7 +284,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._hooks.forget_other_threads()
         super()._leave_to_parent()
 
-    def _may_have_hooks(self) -> bool:
+    def may_have_hooks(self) -> bool:
         return True
 
     def _on_training(self, step_begins: bool) -> None:
