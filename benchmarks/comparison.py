@@ -15,6 +15,7 @@ from probe_server.verdict.output_pair import OutputPair
 
 SIZE = 1 << 24
 PAIRS = 15
+SIDE = 1 << 12
 
 
 def seconds(function):
@@ -24,12 +25,23 @@ def seconds(function):
 
 
 def outputs(dtype):
-    """Yield a correctly rounded output, a long sum's, of which many are suspects, and a mask's."""
+    """Yield a correctly rounded output, a long sum's with its many suspects, and masked ones."""
     expected = torch.randn(SIZE, dtype=torch.float64)
     yield "rounded", expected.to(dtype), expected
     yield "summed", (expected + 4e-7 * torch.randn(SIZE)).to(dtype), expected
-    expected = expected.view(4096, -1) + torch.full((4096, 4096), -torch.inf).triu(1)
-    yield "half -inf", expected.to(dtype), expected
+    places, chance = torch.arange(SIZE), torch.rand(SIZE)
+    fills = {"-inf": -torch.inf, "inf": torch.inf, "NaN": torch.nan}
+    mixed = torch.tensor([*fills.values()], dtype=torch.float64)[places % len(fills)]
+    for pattern, hidden, fill in (
+        (f"triangles of {SIDE}", places % SIDE > places // SIDE, "-inf"),
+        ("triangles of 128", places % 128 > places // 128 % 128, "-inf"),
+        ("stripes of 1", places % 2 == 0, "inf"),
+        ("stripes of 512", places // 512 % 2 == 0, "NaN"),
+        ("at random", chance < 0.5, "-inf"),
+        ("at random", chance < 0.5, "of all three"),
+    ):
+        masked = torch.where(hidden, fills.get(fill, mixed), expected)
+        yield f"half {fill}, {pattern}", masked.to(dtype), masked
 
 
 def ratios(comparison, compare, pairs):

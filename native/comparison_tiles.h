@@ -1,16 +1,21 @@
 // The vector code. comparison.cpp includes it once for each instruction set, after defining the
 // types `Floats` and `Doubles`, and the functions `from_half`, `from_bfloat`, `widened`,
-// `store_narrowed`, `larger`, `smaller` and `bits`.
+// `narrowed`, `store_narrowed`, `larger`, `smaller`, `bits` and `compressed`.
 //
 // Memory is read once, a tile at a time. Differences and the cosine's sums are taken in float64.
-// The rest is float32, which has twice the lanes, so those figures are good to six digits. A tile
-// whose values are beyond that, such as one with a NaN, is left to `add_elements`.
+// The rest is float32, which has twice the lanes, so those figures are good to six digits.
+//
+// NaNs and infinities that are right, as masks leave them, are counted, and the tile's other
+// elements are packed together. A tile with a wrong one, or with values beyond float32, is left to
+// `add_elements`.
 
 constexpr int kLanes = sizeof(Floats) / sizeof(float);
+constexpr int kGroup = kLanes < 8 ? 16 : 2 * kLanes;  // No loop takes more elements at once.
 using Mask = decltype(Floats{} > Floats{});  // A lane that is true is -1.
 
 inline Floats splat(double value) { return static_cast<float>(value) - Floats{}; }
 inline Floats magnitude(Floats value) { return (Floats)((Mask)value & INT32_MAX); }
+inline Mask is_nan(Floats value) { return value != value; }
 inline Floats where(Mask mask, Floats value) { return (Floats)((Mask)value & mask); }
 inline void store(float* to, Floats value) { std::memcpy(to, &value, sizeof value); }
 
@@ -24,12 +29,14 @@ inline Vector load(const void* from) {
 template <class Vector>
 inline double sum(Vector lanes) {
   auto total = lanes[0];
+#pragma GCC unroll 16
   for (unsigned lane = 1; lane < sizeof lanes / sizeof total; ++lane) total += lanes[lane];
   return total;
 }
 
 inline float peak(Floats lanes) {
   float top = lanes[0];
+#pragma GCC unroll 16
   for (int lane = 1; lane < kLanes; ++lane) top = lanes[lane] > top ? lanes[lane] : top;
   return top;
 }
@@ -39,8 +46,10 @@ inline const char* as_singles(const void* array, Kind kind, int64_t start, float
   const char* from = address(array, kind, start);
   if (kind == kFloat32) return from;
   if (kind == kFloat16) {
+#pragma GCC unroll 4
     for (int i = 0; i < kTile; i += kLanes) store(buffer + i, from_half(from + 2 * i));
   } else if (kind == kBfloat16) {
+#pragma GCC unroll 4
     for (int i = 0; i < kTile; i += kLanes) store(buffer + i, from_bfloat(from + 2 * i));
   } else {
     decltype(Doubles{} != Doubles{}) changed = {};
@@ -53,18 +62,6 @@ inline const char* as_singles(const void* array, Kind kind, int64_t start, float
   return reinterpret_cast<const char*>(buffer);
 }
 
-// `top` is the largest of `values`, which mostly saves the count.
-inline double count_above(const float* values, double limit, float top) {
-  if (top <= limit) return 0;
-  const Floats bound = splat(limit);
-  Mask even = {}, odd = {};
-  for (int i = 0; i < kTile; i += 2 * kLanes) {
-    even -= load(values + i) > bound;
-    odd -= load(values + i + kLanes) > bound;
-  }
-  return sum(even + odd);
-}
-
 template <bool kSixteenBits>
 class Tile {
  public:
@@ -75,14 +72,16 @@ class Tile {
     start_ = start;
     actual_ = as_singles(in_.actual, in_.actual_kind, start, singles_);
     if (!actual_) return false;
-    if (!subtract()) return add_as_mask(totals);
+    doubles_ = address(in_.expected, kFloat64, start);
+    // A tile is mostly like the one before it, so the likelier way is tried first.
+    if ((is_packed() || !subtract()) && !(pack() && subtract())) return false;
     if (!measure_ulps() || !measure_shares()) return false;
     if (in_.before && !totals.stale && ratio_ > kStaleExcess) {
       const char* before = as_singles(in_.before, in_.before_kind, start, old_);
       if (!before) return false;
-      totals.stale = has_stale(before);
+      totals.stale = has_stale(is_packed() ? packed_before(before) : before);
     }
-    if (ratio_ > kSuspectExcess) mark_suspects();
+    if (ratio_ > kSuspectExcess) is_packed() ? mark_packed_suspects() : mark_suspects();
     add_to(totals);
     return true;
   }
@@ -90,18 +89,65 @@ class Tile {
  private:
   Floats actual(int i) const { return load(actual_ + 4 * i); }
 
+  bool is_packed() const { return finite_ < kTile; }
+
   // Each loop asks for its share of a later tile. Beyond the array, a prefetch does no harm.
   uintptr_t ahead(const void* array, Kind kind) const {
     return reinterpret_cast<uintptr_t>(array) + (start_ + 2 * kTile) * width(kind);
   }
 
+  // Packs the output's finite elements, and their references. Returns whether each other one is
+  // what its reference rounds to. The zeros that fill the last group add to no figure.
+  bool pack() {
+    const char *const expected = doubles_, *const actual = actual_;
+    const uintptr_t next = ahead(in_.expected, kFloat64);
+    const Floats overflow = splat(overflow_);
+    Mask wrong = {};
+    int64_t count = 0;
+#pragma GCC unroll 2
+    for (size_t i = 0; i < kTile; i += kLanes) {
+      prefetch(next + i * 8);
+      const Floats a = load(actual + 4 * i), r = narrowed(expected + 8 * i);
+      const Floats along = (Floats)((Mask)r ^ ((Mask)a & INT32_MIN));  // In the direction of `a`.
+      const Mask finite = magnitude(a) < splat(kInfinity);
+      wrong |= (~finite & (along < overflow)) | (is_nan(a) ^ is_nan(r));
+      const size_t kept = kept_[i / kLanes] = bits(finite);
+      store(singles_ + count, compressed(a, kept));
+#pragma GCC unroll 2
+      for (int at = 0; at < kLanes; at += kLanes / 2) {
+        const size_t half = at ? kept >> at : kept & ((1 << kLanes / 2) - 1);
+        const Doubles some = compressed(load<Doubles>(expected + 8 * (i + at)), half);
+        std::memcpy(packed_doubles_ + count, &some, sizeof some);
+        count += __builtin_popcountll(half);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kGroup; i += kLanes / 2) {
+      std::memset(singles_ + count + i, 0, sizeof(Floats) / 2);
+      std::memset(packed_doubles_ + count + i, 0, sizeof(Doubles));
+    }
+    actual_ = reinterpret_cast<const char*>(singles_);
+    doubles_ = reinterpret_cast<const char*>(packed_doubles_);
+    finite_ = count, length_ = (count + kGroup - 1) / kGroup * kGroup;
+    return !bits(wrong);
+  }
+
+  const char* packed_before(const char* before) {
+    for (int i = 0, count = 0; i < kTile; i += kLanes) {
+      store(old_ + count, compressed(load(before + 4 * i), kept_[i / kLanes]));
+      count += __builtin_popcount(kept_[i / kLanes]);
+    }
+    return reinterpret_cast<const char*>(old_);
+  }
+
   bool subtract() {
-    const char* const expected = address(in_.expected, kFloat64, start_);
+    const char* const expected = doubles_;
     const char* const actual = actual_;
     const uintptr_t next = ahead(in_.actual, in_.actual_kind);
     const int step = width(in_.actual_kind);
     Doubles products[2] = {}, actuals[2] = {}, expecteds[2] = {};
-    for (int i = 0; i < kTile; i += kLanes) {
+#pragma GCC unroll 2
+    for (int i = 0; i < length_; i += kLanes) {
       prefetch(next + i * step);
 #pragma GCC unroll 2
       for (int half = 0; half < 2; ++half) {
@@ -120,24 +166,14 @@ class Tile {
     return actual_squares_ + expected_squares_ < kInfinity;
   }
 
-  // Masks hold long stretches of minus infinity.
-  bool add_as_mask(Totals& totals) const {
-    Mask other = {};
-    for (int i = 0; i < kTile; i += kLanes) {
-      other |= (actual(i) != splat(-kInfinity)) | (load(expected_ + i) != splat(-kInfinity));
-    }
-    if (bits(other)) return false;
-    totals.non_finite += kTile;
-    return true;
-  }
-
   bool measure_ulps() {
-    const Floats smallest_normal = splat(limits_.smallest_normal);
+    const Floats smallest_normal = splat(limits_.smallest_normal), guard = splat(limits_.guard);
     const Floats shifts = splat(limits_.unit * (3 << 23));
     const uintptr_t next = ahead(in_.expected, kFloat64);
     Floats total = {}, top = {}, top_error = {}, top_size = {}, least_size = splat(1);
     Mask above = {}, below = {};
-    for (int i = 0; i < kTile; i += kLanes) {
+#pragma GCC unroll 2
+    for (int i = 0; i < length_; i += kLanes) {
       prefetch(next + i * 4);
       Floats due = load(expected_ + i);
       const Floats error = magnitude(load(error_ + i)), size = magnitude(due);
@@ -147,6 +183,7 @@ class Tile {
       below -= actual(i) < due;
       const Floats ulps = error * (Floats)(kExponent - binade);  // That is 2 / binade.
       store(ulps_ + i, ulps);
+      store(relative_ + i, error / (size + guard));  // Two divisions in one loop would wait.
       total += ulps;
       top = larger(top, ulps);
       top_error = larger(top_error, error);
@@ -160,17 +197,17 @@ class Tile {
   }
 
   bool measure_shares() {
-    const Floats guard = splat(limits_.guard), small = splat(limits_.small);
+    const Floats small = splat(limits_.small);
     const Floats allowance = splat(limits_.allowance), floor = splat(limits_.floor);
     const uintptr_t next = ahead(in_.expected, kFloat64) + kTile * 4;
     Floats squares = {}, total = {}, top = {}, top_normal = {}, top_excess = {};
     Mask normals = {};
-    for (int i = 0; i < kTile; i += kLanes) {
+#pragma GCC unroll 2
+    for (int i = 0; i < length_; i += kLanes) {
       prefetch(next + i * 4);
       const Floats error = magnitude(load(error_ + i)), size = magnitude(load(expected_ + i));
-      const Floats relative = error / (size + guard), excess = error / (size * allowance + floor);
+      const Floats relative = load(relative_ + i), excess = error / (size * allowance + floor);
       const Mask normal = size > small;
-      store(relative_ + i, relative);
       store(excess_ + i, excess);
       normals -= normal;
       squares += where(normal, error) * error;
@@ -186,7 +223,7 @@ class Tile {
 
   bool has_stale(const char* before) const {
     Mask found = {};
-    for (int i = 0; i < kTile; i += kLanes) {
+    for (int i = 0; i < length_; i += kLanes) {
       found |= (actual(i) == load(before + 4 * i)) & (load(excess_ + i) > splat(kStaleExcess));
     }
     return bits(found);
@@ -194,7 +231,7 @@ class Tile {
 
   void mark_suspects() const {
     uint8_t* const marks = in_.suspects + start_ / 8;
-    for (int i = 0; i < kTile; i += 16) {
+    for (int i = 0; i < length_; i += 16) {
       unsigned word = 0;
 #pragma GCC unroll 4
       for (int at = 0; at < 16; at += kLanes) {
@@ -203,6 +240,31 @@ class Tile {
       marks[i / 8] = word & 0xFF;
       marks[i / 8 + 1] = word >> 8;
     }
+  }
+
+  void mark_packed_suspects() const {
+    uint8_t* const marks = in_.suspects + start_ / 8;
+    for (int i = 0, count = 0; i < kTile; i += kLanes) {
+      unsigned kept = kept_[i / kLanes];
+      unsigned found = bits(load(excess_ + count) > splat(kSuspectExcess));
+      count += __builtin_popcount(kept);
+      for (; found && kept; found >>= 1, kept &= kept - 1) {
+        const int place = i + __builtin_ctz(kept);
+        marks[place / 8] |= (found & 1) << place % 8;
+      }
+    }
+  }
+
+  // `top` is the largest of `values`, which mostly saves the count.
+  double count_above(const float* values, double limit, float top) const {
+    if (top <= limit) return 0;
+    const Floats bound = splat(limit);
+    Mask even = {}, odd = {};
+    for (int i = 0; i < length_; i += 2 * kLanes) {
+      even -= load(values + i) > bound;
+      odd -= load(values + i + kLanes) > bound;
+    }
+    return sum(even + odd);
   }
 
   void add_to(Totals& totals) const {
@@ -215,6 +277,7 @@ class Tile {
     totals.off_ten_thousandth += count_above(relative_, 1e-4, top_relative_);
     totals.above += above_;
     totals.below += below_;
+    totals.non_finite += kTile - finite_;
     totals.normal += normal_;
     totals.squared_errors += squared_errors_;
     totals.relative += relative_sum_;
@@ -224,7 +287,7 @@ class Tile {
     raise_to(totals.max_relative, top_normal_relative_);
     raise_to(totals.max_ulps, top_ulps_ / ulp);
     raise_to(totals.ratio, ratio_ / kSuspectExcess);
-    if (normal_ == kTile) {
+    if (normal_ == finite_) {
       totals.relative_failing += count_above(relative_, limits_.relative, top_relative_);
     } else {
       add_by_size(totals);
@@ -236,7 +299,7 @@ class Tile {
     const Floats small = splat(limits_.small), relative = splat(limits_.relative);
     const Floats benchmark = splat(limits_.benchmark_absolute), absolute = splat(limits_.absolute);
     Mask small_off = {}, small_failing = {}, failing = {};
-    for (int i = 0; i < kTile; i += kLanes) {
+    for (int i = 0; i < length_; i += kLanes) {
       const Mask is_small = magnitude(load(expected_ + i)) <= small;
       const Floats error = where(is_small, magnitude(load(error_ + i)));
       small_off -= error > benchmark;
@@ -249,13 +312,18 @@ class Tile {
   }
 
   // The gaps keep the arrays from lying a multiple of 4 KiB apart, where loads wait for stores.
-  static constexpr int kRoom = kTile + 16;
-  alignas(64) float singles_[kRoom], old_[kRoom], expected_[kRoom], error_[kRoom];
-  alignas(64) float ulps_[kRoom], relative_[kRoom], excess_[kRoom];
+  static constexpr int kRoom = kTile + kGroup;
+  alignas(64) float singles_[kRoom], old_[kRoom] = {}, expected_[kRoom], error_[kRoom];
+  alignas(64) float ulps_[kRoom], relative_[kRoom], excess_[kRoom] = {};
+  alignas(64) double packed_doubles_[kRoom];
+  unsigned kept_[kTile / kLanes];  // A bit for each finite element.
   const Operands in_;
   const Limits limits_;
+  // From here on, a float32 rounds to infinity in the output's format.
+  const double overflow_ = limits_.largest + spacing(limits_.largest, limits_) / 2;
   int64_t start_ = 0;
-  const char* actual_ = nullptr;
+  int finite_ = kTile, length_ = kTile;  // The second is rounded up to whole groups.
+  const char *actual_ = nullptr, *doubles_ = nullptr;
   double products_ = 0, actual_squares_ = 0, expected_squares_ = 0, squared_errors_ = 0;
   double above_ = 0, below_ = 0, normal_ = 0, ulp_sum_ = 0, relative_sum_ = 0;
   float top_ulps_ = 0, top_error_ = 0, top_relative_ = 0, top_normal_relative_ = 0, ratio_ = 0;

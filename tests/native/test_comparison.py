@@ -18,8 +18,17 @@ from probe_server.verdict.output_pair import OutputPair
 HOST = [Path(__file__).with_name("comparison_host.cpp"), build.SOURCES / "comparison.cpp"]
 SIZES = (1, 511, 512, 1031, 2048)  # Around the tile's 512.
 SCALES = (1.0, 1e-4, 1e-7, 3e4, 1e-25, 1e-38, 1e25, 1e38, 1e200)
-FLAWS = ("none", "rounding", "gross", "one", "stale", "special", "mask")
+FLAWS = ("none", "rounding", "gross", "one", "stale", "special", "mask", "hidden")
 SUMS = {"products", "actual_squares", "expected_squares", "squared_errors", "relative", "ulps"}
+
+
+def hide(expected, number, generator):
+    """Scatter values that round to no finite number, at a rate that changes from tile to tile."""
+    fills = [math.nan, -math.nan, math.inf, -math.inf, -2 * number.largest]
+    chosen = torch.randint(len(fills), expected.shape, generator=generator)
+    rates = torch.rand(4, generator=generator).mul(1.4).sub(0.2).repeat_interleave(512)
+    hidden = torch.rand(len(expected), generator=generator) < rates[: len(expected)]
+    expected[hidden] = torch.tensor(fills, dtype=torch.float64)[chosen][hidden]
 
 
 def make(dtype, scale, flaw, seed):
@@ -30,6 +39,9 @@ def make(dtype, scale, flaw, seed):
     expected[places[:2]] = 0
     if flaw == "mask":
         expected[size // 3 :] = -math.inf if seed % 2 else -number.largest
+    if flaw == "hidden":
+        hide(expected, number, generator)
+        flaw = ("none", "rounding", "gross", "stale", "special")[seed // len(FLAWS) % 5]
     errors = {"rounding": noise * 6 * number.unit, "gross": noise * 10 ** (2 * spread - 3)}
     actual, before = (expected * (1 + errors.get(flaw, 0))).to(dtype), (expected * 1.5).to(dtype)
     if flaw in ("one", "stale"):
@@ -90,6 +102,21 @@ def test_an_element_just_beyond_the_allowance_is_a_suspect(library):
     expected[700] = 1 / (1 + 2.0**-21 * (1 + 1e-8))
     found = error_scan.native_scan(OutputPair(actual, expected, torch.float32), library)
     assert found.ratio > 1 and found.suspects(1024).nonzero().tolist() == [[700]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_one_wrong_element_among_right_nans_and_infinities_is_found(library, dtype):
+    largest = formats.number_format(dtype).largest
+    limit = largest + 2.0 ** math.floor(math.log2(largest)) * formats.number_format(dtype).unit
+    values = [math.nan, math.inf, -math.inf, 0, 1, limit, -limit, limit * (1 - 2.0**-22)]
+    for variant, ours, theirs in product(reversed(library.variants), values[:5], values):
+        library.variant = variant
+        expected = torch.tensor([1, -math.inf, math.nan, 2], dtype=torch.float64).repeat(256)
+        actual = expected.to(dtype)
+        actual[701], expected[701] = ours, theirs
+        pair = OutputPair(actual, expected, dtype)
+        found = error_scan.native_scan(pair, library)
+        assert_agrees(found, (variant, ours, theirs), error_scan.plain_scan(pair))
 
 
 def test_strided_and_lazy_tensors_are_read_by_their_values(library, monkeypatch):
