@@ -1,7 +1,7 @@
 """The template for ATen kernels."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -53,29 +53,36 @@ def replays(call: Call) -> Iterator[Replay]:
             working_dtype=_working_dtype(operator, arguments, outputs),
             precision=call.precision,
             elementwise=rule.elementwise or _is_pointwise(operator),
-            overwritten=operands.overwritten(part, arguments, free),
+            overwritten=operands.overwritten(part, arguments, free) if call.writes else [],
         )
 
 
 def _bind(operator: Any, call: Call) -> Arguments:
     """Bind by the job's own schema, since the two sides may run different releases of torch."""
-    ours = theirs = operator._schema
-    if call.schema and call.schema != str(ours):
-        theirs = torch._C.parse_schema(call.schema)
-    if len(call.args) > len(theirs.arguments):
+    schema, names = _signature(operator)
+    theirs = names
+    if call.schema and call.schema != schema:
+        theirs = [parameter.name for parameter in torch._C.parse_schema(call.schema).arguments]
+    if len(call.args) > len(theirs):
         raise GapError("the call has more arguments than its schema")
-    given = operands.named(call, [parameter.name for parameter in theirs.arguments])
-    if unknown := given.keys() - {parameter.name for parameter in ours.arguments}:
+    given = operands.named(call, theirs)
+    if unknown := given.keys() - names:
         raise GapError(f"the server's torch does not know its argument {min(unknown)}")
     return schemas.bind(operator, (), given)
 
 
+@cache
+def _signature(operator: Any) -> tuple[str, list[str]]:
+    """Return the text of the server's schema, and its arguments' names."""
+    return str(operator._schema), [parameter.name for parameter in operator._schema.arguments]
+
+
 def _new_results(operator: Any, result: Any) -> list[Any]:
     """Leave out results that are written arguments: those are judged where they were to land."""
-    returns = operator._schema.returns
-    results = [result] if len(returns) == 1 else list(result or ())
-    pairs = zip(returns, results, strict=False)
-    return list(leaves([value for declared, value in pairs if declared.alias_info is None]))
+    aliased = schemas.aliased_results(operator)
+    results = [result] if len(aliased) == 1 else list(result or ())
+    pairs = zip(aliased, results, strict=False)
+    return [leaf for is_alias, value in pairs if not is_alias for leaf in leaves(value)]
 
 
 def _slots(given: Arguments, results: list[Any]) -> Iterator[tuple[Arguments, list[Any]]]:
@@ -90,6 +97,7 @@ def _slot(key: str, value: Any, slot: int) -> Any:
     return value[slot : slot + 1] if isinstance(value, list) else value
 
 
+@cache
 def _is_pointwise(operator: Any) -> bool:
     """`equal` has the tag too, though it gives one answer for all the elements."""
     return is_pointwise(operator) and torch.Tag.data_dependent_output not in operator.tags

@@ -1,5 +1,6 @@
 """The number formats of torch's dtypes, and conversions of values between them."""
 
+import ctypes
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -52,13 +53,16 @@ def converted(value: Any, real: torch.dtype = torch.float64) -> Any:
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
-            return leaf.to(at_precision(leaf.dtype, real))
+            dtype = at_precision(leaf.dtype, real)
+            return leaf if dtype is leaf.dtype else leaf.to(dtype=dtype)
         return at_precision(leaf, real) if isinstance(leaf, torch.dtype) else leaf
 
-    return map_leaves(convert, value)
+    return map_leaves(convert, value) if isinstance(value, (list, tuple)) else convert(value)
 
 
 def rounded_scalar(value: float, dtype: torch.dtype) -> float:
+    if dtype is torch.float32:
+        return ctypes.c_float(value).value
     return torch.tensor(value, dtype=torch.float64).to(dtype).item()
 
 

@@ -10,6 +10,8 @@ from probe_proto.call import leaves, map_leaves
 from probe_proto.torch_operators import base_name, written_arguments
 from probe_server.replay import formats
 
+_LISTS = (list, tuple)
+
 
 class Arguments(dict[str, Any]):
     """A call's arguments by name, with the defaults filled in. They read as attributes too."""
@@ -21,7 +23,11 @@ class Arguments(dict[str, Any]):
             raise AttributeError(f"the operator has no argument {name!r}") from None
 
     def mapped(self, function: Callable[[Any], Any]) -> "Arguments":
-        return Arguments({name: map_leaves(function, value) for name, value in self.items()})
+        found = Arguments()
+        for name, value in self.items():  # Few are lists, and every call comes here many times.
+            is_list = isinstance(value, _LISTS)
+            found[name] = map_leaves(function, value) if is_list else function(value)
+        return found
 
     def mapped_floats(self, function: Callable[[torch.Tensor], Any]) -> "Arguments":
         """Return the arguments with `function` applied to each floating or complex tensor."""
@@ -39,7 +45,13 @@ class Arguments(dict[str, Any]):
         return Arguments({**self, **values})
 
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in leaves(list(self.values())) if isinstance(leaf, torch.Tensor)]
+        found = []
+        for value in self.values():
+            if isinstance(value, torch.Tensor):
+                found.append(value)
+            elif isinstance(value, _LISTS):
+                found += [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+        return found
 
 
 @cache
@@ -53,7 +65,9 @@ def _signature(operator: Any) -> tuple[list[str], list[str], dict[str, Any]]:
 
 def bind(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     defaults = _signature(operator)[2]
-    arguments = Arguments({name: kwargs.get(name, value) for name, value in defaults.items()})
+    arguments = Arguments(defaults)
+    if kwargs:
+        arguments.update({name: kwargs[name] for name in kwargs if name in defaults})
     arguments.update(zip(defaults, args, strict=False))
     return arguments
 
@@ -72,6 +86,12 @@ def invoke(operator: Any, arguments: Arguments) -> Any:
 @cache
 def written(operator: Any) -> tuple[str, ...]:
     return written_arguments(operator._schema)
+
+
+@cache
+def aliased_results(operator: Any) -> tuple[bool, ...]:
+    """Tell for each result whether it is an argument, or a view of one."""
+    return tuple(result.alias_info is not None for result in operator._schema.returns)
 
 
 @cache

@@ -1,7 +1,6 @@
 """The one pass over every element of an output: in C++ where it can be, and plainly elsewhere."""
 
 import ctypes
-from collections.abc import Sequence
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from probe_server.replay import formats
 from probe_server.verdict import metrics
@@ -51,7 +49,7 @@ def native_limits(pair: OutputPair) -> tuple[float, ...]:
 def native_scan(pair: OutputPair, library: "ComparisonLibrary") -> ErrorScan:
     (actual, before), limits = pair.given, native_limits(pair)
     (*totals, ratio, stale), marks = library.compare(actual, pair.expected, before, limits)
-    return ErrorScan(ErrorTotals(*totals), ratio, bool(stale), marks.data)
+    return ErrorScan(ErrorTotals(*totals), ratio, bool(stale), marks)
 
 
 def plain_scan(pair: OutputPair) -> ErrorScan:
@@ -104,22 +102,32 @@ class ComparisonLibrary:
         actual: torch.Tensor,
         expected: torch.Tensor,
         before: torch.Tensor | None,
-        limits: Sequence[float],
-    ) -> tuple[list[float], NDArray[np.uint8]]:
+        limits: tuple[float, ...],
+    ) -> tuple[list[float], memoryview]:
         """Return the fields of `Totals` in comparison.h, and the suspects' bits."""
         if not accepts(actual, expected, before):
             raise ValueError("the native comparison cannot read these tensors")
-        actual, expected = (side.resolve_neg().contiguous() for side in (actual, expected))
-        suspects = np.zeros(-(-actual.numel() // 8), np.uint8)
-        operands = _Operands(actual.data_ptr(), None, expected.data_ptr(), suspects.ctypes.data)
-        operands.size, operands.actual_kind = actual.numel(), KINDS[actual.dtype]
+        actual, expected, size = _dense(actual), _dense(expected), actual.numel()
+        suspects = bytearray(-(-size // 8) or 1)
+        marks = ctypes.addressof(ctypes.c_char.from_buffer(suspects))
+        operands = _Operands(
+            actual.data_ptr(), None, expected.data_ptr(), marks, size, KINDS[actual.dtype]
+        )
         if before is not None:
-            before = before.resolve_neg().contiguous()
+            before = _dense(before)
             operands.before, operands.before_kind = before.data_ptr(), KINDS[before.dtype]
-        figures, bounds = _Figures(), (ctypes.c_double * len(limits))(*limits)
-        variant = self.variants.index(self.variant)
-        self._native.probe_compare(variant, ctypes.byref(operands), bounds, figures)
-        return list(figures), suspects
+        figures, variant = _Figures(), self.variants.index(self.variant)
+        self._native.probe_compare(variant, ctypes.byref(operands), _packed(limits), figures)
+        return figures[:], memoryview(suspects)[: -(-size // 8)]
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+@cache
+def _packed(limits: tuple[float, ...]) -> ctypes.Array[ctypes.c_double]:
+    return (ctypes.c_double * len(limits))(*limits)
 
 
 def accepts(actual: torch.Tensor, expected: torch.Tensor, before: torch.Tensor | None) -> bool:

@@ -23,15 +23,18 @@ class Status(str, Enum):
 
     @property
     def severity(self) -> int:
-        return list(Status).index(self)
+        return _BY_SEVERITY.index(self)
 
     @property
     def is_fault(self) -> bool:
         return self in (Status.WARNING, Status.ERROR)
 
 
+_BY_SEVERITY = tuple(Status)
+
+
 def worst(statuses: Iterable[Status]) -> Status:
-    return max(statuses, key=list(Status).index)
+    return max(statuses, key=_BY_SEVERITY.index)
 
 
 class Metrics(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -92,7 +93,7 @@ class OutputPair:
         """Return the absolute error, which is infinite where a NaN or an infinity is wrong."""
         actual, expected = self.actual, self.expected
         error = (actual - expected).abs()
-        if error.sum().isfinite():
+        if math.isfinite(error.sum()):
             return error
         right = self.right & ~actual.isfinite()
         if not actual.is_complex():  # Rounding may tip a value near the limit over it.

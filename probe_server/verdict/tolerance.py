@@ -5,9 +5,11 @@ Beside the allowance, two tests find faults that stay within it but leave a patt
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from probe_server.replay import formats
 from probe_server.verdict.error_scan import ErrorScan
@@ -51,21 +53,21 @@ def decide(pair: OutputPair, scan: ErrorScan, reference: LazyReference, index: i
     if scan.ratio <= 1:
         return Decision(Status.PASS, scan.ratio)
 
-    sample, chosen = pair.part(_sample(size)), scan.suspects(size)
-    sampled = torch.zeros_like(chosen)
+    sample, chosen = pair.part(_sample(size)), scan.suspects(size).numpy()
+    sampled = np.zeros(size, np.bool_)
     if _may_fail_in_bulk(sample):
-        chosen |= sampled.index_fill_(0, _sample(size), True)
-    part = pair.part(indices := torch.from_numpy(np.flatnonzero(chosen.numpy())))
+        sampled[_sample(size).numpy()] = True
+        chosen |= sampled
+    indices = np.flatnonzero(chosen)
+    part = sample if len(indices) == size <= _SAMPLE else pair.part(torch.from_numpy(indices))
     error, overflowed = part.error(), None
     if scan.totals.non_finite or reference.jumps:
         excused, overflowed = reference.excuses(index, part)
         error.masked_fill_(excused, 0)
-    if error.max().isinf():
+    if math.isinf(error.max()):
         cause = "NaN or infinity differs from the reference"
         return part.failure(Status.ERROR, torch.inf, cause, error.isinf() * 2.0)
-    decision = _decide_by_allowance(
-        part, error, formats.taken(sampled, indices), sample, reference, index
-    )
+    decision = _decide_by_allowance(part, error, sampled[indices], sample, reference, index)
     if decision.status is Status.PASS and overflowed is not None and overflowed.any():
         cause = "float32 overflows or underflows on the way to this result, on the server too"
         return part.failure(Status.WARNING, torch.inf, cause, overflowed * 2.0)
@@ -86,14 +88,14 @@ def _may_fail_in_bulk(sample: OutputPair) -> bool:
 
     Elements with no error are left out, as they may be copies, which the test does not count.
     """
-    excess = sample.error().div_(sample.least_allowance())
-    return _spread(excess, int(excess.count_nonzero())) > 1
+    excess = sample.error().div_(sample.least_allowance()).numpy(force=True)
+    return _spread(excess, int(np.count_nonzero(excess != 0))) > 1
 
 
 def _decide_by_allowance(
     part: OutputPair,
     error: torch.Tensor,
-    sampled: torch.Tensor,
+    sampled: NDArray[np.bool_],
     sample: OutputPair,
     reference: LazyReference,
     index: int,
@@ -105,14 +107,14 @@ def _decide_by_allowance(
     number, least = formats.number_format(part.dtype), part.least_allowance()
     if (ratio := float((error / least).max())) <= 1:
         return Decision(Status.PASS, ratio)
-    usable = sampled.numpy() & (part.expected.numpy(force=True) != 0)
-    usable &= np.isfinite(part.expected.numpy(force=True))
+    expected = part.expected.numpy(force=True)
+    usable = sampled & (expected != 0) & np.isfinite(expected)
     for round_, deviation in enumerate(reference.deviations(index, part, _TRIALS)):
         allowed = torch.maximum((deviation * _DEVIATIONS_ALLOWED).add_(number.floor), least)
         excess, sizes = error / allowed, deviation.numpy(force=True)
         unknown = np.isinf(sizes)
-        informative = torch.from_numpy(np.flatnonzero(usable & (sizes > 0) & ~unknown))
-        bulk = _bulk(*(formats.taken(values, informative) for values in (part.expected, excess)))
+        informative = usable & (sizes > 0) & ~unknown
+        bulk = _bulk(expected[informative], excess.numpy(force=True)[informative])
         in_doubt = unknown.any() and (error > least)[torch.from_numpy(unknown)].any()
         if (ratio := max(bulk, float(excess.max()))) <= 1 and not in_doubt:
             return Decision(Status.PASS, ratio)
@@ -121,7 +123,8 @@ def _decide_by_allowance(
     if ratio <= 1:
         return Decision(Status.SKIP, ratio, "it is so ill-conditioned that no allowance follows")
     if bulk > 1:
-        return part.failure(Status.ERROR, ratio, _cause(part, informative), excess, allowed)
+        cause = _cause(part, torch.from_numpy(informative))
+        return part.failure(Status.ERROR, ratio, cause, excess, allowed)
 
     worst_order = reference.deviation_in_worst_order(index, part, _TRIALS[-1])
     widest = allowed if worst_order is None else allowed.maximum(worst_order * _DEVIATIONS_ALLOWED)
@@ -133,14 +136,14 @@ def _decide_by_allowance(
     return part.failure(status, ratio, cause, excess, allowed)
 
 
-def _bulk(expected: torch.Tensor, excess: torch.Tensor) -> float:
+def _bulk(expected: NDArray[Any], excess: NDArray[np.float64]) -> float:
     """Return the error of the output as a whole, over what is allowed."""
     return _spread(excess, len(excess)) if varied(expected, _BULK_ELEMENTS) else 0.0
 
 
-def _spread(excess: torch.Tensor, count: int) -> float:
+def _spread(excess: NDArray[np.float64], count: int) -> float:
     # Clipped, so that a few wild elements are left to the test of single elements.
-    length = float(torch.linalg.vector_norm(excess.clamp(max=1)))
+    length = math.sqrt(np.square(np.minimum(excess, 1)).sum())
     return length / math.sqrt(max(count, 1)) * _DEVIATIONS_ALLOWED / _BULK_LIMIT
 
 
@@ -153,10 +156,11 @@ def _cause(part: OutputPair, informative: torch.Tensor) -> str:
     return "beyond what rounding explains, in much of the output"
 
 
-def varied(values: torch.Tensor, count: int) -> bool:
+def varied(values: torch.Tensor | NDArray[Any], count: int) -> bool:
     """Tell whether `values` hold at least `count` different magnitudes."""
-    tries = (values[: 4 * count], values)  # Sorting is slow, and the first few mostly settle it.
-    return any(some.abs().unique().numel() >= count for some in tries)
+    # Sorting is slow, and the first few mostly settle it.
+    first = set(map(abs, values[: 4 * count].tolist()))
+    return len(first) >= count or torch.as_tensor(values).abs().unique().numel() >= count
 
 
 def lost_write(pair: OutputPair) -> Decision | None:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -46,9 +46,14 @@ class ReplayHandler:
         )
 
     def handle(self, options: bytes, header: bytes, payload: Buffer) -> Replies:
-        judge = partial(self._judge, destination=from_json(Destination, options))
+        judge = partial(self._judge, destination=_destination(options))
         rows = _rows(header, payload, self._memory, judge)
         yield self._gpu.reply_after(rows[0].cpu_fallbacks) if self._gpu else Reply.DONE, rows
+
+
+@lru_cache(maxsize=1024)
+def _destination(options: bytes) -> Destination:
+    return from_json(Destination, options)
 
 
 class _Gpu:

@@ -32,7 +32,8 @@ def _without_dropout(a: Arguments, observed: list[Any]) -> Arguments:
 
 
 def _per_query_head(a: Arguments, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.repeat_interleave(a.query.shape[1] // tensor.shape[1], dim=1)
+    group = a.query.shape[1] // tensor.shape[1]
+    return tensor if group == 1 else tensor.repeat_interleave(group, dim=1)
 
 
 def _per_key_head(a: Arguments, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Estimates how far from the reference an honest kernel may typically be, for each element."""
 
+import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,7 +31,6 @@ class Deviations:
         self._only = only
         self._arithmetic = Arithmetic(replay.working_dtype, replay.precision, ordered)
         self._arguments = replay.arguments.mapped(lambda v: formats.converted(self._picked(v)))
-        self._noise = RoundingNoise(self._arithmetic)
         self._baseline: list[Any] = []
         self._squares: list[Any] = [None] * len(expected)
         self._counts: list[Any] = [0] * len(expected)  # Of the trials that stayed finite.
@@ -40,6 +41,10 @@ class Deviations:
             self._derived = summation.of_linear(
                 replay.evaluate, self._arguments, expected, kind, self._arithmetic
             )
+
+    @cached_property
+    def _noise(self) -> RoundingNoise:
+        return RoundingNoise(self._arithmetic)
 
     @property
     def needs_trials(self) -> bool:
@@ -56,9 +61,8 @@ class Deviations:
         One is infinite if no trial gave the element a finite value.
         """
         if self._derived is not None:
-            size = formats.taken(self._expected[output], indices).abs().nan_to_num_(0, 0, 0)
-            deviation = self._derived[output].deviation(indices)
-            return torch.hypot(deviation, size.mul_(self._arithmetic.working))
+            terms: summation.Terms = self._derived[output]
+            return terms.deviation(indices, self._arithmetic.working)
         if not self._baseline:
             self._find_baseline()
         while self._trials < trials:
@@ -68,8 +72,9 @@ class Deviations:
             return torch.full((len(indices),), torch.inf if all_failed else 0, dtype=torch.float64)
         counts = self._counts[output]
         if self._only is None:
-            squares, counts = formats.taken(squares, indices), formats.taken(counts, indices)
-        return torch.sqrt(squares / counts).nan_to_num(torch.inf, torch.inf)
+            squares = formats.taken(squares, indices)
+            counts = counts if isinstance(counts, int) else formats.taken(counts, indices)
+        return torch.sqrt(squares / counts).nan_to_num_(torch.inf, torch.inf)
 
     def _picked(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or self._only is None or leaf.numel() <= 1:
@@ -100,9 +105,10 @@ class Deviations:
             return  # The disturbance left the operator's domain.
         for index, (output, baseline) in enumerate(zip(outputs, self._baseline, strict=True)):
             if formats.holds_fractions(baseline) and output.shape == baseline.shape:
-                moved = (output - baseline).abs().square_().flatten()
-                finite = torch.ones(len(moved), dtype=torch.uint8)
-                if not moved.sum().isfinite():
+                moved = output - baseline
+                moved = (moved.abs() if moved.is_complex() else moved).square_().flatten()
+                finite: Any = 1
+                if not math.isfinite(moved.sum()):
                     moved = moved.masked_fill(~baseline.isfinite().flatten(), 0)
                     finite, moved = moved.isfinite().to(torch.uint8), moved.nan_to_num(0, 0)
                 self._counts[index] = self._counts[index] + finite
@@ -115,5 +121,7 @@ def _agree(baseline: Any, expected: Any) -> bool:
         return True
     if not formats.holds_fractions(baseline) or baseline.shape != expected.shape:
         return False
+    if torch.equal(baseline, expected):
+        return True
     gap = (baseline - expected).abs().nan_to_num(0, 0, 0).max()
     return bool(gap <= 1e-6 * expected.abs().nan_to_num(0, 0, 0).max() + 1e-12)

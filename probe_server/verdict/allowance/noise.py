@@ -5,6 +5,7 @@ disturbed by a random error of the size that its precision allows. How far the o
 shows the call's conditioning, and the cancellation inside its formula.
 """
 
+import inspect
 import math
 import random
 from collections.abc import Callable
@@ -25,11 +26,11 @@ from probe_proto.torch_operators import (
     only_lays_out,
 )
 from probe_server.replay import formats, schemas, skip_reasons
-from probe_server.replay.rule import Step, Sum, scalar_rounding
+from probe_server.replay.rule import Rule, Step, Sum, scalar_rounding
 from probe_server.replay.rules import rule_for
 from probe_server.replay.schemas import Arguments
 from probe_server.verdict.allowance import summation
-from probe_server.verdict.allowance.summation import Arithmetic
+from probe_server.verdict.allowance.summation import Arithmetic, Array
 
 # In units of float32 rounding. A step of our formula may be a few steps of the kernel's.
 _STEP_UNITS = 4.0
@@ -39,15 +40,15 @@ _TABLE_SIZE = (1 << 18) + 3
 
 
 @cache
-def _table() -> torch.Tensor:
+def _table() -> Array:
     """Errors of variance 1. Cutting them from one table is faster than drawing, and repeatable."""
     generator = torch.Generator().manual_seed(0)
     uniform = torch.rand(_TABLE_SIZE, generator=generator, dtype=torch.float64)
-    return ((2 * uniform - 1) * 3**0.5).repeat(2)
+    return np.tile((2 * uniform.numpy() - 1) * 3**0.5, 2)
 
 
 @cache
-def _factors(unit: float) -> torch.Tensor:
+def _factors(unit: float) -> Array:
     return _table() * unit + 1
 
 
@@ -63,7 +64,7 @@ class RoundingNoise(TorchDispatchMode):
         self._step = max(self._fine, arithmetic.working)
         self._open: set[Any] = set()
         self._sum_deviations: dict[int, Any] = {}  # The trials differ too little to redo these.
-        self._random = random.Random()
+        self._random = random.Random(0)
         self._trial = self._sums_seen = 0
         self.met_linear_operator = False
 
@@ -78,17 +79,17 @@ class RoundingNoise(TorchDispatchMode):
         rounded = partial(self._scalar, dtype=torch.float32)
         arguments, previous = arguments.mapped(rounded), scalar_rounding.set(rounded)
         try:
-            with self:
+            with self, np.errstate(all="ignore"):
                 return run(arguments)
         finally:
             scalar_rounding.reset(previous)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if only_lays_out(func):
+        if (rule := _rule_if_computing(func)) is None:
             return func(*args, **kwargs)
         arguments = schemas.bind(func, args, kwargs)
-        if rule_for(base_name(func)).exact(arguments):
+        if rule.exact(arguments):
             return func(*args, **kwargs)
         if (functional := schemas.functional_form(func)) is None:
             return self._compute(func, arguments)
@@ -114,6 +115,10 @@ class RoundingNoise(TorchDispatchMode):
                 return self._long_norm(func, arguments)
             if rule.sum and arguments.get("reduce") in (None, "add"):
                 return self._linear(func, rule.sum, arguments)
+        if _takes_whole_numbers(func, arguments):  # Such as a mask. Nothing in it is rounded.
+            result = schemas.invoke(func, arguments)
+            if not any(map(formats.holds_fractions, leaves(result))):
+                return result
         if self._take_apart and step is not Step.FUNCTION and func not in self._open:
             parts = self._in_parts(func, arguments)
             if parts is not NotImplemented:
@@ -126,7 +131,7 @@ class RoundingNoise(TorchDispatchMode):
         try:
             with self:
                 if func in decomposition_table and func.namespace == "aten":
-                    return decomposition_table[func](*args, **kwargs)
+                    return _decomposition(func, arguments)(*args, **kwargs)
                 if func.namespace == "prims" or is_foreach(func):
                     return func._op_dk(schemas.key_of_parts(func), *args, **kwargs)
                 return func.decompose(*args, **kwargs)
@@ -144,13 +149,15 @@ class RoundingNoise(TorchDispatchMode):
     def _arithmetic_step(self, func: Any, step: Step, arguments: Arguments) -> Any:
         arguments = arguments.mapped(self._operand)
         result = schemas.invoke(func, arguments)
-        if self._trial and step is Step.ADDITION and formats.holds_fractions(result):
+        if not self._trial or not formats.holds_fractions(result):
+            return result
+        if step is Step.ADDITION:
             # A kernel may multiply out a bracket, and so round the terms apart.
             unit = self._fine + (0 if arguments.alpha in (1, -1) else self._step)
             first, second = (_size(arguments[key]) for key in ("self", "other"))
             deviation = first * self._fine + second * (abs(arguments.alpha) * unit)
             result = self._shifted(result, deviation)
-        return self._rounded(result, self._step)
+        return self._rounded(result, self._step, in_place=True)
 
     def _reduction(self, func: Any, step: Step, arguments: Arguments) -> Any:
         result, terms = schemas.invoke(func, arguments), arguments.self
@@ -164,7 +171,7 @@ class RoundingNoise(TorchDispatchMode):
             total = summation.of_reduction(rows, self._arithmetic).reshape(result.shape)
             return total / rows.shape[-1] if step is Step.MEAN else total
 
-        return self._rounded(self._shifted(result, self._remembered(deviation)), self._step)
+        return self._summed(result, self._remembered(deviation))
 
     def _is_long_norm(self, arguments: Arguments) -> bool:
         whole = arguments.ord == 2 and not arguments.dim and arguments.self.is_floating_point()
@@ -177,8 +184,8 @@ class RoundingNoise(TorchDispatchMode):
         deviation = self._remembered(
             lambda: summation.of_chains((c.square() for c in chains), formats.SINGLE_UNIT)
         )
-        total = self._shifted(schemas.invoke(func, arguments).square(), deviation)
-        return self._rounded(self._rounded(total, self._step).sqrt(), self._step)
+        total = self._summed(schemas.invoke(func, arguments).square(), deviation)
+        return self._rounded(total.sqrt(), self._step)
 
     def _linear(self, func: Any, kind: Sum, arguments: Arguments) -> Any:
         result, self.met_linear_operator = schemas.invoke(func, arguments), True
@@ -189,9 +196,11 @@ class RoundingNoise(TorchDispatchMode):
             return [terms.deviation() if terms else None for terms in found]
 
         deviations = iter(self._remembered(derive))
-        return map_leaves(
-            lambda leaf: self._rounded(self._shifted(leaf, next(deviations)), self._step), result
-        )
+        return map_leaves(lambda leaf: self._summed(leaf, next(deviations)), result)
+
+    def _summed(self, result: Any, deviation: Any) -> Any:
+        shifted = self._shifted(result, deviation)
+        return self._rounded(shifted, self._step, in_place=shifted is not result)
 
     def _opaque(self, func: Any, arguments: Arguments) -> Any:
         """Assume only that it is stable: its result is right for inputs that are nearly right."""
@@ -224,8 +233,7 @@ class RoundingNoise(TorchDispatchMode):
         result = schemas.invoke(func, arguments.mapped(disturb).replaced(**kept))
         for target in targets:
             target.copy_(finish(target))
-        returns_alias = any(r.alias_info is not None for r in func._schema.returns)
-        return result if returns_alias else map_leaves(finish, result)
+        return result if any(schemas.aliased_results(func)) else map_leaves(finish, result)
 
     def _remembered(self, compute: Callable[[], Any]) -> Any:
         self._sums_seen += 1
@@ -248,42 +256,84 @@ class RoundingNoise(TorchDispatchMode):
             return leaf
         return leaf * (1 + formats.number_format(dtype).unit * self._errors((), False).item())
 
-    def _rounded(self, value: Any, unit: float) -> Any:
+    def _rounded(self, value: Any, unit: float, in_place: bool = False) -> Any:
         if not self._trial or not formats.holds_fractions(value):
             return value
-        if unit == self._step and not value.is_complex():
-            value = value * self._slice_of(_factors(unit), value.shape)
+        is_complex = value.is_complex()
+        if unit == self._step and not is_complex:
+            factors = self._slice_of(_factors(unit), value.shape)
         else:
-            value = value * (self._errors(value.shape, value.is_complex()) * unit).add_(1)
-        sizes = np.abs(value.numpy(force=True))  # NumPy's comparisons are several times faster.
+            factors = self._errors(value.shape, is_complex) * unit + 1
+        value, values = _combined(np.multiply, value, factors, in_place)
+        sizes = np.abs(values)
         floor, small = self._format.floor, sizes < self._format.smallest_normal
         if not (count := np.count_nonzero(small)) or count == np.count_nonzero(sizes == 0):
             return value
         if self._trial % 2:  # Flushing to zero is not random, so every other trial really does it.
-            return value.masked_fill_(torch.as_tensor(sizes < floor), 0)
-        return self._shifted(value, value.abs().clamp_(max=floor) * torch.as_tensor(small))
+            values[sizes < floor] = 0
+        else:
+            errors = self._errors(value.shape, is_complex)
+            values[small] += np.minimum(sizes[small], floor) * errors[small]
+        return value
 
     def _shifted(self, value: Any, deviation: Any) -> Any:
         if not self._trial or deviation is None:
             return value
-        shift = deviation * self._errors(value.shape, value.is_complex())
-        return value + shift.nan_to_num_(0, 0, 0)
+        if isinstance(deviation, torch.Tensor):
+            deviation = deviation.numpy(force=True)
+        shift = np.asarray(deviation * self._errors(value.shape, value.is_complex()))
+        torch.from_numpy(shift).nan_to_num_(0, 0, 0)
+        return _combined(np.add, value, shift, in_place=False)[0]
 
-    def _errors(self, shape: Any, is_complex: bool) -> torch.Tensor:
+    def _errors(self, shape: Any, is_complex: bool) -> Array:
         if is_complex:
-            return torch.complex(self._errors(shape, False), self._errors(shape, False))
+            return np.asarray(self._errors(shape, False) + 1j * self._errors(shape, False))
         return self._slice_of(_table(), shape)
 
-    def _slice_of(self, table: torch.Tensor, shape: Any) -> torch.Tensor:
+    def _slice_of(self, table: Array, shape: Any) -> Array:
         start, size = self._random.randrange(_TABLE_SIZE), math.prod(shape)
         if size <= _TABLE_SIZE:
-            return table[start : start + size].view(shape)
-        errors = table[start : start + _TABLE_SIZE].repeat(-(-size // _TABLE_SIZE))
-        return errors[:size].view(shape)
+            return table[start : start + size].reshape(shape)
+        return np.resize(table[start : start + _TABLE_SIZE], shape)
+
+
+def _combined(
+    function: np.ufunc, value: torch.Tensor, other: Array, in_place: bool
+) -> tuple[torch.Tensor, Array]:
+    """Return `function` of the two, widened and laid out like `value`, and a view of that."""
+    wide = formats.converted(value).resolve_conj().resolve_neg()
+    result = wide if in_place else torch.empty_like(wide)
+    return result, function(wide.numpy(force=True), other, out=result.numpy(force=True))
+
+
+def _takes_whole_numbers(func: Any, arguments: Arguments) -> bool:
+    """Tell whether it reads tensors, none of which holds fractions, and writes to none."""
+    tensors = arguments.tensors()
+    has_fractions = any(map(formats.holds_fractions, tensors))
+    return bool(tensors) and not has_fractions and not schemas.written(func)
+
+
+@cache
+def _rule_if_computing(func: Any) -> Rule | None:
+    return None if only_lays_out(func) else rule_for(base_name(func))
+
+
+def _decomposition(func: Any, arguments: Arguments) -> Any:
+    """Return it without its slow wrappers where they have no type to promote, and no `out`."""
+    is_wide = all(
+        value.dtype is torch.float64 if torch.is_tensor(value) else isinstance(value, float | str)
+        for value in arguments.values()
+    )
+    if is_wide and is_pointwise(func) and not schemas.written(func):
+        return inspect.unwrap(decomposition_table[func])
+    return decomposition_table[func]
 
 
 def _size(term: Any) -> Any:
-    return term.abs() if formats.holds_fractions(term) else abs(term * 1.0)
+    if isinstance(term, torch.Tensor):
+        wide = formats.converted(term) if formats.holds_fractions(term) else term.double()
+        return np.abs(wide.numpy(force=True))
+    return abs(term * 1.0)
 
 
 @cache

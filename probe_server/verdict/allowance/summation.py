@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from probe_proto.call import leaves
 from probe_proto.formats import FLOAT16, SHORTENED
@@ -31,6 +32,9 @@ _FEW_TERMS = 8
 # And so few, where they are scattered into the output one at a time.
 _FEW_SCATTERED = 32
 _COEFFICIENTS = ("alpha", "beta")
+
+# NumPy's calls cost a fraction of torch's, which matters to the many small outputs.
+Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -99,20 +103,27 @@ class Terms:
     kind: Sum
     arithmetic: Arithmetic
 
-    def deviation(self, indices: torch.Tensor | None = None) -> torch.Tensor:
-        """Return the deviation of the elements at flat `indices`, or of all."""
+    def deviation(self, indices: torch.Tensor | None = None, rounding: float = 0) -> torch.Tensor:
+        """Return the deviation of the elements at flat `indices`, or of all.
 
-        def picked(values: torch.Tensor) -> torch.Tensor:
-            if indices is None or not values.dim():
-                return values
-            return formats.taken(values.expand(self.result.shape), indices)
+        `rounding` is the unit to which the sums are then rounded.
+        """
 
-        size, norm = picked(self.result).abs().nan_to_num_(0, 0, 0), picked(self.squares).abs()
-        length = picked(self.length).abs().clamp_(min=1)
-        deviation = _accumulated(size, norm.sqrt_(), length, self.kind, self.arithmetic)
-        if self.from_coordinates is not None:
-            deviation += picked(self.from_coordinates)
-        return deviation
+        def picked(values: torch.Tensor) -> Array:
+            sizes = formats.converted(values).numpy(force=True)
+            if indices is not None and sizes.ndim:
+                sizes = np.broadcast_to(sizes, self.result.shape).reshape(-1).take(indices.numpy())
+            return np.atleast_1d(np.abs(sizes, dtype=None if values.is_complex() else np.float64))
+
+        with np.errstate(all="ignore"):
+            size, norm = _finite(picked(self.result)), np.sqrt(picked(self.squares))
+            length = np.maximum(picked(self.length), 1)
+            deviation = _accumulated(size, norm, length, self.kind, self.arithmetic)
+            if self.from_coordinates is not None:
+                deviation += picked(self.from_coordinates)
+            if rounding:
+                deviation = _hypot(deviation, size * rounding, self.arithmetic)
+        return torch.from_numpy(deviation.reshape(self.result.shape if indices is None else -1))
 
 
 def of_linear(
@@ -155,8 +166,8 @@ def of_linear(
 
 
 def _accumulated(
-    size: torch.Tensor, norm: torch.Tensor, length: torch.Tensor, kind: Sum, arithmetic: Arithmetic
-) -> torch.Tensor:
+    size: Array, norm: Array, length: Array, kind: Sum, arithmetic: Arithmetic
+) -> Array:
     """`size` is the magnitude of the sum, and `norm` the root of the sum of the squared terms."""
     unit, roundings = arithmetic.accumulator, kind.term_roundings
     dtype = str(arithmetic.working_dtype).removeprefix("torch.")
@@ -164,23 +175,42 @@ def _accumulated(
         unit = arithmetic.working
     if kind.unit == "matmul" and arithmetic.flags.get(f"{dtype}_partial_sums") == "true":
         roundings += 4
-    root = length.sqrt()
-    wandering = norm * (root / 2).clamp(1, _MOST_ORDERED) if arithmetic.ordered else norm
-    deviation = torch.hypot(wandering, size).mul_(2 * unit * root)
+    root = np.sqrt(length)
+    wandering = norm * (root / 2).clip(1, _MOST_ORDERED) if arithmetic.ordered else norm
+    deviation = _hypot(wandering, size, arithmetic)
+    deviation *= 2 * unit * root
     # Equal terms all round the same way. `alike` is 1 for those, and near 0 for mixed signs.
-    alike = (size / (norm * root)).nan_to_num_(0, 0, 0).clamp_(max=1).square_().square_()
-    deviation.addcmul_(alike.mul_(size), length.clamp(max=_LONGEST_DRIFT) * (unit / 8))
+    alike = np.minimum(_finite(size / (norm * root)), 1)
+    alike *= alike
+    alike *= alike
+    alike *= size
+    alike *= np.minimum(length, _LONGEST_DRIFT) * (unit / 8)
+    deviation += alike
     floor = formats.number_format(arithmetic.working_dtype).floor
-    deviation.add_(norm, alpha=arithmetic.working * roundings**0.5)
-    deviation.add_(root.clamp(max=4), alpha=floor / 2 * roundings**0.5)
+    deviation += norm * (arithmetic.working * roundings**0.5)
+    deviation += np.minimum(root, 4) * (floor / 2 * roundings**0.5)
     if kind.unit != "matmul":
         few = _FEW_TERMS if kind.unit else _FEW_SCATTERED
-        partial_sums = (length - 2).clamp(min=0).sqrt() * (length <= few)
-        deviation += (torch.maximum(norm, size) * arithmetic.working + floor) * partial_sums
+        partial_sums = np.sqrt(np.maximum(length - 2, 0)) * (length <= few)
+        deviation += (np.maximum(norm, size) * arithmetic.working + floor) * partial_sums
     shortened = SHORTENED.get(arithmetic.flags.get(f"{kind.unit}_fp32", ""))
     if shortened and arithmetic.working == formats.SINGLE_UNIT:
         deviation += (norm + size) * (2 * shortened.unit)  # Some hardware truncates.
     return deviation
+
+
+def _hypot(first: Array, second: Array, arithmetic: Arithmetic) -> Array:
+    """The plain formula is many times faster, and cannot overflow on what float32 holds."""
+    total: Array = first * first + second * second
+    if arithmetic.working < formats.SINGLE_UNIT or not total.max(initial=0) < math.inf:
+        return np.hypot(first, second, out=total)
+    return np.sqrt(total, out=total)
+
+
+def _finite(values: Array) -> Array:
+    """Put zeros in place of NaNs and infinities."""
+    torch.from_numpy(values).nan_to_num_(0, 0, 0)
+    return values
 
 
 def _from_coordinates(source: torch.Tensor, result: torch.Tensor, arithmetic: Arithmetic) -> Any:
