@@ -1,0 +1,1 @@
+"""Our online check of one step beside that of msprobe."""
