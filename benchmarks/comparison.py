@@ -32,13 +32,15 @@ def outputs(dtype):
     places, chance = torch.arange(SIZE), torch.rand(SIZE)
     fills = {"-inf": -torch.inf, "inf": torch.inf, "NaN": torch.nan}
     mixed = torch.tensor([*fills.values()], dtype=torch.float64)[places % len(fills)]
+    fills["the least value"] = torch.finfo(dtype).min
     for pattern, hidden, fill in (
         (f"triangles of {SIDE}", places % SIDE > places // SIDE, "-inf"),
         ("triangles of 128", places % 128 > places // 128 % 128, "-inf"),
         ("stripes of 1", places % 2 == 0, "inf"),
         ("stripes of 512", places // 512 % 2 == 0, "NaN"),
         ("at random", chance < 0.5, "-inf"),
-        ("at random", chance < 0.5, "of all three"),
+        ("at random", chance < 0.5, "NaN or infinite"),
+        ("at random", chance < 0.5, "the least value"),
     ):
         masked = torch.where(hidden, fills.get(fill, mixed), expected)
         yield f"half {fill}, {pattern}", masked.to(dtype), masked

@@ -12,6 +12,7 @@
 constexpr int kLanes = sizeof(Floats) / sizeof(float);
 constexpr int kGroup = kLanes < 8 ? 16 : 2 * kLanes;  // No loop takes more elements at once.
 using Mask = decltype(Floats{} > Floats{});  // A lane that is true is -1.
+typedef uint32_t Words __attribute__((vector_size(sizeof(Floats))));
 
 inline Floats splat(double value) { return static_cast<float>(value) - Floats{}; }
 inline Floats magnitude(Floats value) { return (Floats)((Mask)value & INT32_MAX); }
@@ -166,6 +167,13 @@ class Tile {
     return actual_squares_ + expected_squares_ < kInfinity;
   }
 
+  // Masks also hold the format's least value. Rounding so large a bfloat16 takes more steps.
+  bool measure_ulps() {
+    const bool may_be_huge = limits_.largest > kHuge && expected_squares_ > kHuge * kHuge;
+    return kSixteenBits && may_be_huge ? measure_ulps<true>() : measure_ulps<false>();
+  }
+
+  template <bool kHugeBfloats>
   bool measure_ulps() {
     const Floats smallest_normal = splat(limits_.smallest_normal), guard = splat(limits_.guard);
     const Floats shifts = splat(limits_.unit * (3 << 23));
@@ -178,7 +186,11 @@ class Tile {
       Floats due = load(expected_ + i);
       const Floats error = magnitude(load(error_ + i)), size = magnitude(due);
       const Mask binade = (Mask)larger(size, smallest_normal) & kExponent;
-      if (kSixteenBits) due = (due + (Floats)binade * shifts) - (Floats)binade * shifts;
+      if (kHugeBfloats) {
+        due = (Floats)(((Words)due + 0x7FFF + ((Words)due >> 16 & 1)) & 0xFFFF0000);
+      } else if (kSixteenBits) {
+        due = (due + (Floats)binade * shifts) - (Floats)binade * shifts;
+      }
       above -= actual(i) > due;
       below -= actual(i) < due;
       const Floats ulps = error * (Floats)(kExponent - binade);  // That is 2 / binade.
@@ -192,8 +204,8 @@ class Tile {
     }
     above_ = sum(above), below_ = sum(below), ulp_sum_ = sum(total);
     top_ulps_ = peak(top), top_error_ = peak(top_error);
-    const double most = kSixteenBits ? std::fmin(limits_.largest, kHuge) : limits_.largest;
-    return ulp_sum_ < kInfinity && !bits((top_size > splat(most)) | (least_size < splat(kTiny)));
+    const Mask beyond = (top_size >= splat(overflow_)) | (least_size < splat(kTiny));
+    return ulp_sum_ < kInfinity && !bits(beyond);
   }
 
   bool measure_shares() {

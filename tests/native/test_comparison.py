@@ -109,7 +109,9 @@ def test_one_wrong_element_among_right_nans_and_infinities_is_found(library, dty
     largest = formats.number_format(dtype).largest
     limit = largest + 2.0 ** math.floor(math.log2(largest)) * formats.number_format(dtype).unit
     values = [math.nan, math.inf, -math.inf, 0, 1, limit, -limit, limit * (1 - 2.0**-22)]
-    for variant, ours, theirs in product(reversed(library.variants), values[:5], values):
+    for variant, ours, theirs in product(
+        reversed(library.variants), [*values[:5], largest], values
+    ):
         library.variant = variant
         expected = torch.tensor([1, -math.inf, math.nan, 2], dtype=torch.float64).repeat(256)
         actual = expected.to(dtype)
