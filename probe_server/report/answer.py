@@ -115,7 +115,7 @@ class LeftOut:
                 skipped[reason if room else _OTHER_REASONS][operator] += calls
         lines = [f"{_calls_of(operators)}, skipped: {why}" for why, operators in skipped.items()]
         if partly:
-            lines.append(f"parts of {_calls_of(Counter(partly))}: too large for --call-seconds")
+            lines.append(f"parts of {_calls_of(Counter(partly))}: too large to check whole")
         for reason, calls in reasons.get("not_sampled", {}).items():
             lines.append(f"{several(calls, 'call')}: {reason}")
         every = {operator for operators in skipped.values() for operator in operators} - {_UNNAMED}

@@ -79,7 +79,7 @@ def closing_summary(summary: Summary, folder: Path, prefix: str = "") -> str:
         lines += [f"{'':>10}   {number:,}: {cause}" for cause, number in causes[:_MOST_LINES]]
         lines += _more(len(causes), " " * 13)
     if partly := sum(summary.partly_checked.values()):
-        lines.append(f"{partly:>10,} of those checked only in part; see --call-seconds")
+        lines.append(f"{partly:>10,} of those checked only in part, for their size")
     return "\n".join([*lines, f"Results are in {folder}"])
 
 

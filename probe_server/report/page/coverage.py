@@ -22,7 +22,7 @@ _MEANINGS = {
     "not_sampled": ("Not sampled", "seen, but not chosen for checking"),
     "lost": ("Lost", "chosen, but never checked"),
 }
-_IN_PART = "checked only in part, for lack of time"
+_IN_PART = "checked only in part, for their size"
 _LEFT_ASIDE = "with nothing to compute, such as views"
 _OPEN_REASONS = 4
 _MAX_REASONS = 100
