@@ -149,10 +149,12 @@ class Capture(ModeLifecycle[OnlineTask]):
     ) -> Callable[[object], None] | None:
         if not self.task.wanted:
             return None
-        began = working_time()
+        # A wait for the GIL is another thread's working time.
+        clock = time.thread_time if self._kernels.races.are_possible else working_time
+        began = clock()
         after = self._kernels.before(operator, args, kwargs)
-        self.task.spend((working_time() - began) * (1.0 if after else _WITH_MODE_OVERHEAD))
-        return after and partial(self._after_kernel, after)
+        self.task.spend((clock() - began) * (1.0 if after else _WITH_MODE_OVERHEAD))
+        return after and partial(self._after_kernel, after, clock)
 
     # Where a thread's hooks may come and go.
 
@@ -252,11 +254,13 @@ class Capture(ModeLifecycle[OnlineTask]):
 
     # Inside.
 
-    def _after_kernel(self, after: Callable[[object], None], result: object) -> None:
-        began = working_time()
+    def _after_kernel(
+        self, after: Callable[[object], None], clock: Callable[[], float], result: object
+    ) -> None:
+        began = clock()
         after(result)
         self._copies_pending = True
-        self.task.spend(working_time() - began)
+        self.task.spend(clock() - began)
 
     def _timed(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
