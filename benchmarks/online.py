@@ -100,6 +100,9 @@ def first_checked_step(server):
         plain, later = run(), run(server.address, server.tls, LATER_STEP)
         for number, checked in (0, first), (LATER_STEP, later):
             ratios[number].append(checked[number] / plain[number])
+            print(
+                f"Step {number}: {checked[number]:.3f} s, plain {plain[number]:.3f} s", flush=True
+            )
     print("A job's first checked step, beside the same step of a fresh process without the agent:")
     print(f"  step 0, with the agent's start: {mean_interval(ratios[0], digits=2)}")
     print(f"  step {LATER_STEP}: {mean_interval(ratios[LATER_STEP], digits=2)}")
