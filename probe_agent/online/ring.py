@@ -42,7 +42,7 @@ _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 # Waking the sidecar costs the job more than a small call does, so it naps while calls are coming.
 _NAP_SECONDS = 0.002
 # A job that has to wait lets the sidecar get well ahead, since each waking costs it too.
-_PAUSE_MILLISECONDS = 4
+_LEAST_PAUSE_MILLISECONDS, _MOST_PAUSE_MILLISECONDS = 4, 32
 # Flags, and the ring's and the stream's position after the piece. Its parts follow, each as an
 # offset and a size.
 _NOTICE = struct.Struct("=QQQ")
@@ -149,7 +149,7 @@ class Writer(_End):
         except IndexError:
             return None
         loan = StoreLoan(store, self._take_back)
-        if not self._store_is_populated:  # A job on a device never needs its pages.
+        if not self._store_is_populated:
             self._store_is_populated = True
             self._populate(_STORE, tensor_store.CAPACITY)
         return loan
@@ -261,14 +261,15 @@ class Writer(_End):
         return self._head + size - self._words[_TAIL] <= CAPACITY
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
-        waited = 0.0
+        waited, pause = 0.0, _LEAST_PAUSE_MILLISECONDS
         while waited < STALL_SECONDS:
             began = time.monotonic()
-            if self._is_readable(_PAUSE_MILLISECONDS):
+            if self._is_readable(pause):
                 raise SidecarGone(f"the sidecar process has died{host.suspected_limits()}")
             waited += min(time.monotonic() - began, 1.0)  # Longer, and the job was suspended too.
             if done():
                 return
+            pause = min(2 * pause, _MOST_PAUSE_MILLISECONDS)
         raise SidecarGone(f"the sidecar process has not moved for {STALL_SECONDS:.0f} s")
 
 
@@ -277,7 +278,7 @@ class Reader(_End):
 
     def pieces(self, job_runs: Callable[[], bool]) -> Iterator[tuple[Flag, list[Buffer]]]:
         """Yield pieces until the job lets go. Each is valid until the next is asked for."""
-        self._populate(_HEADER, CAPACITY)  # So that the job need not clear them.
+        self._populate(0, _SIZE)  # So that the job need not clear the pages.
         while True:
             if not self._is_readable(0):
                 time.sleep(_NAP_SECONDS)

@@ -141,34 +141,21 @@ def blocking_copies_of_pinned_tensors():
 @scene
 def streams_and_threads():
     def work(x):
+        torch.npu.set_device(0)
         with torch.npu.stream(torch.npu.Stream()):
             for _ in range(20):
                 x = x.sin().add_(1)
 
     inputs = [randn(100) for _ in range(3)]
     with stalled() as blocked:
-        threads = [threading.Thread(target=_hooked(work), args=(x,)) for x in inputs[1:]]
+        threads = [threading.Thread(target=work, args=(x,)) for x in inputs[1:]]
         for thread in threads:
             thread.start()
         work(inputs[0])
         for thread in threads:
             thread.join()
+    deliver()  # The inputs must outlive their use on other streams.
     return blocked
-
-
-def _hooked(function):
-    """Have another thread run under this one's kernel hook, as autograd's threads do."""
-    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
-
-    def run(*args):
-        torch.npu.set_device(0)
-        for mode in modes:
-            torch._C._push_on_torch_dispatch_stack(mode)
-        function(*args)
-        for _ in modes:
-            torch._C._pop_torch_dispatch_stack(None)
-
-    return run
 
 
 @scene
