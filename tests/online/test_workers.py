@@ -173,7 +173,8 @@ def test_a_blocks_fallback_holds_in_its_children(shared_server, job):
         "import probe_agent",
         "with probe_agent.Agent(*sys.argv[1:], fallback='aten.tanh'):",
         "    in_child(tanh_by_fallback), in_child(tanh_by_fallback, 'spawn')",
-        "    with multiprocessing.Pool(1) as pool: pool.apply(tanh_by_fallback)",
+        "    with multiprocessing.Pool(1, maxtasksperchild=1) as pool:",
+        "        pool.apply(tanh_by_fallback), pool.apply(tanh_by_fallback)",
         "(child := multiprocessing.Process(target=tanh_by_fallback)).start(), child.join()",
         "print(child.exitcode)",
     )
