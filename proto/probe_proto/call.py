@@ -158,9 +158,12 @@ class Gauge(str, Enum):
 
 def leaves(value: Any) -> Iterator[Any]:
     """Yield everything in nested lists and tuples, depth first."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         for item in value:
-            yield from leaves(item)
+            if isinstance(item, (list, tuple)):
+                yield from leaves(item)
+            else:  # With no generator of its own, since every call comes here many times.
+                yield item
     else:
         yield value
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, Protocol
 
@@ -264,7 +264,17 @@ class _KernelMode(compat.TorchDispatchMode):
         """Otherwise `torch.compile` silently runs the job eagerly."""
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch's own wrapper would cost each call, and import Dynamo, which takes a second."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if compat.MODES_SKIP_DYNAMO and compat.in_compiled_function():
+            return _without_dynamo()(self, func, types, args, kwargs)
+        return self._dispatch(func, types, args, kwargs)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         thread = current.thread
         if thread.in_own_kernel:
             return run_kernel(func, types, args, kwargs or {})
@@ -310,6 +320,12 @@ class _KernelMode(compat.TorchDispatchMode):
             return run_with_modes_inside((self, *outer[2]), func, types, args, kwargs)
         finally:
             thread.api, thread.place, thread.modes_above = outer
+
+
+@cache
+def _without_dynamo() -> Function:
+    function: Function = compat.disable_dynamo(_KernelMode._dispatch)
+    return function
 
 
 def unwraps(cls: type) -> bool:

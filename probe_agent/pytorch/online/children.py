@@ -83,7 +83,7 @@ class Child:
         if lineage.role() is Role.STARTING or (workers and workers.is_paused):
             return
         self._remove()
-        if workers and workers.has_ended:
+        if workers and not workers.is_head and workers.has_ended:
             log.say("a child process runs a model after the agent's block, and is not checked")
             return
         if workers and not workers.is_head and (unused := _unused_debugger()):
