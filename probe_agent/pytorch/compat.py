@@ -100,7 +100,7 @@ REBUILD_TENSOR = ("torch._utils", "_rebuild_tensor_v2")  # What a .pt file calls
 is_compiling: Callable[[], bool] = getattr(
     torch.compiler, "is_dynamo_compiling", torch._utils.is_compiling
 )
-disable_dynamo = torch._disable_dynamo
+disable_dynamo = vars(torch)["_disable_dynamo"]
 # Whether PyTorch keeps Dynamo out of what a dispatch mode calls.
 MODES_SKIP_DYNAMO = hasattr(TorchDispatchMode, "_should_skip_dynamo")
 tracing_state = _C._get_tracing_state
