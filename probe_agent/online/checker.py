@@ -131,8 +131,7 @@ class Checker(RankState):
 
     def count(self, fate: Fate, calls: int = 1) -> None:
         if self._sidecar is not None:
-            for _ in range(calls):
-                self._sidecar.count(fate)
+            self._sidecar.count(fate, calls)
         elif fate is Fate.NOT_COMPUTING:
             self._not_computing_before_joining += calls
 

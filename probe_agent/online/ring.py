@@ -84,8 +84,8 @@ class _End:
         self._words = self._bytes[:_HEADER].cast("Q")
         self._channel, self._descriptor = channel, channel.fileno()
 
-    def count(self, fate: Fate) -> None:
-        self._words[_SLOTS[fate]] += 1
+    def count(self, fate: Fate, calls: int = 1) -> None:
+        self._words[_SLOTS[fate]] += calls
 
     def tally(self) -> dict[str, int]:
         return {key.value: self._words[slot] for key, slot in _SLOTS.items()}

@@ -5,6 +5,8 @@ from time import monotonic
 from types import FunctionType, MethodWrapperType
 from typing import Any
 
+import torch
+
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.api_names import OPERATOR_CODES, plain_and_operator_names
 from probe_agent.pytorch.hooks.labels import Labels
@@ -13,7 +15,7 @@ from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, is_torchs_own,
 from probe_agent.pytorch.hooks.threads import current
 
 _MOST_FUNCTIONS = 10_000
-_is_compiling, _current_node = compat.is_compiling, compat.current_node
+_is_compiling, _is_grad_enabled = compat.is_compiling, torch.is_grad_enabled
 _next_node_number, _getframe, _modules = compat.next_node_number, sys._getframe, sys.modules
 
 
@@ -42,11 +44,11 @@ class NamingMode(ApiMode):
             known is None
             or self.names is not thread.has_modes
             or thread.api
+            or thread.in_api  # As it is throughout backward.
             or thread.in_kernel
             or thread.in_own_kernel
             or monotonic() > self.until
             or len(_modules) != self.imported
-            or _current_node() is not None
         ):
             if known is None:
                 func = self._learn(func, _getframe().f_back)
@@ -70,7 +72,7 @@ class NamingMode(ApiMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         finally:
             thread.api = None
-            if _next_node_number() != thread.claimed:
+            if _is_grad_enabled() and _next_node_number() != thread.claimed:
                 try:
                     self._labels.claim(thread, api, _getframe(1))
                 except Exception as error:

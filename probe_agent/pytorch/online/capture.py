@@ -273,9 +273,11 @@ class Capture(ModeLifecycle[OnlineTask]):
         self.run_contained(self._compiled_code.poll)
 
     def _poll_copies(self) -> None:
-        self._copies_pending = False
+        self._copies_pending, began = False, working_time()
         with unseen():
             self._copies_pending |= self._kernels.sender.poll()
+        self.task.spend(spent := working_time() - began)
+        self.task.note_overhead(-spent)  # Each caller has timed itself.
 
     def _follow_fork(self) -> None:
         from probe_agent.pytorch.online.children import Child

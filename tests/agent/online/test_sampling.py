@@ -58,8 +58,9 @@ class Sidecar:
     def has_room(self, patience=0.0):
         return self.room
 
-    def count(self, fate):
-        self.fates[fate] += 1
+    def count(self, fate, calls=1):
+        if calls:
+            self.fates[fate] += calls
 
     def measure(self, gauge, value):
         self.gauges[gauge] = value
