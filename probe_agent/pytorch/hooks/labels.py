@@ -102,7 +102,7 @@ class Labels:
 
     def skip_unseen(self) -> None:
         """Disclaim the nodes that were made while no hook was in. Call this when they go in."""
-        current.thread.claimed = compat.next_node_number()
+        current.thread.claimed, current.thread.builds_graph = compat.next_node_number(), False
 
     def enter_api(self, name: str) -> bool:
         """Return False for a call that is only part of a backward formula or hook."""
@@ -128,7 +128,11 @@ class Labels:
 
     def claim(self, thread: ThreadState, api: Api, caller: FrameType | None) -> None:
         """Do what is left of `exit_api` for a call that made nodes, in a forward pass."""
-        self._claim(thread, (api, thread.place or self._places.spot(thread.module, caller), None))
+        if not thread.builds_graph and not torch.is_grad_enabled():
+            self.claim_unnamed(thread)
+        else:
+            spot = thread.place or self._places.spot(thread.module, caller)
+            self._claim(thread, (api, spot, None))
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -198,7 +202,7 @@ class Labels:
         first, end = thread.claimed, compat.next_node_number()
         if first == end:
             return
-        thread.claimed = end
+        thread.claimed, thread.builds_graph = end, True
         if (claims := thread.claims) is None:
             claims = thread.claims = _Claims()
         if claims.owner is not self:

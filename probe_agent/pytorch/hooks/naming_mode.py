@@ -5,8 +5,6 @@ from time import monotonic
 from types import FunctionType, MethodWrapperType
 from typing import Any
 
-import torch
-
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.api_names import OPERATOR_CODES, plain_and_operator_names
 from probe_agent.pytorch.hooks.labels import Labels
@@ -15,17 +13,19 @@ from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, is_torchs_own,
 from probe_agent.pytorch.hooks.threads import current
 
 _MOST_FUNCTIONS = 10_000
-_is_compiling, _is_grad_enabled = compat.is_compiling, torch.is_grad_enabled
+_is_compiling = compat.is_compiling
 _next_node_number, _getframe, _modules = compat.next_node_number, sys._getframe, sys.modules
 
 
 class NamingMode(ApiMode):
     """An `ApiMode` that tells its observer of a call only when that has asked for it."""
 
+    __slots__ = ("_counters", "_known", "calls", "imported", "names", "until")
+
     def __init__(self, observer: Observer, labels: Labels) -> None:
         super().__init__(observer)
-        # The observer sets these three. It hears of the next call once `until` has passed or a
-        # module was imported, and of each call on a thread whose `has_modes` is not `names`.
+        # The observer sets these three. It hears of a call soon after `until`, of the first after
+        # an import, and of each on a thread whose `has_modes` is not `names`.
         self.names: bool | None = None
         self.until = 0.0
         self.imported = 0
@@ -47,7 +47,7 @@ class NamingMode(ApiMode):
             or thread.in_api  # As it is throughout backward.
             or thread.in_kernel
             or thread.in_own_kernel
-            or monotonic() > self.until
+            or (not self.calls & 15 and monotonic() > self.until)
             or len(_modules) != self.imported
         ):
             if known is None:
@@ -61,7 +61,7 @@ class NamingMode(ApiMode):
             caller = _getframe(1)
             if caller.f_code.co_code[caller.f_lasti] in OPERATOR_CODES:
                 name = operator_name
-        if _next_node_number() != thread.claimed:
+        if thread.builds_graph and _next_node_number() != thread.claimed:
             try:
                 self._labels.claim_unnamed(thread)
             except Exception as error:
@@ -72,7 +72,7 @@ class NamingMode(ApiMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         finally:
             thread.api = None
-            if _is_grad_enabled() and _next_node_number() != thread.claimed:
+            if _next_node_number() != thread.claimed:
                 try:
                     self._labels.claim(thread, api, _getframe(1))
                 except Exception as error:

@@ -13,6 +13,7 @@ class ThreadState:
 
     __slots__ = (
         "api",
+        "builds_graph",
         "claimed",
         "claims",
         "has_modes",
@@ -37,6 +38,7 @@ class ThreadState:
         self.api: tuple[str, int] | None = None
         self.place: Any = None
         self.claimed = 0
+        self.builds_graph = False  # Whether it has made a node since its hooks went in.
         self.claims: Any = None
 
 
