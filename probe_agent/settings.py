@@ -70,6 +70,16 @@ class Settings:
     memory_mib: int = 256  # For each rank, the ring included.
     spool_mib: int = 32 << 10
     wants_verdicts: bool = False  # Each output's, for the doctor.
+    temporary: str = ""  # As it was at the start. The job may choose another folder later.
+
+    @property
+    def common_folder(self) -> str:
+        """Where the job's processes and their sidecars leave files for each other.
+
+        Another node, to which only the variables were passed, lacks the launcher's folder.
+        """
+        folders = os.environ.get(log.LAUNCH_FOLDER, ""), self.temporary
+        return next(filter(os.path.isdir, folders), "/tmp")
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -117,6 +127,8 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
         spool = os.path.join(tempfile.gettempdir(), f"probe-spool-{launch_id}")
     if spool == values.get("nfs_path"):
         raise UsageError(f"{spell('spool')} is the shared folder; give it one on a local disk")
+    with contextlib.suppress(FileNotFoundError):
+        values["temporary"] = tempfile.gettempdir()
     return Settings(spool=spool, launch_id=launch_id, **values)
 
 

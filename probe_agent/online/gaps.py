@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import tempfile
 from enum import Enum
 from functools import lru_cache
 
@@ -74,5 +73,4 @@ def collect_stray(settings: Settings) -> list[str]:
 
 
 def _path(settings: Settings, gap: StrayGap) -> str:
-    folder = os.environ.get(log.LAUNCH_FOLDER) or tempfile.gettempdir()
-    return os.path.join(folder, f"probe-gap-{settings.launch_id}-{gap.name}")
+    return os.path.join(settings.common_folder, f"probe-gap-{settings.launch_id}-{gap.name}")

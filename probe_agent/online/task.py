@@ -258,8 +258,11 @@ class OnlineTask(Checker):
         if self._hides_steps:  # The chosen steps may have passed there.
             self.note_gap(self._hides_steps, in_any_step=True)
         cut_short = self._signals.describe() or self._cut_short
-        if cut_short and self._as_worker is not None and self._as_worker.was_dismissed:
-            cut_short = ""
+        if (worker := self._as_worker) is not None:
+            if worker.is_orphaned:  # The parent may have no stream, whose end would tell.
+                cut_short = cut_short or "the parent of a worker ended abruptly"
+            elif cut_short and worker.was_dismissed:
+                cut_short = ""
         if not (self._lifecycle.launched and self.is_undecided(self._lifecycle.trains)):
             self._collect_stray_gaps()
             # Even if it never computed, or its workers or the script's earlier process would pass

@@ -9,13 +9,12 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from probe_agent.runtime import detached, log
+from probe_agent.runtime import detached
 from probe_agent.settings import Settings
 from probe_proto.files import write_atomically
 
@@ -82,8 +81,7 @@ class WorkerFiles:
     """The folder of one launch or block, which is made when it is first needed."""
 
     def __init__(self, settings: Settings) -> None:
-        base = os.environ.get(log.LAUNCH_FOLDER) or tempfile.gettempdir()
-        self._folder = Path(base, f"probe-workers-{settings.launch_id}")
+        self._folder = Path(settings.common_folder, f"probe-workers-{settings.launch_id}")
 
     @property
     def exists(self) -> bool:

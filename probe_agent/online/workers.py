@@ -82,6 +82,11 @@ class Workers:
     def was_dismissed(self) -> bool:
         return lineage.role() is not Role.NUMBERED and self._files.was_dismissed(os.getpid())
 
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether its parent has died. One that exits in good order first joins its children."""
+        return (parent := lineage.parent()) is not None and not runs(parent)
+
     def enter(self, flush: Callable[[], None]) -> None:
         """Call this before a worker opens a stream. Raises OSError.
 

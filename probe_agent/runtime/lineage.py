@@ -79,6 +79,11 @@ def number() -> int | None:
     return int(_process()._args[1]) if role() is Role.NUMBERED else None
 
 
+def parent() -> int | None:
+    """Return the process that started this one by `multiprocessing`, if one did."""
+    return getattr(_process(), "_parent_pid", None)
+
+
 def is_daemon() -> bool:
     return bool(getattr(_process(), "daemon", False))
 

@@ -96,13 +96,30 @@ def test_a_worker_that_is_killed_and_a_job_that_is_stopped_are_gaps(shared_serve
     ]
 
 
+def test_a_killed_parent_that_never_computed_is_a_gap(shared_server, job):
+    path = job("(pool := multiprocessing.Pool(1)).apply(serve)", "os.kill(os.getpid(), 9)")
+    name = uuid.uuid4().hex
+    shared_server.launch("--job-id", name, "--coverage", "all", "--", sys.executable, path)
+    (gap,) = shared_server.job(name).summary["gaps"]
+    assert "the parent of a worker ended abruptly" in gap
+
+
+def test_a_worker_is_checked_on_a_node_without_the_launchers_folder(shared_server, job, tmp_path):
+    name = uuid.uuid4().hex
+    elsewhere = "env", f"PROBE_AGENT_FOLDER={tmp_path / 'absent'}"
+    command = *elsewhere, sys.executable, job("in_child(serve)")
+    shared_server.launch("--job-id", name, "--coverage", "all", "--", *command)
+    assert shared_server.job(name).steps_of("aten.cos.default") == [0]
+
+
 def test_a_block_answers_for_its_children(shared_server, job, tmp_path):
     name = uuid.uuid4().hex
-    (temporary := tmp_path / "temporary").mkdir()
+    (temporary := tmp_path / "t").mkdir()  # The fork server's socket needs a short path.
     path = job(
-        "import probe_agent",
+        "import probe_agent, tempfile",
         "multiprocessing.set_forkserver_preload(['torch'])",
         "in_child(serve, 'forkserver')",
+        "tempfile.tempdir = tempfile.mkdtemp()",  # Spawned children and sidecars do not get this.
         "kept = []",
         "def in_a_pool_that_stays():",
         "    kept.append(multiprocessing.Pool(1)), kept[0].apply(serve)",
@@ -128,7 +145,7 @@ def test_a_block_answers_for_its_children(shared_server, job, tmp_path):
     assert list(map(json.loads, process.stdout.splitlines())) == [
         [True, ["aten.cos.default"]], [True, []], [True, []], [False, []], [False, []], [False, []],
     ]  # fmt: skip
-    assert len(notices(process)) == 2 and not list(temporary.glob("probe-*"))
+    assert len(notices(process)) == 2 and not list(temporary.rglob("probe-*"))
     for scene in "spawn", "server", "pool":
         results = shared_server.job(name + scene)
         assert (results.steps_of("aten.cos.default"), results.summary["gaps"]) == ([0], [])
