@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from probe_agent import Agent
-from probe_agent.online import budget
+from probe_agent.online.sampler import Sampler
 from tests.server.page.results import Report
 from tests.support.wire import deliver, ending, negation
 
@@ -42,7 +42,7 @@ def test_the_first_steps_of_a_long_job_get_no_share(check):
 
 
 def test_a_step_that_the_hooks_left_gets_no_share(check, monkeypatch):
-    monkeypatch.setattr(budget.Budget, "overrun", property(lambda self: True))
+    monkeypatch.setattr(Sampler, "ends_between_calls", lambda self, has_steps: True)
 
     def long_step(agent):
         time.sleep(0.05)  # The agent looks at its budget only after some time, and some calls.
