@@ -57,13 +57,15 @@ class Capture(TaskObserver[OnlineTask]):
         """Tick, but not in a backward pass, where a call could lose some of its gradients."""
         if self._passes:
             return
+        if self.trains:
+            self.task.note_model_work()
         if self.task.step_times_out() and not runtime.records_gradients():
             self._begin_timed_step()
         if self.task.tick():
             self.refresh_hooks()
 
     def backward(self) -> AbstractContextManager[None]:
-        self.task.has_steps = True  # An optimizer does not show before its first update.
+        self.task.note_optimizer()  # One does not show before its first update.
         return super().backward()
 
     def _contain(self, action: Callable[[], Result]) -> Result | None:

@@ -24,6 +24,12 @@ from probe_proto.errors import UsageError
 TICK_SECONDS = 0.02
 # The length of a step, in a job that has no steps of its own.
 TIMED_STEP_SECONDS = 10.0
+# A model that has run no more often than this may only have been tried, before its training.
+_TRIAL_RUNS = 8
+_STEPS_WERE_TIMED = (
+    "the job ran its model for a while before it made an optimizer, so its first steps were "
+    "windows of time, and --steps does not count its updates from 0"
+)
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
@@ -58,8 +64,9 @@ class Checker(RankState):
         self._gaps: list[str] = []
         self._foreseen = (-1, False)  # The last step that `wants` was asked about, and its answer.
         self._began = self._ticked = self._published = self._step_began = time.monotonic()
-        self._runs_model = self._step_timed_out = False
+        self._step_timed_out, self._model_runs = False, 0
         self._overhead = 0.0
+        self._has_partial_step = False
         # Held to end a step or the stream, and so by a thread that sends a call beside another.
         self.ordering = threading.RLock()
         self._open_window_if_wanted()
@@ -86,6 +93,10 @@ class Checker(RankState):
     @property
     def samples(self) -> bool:
         return self._coverage.calls == "sample"
+
+    @property
+    def checks_all(self) -> bool:
+        return self._coverage.calls == "all"
 
     @property
     def is_off(self) -> bool:
@@ -191,12 +202,24 @@ class Checker(RankState):
 
     def note_model_work(self) -> None:
         """Start the clock of timed steps, so that step 0 includes building the model."""
-        if not self._runs_model:
-            self._runs_model, self._step_began = True, time.monotonic()
+        if not self._model_runs:
+            self._step_began = time.monotonic()
+        self._model_runs += 1
+
+    def note_optimizer(self) -> None:
+        if not self.has_steps:
+            self.has_steps = True
+            if self.step and self.settings.steps.ranges:
+                self.note_gap(_STEPS_WERE_TIMED, in_any_step=True)
+
+    def is_overdue(self) -> bool:
+        """Return whether the step or the window would end, if the caller were in no module."""
+        ends = self.samples and self._sampler.ends_between_calls(self.has_steps)
+        return ends or self.step_times_out()
 
     def step_times_out(self) -> bool:
         """Return whether the adapter is now to begin the next step, in a job that has none."""
-        timed = self._runs_model and not self.has_steps and not self.finished
+        timed = self._model_runs > _TRIAL_RUNS and not self.has_steps and not self.finished
         self._step_timed_out = timed and time.monotonic() - self._step_began > TIMED_STEP_SECONDS
         return self._step_timed_out
 
@@ -222,6 +245,7 @@ class Checker(RankState):
         `module` identifies it. Passes of one `kind` run much the same calls.
         """
         before = self.wanted
+        self._model_runs += bool(self._model_runs)
         self._look_around()
         if self.samples and self.in_chosen_step:
             self._move_window(self._sampler.ends_at_module(module, self.has_steps), kind)
@@ -261,14 +285,14 @@ class Checker(RankState):
             self._close_window()
         if self.wanted:
             return
-        if not self.has_steps and self._runs_model:
+        if not self.has_steps and self._model_runs:
             sampler.begin_pass(sidecar)
         elif not self.has_steps or time.monotonic() - self._step_began > sampler.budget.period:
             sampler.begin_round(sidecar)  # In a shorter step, it waits for the next.
         if sampler.lacks(kind, sidecar):
             self._open_window(kind)
         if self.wanted != before:
-            self._measure(Gauge.PARTIAL_STEPS, 1)
+            self._note_partial_step()
 
     def _open_window_if_wanted(self) -> None:
         if self.wants(self.step):
@@ -305,12 +329,14 @@ class Checker(RankState):
             self._foreseen = (-1, False)
             self._close_window()
             if within_step and "off" in (coverage.calls, before.calls):
-                self._measure(Gauge.PARTIAL_STEPS, 1)
+                self._note_partial_step()
             if within_step and self.in_chosen_step and coverage.calls != "off":
                 self._open_window(NO_MODULE)
 
     def _end_step(self, steps_ended: int = 0) -> None:
-        self._close_window()
+        # Under `all` it stays open into the next chosen step, for another thread's calls meanwhile.
+        if not (steps_ended and self.checks_all and super().wants(steps_ended)):
+            self._close_window()
         had_window, self._had_window = self._had_window, False
         if self._sidecar is not None and not self.finished:
             if steps_ended:
@@ -318,11 +344,16 @@ class Checker(RankState):
             if had_window:
                 self._sidecar.end_step(self.step)
 
+    def _note_partial_step(self) -> None:
+        self._has_partial_step = True
+        self._measure(Gauge.PARTIAL_STEPS, 1)
+
     def _publish_gauges(self) -> None:
         if (sidecar := self._sidecar) is not None:
             self._published, spent = time.monotonic(), self._sampler.budget.spent + self._overhead
             for gauge, value in self._sampler.gauges().items():
                 sidecar.measure(gauge, value)
+            sidecar.measure(Gauge.PARTIAL_STEPS, self._has_partial_step)
             sidecar.measure(Gauge.AGENT_MICROSECONDS, max(round(spent * 1e6), 0))
             sidecar.measure(Gauge.JOB_MICROSECONDS, round((self._published - self._began) * 1e6))
 

@@ -136,6 +136,13 @@ def is_stock_module_call(call: Callable[..., Any]) -> bool:
     return is_theirs and names == ("_compiled_call_impl", "_call_impl")
 
 
+def checkpoint_frame() -> Any:
+    """Return the class that a non-reentrant checkpoint makes, from its function to recompute."""
+    from torch.utils import checkpoint
+
+    return getattr(checkpoint, "_CheckpointFrame", None)
+
+
 def has_made_an_optimizer() -> bool:
     """Return whether this process has. The first of each class wraps that class's `step`."""
     return any(hasattr(vars(cls).get("step"), "hooked") for cls in family(torch.optim.Optimizer))

@@ -45,6 +45,7 @@ def test_a_step_that_the_hooks_left_gets_no_share(check, monkeypatch):
     monkeypatch.setattr(Sampler, "ends_between_calls", lambda self, has_steps: True)
 
     def long_step(agent):
+        torch.ones(4).exp()
         time.sleep(0.05)  # The agent looks at its budget only after some time, and some calls.
         for _ in range(200):
             torch.ones(4).exp()

@@ -87,7 +87,9 @@ def test_the_hooks_leave_a_job_without_steps_and_come_back(agent, no_optimizer, 
     layer, x, states = torch.nn.Linear(2, 2), torch.ones(2), [2]
     model, expected = layer if has_module else layer.forward, layer(x)
     with agent(budget=20), torch.no_grad():
-        while len(states) < 25:  # The head start has eight windows.
+        for _ in range(100):  # The head start.
+            model(x)
+        while len(states) < 8:
             assert torch.equal(model(x), expected)
             states += [hooks()] * (hooks() != states[-1])
     assert set(states) == {2, 0 if has_module else 1}
@@ -109,6 +111,47 @@ def test_a_job_without_an_optimizer_has_timed_steps(agent, no_optimizer, monkeyp
     results = agent.results()
     assert set(results.steps_of("aten.addmm.default")) == {1, 3}
     assert {row["Step"] for row in results.results()} == {"1", "3"} and running.complete
+
+
+class Loop(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 2)
+
+    def forward(self, x, states):
+        while len(states) < 6:
+            self.layer(x)
+            states += [hooks()] * ((hooks() == 2) != (states[-1] == 2))
+
+
+def test_the_hooks_leave_a_loop_inside_a_module_and_come_back(agent, no_optimizer):
+    with agent(budget=20), torch.no_grad():
+        Loop()(torch.ones(2), [2])
+    assert agent.results().summary["counts"]["pass"] > 3
+
+
+def test_a_warm_up_with_a_module_does_not_hide_a_loop_with_none(agent, no_optimizer):
+    layer, x, states = torch.nn.LayerNorm(2), torch.ones(2, 2), [1]
+    with agent(budget=20), torch.no_grad():
+        for _ in range(6):
+            layer(x)
+        while len(states) < 30:
+            x.mm(x)
+            states += [hooks()] * (hooks() != states[-1])
+    assert len(agent.results().steps_of("aten.mm.default")) > 10
+
+
+def test_training_that_begins_after_timed_steps_is_a_gap_if_steps_were_chosen(
+    agent, no_optimizer, monkeypatch
+):
+    monkeypatch.setattr(checker, "TIMED_STEP_SECONDS", 0.01)
+    model, x = torch.nn.Linear(2, 2), torch.ones(2)
+    with agent(steps="0-1000") as running:
+        while not running._capture.task.step:
+            model(x).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    (gap,) = agent.results().summary["gaps"]
+    assert "windows of time" in gap
 
 
 def test_a_served_models_results_appear_while_it_runs(agent, no_optimizer, monkeypatch):

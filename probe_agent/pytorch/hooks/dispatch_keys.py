@@ -6,6 +6,7 @@ that the kernel calls in turn. Without them a kernel loses:
 - its gradient, if it has no autograd kernel of its own and gets one from what it calls
 - the casts of autocast
 - the sign of what it conjugates or negates lazily
+- `vmap` and the like, if it is written in Python
 
 So those keys are put back as they were when the job made its call.
 """
@@ -27,6 +28,10 @@ from probe_proto.call import leaves
 _LAZY_VALUES = ("Conjugate", "Negative", "ZeroTensor")
 _AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA", "AutocastXPU", "AutocastPrivateUse1")
+_TRANSFORMS = (
+    "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode", "FuncTorchBatched",
+    "FuncTorchVmapMode", "FuncTorchGradWrapper", "Functionalize",
+)  # fmt: skip
 _BACKEND_KEYS = compat.keys_after(compat.DispatchKey.BackendSelect)
 _ALIASES = (
     "CompositeExplicitAutogradNonFunctional",
@@ -49,7 +54,7 @@ def run_kernel(func: Any, types: Sequence[type], args: Any, kwargs: Mapping[str,
         return func(*args, **kwargs)  # Another handler comes next.
     if (route := _route(func, args, kwargs)) is None:
         return func(*args, **kwargs)
-    with compat.RestorePythonTLSSnapshot(), compat.ExcludeDispatchKeyGuard(route.still_off):
+    with compat.RestorePythonTLSSnapshot(), _excluding(route, func):
         for key in PYTHON_KEYS:  # They were on for the mode, which has been set aside since.
             compat.set_key_included(key, False)
         if route.kernel_key is None:
@@ -79,7 +84,7 @@ def run_with_modes_inside(
     if types or DISPATCH_MODES.length() or (key := _own_kernel(func, args, kwargs)) is None:
         return run_kernel(func, types, args, kwargs)
     route = _route(func, args, kwargs) or _Route(_all_but(*_LAZY_VALUES))
-    with compat.RestorePythonTLSSnapshot(), compat.ExcludeDispatchKeyGuard(route.still_off):
+    with compat.RestorePythonTLSSnapshot(), _excluding(route, func):
         for mode in modes:
             DISPATCH_MODES.push(mode)
         try:
@@ -93,6 +98,21 @@ def leans_on_autograd(func: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
     """Whether the call can get a gradient only from the operators that its kernel calls."""
     route = _route(func, args, kwargs)
     return route is not None and route.kernel_key is not None
+
+
+def _excluding(route: _Route, func: Any) -> Any:
+    """Return the guard for a kernel, once the keys are as they were at the job's call."""
+    keys = route.still_off
+    if func.namespace != "aten":
+        transforms, each = _transform_keys()
+        if not any(map(compat.is_key_included, each)):  # Or the call has come through them.
+            keys = keys - transforms
+    return compat.ExcludeDispatchKeyGuard(keys)
+
+
+@cache
+def _transform_keys() -> tuple[Any, list[Any]]:
+    return _all_but() - _all_but(*_TRANSFORMS), [*map(compat.parse_key, _TRANSFORMS)]
 
 
 def _route(func: Any, args: Any, kwargs: Mapping[str, Any]) -> _Route | None:

@@ -30,7 +30,7 @@ from probe_agent.pytorch.hooks.mode_stacks import (
 )
 from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, original_of
 from probe_agent.pytorch.hooks.threads import AtThreadEnd, current
-from probe_agent.runtime.patches import Function
+from probe_agent.runtime.patches import Function, Patch
 from probe_proto.torch_values import PLAIN_TYPES
 
 BACKWARDS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -98,6 +98,7 @@ class Modes:
         follow_default_devices()
         if kernels is not None:
             follow_key_guards()
+            _follow_checkpoints()
 
     @property
     def installed(self) -> bool:
@@ -320,6 +321,46 @@ class _KernelMode(compat.TorchDispatchMode):
             return run_with_modes_inside((self, *outer[2]), func, types, args, kwargs)
         finally:
             thread.api, thread.place, thread.modes_above = outer
+
+
+@cache
+def _follow_checkpoints() -> None:
+    """Have each recomputation take the paths of its forward, for the life of the process.
+
+    Some composites save other tensors under a dispatch mode. A checkpoint would raise, if ours
+    came or went between its forward and its backward.
+    """
+    if (frame := compat.checkpoint_frame()) is not None:
+        Patch(frame, "__init__", _recomputing_alike).apply()
+
+
+def _recomputing_alike(original: Function) -> Function:
+    def make(frame: object, recompute_fn: Function, *args: Any, **kwargs: Any) -> None:
+        before = _kernel_modes()
+
+        def recompute(*inputs: Any, **keywords: Any) -> Any:
+            now = _kernel_modes()
+            added, removed = ([], now) if not before else ([] if now else before, [])
+            for mode in removed:
+                DISPATCH_MODES.remove(mode)
+            for mode in added:
+                DISPATCH_MODES.insert(mode)
+            try:
+                return recompute_fn(*inputs, **keywords)
+            finally:
+                for mode in added:
+                    DISPATCH_MODES.remove(mode)
+                for mode in removed:
+                    DISPATCH_MODES.insert(mode)
+
+        original(frame, recompute, *args, **kwargs)
+
+    return make
+
+
+def _kernel_modes() -> list[_KernelMode]:
+    modes = map(DISPATCH_MODES.at, range(DISPATCH_MODES.length()))
+    return [mode for mode in modes if isinstance(mode, _KernelMode)]
 
 
 @cache

@@ -41,8 +41,7 @@ class PassHook:
     """A hook that is installed as it is made, on the calls of modules that are inside no other.
 
     `before` gets the module, its arguments and its keywords, and must never raise. This is where a
-    thread's modes come and go. Any deeper, and a checkpoint's forward and its recomputation could
-    take different paths. `before_update` is called likewise, before an optimizer's update.
+    thread's modes come and go. `before_update` is called likewise, before an optimizer's update.
     """
 
     installed: ClassVar[dict["PassHook", None]] = {}
@@ -129,13 +128,19 @@ def _with_hooks(original: Function) -> Function:
         if (outer := thread.module) is None:
             for pass_hook in tuple(PassHook.installed):
                 pass_hook.before(module, args, kwargs)
+        loops = thread.loops
         try:
             thread.module, thread.unwatched = module, not thread.has_modes
             if is_stock and module._compiled_call_impl is None:
                 return module._call_impl(*args, **kwargs)
             return original(module, *args, **kwargs)
         finally:
+            if thread.loops != loops:
+                outer = None
             thread.module, thread.unwatched = outer, outer is not None and not thread.has_modes
+            if outer is None and (after := thread.after_pass) is not None:
+                thread.after_pass = None
+                after()
 
     return call
 

@@ -100,9 +100,12 @@ class StepWatcher:
         if not self._usable() or self._forward_hook is None:
             return
         if threading.get_ident() != self._updater:  # It may only load batches, or evaluate.
-            evaluates = self._updated and not torch.is_grad_enabled()
-            if evaluates or next(torch.nn.Module.parameters(module), None) is None:
+            if self._updated and not torch.is_grad_enabled():
                 return
+            with compat.DisableTorchFunction():
+                weights = torch.nn.Module.parameters(module)
+                if not any(weight.requires_grad or not self._updated for weight in weights):
+                    return
         self._remove_forward_hook()
         self._has_modules = True
         if not self._updated or len(sys.modules) != self._imported:  # It may have new ones.

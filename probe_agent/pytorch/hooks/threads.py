@@ -12,19 +12,10 @@ class ThreadState:
     """Where one thread is. The hooks read it at each call, so it is all in one object."""
 
     __slots__ = (
-        "api",
-        "builds_graph",
-        "claimed",
-        "claims",
-        "has_modes",
-        "in_api",
-        "in_kernel",
-        "in_own_kernel",
-        "modes_above",
-        "module",
-        "place",
-        "unwatched",
-    )
+        "after_pass", "api", "builds_graph", "claimed", "claims", "has_modes", "in_api",
+        "in_kernel", "in_own_kernel", "loops", "modes_above", "module", "pass_began", "passes",
+        "place", "unwatched",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.has_modes = False
@@ -32,6 +23,9 @@ class ThreadState:
         # The innermost running module while the thread has modes, and otherwise the outermost.
         self.module: Any = None
         self.unwatched = False  # Whether it is inside a module, with no modes.
+        self.passes = self.loops = 0
+        self.pass_began = 0.0
+        self.after_pass: Callable[[], None] | None = None  # For when the outermost module returns.
         # Ours that have passed the call down, and are to see inside it too.
         self.modes_above: tuple[object, ...] = ()
         # These are the `Labels`'.
@@ -40,6 +34,11 @@ class ThreadState:
         self.claimed = 0
         self.builds_graph = False  # Whether it has made a node since its hooks went in.
         self.claims: Any = None
+
+    def note_loop(self) -> None:
+        """Take the running modules for a loop around passes, so that those they call are passes."""
+        self.module, self.unwatched = None, False
+        self.loops += 1
 
 
 class _Current(threading.local):

@@ -38,6 +38,10 @@ from probe_proto.call import Fate
 # in proportion to a hook that takes nothing. See `benchmarks.left_on` for the true cost.
 _WITH_MODE_OVERHEAD = 2.2
 _SECONDS_PER_POLL = 1.0
+# Fewer calls of a module may only be the warm-up of a job that then goes on without any.
+_PASSES_OF_A_MODEL = 64
+# An outermost module that runs for longer may hold the job's whole loop.
+_LONGEST_PASS_SECONDS = 2.0
 _UNTIL_MODEL_WORK = ChildState.UNTIL_MODEL_WORK  # Looking up an enum's member is slow.
 
 
@@ -46,7 +50,7 @@ class Capture(ModeLifecycle[OnlineTask]):
 
     Modes belong to a thread, so each thread installs and removes its own: as it starts, before it
     calls an outermost module or an optimizer, and between API calls outside any module. For the
-    last, a thread keeps the API hook until it has called a module.
+    last, a thread keeps the API hook outside its modules until it has shown that it calls them.
     """
 
     @classmethod
@@ -76,7 +80,8 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._thread_hook: ThreadHook | None = None
         self._watchers: list[PassHook | UpdateHook] = []
         super().__init__(task, modes, launched, manual)
-        self.run_contained(self._await_first_module)
+        current.thread.passes = 0
+        self._keep_api_hook()
 
     def pause(self) -> None:
         self._poll()
@@ -88,6 +93,7 @@ class Capture(ModeLifecycle[OnlineTask]):
 
     def step(self) -> None:
         with self._steering:
+            self._thread = threading.get_ident()
             super().step()
 
     def run_kernel(
@@ -108,6 +114,8 @@ class Capture(ModeLifecycle[OnlineTask]):
         due = time.monotonic() > self._due
         if not due and thread.has_modes == self.active:
             return
+        if due and thread.module is not None:
+            self.run_contained(self._look_for_a_loop)
         if thread.module is None and self._is_between_passes():
             if is_model_work(getattr(function, "__name__", "")):
                 self.task.note_model_work()
@@ -150,7 +158,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         if not self.task.wanted:
             return None
         # A wait for the GIL is another thread's working time.
-        clock = time.thread_time if self._kernels.races.are_possible else working_time
+        clock = time.thread_time if self._kernels.races.several_compute else working_time
         began = clock()
         after = self._kernels.before(operator, args, kwargs)
         self.task.spend((clock() - began) * (1.0 if after else _WITH_MODE_OVERHEAD))
@@ -159,17 +167,39 @@ class Capture(ModeLifecycle[OnlineTask]):
     # Where a thread's hooks may come and go.
 
     def _on_thread_start(self) -> None:
-        self.run_contained(self._await_first_module)
+        self._kernels.races.are_possible = True
+        self._keep_api_hook()
 
-    def _await_first_module(self) -> None:
+    def _keep_api_hook(self) -> None:
+        """Have it in outside any module, unless this thread's steps bring its hooks back."""
         task = self.task
-        timed = not (task.has_steps and threading.get_ident() == self._thread)
-        self._set_hooks(self.active, timed and not (task.over or task.is_off or self.paused))
+        needed = not (task.has_steps and threading.get_ident() == self._thread)
+        try:
+            if self._is_between_passes():
+                self._set_hooks(
+                    self.active, needed and not (task.over or task.is_off or self.paused)
+                )
+        except Exception as error:
+            self.fail(error)
+
+    def _look_for_a_loop(self) -> None:
+        """Long into a pass, look inside it if the hooks or the step should have moved on."""
+        thread = current.thread
+        if time.monotonic() - thread.pass_began > _LONGEST_PASS_SECONDS:
+            self._short_ways.settle()
+            self.task.note_model_work()
+            if self._is_between_passes() and (not self.active or self.task.is_overdue()):
+                thread.note_loop()
 
     def _before_pass(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         try:
+            thread = current.thread
+            thread.passes += 1
+            if thread.passes <= _PASSES_OF_A_MODEL or self.task.checks_all:
+                thread.after_pass = self._keep_api_hook
             kind = self._kind_of(module, args, kwargs)
             if self._has_work(kind) and self._is_between_passes():
+                thread.pass_began = time.monotonic()
                 self._steer(partial(self.task.begin_pass, id(module), kind))
         except Exception as error:
             self.fail(error)
@@ -177,7 +207,7 @@ class Capture(ModeLifecycle[OnlineTask]):
     def _before_update(self, optimizer: torch.optim.Optimizer) -> None:
         try:
             self._kernels.races.begin_update(optimizer)
-            self.task.has_steps = True
+            self.task.note_optimizer()
             if self._has_work("update") and self._is_between_passes():
                 self._steer(partial(self.task.begin_pass, id(optimizer), "update"))
         except Exception as error:
@@ -237,7 +267,8 @@ class Capture(ModeLifecycle[OnlineTask]):
         if task.wanted:
             self._short_ways.settle()
         if not (task.over or self.paused):
-            task.has_steps = task.has_steps or compat.has_made_an_optimizer()
+            if not task.has_steps and compat.has_made_an_optimizer():
+                task.note_optimizer()
             if task.step_times_out():
                 self._begin_timed_step()
             if move() or task.wanted:
@@ -304,6 +335,8 @@ class Capture(ModeLifecycle[OnlineTask]):
                     if task.wanted or task.finished:
                         self.refresh_hooks()
             else:
+                if step_begins:
+                    self._thread = threading.get_ident()
                 super()._on_training(step_begins)
                 self._refresh_at = began + _SECONDS_PER_POLL / 4
         task.note_overhead(time.monotonic() - began)

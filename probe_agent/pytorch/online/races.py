@@ -13,7 +13,7 @@ from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Call
 from probe_proto.torch_values import storage_key, tensors_in
 
-_RACED = "another thread wrote to its tensors while it ran"
+_RACED = "another thread wrote to the storage of one of its tensors while it ran"
 
 
 @dataclass
@@ -34,7 +34,8 @@ class Races:
     """The calls that are being taken, and the optimizers that are updating, on all threads."""
 
     def __init__(self) -> None:
-        self.are_possible = False  # Whether several threads have computed.
+        self.are_possible = False  # Whether another thread has started or computed.
+        self.several_compute = False
         self._first: int | None = None
         # Weakly, since a call that raises never reports its end.
         self._calls: weakref.WeakValueDictionary[int, Race] = weakref.WeakValueDictionary()
@@ -44,7 +45,7 @@ class Races:
         if self._first is None:
             self._first = threading.get_ident()
         elif self._first != threading.get_ident():
-            self.are_possible = True
+            self.are_possible = self.several_compute = True
 
     def begin_update(self, optimizer: torch.optim.Optimizer) -> None:
         self.note_thread()

@@ -1,6 +1,10 @@
 """The hooks go in and out inside the job's own `with` blocks, which must not notice."""
 
+import math
+
+import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.agent.pytorch import nested_guards
 
@@ -37,3 +41,14 @@ def test_a_default_device_outlasts_the_hooks(checked):
             torch.set_default_device(None)
         torch.ones(1).exp()
     assert agent.results.steps_of("aten.exp.default") == [1, 3]
+
+
+@pytest.mark.parametrize("first", ["all", "off"])
+def test_hooks_may_come_or_go_between_a_checkpoint_and_its_backward(checked, first):
+    """Under a dispatch mode, a product with a batch of one saves other tensors."""
+    x, weight = torch.ones(3, 2, 4, requires_grad=True), torch.ones(1, 4, 4)
+    with checked(first) as agent:
+        out = checkpoint(lambda x: (x @ weight).sin(), x, use_reentrant=False)
+        agent.adjust(coverage="off" if first == "all" else "all")
+        out.sum().backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 4 * math.cos(4)))

@@ -75,6 +75,17 @@ def test_a_fallback_holds_inside(checked, coverage):
     torch.testing.assert_close(results, [X @ X.T] * len(NAMES))
 
 
+def test_a_transform_inside_or_around_it_works(checked):
+    library.define("mapped(Tensor x) -> Tensor")
+    library.impl("mapped", torch.func.vmap(lambda row: row.t().contiguous().sin()), "CPU")
+    x = torch.rand(2, 3, 4)
+    expected = torch.ops.entered.mapped(x), torch.func.vmap(custom, (0, None))(x, X)
+    with checked() as agent:
+        actual = torch.ops.entered.mapped(x), torch.func.vmap(custom, (0, None))(x, X)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert agent.complete and agent.results.steps_of("aten.sin.default")
+
+
 def test_casts_and_copies_that_pass_for_views_are_checked_in_inference_mode(checked):
     with checked() as agent, torch.inference_mode():
         X.to(torch.bfloat16), X.t().contiguous(), X.t().reshape(-1), X.reshape(-1), X.to(X)

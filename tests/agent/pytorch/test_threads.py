@@ -56,12 +56,13 @@ def test_steps_are_counted_in_the_thread_that_trains(checked):
 
 def test_a_thread_that_evaluates_or_loads_begins_no_step(checked):
     model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    frozen = nn.Linear(2, 2).requires_grad_(False)
     first, second = (torch.optim.SGD([weight], 0.1) for weight in model.parameters())
     with checked() as agent:
         for _ in range(2):
             model(X).sum().backward()
             first.step()
-            in_threads(torch.no_grad()(lambda: model(X)), lambda: nn.Flatten()(X))
+            in_threads(torch.no_grad()(lambda: model(X)), lambda: frozen(X))
             second.step()
     assert agent.results.steps_of(TANH) == [0, 0, 1, 1]
 
@@ -87,6 +88,14 @@ def test_backward_finds_the_forward_calls_of_a_thread_that_has_ended(checked):
         out.backward(X)
     (row,) = rows(agent, "aten.tanh_backward.default")
     assert (row["API Name"], row["Module"]) == ("Torch.tanh.0.backward.output.0", "1")
+
+
+def test_a_thread_that_called_a_module_in_another_step_is_still_seen(checked):
+    with checked(steps=[1]) as agent, ThreadPoolExecutor(1) as pool:
+        pool.submit(nn.Tanh(), X).result()
+        agent.step()
+        pool.submit(X.mm, X).result()
+    assert agent.results.steps_of("aten.mm.default") == [1]
 
 
 def test_a_pool_that_is_older_than_the_agent_joins_and_leaves_at_a_module(checked):
