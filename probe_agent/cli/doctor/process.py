@@ -134,6 +134,9 @@ def _perform(
             result.backward(values(*result.shape, dtype=result.dtype))
             if capture.kernels == forward:
                 return Outcome.UNSEEN, "backward"
+        if (sidecar := capture.task.sidecar) is not None:
+            with unseen():  # Or what a kernel that has failed left behind would be judged.
+                sidecar.settle()
         _synchronize(place)
     except Exception as error:
         refused = isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))
