@@ -308,7 +308,7 @@ class SidecarClient(ring.Writer):
         try:
             return pending.has_arrived()
         except RuntimeError:  # The device has failed, so the copies may not have run.
-            self._drop_pending()
+            self.drop_pending()
             raise
 
     def _wait_while(self, must_wait: Callable[[], bool], seconds: float) -> None:
@@ -327,10 +327,10 @@ class SidecarClient(ring.Writer):
             self._wait_while(must_wait, seconds)
         finally:
             if must_wait() and not self._writing:
-                self._drop_pending()
+                self.drop_pending()
             self._flush()
 
-    def _drop_pending(self) -> None:
+    def drop_pending(self) -> None:
         """They were counted as taken, so the server will count them as lost."""
         for waiting in list(self._queue):
             if not isinstance(waiting.content, list):

@@ -134,12 +134,11 @@ def _perform(
             result.backward(values(*result.shape, dtype=result.dtype))
             if capture.kernels == forward:
                 return Outcome.UNSEEN, "backward"
-        if (sidecar := capture.task.sidecar) is not None:
-            with unseen():  # Or what a kernel that has failed left behind would be judged.
-                sidecar.settle()
         _synchronize(place)
     except Exception as error:
         refused = isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))
+        if not refused and (sidecar := capture.task.sidecar) is not None:
+            sidecar.drop_pending()  # Or what a kernel that has failed left behind is judged.
         outcome = Outcome.UNSUPPORTED if refused and _is_sound(place) else Outcome.FAILED
         return outcome, _cause(error)
     return Outcome.FORWARD_ONLY if lacks_backward else Outcome.RAN, ""
