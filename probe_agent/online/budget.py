@@ -52,6 +52,9 @@ class Budget:
         period = 2 * self.period if self._credit < 0 else self.period
         return time.time() // period != self._round_at // period
 
+    def seconds_to_tick(self) -> float:
+        return -time.time() % self.period
+
     def begin_round(self) -> float:
         """Return the seconds that it may spend on taking calls."""
         now, cpu = time.time(), time.process_time()

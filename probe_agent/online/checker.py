@@ -22,6 +22,7 @@ from probe_proto.call import Call, Fate, Gauge, Site
 from probe_proto.errors import UsageError
 
 TICK_SECONDS = 0.02
+_LONGEST_REST_SECONDS = 0.2
 # The length of a step, in a job that has no steps of its own.
 TIMED_STEP_SECONDS = 10.0
 # A model that has run no more often than this may only have been tried, before its training.
@@ -101,6 +102,15 @@ class Checker(RankState):
     @property
     def is_off(self) -> bool:
         return self._coverage.calls == "off"
+
+    @property
+    def rest(self) -> float:
+        """For how long no pass need be reported, but for those that it `minds`.
+
+        It ends as a round does, so that ranks which serve in step open the same pass.
+        """
+        left = self._sampler.budget.seconds_to_tick()
+        return TICK_SECONDS if self.wanted else min(left, _LONGEST_REST_SECONDS)
 
     @property
     def turns(self) -> Turns | None:

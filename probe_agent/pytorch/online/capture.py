@@ -255,14 +255,14 @@ class Capture(ModeLifecycle[OnlineTask]):
         try:
             if moves and self._steering.acquire(blocking=False):
                 try:
-                    self._move(move)
+                    self._move(move, at_module=not api_hook)
                 finally:
                     self._steering.release()
             self._set_hooks(self.active, api_hook)
         except Exception as error:
             self.fail(error)
 
-    def _move(self, move: Callable[[], bool]) -> None:
+    def _move(self, move: Callable[[], bool], at_module: bool) -> None:
         began, task = time.monotonic(), self.task
         if task.wanted:
             self._short_ways.settle()
@@ -279,7 +279,7 @@ class Capture(ModeLifecycle[OnlineTask]):
             self._poll_copies()
         now = time.monotonic()
         if began > self._due:
-            self._due = self._naming.until = now + TICK_SECONDS
+            self._due = self._naming.until = now + (task.rest if at_module else TICK_SECONDS)
         self._naming.imported = len(sys.modules) if not self.active else self._naming.imported
         task.note_overhead(now - began)
 
