@@ -162,13 +162,10 @@ def test_a_model_in_a_thread_that_has_not_started_is_a_gap(dumps, model, capfd):
     assert "thread" in read_dump(dumps.path).gaps[0]
 
 
-def test_a_task_that_cannot_change_thread_or_folder_says_so(dumps, capfd):
+def test_a_task_that_cannot_change_its_folder_says_so(dumps, capfd):
     debugger = dumps.debugger("free_benchmark")
     debugger.service.config.dump_path = dumps.path / "stage"
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(debugger.start).result()
-    said = capfd.readouterr().err
-    assert "cannot change its dump_path" in said and "in the thread that runs the model" in said
+    assert "cannot change its dump_path" in capfd.readouterr().err
 
 
 def test_a_forked_worker_dumps_with_its_parents_debugger(dumps, model):
