@@ -1,16 +1,17 @@
 """Whose turn it is to be checked, among the calls of a window.
 
 Calls fall into **groups**: those of one operator whose signatures agree when each size is rounded
-to a power of two, so that dynamic shapes make few. A group's priority is the time since its last
-check, divided by the root of its bytes and by the number of its operator's groups. That rule gives
-the least mean wait over all operators. Each turn goes to the group's next call in the pass, which
+to a power of two, so that dynamic shapes make few. Operators take turns, and so do the groups of
+each. Their priority is the time since their last check, divided by the root of their bytes, which
+gives the least mean wait for the cost. Each turn goes to the group's next call in the pass, which
 is how every layer gets one.
 """
 
 import math
 import time
 from array import array
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -123,21 +124,10 @@ class Scheduler:
 
         With `may_exceed`, a call that is larger than all that can have its turn too.
         """
-        now, siblings = time.monotonic(), Counter(group.operator for group in expected)
-
-        def priority(group: Group) -> float:
-            weight = group.size + BYTES_PER_CALL
-            if weight > most and not may_exceed:
-                return -1.0
-            share = _SUSPECT_FACTOR if group.operator in suspects else 1
-            return (
-                (now - group.checked_at)
-                * share
-                / math.sqrt(weight)
-                / (siblings[group.operator] or 1)
-            )
-
-        priorities = {group: priority(group) for group in list(self._groups.values())}
+        priorities = self._priorities(expected, suspects)
+        for group in () if may_exceed else priorities:
+            if group.size + BYTES_PER_CALL > most:
+                priorities[group] = -1.0
         least, total = 0.0, 0
         for group in sorted(expected, key=lambda group: -priorities.get(group, -1.0)):
             if priorities.get(group, -1.0) < 0:
@@ -160,6 +150,31 @@ class Scheduler:
         for group in seen:
             group.calls = calls[group.index]
         return seen
+
+    def _priorities(
+        self, expected: Sequence[Group], suspects: Collection[str]
+    ) -> dict[Group, float]:
+        """A group has its operator's wait, divided by its place in that operator's queue.
+
+        A large one would then never have a turn beside small ones, so its own wait counts too.
+        """
+        now, groups = time.monotonic(), list(self._groups.values())
+        roots = {group: math.sqrt(group.size + BYTES_PER_CALL) for group in groups}
+        own = {group: (now - group.checked_at) / roots[group] for group in groups}
+        queues, checked_at = defaultdict(list), defaultdict[str, float](lambda: self._began)
+        for group in sorted(own.keys() & expected, key=own.__getitem__):
+            queues[group.operator].append(own[group])
+        for group in groups:
+            checked_at[group.operator] = max(checked_at[group.operator], group.checked_at)
+        priorities, ties = {}, Counter[tuple[str, float]]()
+        for group in groups:
+            operator, queue = group.operator, queues[group.operator]
+            ties[operator, own[group]] += 1
+            place = len(queue) - bisect_right(queue, own[group]) + ties[operator, own[group]]
+            shared = (now - checked_at[operator]) / roots[group] / place
+            factor = _SUSPECT_FACTOR if operator in suspects else 1
+            priorities[group] = factor * max(shared, own[group] / (len(queue) or 1))
+        return priorities
 
     def _group(self, operator: str, key: int) -> Group:
         if (group := self._groups.get(key)) is None:

@@ -175,6 +175,15 @@ def test_no_operator_waits_long_whatever_the_pace(step_seconds):
         assert job.longest_wait(lambda kernel, name=operator: kernel.operator == name) < 20
 
 
+def test_an_operator_of_many_shapes_waits_no_longer_than_one_of_a_single_shape():
+    products = [Kernel("mm", f"shape {number}", 20 * MIB) for number in range(20)]
+    others = [Kernel(f"other{number}", size=20 * MIB) for number in range(15)]
+    job = Job().run(1000, lambda step: products + others)
+    waits = {k.operator: job.longest_wait(lambda x, k=k: x.operator == k.operator) for k in others}
+    assert job.longest_wait(lambda kernel: kernel.operator == "mm") < 1.5 * max(waits.values())
+    assert {kernel for step, kernel in job.taken if step > 300} >= set(products)
+
+
 def test_a_head_start_that_is_overrun_leaves_no_debt():
     weights = [Kernel(f"load{number}", size=4000 * MIB) for number in range(30)]
     job = Job().run(200, lambda step: [*weights * (step == 0), *model(step)])
