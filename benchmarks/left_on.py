@@ -26,7 +26,6 @@ from typing import NamedTuple
 from benchmarks import long_job
 from benchmarks.measuring import cpu_seconds, mean_interval, serving, spread
 from probe_agent.pytorch.online import gate_build
-from tests.support.faulty_kernels import FAULTS
 from tests.support.processes import BIN, ENVIRONMENT, children
 from tests.support.sidecars import sidecars
 
@@ -121,7 +120,7 @@ def cost(server, job, count, rounds, at_once):
 
 def delay(server, job, seconds):
     """Return how long after its start the fault is in the job's log."""
-    operator, began = str(FAULTS[long_job.FAULT].operator), None
+    operator, began = str(long_job.FAULT.operator), None
     with (
         start(server, uuid.uuid4().hex, job, 10**9, seconds) as process,
         ThreadPoolExecutor(1) as pool,

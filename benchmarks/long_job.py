@@ -1,7 +1,7 @@
 """The jobs of `left_on`, which know nothing of npu-probe: long_job.py JOB COUNT [FAULT_SECONDS]
 
 A job trains a decoder for COUNT steps, or serves COUNT requests through transformers' `generate`.
-After FAULT_SECONDS of that its `rsqrt` turns 0.04% wrong. It prints JSON: when the fault began, and
+After FAULT_SECONDS of that its `mm` turns 0.1% wrong. It prints JSON: when the fault began, and
 at its end a digest of its weights or tokens, with its own times.
 """
 
@@ -14,9 +14,9 @@ import time
 import torch
 
 from tests.support import decoder_job
-from tests.support.faulty_kernels import planted
+from tests.support.faulty_kernels import Fault, planted
 
-FAULT = "too_small"
+FAULT = Fault(torch.ops.aten.mm.default, lambda right, a, b: right(a, b) * 1.001)
 
 
 def training(size):

@@ -74,8 +74,9 @@ FAULTS = {
 
 
 @contextlib.contextmanager
-def planted(name):
-    operator, kernel = FAULTS[name]
+def planted(fault):
+    """`fault` is a `Fault`, or the name of one."""
+    operator, kernel = FAULTS.get(fault, fault)
     original = torch.library.get_kernel(operator, "CPU")
 
     def replacement(keys, *args, **kwargs):
