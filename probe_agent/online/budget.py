@@ -48,15 +48,15 @@ class Budget:
         self.period = self._period()
 
     def round_is_due(self) -> bool:
-        """Return whether the clock has passed a tick. A debt is paid by leaving out every other."""
-        period = 2 * self.period if self._credit < 0 else self.period
+        """Return whether the clock has passed a tick. A deep debt leaves out every other."""
+        period = 2 * self.period if self._credit < -self.earnings else self.period
         return time.time() // period != self._round_at // period
 
     def seconds_to_tick(self) -> float:
         return -time.time() % self.period
 
     def begin_round(self) -> float:
-        """Return the seconds that it may spend on taking calls."""
+        """Return the seconds that it may spend."""
         now, cpu = time.time(), time.process_time()
         elapsed = max(now - self._round_at, 0.0)
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
@@ -66,7 +66,7 @@ class Budget:
         self.settle()
         earned = elapsed * self._share
         self._credit = min(self._credit + earned, max(earned, 2 * self.earnings))
-        return max(self._credit, self.earnings) - self._hooks
+        return self.earnings if self.in_debt or self.head_start > 0 else self._credit
 
     def settle(self) -> None:
         """Charge what was spent. What overruns the head start is forgiven, and so is no debt."""

@@ -112,7 +112,8 @@ class Sampler:
         budget, known = self.budget, self._kinds.setdefault(kind, _Kind())
         for kinds in (self._opened, self._recent, self._seen):
             kinds.add(kind)
-        most = self._allowance / len(self._recent) / self._seconds_per_byte
+        seconds = self._allowance - sum(self._kinds[each].hooks for each in self._recent)
+        most = seconds / len(self._recent) / self._seconds_per_byte
         most = max(min(most, self._memory - in_flight), BYTES_PER_CALL)
         self.scheduler.plan(known.groups, most, not budget.in_debt, suspects)
         if kind == STEP:  # Threads that load batches are in it too.
@@ -162,7 +163,9 @@ class Sampler:
             if hooks is None:  # With no module and no step, any stretch of calls will do.
                 hooks = window.hooks if window.modules or window.kind == STEP else 0.0
             self._kinds[window.kind] = _Kind(groups, hooks)
-            self.budget.set_hook_seconds(sum(self._kinds[kind].hooks for kind in self._recent))
+            # Further kinds take from the calls, or each would make a fault wait longer.
+            dearest = sorted(self._kinds[kind].hooks for kind in self._recent)[-2:]
+            self.budget.set_hook_seconds(sum(dearest))
         if window.bytes:  # A first call also pays for imports and fresh pages.
             self._seconds_per_byte = min(window.taking / window.bytes, 2 * self._seconds_per_byte)
         self.budget.settle()
