@@ -1,8 +1,8 @@
 """What a hooked call costs when it is not taken: python -m benchmarks.hooks
 
-Each step has a window, in which one call of its kind is taken. Its other calls are timed, in CPU
-time, against the same calls just outside the agent. Set PROBE_AGENT_NATIVE=0 for the hooks without
-their native part.
+A job's first pass has the hooks in, and one call of each signature is taken. Its other calls are
+timed, in CPU time, against the same calls just before. Set PROBE_AGENT_NATIVE=0 for the hooks
+without their native part.
 """
 
 import os
@@ -15,7 +15,8 @@ from benchmarks.measuring import interval, serving
 from probe_agent import Agent
 from probe_agent.pytorch.online import gate_build
 
-PAIRS = 21
+PAIRS = 9
+SIDECAR_START_SECONDS = 0.6
 CALLS = 2000
 
 
@@ -27,6 +28,10 @@ class Repeated(nn.Module):
     def forward(self):
         call = self.call
         for _ in range(200):  # The calls that are taken, and then some.
+            call()
+        if torch._C._len_torch_dispatch_stack():
+            time.sleep(SIDECAR_START_SECONDS)  # Its start would compete for the core's caches.
+        for _ in range(200):
             call()
         began = time.thread_time()
         for _ in range(CALLS):
