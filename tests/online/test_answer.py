@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from probe_agent import Agent
+from probe_agent.online.budget import Budget
 from probe_agent.online.sampler import Sampler
 from tests.server.page.results import Report
 from tests.support.wire import deliver, ending, negation
@@ -42,10 +43,11 @@ def test_the_first_steps_of_a_long_job_get_no_share(check):
 
 
 def test_a_step_that_the_hooks_left_gets_no_share(check, monkeypatch):
-    monkeypatch.setattr(Sampler, "ends_between_calls", lambda self, has_steps: True)
+    monkeypatch.setattr(Budget, "round_is_due", lambda self: False)
 
     def long_step(agent):
         torch.ones(4).exp()
+        monkeypatch.setattr(Sampler, "ends_between_calls", lambda self, has_steps: True)
         time.sleep(0.05)  # The agent looks at its budget only after some time, and some calls.
         for _ in range(200):
             torch.ones(4).exp()
