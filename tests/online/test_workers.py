@@ -59,6 +59,11 @@ def processes_of(results, operator):
     return [row["Process"] for row in results.details() if row["Operator"] == operator]
 
 
+def causes_of_gaps(results):
+    """A kill in the middle of a call also loses that call."""
+    return [gap for gap in results.summary["gaps"] if not gap.endswith(" lost")]
+
+
 def test_workers_that_the_job_terminates_lose_nothing_and_are_waited_for(serve, job):
     path = job(
         "with multiprocessing.Pool(2, maxtasksperchild=2) as pool: pool.map(serve, range(5), 1)",
@@ -89,7 +94,7 @@ def test_a_worker_that_is_killed_and_a_job_that_is_stopped_are_gaps(shared_serve
         "os.kill(os.getpid(), signal.SIGTERM), child.join()",
     )
     _, results = shared_server.check(path)
-    assert sorted(results.summary["gaps"]) == [
+    assert sorted(causes_of_gaps(results)) == [
         "rank 0: the job was interrupted by SIGTERM in step 0",
         "rank 0: the process ended abruptly",
         "rank 1: the process ended abruptly",
@@ -151,7 +156,7 @@ def test_a_block_answers_for_its_children(shared_server, job, tmp_path):
         assert (results.steps_of("aten.cos.default"), results.summary["gaps"]) == ([0], [])
     causes = {"again": "earlier block", "crash": "abruptly", "outlives": "after the agent's block"}
     for scene, cause in causes.items():
-        (gap,) = shared_server.job(name + scene).summary["gaps"]
+        (gap,) = causes_of_gaps(shared_server.job(name + scene))
         assert cause in gap
 
 
