@@ -397,7 +397,8 @@ class Checker(RankState):
         if self._sidecar is None and self.chosen:
             sidecar = self._sidecar = self._open_stream()
             sidecar.coverage, self._findings = self._coverage, sidecar.findings
-            self.count(Fate.NOT_COMPUTING, self._not_computing_before_joining)
+            if self._not_computing_before_joining:
+                self.count(Fate.NOT_COMPUTING, self._not_computing_before_joining)
             self._not_computing_before_joining = 0
             for reason in self._gaps:
                 sidecar.note_gap(reason)

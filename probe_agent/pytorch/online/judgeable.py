@@ -36,11 +36,6 @@ class JudgeableCalls:
         self._task = task
         self._sender = sender
 
-    def has_reference(self, operator: Operator) -> bool | None:
-        """Return whether the server has one, or None if it has not said."""
-        capabilities = self._capabilities()
-        return None if capabilities is None else capabilities.has_reference(operator.name)
-
     def begin(
         self,
         operator: Operator,

@@ -43,4 +43,4 @@ def test_scope_and_list(options, taken, monkeypatch):
         assert [index for index, is_chosen in enumerate(chosen) if is_chosen] == taken
         chooser.begin_step(step)
     left_out = [mock.call(Fate.OUT_OF_SCOPE)] * 2 * (len(CALLS) - len(taken))
-    assert [call for call in sidecar.count.call_args_list if call.args[1:] != (0,)] == left_out
+    assert sidecar.count.call_args_list == left_out
