@@ -24,7 +24,7 @@ from probe_agent.settings import Settings
 from probe_proto import codec, host, spool, stream
 from probe_proto.call import Buffer, Call
 from probe_proto.errors import UsageError
-from probe_proto.messages import VERSION
+from probe_proto.messages import VERSION, message
 
 # How long the job's exit waits while delivery makes no progress, whatever state the sidecar is in.
 DRAIN_SECONDS = 28.0
@@ -32,6 +32,7 @@ DRAIN_SECONDS = 28.0
 DEVICE_SECONDS = 20.0
 _HURRIED_DEVICE_SECONDS = 3.0
 _POLL_SECONDS = 0.0002
+_VISIBLE_DEVICES = ("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 # What may wait for a device or behind such a call, before the job has to wait too.
 _MOST_WAITING_BYTES = 1 << 30
 _MOST_PENDING_CALLS = 400  # Each holds events, of which a device may have few.
@@ -179,6 +180,11 @@ class SidecarClient(ring.Writer):
 
     def note_gap(self, reason: str) -> None:
         self._enqueue(stream.gap(reason), ring.Flag.GAP)
+
+    def send_watch(self, **fields: Any) -> None:
+        """Send a `Watch` with these fields."""
+        header = message("Record")(watch=fields).SerializeToString()
+        self._enqueue(stream.frame(header, []), ring.Flag(0))
 
     def finish(
         self, problem: str = "", withdrawn: bool = False, may_return: bool = False, command: int = 0
@@ -364,4 +370,8 @@ def _hello(
         "steps": str(settings.steps) if settings.steps.ranges else "",
         "coverage": settings.coverage,
         "budget": settings.budget,
+        "host": socket.gethostname(),
+        "visible_devices": next(
+            (f"{name}={os.environ[name]}" for name in _VISIBLE_DEVICES if name in os.environ), ""
+        ),
     }

@@ -111,6 +111,7 @@ class Call:
     framework: str = ""
     excerpts: Sequence[Excerpt] = ()
     originals: Mapping[int, Value] = field(default_factory=dict)
+    rerun: bool = False
 
     def part_of(self, excerpt: Excerpt) -> Tensor:
         """Return the tensor that holds what was kept of an excerpt."""

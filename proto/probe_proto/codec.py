@@ -47,6 +47,8 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
         parts += encoder.part("outputs", call.outputs), encoder.part("incoming", call.incoming)
     if call.unreadable or call.stray_bytes:
         parts.append(_part(unreadable=_text(call.unreadable), stray_bytes=call.stray_bytes))
+    if call.rerun:
+        parts.append(_part(rerun=True))
     if call.excerpts:
         parts.append(_part(excerpts=map(_excerpt_message, call.excerpts)))
         parts += [encoder.whole_part("originals", v, at) for at, v in call.originals.items()]
@@ -55,7 +57,7 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
 
 
 def outline(header: Buffer) -> tuple[str | None, Any]:
-    """Return a record's kind, with its `Label`, `StepEnd`, `Gap` or `End`. No value is built."""
+    """Return a record's kind, with its message or a call's `Label`. No value is built."""
     record = _parse("Outline", header)
     kind = record.WhichOneof("kind")
     if kind is None:
@@ -65,7 +67,7 @@ def outline(header: Buffer) -> tuple[str | None, Any]:
         return kind, Label(content.operator[:MAX_NAME], _site(content.site, MAX_NAME))
     if len(content) > _MAX_MARK_BYTES:
         raise WireError(f"the end of a step or a stream is over {_MAX_MARK_BYTES >> 20} MiB")
-    return kind, _parse({"step_end": "StepEnd", "gap": "Gap", "end": "End"}[kind], content)
+    return kind, _parse(kind.title().replace("_", ""), content)
 
 
 def buffer_sizes(header: Buffer) -> list[int]:
@@ -102,6 +104,7 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         outputs=_value(source.outputs, buffers),
         incoming=_value(source.incoming, buffers),
         framework=source.framework,
+        rerun=source.rerun,
     )
     if source.excerpts:
         call.excerpts = tuple(_excerpt(item, call) for item in source.excerpts)
