@@ -1,25 +1,16 @@
 """Decides which calls of a rank the online check takes, and sends them to its sidecar."""
 
-import contextlib
-import hashlib
 import re
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 
-from probe_agent.online import gaps, ring
-from probe_agent.online.findings_log import FindingsLog, ServerFeedback
 from probe_agent.online.sampler import NO_MODULE, STEP, Sampler
 from probe_agent.online.scheduler import Turns
-from probe_agent.online.sidecar_client import SidecarClient
-from probe_agent.runtime import identity, lineage, log
+from probe_agent.online.streaming import StreamingRank
 from probe_agent.runtime.call_filter import CallFilter
 from probe_agent.runtime.identity import Rank
-from probe_agent.runtime.lineage import Role
-from probe_agent.runtime.rank_state import RankState
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Call, Fate, Gauge, Site
-from probe_proto.errors import UsageError
 
 TICK_SECONDS = 0.02
 _LONGEST_REST_SECONDS = 0.2
@@ -34,8 +25,8 @@ _STEPS_WERE_TIMED = (
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
-class Checker(RankState):
-    """One rank's stream of calls, under any framework.
+class Checker(StreamingRank):
+    """One rank's steps, windows and calls, under any framework.
 
     An adapter calls `decide` for each call, `send` for each that is taken, and `spend` with its
     own time. Those three may come from any thread at once. The rest come from one at a time.
@@ -48,38 +39,17 @@ class Checker(RankState):
     has_steps = False
 
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
-        super().__init__(settings.ranks, settings.steps, find_rank)
-        self.settings = settings
-        self._framework = framework
-        self._job = ""  # The id under which the stream was opened.
+        super().__init__(settings, framework, find_rank)
         self._filter = CallFilter(_uncounted(settings.scope), _uncounted(settings.names))
-        self._coverage = Coverage(settings.coverage, settings.budget)
         self._sampler = Sampler(settings, self.rank.number)
         self._named_steps = {first for first, _ in settings.steps.ranges}
         self._had_window = False  # In this step. A long one may get another.
-        self._sidecar: SidecarClient | None = None
-        self._findings: FindingsLog | None = None  # Of the rank that the process last was.
-        self._draining: list[SidecarClient] = []
-        self._trains = False
-        self._not_computing_before_joining = 0
-        self._gaps: list[str] = []
         self._foreseen = (-1, False)  # The last step that `wants` was asked about, and its answer.
         self._began = self._ticked = self._published = self._step_began = time.monotonic()
         self._step_timed_out, self._model_runs = False, 0
         self._overhead = 0.0
         self._has_partial_step = False
-        # Held to end a step or the stream, and so by a thread that sends a call beside another.
-        self.ordering = threading.RLock()
         self._open_window_if_wanted()
-
-    @property
-    def streams(self) -> bool:
-        """Whether the process is a chosen rank that has not finished."""
-        return self._sidecar is not None
-
-    @property
-    def sidecar(self) -> SidecarClient | None:
-        return self._sidecar
 
     @property
     def may_resume(self) -> bool:
@@ -118,10 +88,6 @@ class Checker(RankState):
         by_plan = self.samples and not self._filter.restricts and self._sidecar is not None
         return self._sampler.scheduler.turns if by_plan else None
 
-    @property
-    def feedback(self) -> ServerFeedback:
-        return self._findings.read() if self._findings else ServerFeedback()
-
     # Each call.
 
     def decide(
@@ -150,12 +116,6 @@ class Checker(RankState):
         sidecar.count(fate)
         return False
 
-    def count(self, fate: Fate, calls: int = 1) -> None:
-        if self._sidecar is not None:
-            self._sidecar.count(fate, calls)
-        elif fate is Fate.NOT_COMPUTING:
-            self._not_computing_before_joining += calls
-
     def send(self, call: Call) -> None:
         if (sidecar := self._sidecar) is not None:
             sidecar.count(Fate.TAKEN)  # First, so that a call that never arrives is missed.
@@ -177,16 +137,6 @@ class Checker(RankState):
     def note_overhead(self, seconds: float) -> None:
         """Report time that no window causes. Charging it could leave the job with none."""
         self._overhead += seconds
-
-    def note_gap(self, reason: str, in_any_step: bool = False) -> None:
-        """Tell the server and the job's log, once, of computing that cannot be seen."""
-        if reason in self._gaps or not (self.chosen if in_any_step else self.in_chosen_step):
-            return
-        self._gaps.append(reason)
-        topic = f"gap-{hashlib.sha256(reason.encode()).hexdigest()}"
-        log.say_once(topic, f"the check is incomplete: {reason}", self.rank.number)
-        if self._sidecar is not None:
-            self._sidecar.note_gap(reason)
 
     # Steps and windows.
 
@@ -367,135 +317,21 @@ class Checker(RankState):
             sidecar.measure(Gauge.AGENT_MICROSECONDS, max(round(spent * 1e6), 0))
             sidecar.measure(Gauge.JOB_MICROSECONDS, round((self._published - self._began) * 1e6))
 
-    def _measure(self, gauge: Gauge, value: int) -> None:
-        if self._sidecar is not None:
-            self._sidecar.measure(gauge, value)
+    def _note_new_rank(self) -> None:
+        self._sampler = Sampler(self.settings, self.rank.number)
+        self._sampler.budget.set_percent(self._coverage.budget)
+        self._filter.begin_step()
+        self._foreseen = (-1, False)
+        self.wanted = False  # Nothing is learnt from the window of another rank.
+        self._open_window_if_wanted()
 
-    # The stream's beginning and end.
-
-    @property
-    def _rank_is_final(self) -> bool:
-        # A variable may be left over from elsewhere, until the job has had time to set it.
-        return self.rank.in_group or (self.rank.certain and self._trains)
-
-    @property
-    def _job_id(self) -> str:
-        return identity.find_job(self.settings.job_id, self.settings.launch_id).name
-
-    def _on_join(self, before: Rank) -> None:
-        rank = self.rank
-        # A script may set the rendezvous's variables only just before it makes its group.
-        moved = self.streams and rank.in_group and not before.in_group and self._job != self._job_id
-        if rank.number != before.number or moved:
-            self._close_stream(withdrawn=True)
-            self._sampler = Sampler(self.settings, rank.number)
-            self._sampler.budget.set_percent(self._coverage.budget)
-            self._filter.begin_step()
-            self._foreseen = (-1, False)
-            self.wanted = False  # Nothing is learnt from the window of another rank.
-            self._open_window_if_wanted()
-        if self._sidecar is None and self.chosen:
-            sidecar = self._sidecar = self._open_stream()
-            sidecar.coverage, self._findings = self._coverage, sidecar.findings
-            if self._not_computing_before_joining:
-                self.count(Fate.NOT_COMPUTING, self._not_computing_before_joining)
-            self._not_computing_before_joining = 0
-            for reason in self._gaps:
-                sidecar.note_gap(reason)
-            log.say_once("attached", _attached(self.settings, self._job), rank.number)
-        self._measure(Gauge.WORLD_SIZE, rank.world_size)
-
-    def fail(self, error: BaseException) -> None:
-        if self.finished:
-            return
-        sidecar, chosen = self._sidecar, self.chosen
-        self._stop()
-        log.mark(log.JOINED)  # The launcher would guess at another cause.
-        if isinstance(error, ring.SidecarGone) and sidecar is not None:
-            if not sidecar.gave_up:
-                log.say(f"checking is off, and the job goes on: {error}", self.rank.number)
-            sidecar.kill()
-        else:
-            log.say_failure("checking is off, and the job goes on", error, self.rank.number)
-        if sidecar is None and chosen:
-            with contextlib.suppress(Exception):
-                if lineage.role() in (Role.MAIN, Role.NUMBERED) and not self._job:
-                    self._sidecar = self._open_stream()  # Only to say so.
-            if self._sidecar is None:
-                gaps.leave_stray(self.settings, gaps.StrayGap.FAILURE)
-        with contextlib.suppress(Exception):
-            cause = error if isinstance(error, UsageError) else repr(error)
-            self._close_stream(problem=f"the agent failed: {cause}")
-
-    def finish(self, withdrawn: bool = False) -> None:
-        self._finish(withdrawn)
-
-    def drain(self) -> None:
-        """Wait until everything that was sent has its verdict, or is in the spool."""
-        for sidecar in self._draining:
-            sidecar.hang_up()
-        while self._draining:
-            self._draining.pop().drain()
-
-    def disown(self) -> None:
-        self.ordering = threading.RLock()  # In a forked child, no thread is left to release it.
-        self._stop()
-        for sidecar in (self._sidecar, *self._draining):
-            if sidecar is not None:
-                sidecar.close()
-        self._sidecar, self._draining = None, []
-
-    def _after_last_step(self) -> None:
-        if self._sidecar is not None:
-            self._sidecar.measure(Gauge.ENDED_EARLY, 1)
-            self._collect_stray_gaps()
-        self._finish()
-
-    def _collect_stray_gaps(self) -> None:
-        """Take over the gaps of processes that have no stream. That makes this one a rank."""
-        for reason in gaps.collect_stray(self.settings) if self.chosen else ():
-            self.join()
-            if self._sidecar is not None:
-                self._sidecar.note_gap(reason)
-
-    def _finish(self, withdrawn: bool = False, cut_short: str = "", exits: bool = False) -> None:
-        """Tell the server that this rank is done, without waiting for it.
-
-        `cut_short` says how the job failed or was stopped. With `exits`, a launched process ends.
-        """
+    def _end_last_step(self) -> None:
         self._publish_gauges()
-        # Another thread may hang in a call, which is then counted as lost.
-        in_order = self.ordering.acquire(timeout=ring.STALL_SECONDS)
-        try:
-            self._end_step()
-            self._stop()
-        finally:
-            if in_order:
-                self.ordering.release()
-        command = identity.command_that_goes_on() if exits and self.streams else 0
-        self._close_stream(
-            f"{cut_short} in step {self.step}" if cut_short else "",
-            withdrawn,
-            may_return=bool(cut_short) and identity.will_be_restarted(),
-            command=command if command and log.mark(log.HEARTBEAT) else 0,  # One is enough.
-        )
+        self._end_step()
 
     def _stop(self) -> None:
         super()._stop()
         self.wanted = False
-
-    def _open_stream(self) -> SidecarClient:
-        self._job = self._job_id
-        return SidecarClient(self.settings, self.rank.number, self._framework, self.rank.world_size)
-
-    def _close_stream(
-        self, problem: str = "", withdrawn: bool = False, may_return: bool = False, command: int = 0
-    ) -> None:
-        sidecar, self._sidecar = self._sidecar, None
-        if sidecar is not None:
-            self._draining.append(sidecar)
-            with contextlib.suppress(ring.SidecarGone):  # The server will see the stream break off.
-                sidecar.finish(problem, withdrawn, may_return, command)
 
 
 def _names(site: Site, modules: Sequence[str]) -> list[str]:
@@ -505,11 +341,3 @@ def _names(site: Site, modules: Sequence[str]) -> list[str]:
 def _uncounted(names: Sequence[str]) -> list[str]:
     """Drop the number from each module's name, since online their calls are not counted."""
     return [_MODULE_COUNTER.sub(r"\1", name) for name in names]
-
-
-def _attached(settings: Settings, job: str) -> str:
-    place = settings.nfs_path or settings.server
-    coverage = settings.coverage
-    if coverage == "sample":
-        coverage += f" within {settings.budget:g}% of the job's time"
-    return f"attached to job {job}; calls go to {place}, with coverage {coverage}"

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_agent.online import budget, checker, sampler, scheduler
+from probe_agent.online import budget, checker, sampler, scheduler, streaming
 from probe_agent.online.budget import HEAD_START_SECONDS
 from probe_agent.online.findings_log import ServerFeedback
 from probe_agent.online.sidecar_client import SidecarClient
@@ -81,7 +81,7 @@ class Sidecar:
 @pytest.fixture(scope="module", autouse=True)
 def made_up_surroundings():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checker, SidecarClient.__name__, Sidecar)
+        patch.setattr(streaming, SidecarClient.__name__, Sidecar)
         clocks = dict.fromkeys(("monotonic", "perf_counter", "time"), Clock.read)
         for module in (budget, checker, sampler, scheduler):
             patch.setattr(module, "time", SimpleNamespace(**clocks, process_time=lambda: 0.0))

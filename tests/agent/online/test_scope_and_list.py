@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from probe_agent.online import checker
+from probe_agent.online import checker, streaming
 from probe_agent.runtime.identity import Rank
 from probe_agent.settings import Settings
 from probe_proto.address import Address
@@ -34,7 +34,7 @@ CALLS = [
 )
 def test_scope_and_list(options, taken, monkeypatch):
     sidecar = mock.Mock()
-    monkeypatch.setattr(checker, "SidecarClient", lambda *arguments: sidecar)
+    monkeypatch.setattr(streaming, "SidecarClient", lambda *arguments: sidecar)
     settings = Settings(Address("", 0), "", "", coverage="all", **options)
     chooser = checker.Checker(settings, "none", lambda: Rank(0, True))
     chooser.join()
