@@ -20,6 +20,7 @@ from probe_server.jobs.page_refresher import PageRefresher
 from probe_server.limits import ByteSemaphore, Limits
 from probe_server.report import folder, terminal
 from probe_server.report.api_filter import ApiFilter
+from probe_server.report.devices import Devices
 from probe_server.report.folder import ResultsFolder
 from probe_server.report.history import History
 from probe_server.report.ledger import Ledger
@@ -110,6 +111,7 @@ class Job:
         self.name, self.shared = identity.name, identity.shared
         self.store = store
         self.ledger = _Ledger("" if store.scope == "." else f"{store.scope}/", context.accepted)
+        self.devices = Devices(store)
         self.open_starts: dict[str, Start] = {}
         self.concluded = False
         self.names = {self.name}  # A script's processes may arrive at several.
@@ -151,6 +153,7 @@ class Job:
         job = cls(identity, store, context)
         if identity.by_process:
             job._processes = Processes(store, resumed=True)
+        job.devices = Devices(store, resumed=True)
         job.ledger.resume(store.load("totals")[""], store.load(BY_START))
         job.ledger.histories = {k: History(**v) for k, v in store.load(_HISTORY).items()}
         for key, tally in store.load(_HISTORY_OF_A_RANK).items():
@@ -248,6 +251,7 @@ class Job:
         self.store.put(_ORIGIN, hello.start, origin)
         if origin.launch:
             self.store.put(BY_LAUNCH, origin.launch, True)
+        self.devices.begin(hello)
         self._folder.open(hello.rank)
         self.reopen(hello.start)
 
@@ -281,6 +285,8 @@ class Job:
         self._page_refresher.add(rows_of_call(account.rank, *label, named))
         if finding := self.ledger.add(account, *label, rows):
             say(terminal.first_error(finding, account.rank))
+        if news := self.devices.add_call(account.rank, start, label, rows):
+            say(printable(news))
         if history := self.ledger.histories.get(operator := printable(label.operator)):
             # Apart, or each commit would write every rank's tally of every operator.
             self.store.put(_HISTORY, operator, partial(replace, history, ranks={}))
@@ -335,7 +341,7 @@ class Job:
                 self._context.terminal.say(printable(f"in {self.store.path}, {gap}"))
 
     def _summary(self) -> Summary:
-        return self.ledger.summary(self.name, self._stamp)
+        return self.devices.explained(self.ledger.summary(self.name, self._stamp))
 
     def retire(self) -> None:
         """Close the CSVs of a job whose folder another is about to take."""

@@ -84,6 +84,11 @@ class RankStream:
     def done(self) -> bool:
         return self.account.ended and self.idle
 
+    @property
+    def suspects(self) -> Sequence[str]:
+        """The operators that this rank is to check harder."""
+        return self.job.devices.suspects
+
     def skip_to(self, offset: int) -> None:
         """Go on from `offset`. The sender's tally will show the calls before it as lost."""
         if offset > self.accepted and self.state is StreamState.OPEN:

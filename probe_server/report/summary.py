@@ -80,6 +80,9 @@ class Finding(Failures):
     within_cann_bar: int = 0
     accepted: bool = False
     warnings: Failures | None = None  # Of an operator that has errors too.
+    blame: str = "undecided"  # Or "kernel" or "device".
+    repeats: bool | None = None  # On the same inputs.
+    blame_message: str = ""
 
     @property
     def badge(self) -> str:
@@ -87,7 +90,7 @@ class Finding(Failures):
 
     def remarks(self) -> list[str]:
         """Return what holds for its calls beyond the example."""
-        lines, total = [], self.count
+        lines, total = [self.blame_message] if self.blame_message else [], self.count
         if (warnings := self.warnings) and warnings.count:
             total += warnings.count
             ranks = named("rank", indices.spans_of(warnings.ranks))
@@ -101,6 +104,22 @@ class Finding(Failures):
             failing = total - self.habitual
             lines.append(f"within CANN's published bar: {within:,} of the {failing:,} that fail")
         return [printable(line) for line in lines]
+
+
+@dataclass(frozen=True)
+class SuspectDevice:
+    """A device whose errors its peers do not share, and the evidence."""
+
+    rank: int
+    host: str | None = None
+    device: str | None = None
+    operators: list[str] = field(default_factory=list)
+    errors: int = 0
+    checked: int = 0
+    peers_errors: int = 0
+    peers_checked: int = 0
+    repeats: bool | None = None
+    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -136,6 +155,7 @@ class Summary:
     bytes_received: int = 0
     outputs: int = 0  # Each has a row in a details file.
     findings: list[Finding]
+    suspect_devices: list[SuspectDevice] = field(default_factory=list)
     reasons: dict[str, dict[str, int]] = field(default_factory=dict)
     partly_checked: dict[str, int] = field(default_factory=dict)
     ranks: list[RankSteps] = field(default_factory=list)

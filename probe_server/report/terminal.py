@@ -55,6 +55,9 @@ def closing_summary(summary: Summary, folder: Path, prefix: str = "") -> str:
     answer, findings, counts = summary.answer, summary.findings, summary.answer.counts
     headline = answer.headline[0].lower() + answer.headline[1:]
     lines = ["", f"Job {printable(summary.job)}: {headline}", *_answer_lines(answer)]
+    for suspect in summary.suspect_devices[:_MOST_LINES]:
+        lines += ["", f"suspect device: {printable(suspect.message)}"]
+    lines += _more(len(summary.suspect_devices), "")
     for finding in findings[:_MOST_LINES]:
         lines += [
             "",

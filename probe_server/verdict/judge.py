@@ -1,12 +1,13 @@
 """Judges a call: each replay, in each of its documented forms, and any input that changed."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
-from probe_proto.call import Call
+from probe_proto.call import Call, Tensor, leaves
 from probe_server.replay import formats, habits, templates
 from probe_server.replay.habits import Chip, Reading
 from probe_server.replay.replay import GpuUse, Output, Replay
@@ -36,6 +37,7 @@ def judge(
                 row.message += f"; {standards.CANN_BAR_NOTE}"
             rows.append(row)
             if fault is not None:
+                row.digest = _digest(fault)
                 on_fault(fault)
 
     chip = Chip.of(call)
@@ -58,6 +60,7 @@ def judge(
     except Exception as error:
         rows += skipped(reason_of(error))
     rows = rows or skipped("it has no output that can be judged")
+    rows[0].device, rows[0].rerun = _device_of(call), call.rerun
     if gpu:
         rows[0].cpu_fallbacks = gpu.cpu_fallbacks
     if call.stray_bytes:
@@ -67,6 +70,22 @@ def judge(
         first.habit, first.within_cann_bar = "", False
         first.message = f"{cause}; {first.message}" if first.message else cause
     return rows
+
+
+def _device_of(call: Call) -> str:
+    """Return the first device among the call's tensors, and the host only if all are there."""
+    values = leaves([call.result, call.args, list(call.kwargs.values())])
+    devices = [value.device[:40] for value in values if isinstance(value, Tensor)]
+    return next((name for name in devices if name != "cpu"), "cpu" if devices else "")
+
+
+def _digest(fault: Fault) -> str:
+    actual = fault.whole.actual if fault.whole else fault.output.actual
+    if actual is None or not actual.numel():
+        return ""
+    elements = actual.resolve_conj().resolve_neg().flatten().contiguous()
+    data = elements.as_strided([len(elements)], [1]).view(torch.uint8)  # One has any stride.
+    return f"{zlib.crc32(data.numpy().data):08x}"
 
 
 def _best_reading(

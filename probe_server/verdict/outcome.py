@@ -100,6 +100,9 @@ class Row:
     within_cann_bar: bool = False  # Whether it fails, on an NPU, but meets CANN's published bar.
     # On a call's first row. Where a replay ran is no part of the verdict.
     cpu_fallbacks: list[CpuFallback] = field(default_factory=list, compare=False)
+    device: str = field(default="", compare=False)  # Of the call, as "npu:0". On its first row.
+    rerun: bool = False  # As in the call. On its first row.
+    digest: str = ""  # Of the bytes of an output that did not pass.
 
     @property
     def failed(self) -> bool:
