@@ -83,7 +83,7 @@ def compare(
             folder.mkdir(parents=True, exist_ok=True)
             suffix = f"_{pair.label}" if pair.label else ""
             (path,) = new_files(folder, [f"compare_result{suffix}"], ".xlsx" if xlsx else ".csv")
-            table = PairResult(path, pair.label, mode)
+            table = PairResult(path, pair.label, mode, dump=pair.target)
             rows = builder.cells(table, tracker, with_stacks)
             result_table.write(path, result_table.COLUMNS[mode], rows)
             if builder.derived:

@@ -9,8 +9,9 @@ from probe_proto.errors import UsageError
 from probe_server.compare import cross_framework_names, mapping_files, pairing, result_table, rows
 from probe_server.compare.cross_framework import CrossFrameworkPairing
 from probe_server.compare.divergence import DivergenceTracker
+from probe_server.compare.non_finite import NonFiniteSearch
 from probe_server.compare.rows import Mode, RowOutcome, RowPair, Side
-from probe_server.compare.summary import PairResult, RowLocation
+from probe_server.compare.summary import First, PairResult, RowLocation
 from probe_server.dumps import call_sites
 from probe_server.dumps.dump import Dump
 from probe_server.dumps.elements import BadEntry, TensorRecord, tensors_in
@@ -56,31 +57,44 @@ class RowBuilder:
         self, table: PairResult, tracker: DivergenceTracker, with_stacks: bool
     ) -> Iterator[list[object]]:
         """Yield each row's cells, and count it in `table`."""
-        for left, right in pairing.in_order(self._target, self._bench, self._pairs):
+        search = NonFiniteSearch()
+        for at, (left, right) in enumerate(
+            pairing.in_order(self._target, self._bench, self._pairs)
+        ):
             frames = self.stacks.get(left or "", []) if with_stacks else []
-            for row in self._judged(left, right, table.mode, tracker):
+            name = parse_name(text := left or right or "") or Name("", text, 0, "forward")
+            judged = self._judged(name, left, right, table.mode, tracker)
+            if not table.non_finite and (found := search.first_in(name, judged)):
+                place = self._place(left, right, found[0])._replace(message=found[1])
+                table.non_finite = First(place, found[0].side.role, at)
+            table.has_unwritten_nans = bool(search.unwritten)
+            for row in judged:
                 assert row.outcome is not None
                 table.findings[row.outcome] += 1
                 if row.outcome.status is Status.SKIP:
                     table.reasons[row.message] += 1
                 if row.outcome is not RowOutcome.AGREES and row.outcome not in table.firsts:
-                    call = (left if row.target else right) or ""
-                    table.firsts[row.outcome] = self._place(call, row)
+                    table.firsts[row.outcome] = place = self._place(left, right, row)
+                    if row.outcome is RowOutcome.DIVERGES:
+                        table.divergence = First(place, row.side.role, at)
                 if self._cross_pairing and row.target:
                     self.derived.append((row.target.name, row.bench and row.bench.name))
                 yield result_table.cells(row, table.mode, frames)
                 frames = []
 
     def _judged(
-        self, left: str | None, right: str | None, mode: Mode, tracker: DivergenceTracker
+        self,
+        name: Name,
+        left: str | None,
+        right: str | None,
+        mode: Mode,
+        tracker: DivergenceTracker,
     ) -> list[RowPair]:
-        text = left or right or ""
         try:
             found = self._paired(left, right)
         except BadEntry as problem:
-            target, bench = (Side(name, "input", None) if name else None for name in (left, right))
+            target, bench = (Side(text, "input", None) if text else None for text in (left, right))
             return [RowPair(target, bench, outcome=RowOutcome.DAMAGED, message=str(problem))]
-        name = parse_name(text) or Name("", text, 0, "forward")
         apart: list[RowPair] = []
         if self._mixed and name.direction == "backward" and left and right:
             found, apart = _shared_with_msprobe(name, found)
@@ -124,7 +138,8 @@ class RowBuilder:
         found += [RowPair(None, side) for side in theirs.values()]
         return sorted(found, key=lambda row: row.side.role == "output")
 
-    def _place(self, call: str, row: RowPair) -> RowLocation:
+    def _place(self, left: str | None, right: str | None, row: RowPair) -> RowLocation:
+        call = (left if row.target else right) or ""
         context = _context(self._target if row.target else self._bench, call)
         if isinstance(context, Mapping):
             module, source = (str(context.get(key) or "") for key in ("module", "source"))

@@ -29,7 +29,7 @@ _ROUNDOFFS = {
 FLOAT32_ROUNDOFF = _ROUNDOFFS["float32"]
 _FLOAT8_ROUNDOFF = FORMATS["float8_e5m2"].unit
 # Masks are written as -10000, as the dtype's lowest number, or as minus infinity.
-_MASK, _LOWEST = -9e3, -6e4
+MASK, _LOWEST = -9e3, -6e4
 _BLOCK = 1 << 20
 _COUNTS = ("nan", "posinf", "neginf", "nonzero")
 
@@ -188,7 +188,7 @@ def statistics_distance(one: TensorRecord, other: TensorRecord, coarse: bool) ->
         return Distance(math.inf, math.inf, math.inf, 1.0, 1.0)
     ends = [_finite(*highs) or _finite(one.finite_max, other.finite_max)]
     ends.append(None if masked else _finite(*lows) or _finite(one.finite_min, other.finite_min))
-    if ends[0] and ends[1] and max(ends[1]) < min(_MASK, -1000 * abs(ends[0][0])):
+    if ends[0] and ends[1] and max(ends[1]) < min(MASK, -1000 * abs(ends[0][0])):
         ends[1], masked = None, True
     top = max((abs(value) for end in ends if end for value in end), default=0.0)
     peak = max((abs(end[0] - end[1]) for end in ends if end), default=0.0)
@@ -219,10 +219,10 @@ def _element_distance(one: torch.Tensor, other: torch.Tensor, any_mask: bool = F
         x, y = (side.reshape(-1)[start : start + _BLOCK] for side in (one, other))
         a, b = x.double(), y.double()
         size = torch.maximum(a.abs(), b.abs())
-        if not exact and not size.max() < -_MASK:
-            alike = (a.isnan() & b.isnan()) | ((a == b) & (a.isinf() | (a < _MASK)))
+        if not exact and not size.max() < -MASK:
+            alike = (a.isnan() & b.isnan()) | ((a == b) & (a.isinf() | (a < MASK)))
             deepest = _LOWEST if torch.float16 in (one.dtype, other.dtype) else -1e30
-            deepest = _MASK if any_mask else deepest
+            deepest = MASK if any_mask else deepest
             alike |= (a < deepest) & (b < deepest)
             broken = broken or bool((~size.isfinite() & ~alike).any())
             a, b, size = (side.masked_fill(alike | ~size.isfinite(), 0) for side in (a, b, size))

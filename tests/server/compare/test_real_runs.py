@@ -77,3 +77,13 @@ def test_a_lost_update_is_found_at_its_call(tmp_path, task, dtype):
     lost = torch.ops.aten.addcdiv_.default, lambda honest, weight, *_: weight
     found = against_plain(tmp_path, task, dtype, *lost, update=True)
     assert found.tables[0].parting.row == "Tensor.addcdiv_.0.forward.output.0"
+
+
+def test_a_nan_is_found_at_the_call_that_made_it(tmp_path, task, dtype):
+    def with_a_nan(honest, x):
+        return honest(x).index_fill(0, torch.tensor(3), torch.nan)
+
+    found = against_plain(tmp_path, task, dtype, torch.ops.aten.silu.default, with_a_nan)
+    nan, answer, _ = list(found.lines())[-3:]
+    assert "Functional.silu.0.forward.output.0 (in 4" in nan and "tested run has a NaN" in nan
+    assert answer.startswith("Answer: the runs first part in rank0-rank0, at Functional.silu.0.")
