@@ -47,7 +47,7 @@ def bytes_sent():
 def cost_of_an_ordinary_call():
     log = findings_log.FindingsLog()
     said = Capabilities(frozenset({"aten"}), 1 << 32, "")
-    findings_log.post_capabilities(log.descriptor, said.to_json())
+    findings_log.post_capabilities(log.descriptor, said)
     task = SimpleNamespace(sidecar=SimpleNamespace(findings=log))
     sender = SimpleNamespace(begin=lambda *_: None)
     calls, square = JudgeableCalls(task, sender), torch.ones(8, 8)

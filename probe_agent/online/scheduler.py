@@ -139,9 +139,21 @@ class Scheduler:
         for group, value in priorities.items():
             group.foreseen = group in foreseen
             group.tickets = tickets * (_SUSPECT_FACTOR if group.operator in suspects else 1)
-            first = group.next_call % group.calls if group.tickets < group.calls else 0
-            self.turns.taken[group.index] = first if value >= least else NEVER
-            self.turns.calls[group.index] = 0
+            self.turns.taken[group.index], self.turns.calls[group.index] = NEVER, 0
+            if value >= least:
+                self._give_turn(group)
+
+    def plan_suspects(
+        self, expected: Sequence[Group], suspects: Collection[str], most: int
+    ) -> None:
+        """Hand out about `most` turns, all to the `expected` groups of suspects."""
+        groups = list(self._groups.values())
+        for group in groups:
+            self.turns.taken[group.index], self.turns.calls[group.index] = NEVER, 0
+        queue = [group for group in set(expected) & set(groups) if group.operator in suspects]
+        for group in sorted(queue, key=lambda group: group.checked_at)[:most]:
+            group.foreseen, group.tickets = True, max(most // len(queue), 1)
+            self._give_turn(group)
 
     def close_window(self) -> list[Group]:
         """Return the groups that had calls since the `plan`."""
@@ -150,6 +162,10 @@ class Scheduler:
         for group in seen:
             group.calls = calls[group.index]
         return seen
+
+    def _give_turn(self, group: Group) -> None:
+        first = group.next_call % group.calls if group.tickets < group.calls else 0
+        self.turns.taken[group.index] = first
 
     def _priorities(
         self, expected: Sequence[Group], suspects: Collection[str]

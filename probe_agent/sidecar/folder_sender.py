@@ -57,6 +57,7 @@ class FolderSender:
         if time.monotonic() - self._renewed > PULSE_SECONDS:
             self._renewed = time.monotonic()
             folder.renew_pulse()
+        self._progress.suspects = folder.suspects()
         self._segment = self._segment or self._gather(offset)
         if not self._segment:
             return

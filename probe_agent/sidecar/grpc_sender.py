@@ -101,11 +101,10 @@ class GrpcSender:
                 encoder.dedup.window, progress.trouble = ack.window, None
                 if ack.HasField("capabilities"):
                     said = ack.capabilities
-                    found = Capabilities(
+                    encoder.capabilities = progress.capabilities = Capabilities(
                         frozenset(said.references), said.call_bytes, said.too_large
                     )
-                    encoder.capabilities = found
-                    progress.note_capabilities(found)
+                progress.suspects = tuple(ack.suspects)
                 progress.counts = dict(ack.counts)
                 progress.gaps = list(ack.gaps)
                 if ack.verdicts:
@@ -120,7 +119,7 @@ class GrpcSender:
                 work = ack.progress
                 welcomed.set()
         finally:
-            progress.note_capabilities(None)  # The next server may have other plugins.
+            progress.capabilities = None  # The next server may have other plugins.
             ended.set()
             welcomed.set()
             channel.close()

@@ -206,7 +206,7 @@ class Sidecar:
     def _watch(self) -> None:
         """Log trouble, or stop waiting. No limit depends on a transport, which may be stuck."""
         progress, now = self._progress, time.monotonic()
-        self._relay.pass_on(progress.findings)
+        self._relay.pass_on(progress)
         self._worker.report(progress.findings)
         if self._worker.is_cut_off():
             self._ring.refuse_more()
@@ -336,7 +336,7 @@ class Sidecar:
         incomplete = self._progress.gaps or self._dropped or self._cut_short
         complete = delivered and checked and not incomplete
         with contextlib.suppress(Exception):  # This may be the way out of an error in just that.
-            self._relay.pass_on(self._progress.findings, complete)
+            self._relay.pass_on(self._progress, complete)
         has_gap, pulses = bool(incomplete or not delivered), delivered and bool(self._command)
         self._worker.leave(self._progress.findings, checked, has_gap, pulses)
         if path := os.environ.get(OUTCOME_VARIABLE):

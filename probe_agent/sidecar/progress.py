@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,8 +15,6 @@ from probe_proto.capabilities import Capabilities
 # Work on one call counts as progress for this long, so a server that dies at the same call again
 # and again cannot hold the job.
 _LONGEST_CALL_SECONDS = 600.0
-# The server's capabilities reach the job with its findings, under this key. Empty while unknown.
-_CAPABILITIES = "(capabilities)"
 
 
 class Diagnosis(NamedTuple):
@@ -34,7 +32,9 @@ class Progress:
     acknowledged: float = field(default_factory=time.monotonic)
     trouble: Diagnosis | None = None
     counts: dict[str, int] = field(default_factory=dict)
-    findings: dict[str, str] = field(default_factory=dict)  # Replaced whole, never changed.
+    findings: dict[str, str] = field(default_factory=dict)  # As JSON. Replaced, never changed.
+    capabilities: Capabilities | None = None  # Of the server that is connected.
+    suspects: Sequence[str] = ()
     gaps: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)  # As JSON, if they were asked for.
 
@@ -42,18 +42,13 @@ class Progress:
         """Note that more was acknowledged, or that nothing waits."""
         self.advanced = self.acknowledged = time.monotonic()
 
-    def note_capabilities(self, capabilities: Capabilities | None) -> None:
-        if capabilities or _CAPABILITIES in self.findings:
-            text = capabilities.to_json() if capabilities else ""
-            self.findings = {**self.findings, _CAPABILITIES: text}
-
     def work(self) -> None:
         """Note that the server is busy with a call of ours."""
         self.advanced = min(time.monotonic(), self.acknowledged + _LONGEST_CALL_SECONDS)
 
 
 class FeedbackRelay:
-    """The way of the server's findings into the job's log and its `FindingsLog`."""
+    """The way of what the server says into the job's log and its `FindingsLog`."""
 
     def __init__(self, descriptor: int, rank: int) -> None:
         self.errors: dict[str, str] = {}  # Each operator's first.
@@ -61,14 +56,23 @@ class FeedbackRelay:
         self._descriptor = descriptor
         self._rank = rank
         self._passed_on: Mapping[str, str] = {}
+        self._capabilities: Capabilities | None = None
+        self._suspects: Sequence[str] = ()
 
-    def pass_on(self, findings: Mapping[str, str], complete: bool = False) -> None:
-        """Report what is new in `findings`, which are all so far, as JSON by operator."""
-        texts = {key: text for key, text in findings.items() if self._passed_on.get(key) != text}
-        self._passed_on = findings
-        if (capabilities := texts.pop(_CAPABILITIES, None)) is not None:
-            with contextlib.suppress(OSError):
+    def pass_on(self, progress: Progress, complete: bool = False) -> None:
+        """Report what is new."""
+        findings, capabilities, suspects = (
+            progress.findings,
+            progress.capabilities,
+            progress.suspects,
+        )
+        with contextlib.suppress(OSError):
+            if capabilities != self._capabilities:
                 findings_log.post_capabilities(self._descriptor, capabilities)
+            if suspects != self._suspects:
+                findings_log.post_suspects(self._descriptor, suspects)
+        texts = {key: text for key, text in findings.items() if self._passed_on.get(key) != text}
+        self._passed_on, self._capabilities, self._suspects = findings, capabilities, suspects
         fresh = {operator: json.loads(text) for operator, text in texts.items()}
         for operator, finding in fresh.items():
             if finding["status"] == "warning":

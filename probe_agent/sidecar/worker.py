@@ -108,5 +108,4 @@ class Worker:
 
 
 def _parsed(findings: Mapping[str, str]) -> dict[str, dict[str, object]]:
-    """What else the server has said is among them, under keys in brackets."""
-    return {key: json.loads(text) for key, text in findings.items() if not key.startswith("(")}
+    return {key: json.loads(text) for key, text in findings.items()}

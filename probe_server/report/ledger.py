@@ -136,6 +136,18 @@ class Ledger:
         if operator and len(self._filtered_operators) < _MAX_REASONS:
             self._filtered_operators.add(printable(operator))
 
+    def passes_over(self, start: Start, operator: str, rows: list[Row] | None) -> bool:
+        """Take in a rerun, but leave the first error of an operator in a start to `add`.
+
+        A rerun is no call of the job's, but a wrong result must not go unreported.
+        """
+        if rows and worst(row.status for row in rows) is Status.ERROR:
+            on_own_inputs = "seeded" not in (rows[0].insight or {})
+            if on_own_inputs and start.suspects.get(printable(operator)) != Status.ERROR:
+                return False
+        start.received += 1
+        return True
+
     def add(self, start: Start, operator: str, site: Site, rows: list[Row]) -> Failures | None:
         """Count a call. Return its operator's errors if this is the first of them."""
         operator = printable(operator)

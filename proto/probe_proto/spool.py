@@ -11,7 +11,7 @@ import re
 import stat
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ LAST_PULSE = b"ended"
 # The sidecar renews it this often, so that a quiet rank is not taken for a vanished one.
 PULSE_SECONDS = 2.0
 
-_PULSE, _CHECKED = "pulse", "checked"
+_PULSE, _CHECKED, _SUSPECTS = "pulse", "checked", "suspects"
 _MAX_NOTE_BYTES = 64 << 10
 _MAGIC = b"NPS1"
 _HEAD = struct.Struct("<4sQII")  # magic, offset, length, CRC-32
@@ -152,10 +152,27 @@ class StreamFolder:
         note = self._note(_CHECKED)
         return int(note) if re.fullmatch(rb"\d{1,19}", note) else 0
 
+    def write_suspects(self, operators: Sequence[str]) -> None:
+        """Tell the sidecar what `Ack.suspects` would."""
+        self._write(_SUSPECTS, ["\n".join(operators).encode()])
+
+    def suspects(self) -> tuple[str, ...]:
+        """Return none if they cannot be read, which is no reason to stop delivering."""
+        try:
+            return tuple(self._note(_SUSPECTS).decode(errors="replace").splitlines())
+        except (OSError, WireError):
+            return ()
+
     def remove(self) -> None:
         """Remove the files of the format, and the folder if that empties it."""
         with contextlib.suppress(OSError):
-            for name in (MANIFEST, *map(segment_name, self.segments()), _PULSE, _CHECKED):
+            for name in (
+                MANIFEST,
+                *map(segment_name, self.segments()),
+                _PULSE,
+                _CHECKED,
+                _SUSPECTS,
+            ):
                 (self.path / name).unlink(missing_ok=True)
             for draft in self.path.glob(".*.new"):
                 draft.unlink()

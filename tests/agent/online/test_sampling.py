@@ -53,7 +53,7 @@ class Sidecar:
     def __init__(self, *arguments):
         self.findings = self
         self.in_flight, self.lag, self.room = 0, 0.0, True
-        self.fates, self.gauges, self.suspects = Counter(), {}, ()
+        self.fates, self.gauges, self.suspects, self.found = Counter(), {}, (), ()
 
     def has_room(self, patience=0.0):
         return self.room
@@ -66,7 +66,7 @@ class Sidecar:
         self.gauges[gauge] = value
 
     def read(self):
-        return ServerFeedback({operator: {} for operator in self.suspects})
+        return ServerFeedback({operator: {} for operator in self.found})
 
     def send(self, kernel):
         return kernel.size
@@ -248,7 +248,7 @@ def test_an_operator_of_every_other_step_is_revisited():
 def test_a_suspect_is_checked_more_often():
     def checks(suspects):
         job = Job()
-        job.sidecar.suspects = suspects
+        job.sidecar.found = suspects
         job.run(1000, lambda step: model(step, 100))
         return Counter(kernel.operator for _, kernel in job.taken)
 

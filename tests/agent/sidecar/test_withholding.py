@@ -61,6 +61,6 @@ def test_the_job_knows_the_capabilities_only_while_their_server_is_connected(mon
     log, progress = FindingsLog(), Progress()
     relay = FeedbackRelay(log.descriptor, 0)
     for said in (None, SERVER, SERVER, None, Capabilities(frozenset(), 1, "")):
-        progress.note_capabilities(said)
-        relay.pass_on(progress.findings)
+        progress.capabilities = said
+        relay.pass_on(progress)
         assert (log.capabilities, log.read().findings) == (said, {})
