@@ -26,6 +26,8 @@ _EXPECTED_FAILURES = 20
 _MOST_REPEATS = 100_000
 # With fewer failures than this, a fault that has always shown may still come and go.
 _SURELY_LASTING = 10
+# The part of a diagnosis that says which calls fail, as opposed to how.
+ABOUT_SOME_CALLS = re.compile(r"only on ranks? \d|fails only |right until step |in only \d")
 
 Tally = list[int]  # The calls that passed, and those that failed.
 

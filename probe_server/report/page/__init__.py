@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -14,6 +14,7 @@ from string import Template
 
 from probe_proto.errors import UsageError
 from probe_proto.files import write_atomically
+from probe_server.report.answer import Answer
 from probe_server.report.folder import DETAILS_PREFIX, PAGE_FILE, details_files
 from probe_server.report.page import answer, charts, coverage, details, findings, verdicts
 from probe_server.report.page.details import DetailRow, DetailsFile
@@ -32,18 +33,15 @@ def holds_results(folder: Path) -> bool:
 class Page:
     """The writer of a folder's report.html.
 
-    It begins with the rows that the details files of `stamp` hold when it is made, and `add` gives
-    it the later ones. One thread calls it: the server's page thread, or a command's main thread.
+    It begins with the rows that the details files of `stamp` hold when it is made, unless `stamp`
+    is None, and `add` gives it the later ones. One thread calls it: the server's page thread, or a
+    command's main thread.
     """
 
-    def __init__(self, folder: Path, stamp: str) -> None:
+    def __init__(self, folder: Path, stamp: str | None = None) -> None:
         self.folder = folder
         self.path = folder / PAGE_FILE
-        self._stamp = stamp
-        self._unread: list[DetailsFile] = []
-        with suppress(OSError):  # A new job has no folder yet. `_damage` tells of missing rows.
-            self._stamp, ranks = details_files(folder, stamp)
-            self._unread = [DetailsFile(folder / name, rank) for name, rank in ranks.items()]
+        self._unread = [] if stamp is None else _details(folder, stamp)[1]
         self._digest = Digest()
         self._caveats: list[str] = []  # What those files have lost.
 
@@ -54,47 +52,42 @@ class Page:
         """Replace the page. It names an earlier CSV that is unreadable."""
         while self._unread:
             try:
-                self._read(self._unread.pop(0), summary)
+                self._caveats += self._read(self._unread.pop(0), summary)
             except UsageError as error:
                 self._caveats.append(str(error))
-        self._write(summary, self._damage(summary))
+        self.write(summary, self._caveats or _shortage(self._rows, summary))
 
-    def rebuild(self, summary: Summary) -> tuple[str, list[str]]:
-        """Write the page from the files alone, and return its answer and what is wrong with them.
+    def read(self, folder: Path, summary: Summary) -> list[str]:
+        """Add the rows of a results folder, and return what is wrong with its files.
 
         Raises UsageError for a file that is missing or foreign.
         """
-        if missing := self._missing(summary):
+        stamp, files = _details(folder, summary.stamp)
+        if missing := _missing(summary, stamp, {file.rank for file in files}):
             others = f", like {several(len(missing) - 1, 'other')}" if missing[1:] else ""
-            raise UsageError(f"{self.folder / missing[0]} is missing{others}; restore it")
-        while self._unread:
-            self._read(self._unread.pop(0), summary)
-        damage = self._damage(summary)
+            raise UsageError(f"{folder / missing[0]} is missing{others}; restore it")
+        before = self._rows
+        damage = [line for file in files for line in self._read(file, summary)]
+        return damage or _shortage(self._rows - before, summary)
+
+    def rebuild(self, summary: Summary) -> tuple[str, list[str]]:
+        """Write the page from its folder, and return its headline and what `read` returns."""
+        self._unread = []
+        damage = self.read(self.folder, summary)
         gaps = [*summary.answer.known_gaps, *damage]
         summary = replace(summary, answer=replace(summary.answer, known_gaps=gaps))
-        return self._write(summary, []), damage
+        return self.write(summary).headline, damage
 
-    def _read(self, file: DetailsFile, summary: Summary) -> None:
+    @property
+    def _rows(self) -> int:
+        return sum(map(self._digest.outputs, range(len(details.STATUSES))))
+
+    def _read(self, file: DetailsFile, summary: Summary) -> list[str]:
         self.add(file.rows())
-        self._caveats += file.damage(growing=bool(summary.answer.unfinished))
+        return list(file.damage(growing=bool(summary.answer.unfinished)))
 
-    def _damage(self, summary: Summary) -> list[str]:
-        rows = sum(map(self._digest.outputs, range(len(details.STATUSES))))
-        if rows < summary.outputs and not self._caveats:
-            return [f"the details files have {rows:,} of {summary.outputs:,} rows"]
-        return self._caveats
-
-    def _missing(self, summary: Summary) -> list[str]:
-        ranks = {file.rank for file in self._unread}
-        if None in ranks:  # An offline check has one file for all.
-            return []
-        prefix = f"{DETAILS_PREFIX}_{self._stamp or '<time>'}"
-        expected = {start.rank for start in summary.ranks if start.steps_sampled}
-        if not (ranks or expected) and (summary.answer.checked or summary.answer.counts["skip"]):
-            return [f"{prefix}.csv"]
-        return [f"{prefix}_rank{rank}.csv" for rank in sorted(expected) if rank not in ranks]
-
-    def _write(self, summary: Summary, caveats: list[str]) -> str:
+    def write(self, summary: Summary, caveats: Sequence[str] = ()) -> Answer:
+        """Write the page with the rows so far. Return its answer, in which their errors count."""
         digest, folder = self._digest, self.folder.absolute()
         decided = answer.with_errors_in_files(summary.answer, digest)
         sections = {
@@ -112,7 +105,7 @@ class Page:
             title=join(f"{decided.headline} · {job} · npu-probe"),
             job=join(job),
             links=join(*links),
-            answer=answer.render(decided, summary, caveats),
+            answer=answer.render(decided, summary, list(caveats)),
             sections=join(*(body for _, body in sections.values())),
             written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %z}",
             style=style,
@@ -120,7 +113,29 @@ class Page:
         )
         # `probe report` may run beside a server.
         write_atomically(self.path, text.encode(errors="backslashreplace"), concurrent=True)
-        return decided.headline
+        return decided
+
+
+def _details(folder: Path, stamp: str) -> tuple[str, list[DetailsFile]]:
+    with suppress(OSError):  # A new job has no folder yet. `_shortage` tells of missing rows.
+        stamp, ranks = details_files(folder, stamp)
+        return stamp, [DetailsFile(folder / name, rank) for name, rank in ranks.items()]
+    return stamp, []
+
+
+def _shortage(rows: int, summary: Summary) -> list[str]:
+    short = rows < summary.outputs
+    return [f"the details files have {rows:,} of {summary.outputs:,} rows"] if short else []
+
+
+def _missing(summary: Summary, stamp: str, ranks: set[int | None]) -> list[str]:
+    if None in ranks:  # An offline check has one file for all.
+        return []
+    prefix = f"{DETAILS_PREFIX}_{stamp or '<time>'}"
+    expected = {start.rank for start in summary.ranks if start.steps_sampled}
+    if not (ranks or expected) and (summary.answer.checked or summary.answer.counts["skip"]):
+        return [f"{prefix}.csv"]
+    return [f"{prefix}_rank{rank}.csv" for rank in sorted(expected) if rank not in ranks]
 
 
 @cache
