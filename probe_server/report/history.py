@@ -199,7 +199,7 @@ class History:
         due &= rate >= _MOSTLY or failed >= 3 * len(bad)  # A lone failure has to land somewhere.
         if due and len(bad) <= 8 and self._in_failing_cases()[0] > passed:
             ranks = f"{'ranks' if len(bad) > 1 else 'rank'} {', '.join(map(str, bad))}"
-            return f"only on {ranks}, where the same kernel passes elsewhere: suspect the device"
+            return f"only on {ranks}, where the same kernel passes elsewhere"
         if _sole_failing(self.layouts) == "strided":
             return "fails only on non-contiguous input"
         return f"fails only in {dtypes}" if (dtypes := _sole_failing(self.dtypes)) else ""
