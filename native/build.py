@@ -32,7 +32,7 @@ HOOK_LOADER = Library(
     # Hooks are handed strings in MindSpore's layout, which is the one from before C++11.
     ("-D_GLIBCXX_USE_CXX11_ABI=0", "-pthread", "-ldl"),
 )
-COMPARISON = Library("comparison.cpp", "probe_server/verdict/libprobe_comparison.so.1", ())
+COMPARISON = Library("comparison.cpp", "probe_server/verdict/libprobe_comparison.so.2", ())
 # Without fused multiply-adds, equal tensors get equal figures on every machine.
 STATISTICS = Library(
     "statistics.cpp", "probe_agent/dump/libprobe_statistics.so.1", ("-ffp-contract=off",)

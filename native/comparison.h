@@ -21,6 +21,7 @@ struct Totals {
   double off_hundredth, off_thousandth, off_ten_thousandth, above, below;
   double normal, small_off, small_failing, squared_errors, relative, relative_failing;
   double ulps, ulps_failing, max_error, max_relative, max_ulps;
+  double actual_non_finite, max_actual;
   double ratio, stale;
 };
 

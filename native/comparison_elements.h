@@ -87,6 +87,11 @@ inline void add_finite(double a, double r, double due, const Limits& limits, Tot
 // Returns the error, as `Comparison.error` defines it.
 inline double add_element(double a, double r, const Limits& limits, Totals& totals) {
   const double due = nearest(r, limits);
+  if (std::isfinite(a)) {
+    raise_to(totals.max_actual, std::fabs(a));
+  } else {
+    totals.actual_non_finite += 1;
+  }
   if (std::isfinite(a) && std::isfinite(due)) {
     add_finite(a, r, due, limits, totals);
     return std::fabs(a - r);

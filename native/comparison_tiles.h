@@ -179,6 +179,7 @@ class Tile {
     const Floats shifts = splat(limits_.unit * (3 << 23));
     const uintptr_t next = ahead(in_.expected, kFloat64);
     Floats total = {}, top = {}, top_error = {}, top_size = {}, least_size = splat(1);
+    Floats top_actual = {};
     Mask above = {}, below = {};
 #pragma GCC unroll 2
     for (int i = 0; i < length_; i += kLanes) {
@@ -200,10 +201,11 @@ class Tile {
       top = larger(top, ulps);
       top_error = larger(top_error, error);
       top_size = larger(top_size, size);
+      top_actual = larger(top_actual, magnitude(actual(i)));
       least_size = smaller((Floats)((Mask)size - 1), least_size);  // Zero becomes a NaN.
     }
     above_ = sum(above), below_ = sum(below), ulp_sum_ = sum(total);
-    top_ulps_ = peak(top), top_error_ = peak(top_error);
+    top_ulps_ = peak(top), top_error_ = peak(top_error), top_actual_ = peak(top_actual);
     const Mask beyond = (top_size >= splat(overflow_)) | (least_size < splat(kTiny));
     return ulp_sum_ < kInfinity && !bits(beyond);
   }
@@ -290,11 +292,13 @@ class Tile {
     totals.above += above_;
     totals.below += below_;
     totals.non_finite += kTile - finite_;
+    totals.actual_non_finite += kTile - finite_;
     totals.normal += normal_;
     totals.squared_errors += squared_errors_;
     totals.relative += relative_sum_;
     totals.ulps += ulp_sum_ / ulp;
     totals.ulps_failing += count_above(ulps_, limits_.ulps * ulp, top_ulps_);
+    raise_to(totals.max_actual, top_actual_);
     raise_to(totals.max_error, top_error_);
     raise_to(totals.max_relative, top_normal_relative_);
     raise_to(totals.max_ulps, top_ulps_ / ulp);
@@ -339,6 +343,7 @@ class Tile {
   double products_ = 0, actual_squares_ = 0, expected_squares_ = 0, squared_errors_ = 0;
   double above_ = 0, below_ = 0, normal_ = 0, ulp_sum_ = 0, relative_sum_ = 0;
   float top_ulps_ = 0, top_error_ = 0, top_relative_ = 0, top_normal_relative_ = 0, ratio_ = 0;
+  float top_actual_ = 0;
 };
 
 template <bool kSixteenBits>

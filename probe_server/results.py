@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 
 __all__ = ["load"]
 
-# The name and dtype of each of `tables.DETAILS`, and of the rank.
+_COLUMNS = (*tables.DETAILS, tables.PROCESS, *tables.MAGNITUDES)
+# The name and dtype of each of those, and of the rank.
 _DTYPES = {
     **dict.fromkeys(("api_name", "bench_dtype", "device_dtype", "shape"), "str"),
     **dict.fromkeys(Metrics._fields, "float64"),
     "status": "str", "message": "str", "step": "Int64", "module": "str", "source": "str",
-    "error_to_allowed": "float64", "operator": "str", "rank": "Int64",
+    "error_to_allowed": "float64", "operator": "str", "process": "Int64",
+    "max_magnitude": "float64", "non_finite_count": "Int64", "rank": "Int64",
 }  # fmt: skip
 _PARSERS = {"str": table_reader.plain, "float64": table_reader.number, "Int64": table_reader.step}
 
@@ -63,8 +65,8 @@ def load(folder: str | os.PathLike[str]) -> DataFrame:
 
 
 def _frames(path: Path) -> Iterator[DataFrame]:
-    names = dict(zip(tables.DETAILS, _DTYPES, strict=False))
-    for frame in TableReader(path, tables.DETAILS, ("API Name", "Status")).read(whole=True):
+    names = dict(zip(_COLUMNS, _DTYPES, strict=False))
+    for frame in TableReader(path, _COLUMNS, ("API Name", "Status")).read(whole=True):
         for column, cells in frame.items():
             parse, values = _status if column == "Status" else _PARSERS[_DTYPES[names[column]]], {}
             for row, cell in cells.drop_duplicates().items():

@@ -74,7 +74,9 @@ class _Identity:
     stamp: str
     standard: str
     three_way: bool
-    by_process: bool = False  # An earlier release's files have no such column.
+    # An earlier release's files have no such columns.
+    by_process: bool = False
+    magnitudes: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,9 @@ class Job:
         self._launches: set[str] = set()
         self._awaited = ""  # The start whose command goes on.
         self._awaited_until = 0.0
-        self._folder = ResultsFolder(store, identity.stamp, identity.three_way, identity.by_process)
+        self._folder = ResultsFolder(
+            store, identity.stamp, identity.three_way, identity.by_process, identity.magnitudes
+        )
         self._processes = Processes(store) if identity.by_process else None
         self._context = context
         self._stamp = identity.stamp
@@ -129,7 +133,7 @@ class Job:
     def create(cls, name: str, shared: bool, store: JobStore, context: ServerContext) -> Job:
         method, stamp = context.method, folder.claim(store.path)
         identity = _Identity(
-            name, shared, stamp, method.standard, method.three_way, by_process=True
+            name, shared, stamp, method.standard, method.three_way, by_process=True, magnitudes=True
         )
         job = cls(identity, store, context)
         store.forget()

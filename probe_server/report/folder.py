@@ -73,13 +73,19 @@ class ResultsFolder:
     """
 
     def __init__(
-        self, writer: ResultWriter, stamp: str, three_way: bool = False, by_process: bool = False
+        self,
+        writer: ResultWriter,
+        stamp: str,
+        three_way: bool = False,
+        by_process: bool = False,
+        magnitudes: bool = True,
     ) -> None:
-        """With `by_process`, each file's last column is the process that `add` is given."""
+        """With `by_process`, each file has a column for the process that `add` is given."""
         self._writer = writer
         self._stamp = stamp
-        self._layouts = [_OURS, _THREE_WAY] if three_way else [_OURS]
-        self._more_columns = ["Process"] if by_process else []
+        ours = _OURS._replace(magnitudes=magnitudes)
+        self._layouts = [ours, _THREE_WAY] if three_way else [ours]
+        self._more_columns = [tables.PROCESS] if by_process else []
         self._ranks: dict[int | None, list[_TablePair]] = {}
 
     def open(self, rank: int | None, resumed: bool = False) -> None:
@@ -147,6 +153,7 @@ class _Layout(NamedTuple):
     details_columns: Sequence[str]
     # From an output's row, site and operator: its verdict, and its cells after the name.
     cells: Callable[[Row, Site, str], tuple[Row | ThreeWay, list[object]]]
+    magnitudes: bool = False
 
 
 def _our_cells(row: Row, site: Site, operator: str) -> tuple[Row, list[object]]:
@@ -198,7 +205,7 @@ class _TablePair:
         suffix: str,
         resumed: bool,
     ) -> None:
-        self._writer, self._cells = writer, layout.cells
+        self._writer, self._cells, self._magnitudes = writer, layout.cells, layout.magnitudes
         self._result = f"{layout.prefix}_result_{suffix}.csv"
         self._details = f"{layout.prefix}_details_{suffix}.csv"
         self._kind = f"open rows of {self._result}"
@@ -209,7 +216,8 @@ class _TablePair:
                 api.statuses = {direction: Status(word) for direction, word in api.statuses.items()}
         else:
             writer.append(self._result, tables.header([*layout.result_columns, *more_columns]))
-            writer.append(self._details, tables.header([*layout.details_columns, *more_columns]))
+            last = [*more_columns, *(tables.MAGNITUDES if layout.magnitudes else ())]
+            writer.append(self._details, tables.header([*layout.details_columns, *last]))
 
     def add(
         self, start: str, operator: str, site: Site, rows: list[Row], more_cells: list[object]
@@ -228,6 +236,8 @@ class _TablePair:
             index = api.outputs.get(direction, 0)
             api.outputs[direction] = index + 1
             details.append([f"{site.api}.{direction}.output.{index}", *cells, *more_cells])
+            if self._magnitudes:
+                details[-1] += row.largest, row.non_finite
         self._writer.append(self._details, tables.encode(details))
         return [str(cells[0]) for cells in details]
 

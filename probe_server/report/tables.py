@@ -24,6 +24,8 @@ DETAILS = (
     "ULP误差最大值", "ULP误差平均值", "ULP误差大于阈值占比", "Status", "Message", *_PLACE,
     "Error/Allowed", "Operator",
 )  # fmt: skip
+PROCESS = "Process"  # An online check's files have it next.
+MAGNITUDES = ("Max Magnitude", "Non-finite Count")  # The last columns of a details file.
 THREE_WAY_RESULT = ("API Name", *_VERDICTS)
 THREE_WAY_FIGURES = (
     "小值域错误比值", "小值域判定结果", "均方根误差比值", "均方根误差判定结果",

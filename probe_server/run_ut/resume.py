@@ -18,7 +18,8 @@ from probe_server.report.table_reader import FIGURES, STATUSES, TableReader
 from probe_server.verdict.outcome import Row, Status
 
 _NAME = re.compile(r"accuracy_checking_result_(\d{14})\.csv")
-_NUMBERS = (*FIGURES, "Error/Allowed")
+_DETAILS = (*tables.DETAILS, *tables.MAGNITUDES)
+_NUMBERS = (*FIGURES, "Error/Allowed", *tables.MAGNITUDES)
 _VERDICTS = ("Forward Test Success", "Backward Test Success", "Status")
 
 
@@ -47,7 +48,7 @@ class EarlierRun:
     def rewrite(self) -> None:
         for kind, header, rows in (
             ("result", tables.RESULT, self.results),
-            ("details", tables.DETAILS, self.details),
+            ("details", _DETAILS, self.details),
         ):
             path = self.folder / f"accuracy_checking_{kind}_{self.stamp}.csv"
             write_atomically(path, tables.header(header), tables.encode(rows, _cell))
@@ -66,7 +67,7 @@ def read(path: Path) -> EarlierRun:
     other = path.with_name(f"accuracy_checking_details_{match[1]}.csv")
     details = [
         row
-        for row in _table(other, tables.DETAILS, required=23)
+        for row in _table(other, _DETAILS, required=23)
         if re.sub(r"\.(forward|backward)(\.output\.\d+)?$", "", row[0]) in results
     ]
     return EarlierRun(path.parent, match[1], list(results.values()), details)

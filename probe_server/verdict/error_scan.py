@@ -18,7 +18,7 @@ _CHUNK = 1 << 16
 # An element that kept its old value is stale if that is off by this share of the least allowance.
 _STALE_EXCESS = 0.25
 KINDS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
-_PATH = Path(__file__).with_name("libprobe_comparison.so.1")
+_PATH = Path(__file__).with_name("libprobe_comparison.so.2")
 _Figures = ctypes.c_double * (len(ErrorTotals._fields) + 2)
 
 

@@ -1,7 +1,6 @@
 """Judges a call: each replay, in each of its documented forms, and any input that changed."""
 
 import math
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from probe_server.replay.replay import GpuUse, Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import reason_of
-from probe_server.verdict import large_calls, standards
+from probe_server.verdict import large_calls, magnitudes, standards
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.outcome import HABIT, Method, Row, Status, skipped
 from probe_server.verdict.output_checker import OutputChecker, describe
@@ -37,7 +36,6 @@ def judge(
                 row.message += f"; {standards.CANN_BAR_NOTE}"
             rows.append(row)
             if fault is not None:
-                row.digest = _digest(fault)
                 on_fault(fault)
 
     chip = Chip.of(call)
@@ -61,6 +59,7 @@ def judge(
         rows += skipped(reason_of(error))
     rows = rows or skipped("it has no output that can be judged")
     rows[0].device, rows[0].rerun = _device_of(call), call.rerun
+    rows[0].values = magnitudes.of_call(call, rows)
     if gpu:
         rows[0].cpu_fallbacks = gpu.cpu_fallbacks
     if call.stray_bytes:
@@ -77,15 +76,6 @@ def _device_of(call: Call) -> str:
     values = leaves([call.result, call.args, list(call.kwargs.values())])
     devices = [value.device[:40] for value in values if isinstance(value, Tensor)]
     return next((name for name in devices if name != "cpu"), "cpu" if devices else "")
-
-
-def _digest(fault: Fault) -> str:
-    actual = fault.whole.actual if fault.whole else fault.output.actual
-    if actual is None or not actual.numel():
-        return ""
-    elements = actual.resolve_conj().resolve_neg().flatten().contiguous()
-    data = elements.as_strided([len(elements)], [1]).view(torch.uint8)  # One has any stride.
-    return f"{zlib.crc32(data.numpy().data):08x}"
 
 
 def _best_reading(

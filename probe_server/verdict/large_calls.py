@@ -11,7 +11,7 @@ import torch
 from probe_server.replay.replay import Replay
 from probe_server.replay.skip_reasons import reason_of
 from probe_server.replay.tiling.grid import Block, Grid, grids_of
-from probe_server.verdict import metrics
+from probe_server.verdict import magnitudes, metrics
 from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import Row, Status, ThreeWay
 from probe_server.verdict.output_verdict import Fault, OutputVerdict, TiledOutput
@@ -63,6 +63,7 @@ def _of_whole_form(grid: Grid, index: int, verdict: OutputVerdict) -> OutputVerd
     shape = grid.whole_shape(index, fault.expected.shape)
     if output.actual is not None:
         row.shape = str(tuple(output.actual.shape))
+        row.largest, row.non_finite = magnitudes.measure(output.actual)
         if fault.dtype is None:
             row.message = f"wrong shape: {row.shape}, expected {shape}"
     decision = fault.decision._replace(message=row.message, pattern=row.message)
@@ -85,7 +86,9 @@ class _TiledVerdict:
         self._patterns: set[str] = set()
         self._starts: set[tuple[int, ...]] = set()
         self._within_cann_bar = True
-        self.failed = self._checked = self._off = 0
+        self.failed = self._checked = self._off = self._non_finite = 0
+        self._largest = 0.0
+        self._overflowed: float | None = None
 
     @property
     def _blocks(self) -> int:
@@ -100,6 +103,10 @@ class _TiledVerdict:
         self._starts.add(tuple(start))
         self._totals = self._totals.joined(verdict.totals)
         self._checked += part.numel()
+        self._largest = max(self._largest, row.largest or 0.0)
+        self._non_finite += row.non_finite or 0
+        if row.overflowed and abs(row.overflowed) > abs(self._overflowed or 0):
+            self._overflowed = row.overflowed
         if self._worst is None or _rank(verdict) > _rank(self._worst[0]):
             self._worst = verdict, start
         rows = filter(None, (self._three_way, row.three_way))
@@ -119,8 +126,11 @@ class _TiledVerdict:
         row = replace(verdict.row, shape=str(tuple(self._actual.shape)))
         row.metrics, row.three_way = metrics.from_totals(self._totals), self._three_way
         row.within_cann_bar &= self._within_cann_bar
+        row.largest, row.non_finite = self._largest, self._non_finite
+        row.overflowed = self._overflowed
         fault = verdict.fault and self._placed(verdict.fault._replace(row=row), start)
         if self._checked < self._actual.numel():
+            row.largest, row.non_finite = magnitudes.measure(self._actual)
             row.checked = self._checked / self._actual.numel()
             share = f"{math.floor(row.checked * 1e4) / 100:g}%"
             note = f"only {share} of it was checked, {stop}"

@@ -34,7 +34,8 @@ _LIMITS = {
 class ErrorTotals(NamedTuple):
     """The counts, sums and maxima that the figures follow from. native/comparison.h repeats it.
 
-    An element that is NaN or infinite on either side counts only in `size` and `non_finite`.
+    An element that is NaN or infinite on either side counts only in `size`, `non_finite` and the
+    last two.
     """
 
     size: float = 0
@@ -59,6 +60,8 @@ class ErrorTotals(NamedTuple):
     max_error: float = 0
     max_relative: float = 0
     max_ulps: float = 0
+    actual_non_finite: float = 0
+    max_actual: float = 0  # The largest finite magnitude.
 
     @property
     def unequal(self) -> float:
@@ -98,7 +101,9 @@ def _of_chunk(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> ErrorTotals:
         return int(np.count_nonzero(marks))
 
     limits, elements, wrong = limits_of(dtype), a.size, 0
-    finite = np.isfinite(a) & np.isfinite(nearest)
+    finite = np.isfinite(a)
+    actual_non_finite, max_actual = a.size - count(finite), np.abs(a).max(initial=0, where=finite)
+    finite &= np.isfinite(nearest)
     if not finite.all():
         wrong = count(~finite & (a != nearest) & ~(np.isnan(a) & np.isnan(nearest)))
         a, r, nearest = a[finite], r[finite], nearest[finite]
@@ -134,6 +139,8 @@ def _of_chunk(dtype: torch.dtype, a: Any, r: Any, nearest: Any) -> ErrorTotals:
         max_error=float(error.max(initial=0)),
         max_relative=float(normal_relative.max(initial=0)),
         max_ulps=float(ulps.max(initial=0)),
+        actual_non_finite=actual_non_finite,
+        max_actual=float(max_actual),
     )
 
 

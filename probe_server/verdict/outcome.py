@@ -82,6 +82,33 @@ class Insight(TypedDict, total=False):
     switches: dict[str, str]
 
 
+class Contents(NamedTuple):
+    """What a floating tensor holds. A broadcast element counts once."""
+
+    dtype: str
+    size: int
+    largest: float  # Among the finite magnitudes.
+    nans: int = 0
+    above: int = 0  # Infinities of each sign.
+    below: int = 0
+    requires_grad: bool = False
+    on_host: bool = True
+    written: bool = False  # It is an input that the call also writes.
+
+    @property
+    def is_finite(self) -> bool:
+        return not (self.nans or self.above or self.below)
+
+
+@dataclass
+class CallValues:
+    """What a call read and gave, for following a bad value from call to call."""
+
+    inputs: list[Contents]
+    outputs: list[Contents]  # Empty if the call's rows show that all are finite.
+    constant: float | None = None  # A NaN or an infinity among its scalar arguments.
+
+
 @dataclass
 class Row:
     """The verdict on one output."""
@@ -102,7 +129,10 @@ class Row:
     cpu_fallbacks: list[CpuFallback] = field(default_factory=list, compare=False)
     device: str = field(default="", compare=False)  # Of the call, as "npu:0". On its first row.
     rerun: bool = False  # As in the call. On its first row.
-    digest: str = ""  # Of the bytes of an output that did not pass.
+    largest: float | None = None  # Among the output's finite magnitudes.
+    non_finite: int | None = None
+    overflowed: float | None = None  # The reference's value, where that is beyond the dtype.
+    values: CallValues | None = field(default=None, compare=False)  # On a call's first row.
 
     @property
     def failed(self) -> bool:

@@ -12,7 +12,7 @@ from probe_server.replay import formats
 from probe_server.replay.replay import GpuUse, Replay
 from probe_server.replay.rule import Law
 from probe_server.replay.skip_reasons import NotJudged, reason_of
-from probe_server.verdict import metrics, standards, tolerance
+from probe_server.verdict import magnitudes, metrics, standards, tolerance
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.lazy_reference import LazyReference
 from probe_server.verdict.metrics import ErrorTotals
@@ -213,7 +213,10 @@ class OutputChecker:
             decision = self._decide_exact(index, pair, found.totals)
         else:
             decision = tolerance.decide(pair, found, self._reference, index)
-        row = describe(output.actual, expected, decision, found.totals)
+        scanned = not self._replay.rule.invariant and formats.is_inexact(dtype)
+        row = describe(output.actual, expected, decision, found.totals, scanned)
+        if row.non_finite:
+            row.overflowed = magnitudes.overflowed(expected, dtype)
         if self._method.three_way:
             second = self._second_device and self._second_device[index]
             row.three_way = standards.three_way(self._replay.name, self._exact, pair, row, second)
@@ -242,8 +245,17 @@ class OutputChecker:
 
 
 def describe(
-    actual: torch.Tensor, expected: Any, decision: Decision, totals: ErrorTotals | None = None
+    actual: torch.Tensor,
+    expected: Any,
+    decision: Decision,
+    totals: ErrorTotals | None = None,
+    scanned: bool = False,
 ) -> Row:
+    """With `scanned`, `totals` are of the output's own values, which need no other pass."""
+    if totals is not None and scanned:
+        largest, non_finite = totals.max_actual, int(totals.actual_non_finite)
+    else:
+        largest, non_finite = magnitudes.measure(actual)
     return Row(
         status=decision.status,
         message=decision.message,
@@ -252,4 +264,6 @@ def describe(
         shape=str(tuple(actual.shape)),
         metrics=None if totals is None else metrics.from_totals(totals),
         error_to_allowed=decision.error_to_allowed,
+        largest=largest,
+        non_finite=non_finite,
     )

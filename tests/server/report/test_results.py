@@ -17,7 +17,8 @@ COLUMNS = """
     api_name bench_dtype device_dtype shape cosine max_error within_hundredth within_thousandth
     within_ten_thousandth unequal balance rmse small_values_off max_relative mean_relative
     non_finite_failing relative_failing absolute_failing max_ulp mean_ulp ulp_failing status
-    message step module source error_to_allowed operator rank
+    message step module source error_to_allowed operator process max_magnitude non_finite_count
+    rank
 """
 
 
