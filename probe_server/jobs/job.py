@@ -300,6 +300,13 @@ class Job:
         self._context.totals[status.value.lower()] += 1
         self._context.terminal.count(status)
 
+    def add_rerun(self, start: str, label: Label, rows: list[Row] | None) -> None:
+        account = self.open_starts[start]
+        if not self.ledger.passes_over(account, label.operator, rows):
+            self.add_call(start, label, rows)
+        elif rows and (news := self.devices.add_call(account.rank, start, label, rows)):
+            self._context.terminal.say(printable(news))
+
     def end_step(self, start: str, step: int, tally: Mapping[str, int]) -> None:
         account = self.open_starts[start]
         if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):

@@ -84,11 +84,6 @@ class RankStream:
     def done(self) -> bool:
         return self.account.ended and self.idle
 
-    @property
-    def suspects(self) -> Sequence[str]:
-        """The operators that this rank is to check harder."""
-        return self.job.devices.suspects
-
     def skip_to(self, offset: int) -> None:
         """Go on from `offset`. The sender's tally will show the calls before it as lost."""
         if offset > self.accepted and self.state is StreamState.OPEN:
@@ -105,7 +100,7 @@ class RankStream:
         kind, content = codec.outline(record.header)
         if kind == "end":
             self.state = StreamState.ENDING
-        rows = self._verdict(content, record) if kind == "call" else None
+        rows = self._verdict(content, record) if kind in ("call", "rerun") else None
         self._queue(_Pending(kind, content, record.end, record.size - record.repeated, rows))
         return rows if isinstance(rows, asyncio.Future) else None
 
@@ -176,6 +171,8 @@ class RankStream:
                 self.job.add_call(self.start, content, rows)
                 if self.verdicts is not None:
                     self.verdicts.add(content, rows or skipped(_FILTERED))
+            case "rerun":
+                self.job.add_rerun(self.start, content, rows)
             case "step_end":
                 self.job.end_step(self.start, content.step, content.tally)
             case "gap":

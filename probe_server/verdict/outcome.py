@@ -80,6 +80,8 @@ class Insight(TypedDict, total=False):
     unsaved: str  # Why `--save-error-data` did not keep it.
     chip: str  # On an NPU. Empty if the call does not name it.
     switches: dict[str, str]
+    seeded: str  # Of a rerun on random inputs: a digest of all that picks its kernel.
+    inputs: str  # Of any other call: a digest of that and of its arguments' values.
 
 
 class Contents(NamedTuple):
