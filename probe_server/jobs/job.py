@@ -21,6 +21,7 @@ from probe_server.limits import ByteSemaphore, Limits
 from probe_server.report import folder, terminal
 from probe_server.report.api_filter import ApiFilter
 from probe_server.report.devices import Devices
+from probe_server.report.events import Events
 from probe_server.report.folder import ResultsFolder
 from probe_server.report.history import History
 from probe_server.report.ledger import Ledger
@@ -126,6 +127,7 @@ class Job:
         self._processes = Processes(store) if identity.by_process else None
         self._context = context
         self._stamp = identity.stamp
+        self.events = self._new_events()
         self._refresh_at = 0.0
         self._page_refresher = PageRefresher(store.path, identity.stamp, context.page_thread)
 
@@ -159,6 +161,7 @@ class Job:
             job._processes = Processes(store, resumed=True)
         job.devices = Devices(store, resumed=True)
         job.ledger.resume(store.load("totals")[""], store.load(BY_START))
+        job.events = job._new_events(resumed=True)
         job.ledger.histories = {k: History(**v) for k, v in store.load(_HISTORY).items()}
         for key, tally in store.load(_HISTORY_OF_A_RANK).items():
             rank, _, operator = key.partition(" ")
@@ -172,6 +175,10 @@ class Job:
         if awaited := store.load(_AWAITED).get(""):
             job._await_command(awaited)
         return job
+
+    def _new_events(self, resumed: bool = False) -> Events:
+        say = self._context.terminal.say
+        return Events(self.store, self.ledger.starts, self.devices.host_of, say, resumed)
 
     @property
     def under_way(self) -> bool:
@@ -256,6 +263,7 @@ class Job:
         if origin.launch:
             self.store.put(BY_LAUNCH, origin.launch, True)
         self.devices.begin(hello)
+        self.events.begin(hello)
         self._folder.open(hello.rank)
         self.reopen(hello.start)
 
@@ -291,6 +299,7 @@ class Job:
             say(terminal.first_error(finding, account.rank))
         if news := self.devices.add_call(account.rank, start, label, rows):
             say(printable(news))
+        self.events.add_call(start, label, rows)
         if history := self.ledger.histories.get(operator := printable(label.operator)):
             # Apart, or each commit would write every rank's tally of every operator.
             self.store.put(_HISTORY, operator, partial(replace, history, ranks={}))
@@ -311,6 +320,7 @@ class Job:
         account = self.open_starts[start]
         if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):
             account.note_step(step)  # Otherwise it is the empty step after the last `step()`.
+        self.events.end_step(start, step, tally)
         account.note_tally(tally)
         self._folder.end_step(account.rank, start)
 
@@ -325,6 +335,7 @@ class Job:
 
     def abandon(self, start: str, problem: str, tally: Mapping[str, int]) -> Start:
         """Stop waiting for a stream. It can be reopened."""
+        self.events.end(start)
         account = self.open_starts.pop(start)
         account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
         if tally:
@@ -352,7 +363,8 @@ class Job:
                 self._context.terminal.say(printable(f"in {self.store.path}, {gap}"))
 
     def _summary(self) -> Summary:
-        return self.devices.explained(self.ledger.summary(self.name, self._stamp))
+        summary = self.ledger.summary(self.name, self._stamp)
+        return self.events.explained(self.devices.explained(summary))
 
     def retire(self) -> None:
         """Close the CSVs of a job whose folder another is about to take."""

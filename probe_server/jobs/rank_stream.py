@@ -20,6 +20,7 @@ from probe_proto.errors import WireError
 from probe_proto.stream import PREFIX, Reader, Record
 from probe_server.jobs import capabilities
 from probe_server.jobs.job import Job, ServerContext
+from probe_server.report import series
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, skipped
 from probe_server.workers.protocol import to_json
@@ -98,6 +99,8 @@ class RankStream:
         if self.state is not StreamState.OPEN:
             raise WireError("a record follows the end of the stream")
         kind, content = codec.outline(record.header)
+        if kind == "watch":
+            series.validate(content)
         if kind == "end":
             self.state = StreamState.ENDING
         rows = self._verdict(content, record) if kind in ("call", "rerun") else None
@@ -175,6 +178,8 @@ class RankStream:
                 self.job.add_rerun(self.start, content, rows)
             case "step_end":
                 self.job.end_step(self.start, content.step, content.tally)
+            case "watch":
+                self.job.events.add_watch(self.start, content)
             case "gap":
                 self.account.note_unseen(content.reason)
             case "end":

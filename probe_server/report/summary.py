@@ -6,6 +6,8 @@ are the file's keys, and a default is for a key that an earlier release lacks.
 """
 
 import json
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
@@ -22,6 +24,7 @@ from probe_server.report.wording import named, several
 SUMMARY_FILE = "summary.json"
 _FORMAT = 1
 _COUNTS = ("pass", "warning", "error", "skip", "not_sampled", "not_computing", "lost")
+_MOST_REASONS = 5
 _KEYS = {"passed": "pass", "failed": "fail"}  # No field can be called `pass`.
 
 
@@ -123,6 +126,89 @@ class SuspectDevice:
 
 
 @dataclass(frozen=True)
+class Magnitude:
+    """The size of the numbers at one place in a step. probe.proto describes the fields."""
+
+    phase: str
+    module: str
+    quantity: str
+    value: float
+    usual: float | None = None
+    parameter: str = ""
+
+
+@dataclass
+class Event:
+    """A NaN, an infinity or a spike, from where it began until it ended. The unknown is None."""
+
+    kind: str
+    step: int
+    rank: int | None = None
+    phase: str | None = None
+    module: str | None = None
+    operator: str | None = None
+    source: str | None = None
+    cause: str = "unknown"
+    message: str = ""
+    host: str | None = None
+    ranks: list[int] = field(default_factory=list)  # All that it reached.
+    began_on: list[int] = field(default_factory=list)  # Those that had it at the earliest place.
+    last_step: int = 0
+    value: float | None = None
+    usual: float | None = None
+    api: str | None = None
+    after: str | None = None  # The calls between which an unseen value appeared.
+    before: str | None = None
+    command: str | None = None  # That captures the step, if that would tell more.
+    detail: str = ""  # The part of `message` that rests on the first rank alone.
+    order: list[float] = field(default_factory=list)  # Among a step's ranks, the least is first.
+    trail_first: int | None = None  # The index of the first that is wrong.
+    trail: list[Magnitude] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class RankWatch:
+    """What the watch read on a rank. The lists are of one length, with None for what is lacking."""
+
+    steps: list[int] = field(default_factory=list)
+    loss: list[float | None] = field(default_factory=list)
+    gradient_norm: list[float | None] = field(default_factory=list)
+    output: list[float | None] = field(default_factory=list)
+    watched: int = 0
+    unwatched: dict[str, int] = field(default_factory=dict)  # Steps, by reason.
+    partly: dict[str, int] = field(default_factory=dict)  # Likewise, among the watched.
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The watch on all ranks."""
+
+    ranks: dict[str, RankWatch] = field(default_factory=dict)
+    unlisted_events: list[int] | None = None  # The first and last step of those with no room.
+
+    def lines(self) -> list[str]:
+        """Say how many steps were watched, and why the others were not."""
+        ranks = self.ranks.values()
+        watched = sum(rank.watched for rank in ranks)
+        unwatched, partly = Counter[str](), Counter[str]()
+        for rank in ranks:
+            unwatched.update(rank.unwatched)
+            partly.update(rank.partly)
+        if not (steps := watched + unwatched.total()):
+            return []
+        share = f"{watched:,} of {several(steps, 'step')}"
+        share += " over all ranks" if len(ranks) > 1 else ""
+        lines = [f"{share} {'was' if watched == 1 else 'were'} watched for NaNs and spikes."]
+        for how, reasons in ("not watched", unwatched), ("watched in part", partly):
+            for reason, count in reasons.most_common(_MOST_REASONS):
+                lines.append(printable(f"{several(count, 'step')} {how}: {reason}"))
+        if self.unlisted_events:
+            first, last = min(self.unlisted_events), max(self.unlisted_events)
+            lines.append(f"More events, from step {first} to step {last}, are not listed.")
+        return lines
+
+
+@dataclass(frozen=True)
 class RankSteps:
     """The steps that one start of a rank sampled."""
 
@@ -151,6 +237,7 @@ class Summary:
     """The whole of summary.json. Its `counts`, `coverage` and `gaps` are those of `answer`."""
 
     job: str = ""
+    events: list[Event] = field(default_factory=list)  # The earliest first.
     answer: Answer
     bytes_received: int = 0
     outputs: int = 0  # Each has a row in a details file.
@@ -162,6 +249,7 @@ class Summary:
     chips: list[ChipUse] = field(default_factory=list)
     stamp: str = ""  # In the names of the job's CSVs.
     offline: dict[str, Any] | None = None  # Where a dump's calls were judged.
+    watch: Watch = field(default_factory=Watch)
 
     def to_json(self) -> str:
         answer = self.answer
@@ -189,7 +277,7 @@ class Summary:
         findings = [
             {**f, "status": "error" if _is_error(f) else "warning"} for f in values["findings"]
         ]
-        summary: Summary = _typed(cls, {**values, "answer": answer, "findings": findings})
+        summary: Summary = typed(cls, {**values, "answer": answer, "findings": findings})
         return summary
 
     @classmethod
@@ -215,21 +303,30 @@ def _is_error(finding: Mapping[str, Any]) -> bool:
     return bool(finding["status"] == "error")
 
 
+def _strict(value: object) -> object:
+    """JSON has no NaN or infinity, so they are written as text."""
+    if isinstance(value, list):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _keyed(record: object) -> dict[str, object]:
+    if isinstance(record, Event | Magnitude | RankWatch):
+        return {name: _strict(value) for name, value in vars(record).items()}
     return {_KEYS.get(name, name): value for name, value in vars(record).items()}
 
 
-def _typed(kind: Any, value: Any) -> Any:
+def typed(kind: Any, value: Any) -> Any:
     """Return a JSON value as the type `kind`, with its text safe to show."""
     origin, inner = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None else _typed(inner[0], value)
+        return None if value is None else typed(inner[0], value)
     if origin is list or Ellipsis in inner:
-        return origin(_typed(inner[0], item) for item in value)
+        return origin(typed(inner[0], item) for item in value)
     if origin is tuple:
-        return tuple(_typed(*pair) for pair in zip(inner, value, strict=True))
+        return tuple(typed(*pair) for pair in zip(inner, value, strict=True))
     if origin is dict:
-        return {_typed(str, key): _typed(inner[1], item) for key, item in value.items()}
+        return {typed(str, key): typed(inner[1], item) for key, item in value.items()}
     if kind is str:
         return "" if value is None else printable(str(value))
     if kind in (int, float, bool):
@@ -240,5 +337,5 @@ def _typed(kind: Any, value: Any) -> Any:
     for part in fields(kind):
         key = _KEYS.get(part.name, part.name)
         if value.get(key) not in (None, {}) or part.default is part.default_factory is MISSING:
-            given[part.name] = _typed(part.type, value[key])
+            given[part.name] = typed(part.type, value[key])
     return kind(**given)

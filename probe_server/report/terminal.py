@@ -13,12 +13,12 @@ from probe_proto.command_line import Exit
 from probe_proto.indices import Indices
 from probe_server.report import wording
 from probe_server.report.answer import Answer
-from probe_server.report.summary import Failures, Finding, Summary
+from probe_server.report.summary import Event, Failures, Finding, Summary
 from probe_server.report.tables import printable
 from probe_server.report.wording import named, several
 from probe_server.verdict.outcome import Status
 
-_MOST_LINES = 10
+_MOST_LINES, _MOST_EVENTS = 10, 5
 
 
 class Terminal:
@@ -50,11 +50,20 @@ def first_error(errors: Failures, rank: int) -> str:
     return f"first error in {errors.operator}: rank {rank}, {_where(errors)}"
 
 
+def event_text(event: Event, title: str = "event") -> str:
+    text = f"{title}: {printable(event.message)}"
+    return f"{text}\n  capture that step: {printable(event.command)}" if event.command else text
+
+
 def closing_summary(summary: Summary, folder: Path, prefix: str = "") -> str:
     """Return the answer, the suspects and an account of every call. `prefix` is the ledger's."""
     answer, findings, counts = summary.answer, summary.findings, summary.answer.counts
     headline = answer.headline[0].lower() + answer.headline[1:]
-    lines = ["", f"Job {printable(summary.job)}: {headline}", *_answer_lines(answer)]
+    lines = [line for event in summary.events[:_MOST_EVENTS] for line in ("", event_text(event))]
+    if (rest := len(summary.events) - _MOST_EVENTS) > 0:
+        lines.append(f"and {several(rest, 'later event')} in summary.json")
+    lines += ["", f"Job {printable(summary.job)}: {headline}", *_answer_lines(answer)]
+    lines += [f"  {'  ' if at else ''}{line}" for at, line in enumerate(summary.watch.lines())]
     for suspect in summary.suspect_devices[:_MOST_LINES]:
         lines += ["", f"suspect device: {printable(suspect.message)}"]
     lines += _more(len(summary.suspect_devices), "")

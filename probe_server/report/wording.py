@@ -51,6 +51,10 @@ def ratio(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e6 else f"{value:.3g}".replace("e+0", "e")
 
 
+def magnitude(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
+
+
 def span(first: int, last: int) -> str:
     return str(first) if first == last else f"{first}\N{EN DASH}{last}"
 
