@@ -53,6 +53,7 @@ class Agent:
         nfs_path: str | os.PathLike[str] | None = None,
         config: str | os.PathLike[str] | None = None,
         insecure: bool = False,
+        no_watch: bool = False,
     ) -> None:
         self._settings = settings.resolve(
             {
@@ -70,6 +71,7 @@ class Agent:
                 "nfs_path": nfs_path,
                 "config": config,
                 "insecure": insecure,
+                "no_watch": no_watch,
             }
         )
         if lineage.role() is Role.NUMBERED:  # The ranks of one `mp.spawn` are one job.

@@ -62,6 +62,7 @@ class Settings:
     coverage: str = "sample"
     budget: float = 1.0
     unit: str = "kernel"
+    watch: bool = True
     scope: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     job_id: str = ""
@@ -112,6 +113,8 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
             values[key] = Indices.parse(given[key], spell(key))
     if "unit" in given:
         values["unit"] = config.parse_choice(given["unit"], UNITS, spell("unit"))
+    if given.get("no_watch"):
+        values["watch"] = False
     changes = coverage_changes(given, spell)
     if "calls" in changes:
         values["coverage"] = changes.pop("calls")

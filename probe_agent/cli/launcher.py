@@ -70,6 +70,11 @@ def _parser() -> argparse.ArgumentParser:
         help="kernel (the default) checks each kernel; api checks each call of a PyTorch function "
         "as a whole, forward and backward, which also finds faults in wrappers and derivatives",
     )
+    add(
+        "--no-watch",
+        action="store_true",
+        help="do not read each step's loss and gradients, so that no NaN or spike is reported",
+    )
     add("--job-id", metavar="ID", help="names the job to the server (default: the scheduler's id)")
     add("--spool", metavar="DIR", help="where calls wait for a slow server (default: in TMPDIR)")
     add("--spool-mib", metavar="N", help="the most that a rank puts on a disk (default: 32768)")

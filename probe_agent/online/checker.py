@@ -4,11 +4,16 @@ import re
 import time
 from collections.abc import Callable, Hashable, Sequence
 
+from probe_agent.online.ring import SidecarGone
 from probe_agent.online.sampler import NO_MODULE, STEP, Sampler
 from probe_agent.online.scheduler import Turns
 from probe_agent.online.streaming import StreamingRank
+from probe_agent.online.watch import plan
+from probe_agent.online.watch.watch import DEVICE_BEHIND, Watch
+from probe_agent.runtime import log
 from probe_agent.runtime.call_filter import CallFilter
 from probe_agent.runtime.identity import Rank
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Call, Fate, Gauge, Site
 
@@ -22,6 +27,8 @@ _STEPS_WERE_TIMED = (
     "the job ran its model for a while before it made an optimizer, so its first steps were "
     "windows of time, and --steps does not count its updates from 0"
 )
+# How long the end of the stream waits for the watch's last readings to come from a device.
+_LAST_READINGS_SECONDS = 3.0
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
@@ -49,6 +56,8 @@ class Checker(StreamingRank):
         self._step_timed_out, self._model_runs = False, 0
         self._overhead = 0.0
         self._has_partial_step = False
+        self.watch = Watch(lambda: self._sidecar, self._note_anomaly)
+        self._watch_is_off = "" if settings.watch else "the watch was turned off"
         self._open_window_if_wanted()
 
     @property
@@ -138,6 +147,60 @@ class Checker(StreamingRank):
         """Report time that no window causes. Charging it could leave the job with none."""
         self._overhead += seconds
 
+    # The watch.
+
+    @property
+    def watches(self) -> bool:
+        return self.chosen and not (self._watch_is_off or self.is_off)
+
+    def parts_to_watch(self, possible: int) -> int:
+        """Return what to read of a pass that begins, which has the `possible` parts."""
+        watch, unlimited = self.watch, self.checks_all and self.in_chosen_step
+        if watch.plan.is_due():
+            self._charge_watch(unlimited)
+        if not watch.has_room:
+            watch.poll()
+            watch.obstacle = DEVICE_BEHIND
+            return 0
+        parts = plan.EVERYTHING if unlimited else watch.plan.next_pass()
+        watch.left_out |= possible & ~parts
+        return parts
+
+    def stop_watch(self, error: Exception) -> None:
+        """Switch it off after a failure of ours. The check of calls goes on."""
+        pass_on_if_the_jobs(error)
+        if isinstance(error, SidecarGone):
+            self.fail(error)
+        elif not self._watch_is_off:
+            self._watch_is_off = f"the watch failed with {type(error).__name__}"
+            self.watch.trail = None
+            log.write_traceback(error)
+            self.note_gap(f"{self._watch_is_off}; the job's log has the traceback", True)
+
+    def settle_watch(self, seconds: float) -> None:
+        """Wait for its readings, before the device's runtime ends."""
+        try:
+            self.watch.close_trail()
+            self.watch.settle(seconds)
+        except RuntimeError:  # A kernel's failure, of which the job has heard.
+            self.watch.give_up()
+
+    def _charge_watch(self, unlimited: bool = False) -> None:
+        watch_plan = self.watch.plan
+        if unlimited:
+            self._overhead += watch_plan.take_spent()
+            return
+        charged, beside = watch_plan.revise(self._coverage.budget / 100, self.watch.judge.trains)
+        self._sampler.spend_on_watch(charged, watch_plan.share)
+        self._overhead += beside
+
+    def _note_anomaly(self) -> None:
+        pass
+
+    def _note_why_unwatched(self) -> None:
+        if not self.watches:
+            self.watch.obstacle = self._watch_is_off or "the coverage was off"
+
     # Steps and windows.
 
     def wants(self, step: int) -> bool:
@@ -187,6 +250,9 @@ class Checker(StreamingRank):
         self.has_steps |= not self._step_timed_out
         self._step_timed_out = False
         with self.ordering:
+            if self.chosen:
+                self._note_why_unwatched()
+                self.watch.end_step(self.step)
             self._end_step(steps_ended=step)
             self._step_began = time.monotonic()
             self._filter.begin_step()
@@ -326,6 +392,13 @@ class Checker(StreamingRank):
         self._open_window_if_wanted()
 
     def _end_last_step(self) -> None:
+        if self.streams and not self._steps.ends_before(self.step):
+            self._note_why_unwatched()
+            self.watch.end_last_step(self.step)
+        if self.streams:
+            self.settle_watch(_LAST_READINGS_SECONDS)
+            self.watch.send(waits=True)
+            self._charge_watch(unlimited=True)
         self._publish_gauges()
         self._end_step()
 

@@ -63,6 +63,7 @@ class Sampler:
         self._early_bytes = self._memory + min(_HEAD_START_BYTES, (settings.spool_mib << 20) // 2)
         self._seconds_per_byte = _SECONDS_PER_BYTE
         self._passes = 0
+        self._watch_share = 0.0
         self._kinds: dict[Hashable, _Kind] = {}
         self._opened: set[Hashable] = set()  # The kinds that have had a window in this round.
         self._recent: set[Hashable] = set()  # In this round or the last.
@@ -165,7 +166,7 @@ class Sampler:
             self._kinds[window.kind] = _Kind(groups, hooks)
             # Further kinds take from the calls, or each would make a fault wait longer.
             dearest = sorted(self._kinds[kind].hooks for kind in self._recent)[-2:]
-            self.budget.set_hook_seconds(sum(dearest))
+            self.budget.set_hook_seconds(sum(dearest) / (1 - self._watch_share))
         if window.bytes:  # A first call also pays for imports and fresh pages.
             self._seconds_per_byte = min(window.taking / window.bytes, 2 * self._seconds_per_byte)
         self.budget.settle()
@@ -223,6 +224,11 @@ class Sampler:
         self.budget.spent += seconds
         if (window := self._window) is not None:
             window.hooks += seconds
+
+    def spend_on_watch(self, seconds: float, share: float) -> None:
+        """Charge the watch's time. It has lately taken this `share` of the budget."""
+        self.budget.spent += seconds
+        self._watch_share = share
 
     def note_sent(self, size: int) -> None:
         if (group := self._taking) is not None and (window := self._window) is not None:

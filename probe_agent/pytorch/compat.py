@@ -7,6 +7,7 @@ frame, which Dynamo might also compile.
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -65,6 +66,7 @@ NATIVE_NAMESPACES = {
 # Modes. Each stack comes as its length, its item at an index, push and pop.
 DeviceContext = _device.DeviceContext
 DisableTorchFunction = _C.DisableTorchFunction
+DisableDispatch = _C._DisableTorchDispatch
 disable_dispatch_modes = _python_dispatch._disable_current_modes
 FUNCTION_STACK = (
     _C._len_torch_function_stack,
@@ -86,6 +88,8 @@ next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 in_functorch_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 DisableAutocast = _C._DisableAutocast
+# In `torch.autograd`. `backward` and `grad` call it with their outputs, and then start the engine.
+BEFORE_BACKWARD = "_make_grads"
 
 # Tensors, devices and data.
 Device = _C.device  # torch_npu may replace `torch.device`.
@@ -178,6 +182,64 @@ def saved_tensor_hooks() -> Any:
     """Return the pack and unpack hooks that are in force. Older releases do not tell."""
     top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
     return top(True) if top else None
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Hide the block's calls from every mode and subclass."""
+    with DisableTorchFunction(), DisableDispatch():
+        yield
+
+
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    return bool(dispatch_keys(tensor).has(DispatchKey.Python))
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's part of a DTensor, and any other tensor as it is."""
+    return (
+        getattr(tensor, "_local_tensor", tensor) if type(tensor).__name__ == "DTensor" else tensor
+    )
+
+
+def unsharded(module: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:
+    """Return the parameters that FSDP gathers for this module, each with its module and name."""
+    if (flat := getattr(vars(module).get("_handle"), "flat_param", None)) is not None:
+        return [(module, "_flat_param", flat)]
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = type(module)._get_fsdp_state(module)  # type: ignore[attr-defined]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [
+        (each._module_info.module, each._module_info.param_name, each._unsharded_param)
+        for group in groups
+        for each in getattr(group, "fsdp_params", ())
+        if hasattr(each, "_unsharded_param")
+    ]
+
+
+def constant_factor(product: torch.Tensor) -> torch.Tensor | None:
+    """Return the constant by which something was multiplied to give this tensor, if it was."""
+    node: Any = product.grad_fn
+    if type(node).__name__ != "MulBackward0":
+        return None
+    for name, (source, _) in zip(("self", "other"), node.next_functions, strict=True):
+        # Unpacking would run a hook of the job's.
+        if source is None and not getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None):
+            try:
+                factor: torch.Tensor | None = getattr(node, f"_saved_{name}")
+            except RuntimeError:  # It was freed or overwritten, as backward is about to say.
+                return None
+            return factor
+    return None
+
+
+def gradient_scalers() -> Iterator[type]:
+    return family(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler)
+
+
+def compiles_backward() -> bool:
+    return bool(loaded("torch._dynamo.compiled_autograd", "compiled_autograd_enabled"))
 
 
 def storage_type_name(dtype: torch.dtype) -> str | None:

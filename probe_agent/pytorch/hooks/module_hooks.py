@@ -117,7 +117,10 @@ def _with_hooks(original: Function) -> Function:
         if is_compiling():
             return original(module, *args, **kwargs)
         thread = current.thread
-        if thread.unwatched and not module_hooks:
+        watched = thread.watched_pass
+        if watched is not None and id(module) not in watched.layers:
+            watched = None
+        if thread.unwatched and not module_hooks and watched is None:
             # Every module's call comes this way, so it replaces PyTorch's frame and adds none.
             if is_stock and module._compiled_call_impl is None:
                 return module._call_impl(*args, **kwargs)
@@ -126,17 +129,27 @@ def _with_hooks(original: Function) -> Function:
             for hook in tuple(module_hooks):
                 hook.before(module, args)
         if (outer := thread.module) is None:
+            thread.watched_pass = None
             for pass_hook in tuple(PassHook.installed):
                 pass_hook.before(module, args, kwargs)
+            watched = thread.watched_pass
         loops = thread.loops
         try:
             thread.module, thread.unwatched = module, not thread.has_modes
+            if watched is not None:
+                watched.enter(module, args, kwargs)
             if is_stock and module._compiled_call_impl is None:
-                return module._call_impl(*args, **kwargs)
-            return original(module, *args, **kwargs)
+                result = module._call_impl(*args, **kwargs)
+            else:
+                result = original(module, *args, **kwargs)
+            if watched is not None:
+                watched.leave(module, result)
+            return result
         finally:
             if thread.loops != loops:
                 outer = None
+            if outer is None:
+                thread.watched_pass = None
             thread.module, thread.unwatched = outer, outer is not None and not thread.has_modes
             if outer is None and (after := thread.after_pass) is not None:
                 thread.after_pass = None

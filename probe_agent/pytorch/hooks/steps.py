@@ -52,6 +52,11 @@ class StepWatcher:
         """Whether, with no module hook, only a growing autograd graph can show the next step."""
         return self._updated and not self._has_modules
 
+    @property
+    def has_updated(self) -> bool:
+        """Whether an update has ended the step, and the next has not been seen to begin."""
+        return self._updated
+
     def before_api(self, function: Any, args: Any) -> None:
         """With no module hook, begin the next step at the first sign of a forward pass."""
         if (
@@ -126,8 +131,7 @@ class StepWatcher:
     def _watch_scalers(self) -> None:
         """Wrap the gradient scalers, since an update that they skip never reaches a hook."""
         self._imported = len(sys.modules)
-        base = getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler
-        for scaler in compat.family(base):
+        for scaler in compat.gradient_scalers():
             if "step" in vars(scaler) and scaler not in self._scalers:
                 self._scalers[scaler] = Patch(scaler, "step", self._reporting)
                 self._scalers[scaler].apply()

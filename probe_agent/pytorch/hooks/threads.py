@@ -14,7 +14,7 @@ class ThreadState:
     __slots__ = (
         "after_pass", "api", "builds_graph", "claimed", "claims", "has_modes", "in_api",
         "in_kernel", "in_own_kernel", "loops", "modes_above", "module", "pass_began", "passes",
-        "place", "unwatched",
+        "place", "unwatched", "watched_pass",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -26,6 +26,8 @@ class ThreadState:
         self.passes = self.loops = 0
         self.pass_began = 0.0
         self.after_pass: Callable[[], None] | None = None  # For when the outermost module returns.
+        # What is told of the calls of some modules in the outermost. A `PassHook` may set it.
+        self.watched_pass: Any = None
         # Ours that have passed the call down, and are to see inside it too.
         self.modes_above: tuple[object, ...] = ()
         # These are the `Labels`'.

@@ -28,6 +28,7 @@ from probe_agent.pytorch.online.api_capture import ApiCapture
 from probe_agent.pytorch.online.compiled_code import CompiledCode
 from probe_agent.pytorch.online.kernels import Kernels
 from probe_agent.pytorch.online.short_ways import ShortWays
+from probe_agent.pytorch.online.watch.hooks import WatchHooks
 from probe_agent.pytorch.operators import Operator
 from probe_agent.runtime.job_errors import working_time
 from probe_agent.runtime.lifecycle import Lifecycle
@@ -79,6 +80,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._copies_pending = False
         self._thread_hook: ThreadHook | None = None
         self._watchers: list[PassHook | UpdateHook] = []
+        self._watch = WatchHooks(task, lambda: bool(self._watcher and self._watcher.has_updated))
         super().__init__(task, modes, launched, manual)
         current.thread.passes = 0
         self._keep_api_hook()
@@ -201,6 +203,7 @@ class Capture(ModeLifecycle[OnlineTask]):
             if self._has_work(kind) and self._is_between_passes():
                 thread.pass_began = time.monotonic()
                 self._steer(partial(self.task.begin_pass, id(module), kind))
+            self._watch.before_pass(module)
         except Exception as error:
             self.fail(error)
 
@@ -210,8 +213,13 @@ class Capture(ModeLifecycle[OnlineTask]):
             self.task.note_optimizer()
             if self._has_work("update") and self._is_between_passes():
                 self._steer(partial(self.task.begin_pass, id(optimizer), "update"))
+            self._watch.before_update(optimizer)
         except Exception as error:
             self.fail(error)
+
+    def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        self._kernels.races.end_update()
+        self._watch.after_update(optimizer)
 
     def _has_work(self, kind: Hashable) -> bool:
         """Return whether there is anything to do before such a pass. Mostly there is not."""
@@ -355,11 +363,12 @@ class Capture(ModeLifecycle[OnlineTask]):
         task = self.task
         self._follow_short_ways()
         self._compiled_code.set(not task.over)
+        self._watch.set(task.watches and not self.paused)
         if not (task.over or self._watchers):
             self._thread_hook = ThreadHook(self._on_thread_start)
             self._watchers = [
                 PassHook(self._before_pass, self._before_update),
-                UpdateHook(lambda _: self._kernels.races.end_update()),
+                UpdateHook(self._after_update),
             ]
 
     def _join(self) -> bool:

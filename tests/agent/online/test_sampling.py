@@ -77,6 +77,9 @@ class Sidecar:
     def end_step(self, step):
         pass
 
+    def send_watch(self, **fields):
+        pass
+
 
 @pytest.fixture(scope="module", autouse=True)
 def made_up_surroundings():

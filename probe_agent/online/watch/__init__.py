@@ -1,0 +1,1 @@
+"""The watch on every step's numbers, with no framework."""

@@ -1,0 +1,36 @@
+"""Tells a spike from a series' own scatter."""
+
+from collections import deque
+from statistics import median
+
+_WINDOW = 128
+_LEAST_HISTORY = 16
+# A series that has fallen towards zero jumps by large factors, and that harms nothing.
+_LEAST_OF_THE_START = 0.25
+
+
+class Series:
+    """The recent sizes of one quantity.
+
+    A spike exceeds the largest of them by `least_factor`, and by the square of the factor between
+    that and their median. So a series that scatters widely must jump much further.
+    """
+
+    def __init__(self, least_factor: float) -> None:
+        self._least_factor = least_factor
+        self._recent: deque[float] = deque(maxlen=_WINDOW)
+        self._start = 0.0
+
+    def is_spike(self, size: float) -> bool:
+        """Judge a finite size, and add it to the series."""
+        recent, spike = self._recent, False
+        if len(recent) < _LEAST_HISTORY:
+            self._start = median((*recent, size))
+        elif size > self._least_factor * recent[-1] and (usual := median(recent)) > 0:
+            largest = max(recent)
+            scatter = largest / usual
+            limit = largest * max(self._least_factor, scatter * scatter)
+            if spike := size > max(limit, _LEAST_OF_THE_START * self._start):
+                size = self._least_factor * largest  # Or it would hide the next.
+        recent.append(size)
+        return spike

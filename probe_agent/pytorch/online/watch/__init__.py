@@ -1,0 +1,1 @@
+"""Reads the watch's numbers in a PyTorch job."""
