@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from probe_agent.online.ring import SidecarGone
 from probe_agent.online.sampler import NO_MODULE, STEP, Sampler
 from probe_agent.online.scheduler import Turns
+from probe_agent.online.scrutiny import Scrutiny
 from probe_agent.online.streaming import StreamingRank
 from probe_agent.online.watch import plan
 from probe_agent.online.watch.watch import DEVICE_BEHIND, Watch
@@ -96,6 +97,17 @@ class Checker(StreamingRank):
         """The plan of the open window, if a call's signature is all that decides on it."""
         by_plan = self.samples and not self._filter.restricts and self._sidecar is not None
         return self._sampler.scheduler.turns if by_plan else None
+
+    @property
+    def scrutiny(self) -> Scrutiny:
+        return self._sampler.scrutiny
+
+    @property
+    def scrutinises(self) -> bool:
+        """Whether the calls of the `scrutiny`'s operators are now to be run again."""
+        if self.checks_all:
+            return self.scrutiny.is_due(self._sidecar)
+        return self._sampler.is_for_suspects
 
     # Each call.
 
@@ -213,6 +225,7 @@ class Checker(StreamingRank):
                 sampler, sidecar = self._sampler, self._sidecar
                 named = step in self._named_steps
                 allowed = sampler.begin_pass(sidecar, named) or sampler.lacks(STEP, sidecar)
+                allowed = allowed or sampler.suspects_need(STEP, sidecar)
             self._foreseen = step, allowed
         return self._foreseen[1]
 
@@ -315,7 +328,9 @@ class Checker(StreamingRank):
             sampler.begin_pass(sidecar)
         elif not self.has_steps or time.monotonic() - self._step_began > sampler.budget.period:
             sampler.begin_round(sidecar)  # In a shorter step, it waits for the next.
-        if sampler.lacks(kind, sidecar):
+        if sampler.lacks(kind, sidecar) or (
+            not self.has_steps and sampler.suspects_need(kind, sidecar)
+        ):
             self._open_window(kind)
         if self.wanted != before:
             self._note_partial_step()
@@ -328,7 +343,10 @@ class Checker(StreamingRank):
         if self.samples:
             began, sidecar = time.perf_counter(), self._sidecar
             in_flight = sidecar.in_flight if sidecar else 0
-            self._sampler.open_window(kind, in_flight, self.feedback.findings)
+            if self._sampler.lacks(kind, sidecar) or not self._sampler.suspects_need(kind, sidecar):
+                self._sampler.open_window(kind, in_flight, self.feedback.findings)
+            else:
+                self._sampler.open_window_for_suspects(kind)
             self.spend_on_hooks(time.perf_counter() - began)
         self.wanted = self._had_window = True
 
@@ -377,6 +395,7 @@ class Checker(StreamingRank):
     def _publish_gauges(self) -> None:
         if (sidecar := self._sidecar) is not None:
             self._published, spent = time.monotonic(), self._sampler.budget.spent + self._overhead
+            spent += 0.0 if self.checks_all else self.scrutiny.spent
             for gauge, value in self._sampler.gauges().items():
                 sidecar.measure(gauge, value)
             sidecar.measure(Gauge.PARTIAL_STEPS, self._has_partial_step)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from probe_agent.online.budget import HEAD_START_SECONDS, Budget
 from probe_agent.online.scheduler import BYTES_PER_CALL, Group, Scheduler
+from probe_agent.online.scrutiny import Scrutiny
 from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.settings import RING_BYTES, Settings
 from probe_proto.call import Fate, Gauge
@@ -50,6 +51,7 @@ class _Window:
     hooks_of_a_pass: float | None = None
     taking: float = 0.0  # The seconds, for these bytes.
     bytes: int = 0
+    for_suspects: bool = False  # The `Scrutiny` pays for it, and not the budget.
 
 
 class Sampler:
@@ -58,6 +60,7 @@ class Sampler:
     def __init__(self, settings: Settings, rank: int) -> None:
         self.scheduler = Scheduler(rank)
         self.budget = Budget(settings.budget)
+        self.scrutiny = Scrutiny(self.budget)
         # The bytes that can wait for the server, in the sidecar's memory and in its spool.
         self._memory = max((settings.memory_mib << 20) - RING_BYTES, RING_BYTES)
         self._early_bytes = self._memory + min(_HEAD_START_BYTES, (settings.spool_mib << 20) // 2)
@@ -123,6 +126,22 @@ class Sampler:
         hooks = max(budget.earnings / 2, self._allowance / 2, early)
         self._window = _Window(kind, most, hooks)
 
+    @property
+    def is_for_suspects(self) -> bool:
+        return (window := self._window) is not None and window.for_suspects
+
+    def suspects_need(self, kind: Hashable, sidecar: SidecarClient | None) -> bool:
+        """Return whether such a pass is to have a window for suspects, between the rounds."""
+        if sidecar is None or not self.scrutiny.is_due(sidecar) or kind not in self._kinds:
+            return False
+        suspects, groups = self.scrutiny.operators, self._kinds[kind].groups
+        return sidecar.in_flight < self._memory // 2 and any(g.operator in suspects for g in groups)
+
+    def open_window_for_suspects(self, kind: Hashable) -> None:
+        scrutiny, groups = self.scrutiny, self._kinds[kind].groups
+        self.scheduler.plan_suspects(groups, scrutiny.operators, scrutiny.affordable_calls)
+        self._window = _Window(kind, 0.0, self.budget.earnings, for_suspects=True)
+
     def ends_at_module(self, module: int, has_steps: bool) -> bool:
         """Return whether the window ends before this call of an outermost module.
 
@@ -157,7 +176,7 @@ class Sampler:
 
     def close_window(self) -> None:
         window, self._window, self._taking = self._window, None, None
-        if window is None:
+        if window is None or window.for_suspects:
             return
         if groups := self.scheduler.close_window():
             hooks = window.hooks_of_a_pass
@@ -196,7 +215,8 @@ class Sampler:
                 remember(group.index)
             if not in_turn:
                 return Fate.REPEAT
-            if not group.foreseen and window.bytes > 2 * window.most_bytes:
+            overdrawn = window.for_suspects and self.scrutiny.is_overdrawn
+            if overdrawn or (not group.foreseen and window.bytes > 2 * window.most_bytes):
                 scheduler.pass_over(group)
                 return Fate.OVER_BUDGET
         if sidecar.in_flight >= most_in_flight:
@@ -212,7 +232,7 @@ class Sampler:
 
     def spend(self, seconds: float) -> None:
         """Charge a hook's time. Up to the next decision, it is put down to the call last taken."""
-        self.budget.spent += seconds
+        (self.scrutiny if self.is_for_suspects else self.budget).spent += seconds
         if (window := self._window) is None:
             return
         if self._taking is None:
@@ -221,7 +241,7 @@ class Sampler:
             window.taking += seconds
 
     def spend_on_hooks(self, seconds: float) -> None:
-        self.budget.spent += seconds
+        (self.scrutiny if self.is_for_suspects else self.budget).spent += seconds
         if (window := self._window) is not None:
             window.hooks += seconds
 

@@ -5,11 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch import nn
 
 from probe_agent import Agent
-from probe_agent.online.watch import plan
-from tests.support.poisoned import Network, at, loss_of, nan, train
+from tests.support.poisoned import Network, at, nan, train
 from tests.support.watch_records import Watched, watched
 
 
