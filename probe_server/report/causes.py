@@ -75,9 +75,7 @@ class Anomaly:
 
 def _magnitude(entry: Any) -> Magnitude:
     usual = entry.usual if entry.HasField("usual") else None
-    module, parameter = (
-        printable(n[:_LONGEST_NAME]) for n in (entry.module, getattr(entry, "parameter", ""))
-    )
+    module, parameter = (printable(n[:_LONGEST_NAME]) for n in (entry.module, entry.parameter))
     return Magnitude(entry.phase, module, entry.quantity, entry.value, usual, parameter)
 
 

@@ -80,7 +80,7 @@ class Events:
         self._announced: Counter[str] = Counter()
 
     def begin(self, hello: Any) -> None:
-        text = shlex.join(getattr(hello, "invocation", ()))
+        text = shlex.join(hello.invocation)
         if not self._invocation and 0 < len(text) <= _LONGEST_INVOCATION and text.isprintable():
             self._invocation = text
             self._store.put(_INVOCATION, "", text)

@@ -211,7 +211,7 @@ class Tracer:
     # NaNs and infinities.
 
     def _follow(self, trace: Trace, call: CallPlace, rows: list[Row], values: CallValues) -> None:
-        read = [(t, self._origin_of(trace, t)) for t in values.inputs if not t.is_finite]
+        read = [(t, self._origin_of(trace, call, t)) for t in values.inputs if not t.is_finite]
         made = [tensor for tensor in values.outputs if not tensor.is_finite]
         if not made:
             if values.outputs or any("float" in row.device_dtype for row in rows):
@@ -236,12 +236,16 @@ class Tracer:
             self.tensors.append(_BadTensor(*facts, trace.step, self.last_result))
         del self.tensors[:-_MOST_TENSORS]
 
-    def _origin_of(self, trace: Trace, tensor: Contents) -> Origin | None:
+    def _origin_of(self, trace: Trace, call: CallPlace, tensor: Contents) -> Origin | None:
         """Return where an input's bad values arose, unless unseen or as a mask."""
         origins = {origin.number: origin for origin in (*self.carried, *trace.origins)}
         # Only a parameter or some state stays from the step before. The next batch is made there.
         stays = tensor.requires_grad or tensor.written
         known = [t for t in reversed(self.tensors) if stays or t.step == trace.step]
+        if not tensor.largest and call.phase != BACKWARD:
+            # Tensors with no finite value look alike, so pass over one that was replaced at once.
+            replaced = {o.number for o in trace.origins if o.is_absorbed and o.calls_reached == 1}
+            known = [t for t in known if t.origin not in replaced]
         if same := next((t for t in known if t.is_same(tensor)), None):
             return origins.get(same.origin)
         known = [t for t in known if t.step == trace.step]

@@ -24,10 +24,7 @@ Point = tuple[int, float | None, float | None, float | None]
 def validate(watch: Any) -> None:
     """Refuse a `Watch` that no agent could have meant. Raises WireError."""
     counts = [part.step for part in (*watch.readings, *watch.anomalies)]
-    if (
-        max([*counts, *watch.unwatched.values(), *getattr(watch, "partly", {}).values()], default=0)
-        > _LAST_STEP
-    ):
+    if max([*counts, *watch.unwatched.values(), *watch.partly.values()], default=0) > _LAST_STEP:
         raise WireError("the watch tells of more steps than any job runs")
     for anomaly in watch.anomalies:
         if len(anomaly.trail) > _LONGEST_TRAIL:
@@ -66,7 +63,7 @@ class Series:
 
     def note_totals(self, watch: Any) -> None:
         self.unwatched = _bounded(watch.unwatched) or self.unwatched
-        self.partly = _bounded(getattr(watch, "partly", {})) or self.partly
+        self.partly = _bounded(watch.partly) or self.partly
 
     def thin(self, limit: int) -> None:
         """Keep at most `limit` points: the ends, and the extremes of equal spans of steps."""
