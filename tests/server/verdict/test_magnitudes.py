@@ -6,7 +6,7 @@ import torch
 from probe_server.verdict.outcome import Status
 from tests.support.recorder import record, rows_of
 
-DTYPES = "float16 bfloat16 float32 float64 complex64 float8_e5m2".split()
+DTYPES = ["float16", "bfloat16", "float32", "float64", "complex64", "float8_e5m2"]
 
 
 @pytest.mark.parametrize("dtype", [getattr(torch, name) for name in DTYPES if hasattr(torch, name)])
