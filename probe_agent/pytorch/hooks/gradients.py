@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 
 from probe_agent.pytorch import compat, devices
-from probe_proto.call import Tensor
-from probe_proto.torch_values import read_elements
+from probe_proto.call import Buffer, Tensor
+from probe_proto.torch_values import dtype_name, read_elements
 
 
 class Span(NamedTuple):
@@ -134,6 +134,7 @@ class Covered(threading.local):
 
 # It takes the gradient of each output, and for each input the parts that add up to its gradient.
 Deliver = Callable[[dict[int, Tensor], dict[int, list[Tensor]]], None]
+Read = Callable[[torch.Tensor], Tensor]
 Contain = Callable[[Callable[[], None]], None]
 
 
@@ -216,8 +217,11 @@ class GradientWatch(SpanHooks):
     The call was chosen with its forward. A later pass has its kernels checked one by one.
     """
 
-    def __init__(self, span: Span, covered: Covered, deliver: Deliver, contain: Contain) -> None:
+    def __init__(
+        self, span: Span, covered: Covered, read: Read, deliver: Deliver, contain: Contain
+    ) -> None:
         self._covered = covered
+        self._read: Read = read
         self._deliver: Deliver | None = deliver
         self._incoming: dict[int, Tensor] = {}
         self._outgoing: dict[int, list[Tensor]] = defaultdict(list)
@@ -225,7 +229,8 @@ class GradientWatch(SpanHooks):
 
     def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
         if not all(_readable(grads[slot]) for slot, _ in entries if grads[slot] is not None):
-            self._done, self._deliver = True, None  # Its kernels go instead.
+            self._done = True  # Its kernels go instead.
+            self._let_go()
         if not self._done:
             self._covered.node = compat.current_node()._sequence_nr()
         super()._enter(entries, grads)
@@ -235,19 +240,24 @@ class GradientWatch(SpanHooks):
         super()._leave(exits, grads)
 
     def _take_incoming(self, position: int, gradient: torch.Tensor) -> None:
-        self._incoming[position] = copy_to_host(gradient)
+        self._incoming[position] = self._read(gradient)
 
     def _take_outgoing(self, position: int, part: torch.Tensor) -> None:
         if _readable(part):
-            self._outgoing[position].append(copy_to_host(part))
+            self._outgoing[position].append(self._read(part))
 
     def _end(self) -> None:
-        deliver, self._deliver = self._deliver, None
+        deliver = self._deliver
+        self._let_go()
         incoming, outgoing, self._incoming, self._outgoing = self._incoming, self._outgoing, {}, {}
         if deliver is not None:
             deliver(
                 incoming, {at: p for at, p in outgoing.items() if len(p) == self._edges.count(at)}
             )
+
+    def _let_go(self) -> None:
+        """The nodes keep this for as long as the job keeps the graph."""
+        self._read, self._deliver = copy_to_host, None
 
 
 def _readable(gradient: torch.Tensor) -> bool:
@@ -258,10 +268,9 @@ def _readable(gradient: torch.Tensor) -> bool:
 
 def copy_to_host(tensor: torch.Tensor) -> Tensor:
     devices.wait_for([tensor.device])  # A kernel's failure that surfaces here is the job's.
-    return Tensor(
-        dtype=str(tensor.dtype).removeprefix("torch."),
-        shape=tuple(tensor.shape),
-        strides=tensor.stride(),
-        data=read_elements(tensor),
-        device=str(tensor.device),
-    )
+    return with_data(tensor, read_elements(tensor))
+
+
+def with_data(tensor: torch.Tensor, data: Buffer) -> Tensor:
+    dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+    return Tensor(dtype, shape, tensor.stride(), data, device=str(tensor.device))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,10 +20,11 @@ from probe_agent.online.checker import Checker
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.hooks.replaced_apis import ReplacedApis
+from probe_agent.pytorch.online.whole_backward import WholeBackward
 from probe_agent.pytorch.operators import Operator
 from probe_proto import torch_apis
-from probe_proto.call import Call, Site, Tensor, leaves
-from probe_proto.torch_values import PLAIN_TYPES, tensors_in
+from probe_proto.call import Call
+from probe_proto.torch_values import PLAIN_TYPES, dtype_name, stored_bytes, tensors_in
 
 # Forward's inputs wait in the job's memory for backward.
 _MOST_HELD_BYTES = 2 << 30
@@ -32,8 +33,15 @@ _DROPOUT_POSITIONS = {
     "Functional.multi_head_attention_forward": 10,
 }
 
-# It takes a call's result, and returns the call to send.
-Finish = Callable[[object], Call]
+
+class Finish(NamedTuple):
+    """The rest of a call that was taken."""
+
+    bare: Call  # With no values.
+    # It takes what has the last word on the call, once its values have arrived, and its result.
+    send: Callable[[Callable[[Call], Call], object], None]
+
+
 # It returns None for a call that is not chosen, and raises `Unreadable`.
 Take = Callable[[Operator, Sequence[Any], Mapping[str, Any]], Finish | None]
 
@@ -100,46 +108,44 @@ class ApiCapture:
         return partial(self._send, call, call.finish) if call and call.finish else None
 
     def _send(self, call: _Open, finish: Finish, result: object) -> None:
-        forward = finish(result)
-        if call.autocast is not None:
-            dtype = str(call.autocast).removeprefix("torch.")
-            forward = replace(forward, precision={**forward.precision, "autocast": dtype})
-        self._checker.send(forward)
-        if torch.is_grad_enabled() and not forward.unreadable and not _saved_by_the_job():
-            self._watch_backward(call, forward, result)
-
-    def _watch_backward(self, call: _Open, forward: Call, result: object) -> None:
         inputs = [_as_given(t, call.given) for t in tensors_in(call.args, *call.kwargs.values())]
         outputs = inputs[:1] if result is None else tensors_in(result)
-        written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
-        numbers = range(call.first_node, compat.next_node_number())
+        span = _span(call, inputs, outputs)
         # Only the references of fused operators look at what forward gave.
-        kept = forward.result if forward.schema else None
-        size = sum(len(t.data) for t in leaves([forward.inputs, kept]) if isinstance(t, Tensor))
-        if self._held + size > _MOST_HELD_BYTES:
+        held = [*inputs, *(tensors_in(result) if finish.bare.schema else ())] if span else []
+        size = sum(stored_bytes(t) for t in held if t.layout is torch.strided and not t.is_nested)
+        if span is None or self._held + size > _MOST_HELD_BYTES:
+            finish.send(partial(_as_run, call.autocast), result)
             return
-        if (span := gradients.find_span(inputs, outputs, written, numbers)) is None:
-            return
-        template = replace(forward, result=None, writes={}, stray_bytes=0, outputs=kept)
-        input_count, output_count = len(inputs), len(outputs)
-
-        def deliver(incoming: dict[int, Tensor], outgoing: dict[int, list[Tensor]]) -> None:
-            site = template.site
-            self._checker.send(
-                replace(
-                    template,
-                    site=Site(self._checker.step, site.api, True, site.module, site.source),
-                    incoming=[incoming.get(at) for at in range(output_count)],
-                    result=[list(outgoing.get(at, ())) for at in range(input_count)],
-                )
+        backward = WholeBackward(self._checker, finish.bare, len(inputs), len(outputs), size)
+        autocast = call.autocast  # A pending call must not keep the job's tensors.
+        finish.send(lambda forward: backward.keep(_as_run(autocast, forward)), result)
+        if not backward.lacks_forward:
+            self._held += size
+            weakref.finalize(backward, self._release, size)
+            gradients.GradientWatch(
+                span, self._covered, backward.read, backward.send, self._contain
             )
-
-        self._held += size
-        weakref.finalize(deliver, self._release, size)
-        gradients.GradientWatch(span, self._covered, deliver, self._contain)
 
     def _release(self, size: int) -> None:
         self._held -= size
+
+
+def _span(
+    call: _Open, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> gradients.Span | None:
+    """Return the call's part of the graph, if its backward can go as a whole."""
+    if not torch.is_grad_enabled() or _saved_by_the_job():
+        return None
+    written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
+    numbers = range(call.first_node, compat.next_node_number())
+    return gradients.find_span(inputs, outputs, written, numbers)
+
+
+def _as_run(autocast: torch.dtype | None, forward: Call) -> Call:
+    if autocast is None:
+        return forward
+    return replace(forward, precision={**forward.precision, "autocast": dtype_name(autocast)})
 
 
 def _as_operator(call: _Open, first: Operator) -> Operator | None:

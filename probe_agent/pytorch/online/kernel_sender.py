@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,34 +13,19 @@ from probe_agent.online.task import OnlineTask
 from probe_agent.online.tensor_store import TensorStore
 from probe_agent.pytorch import devices, graph_captures
 from probe_agent.pytorch.online.api_capture import Finish
-from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download, downloader
+from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
+from probe_agent.pytorch.online.pending_calls import new_download, send_later
 from probe_agent.pytorch.online.snapshot import Snapshot, is_non_blocking
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Call, Fate, Site
+from probe_proto.call import Call, Site
 from probe_proto.torch_values import storage_key
 
 _MAX_BUSY_STORAGES = 100_000
-# The rest of the pool is for the call that `has_room` lets in last.
-_PENDING_SHARE_OF_POOL = 0.3
 
 # It takes the kernel's result, just after the kernel has run.
 After = Callable[[object], None]
-# It has the last word on a call before that is sent, and reads no tensor's `data`.
+# It has the last word on a call before that is sent. A tensor's `data` is only lent to it.
 Amend = Callable[[Call], Call]
-
-
-@dataclass
-class _Pending:
-    """A call that has run, while its copies are under way."""
-
-    download: Download
-    call: Callable[[], Call]
-
-    def has_arrived(self) -> bool:
-        return self.download.has_arrived()
-
-    def release(self) -> None:
-        self.download.release()
 
 
 class KernelSender:
@@ -74,11 +58,13 @@ class KernelSender:
         site: Site,
         device_type: str,
         amend: Amend | None = None,
+        download: Download | None = None,
     ) -> After:
-        """Take a kernel that is about to run."""
+        """Take a kernel that is about to run. `download` has other copies that `amend` needs."""
         try:
             if device_type in DEVICE_TYPES:
-                return self._begin_download(operator, args, kwargs, site, device_type, amend)
+                send = self._begin_download(operator, args, kwargs, site, device_type, download)
+                return partial(send, amend)
             loan = sidecar.borrow_store() if (sidecar := self._task.sidecar) else None
             store = loan.store if loan else None
             snapshot = self._snapshot(operator, args, kwargs, device_type, store)
@@ -95,9 +81,13 @@ class KernelSender:
         site: Site,
         device_type: str,
     ) -> Finish:
-        """Take a whole API call, whose values are kept for its backward. Raises Unreadable."""
-        snapshot = self._snapshot(operator, args, kwargs, device_type)
-        return partial(self._finish, snapshot, operator, site)
+        """Take a whole API call, whose values may be kept for its backward. Raises Unreadable."""
+        if device_type in DEVICE_TYPES:
+            send = self._begin_download(operator, args, kwargs, site, device_type)
+        else:
+            snapshot = self._snapshot(operator, args, kwargs, device_type)
+            send = partial(self._send, snapshot, operator, site, None)
+        return Finish(Call(operator.name, site, operator.schema), send)
 
     def poll(self) -> bool:
         """Send the calls whose copies have arrived, without waiting. Return whether any is left."""
@@ -110,17 +100,12 @@ class KernelSender:
         kwargs: Mapping[str, Any],
         site: Site,
         device_type: str,
-        amend: Amend | None,
-    ) -> After:
-        downloader().reclaim()
-        download = Download(self._send_arrived)
+        download: Download | None = None,
+    ) -> Callable[[Amend | None, object], None]:
+        download = download or new_download(self._task)
         with _marking(download):
             snapshot = self._snapshot(operator, args, kwargs, device_type, download=download)
-        return partial(self._send_later, snapshot, operator, site, download, amend)
-
-    def _send_arrived(self) -> None:
-        if (sidecar := self._task.sidecar) is not None:
-            sidecar.poll(waits_for_ring=True)
+        return partial(self._send_later, snapshot, operator, site, download)
 
     def _send_later(
         self,
@@ -136,16 +121,11 @@ class KernelSender:
             with _marking(download):
                 snapshot.read_outputs(result)
         except Unreadable as error:
-            task.send(self._unreadable(operator, site, error))
+            unread = self._unreadable(operator, site, error)
+            task.send(amend(unread) if amend else unread)
         else:
-            if (sidecar := task.sidecar) is not None:
-                build = partial(self._arrived_call, snapshot, operator, site, download, amend)
-                room = int(downloader().pool.capacity * _PENDING_SHARE_OF_POOL)
-                sidecar.count(Fate.TAKEN)
-                sidecar.send_later(
-                    _Pending(download, build), download.size + snapshot.host_bytes, room
-                )
-                task.note_sent(snapshot.bytes_to_send)
+            build = partial(self._arrived_call, snapshot, operator, site, download, amend)
+            send_later(task, download, build, snapshot.bytes_to_send, snapshot.host_bytes)
         task.spend(download.device_seconds)
         self.poll()
 

@@ -9,12 +9,12 @@ import torch
 from probe_agent import Agent
 
 
-def perform(scenes):
+def perform(scenes, **options):
     """Take the server, its TLS folder and a job id as arguments, and print what each returned."""
     importlib.import_module("torch_npu")
     server, tls, job = sys.argv[1:]
     returned = {}
-    with Agent(server, tls, job_id=job, coverage="all") as agent:
+    with Agent(server, tls, job_id=job, coverage="all", **options) as agent:
         for name, scene in scenes.items():
             torch.manual_seed(0)
             returned[name] = scene()

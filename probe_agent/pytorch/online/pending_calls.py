@@ -1,0 +1,55 @@
+"""Sends a call once its copies from a device have arrived."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from probe_agent.online.checker import Checker
+from probe_agent.pytorch.online.downloads import Download, downloader
+from probe_proto.call import Call, Fate
+
+# The rest of the pool is for the call that `has_room` lets in last.
+_PENDING_SHARE_OF_POOL = 0.3
+
+
+@dataclass
+class _Pending:
+    """A call that has run, while its copies are under way."""
+
+    download: Download
+    call: Callable[[], Call]
+
+    def has_arrived(self) -> bool:
+        return self.download.has_arrived()
+
+    def release(self) -> None:
+        self.download.release()
+
+
+def new_download(checker: Checker) -> Download:
+    """Return a download for one call, which makes room by sending the calls before it."""
+    downloader().reclaim()
+    return Download(partial(_send_arrived, checker))
+
+
+def send_later(
+    checker: Checker,
+    download: Download,
+    build: Callable[[], Call],
+    bytes_to_send: int,
+    host_bytes: int = 0,
+) -> None:
+    """Give a call its place in the stream. `build` completes the download, and makes the call.
+
+    `host_bytes` is what it holds beside its download.
+    """
+    if (sidecar := checker.sidecar) is not None:
+        room = int(downloader().pool.capacity * _PENDING_SHARE_OF_POOL)
+        sidecar.count(Fate.TAKEN)
+        sidecar.send_later(_Pending(download, build), download.size + host_bytes, room)
+        checker.note_sent(bytes_to_send)
+
+
+def _send_arrived(checker: Checker) -> None:
+    if (sidecar := checker.sidecar) is not None:
+        sidecar.poll(waits_for_ring=True)
