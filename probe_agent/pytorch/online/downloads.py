@@ -164,6 +164,13 @@ class Download:
         self.size += len(data)
         return data
 
+    def compute(self, task: Callable[[], torch.Tensor], kernels: int = 1) -> torch.Tensor:
+        """Launch the small kernels that make a tensor to be read. `task` may be run twice."""
+        made: list[torch.Tensor] = []
+        _launch(lambda: made.append(task()))
+        self._copies += kernels
+        return made[0]
+
     def mark(self) -> None:
         """Put an event after the copies so far. Call it before the job launches anything more."""
         for place in list(self._unmarked):

@@ -5,7 +5,7 @@ No kernel gathers them, so the one that is being checked cannot hide its own fau
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -45,14 +45,37 @@ def can_be_cut(tensor: Any) -> bool:
     )
 
 
+class Layout(NamedTuple):
+    """All of a tensor but its values, which outlasts it."""
+
+    dtype: str
+    element_size: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    device: str
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, live: torch.Tensor) -> "Layout":
+        memory = tuple(live.shape), live.stride(), int(live.storage_offset()), str(live.device)
+        return cls(dtype_name(live.dtype), live.element_size(), *memory, live.requires_grad)
+
+    @property
+    def span(self) -> int:
+        """How many elements lie from its first to its last, with the gaps."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((count - 1) * stride for count, stride in steps)
+
+
 class ExcerptReader:
     """The kept part of one tensor that `can_be_cut`."""
 
-    def __init__(self, argument: int, live: torch.Tensor, kept: Kept) -> None:
-        shape, strides = tuple(live.shape), live.stride()
+    def __init__(self, argument: int, layout: Layout, kept: Kept) -> None:
+        shape, strides = layout.shape, layout.strides
         kept = {at: indices for at, indices in kept.items() if len(indices) < shape[at]}
-        self.live = live
-        self.excerpt = Excerpt(argument, shape, strides, int(live.storage_offset()), kept)
+        self.layout = layout
+        self.excerpt = Excerpt(argument, shape, strides, layout.offset, kept)
         # The inner dimensions make stretches of memory, which the outer ones repeat.
         outer, length = [at for at in memory_order(strides) if shape[at] > 1], 1
         while outer and outer[-1] not in kept and strides[outer[-1]] == length:
@@ -61,36 +84,35 @@ class ExcerptReader:
         if outer and strides[outer[-1]] == length:
             self._inner = [(at * length, n * length) for at, n in _runs(kept[outer.pop()])]
         self._outer = [(strides[at], kept.get(at, range(shape[at]))) for at in outer]
-        self._bytes = math.prod(self.excerpt.kept_shape) * live.element_size()
+        self._bytes = math.prod(self.excerpt.kept_shape) * layout.element_size
 
     @property
     def cost(self) -> int:
         """How many bytes of one whole tensor could be read and sent in the same time."""
         stretches = len(self._inner) * math.prod(len(indices) for _, indices in self._outer)
-        each = _STRETCH_BYTES_ON_HOST if self.live.is_cpu else _STRETCH_BYTES_ON_DEVICE
+        each = _STRETCH_BYTES_ON_HOST if self.layout.device == "cpu" else _STRETCH_BYTES_ON_DEVICE
         return self._bytes + stretches * each
 
-    def read(self, fetch: Callable[[torch.Tensor], Buffer]) -> list[Buffer]:
+    def read(self, live: torch.Tensor, fetch: Callable[[torch.Tensor], Buffer]) -> list[Buffer]:
         """Copy the part, in pieces. `fetch` copies one from a device, perhaps only later."""
-        live, excerpt, size = self.live.detach(), self.excerpt, self.live.element_size()
-        steps = zip(excerpt.shape, excerpt.strides, strict=True)
-        span = 1 + sum((count - 1) * stride for count, stride in steps)
-        if (memory := elements_in_place(live.as_strided([span], [1]))) is not None:
-            return [b"".join([memory[at * size : (at + n) * size] for at, n in self._stretches()])]
-        views = (live.as_strided([n], [1], excerpt.offset + at) for at, n in self._stretches())
+        live, layout, size = live.detach(), self.layout, self.layout.element_size
+        if (memory := elements_in_place(live.as_strided([layout.span], [1]))) is not None:
+            return [b"".join([memory[at * size : (at + n) * size] for at, n in self.stretches()])]
+        views = (live.as_strided([n], [1], layout.offset + at) for at, n in self.stretches())
         return list(map(fetch, views))
 
     def record(self, pieces: Sequence[Buffer], storage: int) -> Tensor:
         """Return for the wire what `read` gave, once that has arrived."""
         data = b"".join(pieces)
-        shape, live = self.excerpt.kept_shape, self.live
+        shape, layout = self.excerpt.kept_shape, self.layout
         strides, step = [0] * len(shape), 1
         for at in reversed(memory_order(self.excerpt.strides)):
             strides[at], step = step, step * shape[at]
-        dtype, device = dtype_name(live.dtype), str(live.device)
-        return Tensor(dtype, shape, tuple(strides), data, storage, 0, device, live.requires_grad)
+        memory = storage, 0, layout.device
+        return Tensor(layout.dtype, shape, tuple(strides), data, *memory, layout.requires_grad)
 
-    def _stretches(self) -> Iterator[tuple[int, int]]:
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        """Yield the first element of each, counted from the tensor's, and its length."""
         starts = [0]
         for stride, indices in self._outer:
             starts = [start + index * stride for start in starts for index in indices]

@@ -79,6 +79,9 @@ INDEXING: dict[str, Rule] = {
     **_each("index.Tensor _unsafe_index.Tensor index_put_ _index_put_impl_", _by_list),
 }
 
+# A device gathers rows by `index`, and for these by `index_select`, which the others may run.
+SHARES_KERNEL_WITH_INDEX = frozenset(_each("index.Tensor _unsafe_index.Tensor", None))
+
 # These draw every element from one distribution, so a sample is judged as the whole would be. Each
 # has the position of the tensor or the list that gives its size.
 RANDOM_FILLS: dict[str, int] = {

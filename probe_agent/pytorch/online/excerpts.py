@@ -1,26 +1,40 @@
 """Restates a call on a large tensor as the same call on the part of it that matters.
 
-The server judges that call as it stands, so one that knows nothing of excerpts does too. On a
-device the job waits twice: for the indices, and for the rows. That is far less than it would take
-to copy the whole tensor.
+The server judges that call as it stands, so one that knows nothing of excerpts does too. Where
+the indices are on a device, that gathers the rows, and they are renumbered once they have arrived.
+Only if it cannot does the job wait for the indices, which takes far less than a whole copy would.
 """
 
 import math
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import devices
-from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
-from probe_agent.pytorch.online.excerpt_reader import ExcerptReader, Kept, can_be_cut, is_plain
-from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS, Indexed, Place
+from probe_agent.pytorch.online.downloads import Download
+from probe_agent.pytorch.online.excerpt_reader import (
+    ExcerptReader,
+    Kept,
+    Layout,
+    can_be_cut,
+    is_plain,
+)
+from probe_agent.pytorch.online.excerpt_rules import (
+    INDEXING,
+    RANDOM_FILLS,
+    SHARES_KERNEL_WITH_INDEX,
+    Indexed,
+    Place,
+)
+from probe_agent.pytorch.online.guard_band import same_bytes
+from probe_agent.pytorch.online.row_gather import Gathered, RowGather, can_gather, row_count
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import RESULT, Buffer, Call, Tensor, Value, memory_order
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
+from probe_proto.call import RESULT, Buffer, Call, Excerpt, Tensor, Value, memory_order
 from probe_proto.torch_values import (
     dtype_name,
     read_elements,
@@ -30,108 +44,100 @@ from probe_proto.torch_values import (
 )
 
 LARGE_TABLE_BYTES = 16 << 20
-# For a smaller table, a device is waited for only if the rows are few even with no index repeated.
+# On a device, a smaller table is cut only if the rows are few even with no index repeated.
 _HUGE_TABLE_BYTES = 256 << 20
 # A replay of so many random numbers takes several GiB, and sorts them for many seconds.
 LARGE_FILL_ELEMENTS = 1 << 25
 _SAMPLED_RUNS = _SAMPLED_RUN = 256  # Their number, and the elements of each.
 _LARGEST_SHARE = 0.25  # Of the cost of the whole.
 _BYTES_PER_INDEX = 128  # Renumbering one costs as much.
-_INDEX_TYPES = {torch.int64: "q", torch.int32: "i"}
+_INDEX_TYPES = {"int64": "q", "int32": "i"}
 _FIRST_STORAGE = 1 << 30  # Above the numbers that a snapshot gives.
 
 
-class _Copier:
-    """Copies from any device, in its stream's order. They have their contents after `wait`."""
+class _Costly(Protocol):
+    @property
+    def cost(self) -> float: ...
 
-    def __init__(self) -> None:
-        self._download: Download | None = None
-        self._places: set[torch.device] = set()
 
-    def fetch(self, tensor: torch.Tensor) -> Buffer:
-        if tensor.device.type not in DEVICE_TYPES:
-            devices.wait_for([tensor.device])
-            return read_elements(tensor)
-        if tensor.device not in self._places:
-            devices.before_copies(tensor.device.type)
-            self._places.add(tensor.device)
-        self._download = self._download or Download(lambda: None)
-        return self._download.read(tensor)
+_Reader = TypeVar("_Reader", bound=_Costly)
+_Cut = TypeVar("_Cut")
 
-    def mark(self) -> None:
-        """Call it before the job launches anything more."""
-        if self._download is not None:
-            self._download.mark()
 
-    @contextmanager
-    def wait(self) -> Iterator[None]:
-        """The copies last for the block."""
-        self.mark()
-        devices.wait_for(self._places)
-        if download := self._download:
-            download.has_arrived()  # It takes its events back.
-            download.complete()
-        yield
-        if download:
-            download.release()
+@dataclass
+class _Table:
+    """A large tensor, how its part is read, and what was read: before the kernel, and after it."""
+
+    reader: ExcerptReader | RowGather
+    pieces: list[list[Buffer]] = field(default_factory=list)
+    gathered: list[Gathered] = field(default_factory=list)
 
 
 class ExcerptedCall:
     """One call's excerpts and indices. Make it just before the kernel runs.
 
     The rest of the call is copied as any other is: `args` has None in place of what is read here.
+    With a `download`, that must be complete before `amend`.
     """
 
-    def __init__(
-        self, operator: Operator, args: Sequence[Any], tables: Sequence[ExcerptReader]
-    ) -> None:
+    def __init__(self, operator: Operator, args: Sequence[Any], download: Download | None) -> None:
         self.args = list(args)
-        self._written = operator.written
-        self._copier = _Copier()
-        self._tables = [(table, table.read(self._copier.fetch)) for table in tables]
-        self._copier.mark()
-        self._indices: dict[Place, tuple[torch.Tensor, Tensor]] = {}
-        self._sent: dict[Place, Value] = {}
-        self._originals: dict[Place, Value] = {}
-        self._after: dict[Place, Tensor] = {}
+        self._live = args  # Until the kernel has run.
+        self._operator = operator
+        self.download = download
+        self._tables: dict[int, _Table] = {}  # By position, or RESULT.
+        self._cuts: list[Indexed] = []
+        self._rows: dict[Indexed, list[int]] = {}  # Those that are known so far.
+        self._indices: dict[Place, Tensor | int] = {}
+        self._indices_after: dict[Place, Buffer] = {}
+        self._sizes: dict[Place, tuple[Value, Value]] = {}  # A fill's, real and as sent.
         self._sample: tuple[tuple[int, ...], Kept] | None = None  # Of a new result of this shape.
-        self._excerpts = [table.excerpt for table in tables]
-        self._result: Tensor | None = None
-        for table in tables:
-            self.args[table.excerpt.argument] = None
+        self._returned: int | None = None  # The table that is the result.
 
     @classmethod
     def of(
-        cls, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+        cls,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        new_download: Callable[[], Download] | None = None,
+        may_gather: bool = True,
     ) -> "ExcerptedCall | None":
-        """Return None if the call is better sent whole. Raises what reading a tensor may."""
+        """Return None if the call is better sent whole. Raises what reading a tensor may.
+
+        `new_download` is for a device whose copies need no wait.
+        """
         if (position := RANDOM_FILLS.get(operator.name)) is not None:
-            return cls._of_fill(operator, args, position)
+            return cls._of_fill(operator, args, position, new_download)
         if args[0].numel() * args[0].element_size() < LARGE_TABLE_BYTES:
             return None
         indexed = list(INDEXING[operator.name](args))
-        if devices.obstacle(args[0].device.type):
-            return None
         if not indexed or not _is_worth_reading(operator, args, kwargs, indexed):
             return None
+        if new_download and may_gather and (gathers := _cheapest_gathers(operator, args, indexed)):
+            try:
+                call = cls(operator, args, new_download())
+                call._begin(gathers, [e for e in indexed if e.dimension in gathers[e.table].cut])
+                return call
+            except RuntimeError as error:  # Such as a lack of the device's memory.
+                pass_on_if_the_jobs(error)
         given = _read_indices(args, {place for entry in indexed for place in entry.indices})
-        numbers = {place: _numbers(value) for place, value in given.items()}
-        kept = {entry: _indexed_rows(operator, args, entry, numbers) for entry in indexed}
-        if not (tables := _cheapest(args, kept)):
+        sizes = {entry: args[entry.table].shape[entry.dimension] for entry in indexed}
+        rows = {entry: _indexed_rows(operator, entry, sizes[entry], given) for entry in indexed}
+        if not (readers := _cheapest_readers(args, rows)):
             return None
-        call = cls(operator, args, tables)
-        cut = {(table.excerpt.argument, at) for table in tables for at in table.excerpt.kept}
-        for entry in indexed:
-            if (entry.table, entry.dimension) in cut:
-                size = args[entry.table].shape[entry.dimension]
-                for place in entry.indices:
-                    new = _renumbered(numbers[place], kept[entry], size)
-                    call._renumber(place, place.find(args), given[place], new)
+        call = cls(operator, args, new_download and new_download())
+        call._rows = rows
+        call._begin(readers, [e for e in indexed if e.dimension in readers[e.table].excerpt.kept])
         return call
 
     @classmethod
     def _of_fill(
-        cls, operator: Operator, args: Sequence[Any], position: int
+        cls,
+        operator: Operator,
+        args: Sequence[Any],
+        position: int,
+        new_download: Callable[[], Download] | None,
     ) -> "ExcerptedCall | None":
         source = args[position]
         is_tensor = isinstance(source, torch.Tensor)
@@ -141,80 +147,119 @@ class ExcerptedCall:
             return None
         shape = tuple(source.shape if is_tensor else source)
         kept = _spread(shape, memory_order(source.stride()) if is_tensor else range(len(shape)))
-        if is_tensor and devices.obstacle(source.device.type):
-            return None
-        call = cls(operator, args, [ExcerptReader(position, source, kept)] if is_tensor else [])
-        if not is_tensor:
-            call._originals[Place(position)] = list(shape)
-            call._sent[Place(position)] = [len(kept[at]) for at in range(len(shape))]
+        call = cls(operator, args, new_download and new_download())
+        if is_tensor:
+            call._begin({position: ExcerptReader(position, Layout.of(source), kept)}, [])
+        else:
+            call._sizes[Place(position)] = list(shape), [len(kept[at]) for at in range(len(shape))]
         if position not in operator.written:
             call._sample = shape, kept
         return call
 
     def finish(self, result: object) -> object:
         """Read again, just after the kernel. Return what is left of `result` to be copied."""
-        sample = None
+        args, self._live, self.args = self._live, (), []  # The job may free its tensors now.
+        lives = {at: args[at] for at in self._tables}
         if self._sample and isinstance(result, torch.Tensor) and result.shape == self._sample[0]:
             if not can_be_cut(result):
                 raise Unreadable("its result is too large to send, and no part can be read alone")
-            sample = ExcerptReader(RESULT, result, self._sample[1])
-        fetch = self._copier.fetch
-        again = [table.read(fetch) for table, _ in self._tables]
-        indices = [fetch(live) for live, _ in self._indices.values()]
-        sampled = sample.read(fetch) if sample else []
-        with self._copier.wait():
-            for (table, first), second in zip(self._tables, again, strict=True):
-                self._note_table(table, first, second, result)
-            for (place, (_, before)), data in zip(self._indices.items(), indices, strict=True):
-                if bytes(data) != before.data:
-                    self._after[place] = replace(before, data=bytes(data))
-            if sample:
-                self._excerpts.append(sample.excerpt)
-                self._result = sample.record(sampled, 3 * _FIRST_STORAGE)
-        self.args, self._tables, self._indices = [], [], {}  # The job may free its tensors now.
-        return result if self._result is None else None
+            self._tables[RESULT] = _Table(ExcerptReader(RESULT, Layout.of(result), self._sample[1]))
+            lives[RESULT] = result
+        for at, live in lives.items():
+            self._read(self._tables[at], live)
+            if at == RESULT or (at in self._operator.written and _is_same(result, live)):
+                self._returned = at
+        for place, index in self._indices.items():
+            if isinstance(index, Tensor):
+                self._indices_after[place] = self._fetch(place.find(args))
+        return result if self._returned is None else None
 
     def amend(self, call: Call) -> Call:
-        """Put what was read here into the call that holds the rest."""
+        """Put what was read here into the call that holds the rest. Raises WrongGather."""
         if call.unreadable:
             return call
+        originals = {place: real for place, (real, _) in self._sizes.items()}
+        sent = {place: size for place, (_, size) in self._sizes.items()}
+        changed: dict[Place, Tensor] = {}
+        for entry in self._cuts:
+            size = self._tables[entry.table].reader.layout.shape[entry.dimension]
+            if entry not in self._rows:
+                self._rows[entry] = _indexed_rows(self._operator, entry, size, self._indices)
+            for place in entry.indices:
+                given = originals[place] = self._indices[place]
+                sent[place] = _renumbered(given, self._rows[entry], size)
+                if isinstance(given, Tensor) and not same_bytes(
+                    given.data, after := self._indices_after[place]
+                ):
+                    changed[place] = replace(given, data=after)
+        excerpts, result = [], call.result
+        for at in self._tables:
+            excerpt, records = self._records(at)
+            excerpts.append(excerpt)
+            if at == self._returned:
+                result = records[-1]
+            if at != RESULT:
+                sent[Place(at)] = records[0]
+                if at in self._operator.written or records[0].data != records[1].data:
+                    changed[Place(at)] = records[1]
         args, real = list(call.args), list(call.args)
-        for place, value in self._sent.items():
+        for place, value in sent.items():
             place.put(args, value)
-            place.put(real, self._originals.get(place))
+            place.put(real, originals.get(place))
         whole = replace(
             call,
             args=tuple(args),
-            result=call.result if self._result is None else self._result,
-            excerpts=self._excerpts,
-            originals={place.position: real[place.position] for place in self._originals},
+            result=result,
+            excerpts=excerpts,
+            originals={place.position: real[place.position] for place in originals},
         )
-        ours = {id(value): self._after.get(place) for place, value in self._sent.items()}
+        ours = {id(value): changed.get(place) for place, value in sent.items()}
         theirs = (call.writes.get(at) for at in range(len(call.inputs)))
-        after = [ours[id(t)] if id(t) in ours else next(theirs) for t in whole.inputs]
-        whole.writes = {at: tensor for at, tensor in enumerate(after) if tensor is not None}
+        afters = [ours[id(t)] if id(t) in ours else next(theirs) for t in whole.inputs]
+        whole.writes = {at: tensor for at, tensor in enumerate(afters) if tensor is not None}
         return whole
 
-    def _note_table(
-        self, table: ExcerptReader, first: list[Buffer], second: list[Buffer], result: object
-    ) -> None:
-        place = Place(table.excerpt.argument)
-        storage = 2 * _FIRST_STORAGE + place.position
-        before, after = table.record(first, storage), table.record(second, storage)
-        self._sent[place] = before
-        if (is_written := place.position in self._written) or after.data != before.data:
-            self._after[place] = after
-        if is_written and _is_same(result, table.live):
-            self._result = after
+    def _begin(self, readers: Mapping[int, ExcerptReader | RowGather], cuts: list[Indexed]) -> None:
+        self._cuts = cuts
+        places = {place for entry in cuts for place in entry.indices}
+        try:
+            self._indices = _described(self._live, places, self._fetch)
+            for at, reader in readers.items():
+                self._tables[at] = _Table(reader)
+                self._read(self._tables[at], self._live[at])
+                self.args[at] = None
+        finally:
+            if self.download is not None:
+                self.download.mark()
+        for place, index in self._indices.items():
+            if isinstance(index, Tensor):
+                place.put(self.args, None)
 
-    def _renumber(self, place: Place, live: Any, given: Tensor | int, new: list[int]) -> None:
-        self._originals[place] = given
-        if isinstance(given, int):
-            self._sent[place] = new[0]
-            return
-        self._sent[place] = replace(given, data=array(_INDEX_TYPES[live.dtype], new).tobytes())
-        self._indices[place] = live, given
-        place.put(self.args, None)
+    def _read(self, table: _Table, live: torch.Tensor) -> None:
+        if isinstance(table.reader, ExcerptReader):
+            table.pieces.append(table.reader.read(live, self._fetch))
+        else:
+            assert self.download is not None
+            by_index_select = self._operator.name in SHARES_KERNEL_WITH_INDEX
+            table.gathered.append(table.reader.read(live, self.download, by_index_select))
+
+    def _fetch(self, tensor: torch.Tensor) -> Buffer:
+        if self.download is not None and not tensor.is_cpu:
+            return self.download.read(tensor)
+        devices.wait_for([tensor.device])
+        return read_elements(tensor)
+
+    def _records(self, at: int) -> tuple[Excerpt, list[Tensor]]:
+        """Return a table's excerpt, and what it held each time that it was read."""
+        table = self._tables[at]
+        reader, pieces = table.reader, table.pieces
+        if isinstance(gather := reader, RowGather):
+            kept = {entry.dimension: self._rows[entry] for entry in self._cuts if entry.table == at}
+            reader = ExcerptReader(at, gather.layout, kept)
+            pieces = [gather.pieces(gathered, reader) for gathered in table.gathered]
+        assert isinstance(reader, ExcerptReader)
+        storage = 3 * _FIRST_STORAGE if at == RESULT else 2 * _FIRST_STORAGE + at
+        return reader.excerpt, [reader.record(each, storage) for each in pieces]
 
 
 def _is_same(result: object, table: torch.Tensor) -> bool:
@@ -230,7 +275,7 @@ def _is_worth_reading(
     tensors = tensors_in(args, list(kwargs.values()))
     if not (all(map(can_be_cut, tables.values())) and all(map(is_plain, indices))):
         return False
-    if any(index.dtype not in _INDEX_TYPES for index in indices):
+    if any(dtype_name(index.dtype) not in _INDEX_TYPES for index in indices):
         return False
     if (
         operator.written
@@ -245,7 +290,7 @@ def _is_worth_reading(
         for entry in indexed:
             count = _count(tensors_in([place.find(args) for place in entry.indices]))
             hoped[entry] = _evenly(args[entry.table].shape[entry.dimension], count)
-    return bool(_cheapest(args, hoped))
+    return bool(_cheapest_readers(args, hoped))
 
 
 def _count(indices: Sequence[torch.Tensor]) -> int:
@@ -253,60 +298,97 @@ def _count(indices: Sequence[torch.Tensor]) -> int:
 
 
 def _read_indices(args: Sequence[Any], places: set[Place]) -> dict[Place, Tensor | int]:
-    found = {place: place.find(args) for place in sorted(places)}
-    tensors = {place: live for place, live in found.items() if isinstance(live, torch.Tensor)}
-    if any(live.is_cpu for live in tensors.values()):  # A copy may still be filling it.
+    """Return their values now. Only those in pageable memory need no wait for a device."""
+    tensors = tensors_in([place.find(args) for place in places])
+    if not args[0].is_cpu and any(t.numel() and (not t.is_cpu or t.is_pinned()) for t in tensors):
         devices.wait_for([args[0].device])
-    copier = _Copier()
-    copies = {place: copier.fetch(live) for place, live in tensors.items()}
-    with copier.wait():
-        for number, (place, live) in enumerate(tensors.items()):
+    return _described(args, places, read_elements)
+
+
+def _described(
+    args: Sequence[Any], places: set[Place], fetch: Callable[[torch.Tensor], Buffer]
+) -> dict[Place, Tensor | int]:
+    found = {place: place.find(args) for place in sorted(places)}
+    for number, (place, live) in enumerate(found.items()):
+        if isinstance(live, torch.Tensor):
             layout = dtype_name(live.dtype), tuple(live.shape), live.stride()
             memory = _FIRST_STORAGE + number, int(live.storage_offset()), str(live.device)
-            found[place] = Tensor(*layout, bytes(copies[place]), *memory)
+            found[place] = Tensor(*layout, fetch(live), *memory)
     return found
 
 
 def _numbers(index: Tensor | int) -> Sequence[int]:
     if isinstance(index, int):
         return [index]
-    return array(_INDEX_TYPES[getattr(torch, index.dtype)], bytes(index.data))
+    return array(_INDEX_TYPES[index.dtype], bytes(index.data))
 
 
 def _indexed_rows(
-    operator: Operator, args: Sequence[Any], entry: Indexed, numbers: Mapping[Place, Sequence[int]]
+    operator: Operator, entry: Indexed, size: int, given: Mapping[Place, Tensor | int]
 ) -> list[int]:
     """Return the rows to keep. With a write's come their neighbours, for a stray write."""
-    size = args[entry.table].shape[entry.dimension]
-    asked = {number for place in entry.indices for number in numbers[place]}
+    asked = {number for place in entry.indices for number in _numbers(given[place])}
     rows = {number % size for number in asked if -size <= number < size}
     if operator.written:
         rows = {near for row in rows for near in (row - 1, row, row + 1) if 0 <= near < size}
-    return sorted(rows) or [0]
+    return sorted(rows) or [min(asked, default=0) % size]  # A gather has that one too.
 
 
-def _cheapest(args: Sequence[Any], kept: Mapping[Indexed, Sequence[int]]) -> list[ExcerptReader]:
+def _cheapest_readers(
+    args: Sequence[Any], rows: Mapping[Indexed, Sequence[int]]
+) -> dict[int, ExcerptReader]:
+    return _cheapest(args, rows, ExcerptReader)
+
+
+def _cheapest_gathers(
+    operator: Operator, args: Sequence[Any], indexed: Sequence[Indexed]
+) -> dict[int, RowGather]:
+    """Return nothing if the device cannot gather the rows, or that pays only if indices repeat."""
+    indices = {entry: [place.find(args) for place in entry.indices] for entry in indexed}
+    if not all(t.numel() and t.device == args[0].device for t in tensors_in(*indices.values())):
+        return {}
+    if not all(can_gather(args[entry.table]) for entry in indexed):
+        return {}
+    neighbours = bool(operator.written)
+    few = {
+        entry: given
+        for entry, given in indices.items()
+        if row_count(given, neighbours) < args[entry.table].shape[entry.dimension]
+    }
+    if {entry.table for entry in few} != {entry.table for entry in indexed}:
+        return {}
+    return _cheapest(args, few, lambda at, layout, cuts: RowGather(layout, cuts, neighbours))
+
+
+def _cheapest(
+    args: Sequence[Any],
+    cuts: Mapping[Indexed, _Cut],
+    reader: Callable[[int, Layout, dict[int, _Cut]], _Reader],
+) -> dict[int, _Reader]:
     """Cut as many dimensions as pays, from the outermost. Return nothing if no cut pays."""
-    by_table: dict[int, list[tuple[int, Sequence[int]]]] = {}
-    for entry in sorted(kept, key=lambda entry: -args[entry.table].stride(entry.dimension)):
-        by_table.setdefault(entry.table, []).append((entry.dimension, kept[entry]))
+    by_table: dict[int, list[tuple[int, _Cut]]] = {}
+    for entry in sorted(cuts, key=lambda entry: -args[entry.table].stride(entry.dimension)):
+        by_table.setdefault(entry.table, []).append((entry.dimension, cuts[entry]))
     choices = (
-        [ExcerptReader(at, args[at], dict(cuts[:depth])) for at, cuts in by_table.items()]
+        {at: reader(at, Layout.of(args[at]), dict(each[:depth])) for at, each in by_table.items()}
         for depth in range(1, max(map(len, by_table.values())) + 1)
     )
     best = min(choices, key=_cost)
-    return best if _cost(best) <= sum(t.live.nbytes for t in best) * _LARGEST_SHARE else []
+    return best if _cost(best) <= sum(args[at].nbytes for at in best) * _LARGEST_SHARE else {}
 
 
-def _cost(tables: Sequence[ExcerptReader]) -> int:
-    return sum(table.cost for table in tables)
+def _cost(readers: Mapping[int, _Costly]) -> float:
+    return sum(reader.cost for reader in readers.values())
 
 
-def _renumbered(numbers: Sequence[int], rows: Sequence[int], size: int) -> list[int]:
+def _renumbered(index: Tensor | int, rows: Sequence[int], size: int) -> Tensor | int:
     """A negative index stays negative, and one that is out of range stays so."""
     new = {row: at for at, row in enumerate(rows)}
     new.update({row - size: at - len(rows) for at, row in enumerate(rows)})
-    return [new.get(number, number) for number in numbers]
+    numbers = [new.get(number, number) for number in _numbers(index)]
+    if isinstance(index, int):
+        return numbers[0]
+    return replace(index, data=array(_INDEX_TYPES[index.dtype], numbers).tobytes())
 
 
 def _spread(shape: Sequence[int], order: Sequence[int]) -> Kept:

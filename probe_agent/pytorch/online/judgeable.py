@@ -7,17 +7,20 @@ keeps back what turns out to have none.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from probe_agent.online.gaps import ReadFailed, Unreadable
 from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import devices
+from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
 from probe_agent.pytorch.online.excerpt_reader import is_plain
 from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS
 from probe_agent.pytorch.online.excerpts import ExcerptedCall
 from probe_agent.pytorch.online.kernel_sender import After, Amend, KernelSender
+from probe_agent.pytorch.online.pending_calls import new_download
+from probe_agent.pytorch.online.row_gather import WrongGather
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Call, Site
 from probe_proto.capabilities import NO_REFERENCE, Capabilities
@@ -29,12 +32,25 @@ _MOST_BYTES_PER_ELEMENT = 32  # A complex128, before and after.
 _MOST_WATCHED_BYTES = 16 << 20
 
 
+class _Taken(NamedTuple):
+    """A kernel that is about to run, as `KernelSender.begin` takes it."""
+
+    operator: Operator
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    site: Site
+    device_type: str
+    amend: Amend | None
+    download: Download | None = None
+
+
 class JudgeableCalls:
     """The step between a call's being taken and its being copied."""
 
     def __init__(self, task: OnlineTask, sender: KernelSender) -> None:
         self._task = task
         self._sender = sender
+        self._trusts_gathers = True
 
     def begin(
         self,
@@ -46,70 +62,64 @@ class JudgeableCalls:
         amend: Amend | None = None,
     ) -> After:
         """Take a kernel that is about to run."""
-        if operator.name in _EXCERPTED and (
-            after := self._begin_excerpted(operator, args, kwargs, site, device_type, amend)
-        ):
+        taken = _Taken(operator, args, kwargs, site, device_type, amend)
+        if operator.name in _EXCERPTED and (after := self._begin_excerpted(taken)):
             return after
         if (capabilities := self._capabilities()) is not None and not operator.collective:
-            if _exceeds(capabilities.call_bytes, operator, args, kwargs):
-                marked = partial(_unread, capabilities.too_large, amend)
-                return _without_result(
-                    self._sender.begin(operator, (), {}, site, device_type, marked)
+            if _exceeds(capabilities.call_bytes, taken):
+                return self._begin_unread(
+                    taken._replace(args=(), kwargs={}), capabilities.too_large
                 )
             if not capabilities.has_reference(operator.name):
-                return self._begin_unjudged(operator, args, kwargs, site, device_type, amend)
-        return self._sender.begin(operator, args, kwargs, site, device_type, amend)
+                return self._begin_unjudged(taken)
+        return self._sender.begin(*taken)
 
     def _capabilities(self) -> Capabilities | None:
         sidecar = self._task.sidecar
         return None if sidecar is None else sidecar.findings.capabilities
 
-    def _begin_unjudged(
-        self,
-        operator: Operator,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        site: Site,
-        device_type: str,
-        amend: Amend | None,
-    ) -> After:
-        """Take a call with no reference. Only a view that it writes makes it worth reading."""
-        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        watched = {key: given[key] for key in operator.written & given.keys()}
-        watched = {key: value for key, value in watched.items() if _is_small_view(value)}
-        if watched and not _exceeds(_MOST_WATCHED_BYTES, operator, args, kwargs):
-            return self._sender.begin(operator, args, kwargs, site, device_type, amend)
-        args = [watched.get(position) for position in range(len(args))] if watched else ()
-        kwargs = {key: value for key, value in watched.items() if isinstance(key, str)}
-        marked = partial(_unread, NO_REFERENCE, amend)
-        return _without_result(
-            self._sender.begin(operator, args, kwargs, site, device_type, marked)
-        )
+    def _begin_unread(self, taken: _Taken, reason: str) -> After:
+        """Take a call that goes without values. Its arguments are read only for a stray write."""
+        after = self._sender.begin(*taken._replace(amend=partial(_unread, reason, taken.amend)))
+        return lambda result: after(None)
 
-    def _begin_excerpted(
-        self,
-        operator: Operator,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        site: Site,
-        device_type: str,
-        amend: Amend | None,
-    ) -> After | None:
+    def _begin_unjudged(self, taken: _Taken) -> After:
+        """Take a call with no reference. Only a view that it writes makes it worth reading."""
+        given: dict[Any, Any] = {**dict(enumerate(taken.args)), **taken.kwargs}
+        watched = {key: given[key] for key in taken.operator.written & given.keys()}
+        watched = {key: value for key, value in watched.items() if _is_small_view(value)}
+        if watched and not _exceeds(_MOST_WATCHED_BYTES, taken):
+            return self._sender.begin(*taken)
+        args = [watched.get(position) for position in range(len(taken.args))] if watched else ()
+        kwargs = {key: value for key, value in watched.items() if isinstance(key, str)}
+        return self._begin_unread(taken._replace(args=args, kwargs=kwargs), NO_REFERENCE)
+
+    def _begin_excerpted(self, taken: _Taken) -> After | None:
         """Take a call on a part of a large tensor. Return None if it is not one."""
+        lags = taken.device_type in DEVICE_TYPES
+        download = partial(self._new_download, taken.device_type) if lags else None
         try:
-            if (excerpted := ExcerptedCall.of(operator, args, kwargs)) is None:
-                return None
+            excerpted = ExcerptedCall.of(
+                taken.operator, taken.args, taken.kwargs, download, self._trusts_gathers
+            )
         except devices.CannotWait:
             return None
         except (MemoryError, RuntimeError) as error:
-            marked = partial(_unread, self._note_failure(error), amend)
-            return _without_result(self._sender.begin(operator, (), {}, site, device_type, marked))
+            return self._begin_unread(taken._replace(args=(), kwargs={}), self._note_failure(error))
+        if excerpted is None:
+            return None
         failures: list[str] = []
+        amend = taken.amend  # A pending call must not keep the job's tensors.
 
         def complete(call: Call) -> Call:
+            try:
+                call = call if failures else excerpted.amend(call)
+            except WrongGather as error:
+                self._trusts_gathers = False
+                failures.append(self._note_failure(error))
             if failures:
                 return _unread(failures[0], amend, call)
-            return amend(excerpted.amend(call)) if amend else excerpted.amend(call)
+            return amend(call) if amend else call
 
         def finish(result: object) -> None:
             try:
@@ -119,8 +129,14 @@ class JudgeableCalls:
                 result = None
             after(result)
 
-        after = self._sender.begin(operator, excerpted.args, kwargs, site, device_type, complete)
+        rest = taken._replace(args=excerpted.args, amend=complete, download=excerpted.download)
+        after = self._sender.begin(*rest)
         return finish
+
+    def _new_download(self, device_type: str) -> Download:
+        """Raises CannotWait."""
+        devices.before_copies(device_type)
+        return new_download(self._task)
 
     def _note_failure(self, error: Exception) -> str:
         """Return why a call comes without its values. Raises `error` if it is the job's."""
@@ -135,10 +151,6 @@ def _unread(reason: str, amend: Amend | None, call: Call) -> Call:
     return amend(call) if amend else call
 
 
-def _without_result(after: After) -> After:
-    return lambda result: after(None)
-
-
 def _is_small_view(argument: object) -> bool:
     tensors = tensors_in(argument)
     return (
@@ -148,11 +160,9 @@ def _is_small_view(argument: object) -> bool:
     )
 
 
-def _exceeds(
-    limit: int, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> bool:
+def _exceeds(limit: int, taken: _Taken) -> bool:
     """Tell whether the arguments alone would make a payload of over `limit` bytes."""
-    elements = 0
+    operator, args, kwargs, elements = taken.operator, taken.args, taken.kwargs, 0
     for value in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(value, torch.Tensor):
             elements += value.numel()

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,13 +12,13 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_agent.pytorch import operators
-from probe_agent.pytorch.online import excerpt_reader, excerpts
+from probe_agent.pytorch.online import excerpt_reader, excerpts, row_gather
 from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS
 from probe_agent.pytorch.online.snapshot import Snapshot
 from probe_proto import codec
 from probe_proto.call import Site
 from probe_proto.errors import WireError
-from probe_proto.torch_values import to_torch
+from probe_proto.torch_values import read_elements, to_torch
 from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.diagnosis.kit import reproduce
@@ -38,17 +39,31 @@ def _small_is_large():
         yield
 
 
+class HostDownload:
+    """Lets the CPU take a device's way, on which kernels gather the rows."""
+
+    read = staticmethod(read_elements)
+
+    def compute(self, task, kernels=1):
+        return task()
+
+    def mark(self):
+        pass
+
+
 class Cutting(TorchDispatchMode):
     """Collects the calls that are cut, as the server gets them."""
 
-    def __init__(self, device):
+    def __init__(self, device, download):
         super().__init__()
-        self.device, self.calls = device, []
+        self.device, self.download, self.calls = device, download, []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         operator, kwargs = operators.describe(func), kwargs or {}
         listed = operator.name in INDEXING or operator.name in RANDOM_FILLS
-        if not (listed and (cut := excerpts.ExcerptedCall.of(operator, args, kwargs))):
+        if not (
+            listed and (cut := excerpts.ExcerptedCall.of(operator, args, kwargs, self.download))
+        ):
             return func(*args, **kwargs)
         snapshot = Snapshot(operator, cut.args, kwargs, "cpu", set())
         result = self.device(func, args, kwargs)
@@ -57,8 +72,8 @@ class Cutting(TorchDispatchMode):
         return result
 
 
-def cut(function, device=cpu):
-    with Cutting(device) as mode:
+def cut(function, device=cpu, download=None):
+    with Cutting(device, download) as mode:
         function()
     return mode.calls
 
@@ -150,6 +165,39 @@ def test_a_right_call_passes_and_a_wrong_row_has_a_reproducer_of_real_size(name,
     assert not reproduces(row, tmp_path, cpu)
 
 
+def gathered(function, device=cpu):
+    with mock.patch.object(excerpts, "_read_indices", side_effect=AssertionError("it waits")):
+        return cut(function, device, HostDownload)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("name", CASES)
+def test_a_gathered_call_is_the_one_that_plain_copies_give(name):
+    (plain,), (call,) = cut(CASES[name]), gathered(CASES[name])
+    assert status_of(call) == "pass"
+    if name != "paged_cache":  # Its slots are too many to be worth cutting, unless they repeat.
+        assert call == plain
+    assert status_of(*gathered(CASES[name], misdirected)) == "error"
+
+
+@given(st.data())
+def test_a_gather_reads_any_layout_and_no_index_leaves_the_table(data):
+    shape = data.draw(st.permutations([60, *data.draw(st.lists(st.integers(1, 4), max_size=3))]))
+    steps = [data.draw(st.integers(1, 2)) for _ in shape]
+    whole = table(*(1 + size * step for size, step in zip(shape, steps, strict=True)))
+    view = whole[tuple(slice(1, None, step) for step in steps)]
+    view = view.contiguous() if data.draw(st.booleans()) else view
+    view = view.permute(data.draw(st.permutations(range(len(shape)))))
+    numbers = st.integers(-70, 70) | st.sampled_from([-(1 << 63), (1 << 63) - 1])
+    index = torch.tensor(data.draw(st.lists(numbers, min_size=1, max_size=4)))
+    arguments = view, view.shape.index(60), index
+    use = data.draw(st.sampled_from([aten.index_select.default, aten.index_fill_.int_Scalar]))
+    function = functools.partial(use, *arguments, *[5][: use is not aten.index_select.default])
+    with mock.patch.object(row_gather, "_DEVICE_BYTES", data.draw(st.sampled_from([1, 1 << 20]))):
+        (call,) = gathered(function, lambda *_: view)
+    assert [call] == cut(function, lambda *_: view)
+
+
 def test_a_write_is_reported_with_its_real_shape_and_place(tmp_path):
     def spills(operator, args, kwargs):
         operator(*args, **kwargs)[1, 2, 91, 3] = 0
@@ -162,14 +210,15 @@ def test_a_write_is_reported_with_its_real_shape_and_place(tmp_path):
     assert "map" not in row.insight and reproduces(row, tmp_path, spills)
 
 
+@pytest.mark.parametrize("take", [cut, gathered])
 @pytest.mark.parametrize(("position", "name"), [(0, "weight"), (1, "indices")])
-def test_a_lookup_that_overwrites_its_input_is_an_error(position, name):
+def test_a_lookup_that_overwrites_its_input_is_an_error(position, name, take):
     def overwrites(operator, args, kwargs):
         result = operator(*args, **kwargs)
         args[position].add_(1)
         return result
 
-    (call,) = cut(lambda: F.embedding(ROWS.clone(), table(100, 4)), overwrites)
+    (call,) = take(lambda: F.embedding(ROWS.clone(), table(100, 4)), overwrites)
     assert f"`{name}` was overwritten" in rows_of(call)[-1].message
 
 
@@ -205,8 +254,8 @@ def test_the_excerpt_is_the_kept_part_in_any_layout(data):
     for at in data.draw(st.sets(st.sampled_from(range(len(shape))))):
         kept[at] = sorted(data.draw(st.sets(st.sampled_from(range(view.shape[at])), min_size=1)))
         expected = expected.index_select(at, torch.tensor(kept[at]))
-    reader = excerpt_reader.ExcerptReader(0, view, kept)
-    assert to_torch(reader.record(reader.read(bytes), 0)).equal(expected)
+    reader = excerpt_reader.ExcerptReader(0, excerpt_reader.Layout.of(view), kept)
+    assert to_torch(reader.record(reader.read(view, bytes), 0)).equal(expected)
 
 
 FILLS = {
@@ -263,5 +312,5 @@ def test_a_sample_is_small_lies_in_few_stretches_and_reaches_every_end(sizes, da
     kept = excerpts._spread(shape, order)
     assert all((kept[at][0], kept[at][-1]) == (0, size - 1) for at, size in enumerate(shape))
     assert 1 << 15 <= math.prod(map(len, kept.values())) <= 1 << 18
-    live = torch.empty_permuted(shape, order, device="meta")
-    assert len(list(excerpt_reader.ExcerptReader(0, live, kept)._stretches())) <= 1000
+    layout = excerpt_reader.Layout.of(torch.empty_permuted(shape, order, device="meta"))
+    assert len(list(excerpt_reader.ExcerptReader(0, layout, kept).stretches())) <= 1000
