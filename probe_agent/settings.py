@@ -70,6 +70,7 @@ class Settings:
     nfs_path: str = ""
     memory_mib: int = 256  # For each rank, the ring included.
     spool_mib: int = 32 << 10
+    invocation: tuple[str, ...] = ()  # As `Hello` has it.
     wants_verdicts: bool = False  # Each output's, for the doctor.
     temporary: str = ""  # As it was at the start. The job may choose another folder later.
 
@@ -91,8 +92,8 @@ class Settings:
         values["server"] = Address(**values["server"])
         for key in ("ranks", "steps"):
             values[key] = Indices(tuple(map(tuple, values[key]["ranges"])))
-        for key in ("scope", "names"):
-            values[key] = tuple(values[key])
+        for key in ("scope", "names", "invocation"):
+            values[key] = tuple(values.get(key, ()))
         return cls(**values)
 
 

@@ -14,12 +14,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from probe_agent import settings
-from probe_agent.cli import as_msprobe, autostart, operator_names
+from probe_agent.cli import as_msprobe, autostart, invocation, operator_names
 from probe_agent.runtime import detached, identity, log
 from probe_agent.sidecar import adjust
 from probe_proto import command_line, host
@@ -125,6 +126,7 @@ def _launch(arguments: Sequence[str]) -> int:
     options["launch_id"] = launch_id
     if handed is None and checks:
         chosen = settings.resolve(options, as_flags=True)
+        chosen = replace(chosen, invocation=invocation.shown(arguments, command))
         handed, tls_path = chosen.to_json(), chosen.tls_path
     if not shutil.which(command[0]):
         raise UsageError(f"{command[0]!r} is not a program that can be run; check its name")

@@ -96,7 +96,7 @@ class Checker(StreamingRank):
     def turns(self) -> Turns | None:
         """The plan of the open window, if a call's signature is all that decides on it."""
         by_plan = self.samples and not self._filter.restricts and self._sidecar is not None
-        return self._sampler.scheduler.turns if by_plan else None
+        return self._sampler.scheduler.turns if by_plan and not self._sampler.attends else None
 
     @property
     def scrutiny(self) -> Scrutiny:
@@ -131,7 +131,7 @@ class Checker(StreamingRank):
         elif self._coverage.calls == "all":
             return True
         else:
-            fate = self._sampler.decide(operator, signature(), sidecar, remember)
+            fate = self._sampler.decide(operator, signature(), sidecar, remember, site.module)
             if fate is Fate.TAKEN:
                 return True
         sidecar.count(fate)
@@ -174,7 +174,7 @@ class Checker(StreamingRank):
             watch.poll()
             watch.obstacle = DEVICE_BEHIND
             return 0
-        parts = plan.EVERYTHING if unlimited else watch.plan.next_pass()
+        parts = plan.EVERYTHING if unlimited else watch.plan.next_pass(self._sampler.attends)
         watch.left_out |= possible & ~parts
         return parts
 
@@ -206,8 +206,9 @@ class Checker(StreamingRank):
         self._sampler.spend_on_watch(charged, watch_plan.share)
         self._overhead += beside
 
-    def _note_anomaly(self) -> None:
-        pass
+    def _note_anomaly(self, module: str) -> None:
+        if self.samples:
+            self._sampler.attention.draw(module)
 
     def _note_why_unwatched(self) -> None:
         if not self.watches:
@@ -396,6 +397,7 @@ class Checker(StreamingRank):
         if (sidecar := self._sidecar) is not None:
             self._published, spent = time.monotonic(), self._sampler.budget.spent + self._overhead
             spent += 0.0 if self.checks_all else self.scrutiny.spent
+            spent += self._sampler.attention.spent
             for gauge, value in self._sampler.gauges().items():
                 sidecar.measure(gauge, value)
             sidecar.measure(Gauge.PARTIAL_STEPS, self._has_partial_step)

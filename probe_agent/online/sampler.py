@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
+from probe_agent.online.attention import SECONDS_PER_ANOMALY, Attention
 from probe_agent.online.budget import HEAD_START_SECONDS, Budget
 from probe_agent.online.scheduler import BYTES_PER_CALL, Group, Scheduler
 from probe_agent.online.scrutiny import Scrutiny
@@ -52,6 +53,7 @@ class _Window:
     taking: float = 0.0  # The seconds, for these bytes.
     bytes: int = 0
     for_suspects: bool = False  # The `Scrutiny` pays for it, and not the budget.
+    attends: bool = False  # The `Attention` does.
 
 
 class Sampler:
@@ -61,6 +63,7 @@ class Sampler:
         self.scheduler = Scheduler(rank)
         self.budget = Budget(settings.budget)
         self.scrutiny = Scrutiny(self.budget)
+        self.attention = Attention(self.budget)
         # The bytes that can wait for the server, in the sidecar's memory and in its spool.
         self._memory = max((settings.memory_mib << 20) - RING_BYTES, RING_BYTES)
         self._early_bytes = self._memory + min(_HEAD_START_BYTES, (settings.spool_mib << 20) // 2)
@@ -106,11 +109,13 @@ class Sampler:
 
     def minds(self, kind: Hashable, has_steps: bool) -> bool:
         """Return whether a window may open for such a pass before the next round."""
-        return kind not in self._seen or not (has_steps or self._passes > _HEAD_START_PASSES)
+        is_early = not (has_steps or self._passes > _HEAD_START_PASSES)
+        return kind not in self._seen or is_early or self.attention.is_due
 
     def lacks(self, kind: Hashable, sidecar: SidecarClient | None) -> bool:
-        """Return whether this round still owes such a pass a window."""
-        return kind not in self._seen and (sidecar is None or self._keeps_up(sidecar, False))
+        """Return whether this round, or an anomaly, still owes such a pass a window."""
+        is_owed = kind not in self._seen or (self.attention.is_due and kind != NO_MODULE)
+        return is_owed and (sidecar is None or self._keeps_up(sidecar, False))
 
     def open_window(self, kind: Hashable, in_flight: int, suspects: Collection[str]) -> None:
         budget, known = self.budget, self._kinds.setdefault(kind, _Kind())
@@ -124,7 +129,15 @@ class Sampler:
             self._seen.add(NO_MODULE)
         early = HEAD_START_SECONDS / 4 if kind != NO_MODULE and budget.has_head_start() else 0.0
         hooks = max(budget.earnings / 2, self._allowance / 2, early)
-        self._window = _Window(kind, most, hooks)
+        if attends := self.attention.is_due and kind != NO_MODULE:
+            size = sum((group.size + BYTES_PER_CALL) * group.calls for group in known.groups)
+            self.attention.begin_pass(2 * size * self._seconds_per_byte)
+            hooks = max(hooks, SECONDS_PER_ANOMALY)
+        self._window = _Window(kind, most, hooks, attends=attends)
+
+    @property
+    def attends(self) -> bool:
+        return (window := self._window) is not None and window.attends
 
     @property
     def is_for_suspects(self) -> bool:
@@ -176,7 +189,7 @@ class Sampler:
 
     def close_window(self) -> None:
         window, self._window, self._taking = self._window, None, None
-        if window is None or window.for_suspects:
+        if window is None or window.for_suspects or window.attends:
             return
         if groups := self.scheduler.close_window():
             hooks = window.hooks_of_a_pass
@@ -198,6 +211,7 @@ class Sampler:
         key: Hashable,
         sidecar: SidecarClient,
         remember: Callable[[int], object] | None = None,
+        module: str = "",
     ) -> Fate:
         """`remember` is given the group's index, if the `Turns` alone can decide such calls."""
         if (window := self._window) is None:
@@ -209,6 +223,8 @@ class Sampler:
         early = not signature.checked and self.budget.has_head_start()
         if early or new_operator:
             most_in_flight = self._early_bytes * (2 if new_operator else 1)
+        elif window.attends and self.attention.wants(module):
+            most_in_flight = self._early_bytes
         else:
             most_in_flight = 2 * self._memory
             if remember is not None:
@@ -232,7 +248,7 @@ class Sampler:
 
     def spend(self, seconds: float) -> None:
         """Charge a hook's time. Up to the next decision, it is put down to the call last taken."""
-        (self.scrutiny if self.is_for_suspects else self.budget).spent += seconds
+        self._account.spent += seconds
         if (window := self._window) is None:
             return
         if self._taking is None:
@@ -241,7 +257,7 @@ class Sampler:
             window.taking += seconds
 
     def spend_on_hooks(self, seconds: float) -> None:
-        (self.scrutiny if self.is_for_suspects else self.budget).spent += seconds
+        self._account.spent += seconds
         if (window := self._window) is not None:
             window.hooks += seconds
 
@@ -264,6 +280,14 @@ class Sampler:
             Gauge.SIGNATURES: scheduler.signatures_seen,
             Gauge.SIGNATURES_TAKEN: scheduler.signatures_checked,
         }
+
+    @property
+    def _account(self) -> Budget | Scrutiny | Attention:
+        if (window := self._window) is None:
+            return self.budget
+        if window.for_suspects:
+            return self.scrutiny
+        return self.attention if window.attends else self.budget
 
     def _send(self, size: int) -> None:
         if not self.budget.has_spare_core:

@@ -370,6 +370,7 @@ def _hello(
         "steps": str(settings.steps) if settings.steps.ranges else "",
         "coverage": settings.coverage,
         "budget": settings.budget,
+        "invocation": list(settings.invocation),
         "host": socket.gethostname(),
         "visible_devices": next(
             (f"{name}={os.environ[name]}" for name in _VISIBLE_DEVICES if name in os.environ), ""

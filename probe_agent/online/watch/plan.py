@@ -45,13 +45,13 @@ class Plan:
         self._costs: dict[int, float] = {}  # Seconds for a pass that reads it.
         self._pass_seconds = self._extra = 0.0
 
-    def next_pass(self) -> int:
+    def next_pass(self, follows_anomaly: bool = False) -> int:
         """Return the parts to read."""
         self._passes += 1
-        if self._credit <= self._extra * self._full_passes:
+        if self._credit <= self._extra * self._full_passes and not follows_anomaly:
             return self._steady
         self._full_passes += 1
-        return self._steady | BASIC
+        return EVERYTHING if follows_anomaly else self._steady | BASIC
 
     def is_due(self) -> bool:
         return time.monotonic() - self._revised_at > _REVISION_SECONDS

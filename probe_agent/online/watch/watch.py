@@ -43,8 +43,9 @@ class Watch:
     """An adapter gives it trails from any thread. Its `Checker` tells it where steps end."""
 
     def __init__(
-        self, sidecar: Callable[[], SidecarClient | None], on_anomaly: Callable[[], None]
+        self, sidecar: Callable[[], SidecarClient | None], on_anomaly: Callable[[str], None]
     ) -> None:
+        """`on_anomaly` is given the module in which a run of anomalies began."""
         self.plan = Plan()
         self.judge = Judge()
         self.trail: Trail | None = None  # Of the training pass that is under way.
@@ -160,7 +161,7 @@ class Watch:
             self._anomalies_sent += 1
             self._anomalies.append(anomaly)
             if count == 1:
-                self._on_anomaly()
+                self._on_anomaly(_module_to_check(anomaly))
 
     def _sum_up(self, end: _StepEnd) -> None:
         verdicts, total = self._verdicts, None
@@ -193,6 +194,11 @@ class Watch:
             readings=readings, anomalies=anomalies, unwatched=self._unwatched, partly=self._partly
         )
         return True
+
+
+def _module_to_check(anomaly: dict[str, Any]) -> str:
+    first = anomaly["trail"][anomaly["first"]]
+    return "" if first["phase"] == "optimizer" else str(first["module"])
 
 
 def _add(total: Verdict, more: Verdict) -> Verdict:
