@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
+from probe_server.report import events
 from probe_server.report.answer import Answer, is_accepted
 from probe_server.report.merge.extent import MergedExtent
 from probe_server.report.merge.findings import merged_findings
@@ -34,6 +35,7 @@ def merged(summaries: Sequence[Summary]) -> Summary:
         partly_checked=partly,
         ranks=sorted(starts, key=lambda start: start.rank),
         chips=_chips(summaries),
+        **events.merged(summaries),
     )
 
 

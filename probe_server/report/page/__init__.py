@@ -16,7 +16,17 @@ from probe_proto.errors import UsageError
 from probe_proto.files import write_atomically
 from probe_server.report.answer import Answer
 from probe_server.report.folder import DETAILS_PREFIX, PAGE_FILE, details_files
-from probe_server.report.page import answer, charts, coverage, details, findings, verdicts
+from probe_server.report.page import (
+    answer,
+    charts,
+    coverage,
+    curves,
+    details,
+    devices,
+    events,
+    findings,
+    verdicts,
+)
 from probe_server.report.page.details import DetailRow, DetailsFile
 from probe_server.report.page.digest import Digest
 from probe_server.report.page.markup import join, tag
@@ -91,20 +101,24 @@ class Page:
         digest, folder = self._digest, self.folder.absolute()
         decided = answer.with_errors_in_files(summary.answer, digest)
         sections = {
+            "devices": ("Devices", devices.render(summary)),
             "findings": ("Findings", findings.render(summary, digest, folder)),
             "history": ("Steps", charts.steps_section(summary, digest)),
+            "watch": ("Numbers", curves.section(summary)),
             "coverage": ("Coverage", coverage.render(decided, summary, digest)),
             "verdicts": ("Verdicts", verdicts.render(summary, digest)),
         }
         links = [tag("a", title, href=f"#{key}") for key, (title, body) in sections.items() if body]
         style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
         job = cut(summary.job or folder.name)
+        story = [events.title(event)] if (event := events.leading(summary)) else []
         text = Template(_asset("page.html")).substitute(
             policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
             "base-uri 'none'; form-action 'none'",
-            title=join(f"{decided.headline} · {job} · npu-probe"),
+            title=join(" · ".join([*story, decided.headline, job, "npu-probe"])),
             job=join(job),
             links=join(*links),
+            event=join(events.render(summary, decided)),
             answer=answer.render(decided, summary, list(caveats)),
             sections=join(*(body for _, body in sections.values())),
             written=f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %z}",

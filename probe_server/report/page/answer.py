@@ -7,13 +7,13 @@ from probe_server.report import wording
 from probe_server.report.answer import UNFINISHED, Answer
 from probe_server.report.page.details import ERROR
 from probe_server.report.page.digest import OTHER_OPERATORS, Digest
-from probe_server.report.page.markup import Html, code, note, tag
+from probe_server.report.page.markup import Html, code, note, sentence, tag
 from probe_server.report.summary import Summary
 from probe_server.report.wording import cut, several
 
 _MAX_LISTED = 8
 # The style sheet's class, and the label.
-_LOOKS = {
+LOOKS = {
     Exit.FAULT: ("fault", "Fault"),
     Exit.NO_FAULT: ("clean", "No fault"),
     Exit.INCOMPLETE: ("incomplete", "Incomplete"),
@@ -30,7 +30,7 @@ def with_errors_in_files(answer: Answer, digest: Digest) -> Answer:
 
 
 def render(answer: Answer, summary: Summary, caveats: list[str]) -> Html:
-    kind, label = _LOOKS[answer.status]
+    kind, label = LOOKS[answer.status]
     gaps = [line for line in answer.gap_lines() if not line.endswith(UNFINISHED)]
     unlisted = [name for name in answer.errors if name not in summary.answer.errors]
     return tag(
@@ -38,6 +38,7 @@ def render(answer: Answer, summary: Summary, caveats: list[str]) -> Html:
         tag("p.label", label),
         tag("h1", answer.headline),
         tag("p.lead", _lead(answer)),
+        _watched(summary),
         _suspects(summary),
         _running(answer),
         _listed("The check is incomplete:" if answer.status is Exit.FAULT else "", gaps),
@@ -65,6 +66,11 @@ def _lead(answer: Answer) -> str:
     if answer.checked:
         sentences.append(answer.how_much)
     return " ".join(sentences)
+
+
+def _watched(summary: Summary) -> Html | None:
+    lines = [sentence(cut(line, 400)) for line in summary.watch.lines()]
+    return tag("p.note.watched", " ".join(lines)) if lines else None
 
 
 def _suspects(summary: Summary) -> Html | None:

@@ -4,6 +4,7 @@ Positions across are percentages, so that a chart fits any width and its text ke
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -67,18 +68,19 @@ def step_chart(series: Series, digest: Digest, height: int, backdrop: Series | N
 
 
 def _step_axis(digest: Digest, y: float) -> Html:
-    bins, width = digest.bins, digest.steps_per_bin
-    first, last = digest.steps.start, digest.steps.stop - 1
+    def x(step: int) -> float:
+        return ((step + 0.5) / digest.steps_per_bin - digest.bins.start) / len(digest.bins)
+
+    return step_labels(digest.steps.start, digest.steps.stop - 1, x, y)
+
+
+def step_labels(first: int, last: int, x: Callable[[int], float], y: float) -> Html:
+    """`x` gives a step's place, as a share of the width."""
     most = _MOST_STEP_LABELS if last < 10_000 else 3
     distances = (m * 10**power for power in range(len(str(last - first)) + 1) for m in (1, 2, 5))
     distance = next(d for d in distances if (last - first) // d < most)
     labels = [
-        tag(
-            "text.middle",
-            str(step),
-            x=percent(((step + 0.5) / width - bins.start) / len(bins)),
-            y=y + 19,
-        )
+        tag("text.middle", str(step), x=percent(x(step)), y=y + 19)
         for step in range(-(-first // distance) * distance, last + 1, distance)
     ]
     return join(tag("text.end", "step", x=-12, y=y + 19), *labels)

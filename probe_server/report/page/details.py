@@ -1,6 +1,7 @@
 """The detail rows that the page is made from: a call's own, or those of a details file."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from probe_proto.call import Site
 from probe_server.report import table_reader
 from probe_server.report.table_reader import TableReader
-from probe_server.report.tables import printable
+from probe_server.report.tables import MAGNITUDES, printable
 from probe_server.report.wording import several
 from probe_server.verdict.outcome import Row, Status
 
@@ -37,6 +38,8 @@ class DetailRow(NamedTuple):
     dtype: str
     shape: str
     message: str
+    largest: float | None = None  # Among its finite magnitudes. Earlier releases lack these two.
+    non_finite: int | None = None
 
 
 def rows_of_call(
@@ -46,7 +49,8 @@ def rows_of_call(
     for name, row in rows.items():
         texts = (operator, site.module, site.source, name, row.device_dtype, row.shape, row.message)
         figures = STATUSES.index(row.status), _ratio(row.error_to_allowed), site.step
-        yield DetailRow(*figures, rank, *map(str.strip, map(printable, texts)))
+        plain = [printable(text).strip() for text in texts]
+        yield DetailRow._make((*figures, rank, *plain, row.largest, row.non_finite))
 
 
 class DetailsFile:
@@ -54,18 +58,21 @@ class DetailsFile:
 
     def __init__(self, path: Path, rank: int | None) -> None:
         self.rank = rank
-        self._reader = TableReader(path, _COLUMNS, ("API Name", *_COLUMNS))
+        self._reader = TableReader(path, (*_COLUMNS, *MAGNITUDES), ("API Name", *_COLUMNS))
         self._senseless_rows = 0
 
     def rows(self) -> Iterator[DetailRow]:
         """Raises UsageError."""
         for frame in self._reader.pieces():
-            plain = cache(table_reader.plain)
-            for status, step, ratio, *texts in frame.to_numpy().tolist():
+            plain, whole_number = cache(table_reader.plain), cache(_count)
+            for status, step, ratio, *texts, largest, count in frame.to_numpy().tolist():
                 try:
                     severity = _SEVERITIES[status.strip().lower()]
                     figures = _ratio(table_reader.number(ratio)), table_reader.step(step) or 0
-                    yield DetailRow(severity, *figures, self.rank, *map(plain, texts))
+                    sizes = table_reader.number(largest) if largest else None, whole_number(count)
+                    yield DetailRow._make(
+                        (severity, *figures, self.rank, *map(plain, texts), *sizes)
+                    )
                 except (KeyError, ValueError):
                     self._senseless_rows += 1
 
@@ -82,3 +89,9 @@ def _ratio(value: float | None) -> float:
     if value is None:
         return -1.0
     return math.inf if math.isnan(value) else value
+
+
+def _count(cell: str) -> int | None:
+    """A spreadsheet may have grouped its digits, as in 1,024."""
+    grouped = re.fullmatch(r"\d{1,3}([.,\s]\d{3})+", cell.strip())
+    return table_reader.step(re.sub(r"\D", "", cell) if grouped else cell)

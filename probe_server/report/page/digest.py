@@ -84,6 +84,8 @@ class Group:
     worst: DetailRow
     count: int = 0
     members: Members = field(default_factory=Members)
+    largest: float | None = None  # Of all its outputs, as far as their rows tell.
+    non_finite: int | None = None
 
 
 @dataclass
@@ -151,6 +153,10 @@ class Digest:
             group = self.groups[key] = Group(output)
         group.count += 1
         group.members.add(output)
+        if output.largest is not None and output.largest >= (group.largest or 0):
+            group.largest = output.largest
+        if output.non_finite is not None:
+            group.non_finite = (group.non_finite or 0) + output.non_finite
         if output.ratio > group.worst.ratio:
             group.worst = output
 

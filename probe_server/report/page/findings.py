@@ -6,7 +6,17 @@ from probe_server.report import wording
 from probe_server.report.history import MOST_CASES, MOST_MODULES
 from probe_server.report.page import charts
 from probe_server.report.page.digest import Digest, OperatorDigest
-from probe_server.report.page.markup import Html, code, facts, folded, join, note, table, tag
+from probe_server.report.page.markup import (
+    Html,
+    code,
+    facts,
+    folded,
+    join,
+    note,
+    sentence,
+    table,
+    tag,
+)
 from probe_server.report.summary import Finding, InputCase, Summary
 from probe_server.report.tables import printable
 from probe_server.report.wording import cut, fallback_flag, reproduce_command, several
@@ -44,6 +54,7 @@ def _description(finding: Finding, all_ranks: int) -> Html:
     ranks: str = wording.numbers(finding.ranks)
     if ranks and all_ranks > 1:
         ranks = join(ranks, tag("span.note", f" ({len(finding.ranks):,} of {all_ranks:,} ranks)"))
+    remarks = [remark for remark in finding.remarks() if remark != finding.blame_message]
     known = facts(
         [
             ("Affects", calls),
@@ -57,11 +68,20 @@ def _description(finding: Finding, all_ranks: int) -> Html:
     )
     return join(
         tag("header", tag("span.badge", finding.badge), tag("h3", code(cut(finding.operator)))),
-        finding.diagnosis and tag("p.diagnosis", _sentence(cut(finding.diagnosis, 600))),
+        finding.diagnosis and tag("p.diagnosis", sentence(cut(finding.diagnosis, 600))),
         finding.message and tag("p.message", cut(finding.message, 1000)),
-        *(note(_sentence(cut(remark, 600))) for remark in finding.remarks()),
+        *(note(sentence(cut(remark, 600))) for remark in remarks),
+        _blame(finding),
         tag("div.evidence", known, charts.error_map(finding.map) if finding.map else None),
     )
+
+
+def _blame(finding: Finding) -> Html | None:
+    """Its words up to a colon are the verdict."""
+    if not finding.blame_message:
+        return None
+    verdict, colon, evidence = sentence(cut(finding.blame_message, 1500)).partition(": ")
+    return tag("p.blame", tag("strong", verdict, colon), evidence)
 
 
 def _modules(finding: Finding) -> Html:
@@ -187,10 +207,3 @@ def _further(findings: list[Finding]) -> Html | None:
         table(("Verdict", "Operator", "What is wrong", "Since step", "Calls"), rows, figures=2),
         note(f"{rest:,} more are left out here; see summary.json.") if rest else None,
     )
-
-
-def _sentence(text: str) -> str:
-    """Only a plain word gets a capital: `addcdiv_` and `bfloat16` keep their spelling."""
-    first = text.partition(" ")[0].rstrip(",:")
-    text = text[0].upper() + text[1:] if first.isalpha() and first.islower() else text
-    return text if text.endswith(".") else f"{text}."

@@ -58,3 +58,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], figures: int) -
 
 def folded(title: str, *children: str | None) -> Html:
     return tag("details", tag("summary", title), *children)
+
+
+def sentence(text: str) -> str:
+    """Only a plain word gets a capital: `addcdiv_` and `bfloat16` keep their spelling."""
+    first = text.partition(" ")[0].rstrip(",:")
+    text = text[0].upper() + text[1:] if first.isalpha() and first.islower() else text
+    return text if text.endswith(".") else f"{text}."

@@ -139,7 +139,11 @@ class Search {
       return {
         row,
         names,
-        texts: [...names, ...spell(row.message, row.ranks, row.steps, row.outputs, row.ratio)],
+        texts: [
+          ...names,
+          ...spell(row.message, row.ranks, row.steps, row.outputs, row.ratio),
+          ...spell(row.largest, row.nonFinite),
+        ],
         sentences: spell(row.message, row.sentences),
         ranks: parseRanges(row.ranks),
         steps: parseRanges(row.steps),

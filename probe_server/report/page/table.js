@@ -2,15 +2,15 @@
 
 const FIELDS = [
   "status", "operator", "module", "source", "name", "dtype", "shape", "message", "place",
-  "others", "inputs", "sentences", "ranks", "steps", "outputs", "ratio",
+  "others", "inputs", "sentences", "ranks", "steps", "largest", "nonFinite", "outputs", "ratio",
 ];
 const FIRST_ROWS = 10;
 const MORE_ROWS = 100;
 const SHOWN_RANGES = 4;
 const SHOWN_MATCHES = 3;
 
-function figure(label, text) {
-  const cell = element("td", "figure", text);
+function figure(label, text, look = "") {
+  const cell = element("td", `figure ${look}`.trim(), text);
   if (text) cell.dataset.label = label;
   return cell;
 }
@@ -60,6 +60,8 @@ function rowBody(row, asked) {
     ),
     rangesCell("Ranks", row.ranks),
     rangesCell("Steps", row.steps),
+    figure("Largest", row.largest),
+    figure("NaN or ∞", row.nonFinite, row.nonFinite === "0" ? "note" : "bad"),
     figure("Outputs", row.outputs),
     figure("Error/Allowed", row.ratio),
   );

@@ -7,13 +7,15 @@ from probe_server.report import wording
 from probe_server.report.history import MOST_PER_CASE, module_pattern
 from probe_server.report.page.details import PASS, STATUSES, WARNING
 from probe_server.report.page.digest import MAX_TEXTS, Digest, Group
+from probe_server.report.page.magnitudes import worded
 from probe_server.report.page.markup import Html, note, tag
 from probe_server.report.summary import Finding, InputCase, Summary
 from probe_server.report.tables import printable
 from probe_server.report.wording import cut, several
 
 _HEADERS = (
-    "Verdict", "Operator and place", "Worst output", "Ranks", "Steps", "Outputs", "Error/Allowed",
+    "Verdict", "Operator and place", "Worst output", "Ranks", "Steps", "Largest", "NaN or ∞",
+    "Outputs", "Error/Allowed",
 )  # fmt: skip
 
 
@@ -61,7 +63,8 @@ def render(summary: Summary, digest: Digest) -> Html | None:
             "div.panel",
             note(
                 f"{outputs}, grouped by verdict, operator, module and source line. A row shows "
-                "the worst of its group, and the details files hold every one."
+                "the worst of its group, the largest finite magnitude in any, and their count of "
+                "NaNs and infinities. The details files hold every output."
             ),
             _left_out(digest),
             tag("noscript", note("This table needs JavaScript.")),
@@ -130,6 +133,8 @@ def _cells(group: Group, card: _CardTexts) -> list[str]:
         "\n".join(card.sentences),
         str(members.ranks),
         str(members.steps),
+        "" if group.largest is None else worded(group.largest),
+        "" if group.non_finite is None else f"{group.non_finite:,}",
         f"{group.count:,}",
         wording.ratio(worst.ratio),
     ]

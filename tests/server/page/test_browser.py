@@ -1,6 +1,7 @@
 import pytest
 
 from tests.server.page.results import MM, details, finding, row, summary, written
+from tests.server.page.stories import event, suspect, trail, watch
 
 browsers = pytest.importorskip("benchmarks.browser", reason="these tests need playwright")
 NAMES = ["<script>", "</script>", "=1+1", "<!--<script>", '"><img src=x>', "$style &amp;"]
@@ -55,6 +56,39 @@ def test_names_stay_text(tmp_path, visit):
     assert tab.locator("#rows .operator + code").all_inner_texts() == NAMES
     assert (tab.locator("script").count(), tab.locator("img").count()) == (2, 0)
     assert "'=1+1" not in tab.inner_text("body")
+
+
+def told_everywhere(name):
+    """The keys of a summary for events and devices, with `name` in each text."""
+    places = [{**p, **dict.fromkeys(("phase", "module", "quantity"), name)} for p in trail()]
+    texts = dict.fromkeys(("message", "host"), name)
+    told = dict.fromkeys(("phase", "module", "operator", "source", "command"), name)
+    read = watch(9, bad=150, loss="nan")
+    read["ranks"]["0"]["unwatched"] = {name: 1}
+    return {
+        "events": [event(**texts, **told, cause="kernel", trail=places)] * 2,
+        "watch": read,
+        "suspect_devices": [suspect(**texts, device=name, operators=[name])],
+    }
+
+
+@pytest.mark.parametrize("name", ["</title></svg><img src=x>$style &amp;", "x" * 90])
+def test_the_story_stays_text_and_fits_a_phone(tmp_path, visit, name):
+    written(tmp_path, summary(finding(blame_message=name), **told_everywhere(name)))
+    tab = visit(**PHONE, color_scheme="dark")
+    tab.evaluate("document.querySelectorAll('details').forEach((d) => (d.open = true))")
+    assert tab.inner_text(".story h1") == f"A NaN at step 150, in {name}"
+    assert tab.locator("img").count() == 0 and tab.inner_text(".story pre") == name
+    assert tab.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_tap_on_a_curve_gives_the_figures_of_that_step(tmp_path, visit):
+    read = watch(2, range(3), bad=2, loss="inf")
+    read["ranks"]["0"]["loss"][2] = 2.09
+    written(tmp_path, summary(events=[event(step=2)], watch=read))
+    tab = visit(**PHONE)
+    tab.locator(".curve").first.locator(".column").last.tap()
+    assert tab.locator(".reading").first.inner_text() == "step 2 · rank 0: 2.09 · rank 1: ∞"
 
 
 def test_search_filter_and_more(tmp_path, visit):

@@ -14,6 +14,7 @@ from probe_server.commands import report
 from probe_server.report.merge import merged
 from probe_server.report.summary import Summary
 from tests.server.page.results import MM, STAMP, Report, details, finding, row, save, summary
+from tests.server.page.stories import event, watch
 from tests.server.report.test_answer import (
     CRASH,
     ERROR,
@@ -154,6 +155,18 @@ def test_the_merged_folder_stands_alone_and_the_inputs_stay_as_they_were(probe_r
     assert f"python out/{copy}" in said and Path("out", copy).parents[1].stat().st_mode & 0o77 == 0
     assert list(results.load("out")["module"]) == ["on0", "on1"]
     assert probe_report("out")[0] == 0 and Report(Path("out")).outputs == 2
+
+
+def test_an_event_begins_on_the_server_that_saw_it_first(probe_report):
+    read = watch(2, bad=150, loss="nan")["ranks"]
+    for name, number, step in ("a", 0, 151), ("b", 1, 150):
+        told = event(step=step, last_step=199, rank=number, ranks=[number])
+        folder(name, number, events=[told], watch={"ranks": {str(number): read[str(number)]}})
+    status, said = probe_report("a", "b", "-o", "out")
+    whole = Summary.load(Path("out"))
+    assert [(told.step, told.rank, told.ranks) for told in whole.events] == [(150, 1, [0, 1])]
+    assert status == 0 and said.index("step 150 on rank 1") < said.index("Job job")
+    assert "400 of 400 steps" in said and "step 150 on rank 1" in Report(Path("out")).text
 
 
 @pytest.mark.parametrize("script", ["../kept/reproduce.py", f"reproducers_{STAMP}/x/reproduce.py"])
