@@ -33,7 +33,8 @@ def test_the_story_comes_first_and_changes_no_answer(tmp_path):
     loss = BROKEN["ranks"]["0"]["loss"][150]
     assert f"step 150\N{EN DASH}151 · rank 0: {loss:.3g}, NaN · rank 1: NaN" in report.text
     assert [mark["x1"] for mark in drawn(report, "event")[:2]] == ["75.25%"] * 2
-    assert all(740 < points(line)[-1][0] < 750 for line in drawn(report, "hue0"))
+    ends = [points(line)[-1][0] for line in drawn(report, "hue0") if "d" in line]
+    assert len(ends) == 2 and all(740 < x < 750 for x in ends)
 
 
 def test_a_nan_leads_though_a_spike_came_before_it(tmp_path):
