@@ -42,7 +42,8 @@ class Scrutiny:
         self._uses: dict[str, _Use] = {}
         self._credit, self._settled = BURST_SECONDS, 0.0
         self._paid_at = time.time() // _PAY_SECONDS
-        self._calls = self._unanswered = 0
+        self._calls = self._in_batch = 0
+        self._waits = False
 
     @property
     def affordable_calls(self) -> int:
@@ -65,12 +66,14 @@ class Scrutiny:
             for operator, use in self._uses.items()
             if use.calls < MOST_CALLS and use.seconds < MOST_SECONDS
         }
-        if self._unanswered >= _CALLS_IN_A_BATCH and not sidecar.lag:
-            self._unanswered = 0
-        return bool(self.operators) and self._credit > 0 and self._unanswered < _CALLS_IN_A_BATCH
+        if self._in_batch >= _CALLS_IN_A_BATCH:
+            self._in_batch, self._waits = 0, True
+            sidecar.mark()
+        self._waits = self._waits and sidecar.lag > 0
+        return bool(self.operators) and self._credit > 0 and not self._waits
 
     def note_call(self, operator: str, rerun: bool) -> None:
-        self._calls, self._unanswered = self._calls + 1, self._unanswered + 1
+        self._calls, self._in_batch = self._calls + 1, self._in_batch + 1
         if use := self._uses.get(operator):
             use.calls += 1 if rerun else _WITHOUT_RERUN
 

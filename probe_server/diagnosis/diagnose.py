@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from probe_proto.call import Call
-from probe_server.diagnosis import Destination, excerpts, patterns
+from probe_server.diagnosis import Destination, digests, excerpts, patterns
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
 from probe_server.replay.habits import Chip
 from probe_server.replay.skip_reasons import is_out_of_memory, log_first
@@ -49,6 +49,14 @@ def judge_and_diagnose(
     insight = rows[0].insight = Insight(case=patterns.case_of(real))
     if (chip := Chip.of(call)) and chip.is_surely_npu:
         insight["chip"], insight["switches"] = chip.name, chip.switches
+    if call.seeded:  # Its inputs are not the job's, so there is nothing to explain or to keep.
+        insight["seeded"] = f"{digests.of_signature(call)} {call.runs}"
+        return rows
+    if call.rerun:
+        for wrong in (row for row in rows if row.status is Status.ERROR):
+            wrong.message = f"when the agent ran it {call.runs} more times: {wrong.message}"
+    else:
+        insight["inputs"] = digests.of_inputs(call)
     status = worst(row.status for row in rows)
     row = next((row for row in rows if row.status is status and not row.habit), None)
     if row is None or not status.is_fault:

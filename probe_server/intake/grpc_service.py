@@ -182,7 +182,8 @@ class GrpcService:
         receiving = asyncio.ensure_future(self._receive(connection, cache, rpc))
         receiving.add_done_callback(lambda _: stream.wake())
         told, told_at = (-1, -1), 0.0
-        suspects: dict[str, str] = {}
+        statuses: dict[str, str] = {}
+        told_suspects: list[str] = []
         try:
             while connection.current:
                 self._require_unrevoked(chain)
@@ -191,21 +192,23 @@ class GrpcService:
                 if connection.seconds_stalled > self._limits.rank_seconds:
                     raise asyncio.TimeoutError
                 no_goodbye = stream.done and time.monotonic() - told_at > _GREETING_SECONDS
-                if told != (stream.acknowledged, stream.progress):
+                suspects = self._manager.suspects_for(stream)
+                if told != (stream.acknowledged, stream.progress) or suspects != told_suspects:
                     told, told_at = (stream.acknowledged, stream.progress), time.monotonic()
                     findings = {
                         operator: json.dumps(brief)
                         for operator, status in account.suspects.items()
-                        if (suspects.get(operator) != status or stream.done)
+                        if (statuses.get(operator) != status or stream.done)
                         and (brief := stream.job.ledger.brief_for(account, operator))
                     }
-                    suspects = dict(account.suspects)
+                    statuses, told_suspects = dict(account.suspects), suspects
                     verdicts = stream.verdicts if stream.done else None
                     ack = message("Ack")(
                         offset=told[0],
                         progress=told[1],
                         counts=account.counts,
                         findings=findings,
+                        suspects=suspects,
                         gaps=stream.job.gaps_for(account) if stream.done else (),
                         window=self._cache_bytes(0.5),
                         verdicts=verdicts.encoded() if verdicts else (),

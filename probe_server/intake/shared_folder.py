@@ -105,6 +105,7 @@ class _StreamFollower:
         self._fingerprint: int | None = None
         self._heartbeat = b""
         self._failed = False
+        self._suspects: tuple[str, ...] | None = None  # As the folder has them.
 
     async def run(self) -> None:
         """Return when the stream is checked or refused. Until then, whatever is wrong may mend."""
@@ -204,6 +205,18 @@ class _StreamFollower:
                 await asyncio.sleep(_POLL_SECONDS)
             if not stream.account.ended:
                 await self._release(connection, manifest)
+                await self._tell_suspects(connection, manifest)
+
+    async def _tell_suspects(self, connection: Connection, manifest: Manifest) -> None:
+        if manifest.end is not None:  # A spool's job does not listen.
+            return
+        if self._suspects is None:
+            self._suspects = await asyncio.to_thread(self._folder.suspects)
+        suspects = tuple(self._intake.manager.suspects_for(connection.stream))
+        if suspects != self._suspects:
+            self._suspects = suspects
+            with contextlib.suppress(OSError):  # Freeing the folder then fails too, and says so.
+                await asyncio.to_thread(self._folder.write_suspects, suspects)
 
     async def _follow_command(self, job: Job, start: str, manifest: Manifest) -> None:
         """Pass on the heartbeats of a command that goes on after the stream. A spool has none."""

@@ -114,7 +114,7 @@ class Job:
         self.name, self.shared = identity.name, identity.shared
         self.store = store
         self.ledger = _Ledger("" if store.scope == "." else f"{store.scope}/", context.accepted)
-        self.devices = Devices(store)
+        self.devices = Devices(store, self.ledger)
         self.open_starts: dict[str, Start] = {}
         self.concluded = False
         self.names = {self.name}  # A script's processes may arrive at several.
@@ -159,7 +159,7 @@ class Job:
         job = cls(identity, store, context)
         if identity.by_process:
             job._processes = Processes(store, resumed=True)
-        job.devices = Devices(store, resumed=True)
+        job.devices = Devices(store, job.ledger, resumed=True)
         job.ledger.resume(store.load("totals")[""], store.load(BY_START))
         job.events = job._new_events(resumed=True)
         job.ledger.histories = {k: History(**v) for k, v in store.load(_HISTORY).items()}

@@ -114,6 +114,16 @@ class JobManager:
         """Note whether the command behind a start still runs. Return whether it is awaited."""
         return start in self._streams and self._streams[start].job.note_heartbeat(start, runs)
 
+    def suspects_for(self, stream: RankStream) -> list[str]:
+        """Return what a rank is to check harder, and wake the ranks for which that has changed."""
+        devices = stream.job.devices
+        if devices.changed_ranks:
+            ranks, devices.changed_ranks = devices.changed_ranks, set()
+            for start, account in stream.job.open_starts.items():
+                if account.rank in ranks and start in self._streams:
+                    self._streams[start].wake()
+        return devices.suspects_for(stream.account.rank)
+
     def tick(self) -> bool:
         """Do what depends on time. Return whether the one job that was to be served is over."""
         now, rank_seconds = time.monotonic(), self._context.limits.rank_seconds

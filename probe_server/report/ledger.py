@@ -263,6 +263,9 @@ class Ledger:
             stamp=stamp,
         )
 
+    def accepts(self, operator: str) -> bool:
+        return is_accepted(operator, self._accepted)
+
     def brief(self, operator: str) -> dict[str, Any] | None:
         """Return a finding as it is told to an agent."""
         failures = self._findings.get(operator)
@@ -296,7 +299,7 @@ class Ledger:
         return self.histories.get(failures.operator, History()).explained(finding, self.prefix)
 
     def _is_accepted(self, failures: _FailureCount) -> bool:
-        return failures.status is Status.ERROR and is_accepted(failures.operator, self._accepted)
+        return failures.status is Status.ERROR and self.accepts(failures.operator)
 
     def _by_urgency(self) -> list[_FailureCount]:
         """Errors first, and then the earliest, since a fault spreads from its first appearance."""

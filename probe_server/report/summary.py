@@ -123,6 +123,11 @@ class SuspectDevice:
     peers_checked: int = 0
     repeats: bool | None = None
     message: str = ""
+    # The counts above are of the job's calls. These are of calls on like inputs, which decide.
+    trials: int = 0
+    trials_wrong: int = 0
+    peers_trials: int = 0
+    peers_trials_wrong: int = 0
 
 
 @dataclass(frozen=True)

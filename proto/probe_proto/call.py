@@ -112,6 +112,8 @@ class Call:
     excerpts: Sequence[Excerpt] = ()
     originals: Mapping[int, Value] = field(default_factory=dict)
     rerun: bool = False
+    runs: int = 0
+    seeded: bool = False
 
     def part_of(self, excerpt: Excerpt) -> Tensor:
         """Return the tensor that holds what was kept of an excerpt."""

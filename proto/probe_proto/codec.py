@@ -48,7 +48,7 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
     if call.unreadable or call.stray_bytes:
         parts.append(_part(unreadable=_text(call.unreadable), stray_bytes=call.stray_bytes))
     if call.rerun:
-        parts.append(_part(rerun=True))
+        parts.append(_part(rerun=True, runs=call.runs, seeded=call.seeded))
     if call.excerpts:
         parts.append(_part(excerpts=map(_excerpt_message, call.excerpts)))
         parts += [encoder.whole_part("originals", v, at) for at, v in call.originals.items()]
@@ -57,14 +57,15 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
 
 
 def outline(header: Buffer) -> tuple[str | None, Any]:
-    """Return a record's kind, with its message or a call's `Label`. No value is built."""
+    """Return a record's kind, with its message, or the `Label` of a call or a rerun."""
     record = _parse("Outline", header)
     kind = record.WhichOneof("kind")
     if kind is None:
         return None, None
     content = getattr(record, kind)
     if kind == "call":
-        return kind, Label(content.operator[:MAX_NAME], _site(content.site, MAX_NAME))
+        label = Label(content.operator[:MAX_NAME], _site(content.site, MAX_NAME))
+        return "rerun" if content.rerun else kind, label
     if len(content) > _MAX_MARK_BYTES:
         raise WireError(f"the end of a step or a stream is over {_MAX_MARK_BYTES >> 20} MiB")
     return kind, _parse(kind.title().replace("_", ""), content)
@@ -105,6 +106,8 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         incoming=_value(source.incoming, buffers),
         framework=source.framework,
         rerun=source.rerun,
+        runs=source.runs,
+        seeded=source.seeded,
     )
     if source.excerpts:
         call.excerpts = tuple(_excerpt(item, call) for item in source.excerpts)

@@ -19,6 +19,7 @@ from probe_agent.pytorch.online.gate import ON_HOST
 from probe_agent.pytorch.online.judgeable import JudgeableCalls
 from probe_agent.pytorch.online.kernel_sender import KernelSender
 from probe_agent.pytorch.online.races import Race, Races
+from probe_agent.pytorch.online.reruns import Reruns
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Fate, Site, leaves
 
@@ -44,6 +45,7 @@ class Kernels:
         self._used_accelerator = self._trains_on_host = False
         self.sender = KernelSender(task)
         self._judgeable = JudgeableCalls(task, self.sender)
+        self._reruns = Reruns(task, self.sender)
         self._calls = 0
         self._joined_in_group: bool | None = None
 
@@ -86,11 +88,11 @@ class Kernels:
             return None
         if current.thread.has_modes:
             self.races.note_thread()
-        if not self.races.are_possible:
-            return self._judgeable.begin(operator, args, kwargs, site, device_type)
-        race = self.races.begin_call(operator, args, kwargs)
-        send = self._judgeable.begin(operator, args, kwargs, site, device_type, race.amend)
-        return partial(self._send_beside_threads, race, site, send)
+        race = self.races.begin_call(operator, args, kwargs) if self.races.are_possible else None
+        amend = race.amend if race else None
+        send = self._judgeable.begin(operator, args, kwargs, site, device_type, amend)
+        send = self._reruns.follow(send, operator, args, kwargs, site, device_type)
+        return partial(self._send_beside_threads, race, site, send) if race else send
 
     def _send_beside_threads(
         self, race: Race, site: Site, send: Callable[[object], None], result: object
