@@ -1,7 +1,9 @@
 """What report.html costs with a million verdicts: python -m benchmarks.report_page [--keep DIR]
 
 The results are made up: 1,000 ranks, 5,000 steps, 120 operators and 2,400 modules, which is more
-groups than the table holds. Thirty operators fail on one rank in a hundred. Times are CPU seconds.
+groups than the table holds. Thirty operators fail on one rank in a hundred, and the loss becomes
+NaN. Times are CPU seconds.
+
 A server makes the page from its calls, here all passing, and `probe report` from the files.
 """
 
@@ -22,6 +24,7 @@ from probe_server.report.page import Page
 from probe_server.report.page.details import rows_of_call
 from probe_server.report.summary import Summary
 from probe_server.verdict.outcome import Row, Status
+from tests.support import stories
 
 RANKS, STEPS, OPERATORS, MODULES, FAULTY = 1000, 5000, 120, 2400, 30
 ROWS_PER_RANK = 1000
@@ -72,6 +75,8 @@ def summary(draw):
         "counts": {"pass": RANKS * ROWS_PER_RANK - 40 * FAULTY, "error": 40 * FAULTY},
         "findings": findings,
         "ranks": [{"rank": rank, "steps_sampled": [[0, STEPS - 1]]} for rank in range(RANKS)],
+        "events": [stories.event(step=STEPS - 500, trail=stories.trail(layers=500))],
+        "watch": stories.watch(RANKS, range(0, STEPS, STEPS // 16), STEPS - 500, loss="nan"),
     }
 
 

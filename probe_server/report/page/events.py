@@ -52,7 +52,7 @@ def render(summary: Summary, answer: Answer) -> Html | None:
     opening = tag(
         "div.answer.story.error" if event.kind == "non_finite" else "div.answer.story.warning",
         tag("p.label", "Event"),
-        tag("h1", title(event), _in_module(event.module)),
+        tag("h1", title(event), _where(event, len(summary.ranks) > 1 or len(event.ranks) > 1)),
         tag("p.cause", _cause(event)),
         tag("p.lead", sentence(cut(event.message, 1500))) if event.message else None,
         _command(event),
@@ -67,11 +67,12 @@ def render(summary: Summary, answer: Answer) -> Html | None:
     return tag("section", opening, panel, _others(others), id="event")
 
 
-def _in_module(module: str | None) -> Html | None:
-    """A `Sequential` names its children by number."""
-    if not module:
-        return None
-    return join(", in module " if module[0].isdigit() else ", in ", code(cut(module, 100)))
+def _where(event: Event, has_peers: bool) -> Html:
+    rank = f" on rank {event.rank}" if has_peers and event.rank is not None else ""
+    if event.cause == "input" or not event.module:
+        return join(rank)
+    numbered = event.module[0].isdigit()  # As the children of a `Sequential` are.
+    return join(rank, ", in module " if numbered else ", in ", code(cut(event.module, 100)))
 
 
 def _cause(event: Event) -> Html:

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.server.page.results import MM, details, finding, row, summary, written
-from tests.server.page.stories import event, suspect, trail, watch
+from tests.support.stories import event, suspect, trail, watch
 
 browsers = pytest.importorskip("benchmarks.browser", reason="these tests need playwright")
 NAMES = ["<script>", "</script>", "=1+1", "<!--<script>", '"><img src=x>', "$style &amp;"]

@@ -7,8 +7,8 @@ import pytest
 
 from probe_server.report.tables import MAGNITUDES
 from tests.server.page.results import Report, details, finding, row, save, summary, written
-from tests.server.page.stories import event, suspect, trail, watch
 from tests.server.page.test_reading import probe_report
+from tests.support.stories import event, suspect, trail, watch
 
 BROKEN = watch(2, bad=150, loss="nan", gradient_norm="inf")
 

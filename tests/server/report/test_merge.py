@@ -14,7 +14,6 @@ from probe_server.commands import report
 from probe_server.report.merge import merged
 from probe_server.report.summary import Summary
 from tests.server.page.results import MM, STAMP, Report, details, finding, row, save, summary
-from tests.server.page.stories import event, watch
 from tests.server.report.test_answer import (
     CRASH,
     ERROR,
@@ -25,6 +24,7 @@ from tests.server.report.test_answer import (
     job,
     rank,
 )
+from tests.support.stories import event, watch
 
 RELEASE = Path(__file__).parents[2] / "release" / "8800617.tar.xz"
 
