@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from probe_server.report import events
+from probe_server.report import devices, events
 from probe_server.report.answer import Answer, is_accepted
 from probe_server.report.merge.extent import MergedExtent
 from probe_server.report.merge.findings import merged_findings
@@ -36,6 +36,7 @@ def merged(summaries: Sequence[Summary]) -> Summary:
         ranks=sorted(starts, key=lambda start: start.rank),
         chips=_chips(summaries),
         **events.merged(summaries),
+        **devices.merged(summaries),
     )
 
 

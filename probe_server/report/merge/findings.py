@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import TypeVar
 
 from probe_server.report.answer import is_accepted
+from probe_server.report.devices import with_merged_blame
 from probe_server.report.history import ABOUT_SOME_CALLS, MOST_CASES, MOST_MODULES, MOST_PER_CASE
 from probe_server.report.summary import Failures, Finding, InputCase, Summary
 from probe_server.verdict.outcome import HABIT
@@ -18,7 +19,10 @@ def merged_findings(summaries: Sequence[Summary], accept: Sequence[str]) -> list
     by_operator: dict[str, list[Finding]] = {}
     for finding in (finding for summary in summaries for finding in summary.findings):
         by_operator.setdefault(finding.operator, []).append(finding)
-    findings = [_finding(each, accept) for each in by_operator.values()]
+    ranks = len({start.rank for summary in summaries for start in summary.ranks})
+    findings = [
+        with_merged_blame(_finding(each, accept), each, ranks) for each in by_operator.values()
+    ]
     return sorted(findings, key=lambda f: (f.status != "error", f.accepted, f.first_step))
 
 

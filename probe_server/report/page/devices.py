@@ -39,11 +39,11 @@ def _card(device: SuspectDevice, finding_numbers: dict[str, int]) -> Html:
     ]
     if (rest := len(device.operators) - len(operators)) > 0:
         operators.append(note(f"and {rest:,} more"))
-    tallies = (device.errors, device.checked), (device.peers_errors, device.peers_checked)
-    most = max(errors / max(checked, 1) for errors, checked in tallies)
+    trials = (device.trials_wrong, device.trials), (device.peers_trials_wrong, device.peers_trials)
+    calls = (device.errors, device.checked), (device.peers_errors, device.peers_checked)
     known = [
-        ("This device", _rate(*tallies[0], most)),
-        ("Its peers", _rate(*tallies[1], most)),
+        ("Like inputs", _compared(*trials) if device.trials else None),
+        ("Job's calls", _compared(*calls)),
         ("Repeats", "not known" if device.repeats is None else _REPEATS[device.repeats]),
         ("Wrong in", join(*operators)),
     ]
@@ -55,15 +55,22 @@ def _card(device: SuspectDevice, finding_numbers: dict[str, int]) -> Html:
     )
 
 
-def _rate(errors: int, checked: int, most: float) -> Html:
-    """The bars compare the two rates, so the greater is drawn in full."""
-    rate = errors / max(checked, 1)
-    bar = tag(
-        "svg.bar.rate",
-        tag("rect.not_sampled", width="100%", height=8),
-        tag("rect.error", width=percent(rate / most), height=8) if rate > 0 else None,
-        height=8,
-        aria_hidden="true",
-    )
-    share = f" ({wording.percent(rate)})" if errors else ""
-    return tag("span.rated", bar, f"{errors:,} wrong of {checked:,} checked{share}")
+def _compared(own: tuple[int, int], peers: tuple[int, int]) -> Html:
+    """Each is the errors and the calls. The greater rate's bar is drawn in full."""
+    rates = [errors / max(checked, 1) for errors, checked in (own, peers)]
+    lines = []
+    for who, (errors, checked), rate in zip(
+        ("this device", "its peers"), (own, peers), rates, strict=True
+    ):
+        bar = tag(
+            "svg.bar.rate",
+            tag("rect.not_sampled", width="100%", height=8),
+            tag("rect.error", width=percent(rate / max(rates)), height=8) if rate > 0 else None,
+            height=8,
+            aria_hidden="true",
+        )
+        share = f" ({wording.percent(rate)})" if errors else ""
+        lines.append(
+            tag("div.rated", tag("span", f"{who}: {errors:,} wrong of {checked:,}{share}"), bar)
+        )
+    return join(*lines)

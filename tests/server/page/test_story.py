@@ -101,7 +101,7 @@ def test_a_long_trail_is_cut_around_its_first_wrong_place(tmp_path):
 def test_a_suspect_has_its_evidence_and_a_finding_its_blame(tmp_path):
     blamed = finding(blame="device", blame_message="blame the device: rank 1 alone")
     report = written(tmp_path, summary(blamed, suspect_devices=[suspect()]))
-    for words in "Rank 1: npu:3 on node7", "9 wrong of 900 checked (1%)", "0 wrong of 2,700":
+    for words in "Rank 1: npu:3 on node7", "device: 9 wrong of 900 (1%)", "peers: 0 wrong of 2,700":
         assert report.text.index(words) < report.text.index("Blame the device: rank 1 alone.")
     assert report.text.count("rank 1 alone") == 1 and report.attributes(href="#finding-1")
 

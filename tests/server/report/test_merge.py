@@ -24,7 +24,7 @@ from tests.server.report.test_answer import (
     job,
     rank,
 )
-from tests.support.stories import event, watch
+from tests.support.stories import event, suspect, watch
 
 RELEASE = Path(__file__).parents[2] / "release" / "8800617.tar.xz"
 
@@ -106,6 +106,18 @@ def test_a_device_is_not_blamed_for_what_another_server_sees_too():
     said = "one flipped bit; only on rank 0, where the same kernel passes elsewhere"
     parts = summary(finding(diagnosis=said)), summary(finding(ranks=[2]), ranks=(2,))
     assert merged(list(map(Summary.from_json, parts))).findings[0].diagnosis == "one flipped bit"
+
+
+def test_blame_is_decided_for_all_servers_and_a_suspect_stays():
+    lone = [summary(finding(ranks=[r], blame="undecided"), ranks=(r,)) for r in (0, 1)]
+    assert merged(list(map(Summary.from_json, lone))).findings[0].blame == "kernel"
+    blamed = finding(ranks=[1], blame="device", blame_message="blame the device")
+    parts = summary(), summary(blamed, ranks=(1, 2), suspect_devices=[suspect()])
+    whole = merged(list(map(Summary.from_json, parts)))
+    assert (whole.findings[0].blame, [each.rank for each in whole.suspect_devices]) == (
+        "device",
+        [1],
+    )
 
 
 @pytest.fixture
