@@ -154,6 +154,9 @@ class Writer(_End):
             self._populate(_STORE, tensor_store.CAPACITY)
         return loan
 
+    def lent(self, loan: StoreLoan) -> bool:
+        return loan.store is self._store
+
     @property
     def in_flight(self) -> int:
         """The bytes that have no acknowledgement yet."""
@@ -183,8 +186,11 @@ class Writer(_End):
         """Whether the sidecar is exiting on purpose, and has logged its own reason."""
         return bool(self._words[_GAVE_UP])
 
-    def put(self, record: Sequence[Buffer], flags: Flag) -> None:
-        """Copy one record in. If this is interrupted, the sidecar discards the part that came."""
+    def put(self, record: Sequence[Buffer], flags: Flag, rest: Sequence[int] = ()) -> None:
+        """Copy one record in. If this is interrupted, the sidecar discards the part that came.
+
+        Its `rest` is in the store, at a few offsets and sizes that alternate.
+        """
         notice = array("Q", (int(flags) | _FIRST, 0, 0))  # An enum's arithmetic is slow.
         stored, start = self._store.offsets, self._head
         for buffer in record:
@@ -193,22 +199,24 @@ class Writer(_End):
             if (at := stored.get(id(buffer))) is not None:
                 notice.extend((_STORE + at, len(buffer)))
                 continue
-            rest = memoryview(buffer)
-            while rest:
+            left = memoryview(buffer)
+            while left:
                 if self._head - start == _PIECE:
                     start = self._announce(notice)
                 at = self._head % CAPACITY
-                size = min(len(rest), CAPACITY - at, start + _PIECE - self._head)
+                size = min(len(left), CAPACITY - at, start + _PIECE - self._head)
                 if not self._fits(size):
                     self._wait_until(partial(self._fits, size))
                 if at + size > self._populated:
                     self._populate(_HEADER + self._populated, _PIECE)
                     self._populated += _PIECE
                 at += _HEADER
-                self._bytes[at : at + size] = rest[:size]
+                self._bytes[at : at + size] = left[:size]
                 self._head += size
-                rest = rest[size:]
+                left = left[size:]
                 notice.extend((at, size))
+        for index in range(0, len(rest), 2):
+            notice.extend((_STORE + rest[index], rest[index + 1]))
         notice[0] |= _LAST
         self._announce(notice)
 

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -115,6 +115,11 @@ class SidecarClient(ring.Writer):
         record = stream.frame(*codec.encode(call))
         self._enqueue(record, ring.Flag.CALL)
         return sum(map(len, record))
+
+    def send_stored(self, header: bytes, parts: Sequence[int]) -> None:
+        """Send a call whose buffers are in the store, at offsets and sizes that alternate."""
+        start = stream.PREFIX.pack(len(header), sum(parts[1::2])) + header
+        self._enqueue([start], ring.Flag.CALL, parts)
 
     def send_later(self, pending: PendingCall, size: int, room: int) -> None:
         """Give a call its place in the stream, which a later `poll` fills.
@@ -259,16 +264,16 @@ class SidecarClient(ring.Writer):
                 self._beat, self._beat_at = beat, time.monotonic()
         return False
 
-    def _enqueue(self, record: list[Buffer], flags: ring.Flag) -> None:
+    def _enqueue(self, record: list[Buffer], flags: ring.Flag, rest: Sequence[int] = ()) -> None:
         """Write a record. One from a signal handler or a finalizer that interrupts this waits."""
         with self._lock:
             if self._queue or self._writing:
-                copy = b"".join(record)  # Its bytes may be only borrowed.
+                copy = b"".join([*record, *self._store.copies(rest)])  # They may be only borrowed.
                 self._hold(_Waiting([copy], flags, len(copy)))
             else:
                 try:
                     self._writing = True
-                    self.put(record, flags)
+                    self.put(record, flags, rest)
                 finally:
                     self._writing = False
             if self._queue:

@@ -6,14 +6,17 @@ is mostly the output of a call just before, and is then only compared with the c
 """
 
 import ctypes
+from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 CAPACITY = 32 << 20
 # How far back a copy may be used again. The sidecar's being done with it does not free it.
 _REUSED_BYTES = 8 << 20
+# Room for a result, whose size is not known beforehand.
+_RESULT_BYTES = 4 << 20
 _MOST_REMEMBERED = 4096
 _ALIGNMENT = 64
 
@@ -33,6 +36,7 @@ class TensorStore:
         self._freed = 0  # and the sidecar has done with all before this one.
         self._closed: deque[tuple[int, int]] = deque()  # The stream's end, and `_oldest` by then.
         self._positions: dict[tuple[int, int], int] = {}  # By the original's address and size.
+        self._lent = array("q", [self._start, CAPACITY, 0, 0, 0])  # `Store` in host_call.h.
         self._copy, self._differs = _libc("memmove", None), _libc("memcmp", ctypes.c_int)
 
     def keep(self, address: int, size: int) -> memoryview | None:
@@ -57,6 +61,24 @@ class TensorStore:
         if (at := self.offsets.get(id(copy))) is None or not isinstance(copy, memoryview):
             return False
         return not self._differs(self._start + at, address, len(copy))
+
+    def lend(self, size: int) -> int:
+        """Let native code add copies until `take_back`. Return what it needs, or 0 for no room."""
+        end = self._head + size + _RESULT_BYTES
+        if end - CAPACITY > self._freed and not self._free(end - CAPACITY):
+            return 0
+        lent = self._lent
+        lent[2], lent[3], lent[4] = self._head, self._oldest, self._freed + CAPACITY
+        return lent.buffer_info()[0]
+
+    def take_back(self) -> None:
+        self._head = self._lent[2]
+
+    def copies(self, parts: Sequence[int]) -> list[memoryview]:
+        """Return the copies at these offsets and sizes, which alternate."""
+        return [
+            self._memory[at : at + size] for at, size in zip(parts[::2], parts[1::2], strict=True)
+        ]
 
     def close(self, written: int) -> None:
         """End a call. Whatever refers to its copies lies in the stream's first `written` bytes."""

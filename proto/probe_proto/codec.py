@@ -1,5 +1,6 @@
 """Calls to and from a protobuf header and the raw buffers that follow it."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -32,12 +33,9 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
     Protobuf reads messages that follow one another as one. So the header is put together from
     parts, most of which earlier calls have had too.
     """
-    encoder, site = _Encoder(), call.site
-    flags = tuple(call.precision.items())
+    encoder = _Encoder()
     parts = [
-        _kind(call.operator, call.schema, call.framework, flags),
-        _place(site.api, site.backward, site.module, site.source),
-        _step(site.step),
+        heading(call.operator, call.schema, call.precision, call.site, call.framework),
         *[encoder.part("args", argument) for argument in call.args],
         *[encoder.part("kwargs", value, name) for name, value in call.kwargs.items()],
         *[encoder.part("writes", tensor, at) for at, tensor in call.writes.items()],
@@ -54,6 +52,14 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
         parts += [encoder.whole_part("originals", v, at) for at, v in call.originals.items()]
     parts += map(_size, map(len, encoder.buffers))
     return b"".join(parts), encoder.buffers
+
+
+def heading(
+    operator: str, schema: str, precision: Mapping[str, str], site: Site, framework: str = ""
+) -> bytes:
+    """Return the part of a call's header that holds no value."""
+    kind = _kind(operator, schema, framework, tuple(precision.items()))
+    return kind + _place(site.api, site.backward, site.module, site.source) + _step(site.step)
 
 
 def outline(header: Buffer) -> tuple[str | None, Any]:

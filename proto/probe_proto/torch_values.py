@@ -91,7 +91,7 @@ def elements_in_place(tensor: torch.Tensor) -> memoryview | None:
     if not tensor.is_cpu or tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
         return None
     count = tensor.numel() if tensor.is_contiguous() else gapless(tensor.shape, tensor.stride())
-    return _view_of(tensor.data_ptr(), count * tensor.element_size()) if count else None
+    return memory_at(tensor.data_ptr(), count * tensor.element_size()) if count else None
 
 
 @lru_cache(maxsize=1024)
@@ -164,10 +164,11 @@ def _dense(host: torch.Tensor) -> torch.Tensor:
 
 def _memory(dense: torch.Tensor) -> memoryview:
     """The tensor must outlive what this returns."""
-    return _view_of(dense.data_ptr(), dense.numel() * dense.element_size())
+    return memory_at(dense.data_ptr(), dense.numel() * dense.element_size())
 
 
-def _view_of(address: int, size: int) -> memoryview:
+def memory_at(address: int, size: int) -> memoryview:
+    """Return a view of the host's memory, which must outlive it."""
     if not address:
         raise RuntimeError("the tensor has no memory behind it")
     view: memoryview = _view_maker()(address, size, _READ_ONLY)

@@ -198,7 +198,7 @@ class ApiMode(TorchFunctionMode):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self._observer = observer
+        self.observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if compat.is_compiling():
@@ -208,7 +208,7 @@ class ApiMode(TorchFunctionMode):
         return self._observe(func, types, args, kwargs or {})
 
     def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        observer, thread = self._observer, current.thread
+        observer, thread = self.observer, current.thread
         if thread.in_kernel or thread.in_own_kernel:
             return func(*args, **kwargs)
         entered, outer, returned = False, thread.in_api, []

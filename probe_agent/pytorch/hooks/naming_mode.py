@@ -65,7 +65,7 @@ class NamingMode(ApiMode):
             try:
                 self._labels.claim_unnamed(thread)
             except Exception as error:
-                self._observer.fail(error)
+                self.observer.fail(error)
         api = thread.api = name, next(self._counters[name])
         thread.place = None
         try:
@@ -76,7 +76,7 @@ class NamingMode(ApiMode):
                 try:
                     self._labels.claim(thread, api, _getframe(1))
                 except Exception as error:
-                    self._observer.fail(error)
+                    self.observer.fail(error)
 
     def _learn(self, func: Any, caller: Any) -> Any:
         """Return the function to call, and remember one that is always itself."""
@@ -86,7 +86,7 @@ class NamingMode(ApiMode):
             try:
                 name, operator_name = plain_and_operator_names(func)
             except Exception as error:
-                self._observer.fail(error)
+                self.observer.fail(error)
                 return func
             # The caller of one that is written in Python lies deeper in the stack.
             if operator_name is None or type(func) is not FunctionType:

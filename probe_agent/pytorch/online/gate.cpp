@@ -1,14 +1,24 @@
-// Lets the calls that are not taken pass the agent's dispatch mode with no Python.
+// Keeps calls out of the agent's dispatch mode: those that are not taken need no Python, and under
+// coverage `all` a plain call on the host needs only its label.
 //
 // It is a kernel at the dispatcher's Python key, which is reached only while a mode or a tensor
 // subclass is in play. Whatever it does not know goes on to PyTorch's own fallback for that key.
-// gate.py builds it against the job's torch, with -fno-access-control to reach that fallback.
+// gate_build.py builds it against the job's torch, with -fno-access-control to reach that fallback.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/library.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
+
+#include "host_call.h"
+
+TORCH_LIBRARY_FRAGMENT(npu_probe, library) {
+  library.def("begin(int number, int room, int[] storages, int[] written) -> int");
+  library.def("end(int[] parts, int[] storages, Any rest, float kernel_seconds) -> ()");
+}
 
 namespace {
 
@@ -17,7 +27,7 @@ using c10::DispatchKeySet;
 using c10::impl::TorchDispatchModeTLS;
 using Stack = std::vector<c10::IValue>;
 
-enum Kind { kComputes, kComputesNothing, kComposite };
+enum Kind { kComputes, kComputesNothing, kComposite, kComputesPlainly };
 enum Count { kRepeats, kNotComputing, kOnHost, kComposites, kCounts };
 
 // `Turns` in scheduler.py. Python keeps these alive for good.
@@ -27,6 +37,7 @@ struct Plan {
   const int64_t* taken;
   const int64_t* generation;
   int64_t idle;  // Whether no call is wanted, or counted.
+  int64_t takes_all;
 };
 
 constexpr uint64_t kIndexBits = 0xffff;
@@ -114,14 +125,57 @@ void to_python(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack,
   c10::Dispatcher::singleton().backendFallbackKernels_[index].kernel.callBoxed(op, keys, stack);
 }
 
+struct WithoutModes {
+  TorchDispatchModeTLS modes = TorchDispatchModeTLS::get_state();
+  WithoutModes() { TorchDispatchModeTLS::set_state({}); }
+  ~WithoutModes() { TorchDispatchModeTLS::set_state(std::move(modes)); }
+};
+
 // Runs the kernel as it would run with no agent: the operators that it calls meet no mode.
 void to_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
-  struct Restore {
-    TorchDispatchModeTLS modes;
-    ~Restore() { TorchDispatchModeTLS::set_state(std::move(modes)); }
-  } restore{TorchDispatchModeTLS::get_state()};
-  TorchDispatchModeTLS::set_state({});
+  const WithoutModes guard;
   op.redispatchBoxed(keys & kAfterPython, stack);
+}
+
+// Calls `HostCalls` in host_calls.py. As an operator, it passes the job's exceptions on unchanged.
+template <class... Values>
+Stack call(const c10::OperatorHandle& function, Values&&... values) {
+  Stack stack;
+  stack.reserve(sizeof...(values));
+  (stack.emplace_back(std::forward<Values>(values)), ...);
+  // Python takes its kernels back as it exits.
+  if (!function.hasKernelForDispatchKey(DispatchKey::CPU)) return {int64_t(0)};
+  function.callBoxedForDispatchKey(DispatchKey::CPU, stack);
+  return stack;
+}
+
+// Returns false, with the kernel not yet run, if the mode is to see the call.
+bool take(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack, int64_t number,
+          const probe::Parameters& parameters) {
+  static const auto begin = c10::Dispatcher::singleton().findSchemaOrThrow("npu_probe::begin", "");
+  static const auto end = c10::Dispatcher::singleton().findSchemaOrThrow("npu_probe::end", "");
+  const auto last = [&](size_t count) { return c10::ArrayRef(*stack).slice(stack->size() - count); };
+  const c10::FunctionSchema& schema = op.schema();
+  probe::HostCall taken;
+  const int64_t room = taken.survey(parameters, last(schema.arguments().size()));
+  if (room < 0) return false;
+  const WithoutModes guard;
+  const int64_t store = call(begin, number, room, taken.storages, taken.written)[0].toInt();
+  if (!store) return false;
+  c10::IValue rest;
+  std::chrono::duration<double> in_kernel;
+  try {
+    taken.read_inputs((probe::Store*)store, schema, parameters, last(schema.arguments().size()));
+    const auto began = std::chrono::steady_clock::now();
+    op.redispatchBoxed(keys & kAfterPython, stack);
+    in_kernel = std::chrono::steady_clock::now() - began;
+    rest = taken.read_outputs(last(schema.returns().size()));
+  } catch (const std::exception&) {
+    call(end, std::vector<int64_t>(), taken.storages, rest, 0.0);
+    throw;
+  }
+  call(end, taken.parts(), taken.storages, std::move(rest), in_kernel.count());
+  return true;
 }
 
 // Returns how the call is counted, or kCounts if Python is to see it.
@@ -136,8 +190,17 @@ Count decide(const Plan& now, uint64_t hash) {
   return kRepeats;
 }
 
-template <Kind kind>
-void gate(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+struct Gate : c10::OperatorKernel {
+  const Kind kind;
+  const int64_t number;  // Python's, for the operator.
+  const probe::Parameters parameters;
+
+  Gate(Kind kind, int64_t number, probe::Parameters parameters)
+      : kind(kind), number(number), parameters(std::move(parameters)) {}
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack);
+};
+
+void Gate::operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
   const Plan* now = plan.load(std::memory_order_acquire);
   const size_t size = op.schema().arguments().size();
   const c10::ArrayRef<c10::IValue> arguments(stack->data() + stack->size() - size, size);
@@ -148,7 +211,8 @@ void gate(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     return op.redispatchBoxed(keys & kAfterPython, stack);
   }
   Count count = kNotComputing;
-  if (kind == kComputes) {
+  if (kind != kComputesNothing) {
+    if (now->takes_all && kind == kComputesPlainly && take(op, keys, stack, number, parameters)) return;
     if (now->calls == nullptr) return to_python(op, keys, stack, 0);
     Signature signature{reinterpret_cast<uintptr_t>(&op.operator_name())};
     signature.add(reinterpret_cast<uintptr_t>(now->calls));
@@ -169,13 +233,13 @@ void gate(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
 
 // The kernel is never taken out, since another thread may be inside it. Putting it in changes one
 // word of the operator's table, so that is safe while others compute.
-EXPORT int probe_gate_add(const char* name, const char* overload, int kind) noexcept try {
+EXPORT int probe_gate_add(const char* name, const char* overload, int kind, int number,
+                          uint64_t written) noexcept try {
   auto& dispatcher = c10::Dispatcher::singleton();
   const auto op = dispatcher.findSchema({name, overload});
   if (!op || op->hasKernelForDispatchKey(DispatchKey::Python)) return 0;
-  auto kernel = kind == kComputes    ? c10::KernelFunction::makeFromBoxedFunction<gate<kComputes>>()
-                : kind == kComposite ? c10::KernelFunction::makeFromBoxedFunction<gate<kComposite>>()
-                                     : c10::KernelFunction::makeFromBoxedFunction<gate<kComputesNothing>>();
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(
+      std::make_unique<Gate>(Kind(kind), number, probe::Parameters(op->schema(), written)));
   new c10::RegistrationHandleRAII(dispatcher.registerImpl(
       op->operator_name(), DispatchKey::Python, std::move(kernel), {}, nullptr, "by npu-probe"));
   return 1;

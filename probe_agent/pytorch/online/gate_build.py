@@ -44,7 +44,8 @@ def library_path() -> Path:
     folder = Path(torch.__file__).with_name("lib")
     sizes = [(folder / name).stat().st_size for name in ("libc10.so", "libtorch_cpu.so")]
     facts = torch.__version__, torch.version.git_version, sizes, platform.machine(), _abi()
-    digest = hashlib.sha256(repr(facts).encode() + _SOURCE.read_bytes()).hexdigest()[:16]
+    source = _SOURCE.read_bytes() + _SOURCE.with_name("host_call.h").read_bytes()
+    digest = hashlib.sha256(repr(facts).encode() + source).hexdigest()[:16]
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.path.abspath(root), "npu-probe", f"gate-{digest}.so")
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -88,6 +89,22 @@ class KernelSender:
             snapshot = self._snapshot(operator, args, kwargs, device_type)
             send = partial(self._send, snapshot, operator, site, None)
         return Finish(Call(operator.name, site, operator.schema), send)
+
+    def complete(
+        self, call: Call, operator: Operator, storages: Sequence[int], loan: StoreLoan, rest: Any
+    ) -> Call:
+        """Add to a call what the gate could not copy: its result, and each write by position.
+
+        `storages` are the addresses of those that the call has numbered.
+        """
+        result, *changed = rest
+        snapshot = Snapshot(operator, (), {}, "cpu", set(), loan.store)
+        snapshot.number_storages(storages)
+        outputs = self._finish(snapshot, operator, call.site, (changed, result))
+        if outputs.unreadable:
+            return outputs
+        writes, result = cast(Any, outputs.result)
+        return replace(call, result=result, writes=dict(writes))
 
     def poll(self) -> bool:
         """Send the calls whose copies have arrived, without waiting. Return whether any is left."""

@@ -94,6 +94,10 @@ class Kernels:
         send = self._reruns.follow(send, operator, args, kwargs, site, device_type)
         return partial(self._send_beside_threads, race, site, send) if race else send
 
+    def takes_on_host(self, operator: Operator) -> bool:
+        """Whether a call on the host's tensors needs no more of `before` than its label."""
+        return self._joined() and self._checks("cpu", (), False) and self._task.checks_all
+
     def _send_beside_threads(
         self, race: Race, site: Site, send: Callable[[object], None], result: object
     ) -> None:

@@ -62,7 +62,12 @@ class Races:
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Race:
         written = [v for key, v in (*enumerate(args), *kwargs.items()) if key in operator.written]
-        race = Race(_storages(tensors_in(args, *kwargs.values())), _storages(tensors_in(written)))
+        used = tensors_in(args, *kwargs.values())
+        return self.begin(_storages(used), _storages(tensors_in(written)))
+
+    def begin(self, used: set[Hashable], written: set[Hashable]) -> Race:
+        """The same for a call of which only the storages are known."""
+        race = Race(used, written)
         self._calls[threading.get_ident()] = race
         for other in _of_other_threads(self._calls):
             race.overlapped |= not race.used.isdisjoint(other.written)

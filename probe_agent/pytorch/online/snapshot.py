@@ -82,6 +82,9 @@ class Snapshot:
             idle = [t for t in declared if not busy_storages or storage_key(t) not in busy_storages]
             self._guard = GuardBand.around(idle, self._fetch)
 
+    def number_storages(self, keys: Sequence[Hashable]) -> None:
+        self._storages = {key: number for number, key in enumerate(keys)}
+
     def finish(self, site: Site, result: object) -> Call:
         self.read_outputs(result)
         return self.call(site)
