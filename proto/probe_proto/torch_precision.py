@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -25,7 +25,7 @@ def _fp32_format(new: str, old: str = "") -> Callable[[], str]:
     # It is behind `backends.<new>.fp32_precision`, which takes several times as long.
     if getter := getattr(torch._C, "_get_fp32_precision_getter", None):
         backend, _, operation = new.replace("cudnn", "cuda").partition(".")
-        return lambda: str(getter(backend, operation)).replace("none", "ieee")
+        return partial(getter, backend, operation)
     return lambda: "tf32" if old and _backend(f"backends.{old}.allow_tf32") else "ieee"
 
 
@@ -125,7 +125,7 @@ def precision_flags(device_type: str) -> dict[str, str]:
     }
     for name, read in _FLAGS.get(device_type, {}).items():
         try:
-            flags[name] = read()
+            flags[name] = "ieee" if (value := read()) == "none" else value
         except (AttributeError, RuntimeError):
             continue
     return flags

@@ -26,6 +26,7 @@ from probe_agent.runtime.folders import AGENT_FOLDER
 _MAX_CLAIMS = 500_000
 # Nodes that were made while no hook was installed belong to nobody.
 _MAX_UNSEEN_NODES = 8
+_MAX_RESOLVED = 50_000
 # Names under which wrappers keep the real module.
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _PARALLEL = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
@@ -155,11 +156,14 @@ class Labels:
         thread = current.thread
         if (api := thread.api) is not None:
             if thread.place is None:
-                thread.place = self._places.here()
+                thread.place = self._places.in_api(thread)
             return f"{api[0]}.{api[1]}", False, thread.place
         node = compat.current_node()
-        place = self._places.here()
-        most = _MAX_UNSEEN_NODES if self.sees_every_kernel else 1
+        if node is not None and (claim := self._plain_origin(thread, node)) and claim[0]:
+            place = self._places.resolve(claim[1])
+            self._claim(thread, (claim[0], place, compat.current_graph_task()), self._most_unseen)
+            return f"{claim[0][0]}.{claim[0][1]}", True, place
+        place, most = self._places.here(), self._most_unseen
         if node is None or place.recomputing:
             api = name, next(self.counters[name])
             self._claim(thread, (api, place, None), most)
@@ -169,6 +173,17 @@ class Labels:
         self._claim(thread, (api, place, compat.current_graph_task()), most)
         name, number = api or (name, next(self.counters[name]))
         return f"{name}.{number}", True, place
+
+    @property
+    def _most_unseen(self) -> int:
+        return _MAX_UNSEEN_NODES if self.sees_every_kernel else 1
+
+    def _plain_origin(self, thread: ThreadState, node: Any) -> _Claim | None:
+        """Without reading the stack, on a thread that called backward and is in no module."""
+        knows_modules = thread.has_modes and not self._places.enclosing
+        if knows_modules and thread.module is None and thread.claims and thread.claims.in_backward:
+            return self._origin_of(thread, node._sequence_nr(), True)
+        return None
 
     def _recomputing(self) -> bool:
         return torch.is_grad_enabled() or self._places.here().recomputing
@@ -227,7 +242,7 @@ class Places:
 
     def __init__(self, enclosing: bool = True) -> None:
         """Without `enclosing`, a place's `modules` may be left empty, which is much quicker."""
-        self._enclosing = enclosing
+        self.enclosing = enclosing
         self._roots: set[int] = set()  # That were seen to be inside no other module in this step.
         self._entries: dict[int, _Entry] = {}
         self._strangers: set[type] = set()
@@ -235,6 +250,8 @@ class Places:
         self._backward = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
         self._libraries = (os.path.dirname(torch.__file__) + os.sep, AGENT_FOLDER + os.sep)
         self._file_names: dict[str, str] = {}
+        self._outside_modules: tuple[ThreadState, int] | None = None
+        self._resolved: dict[tuple[str, int, int], tuple[Place, _Spot]] = {}
 
     def begin_step(self) -> None:
         """Look again for modules that were added to the model."""
@@ -242,7 +259,7 @@ class Places:
         self._roots.clear()
 
     def here(self) -> Place:
-        if not self._enclosing and self._roots and (place := self._nearby()):
+        if not self.enclosing and self._roots and (place := self._nearby()):
             return place
         source, modules = "", []
         recomputing = entered_backward = False
@@ -263,6 +280,16 @@ class Places:
         path = entries[0].path if entries else ""
         names = tuple(entry.full_name for entry in entries)
         return Place(path, source, names, recomputing, entered_backward)
+
+    def in_api(self, thread: ThreadState) -> Place:
+        """The same, from the thread's innermost module where that is known."""
+        if self.enclosing or not thread.has_modes or compat.current_node() is not None:
+            return self.here()
+        if thread.module is None and self._outside_modules != (thread, thread.loops):
+            if not (place := self.here()).module:  # The hooks may have gone in inside one.
+                self._outside_modules = thread, thread.loops
+            return place
+        return self.resolve(self.spot(thread.module, sys._getframe(3)))
 
     def spot(self, module: Any, frame: FrameType | None) -> _Spot:
         """Return what `resolve` needs, more quickly than `here`. `module` is the innermost."""
@@ -285,8 +312,14 @@ class Places:
         path, code, offset = spot
         if code is None:
             return Place(path)
-        line = next((line for start, end, line in code.co_lines() if start <= offset < end), 0)
-        return Place(path, f"{self._file_name(code.co_filename)}:{line}")
+        # By id, since hashing code is slow. The spot keeps it alive.
+        if (known := self._resolved.get(key := (path, id(code), offset))) is None:
+            if len(self._resolved) >= _MAX_RESOLVED:
+                self._resolved.clear()
+            line = next((line for start, end, line in code.co_lines() if start <= offset < end), 0)
+            place = Place(path, f"{self._file_name(code.co_filename)}:{line}")
+            known = self._resolved[key] = place, spot
+        return known[0]
 
     def _nearby(self) -> Place | None:
         """Look no further than the innermost module, in the forward pass of a known model."""

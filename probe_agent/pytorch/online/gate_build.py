@@ -20,11 +20,15 @@ from typing import Any
 import torch
 
 from probe_agent.online.scheduler import NEVER, Turns
+from probe_agent.online.tensor_store import CAPACITY, TensorStore
 from probe_agent.pytorch import compat, operators
 from probe_agent.pytorch.online.gate import Count, Gate
 from probe_agent.runtime import detached
 from probe_agent.runtime.folders import IMPORT_ROOTS
+from probe_proto import codec
+from probe_proto.call import Symbol
 from probe_proto.errors import UsageError
+from probe_proto.torch_values import memory_at, read_elements
 
 # Set to 0, it keeps the library from being built or loaded.
 SWITCH = "PROBE_AGENT_NATIVE"
@@ -191,3 +195,26 @@ def _try(path: str) -> None:
         x.exp()
         check(seen[-1] == "aten.exp.default", "the mode after an error")
     check(all(map(expected.equal, products)) and products[-1].requires_grad, "the results")
+    store, taken = TensorStore(memoryview(bytearray(CAPACITY)), lambda _: True), []
+
+    class Taker:
+        def begin(self, operator: object, room: int, *storages: object) -> int:
+            return store.lend(room)
+
+        def end(self, parts: list[int], *rest: object) -> None:
+            store.take_back()
+            taken.append(codec.decode(memory_at(*parts[:2]), b"".join(store.copies(parts[2:]))))
+
+    gate.add(aten.sum.dim_IntList, operators.describe(aten.sum.dim_IntList))
+    gate.follow(mode, None, False, Taker())
+    part = wide[:, 1:]
+    with mode:
+        total = part.sum([-1], dtype=torch.float64)
+    (call,) = taken
+    values: Any = call.args, call.result
+    check(
+        not seen
+        and (call.args[1:], call.kwargs) == (([-1],), {"dtype": Symbol("dtype", "float64")})
+        and (values[0][0].data, values[1].data) == (read_elements(part), read_elements(total)),
+        "a call that it copies",
+    )

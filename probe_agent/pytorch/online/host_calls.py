@@ -45,7 +45,7 @@ class HostCalls:
     def begin(
         self, operator: Operator, room: int, storages: Sequence[int], written: Sequence[int]
     ) -> int:
-        """Return the address of the store, with that much room, or 0 to leave the call to the mode."""
+        """Return the store's address, with that much room, or 0 to leave the call to the mode."""
         began, thread, task = time.perf_counter(), current.thread, self._task
         if (stale := self._open) is not None and stale.thread is thread:  # It was interrupted.
             self._open = stale = None
