@@ -96,7 +96,10 @@ class Kernels:
 
     def takes_on_host(self, operator: Operator) -> bool:
         """Whether a call on the host's tensors needs no more of `before` than its label."""
-        return self._joined() and self._checks("cpu", (), False) and self._task.checks_all
+        task = self._task
+        if not task.checks_all or (task.scrutinises and operator.name in task.scrutiny.operators):
+            return False
+        return self._joined() and self._checks("cpu", (), False)
 
     def _send_beside_threads(
         self, race: Race, site: Site, send: Callable[[object], None], result: object

@@ -7,7 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from probe_agent import Agent, UsageError
 from probe_agent.pytorch import seed_all
-from probe_agent.pytorch.online import snapshot
+from probe_agent.pytorch.online import gate_build
+from probe_proto import codec
 
 
 def test_every_call_is_accounted_for(checked):
@@ -56,11 +57,13 @@ def test_the_jobs_exception_passes_through_and_checking_goes_on(checked):
     assert [row["API name"] for row in agent.results.results()] == ["Tensor.exp.0"]
 
 
-def test_a_bug_in_the_agent_switches_it_off_with_one_message(checked, monkeypatch, capfd):
+@pytest.mark.parametrize("native", "01")
+def test_a_bug_in_the_agent_switches_it_off_with_one_message(checked, monkeypatch, capfd, native):
+    monkeypatch.setenv(gate_build.SWITCH, native)
     x = torch.ones(2)
     with checked() as agent:
         x.exp()
-        monkeypatch.setattr(snapshot, "Tensor", None)
+        monkeypatch.setattr(codec, "heading", None)
         assert (x + x + x).tolist() == [3, 3]
     assert capfd.readouterr().err.count("checking is off") == 1
     assert agent.results.summary["counts"]["pass"] == 1

@@ -33,7 +33,7 @@ def empty_cache(tmp_path, monkeypatch):
 def test_the_same_calls_are_taken_and_counted(checked, needs_gate, monkeypatch, recomputes):
     """With time for every turn, the choice does not depend on the clock."""
     monkeypatch.setattr(budget.Budget, "round_is_due", lambda self: False)
-    monkeypatch.setattr(SidecarClient, "has_room", lambda self, patience: True)
+    monkeypatch.setattr(SidecarClient, "has_room", lambda self, patience=0: True)
     monkeypatch.setattr("probe_agent.online.scheduler.Scheduler.plan", one_turn_each)
     monkeypatch.setattr(budget.Budget, "has_head_start", lambda self: True)
     decide, outcomes, in_python = Sampler.decide, [], []

@@ -11,7 +11,7 @@ from torch import nn
 
 from probe_agent.pytorch import checked_kernel
 from probe_agent.pytorch.hooks.modes import Modes
-from probe_agent.pytorch.online import snapshot
+from probe_agent.pytorch.online import gate_build, snapshot
 from probe_agent.pytorch.online.compiled_code import CompiledCode
 
 X = torch.ones(2, 2)
@@ -126,6 +126,7 @@ def test_a_tensor_that_cannot_be_read_is_a_counted_gap(checked, monkeypatch, cap
     def fail(*layout):
         raise RuntimeError("out of memory")
 
+    monkeypatch.setenv(gate_build.SWITCH, "0")  # The gate's copies allocate nothing.
     with checked() as agent:
         with monkeypatch.context() as patch:
             patch.setattr(snapshot, "_described", fail)
