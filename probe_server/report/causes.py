@@ -87,7 +87,7 @@ def of_anomaly(rank: int, anomaly: Anomaly, trace: Trace | None) -> Event:
         event.phase, event.module, event.source = wrong.phase, wrong.module, anomaly.source
         event.trail_first, event.value, event.usual = anomaly.first, wrong.value, wrong.usual
     origin = (_spike if anomaly.kind == SPIKE else _non_finite)(trace, wrong)
-    seen, told = _seen(anomaly), ""
+    told = ""
     if wrong and wrong.phase == _INPUT and wrong.quantity == "parameter":
         if origin and origin.step < anomaly.step:
             told = _explain(event, origin, trace, anomaly)
@@ -122,7 +122,7 @@ def of_anomaly(rank: int, anomaly: Anomaly, trace: Trace | None) -> Event:
         else:
             told += "only some" if trace.calls else "none"
             told += " of the step's calls were captured."
-    event.detail = " ".join(filter(None, (seen, told)))
+    event.detail = " ".join(filter(None, (told, _seen(anomaly, event.step))))
     return _ordered(event, anomaly)
 
 
@@ -144,6 +144,28 @@ def of_calls(rank: int, trace: Trace, forward_is_clear: bool) -> Event | None:
     anomaly = Anomaly(trace.step, NON_FINITE, [], 0, 0.0)
     event.detail = _explain(event, origin, trace, anomaly)
     return _ordered(event, anomaly)
+
+
+def learn_from(event: Event, later: Event) -> None:
+    """Take the call from a later step that went wrong anew at the same place, if it lacks one."""
+    is_open = event.cause == "unknown" and not event.operator and later.step > event.step
+    if not (is_open and later.cause in ("kernel", "arithmetic")):
+        return
+    if _first_place(event) is None or _first_place(event) != _first_place(later):
+        return
+    event.cause, event.operator, event.api = later.cause, later.operator, later.api
+    event.phase, event.module, event.source = later.phase, later.module, later.source
+    event.detail = (
+        f"Step {later.step} went wrong at the same place, and was captured. {later.detail}"
+    )
+    event.command = None
+
+
+def _first_place(event: Event) -> tuple[object, ...] | None:
+    if event.trail_first is None or event.trail_first not in range(len(event.trail)):
+        return None
+    first = event.trail[event.trail_first]
+    return event.began_on[:1], first.phase, first.module, first.quantity
 
 
 def _non_finite(trace: Trace, wrong: Magnitude | None) -> Origin | None:
@@ -204,7 +226,10 @@ def _spike(trace: Trace, wrong: Magnitude | None) -> Origin | None:
 def _lies_at(origin: Origin, wrong: Magnitude | None) -> bool:
     if wrong is None or origin.call.phase != wrong.phase:
         return False
-    return not wrong.module or f"{origin.call.module}.".startswith(f"{wrong.module}.")
+    # The whole model goes by its class's name, which its parts' paths do not begin with.
+    is_model = wrong.module.isidentifier() and wrong.module[0].isupper()
+    inside = f"{origin.call.module}.".startswith(f"{wrong.module}.")
+    return inside or is_model or not wrong.module
 
 
 def _explain(event: Event, origin: Origin, trace: Trace, anomaly: Anomaly) -> str:
@@ -252,7 +277,7 @@ def _own_gradient_was_read(anomaly: Anomaly) -> bool:
     return any(entry.quantity == "parameter_gradient" for entry in anomaly.trail[: anomaly.first])
 
 
-def _seen(anomaly: Anomaly) -> str:
+def _seen(anomaly: Anomaly, step: int) -> str:
     if (wrong := anomaly.wrong) is None:
         return ""
     what = _QUANTITIES[wrong.quantity]
@@ -260,8 +285,9 @@ def _seen(anomaly: Anomaly) -> str:
         what = "" if wrong.quantity == "parameter" else "the gradient of "
         what += wrong.parameter + (" over all ranks" if wrong.quantity == _REDUCED else "")
     elif wrong.module:
-        what += f" {'of' if what.endswith('put') else 'in'} {wrong.module}"
-    text = f"The watch first saw it in {what}: {_against(wrong)}"
+        what += f" {'of' if what.endswith('put') else 'in'} module {wrong.module}"
+    when = "" if step == anomaly.step else f" at step {anomaly.step},"
+    text = f"The watch first saw it{when} in {what}: {_against(wrong)}"
     for entry in anomaly.trail[: anomaly.first]:
         if entry.phase == _INPUT and entry.usual and entry.value > _LARGE_INPUT * entry.usual:
             return f"{text}. The step's input was already large: {_against(entry)}."
@@ -279,7 +305,9 @@ def _ordered(event: Event, anomaly: Anomaly) -> Event:
         n or None for n in (event.module, event.source, event.api)
     )
     is_shared = anomaly.wrong is not None and anomaly.wrong.quantity in (_REDUCED, "parameter")
-    if event.cause == "collective" or (is_shared and not event.operator):
+    if not anomaly.trail and event.cause == "unknown":
+        evidence = 3
+    elif event.cause == "collective" or (is_shared and not event.operator):
         evidence = 2
     else:
         evidence = 0 if event.operator and event.phase != _INPUT else 1
@@ -290,5 +318,6 @@ def _ordered(event: Event, anomaly: Anomaly) -> Event:
         phase = phase if has_loss or not anomaly.trail else -1 - phase
     elif not has_loss and anomaly.trail:
         phase += len(_PHASES)
-    event.order = [evidence, phase, round(anomaly.position, 6)]
+    # The anomaly of the step itself has the better trail.
+    event.order = [evidence + (event.step < anomaly.step) / 2, phase, round(anomaly.position, 6)]
     return event

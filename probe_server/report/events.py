@@ -194,8 +194,7 @@ class Events:
 
     def _note_anomaly(self, start: str, evidence: _Evidence, anomaly: Anomaly) -> None:
         rank, under_way = self._starts[start].rank, evidence.tracer.trace
-        if self._goes_on(rank, evidence, anomaly.kind, anomaly.step):
-            return
+        self._goes_on(rank, evidence, anomaly.kind, anomaly.step)
         if under_way and under_way.step == anomaly.step and len(evidence.waiting) < 2:
             evidence.waiting.append(anomaly)
         else:
@@ -209,8 +208,12 @@ class Events:
         backward = reading.HasField("gradient_norm") or reading.overflow_expected
         if ongoing.get(SPIKE, step) < step:
             del ongoing[SPIKE]
-        if ongoing.get(NON_FINITE, step) < step:
-            if not all(map(math.isfinite, (reading.loss, reading.gradient_norm, reading.output))):
+        norm = 0.0 if reading.overflow_expected else reading.gradient_norm
+        is_wrong = not all(map(math.isfinite, (reading.loss, norm, reading.output)))
+        if NON_FINITE not in ongoing and is_wrong:  # An agent sends only so many anomalies.
+            self._note_anomaly(start, evidence, Anomaly(step, NON_FINITE, [], 0, 0.0))
+        elif ongoing.get(NON_FINITE, step) < step:
+            if is_wrong or not math.isfinite(reading.gradient_norm):
                 self._goes_on(self._starts[start].rank, evidence, NON_FINITE, step)
             elif forward or backward:
                 del ongoing[NON_FINITE]
@@ -235,6 +238,7 @@ class Events:
     def _add(self, event: Event) -> None:
         rank = event.rank or 0
         event.host, event.ranks, event.began_on = self._host_of(rank), [rank], [rank]
+        known = {_key(other): (other.order, other.cause) for other in self._events}
         joined, replaced = _join(self._events, event)
         for old in replaced:
             self._store.put(_EVENT, _key(old), None)
@@ -245,12 +249,12 @@ class Events:
             self._store.put(_EVENT, _key(dropped), None)
             self._unlisted = _covering(self._unlisted, [dropped.step, dropped.last_step])
             self._store.put(_UNLISTED, "", self._unlisted)
-        is_news = joined is event and all(_precedence(event) < _precedence(e) for e in replaced)
+        is_news = known.get(_key(joined)) != (joined.order, joined.cause)
         if is_news and self._announced[event.kind] < _MOST_ANNOUNCEMENTS:
             self._announced[event.kind] += 1
-            if not _is_hidden(event, self._events):
+            if not _is_hidden(joined, self._events):
                 title = "event, traced further" if replaced else "event"
-                self._say(terminal.event_text(self._with_command(_told(event)), title))
+                self._say(terminal.event_text(self._with_command(_told(joined)), title))
 
     def _with_command(self, event: Event) -> Event:
         """The step before is captured too: it may have left the value, and spikes need it."""
@@ -329,6 +333,7 @@ def _join(events: list[Event], new: Event) -> tuple[Event, list[Event]]:
     first = min([*touched, new], key=lambda event: (_precedence(event), event.began_on[:1]))
     for other in [*touched, new]:
         if other is not first:
+            causes.learn_from(first, other)
             first.last_step = max(first.last_step, other.last_step)
             first.ranks = _united(first.ranks, other.ranks)
             if _precedence(other) == _precedence(first):
@@ -382,7 +387,7 @@ def _told(event: Event) -> Event:
     phase = {"input": "the input", "optimizer": "the optimizer"}.get(event.phase or "")
     place = f", in {phase or f'the {event.phase} pass'}" if event.phase else ""
     if event.module:
-        place += f" {'for' if event.phase == 'optimizer' else 'of'} {event.module}"
+        place += f" {'for' if event.phase == 'optimizer' else 'of'} module {event.module}"
     sentences = [f"{what} {verb} at step {event.step} on {began}{place}.", event.detail]
     spread = []
     if others := sorted({*event.ranks} - {*event.began_on}):

@@ -38,7 +38,8 @@ class CallPlace:
 
     def __str__(self) -> str:
         api = f"backward of {self.api}" if self.phase == BACKWARD and self.api else self.api
-        parts = api, self.module, self.source, "values not captured" if self.is_unread else ""
+        module = self.module and f"module {self.module}"
+        parts = api, module, self.source, "not read" if self.is_unread else ""
         where = ", ".join(filter(None, parts))
         return f"{self.operator} ({where})" if where else self.operator
 
@@ -298,7 +299,11 @@ class Tracer:
                 origin.what += f", and {dtype} ends at {FORMATS[dtype].largest:.5g}"
         elif any(row.status is not Status.SKIP for row in bad):
             given = "a mask's -inf" if read else _range_of(values.inputs)
-            why = "invalid, as 0/0 or inf - inf is" if made[0].nans else "infinite, as 1/0 is"
+            why = (
+                "invalid, as 0/0 or inf - inf is"
+                if made[0].nans
+                else "infinite, as 1/0 is, or beyond any dtype"
+            )
             origin.cause = "arithmetic"
             origin.what = f"{gave} from {given}: the exact result is {why}"
         elif bad or all(row.status is Status.SKIP for row in rows):

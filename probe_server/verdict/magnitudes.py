@@ -49,8 +49,10 @@ def overflowed(expected: torch.Tensor, dtype: torch.dtype) -> float | None:
     """Return the reference's extreme, if that is finite and at the limit of `dtype` or beyond."""
     if not (expected.is_floating_point() and dtype.is_floating_point):
         return None
-    extremes = (float(extreme) for extreme in torch.aminmax(expected))
-    value = max(filter(math.isfinite, extremes), key=abs, default=0.0)
+    extremes = torch.aminmax(expected)
+    if not extremes.max < math.inf:  # A mask has only negative infinities, and is spared this pass.
+        extremes = torch.aminmax(expected.nan_to_num(0, 0, 0))
+    value = max(filter(math.isfinite, map(float, extremes)), key=abs, default=0.0)
     return value if abs(value) > torch.finfo(dtype).max / 2 else None
 
 

@@ -110,6 +110,10 @@ CASES = {
         {"second": negative_overflow}, SECOND,
         ("arithmetic", "aten._to_copy.default", "forward", "second"), "reaches -",
     ),
+    "beyond float64 too": (
+        {"second": lambda x: (x * 100).exp()}, SECOND,
+        ("arithmetic", "aten.exp.default", "forward", "second"), "float32 ends at",
+    ),
     "a logarithm": (
         {"second": torch.log}, SECOND,
         ("arithmetic", "aten.log.default", "forward", "second"), "invalid",
@@ -163,10 +167,11 @@ def test_the_cause_is_found_among_masks_and_a_harmless_nan(case):
     training.step(0)
     wrong_step(training, case)
     training.step(2)
-    rank.watch(anomaly(1, first), readings=[reading(0), reading(1, NAN), reading(2, NAN)])
+    readings = [reading(0), reading(1, NAN), reading(2, NAN)]
+    rank.watch(anomaly(1, first), anomaly(2, FIRST), readings=readings)
     (event,) = job.finish().events
     assert (facts(event), event.step, event.last_step, event.command) == (expected, 1, 2, None)
-    assert words in event.message and len(job.said) == 1
+    assert words in event.message and event.trail_first == first and len(job.said) == 1
 
 
 @pytest.mark.parametrize("case", sorted(CASES.keys() - {"a constant", "the update"}))
@@ -231,6 +236,17 @@ def test_a_sample_names_only_what_it_can_show(case, left_out, first, cause):
     (event,) = job.finish().events
     assert (event.cause, event.operator is None) == (cause, cause == "unknown")
     assert ("--coverage all --steps 0-1" in (event.command or "")) == (cause == "unknown")
+
+
+@pytest.mark.parametrize(("first", "cause"), [(SECOND, "arithmetic"), (FIRST, "unknown")])
+def test_the_next_step_names_the_call_if_it_goes_wrong_at_the_same_place(first, cause):
+    job = Job()
+    job.ranks[0].watch(anomaly(0, first), readings=[reading(0, NAN)])
+    wrong_step(Training(job.ranks[0]), "a logarithm")
+    job.ranks[0].watch(anomaly(1, SECOND), readings=[reading(1, NAN)])
+    (event,) = job.finish().events
+    assert (event.step, event.cause) == (0, cause)
+    assert ("aten.log" in job.said[-1]) == (event.command is None) == (cause != "unknown")
 
 
 def test_an_anomaly_waits_for_the_end_of_its_step():

@@ -74,6 +74,17 @@ def test_a_healthy_step_ends_an_event_and_a_spike_in_a_step_of_nans_is_none():
     ]
 
 
+def test_a_reading_that_is_not_finite_is_an_event_even_with_no_anomaly():
+    job = Job(ranks=2)
+    expected = reading(0, gradient_norm=INF, overflow_expected=True)
+    job.ranks[0].watch(readings=[expected, reading(1), reading(2, NAN), reading(3, NAN)])
+    assert [(e.step, e.last_step, e.rank, e.phase) for e in job.summary().events] == [
+        (2, 3, 0, None)
+    ]
+    job.ranks[1].watch(anomaly(2, SECOND))
+    assert [(event.rank, event.module) for event in job.summary().events] == [(1, "second")]
+
+
 def test_endless_spikes_are_bounded_and_do_not_crowd_out_a_nan():
     job = Job()
     for step in range(0, 1000, 4):
