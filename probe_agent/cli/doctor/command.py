@@ -11,13 +11,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from probe_agent import settings
+from probe_agent.cli.doctor.fleet import command as fleet
 from probe_agent.cli.doctor.report import (
     Outcome,
     Record,
@@ -25,6 +26,7 @@ from probe_agent.cli.doctor.report import (
     answer,
     device_lines,
     require_writable,
+    say,
 )
 from probe_agent.settings import Settings
 from probe_agent.sidecar.tls_diagnosis import diagnose
@@ -35,6 +37,7 @@ from probe_proto.indices import Indices
 
 _OLDEST = {"torch": (2, 1), "grpcio": (1, 49), "protobuf": (3, 20), "cryptography": (40,)}
 _CONNECT_SECONDS = 3.0
+_MOST_SECONDS = 1e8
 _SIDECAR_SECONDS = 25.0  # Longer than a sidecar outlives its job.
 
 
@@ -42,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = command_line.Parser(
         "probe-agent doctor",
         "Check the versions, the certificates and the way to the server, and then have a built-in "
-        "set of calls on this machine's device checked.",
+        "set of calls on this machine's device checked. Under torchrun, or with --seconds, "
+        "run the same work on every device instead, compare its bits across devices and repeats, "
+        "and name the odd devices: torchrun --nproc-per-node 8 --no-python probe-agent doctor",
     )
     add = parser.add_argument
     add("--server", metavar="HOST[:PORT]", help="default: a server of its own, on this machine")
@@ -55,6 +60,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="write what was seen as JSON, with no host name, user name, path or address in it",
     )
+    add(
+        "--seconds",
+        metavar="N",
+        help=f"for how long devices are compared (default: {fleet.SECONDS:g})",
+    )
+    add(
+        "--timeout",
+        metavar="SECONDS",
+        help="how long that comparison waits for a rank, or for one operator "
+        f"(default: {fleet.TIMEOUT:g})",
+    )
     return parser
 
 
@@ -62,14 +78,33 @@ def main(arguments: Sequence[str]) -> int:
     options = vars(_parser().parse_args(arguments))
     report, name = Report(), options.pop("report")
     path = None if name is None else require_writable(name)
+    times = {key: options.pop(key) for key in ("seconds", "timeout")}
+    times = {key: _parse_seconds(text, key) for key, text in times.items() if text is not None}
+    for_server = [f"--{key.replace('_', '-')}" for key, value in options.items() if value]
+    if times and for_server:
+        raise UsageError(
+            f"{for_server[0]} is for the check by a server, and --{min(times)} for the comparison "
+            "of devices, which needs none; run the two one after the other"
+        )
+    if times or (fleet.is_under_torchrun() and not for_server):
+        return fleet.run(path, **times)
+    if fleet.is_under_torchrun():
+        say("note", f"with {for_server[0]}, each rank is on its own and no devices are compared")
     try:
         status = _examine(options, report)
     except UsageError as error:
-        _say("PROBLEM", str(error))
+        say("PROBLEM", str(error))
         status = Exit.COULD_NOT_RUN
     if path is not None:
         report.write(path, status)
     return status
+
+
+def _parse_seconds(text: str, flag: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= _MOST_SECONDS:
+            return float(text)
+    raise UsageError(f"--{flag} is {text!r}; give a number of seconds above 0, like 600")
 
 
 def _examine(options: dict[str, Any], report: Report) -> Exit:
@@ -97,12 +132,8 @@ def _examine(options: dict[str, Any], report: Report) -> Exit:
     report.stage = "verdicts"
     lines, status = answer(report.record, report.feedback)
     for line in lines:
-        _say(*line)
+        say(*line)
     return status
-
-
-def _say(state: str, text: str) -> None:
-    print(f"{state:<8} {text}", flush=True)
 
 
 def _version(package: str) -> str:
@@ -125,14 +156,14 @@ def _check_versions(found: Mapping[str, str]) -> None:
                 f"{sys.executable}, or run the doctor in the job's own environment"
             )
     if found["torch-npu"] and _numbers(found["torch-npu"]) != _numbers(found["torch"]):
-        _say("note", f"torch-npu {found['torch-npu']} was not built for torch {found['torch']}")
+        say("note", f"torch-npu {found['torch-npu']} was not built for torch {found['torch']}")
     listed = ", ".join(f"{name} {version}" for name, version in found.items() if version)
-    _say("ok", f"versions: Python {platform.python_version()}, {listed}")
+    say("ok", f"versions: Python {platform.python_version()}, {listed}")
 
 
 def _check_certificates(folder: str) -> tls.Credentials:
     credentials = tls.load(Path(folder).expanduser(), "client")
-    _say("ok", f"certificates: dates, chain and key in {folder}")
+    say("ok", f"certificates: dates, chain and key in {folder}")
     return credentials
 
 
@@ -145,7 +176,7 @@ def _check_connection(chosen: Settings) -> None:
         raise UsageError(found.text) from None
     if found.certain:
         raise UsageError(found.text)
-    _say("ok", f"connection: {chosen.server} answers")
+    say("ok", f"connection: {chosen.server} answers")
 
 
 @contextmanager
@@ -164,7 +195,7 @@ def _own_server(scratch: Path) -> Iterator[str]:
             line = ""
             for line in server.stdout or ():
                 if line.startswith("listening on "):
-                    _say("note", "no --server was given, so the doctor has started one of its own")
+                    say("note", "no --server was given, so the doctor has started one of its own")
                     yield line.split()[-1]
                     return
             raise UsageError(
@@ -192,7 +223,7 @@ def _exercise(chosen: Settings, scratch: Path, report: Report) -> None:
     if record.problem:
         raise UsageError(record.problem)
     for line in device_lines(record.device) if record.device else ():
-        _say(*line)
+        say(*line)
     # After a crash the sidecar still delivers what came before it.
     deadline = time.monotonic() + (_SIDECAR_SECONDS if status and record.runs else 0)
     while not (feedback := _read_outcome(outcome)) and time.monotonic() < deadline:

@@ -3,35 +3,31 @@
 It is a process of its own, so that a device that crashes does not take the doctor with it.
 """
 
-import importlib
-import importlib.util
-import os
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from probe_agent.cli.doctor.report import Device, Outcome, Record, Run
+from probe_agent.cli.doctor.device import (
+    DTYPES,
+    cause_of,
+    describe,
+    find_device,
+    is_refusal,
+    is_sound,
+    synchronize,
+)
+from probe_agent.cli.doctor.report import Outcome, Record, Run
 from probe_agent.cli.doctor.workload import Exercise, exercises_for
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.online.capture import Capture
 from probe_agent.pytorch.operators import Operator
 from probe_agent.settings import Settings
 from probe_proto.errors import UsageError
-from probe_proto.torch_precision import fuses_lazily, precision_flags
 from probe_proto.torch_values import dtype_name
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# How PyTorch, torch_npu and CANN say that there is no kernel for a call.
-_REFUSAL = re.compile(
-    r"support|not implemented|not in libopapi|cannot find bin|AclNN_Parameter_Error", re.IGNORECASE
-)
-_WORDS_AT_EACH_END = 25
 
 
 class _CountingCapture(Capture):
@@ -55,65 +51,6 @@ class _CountingCapture(Capture):
         return after
 
 
-def _find_device() -> torch.device:
-    if importlib.util.find_spec("torch_npu"):
-        try:
-            importlib.import_module("torch_npu")
-        except (ImportError, OSError, RuntimeError) as error:
-            raise UsageError(
-                f"torch_npu is installed but cannot be loaded ({_cause(error)}); source CANN's "
-                "set_env.sh"
-            ) from None
-    for name in ("npu", "cuda", "xpu"):
-        if hasattr(torch, name) and getattr(torch, name).is_available():
-            return torch.device(name)
-        if name == "npu" and hasattr(torch, name):
-            raise UsageError(
-                "torch_npu is loaded but finds no NPU; see `npu-smi info`, and "
-                "ASCEND_RT_VISIBLE_DEVICES"
-            )
-    return torch.device("cpu")
-
-
-def _describe(place: torch.device) -> Device:
-    torch.empty(1, device=place)  # The chip is known only once it is in use.
-    switches = precision_flags(place.type)
-    device = Device(place.type, switches.pop("chip", ""), switches)
-    if place.type == "npu":
-        switches["lazy_fusion"] = str(fuses_lazily()).lower()
-        switches["task_queue"] = os.environ.get("TASK_QUEUE_ENABLE", "1")
-        for part in ("CANN", "DRIVER"):
-            with suppress(AttributeError, RuntimeError):  # Old builds cannot tell.
-                if version := sys.modules["torch_npu"].npu.utils.get_cann_version(part):
-                    device.versions[part.lower()] = version
-    elif place.type != "cpu":
-        device.chip = getattr(torch, place.type).get_device_name()
-    return device
-
-
-def _synchronize(place: torch.device) -> None:
-    if place.type != "cpu":
-        getattr(torch, place.type).synchronize()
-
-
-def _is_sound(place: torch.device) -> bool:
-    """Whether the device still works. After some failures, every later kernel fails too."""
-    try:
-        with unseen():
-            _synchronize(place)
-            return bool((torch.ones(1).to(place) + 1).cpu().isfinite())
-    except RuntimeError:
-        return False
-
-
-def _cause(error: Exception) -> str:
-    """Return both ends of the text: the call that failed, and what CANN said of it."""
-    words = str(error).split() or [type(error).__name__]
-    if len(words) > 2 * _WORDS_AT_EACH_END:
-        words[_WORDS_AT_EACH_END:-_WORDS_AT_EACH_END] = ["..."]
-    return " ".join(words)
-
-
 def _perform(
     exercise: Exercise, place: torch.device, dtype: torch.dtype, capture: _CountingCapture
 ) -> tuple[Outcome, str]:
@@ -134,13 +71,13 @@ def _perform(
             result.backward(values(*result.shape, dtype=result.dtype))
             if capture.kernels == forward:
                 return Outcome.UNSEEN, "backward"
-        _synchronize(place)
+        synchronize(place)
     except Exception as error:
-        refused = isinstance(error, NotImplementedError) or _REFUSAL.search(str(error))
+        refused = is_refusal(error)
         if not refused and (sidecar := capture.task.sidecar) is not None:
             sidecar.drop_pending()  # Or what a kernel that has failed left behind is judged.
-        outcome = Outcome.UNSUPPORTED if refused and _is_sound(place) else Outcome.FAILED
-        return outcome, _cause(error)
+        outcome = Outcome.UNSUPPORTED if refused and is_sound(place) else Outcome.FAILED
+        return outcome, cause_of(error)
     return Outcome.FORWARD_ONLY if lacks_backward else Outcome.RAN, ""
 
 
@@ -149,9 +86,9 @@ def _has_derivative(result: torch.Tensor) -> bool:
 
 
 def _perform_all(settings: Settings, record: Record, path: Path) -> None:
-    place = _find_device()
-    record.device = _describe(place)
-    plan = list(product(exercises_for(place.type), _DTYPES))
+    place = find_device()
+    record.device = describe(place)
+    plan = list(product(exercises_for(place.type), DTYPES))
     record.runs = [Run(each.name, dtype_name(dtype), each.fused) for each, dtype in plan]
     capture = _CountingCapture(settings, launched=False, manual=True)
     capture.resume()
@@ -160,7 +97,7 @@ def _perform_all(settings: Settings, record: Record, path: Path) -> None:
         run.outcome, run.cause = Outcome.FAILED, "the process ended in it"
         record.save(path)
         run.outcome, run.cause = _perform(exercise, place, dtype, capture)
-        if run.outcome is Outcome.FAILED and not _is_sound(place):
+        if run.outcome is Outcome.FAILED and not is_sound(place):
             break
         capture.step()
     record.save(path)

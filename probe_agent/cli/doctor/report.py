@@ -6,7 +6,7 @@ import os
 import platform
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from enum import Enum
@@ -87,6 +87,10 @@ class Line(NamedTuple):
 
     state: str  # ok, note, warning, FAULT or PROBLEM
     text: str
+
+
+def say(state: str, text: str) -> None:
+    print(f"{state:<8} {text}", flush=True)
 
 
 def answer(record: Record, feedback: Mapping[str, Any]) -> tuple[list[Line], Exit]:
@@ -172,13 +176,7 @@ class Report:
     feedback: Mapping[str, Any] = field(default_factory=dict)
 
     def write(self, path: Path, status: int) -> None:
-        text = json.dumps(self._contents(status), indent=1) + "\n"
-        try:
-            path.write_text(text)
-        except OSError as error:
-            raise UsageError(
-                f"--report: cannot write {path}: {error.strerror}; choose another place"
-            ) from None
+        write_json(path, self._contents(status))
 
     def _contents(self, status: int) -> dict[str, Any]:
         record, device, feedback = self.record, self.record.device, self.feedback
@@ -223,14 +221,28 @@ class Report:
         ]
 
     def _public(self, text: str) -> str:
-        for replacement, pattern in _PRIVATE.items():
-            text = re.sub(pattern, replacement, text)
-        names = {self.server, platform.node(), platform.node().partition(".")[0]}
-        with suppress(KeyError, OSError):  # A container's user may have no name.
-            names.add(getpass.getuser())
-        for name in sorted(filter(None, names), key=len, reverse=True):
-            text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "<name>", text)
-        return text
+        return public(text, [self.server])
+
+
+def public(text: str, hosts: Iterable[str]) -> str:
+    """Return it without paths, addresses, or the names of the user, this host and `hosts`."""
+    for replacement, pattern in _PRIVATE.items():
+        text = re.sub(pattern, replacement, text)
+    names = {*hosts, platform.node(), platform.node().partition(".")[0]}
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        names.add(getpass.getuser())
+    for name in sorted(filter(None, names), key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "<name>", text)
+    return text
+
+
+def write_json(path: Path, contents: Mapping[str, Any]) -> None:
+    try:
+        path.write_text(json.dumps(contents, indent=1) + "\n")
+    except OSError as error:
+        raise UsageError(
+            f"--report: cannot write {path}: {error.strerror}; choose another place"
+        ) from None
 
 
 def require_writable(name: str) -> Path:
