@@ -1,5 +1,7 @@
 """A card for each device whose errors its peers do not share."""
 
+from collections.abc import Sequence
+
 from probe_server.report import wording
 from probe_server.report.page.charts import percent
 from probe_server.report.page.markup import Html, code, facts, join, note, sentence, tag
@@ -41,9 +43,10 @@ def _card(device: SuspectDevice, finding_numbers: dict[str, int]) -> Html:
         operators.append(note(f"and {rest:,} more"))
     trials = (device.trials_wrong, device.trials), (device.peers_trials_wrong, device.peers_trials)
     calls = (device.errors, device.checked), (device.peers_errors, device.peers_checked)
+    most = max(errors / max(checked, 1) for errors, checked in (*trials, *calls))
     known = [
-        ("Like inputs", _compared(*trials) if device.trials else None),
-        ("Job's calls", _compared(*calls)),
+        ("Like inputs", _compared(trials, most) if device.trials else None),
+        ("Job's calls", _compared(calls, most)),
         ("Repeats", "not known" if device.repeats is None else _REPEATS[device.repeats]),
         ("Wrong in", join(*operators)),
     ]
@@ -55,17 +58,15 @@ def _card(device: SuspectDevice, finding_numbers: dict[str, int]) -> Html:
     )
 
 
-def _compared(own: tuple[int, int], peers: tuple[int, int]) -> Html:
-    """Each is the errors and the calls. The greater rate's bar is drawn in full."""
-    rates = [errors / max(checked, 1) for errors, checked in (own, peers)]
+def _compared(tallies: Sequence[tuple[int, int]], most: float) -> Html:
+    """Show the errors and the calls of a device and its peers. The rate `most` fills a bar."""
     lines = []
-    for who, (errors, checked), rate in zip(
-        ("this device", "its peers"), (own, peers), rates, strict=True
-    ):
+    for who, (errors, checked) in zip(("this device", "its peers"), tallies, strict=True):
+        rate = errors / max(checked, 1)
         bar = tag(
             "svg.bar.rate",
             tag("rect.not_sampled", width="100%", height=8),
-            tag("rect.error", width=percent(rate / max(rates)), height=8) if rate > 0 else None,
+            tag("rect.error", width=percent(rate / most), height=8) if rate > 0 else None,
             height=8,
             aria_hidden="true",
         )

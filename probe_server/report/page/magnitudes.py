@@ -45,14 +45,19 @@ class Scale:
         self._empty = not finite
         intervals = max(height // _TICK_DISTANCE, 2)
         if self.is_logarithmic:
-            low, high = math.log10(least), math.log10(high) + 1e-9
-            self._stride = float(math.ceil((high - low) / intervals))
+            first = math.floor(math.log10(least))
+            last = max(math.ceil(math.log10(high)), first + 1)
+            stride = math.ceil((last - first) / intervals)
+            self._ticks: list[float] = [p for p in range(first, last + 1) if p % stride == 0]
+            low, high = first, last
         else:
             margin = max(abs(high) / 100 - (high - low), 1e-300 if high or low else 1.0)
             low, high = max(low - margin, 0.0) if low >= 0 else low - margin, high + margin
-            self._stride = _round_step((high - low) / intervals)
-        self._ticks = range(math.floor(low / self._stride), math.ceil(high / self._stride) + 1)
-        self._low, self._high = self._ticks[0] * self._stride, self._ticks[-1] * self._stride
+            step = _round_step((high - low) / intervals)
+            numbers = range(math.floor(low / step), math.ceil(high / step) + 1)
+            self._ticks = [number * step for number in numbers]
+            low, high = self._ticks[0], self._ticks[-1]
+        self._low, self._high = low, high
 
     def y(self, value: float) -> float:
         if not math.isfinite(value):
@@ -63,8 +68,7 @@ class Scale:
 
     def grid(self) -> Html:
         parts = [tag("text.end.bad", "NaN, ∞", x=-8, y=self.y(math.nan) + 4)] * self.has_lane
-        for tick in () if self._empty else self._ticks:
-            value = tick * self._stride
+        for value in () if self._empty else self._ticks:
             y, label = self._position(value), _short(value, 4)
             if self.is_logarithmic:
                 label = f"{10.0**value:g}" if abs(value) < 4 else f"1e{value:.0f}"

@@ -61,7 +61,7 @@ function rowBody(row, asked) {
     rangesCell("Ranks", row.ranks),
     rangesCell("Steps", row.steps),
     figure("Largest", row.largest),
-    figure("NaN or ∞", row.nonFinite, row.nonFinite === "0" ? "note" : "bad"),
+    figure("NaN or ∞", row.nonFinite, row.nonFinite === "0" ? "note" : "some"),
     figure("Outputs", row.outputs),
     figure("Error/Allowed", row.ratio),
   );

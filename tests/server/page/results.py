@@ -36,11 +36,16 @@ def row(status="pass", operator=MM, step=0, ratio=0.25, module="layers.0", messa
     return text.getvalue().encode()
 
 
-def details(folder, *rows, rank=0, stamp=STAMP):
+def details(folder, *rows, rank=0, stamp=STAMP, magnitudes=()):
+    """`magnitudes` are each row's last two cells, which an earlier release's files lack."""
     suffix = "" if rank is None else f"_rank{rank}"
     path = folder / f"accuracy_checking_details_{stamp}{suffix}.csv"
     folder.mkdir(exist_ok=True)
-    path.write_bytes(HEADER + b"".join(rows))
+    lines = [HEADER, *rows]
+    if magnitudes:
+        ends = [",".join(tables.MAGNITUDES).encode(), *magnitudes]
+        lines = [b"%s,%s\r\n" % (line[:-2], end) for line, end in zip(lines, ends, strict=True)]
+    path.write_bytes(b"".join(lines))
     return path
 
 

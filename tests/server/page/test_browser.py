@@ -128,6 +128,19 @@ def test_long_names_fit_a_phone_in_the_dark(tmp_path, visit):
     assert tab.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(19, 21, 23)"
 
 
+def test_the_table_stays_in_its_panel_at_any_width(tmp_path, visit):
+    rows = [row("error", step=step, ratio=12_345.0) for step in (100_000, 100_001)]
+    details(tmp_path, *rows, magnitudes=[b"0.00123,1000000"] * 2)
+    written(tmp_path, summary(finding()))
+    tab = visit()
+    for width in 360, 705, 820, 961, 1400:
+        tab.set_viewport_size({"width": width, "height": 700})
+        table, room = (
+            tab.locator(name).bounding_box()["width"] for name in ("#rows", "#interactive")
+        )
+        assert table <= room + 1 and "2,000,000" in tab.inner_text("#rows")
+
+
 def test_the_policy_allows_no_outside_resource(tmp_path):
     (meta,) = written(tmp_path).attributes(**{"http-equiv": "Content-Security-Policy"})
     assert meta["content"].startswith("default-src 'none';")

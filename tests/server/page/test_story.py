@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from probe_server.report.tables import MAGNITUDES
 from tests.server.page.results import Report, details, finding, row, save, summary, written
 from tests.server.page.test_reading import probe_report
 from tests.support.stories import event, suspect, trail, watch
@@ -116,9 +115,7 @@ def test_a_rebuilt_page_keeps_the_story(tmp_path, capsys):
 
 
 def test_the_table_has_a_groups_largest_magnitude_and_count_of_non_finite_values(tmp_path):
-    sizes = b"2.5,0", b'65504,"1,024"', b" , ", b"7,3"
-    path = details(tmp_path, *(row().rstrip() + b"," + cells + b"\r\n" for cells in sizes))
-    path.write_bytes(path.read_bytes().replace(b"\r\n", f",{','.join(MAGNITUDES)}\r\n".encode(), 1))
+    details(tmp_path, *[row()] * 4, magnitudes=[b"2.5,0", b'65504,"1,024"', b" , ", b"7,3"])
     assert written(tmp_path).rows[0][-4:-1] == ["65,504", "1,027", "4"]
     details(tmp_path, row())
     assert written(tmp_path).rows[0][-4:-1] == ["", "", "1"]
