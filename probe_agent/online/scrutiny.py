@@ -72,10 +72,12 @@ class Scrutiny:
         self._waits = self._waits and sidecar.lag > 0
         return bool(self.operators) and self._credit > 0 and not self._waits
 
-    def note_call(self, operator: str, rerun: bool) -> None:
+    def note_call(self, operator: str, rerun: bool) -> int:
+        """Count a call that was taken, and return its operator's count."""
         self._calls, self._in_batch = self._calls + 1, self._in_batch + 1
-        if use := self._uses.get(operator):
-            use.calls += 1 if rerun else _WITHOUT_RERUN
+        use = self._uses.get(operator) or _Use()
+        use.calls += 1 if rerun else _WITHOUT_RERUN
+        return use.calls
 
     def _settle(self) -> None:
         cost, self._settled = self.spent - self._settled, self.spent

@@ -4,8 +4,6 @@ import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.support import bad_card_job
 from tests.support.processes import BIN, free_port, run, wait_for
 
@@ -22,27 +20,34 @@ def blame_in(server):
     return {f["operator"]: (f["blame"], f["repeats"], f["ranks"]) for f in findings}
 
 
-@pytest.mark.parametrize("transport", ["grpc", "folder"])
-def test_each_fault_gets_its_blame(serve, tmp_path, transport):
-    if transport == "grpc":
-        flags = (server := serve("--rank-list", "0,1")).agent_flags()
-    else:
-        (folder := tmp_path / "shared").mkdir()
-        server = serve("--rank-list", "0,1", *(flags := ["--nfs-path", folder]), own_flags=True)
+def train_until(blame, server, folder, agent_flags, job_flags):
+    """Return the summary."""
     launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-port", free_port()]
-    job = ["-m", bad_card_job.__name__, "--until", tmp_path / "end", "--share", 0.05]
+    job = ["-m", bad_card_job.__name__, "--until", folder / "end", *job_flags]
     with ThreadPoolExecutor() as threads:
-        process = threads.submit(
-            run, "probe-agent", *flags, "--", *launcher, *job, "--other-faults"
-        )
+        process = threads.submit(run, "probe-agent", *agent_flags, "--", *launcher, *job)
         try:
-            wait_for(lambda: blame_in(server) == BLAME or process.done(), 300)
+            wait_for(lambda: blame_in(server) == blame or process.done(), 300)
         finally:
-            (tmp_path / "end").touch()
+            (folder / "end").touch()
     assert process.result().returncode == 0, process.result().stderr
     assert server.wait() == 1
-    summary = server.summary
-    assert blame_in(server) == BLAME and summary["gaps"] == []
+    assert blame_in(server) == blame and server.summary["gaps"] == []
+    return server.summary
+
+
+def test_suspects_reach_the_ranks_through_a_shared_folder(serve, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    server = serve("--rank-list", "0,1", "--nfs-path", shared, own_flags=True)
+    blame = {"aten.mm.default": BLAME["aten.mm.default"]}
+    summary = train_until(blame, server, tmp_path, ["--nfs-path", shared], ["--share", 0.2])
+    assert [suspect["rank"] for suspect in summary["suspect_devices"]] == [1]
+    assert list(shared.iterdir()) == []
+
+
+def test_each_fault_gets_its_blame(serve, tmp_path):
+    server, faults = serve("--rank-list", "0,1"), ["--share", 0.05, "--other-faults"]
+    summary = train_until(BLAME, server, tmp_path, server.agent_flags(), faults)
     suspects = summary["suspect_devices"]
     assert [(s["rank"], s["host"], s["device"], s["operators"]) for s in suspects] == [
         (0, socket.gethostname(), "cpu", ["aten.sin.default"]),

@@ -82,7 +82,7 @@ class Arguments(NamedTuple):
 
     def can_be_copied(self) -> bool:
         tensors, written = self.tensors, self.written
-        if not tensors or not all(_is_plain(t) and t.is_cpu == self.on_host for t in tensors):
+        if not tensors or not all(is_plain(t) and t.is_cpu == self.on_host for t in tensors):
             return False
         if len({tensor.device for tensor in (*tensors, *written)}) > 1:
             return False
@@ -117,7 +117,7 @@ class Arguments(NamedTuple):
         return seconds
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     return (
         type(tensor) in torch_values.PLAIN_TYPES
         and tensor.dtype in _DTYPES

@@ -9,7 +9,7 @@ numbers is a **trial**, which can be compared with other ranks' whatever their d
 suspect, a product gets the first kind now and then, where that is much cheaper than another call.
 """
 
-import os
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,13 @@ from probe_agent.pytorch import devices
 from probe_agent.pytorch.hooks.dispatch_keys import run_kernel
 from probe_agent.pytorch.online import downloads
 from probe_agent.pytorch.online.kernel_sender import After, KernelSender
-from probe_agent.pytorch.online.rerunnable import FLOATS, Arguments, is_product, overload_of
+from probe_agent.pytorch.online.rerunnable import (
+    FLOATS,
+    Arguments,
+    is_plain,
+    is_product,
+    overload_of,
+)
 from probe_agent.pytorch.operators import Operator
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import Site
@@ -39,6 +45,9 @@ _MOST_BYTES = 256 << 20
 _CALLS_IN_THE_POOL = 5
 # A rerun holds the inputs twice at most, and the outputs four times. The rest is for workspaces.
 _ROOM_PER_BYTE = 5
+# Naming a card takes far more trials than reruns on the same inputs. So after an operator's first
+# calls, only this share of them has both.
+_FIRST_CALLS, _SHARE_REPEATED = 32, 0.25
 # What sending a byte costs the job, by whether it is on the host.
 _SECONDS_PER_BYTE = {True: 1e-9, False: 1e-10}
 # With no suspect, reruns add this share to the cost of the products that are taken, and only where
@@ -56,6 +65,7 @@ class Reruns:
         self._task = task
         self._sender = sender
         self._generators: dict[torch.device, torch.Generator] = {}
+        self._dice = random.Random()
         self._earned = 0.0  # Seconds, for reruns with no suspect.
 
     def follow(
@@ -114,11 +124,13 @@ class Reruns:
         began, task, outputs = time.perf_counter(), self._task, tensors_in(result)
         if not given.operator.written and self._is_possible(given, device_type, outputs):
             copies = _contained(given, partial(given.copied, given.tensors))
-        task.scrutiny.note_call(given.operator.name, rerun=copies is not None)
+        calls = task.scrutiny.note_call(given.operator.name, rerun=copies is not None)
         if copies is not None:
             each = copies.seconds_per_run(outputs)
-            _contained(given, partial(self._rerun, copies, site, device_type, each))
-            if all(tensor.dtype in FLOATS for tensor in copies.tensors):
+            has_trial = all(tensor.dtype in FLOATS for tensor in copies.tensors)
+            if not has_trial or calls <= _FIRST_CALLS or self._dice.random() < _SHARE_REPEATED:
+                _contained(given, partial(self._rerun, copies, site, device_type, each))
+            if has_trial:
                 _contained(
                     given, partial(self._rerun, copies, site, device_type, each, seeded=True)
                 )
@@ -130,7 +142,7 @@ class Reruns:
     ) -> bool:
         if overload_of(given.operator) is None or not given.can_be_copied():
             return False
-        if any(output.layout is not torch.strided for output in outputs):
+        if not all(is_plain(output) for output in outputs if output.numel()):
             return False
         size, sidecar = given.size + _size(outputs), self._task.sidecar
         if size > _MOST_BYTES or sidecar is None or not sidecar.has_room():
@@ -163,8 +175,9 @@ class Reruns:
 
     def _generator(self, device: torch.device) -> torch.Generator:
         if device not in self._generators:
-            seed = int.from_bytes(os.urandom(7), "little")
-            self._generators[device] = torch.Generator(device).manual_seed(seed)
+            self._generators[device] = torch.Generator(device).manual_seed(
+                self._dice.getrandbits(31)
+            )
         return self._generators[device]
 
 

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probe_agent.online import budget, checker, sampler, scheduler, streaming
+from probe_agent.online import budget, checker, sampler, scheduler, scrutiny, streaming
 from probe_agent.online.budget import HEAD_START_SECONDS
 from probe_agent.online.findings_log import ServerFeedback
 from probe_agent.online.sidecar_client import SidecarClient
@@ -86,7 +86,7 @@ def made_up_surroundings():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streaming, SidecarClient.__name__, Sidecar)
         clocks = dict.fromkeys(("monotonic", "perf_counter", "time"), Clock.read)
-        for module in (budget, checker, sampler, scheduler):
+        for module in (budget, checker, sampler, scheduler, scrutiny):
             patch.setattr(module, "time", SimpleNamespace(**clocks, process_time=lambda: 0.0))
         yield
 
@@ -96,6 +96,7 @@ class Job:
 
     def __init__(self, percent=1.0, rank=0, step_seconds=1.0, hook_seconds=1e-4):
         self.step_seconds, self.hook_seconds = step_seconds, hook_seconds
+        self.rerun_seconds = 0.0
         Clock.now, self.times = 1000.0, []
         self.costs, self.taken = defaultdict(float), []
         chosen = Settings(Address("host", 1), "", "", budget=percent, job_id="made-up")
@@ -139,6 +140,9 @@ class Job:
             self.taken.append((step, kernel))
             self.times.append(Clock.now)
             self.checker.send(kernel)
+            if self.checker.scrutinises and kernel.operator in self.checker.scrutiny.operators:
+                self.checker.scrutiny.note_call(kernel.operator, rerun=True)
+                seconds += self.rerun_seconds
             seconds += 1e-4 + kernel.size * 5e-10
         Clock.now += seconds
         self.costs[step] += seconds
@@ -257,6 +261,43 @@ def test_a_suspect_is_checked_more_often():
 
     assert checks({"silu"})["silu"] > 1.5 * checks(())["silu"]
     assert checks({"silu"})["add"] > 100
+
+
+@pytest.mark.parametrize("rerun_seconds", [0.001, 0.2])
+def test_the_servers_suspect_is_checked_harder_within_bounds_and_then_given_up(rerun_seconds):
+    job = Job().run(200)
+    job.sidecar.suspects, job.rerun_seconds, before = ("silu",), rerun_seconds, len(job.taken)
+    account, began = job.checker.scrutiny, Clock.now
+    for _ in range(1000):
+        job.run(1)
+        assert account.spent < scrutiny.BURST_SECONDS + 0.1 * (Clock.now - began + 8) + 0.5
+    taken = Counter(kernel for _, kernel in job.taken[before:] if kernel.operator == "silu")
+    assert len(taken) == 8 and account.spent < scrutiny.MOST_SECONDS + 1
+    assert account.spent > scrutiny.MOST_SECONDS or taken.total() > scrutiny.MOST_CALLS
+    assert 0.5 < job.run(500).share(1200) < 1.2
+
+
+def test_checking_harder_waits_for_verdicts_and_stops_when_the_server_says():
+    job = Job().run(200)
+    job.sidecar.suspects, job.sidecar.lag = ("silu", "never run"), 1.0
+    spent = job.run(100).checker.scrutiny.spent
+    assert 0 < spent == job.run(100).checker.scrutiny.spent
+    job.sidecar.lag = 0.0
+    assert spent < job.run(10).checker.scrutiny.spent
+    job.sidecar.suspects = ("never run",)
+    assert job.run(1).checker.scrutiny.spent == job.run(100).checker.scrutiny.spent
+
+
+def test_ranks_that_hear_of_a_suspect_apart_come_to_check_it_in_the_same_steps():
+    def steps(heard_at):
+        job = Job(step_seconds=0.5).run(heard_at)
+        job.sidecar.suspects, job.rerun_seconds = ("silu",), 0.1
+        job.run(400 - heard_at)
+        pairs = zip(job.times, job.taken, strict=True)
+        return [at % 8 for at, (step, kernel) in pairs if step > 300 and kernel.operator == "silu"]
+
+    for times in steps(200), steps(207):
+        assert sum(at < 3 for at in times) > 0.7 * len(times) > 10
 
 
 def test_dynamic_shapes_crowd_out_nothing_and_fill_no_memory(monkeypatch):
