@@ -7,42 +7,9 @@ hides. The interpreter may be any Python 3, with or without npu-probe installed.
 
 import os
 import sys
+from functools import partial
 from importlib import machinery, util
-from types import ModuleType
 from typing import Any
-
-
-class _AfterImport:
-    """An import hook that starts the agent as soon as a framework has been imported.
-
-    It stays on `sys.meta_path`, or an import that is going through that list would skip a finder.
-    """
-
-    def __init__(self, framework: str) -> None:
-        self._framework = framework
-        self._searching = self._started = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != self._framework or self._searching or self._started:
-            return None
-        self._searching = True
-        try:
-            spec: Any = util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or not hasattr(spec.loader, "exec_module"):
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_start(module: ModuleType) -> None:
-            del spec.loader.exec_module
-            execute(module)
-            if not self._started:
-                self._started = True
-                _start(name)
-
-        spec.loader.exec_module = execute_and_start
-        return spec
 
 
 class _AsMsprobe:
@@ -80,6 +47,17 @@ def _start(framework: str) -> None:
         )
 
 
+def _wait_for_frameworks() -> None:
+    """Load the finder by its path, since this interpreter may be unable to import npu-probe."""
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    path = os.path.join(package, "runtime", "after_import.py")
+    spec: Any = util.spec_from_file_location("probe_agent_after_import", path)
+    module: Any = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    names = "torch", "mindspore"
+    sys.meta_path[:0] = [module.AfterImport(name, partial(_start, name)) for name in names]
+
+
 def _run_hidden_sitecustomize() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     others = [entry for entry in sys.path if os.path.abspath(entry) != here]
@@ -90,7 +68,7 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path[:0] = [_AfterImport("torch"), _AfterImport("mindspore")]
+    _wait_for_frameworks()
     if os.environ.get("PROBE_AGENT_AS_MSPROBE"):
         sys.meta_path.insert(0, _AsMsprobe())
     _run_hidden_sitecustomize()

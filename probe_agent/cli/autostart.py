@@ -14,6 +14,7 @@ from probe_agent.online import gaps
 from probe_agent.online.gaps import StrayGap
 from probe_agent.online.workers import Workers
 from probe_agent.runtime import identity, lineage, log, spawning
+from probe_agent.runtime.after_import import when_imported
 from probe_agent.runtime.lifecycle import Lifecycle, watch_process
 from probe_agent.runtime.lineage import Role
 from probe_agent.settings import SETTINGS_VARIABLE, Settings
@@ -75,14 +76,14 @@ def fall_back(names: Sequence[str]) -> None:
             log.say_failure("this process runs without the fallback", error)
 
     fall_back_in_children(names)
-    spawning.when_imported("torch", replace)
+    when_imported("torch", replace)
 
 
 def join_workers(text: str, head: int, in_block: bool, framework: str) -> None:
     """Put this spawned child under its parent's head, and in a block under its settings."""
     Workers(Settings.from_json(text), head, in_block, framework).install()
     if in_block:
-        spawning.when_imported(framework, partial(_start, framework, text))
+        when_imported(framework, partial(_start, framework, text))
 
 
 def start(framework: str) -> None:

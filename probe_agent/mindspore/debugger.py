@@ -4,7 +4,8 @@ from typing import Any
 
 import mindspore
 
-from probe_agent.debugger import Debugger, seed_process
+from probe_agent.debugger.precision_debugger import Debugger
+from probe_agent.debugger.seeding import seed_process
 
 _DROPOUT_FUNCTIONS = ("dropout", "dropout1d", "dropout2d", "dropout3d")
 _DROPOUT_LAYERS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")

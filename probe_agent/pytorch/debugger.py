@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from probe_agent.debugger import Debugger, seed_process
+from probe_agent.debugger.precision_debugger import Debugger
+from probe_agent.debugger.seeding import seed_process
 from probe_agent.pytorch.dump.capture import DumpCapture
 from probe_agent.pytorch.hooks.module_hooks import ModuleHook
 from probe_agent.runtime import log

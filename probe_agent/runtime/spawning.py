@@ -4,10 +4,7 @@ The call travels with the `Process`, and not in the environment, which a fork se
 its own start.
 """
 
-import sys
 from collections.abc import Callable
-from importlib import util
-from types import ModuleType
 from typing import Any
 
 from probe_agent.runtime import lineage
@@ -18,7 +15,8 @@ from probe_agent.runtime.patches import Function, Patch
 Arguments = Callable[[], tuple[object, ...] | None]
 
 _ATTRIBUTE = "_probe_agent_calls"
-# The child may be another interpreter, which must start even if it cannot import the agent.
+# A function would travel by name, and a child that cannot import it would die as it loads its
+# `Process`. That child may be another interpreter, or the job may have changed `sys.path`.
 _IN_THE_CHILD = """
 try:
     from probe_agent.cli import autostart
@@ -63,39 +61,3 @@ def _with_calls(original: Function) -> Function:
             vars(child).pop(_ATTRIBUTE, None)
 
     return start
-
-
-def when_imported(package: str, action: Callable[[], None]) -> None:
-    """Run `action` once the process has `package`. It must contain its own errors."""
-    if package in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _AfterImport(package, action))
-
-
-class _AfterImport:
-    """A finder that leaves the finding to the others, and acts once the package has been run."""
-
-    def __init__(self, package: str, action: Callable[[], None]) -> None:
-        self._package, self._action = package, action
-        self._searching = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
-        if name != self._package or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec: Any = util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            execute = spec.loader.exec_module
-
-            def execute_and_act(module: ModuleType) -> None:
-                spec.loader.exec_module = execute
-                execute(module)
-                self._package = ""
-                self._action()
-
-            spec.loader.exec_module = execute_and_act
-        return spec

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from probe_agent import settings, tasks
+from probe_agent.debugger.missing import lacks
+from probe_agent.debugger.service import Service, ServiceConfig
+from probe_agent.debugger.switch import Switch, without_switch
 from probe_agent.dump import settings as dump_settings
 from probe_agent.dump.dumper import Dumper
 from probe_agent.online.task import OnlineTask, current_task
@@ -31,19 +33,6 @@ _ONLINE_CHECK_NARROWS = (
 )
 
 
-def seed_process(seed: int, deterministic: bool) -> None:
-    """Seed Python and NumPy. Raises UsageError."""
-    if isinstance(seed, bool) or not isinstance(seed, int) or not 0 <= seed < 2**32:
-        raise UsageError(f"seed is {seed!r}; give an integer from 0 to 2**32 - 1")
-    os.environ["PYTHONHASHSEED"] = str(seed)
-    os.environ["HCCL_DETERMINISTIC"] = str(bool(deterministic)).lower()
-    random.seed(seed)
-    with contextlib.suppress(ImportError):
-        import numpy
-
-        numpy.random.seed(seed)
-
-
 @contextlib.contextmanager
 def _logging_refusals() -> Iterator[None]:
     """Under `--as-msprobe`, also log a refusal, since verl drops each error in silence."""
@@ -56,64 +45,9 @@ def _logging_refusals() -> Iterator[None]:
         raise
 
 
-def _lacks(owner: object, name: str) -> NoReturn:
-    raise AttributeError(
-        f"npu-probe's PrecisionDebugger has no {name}, nor any other part of msprobe's that "
-        "docs/msprobe.md does not list; do without it, or use mindstudio-probe"
-    )
-
-
 class _DebuggerType(type):
     if not TYPE_CHECKING:
-        __getattr__ = _lacks
-
-
-class _ServiceConfig:
-    """msprobe's `service.config`, of which only `dump_path` is here."""
-
-    __slots__ = ("_debugger",)
-
-    def __init__(self, debugger: Debugger) -> None:
-        self._debugger = debugger
-
-    @property
-    def dump_path(self) -> str:
-        """The folder of the dump. What is dumped after a change goes into the new one."""
-        return dump_settings.folder(self._debugger._settings)
-
-    @dump_path.setter
-    def dump_path(self, path: str | os.PathLike[str]) -> None:
-        self._debugger._move_dump(path)
-
-    if not TYPE_CHECKING:
-        __getattr__ = _lacks
-
-
-class _Service:
-    """msprobe's `service`, by which frameworks give each stage of a step its own dump."""
-
-    __slots__ = ("_debugger", "config", "first_start")
-
-    def __init__(self, debugger: Debugger) -> None:
-        self._debugger = debugger
-        self.config = _ServiceConfig(debugger)
-        self.first_start = False  # True has msprobe hook another model, as each `start` does here.
-
-    @property
-    def current_iter(self) -> int:
-        """The number of the step."""
-        return int(self._debugger._capture.task.step)
-
-    def reset_status(self) -> None:
-        """Close the step's dump, and number the calls from 0 again, within the same step."""
-        capture = self._debugger._capture
-        if isinstance(capture.task, Dumper):
-            capture.restart_step()
-
-    _reset_status = reset_status
-
-    if not TYPE_CHECKING:
-        __getattr__ = _lacks
+        __getattr__ = lacks
 
 
 class Debugger(metaclass=_DebuggerType):
@@ -133,11 +67,11 @@ class Debugger(metaclass=_DebuggerType):
     _instance: ClassVar[Debugger | None] = None
     _making: ClassVar[threading.RLock] = threading.RLock()
     _framework: ClassVar[str]
-    service: _Service
+    service: Service
     _capture: Lifecycle[Any]
     _file: config.Section
     _overrides: dict[str, Any]
-    _switch: _Switch | None
+    _switch: Switch | None
     _process: int
     _model: Callable[[], object]  # It returns the last that was given, or None.
     _rank_id: int | None
@@ -226,7 +160,7 @@ class Debugger(metaclass=_DebuggerType):
         cls._require_instance()._say_once("save() belongs to level debug, and records nothing")
 
     if not TYPE_CHECKING:
-        __getattr__ = _lacks
+        __getattr__ = lacks
 
     # For the adapters.
 
@@ -257,12 +191,13 @@ class Debugger(metaclass=_DebuggerType):
 
     def _set_up(self, path: str | os.PathLike[str] | None, **arguments: Any) -> None:
         flags = settings.debugger_flags()
-        self.service, self._said = _Service(self), set()
+        dump = ServiceConfig(lambda: dump_settings.folder(self._settings), self._move_dump)
+        self.service, self._said = Service(lambda: self._capture, dump), set()
         self._model, self._rank_id, self._end_token_range = lambda: None, None, None
         self._file = (
             config.load(path) if path else config.Section(Path("PrecisionDebugger"), "", {})
         )
-        self._switch = None if self._file.get("dump_enable") is None else _Switch(self._file)
+        self._switch = None if self._file.get("dump_enable") is None else Switch(self._file)
         self._overrides = {
             **arguments,
             "rank": flags.get("ranks"),
@@ -294,14 +229,14 @@ class Debugger(metaclass=_DebuggerType):
             self._use_rank(self._rank_id)
         self._use(self._model())
 
-    def _follow_file(self, switch: _Switch) -> bool:
+    def _follow_file(self, switch: Switch) -> bool:
         """Take up the changes to config.json, and return its `dump_enable`."""
         try:
             file = switch.reload()
         except UsageError as error:
             self._say_once(f"dumping is off until the file is corrected: {error}")
             return False
-        if file is not None and _without_switch(file) != _without_switch(self._file):
+        if file is not None and without_switch(file) != without_switch(self._file):
             if isinstance(self._capture.task, Dumper):
                 self._file = file
                 self._begin_again()
@@ -344,28 +279,6 @@ class Debugger(metaclass=_DebuggerType):
             log.say(text, self._capture.task.rank.number)
 
 
-class _Switch:
-    """The `dump_enable` of a config.json, which the user edits while the job runs."""
-
-    def __init__(self, file: config.Section) -> None:
-        self.enabled = file.flag("dump_enable")
-        self._path = file.path.absolute()
-        self._version: tuple[int, int] | None = None
-
-    def reload(self) -> config.Section | None:
-        """Return the file, if it may have changed. Raises UsageError, and is then off."""
-        try:
-            status = self._path.stat()
-        except OSError:  # An editor may be replacing it.
-            return None
-        if (version := (status.st_mtime_ns, status.st_size)) == self._version:
-            return None
-        before, self.enabled, self._version = self.enabled, False, version
-        file = config.load(self._path)
-        self.enabled = before if file.get("dump_enable") is None else file.flag("dump_enable")
-        return file
-
-
 def _take_over(flags: Mapping[str, Any], checks_online: bool) -> None:
     """Tell the user, and the server, what becomes of the check that the launcher was asked for."""
     other, task = Lifecycle.current, current_task()
@@ -389,10 +302,6 @@ def _weakly(model: object) -> Callable[[], object]:
         return weakref.ref(model)
     except TypeError:  # It is no model, which only matters at some levels.
         return lambda: None
-
-
-def _without_switch(file: config.Section) -> dict[str, Any]:
-    return {key: value for key, value in file.items() if key != "dump_enable"}
 
 
 def _parse_token_range(value: object) -> range | None:

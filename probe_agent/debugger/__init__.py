@@ -1,0 +1,1 @@
+"""msprobe's `PrecisionDebugger` and `seed_all`, as far as they need no framework."""
