@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from probe_proto import indices
 from probe_server.report.blame import Comparison, Evidence
-from probe_server.report.summary import SuspectDevice
+from probe_server.report.summary import Finding, SuspectDevice
 from probe_server.report.wording import listed, named, several
 
 _MOST_NAMED = 4
@@ -56,9 +56,14 @@ def of_doubt(
     return _undecided(_places(erring), why, repeats)
 
 
-def of_several_servers(ranks: Sequence[int], repeats: bool | None) -> str:
-    where = named("rank", indices.spans_of(ranks))
-    return _undecided(where, "no server could set a device apart from its peers", repeats)
+def of_several_servers(finding: Finding, passed: int, repeats: bool | None) -> str:
+    """`passed` counts the calls at servers that found no error in the operator."""
+    where = named("rank", indices.spans_of(finding.ranks))
+    why = "ranks on different servers are not tried on like inputs"
+    if passed:
+        where += f" in {finding.count:,} of {several(finding.checked - passed, 'call')}"
+        where += f", and in none of {passed:,} on other servers' ranks"
+    return _undecided(where, why, repeats)
 
 
 def _undecided(where: str, why: str, repeats: bool | None) -> str:

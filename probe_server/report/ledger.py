@@ -96,6 +96,7 @@ class Ledger:
         self._filtered_operators: set[str] = set()
         self._skips: Counter[str] = Counter()
         self._partial: Counter[str] = Counter()
+        self._checked: Counter[str] = Counter()  # By operator.
         self._findings: dict[str, _FailureCount] = {}
         self._warnings: dict[str, _FailureCount] = {}  # Of the operators that have errors too.
         self._chips: list[ChipUse] = []
@@ -109,6 +110,7 @@ class Ledger:
             "filtered": self._filtered,
             "skips": self._skips,
             "partial": self._partial,
+            "checked": self._checked,
             "findings": self._findings,
             "warnings": self._warnings,
             "filtered_operators": sorted(self._filtered_operators),
@@ -122,6 +124,7 @@ class Ledger:
         self.verdicts = Counter({Status(word): n for word, n in totals["verdicts"].items()})
         self._skips, self.outputs = Counter(totals["skips"]), totals.get("outputs", 0)
         self._partial = Counter(totals.get("partial", {}))
+        self._checked = Counter(totals.get("checked", {}))
         self._chips = [ChipUse(**saved) for saved in totals.get("chips", [])]
         self._filtered_operators = set(totals.get("filtered_operators", ()))
         for key, known in ("findings", self._findings), ("warnings", self._warnings):
@@ -167,6 +170,7 @@ class Ledger:
         if room and status is not Status.SKIP:
             history = self.histories.setdefault(operator, History())
             history.note_rows(start.rank, site, rows)
+            self._checked[operator] += 1
         if any(row.checked < 1 for row in rows):
             room = operator in self._partial or len(self._partial) < _MAX_REASONS
             self._partial[operator if room else "other operators"] += 1
@@ -258,6 +262,7 @@ class Ledger:
             findings=[self._finding(failures) for failures in self._by_urgency()],
             reasons=self.reasons,
             partly_checked=self.partly_checked,
+            checked_by_operator=dict(sorted(self._checked.items())),
             ranks=[RankSteps(start.rank, start.framework, start.listed_steps) for start in starts],
             chips=[replace(use, ranks=list(use.ranks)) for use in self._chips],
             stamp=stamp,

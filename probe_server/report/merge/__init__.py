@@ -33,6 +33,7 @@ def merged(summaries: Sequence[Summary]) -> Summary:
         findings=findings,
         reasons=reasons,
         partly_checked=partly,
+        checked_by_operator=_sums(summary.checked_by_operator for summary in summaries),
         ranks=sorted(starts, key=lambda start: start.rank),
         chips=_chips(summaries),
         **events.merged(summaries),

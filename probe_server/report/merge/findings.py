@@ -19,9 +19,8 @@ def merged_findings(summaries: Sequence[Summary], accept: Sequence[str]) -> list
     by_operator: dict[str, list[Finding]] = {}
     for finding in (finding for summary in summaries for finding in summary.findings):
         by_operator.setdefault(finding.operator, []).append(finding)
-    ranks = len({start.rank for summary in summaries for start in summary.ranks})
     findings = [
-        with_merged_blame(_finding(each, accept), each, ranks) for each in by_operator.values()
+        with_merged_blame(_finding(each, accept), summaries) for each in by_operator.values()
     ]
     return sorted(findings, key=lambda f: (f.status != "error", f.accepted, f.first_step))
 

@@ -3,21 +3,25 @@
 import json
 import math
 import random
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, is_dataclass, replace
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from probe_proto.call import Site
 from probe_proto.codec import Label
-from probe_server.report import blame, devices
+from probe_server.diagnosis import Destination
+from probe_server.diagnosis.diagnose import judge_and_diagnose
+from probe_server.report import blame, merge
 from probe_server.report.blame import Evidence
 from probe_server.report.devices import MOST_PEERS, Devices, physical_device
 from probe_server.report.ledger import Ledger
 from probe_server.report.rank_starts import Start
 from probe_server.report.summary import Summary
-from probe_server.verdict.outcome import Row, Status
+from probe_server.verdict.outcome import Method, Row, Status
+from tests.support.recorder import record
 
 MM, RUNS = "aten.mm.default", 32
 
@@ -38,7 +42,8 @@ class Fleet:
     """`is_wrong(rank, seeded, runs)` says whether any of so many runs has an error."""
 
     def __init__(self, ranks, is_wrong, shape=lambda rank: "[16, 32]", accepted=()):
-        self.ranks, self.is_wrong, self.shape = range(ranks), is_wrong, shape
+        self.ranks = range(ranks) if isinstance(ranks, int) else ranks
+        self.is_wrong, self.shape = is_wrong, shape
         self.store, self.ledger = Store(), Ledger(accepted=accepted)
         self.devices = Devices(self.store, self.ledger)
         self.said, self.trials, self.numbers = [], 0, count()
@@ -178,6 +183,14 @@ def test_an_accepted_operator_is_not_checked_harder():
     assert Fleet(2, lambda rank, *_: rank == 1, accepted=("mm",)).run(5).trials == 0
 
 
+def test_a_kernel_that_writes_outside_its_output_is_not_run_again(tmp_path):
+    call = replace(record(lambda: torch.ones(2, 2).mm(torch.ones(2, 2)))[-1], stray_bytes=4)
+    rows = judge_and_diagnose(call, Method(), Destination(str(tmp_path), "0"), writer=None)
+    fleet = Fleet(2, lambda *_: False).run(1)
+    fleet.devices.add_call(1, "1", Label(MM, Site()), rows)
+    assert rows[-1].status is Status.ERROR and not fleet.asked
+
+
 def test_only_a_ranks_first_error_is_counted_from_a_rerun():
     fleet = Fleet(1, None)
     fleet.send(0, True, rerun=True, seeded="a")
@@ -220,16 +233,17 @@ def test_a_device_is_named_by_its_number_in_the_host(device, visible, physical):
 
 
 def test_blame_across_servers():
-    def stored(ranks, is_wrong):
-        return Summary.from_json(json.loads(Fleet(ranks, is_wrong).run(50).summary.to_json()))
+    def stored(ranks, erring):
+        fleet = Fleet(ranks, lambda rank, *_: rank in erring).run(50)
+        return Summary.from_json(json.loads(fleet.summary.to_json()))
 
-    card, alone = stored(2, lambda rank, *_: rank == 1), stored(1, lambda *_: True)
-    assert [each.rank for each in devices.merged([alone, card])["suspect_devices"]] == [1]
-
-    def blame_of(parts, erring, ranks):
-        whole = type(parts[0].findings[0])(MM, "error", 1, erring)
-        return devices.with_merged_blame(whole, [p.findings[0] for p in parts], ranks).blame
-
-    assert blame_of([card, alone], [1, 2], 3) == "device"
-    assert blame_of([alone, alone], [0, 1], 2) == "kernel"
-    assert blame_of([alone], [0], 2) == "undecided"
+    healthy, lone = stored([4, 5], []), stored([6], [6])
+    whole = merge.merged([stored([0, 1], [1]), healthy])
+    (suspect,), (finding,) = whole.suspect_devices, whole.findings
+    assert (finding.blame, finding.checked, suspect.peers_checked) == ("device", 200, 150)
+    assert merge.merged([lone, stored([0], [0])]).findings[0].blame == "kernel"
+    assert merge.merged([stored([0, 1, 2], [0, 1, 2]), healthy]).findings[0].blame == "kernel"
+    # All of one server's ranks may be one host's.
+    (finding,) = merge.merged([stored([0, 1], [0, 1]), healthy]).findings
+    assert finding.blame == "undecided"
+    assert "ranks 0-1 in 100 of 100 calls, and in none of 100" in finding.blame_message
