@@ -58,6 +58,7 @@ class Checker(StreamingRank):
         self._overhead = 0.0
         self._has_partial_step = False
         self.watch = Watch(lambda: self._sidecar, self._note_anomaly)
+        self._watched_all = False  # In the last pass, beside the budget.
         self._watch_is_off = "" if settings.watch else "the watch was turned off"
         self._open_window_if_wanted()
 
@@ -167,14 +168,16 @@ class Checker(StreamingRank):
 
     def parts_to_watch(self, possible: int) -> int:
         """Return what to read of a pass that begins, which has the `possible` parts."""
-        watch, unlimited = self.watch, self.checks_all and self.in_chosen_step
-        if watch.plan.is_due():
-            self._charge_watch(unlimited)
+        watch = self.watch
+        unlimited = self._sampler.attends or (self.in_chosen_step and self.checks_all)
+        if unlimited != self._watched_all or time.monotonic() > watch.plan.due_at:
+            self._charge_watch(self._watched_all)
+            self._watched_all = unlimited
         if not watch.has_room:
             watch.poll()
             watch.obstacle = DEVICE_BEHIND
             return 0
-        parts = plan.EVERYTHING if unlimited else watch.plan.next_pass(self._sampler.attends)
+        parts = plan.EVERYTHING if unlimited else watch.plan.next_pass()
         watch.left_out |= possible & ~parts
         return parts
 

@@ -93,6 +93,7 @@ BEFORE_BACKWARD = "_make_grads"
 
 # Tensors, devices and data.
 Device = _C.device  # torch_npu may replace `torch.device`.
+foreach_norm: Callable[[Any], Any] = torch._foreach_norm
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage
 plugin_backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
 HAS_XPU: bool = getattr(_C, "_has_xpu", False)
@@ -193,6 +194,12 @@ def hidden() -> Iterator[None]:
 
 def has_python_dispatch(tensor: torch.Tensor) -> bool:
     return bool(dispatch_keys(tensor).has(DispatchKey.Python))
+
+
+def has_foreach_norm(device_type: str) -> bool:
+    """Without a kernel of its own, an older torch_npu would compute it on the host, and wait."""
+    key = "CUDA" if device_type == "cuda" else "PrivateUse1"
+    return bool(has_kernel_for_key("aten::_foreach_norm.Scalar", key))
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -33,6 +33,7 @@ class Verdict:
 
     losses: list[float] = field(default_factory=list)
     gradient_norm: float | None = None
+    accumulates: bool = False
     output: float | None = None
     overflow_expected: bool = False
     anomaly: dict[str, Any] | None = None
@@ -51,7 +52,7 @@ class Judge:
         self._overflowed: tuple[int, float] | None = None  # The last one's step and scale.
 
     def judge(self, trail: Trail) -> Verdict:
-        verdict, scale, scaled = Verdict(), 1.0, False
+        verdict, scale, scaled = Verdict(accumulates=trail.accumulates), 1.0, False
         squares, reduced, parameters, last_loss = None, 0.0, 0.0, -1
         for index, (point, _, _, value) in enumerate(trail.entries):
             if (quantity := point.quantity) == "parameter_gradient":

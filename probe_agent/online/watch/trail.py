@@ -39,6 +39,7 @@ class Trail:
         self.entries: list[Entry] = []
         self.outputs: list[int] = []  # The indices of what a whole model returned.
         self.has_backward = False
+        self.accumulates = False  # Whether its gradients include those of earlier trails.
         self.obstacle = ""  # Why some of it could not be read.
 
     def close(self) -> None:

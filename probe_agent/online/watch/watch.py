@@ -205,7 +205,8 @@ def _add(total: Verdict, more: Verdict) -> Verdict:
     total.losses += more.losses
     total.overflow_expected |= more.overflow_expected
     if more.gradient_norm is not None:
-        total.gradient_norm = math.hypot(total.gradient_norm or 0.0, more.gradient_norm)
+        before = 0.0 if more.accumulates else total.gradient_norm or 0.0
+        total.gradient_norm = math.hypot(before, more.gradient_norm)
     if more.output is not None:
         total.output = largest([total.output or 0.0, more.output])
     return total

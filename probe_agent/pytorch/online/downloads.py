@@ -32,7 +32,7 @@ _LEAST_TIMED_BYTES = 1 << 20
 _LOCK_SECONDS = 5.0
 
 
-class _NoRoom(Exception):
+class NoRoom(Exception):
     """The pool has no room for a tensor."""
 
 
@@ -61,7 +61,7 @@ class Downloader:
         atexit.register(self._before_exit)
 
     def reserve(self, size: int) -> Lease:
-        """Raises _NoRoom, also for a finalizer or a signal handler that interrupts this."""
+        """Raises NoRoom, also for a finalizer or a signal handler that interrupts this."""
         thread, lease = self.thread, None
         if not thread.reserving and graph_captures.lock.acquire(timeout=_LOCK_SECONDS):
             try:
@@ -72,7 +72,7 @@ class Downloader:
                 thread.reserving = False
                 graph_captures.lock.release()
         if lease is None:
-            raise _NoRoom
+            raise NoRoom
         return lease
 
     def record_event(self, place: torch.device, timed: bool = False) -> Any:
@@ -81,7 +81,7 @@ class Downloader:
             event = ([] if timed else self._idle_events[place]).pop()
         except LookupError:
             self._events.append(event := module.Event(enable_timing=timed))
-        _launch(partial(event.record, module.current_stream(place)))
+        launch(partial(event.record, module.current_stream(place)))
         return event
 
     def reuse_event(self, place: torch.device, event: Any) -> None:
@@ -152,14 +152,14 @@ class Download:
         """
         if not tensor.numel() or tensor._is_zerotensor():
             return torch_values.read_elements(tensor)
-        with suppress(_NoRoom):
-            return self._start(tensor)
+        with suppress(NoRoom):
+            return self.start(tensor)
         for awaited in [], [tensor.device]:
             devices.wait_for(awaited)
             self._send_arrived()
             self._shared.reclaim()
-            with suppress(_NoRoom):
-                return self._start(tensor)
+            with suppress(NoRoom):
+                return self.start(tensor)
         data = torch_values.read_elements(tensor)
         self.size += len(data)
         return data
@@ -167,7 +167,7 @@ class Download:
     def compute(self, task: Callable[[], torch.Tensor], kernels: int = 1) -> torch.Tensor:
         """Launch the small kernels that make a tensor to be read. `task` may be run twice."""
         made: list[torch.Tensor] = []
-        _launch(lambda: made.append(task()))
+        launch(lambda: made.append(task()))
         self._copies += kernels
         return made[0]
 
@@ -192,7 +192,7 @@ class Download:
             while self._timings:
                 start, end, size = self._timings.pop()
                 try:
-                    _launch(partial(self._shared.note_timing, start, end, size))
+                    launch(partial(self._shared.note_timing, start, end, size))
                 except RuntimeError as error:  # The guess will do.
                     pass_on_if_the_jobs(error)
             return True
@@ -220,8 +220,8 @@ class Download:
                 on_the_jobs_behalf(lambda: answer.append(event.query()))
         return any(answer)
 
-    def _start(self, tensor: torch.Tensor) -> Buffer:
-        """Reserve all that the tensor needs, and only then launch its copies."""
+    def start(self, tensor: torch.Tensor) -> Buffer:
+        """Reserve all that the tensor needs, and only then launch its copies. Raises NoRoom."""
         parts, leases = list(torch_values.parts_of(tensor, whole=True)), list[Lease]()
         try:
             for part in parts:
@@ -246,7 +246,7 @@ class Download:
         if shared.untimed > 0 and size >= _LEAST_TIMED_BYTES:
             shared.untimed -= 1
             start = shared.record_event(source.device, timed=True)
-        _launch(partial(host.copy_, source, non_blocking=True))
+        launch(partial(host.copy_, source, non_blocking=True))
         if start is not None:
             self._timings.append((start, shared.record_event(source.device, timed=True), size))
         self.size += size
@@ -254,7 +254,7 @@ class Download:
         return host
 
 
-def _launch(task: Callable[[], object]) -> None:
+def launch(task: Callable[[], object]) -> None:
     """Queue a task of ours, and tell its failure from that of the job's earlier kernels.
 
     torch_npu's queue raises theirs just once, at whichever launch comes next. So an error that does

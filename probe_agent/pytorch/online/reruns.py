@@ -215,7 +215,7 @@ def _contained(given: Arguments, work: Callable[[], Result]) -> Result | None:
                 raise
 
     try:
-        downloads._launch(attempt)
+        downloads.launch(attempt)
     except (MemoryError, RuntimeError) as error:
         pass_on_if_the_jobs(error)
     return results[0] if results else None

@@ -47,7 +47,7 @@ def test_each_step_has_its_loss_and_gradient_norm_and_the_weights_do_not_change(
     ("coverage", "where", "expected"),
     [
         ("sample", "in_forward", ("forward", "layers.1", "output")),
-        ("sample", "in_backward", ("backward", "layers.1", "parameter_gradient")),
+        ("sample", "in_backward", ("backward", "layers.1", "input_gradient")),
         ("all", "in_forward", ("forward", "layers.1", "intermediate")),
         ("all", "in_backward", ("backward", "layers.1", "intermediate_gradient")),
     ],

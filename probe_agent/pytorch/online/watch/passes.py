@@ -14,6 +14,7 @@ from probe_agent.pytorch.online.watch.tensors import TensorTrail, readable
 
 _MOST_TENSORS_OF_A_MODEL = 4  # Of its inputs, and of its outputs.
 _DEEPEST_NESTING = 2
+_COMPILED = "the model is compiled as a whole, so its blocks cannot be read"
 _LOSS_GRADIENT = Point("backward", "", "input_gradient")
 
 
@@ -60,17 +61,18 @@ class Pass:
         self._model = model
         self._trail = trail
         self._handles = handles if trail.parts & plan.BLOCKS else None
+        self._has_blocks = False
         # By id: a tensor that was read, its version, its entry's index, and its gradient's hook.
         self._known: dict[int, tuple[weakref.ref[Any], int, int, _Gradient | None]] = {}
 
     def enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         layer = self.layers[id(module)]
-        if layer.module() is module:
+        if layer.module() is module and not compat.in_compiled_function():
             self._reader.run(layer.part, self._read_inputs, layer, args, kwargs)
 
     def leave(self, module: torch.nn.Module, result: Any) -> None:
         layer = self.layers[id(module)]
-        if layer.module() is module:
+        if layer.module() is module and not compat.in_compiled_function():
             self._reader.run(layer.part, self._read_outputs, layer, result)
 
     def _read_inputs(self, layer: Layer, args: Any, kwargs: Any) -> None:
@@ -87,6 +89,7 @@ class Pass:
 
     def _read_outputs(self, layer: Layer, result: Any) -> None:
         outer, trail = layer.outer, self._trail
+        self._has_blocks |= outer is not None
         behind = outer.intermediate_gradient if outer else _LOSS_GRADIENT
         for tensor in _first(1 if outer else _MOST_TENSORS_OF_A_MODEL, (result,)):
             if (known := self._find(tensor)) is None:
@@ -100,6 +103,8 @@ class Pass:
                 trail.outputs.append(known[2])
         if outer is None:
             self._known.clear()
+            if len(self.layers) > 1 and not self._has_blocks and compat.compiled_functions():
+                trail.obstacle = _COMPILED
             self._reader.end_pass(trail)
 
     @staticmethod

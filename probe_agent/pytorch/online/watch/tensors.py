@@ -5,15 +5,18 @@ The caller hides this work from every mode.
 
 import atexit
 import math
-from functools import cache
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
 from probe_agent.online.task import current_task
 from probe_agent.online.watch.trail import Point, Trail
 from probe_agent.pytorch import compat, devices, graph_captures
-from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download, _launch, _NoRoom
+from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download, NoRoom, launch
+from probe_proto.call import Buffer
 from probe_proto.torch_precision import fuses_lazily
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -26,6 +29,7 @@ _IN_GRAPH = "a device graph was being recorded"
 _LAZY_FUSION = "TORCH_NPU_LAZY_FUSION is on, and reading a tensor would end a fusion"
 _NO_PINNED_MEMORY = "there was no pinned memory for the readings"
 _norm = torch.linalg.vector_norm
+_Result = TypeVar("_Result")
 
 
 def readable(value: Any) -> torch.Tensor | None:
@@ -33,54 +37,91 @@ def readable(value: Any) -> torch.Tensor | None:
     if type(value) not in _PLAIN:
         if not isinstance(value, torch.Tensor):
             return None
-        value = compat.local_tensor(value)
-        if compat.has_python_dispatch(value):
+        if compat.has_python_dispatch(value := compat.local_tensor(value)):
             return None
     if value.dtype not in _DTYPES or value.layout is not torch.strided or value.is_nested:
         return None
     # Sharding frees the memory of a tensor that it keeps.
     if not (value.numel() and compat.has_storage(value) and value.untyped_storage().nbytes()):
         return None
-    tensor: torch.Tensor = value.detach()
+    tensor: torch.Tensor = value.detach() if value.requires_grad else value
     return tensor
 
 
-class TensorTrail(Trail):
-    """A trail whose methods take what `readable` returns."""
+class _Target(NamedTuple):
+    """Where a scalar belongs: an entry, and its fields for the least and the largest value."""
 
-    def __init__(self, step: int, parts: int) -> None:
+    entry: int
+    fields: tuple[int, ...]
+
+
+_LEAST, _LARGEST, _BOTH = (2,), (3,), (2, 3)
+
+
+class _Copy(NamedTuple):
+    download: Download
+    data: Buffer
+    dtype: torch.dtype
+    targets: list[_Target]
+
+
+class TensorTrail(Trail):
+    """A trail whose methods take what `readable` returns, and return whether they could read it."""
+
+    _device_seconds: ClassVar[float] = 0.0
+
+    def __init__(self, step: int, parts: int, is_for_training: bool = False) -> None:
         super().__init__(step, parts)
-        self.device_seconds = 0.0  # The caller takes them.
-        # By stream and dtype: each scalar, and its entry with the place in it.
-        self._scalars: dict[Any, list[tuple[torch.Tensor, int, slice]]] = {}
-        self._copies: list[tuple[Download, Any, list[tuple[int, slice]]]] = []
+        self.is_for_training = is_for_training  # Or it ends with its pass.
+        self._scalars: dict[Any, list[tuple[torch.Tensor, _Target]]] = {}  # By stream and dtype.
+        self._copies: list[_Copy] = []
         self._repeats: list[tuple[int, int]] = []
         self._allowed: dict[torch.device, bool] = {}
 
+    @classmethod
+    def take_device_seconds(cls) -> float:
+        """Return about how long the devices have been given work for, since the last time."""
+        seconds = cls._device_seconds
+        if seconds:
+            cls._device_seconds = 0.0
+        return seconds
+
     def add_extremes(self, point: Point, tensor: torch.Tensor) -> bool:
-        """Return whether it could be read."""
         if tensor.is_cpu:
             # `aminmax` would copy one that is not contiguous.
             pair = tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
             self.entries.append((point, tensor.dtype, pair[0].item(), pair[1].item()))
             return True
-        return self._add_later(point, tensor, lambda: (tensor.amin(), tensor.amax()))
-
-    def add_norm(self, point: Point, tensor: torch.Tensor) -> None:
-        if tensor.is_cpu:
-            norm = host_norm(tensor)
-            self.entries.append((point, tensor.dtype, norm, norm))
-        else:
-            wide = torch.float32 if tensor.dtype is torch.float16 else None
-            self._add_later(point, tensor, lambda: (_norm(tensor, dtype=wide),))
+        if not self._may_read(tensor.device):
+            return False
+        least, largest = _launched(tensor.amin), _launched(tensor.amax)
+        self._add_later([point], [tensor], [(least, _LEAST), (largest, _LARGEST)])
+        return True
 
     def add_scalar(self, point: Point, tensor: torch.Tensor) -> bool:
-        """Return whether it could be read."""
         if tensor.is_cpu:
-            value = tensor.item()
+            value = float(tensor.item())
             self.entries.append((point, tensor.dtype, value, value))
             return True
-        return self._add_later(point, tensor, lambda: (tensor.reshape(()).clone(),))
+        if not self._may_read(tensor.device):
+            return False
+        self._add_later([point], [tensor], [(_launched(tensor.reshape(()).clone), _BOTH)])
+        return True
+
+    def add_norms(self, points: Sequence[Point], tensors: Sequence[torch.Tensor]) -> None:
+        """Those of one device and dtype keep their order."""
+        groups = defaultdict(list)
+        for point, tensor in zip(points, tensors, strict=True):
+            groups[tensor.device, tensor.dtype].append((point, tensor))
+        for (place, dtype), pairs in groups.items():
+            points, tensors = zip(*pairs, strict=True)
+            if place.type == "cpu":
+                norms = zip(points, _host_norms(tensors), strict=True)
+                self.entries += [(point, dtype, norm, norm) for point, norm in norms]
+            elif self._may_read(place):
+                with compat.DisableAutocast():
+                    scalars = _launched(partial(_device_norms, tensors))
+                self._add_later(points, tensors, [(scalar, _BOTH) for scalar in scalars])
 
     def repeat(self, index: int, point: Point) -> int:
         """Give an entry's values to another point too, and return the new entry's index."""
@@ -90,86 +131,108 @@ class TensorTrail(Trail):
 
     def close(self) -> None:
         """Queue one copy for the scalars of each stream and dtype, on that stream."""
-        groups, self._scalars = self._scalars, {}
-        for (stream, place, _), scalars in groups.items():
+        while self._scalars:
+            (stream, place, dtype), pairs = self._scalars.popitem()
             module, download = getattr(torch, place.type), Download(lambda: None)
             try:
+                devices.before_copies(place.type)
                 with compat.hidden(), compat.DisableAutocast(), module.stream(stream):
                     devices.before_copies(place.type)
-                    stacked = _stacked([scalar for scalar, _, _ in scalars])
-                    data = download._start(stacked)
+                    stacked = _launched(partial(torch.stack, [scalar for scalar, _ in pairs]))
+                    data = download.start(stacked)
                     download.mark()
-            except (devices.CannotWait, _NoRoom) as reason:
-                self.obstacle, self.entries = str(reason) or _NO_PINNED_MEMORY, []
+            except (devices.CannotWait, NoRoom) as reason:
+                self.obstacle, self.entries, self._scalars = (
+                    str(reason) or _NO_PINNED_MEMORY,
+                    [],
+                    {},
+                )
                 return
             _settle_at_exit()
-            self._copies.append((download, (data, stacked.dtype), [each[1:] for each in scalars]))
+            self._copies.append(_Copy(download, data, dtype, [target for _, target in pairs]))
 
     def has_arrived(self) -> bool:
+        entries: list[Any] = self.entries
         while self._copies:
-            download, (data, dtype), places = self._copies[-1]
-            if not download.has_arrived():
+            if not self._copies[-1].download.has_arrived():
                 return False
-            self._copies.pop()
+            copy = self._copies.pop()
             with compat.hidden():
-                values = torch.frombuffer(bytearray(data), dtype=dtype).tolist()
-            download.release()
-            for value, (index, place) in zip(values, places, strict=True) if self.entries else ():
-                entry: Any = list(self.entries[index])
-                entry[place] = [value] * len(entry[place])
-                self.entries[index] = tuple(entry)
-        while self._repeats and self.entries:
+                values = torch.frombuffer(bytearray(copy.data), dtype=copy.dtype).tolist()
+            copy.download.release()
+            for value, (index, fields) in zip(values, copy.targets, strict=True) if entries else ():
+                entry = list(entries[index])
+                for field in fields:
+                    entry[field] = float(value)
+                entries[index] = tuple(entry)
+        while self._repeats and entries:
             new, index = self._repeats.pop()
-            self.entries[new] = (self.entries[new][0], *self.entries[index][1:])
+            entries[new] = (entries[new][0], *entries[index][1:])
         return True
 
-    def _add_later(self, point: Point, tensor: torch.Tensor, reduce: Any) -> bool:
-        place = tensor.device
+    def _may_read(self, place: torch.device) -> bool:
         if graph_captures.under_way():
             self.obstacle = _IN_GRAPH
             return False
         if (allowed := self._allowed.get(place)) is None:
             self.obstacle = (reason := _obstacle(place.type)) or self.obstacle
             allowed = self._allowed[place] = not reason
-        if not allowed:
-            return False
-        results: list[torch.Tensor] = []
-        with compat.DisableAutocast():
-            _launch(lambda: results.extend(reduce()))
+        return allowed
+
+    def _add_later(
+        self,
+        points: Sequence[Point],
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[tuple[torch.Tensor, tuple[int, ...]]],
+    ) -> None:
+        """Add entries whose values are `scalars`: one for each, or two for a single one."""
+        place, dtype = tensors[0].device, tensors[0].dtype
         stream = getattr(torch, place.type).current_stream(place)
-        scalars = self._scalars.setdefault((stream, place, results[0].dtype), [])
-        self.entries.append(entry := (point, tensor.dtype, 0.0, 0.0))
-        index = len(self.entries) - 1
-        while self.entries[index] is not entry:  # Another device's backward has added one.
-            index -= 1
-        scalars.append((results[0], index, slice(2, 5 - len(results))))
-        if len(results) == 2:
-            scalars.append((results[1], index, slice(3, 4)))
-        self.device_seconds += len(results) * tensor.nbytes * _DEVICE_SECONDS_PER_BYTE
-        return True
+        pairs = self._scalars.setdefault((stream, place, scalars[0][0].dtype), [])
+        added = [(point, dtype, 0.0, 0.0) for point in points]
+        self.entries += added
+        first = len(self.entries) - len(added)
+        while self.entries[first] is not added[0]:  # Another device's backward has added some.
+            first -= 1
+        for number, (scalar, fields) in enumerate(scalars):
+            pairs.append((scalar, _Target(first + (at := number % len(added)), fields)))
+            TensorTrail._device_seconds += tensors[at].nbytes * _DEVICE_SECONDS_PER_BYTE
 
 
-def host_norm(tensor: torch.Tensor) -> float:
-    """Return a norm that is infinite only if an element is, and copy little on the way."""
-    norm: float
-    if tensor.dtype is torch.float32 and tensor.is_contiguous():
-        flat = tensor.view(-1)
-        norm = math.sqrt(flat.dot(flat).item())
-    elif tensor.dtype is torch.float16 and tensor.is_contiguous():
-        chunks = tensor.view(-1).split_with_sizes(_chunk_sizes(tensor.numel()))
-        norm = math.sqrt(sum(_norm(each, dtype=torch.float32).item() ** 2 for each in chunks))
+def _host_norms(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """Return norms that are infinite only if an element is."""
+    if tensors[0].dtype is torch.float16:
+        norms = [_norm_of_float16(tensor) for tensor in tensors]
     else:
-        norm = _norm(tensor).item()
-    return max(-tensor.amin().item(), tensor.amax().item()) if norm == math.inf else norm
+        norms = [norm.item() for norm in compat.foreach_norm(tensors)]
+    return [
+        max(-tensor.amin().item(), tensor.amax().item()) if norm == math.inf else norm
+        for tensor, norm in zip(tensors, norms, strict=True)
+    ]
 
 
-def _chunk_sizes(size: int) -> list[int]:
-    return [_HOST_CHUNK] * (size // _HOST_CHUNK) + [size % _HOST_CHUNK]
+def _norm_of_float16(tensor: torch.Tensor) -> float:
+    """A scaled gradient's norm overflows it. Widening copies, so that is done in pieces."""
+    pieces = (
+        tensor.view(-1).tensor_split(tensor.numel() // _HOST_CHUNK + 1)
+        if tensor.is_contiguous()
+        else [tensor]
+    )
+    return math.sqrt(sum(_norm(each, dtype=torch.float32).item() ** 2 for each in pieces))
 
 
-def _stacked(scalars: list[torch.Tensor]) -> torch.Tensor:
-    results: list[torch.Tensor] = []
-    _launch(lambda: results.append(torch.stack(scalars)))
+def _device_norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if tensors[0].dtype is torch.float16:
+        return [_norm(tensor, dtype=torch.float32) for tensor in tensors]
+    if len(tensors) == 1 or not compat.has_foreach_norm(tensors[0].device.type):
+        return [_norm(tensor) for tensor in tensors]
+    norms: Sequence[torch.Tensor] = compat.foreach_norm(tensors)
+    return norms
+
+
+def _launched(task: Callable[[], _Result]) -> _Result:
+    results: list[_Result] = []
+    launch(lambda: results.append(task()))
     return results[0]
 
 
