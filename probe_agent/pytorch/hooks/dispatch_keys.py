@@ -11,7 +11,6 @@ that the kernel calls in turn. Without them a kernel loses:
 So those keys are put back as they were when the job made its call.
 """
 
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -187,9 +186,11 @@ def _autocast_inside(func: Any) -> tuple[str, ...]:
 def _kernels(func: Any) -> frozenset[str]:
     """Return the keys at which the operator has a kernel, rather than a fallback or nothing."""
     # Only this text tells a fallthrough from a kernel in every release.
-    rows = re.findall(r"^(\w+): (.*)$", compat.dispatch_table(func.name()), re.MULTILINE)
+    rows = (row.partition(": ") for row in compat.dispatch_table(func.name()).splitlines())
     return frozenset(
-        key for key, what in rows if not re.match(r"fallthrough|.*\[backend fallback\]", what)
+        key
+        for key, _, what in rows
+        if what and not (what.startswith("fallthrough") or "[backend fallback]" in what)
     )
 
 
