@@ -179,7 +179,6 @@ class Tile {
     const Floats shifts = splat(limits_.unit * (3 << 23));
     const uintptr_t next = ahead(in_.expected, kFloat64);
     Floats total = {}, top = {}, top_error = {}, top_size = {}, least_size = splat(1);
-    Floats top_actual = {};
     Mask above = {}, below = {};
 #pragma GCC unroll 2
     for (int i = 0; i < length_; i += kLanes) {
@@ -201,11 +200,10 @@ class Tile {
       top = larger(top, ulps);
       top_error = larger(top_error, error);
       top_size = larger(top_size, size);
-      top_actual = larger(top_actual, magnitude(actual(i)));
       least_size = smaller((Floats)((Mask)size - 1), least_size);  // Zero becomes a NaN.
     }
     above_ = sum(above), below_ = sum(below), ulp_sum_ = sum(total);
-    top_ulps_ = peak(top), top_error_ = peak(top_error), top_actual_ = peak(top_actual);
+    top_ulps_ = peak(top), top_error_ = peak(top_error), top_size_ = top_size;
     const Mask beyond = (top_size >= splat(overflow_)) | (least_size < splat(kTiny));
     return ulp_sum_ < kInfinity && !bits(beyond);
   }
@@ -281,6 +279,18 @@ class Tile {
     return sum(even + odd);
   }
 
+  // No value exceeds its reference by more than the largest error, which rules out most tiles.
+  void raise_max_actual(Totals& totals) const {
+    const Floats bound = (top_size_ + top_error_) * splat(1 + 8 * kSingleUnit);
+    if (!bits(bound > splat(totals.max_actual))) return;
+    Floats even = {}, odd = {};
+    for (int i = 0; i < length_; i += 2 * kLanes) {
+      even = larger(even, magnitude(actual(i)));
+      odd = larger(odd, magnitude(actual(i + kLanes)));
+    }
+    raise_to(totals.max_actual, peak(larger(even, odd)));
+  }
+
   void add_to(Totals& totals) const {
     const double ulp = 4 * limits_.unit;  // In the unit of `ulps_`.
     totals.products += products_;
@@ -298,7 +308,7 @@ class Tile {
     totals.relative += relative_sum_;
     totals.ulps += ulp_sum_ / ulp;
     totals.ulps_failing += count_above(ulps_, limits_.ulps * ulp, top_ulps_);
-    raise_to(totals.max_actual, top_actual_);
+    raise_max_actual(totals);
     raise_to(totals.max_error, top_error_);
     raise_to(totals.max_relative, top_normal_relative_);
     raise_to(totals.max_ulps, top_ulps_ / ulp);
@@ -333,6 +343,7 @@ class Tile {
   alignas(64) float ulps_[kRoom], relative_[kRoom], excess_[kRoom] = {};
   alignas(64) double packed_doubles_[kRoom];
   unsigned kept_[kTile / kLanes];  // A bit for each finite element.
+  Floats top_size_ = {};
   const Operands in_;
   const Limits limits_;
   // From here on, a float32 rounds to infinity in the output's format.
@@ -343,7 +354,6 @@ class Tile {
   double products_ = 0, actual_squares_ = 0, expected_squares_ = 0, squared_errors_ = 0;
   double above_ = 0, below_ = 0, normal_ = 0, ulp_sum_ = 0, relative_sum_ = 0;
   float top_ulps_ = 0, top_error_ = 0, top_relative_ = 0, top_normal_relative_ = 0, ratio_ = 0;
-  float top_actual_ = 0;
 };
 
 template <bool kSixteenBits>
