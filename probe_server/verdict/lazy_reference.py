@@ -67,8 +67,20 @@ class LazyReference:
             elif not self._replay.rule.strict_with_infinities:
                 neither = ~part.actual.isfinite() & ~part.nearest.isfinite()
                 alike |= odd & neither & (part.actual != -part.nearest)
+                alike |= odd & self._passes_on_nan(index, part)
             excused = excused | alike
         return excused, overflowed
+
+    def _passes_on_nan(self, index: int, part: OutputPair) -> torch.Tensor:
+        """Mark the NaNs that a written reference drops, and the server's own kernel keeps.
+
+        Attention adds its mask to a hidden key's NaN, where the reference leaves that key out.
+        """
+        replay, nans = self._replay, part.actual.isnan()
+        given = (formats.converted(t) for t in replay.arguments.tensors())
+        if replay.rule.reference and nans.any() and any(t.isnan().any() for t in given):
+            return nans & self.matches_same_precision(index, part)
+        return torch.zeros_like(nans)
 
     def deviations(
         self, index: int, part: OutputPair, trials: tuple[int, ...]

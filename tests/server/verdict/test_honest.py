@@ -254,3 +254,15 @@ def test_the_composites_that_an_npu_shows_whole(verdict):
         assert verdict(attention, x, x, x, is_causal=True).status == "pass"
         assert verdict(attention, x, x, x, kernel=lambda x, *_: x.clone()).status == "error"
         assert verdict(aten.dropout.default, x, 0.5, False).status == "pass"
+
+
+def test_attention_may_pass_on_a_nan_from_a_masked_key(verdict):
+    query, key, value = torch.randn(3, 1, 1, 16, 16)
+    mask = torch.zeros(16, 16).index_fill(1, torch.tensor([0]), -torch.inf)
+    attend = aten._scaled_dot_product_flash_attention_for_cpu.default
+    key[..., 0, :] = torch.nan
+    assert attend(query, key, value, attn_mask=mask)[0].isnan().any()
+    assert verdict(attend, query, key, value, attn_mask=mask).status == "pass"
+    spoilt = lambda *a, **k: tuple(t * torch.nan for t in attend(*a, **k))  # noqa: E731
+    key[..., 0, :] = 0
+    assert verdict(attend, query, key, value, attn_mask=mask, kernel=spoilt).status == "error"
