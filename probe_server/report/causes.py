@@ -104,7 +104,10 @@ def of_anomaly(rank: int, anomaly: Anomaly, trace: Trace | None) -> Event:
     elif origin and (origin.cause or not wrong or wrong.quantity != _REDUCED):
         told = _explain(event, origin, trace, anomaly)
     elif wrong and wrong.quantity == _REDUCED and _own_gradient_was_read(anomaly):
-        event.cause, told = "collective", "A collective brought it: the rank's own was in order."
+        event.cause, told = (
+            "collective",
+            "A collective brought it: the rank's own gradients were in order.",
+        )
         event.operator = trace.collective.operator if trace.collective else None
         event.command = None if trace.is_whole else ""
     elif trace.is_whole and anomaly.kind == NON_FINITE:
@@ -219,7 +222,7 @@ def _spike(trace: Trace, wrong: Magnitude | None) -> Origin | None:
     if jump.cause:
         return jump
     sizes = magnitude(jump.value or 0.0), magnitude(jump.usual or 0.0)
-    what = "computed values up to {} correctly, against {} in the step before".format(*sizes)
+    what = "computed values up to {}, against {} in the step before".format(*sizes)
     return replace(jump, cause="arithmetic", what=what)
 
 

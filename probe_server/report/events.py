@@ -145,7 +145,12 @@ class Events:
 
     def explained(self, summary: Summary) -> Summary:
         """Return the summary with its events and series."""
-        events = list(map(self._with_command, _published(self._events)))
+        known = list(map(_copied, self._events))
+        for start, evidence in self._evidence.items():
+            for anomaly in evidence.waiting:  # Its step may never end.
+                event = causes.of_anomaly(self._starts[start].rank, anomaly, evidence.tracer.trace)
+                _join(known, self._placed(event))
+        events = list(map(self._with_command, _published(known)))
         return replace(summary, events=events, watch=Watch(self._ranks(), self._unlisted))
 
     # One start's evidence.
@@ -235,11 +240,14 @@ class Events:
 
     # The job's events.
 
-    def _add(self, event: Event) -> None:
+    def _placed(self, event: Event) -> Event:
         rank = event.rank or 0
         event.host, event.ranks, event.began_on = self._host_of(rank), [rank], [rank]
+        return event
+
+    def _add(self, event: Event) -> None:
         known = {_key(other): (other.order, other.cause) for other in self._events}
-        joined, replaced = _join(self._events, event)
+        joined, replaced = _join(self._events, self._placed(event))
         for old in replaced:
             self._store.put(_EVENT, _key(old), None)
         self._store.put(_EVENT, _key(joined), joined)
@@ -297,12 +305,10 @@ def merged(summaries: Iterable[Summary]) -> dict[str, Any]:
     ranks: dict[str, RankWatch] = {}
     unlisted = None
     for summary in summaries:
-        for event in summary.events:
-            began_on = event.began_on or ([] if event.rank is None else [event.rank])
-            last = max(event.step, event.last_step)
-            _join(
-                events, replace(event, ranks=[*event.ranks], began_on=[*began_on], last_step=last)
-            )
+        for event in map(_copied, summary.events):
+            event.began_on = event.began_on or ([] if event.rank is None else [event.rank])
+            event.last_step = max(event.step, event.last_step)
+            _join(events, event)
         for rank, read in summary.watch.ranks.items():
             ranks[rank] = max(ranks.get(rank, read), read, key=lambda read: read.watched)
         if summary.watch.unlisted_events:
@@ -374,9 +380,13 @@ def _published(events: list[Event]) -> list[Event]:
     return [_told(e) for e in sorted(events, key=_precedence) if not _is_hidden(e, events)]
 
 
+def _copied(event: Event) -> Event:
+    return replace(event, ranks=[*event.ranks], began_on=[*event.began_on])
+
+
 def _told(event: Event) -> Event:
     """Return a copy with its message. Ranks that saw it alike leave open where it began."""
-    event = replace(event, ranks=[*event.ranks], began_on=[*event.began_on])
+    event = _copied(event)
     began = named("rank", indices.spans_of(event.began_on))
     if event.began_on[1:] and event.cause in ("unknown", "unseen", "collective"):
         event.rank, event.host, began = None, None, f"{began} alike"

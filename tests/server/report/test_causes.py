@@ -252,7 +252,11 @@ def test_the_next_step_names_the_call_if_it_goes_wrong_at_the_same_place(first, 
 def test_an_anomaly_waits_for_the_end_of_its_step():
     job = Job(restarts=True)
     rank = job.ranks[0]
-    tell = lambda: rank.watch(anomaly(1, SECOND), readings=[reading(1, NAN)])  # noqa: E731
+
+    def tell():
+        rank.watch(anomaly(1, SECOND), readings=[reading(1, NAN)])
+        assert [event.step for event in job.summary().events] == [1]
+
     wrong_step(Training(rank), "a logarithm", before_end=tell)
     assert [event.cause for event in job.summary().events] == ["arithmetic"] and len(job.said) == 1
 
