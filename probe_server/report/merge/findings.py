@@ -37,7 +37,6 @@ def _finding(every: list[Finding], accept: Sequence[str]) -> Finding:
         reproducer=shown.reproducer,
         no_reproducer=shown.no_reproducer,
         repeat=shown.repeat,
-        checked=sum(finding.checked for finding in every),
         modules=list(dict.fromkeys(m for finding in worst for m in finding.modules))[:MOST_MODULES],
         cases=_cases(every, worst[0].status),
         unsaved=dict(sum((Counter(finding.unsaved) for finding in every), Counter())),

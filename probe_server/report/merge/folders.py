@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path, PurePosixPath
@@ -13,8 +13,10 @@ from probe_proto import indices
 from probe_proto.errors import UsageError
 from probe_server.report import merge
 from probe_server.report.folder import DirectWriter, ResultsFolder, claim, details_files
+from probe_server.report.merge import peers
 from probe_server.report.merge.extent import ServerRanks
 from probe_server.report.page import Page
+from probe_server.report.page.details import DetailRow, DetailsFile
 from probe_server.report.summary import Finding, Summary
 from probe_server.report.wording import named
 
@@ -72,12 +74,21 @@ def write(sources: Sequence[Source], out: Path) -> Summary:
     for source in sources:
         _copy_tables(source, out, stamp)
     whole = merge.merged([_with_reproducers_from_here(source) for source in sources])
+    if len(sources) > 1:
+        whole = peers.with_suspects(
+            whole, [source.summary for source in sources], _rows(out, stamp)
+        )
     answer = replace(whole.answer, known_gaps=[*whole.answer.known_gaps, *gaps])
     findings = [_copy_reproducer(finding, out, stamp) for finding in whole.findings]
     whole = replace(whole, answer=answer, findings=findings, stamp=stamp)
     whole = replace(whole, answer=page.write(whole))
     ResultsFolder(DirectWriter(out), stamp).write_summary(whole)
     return whole
+
+
+def _rows(folder: Path, stamp: str) -> Iterator[DetailRow]:
+    for name, rank in details_files(folder, stamp)[1].items():
+        yield from DetailsFile(folder / name, rank).rows()
 
 
 def _copy_tables(source: Source, out: Path, stamp: str) -> None:

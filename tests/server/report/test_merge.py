@@ -11,6 +11,8 @@ import pytest
 from probe_proto import command_line
 from probe_server import results
 from probe_server.commands import report
+from probe_server.report.blame import Comparison, Evidence
+from probe_server.report.blame_wording import of_doubt
 from probe_server.report.merge import merged
 from probe_server.report.summary import Summary
 from tests.server.page.results import MM, STAMP, Report, details, finding, row, save, summary
@@ -179,6 +181,39 @@ def test_an_event_begins_on_the_server_that_saw_it_first(probe_report):
     assert [(told.step, told.rank, told.ranks) for told in whole.events] == [(150, 1, [0, 1])]
     assert status == 0 and said.index("step 150 on rank 1") < said.index("Job job")
     assert "400 of 400 steps" in said and "step 150 on rank 1" in Report(Path("out")).text
+
+
+@pytest.mark.parametrize(
+    ("errors", "repeats", "peer", "in_one_call", "named"),
+    [
+        (20, False, {}, False, True),
+        (8, False, {}, False, False),
+        (20, True, {}, False, False),
+        (20, None, {}, False, False),
+        (20, False, {"Shape": "[4, 32]"}, False, False),
+        (20, False, {"module": "another.stage"}, False, False),
+        (20, False, {"status": "SKIP"}, False, False),
+        (20, False, {}, True, False),
+    ],
+)
+def test_a_rank_is_compared_with_its_peers_on_another_server(
+    probe_report, errors, repeats, peer, in_one_call, named
+):
+    steps = [0] * 20 + [*range(20, 200)] if in_one_call else range(200)
+    alone = of_doubt([Evidence(1, "node7", "npu:3")], False, Comparison(0, 0, 0, 0, 0), repeats)
+    wrong = finding(
+        ranks=[1], count=errors, blame="undecided", repeats=repeats, blame_message=alone
+    )
+    details(folder("a", 0), *(row(step=step, **peer) for step in steps), rank=0)
+    rows = (row("error" if at < errors else "pass", step=step) for at, step in enumerate(steps))
+    details(folder("b", 1, wrong), *rows, rank=1)
+    status, said = probe_report("a", "b", "-o", "out")
+    whole = Summary.load(Path("out"))
+    assert (status, whole.findings[0].blame) == (1, "device" if named else "undecided")
+    assert [(s.rank, s.host, s.errors, s.peers_checked) for s in whole.suspect_devices] == [
+        (1, "node7", 20, 200)
+    ] * named
+    assert ("suspect device: rank 1 (npu:3 on node7)" in said) == named
 
 
 @pytest.mark.parametrize("script", ["../kept/reproduce.py", f"reproducers_{STAMP}/x/reproduce.py"])
