@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.npu.jobs import training
-from tests.support.processes import run, script
+from tests.support.processes import free_port, run, script
 
 OLD = os.environ.get("PROBE_TEST_OLD_TORCH")
 pytestmark = pytest.mark.skipif(not OLD, reason="scripts/test-old-torch makes its environment")
@@ -124,3 +124,9 @@ def test_a_dumped_fault_is_found_reproduced_and_compared(dump, run_old, tmp_path
 
 def test_the_server_runs_there_too(run_old):
     assert "found the planted fault" in run_old("probe", "demo")
+
+
+def test_a_fleet_is_compared(run_old):
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()
+    doctor = "-m", "probe_agent", "doctor", "--seconds", 1
+    assert "no odd device" in run_old("python", *torchrun, *doctor)

@@ -29,6 +29,18 @@ def kill_the_rank(result, call):
     os.kill(os.getppid(), signal.SIGKILL)
 
 
+def spoil_second_product_on_npu():
+    from tests.cann import control
+
+    honest, calls = torch.mul, count(1)
+
+    def mul(*args):
+        with control.planted(*["aclnnMul:1.0000002"] * (next(calls) == 2)):
+            return honest(*args)
+
+    torch.mul = mul
+
+
 FAULTS = {
     "constant": ("mm", lambda result, call: result.view(-1)[5:6].fill_(2**15)),
     "once": ("exp", lambda result, call: call == 2 and flip_last_bit(result)),
@@ -49,4 +61,7 @@ if "FAULTS" in os.environ and (faults := json.loads(os.environ["FAULTS"]).get(os
 
         library = torch.library.Library("aten", "IMPL")
         for fault in faults:
-            spoil(*FAULTS[fault])
+            if fault == "once_on_npu":
+                spoil_second_product_on_npu()
+            else:
+                spoil(*FAULTS[fault])

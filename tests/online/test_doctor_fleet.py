@@ -74,7 +74,7 @@ def test_a_rank_that_is_killed_is_named_before_torchrun_ends_the_rest(doctor):
     _, lines, report = doctor(2, {"0": ["killed"]}, "--seconds", "600")
     killed, stopped, _ = lines["PROBLEM"]
     assert killed.startswith("rank 0 ") and killed.endswith("gave no result")
-    assert stopped.startswith("rank 1 ") and stopped.endswith("was interrupted")
+    assert stopped.startswith("rank 1 ") and stopped.endswith("on a signal")
     assert report["exit_status"] in (2, 3)
 
 
@@ -84,12 +84,14 @@ def test_one_device_is_compared_with_its_repeats(doctor):
     assert "bmm" in lines["PROBLEM"][0] and "cannot tell" in lines["PROBLEM"][0]
 
 
-def test_float64_tells_which_of_two_npus_is_wrong(doctor, with_npu):
+def test_repeats_or_float64_tell_which_of_two_npus_is_wrong(doctor, with_npu):
     env = {**with_npu, "ASCEND_RT_VISIBLE_DEVICES": "4,6"}
-    process, lines, report = doctor(2, {"1": ["aclnnExp"]}, env=env)
+    process, lines, report = doctor(2, {"0": ["once_on_npu"], "1": ["aclnnExp"]}, env=env)
     assert (report["exit_status"], "PROBLEM" in lines) == (1, False), process.stdout
-    assert list(odd(report)) == [1] and odd(report)[1]["exp"]["evidence"] == ["float64"]
-    assert "npu:1, physical device npu:6) is odd" in lines["FAULT"][0]
+    (rare,), (constant,) = (entry["odd"] for entry in report["ranks"])
+    assert (rare["operator"], rare["odd_runs"], rare["evidence"]) == ("mul", 1, ["repeats"])
+    assert (constant["operator"], constant["evidence"]) == ("exp", ["float64"])
+    assert "npu:1, physical device npu:6) is odd" in lines["FAULT"][1]
     assert [entry["refused"] for entry in report["ranks"]] == [[], []]
     assert "Ascend910B1" in lines["ok"][0] and platform.node() not in json.dumps(report)
 

@@ -59,7 +59,7 @@ class Exchange:
 
             try:
                 self._store = self._bounded(lambda: self._connect(distributed))
-                self._call("set", f"record/{self._member.rank}", record)
+                self._set(f"record/{self._member.rank}", record)
             except _Lost:
                 pass
 
@@ -74,7 +74,7 @@ class Exchange:
         """Hand in the record, and return the decision once `expected` ranks have done so."""
         records = {self._member.rank: record}
         try:
-            self._call("set", f"record/{self._member.rank}", record)
+            self._set(f"record/{self._member.rank}", record)
             self._call("add", f"{name}/in", 1)
             self._wait(lambda: self._has(name) or self._call("add", f"{name}/in", 0) >= expected)
             if self._stopped.is_set() and not self._has(name):  # Other nodes may go on.
@@ -84,7 +84,8 @@ class Exchange:
             for rank in range(self._member.world_size):
                 if self._has(f"record/{rank}"):
                     records[rank] = self._get(f"record/{rank}")
-            return str(self._call("compare_set", name, "", decide(records)).decode())
+            self._set(name, decide(records), replaces=False)
+            return self._get(name)
         except _Lost:
             return decide(records)
 
@@ -132,8 +133,13 @@ class Exchange:
     def _patience(self) -> float:
         return _SHORT_SECONDS if self._stopped.is_set() else self._timeout + _BEAT_SECONDS
 
+    def _set(self, key: str, text: str, replaces: bool = True) -> None:
+        self._call(*(("set", key) if replaces else ("compare_set", key, "")), text)
+        self._call("add", f"{key}/set", 1)
+
     def _has(self, key: str) -> bool:
-        return bool(self._call("check", [key]))
+        """The store of torch 2.1 has no `check`."""
+        return bool(self._call("add", f"{key}/set", 0))
 
     def _get(self, key: str) -> str:
         return str(self._call("get", key).decode(errors="replace"))

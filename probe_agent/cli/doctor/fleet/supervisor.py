@@ -13,7 +13,6 @@ from typing import Any
 
 from probe_agent.cli.doctor.fleet.records import Case, RankRecord, Results
 
-INTERRUPTED = "was interrupted"
 _START_SECONDS = 120.0  # Beyond the timeout, to load torch and set up the device.
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 5.0
@@ -66,7 +65,7 @@ class Supervisor:
                     return f"failed {self._place()}: {event['failure']}"
                 self._note(event)
             if not self._goes_on():
-                return INTERRUPTED
+                return "stopped early, on a signal"
             if status is not None and (events is None or not _is_readable(pipe, 0)):
                 how = signal.strsignal(-status) if status < 0 else f"status {status}"
                 return f"crashed {self._place()}: {how}"
