@@ -19,6 +19,7 @@ from probe_agent.mindspore.hooks import cells, gradients
 from probe_agent.mindspore.hooks.lazy_start import LazyStart
 from probe_agent.mindspore.hooks.lifecycle import Result, TaskObserver
 from probe_agent.mindspore.hooks.wrappers import COMPILED, ApiCall, Leave, registry
+from probe_agent.mindspore.watch import NOT_EAGER, GradientWatch
 from probe_agent.online import gaps
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
@@ -45,6 +46,7 @@ class Capture(TaskObserver[OnlineTask]):
         task.has_steps = manual
         self._held = self._calls = 0
         self._filters = bool(settings.scope or settings.names)
+        self._gradient_watch, task.watch.nothing_to_read = GradientWatch(task), NOT_EAGER
         super().__init__(task, launched, manual)
 
     def enter_api(self, call: ApiCall) -> Leave | None:
@@ -94,6 +96,8 @@ class Capture(TaskObserver[OnlineTask]):
             may_resume = self.task.may_resume and not self.paused
             registry.resume_hook = self._between_calls if may_resume else None
             registry.on_unseen = None if self.task.over else self.task.note_unseen
+            watches = self.task.watches and not self.paused
+            registry.gradients = self._gradient_watch if watches else None
             registry.refresh()
         if installed != self._hooks.installed:
             self.task.spend_on_hooks(working_time() - began)

@@ -116,3 +116,13 @@ def test_the_launcher_dumps_the_framework_that_computes(python, dump, tmp_path):
     assert not any("is off" in line for line in notices(result))
     assert dump.read()["framework"] == "mindspore"
     assert json.dumps(list(dump.entries())).count("Mint.sin") == 2
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_the_loss_and_the_gradients_are_watched(worker, shared_server, options, scaled):
+    results = worker("checking.spoilt_batch", {**options, "coverage": "sample"}, scaled)
+    summary = shared_server.job(options["job_id"]).summary
+    series, (losses, norms) = summary["watch"]["ranks"]["0"], zip(*results, strict=True)
+    assert series["loss"][:3] == pytest.approx(losses, rel=1e-5)
+    assert series["gradient_norm"][:3] == pytest.approx(norms, rel=1e-5)
+    assert [(event["kind"], event["step"]) for event in summary["events"]] == [("non_finite", 3)]

@@ -42,7 +42,7 @@ class TaskObserver(Lifecycle[AnyTask]):
         self._joined = False
         self.make_room()
         Lifecycle.current = self
-        registry.observer = registry.resume_hook = registry.on_unseen = None
+        registry.observer = registry.resume_hook = registry.on_unseen = registry.gradients = None
         registry.thread = threading.get_ident()
         registry.refresh()
         super().__init__(task, _Wrappers(self), launched, manual)

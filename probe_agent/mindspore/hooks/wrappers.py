@@ -5,7 +5,7 @@ unchanged. The job may keep a wrapper after it is removed, so all of them serve 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
@@ -84,6 +84,14 @@ class StepSigns(Protocol):
     def around_jit(self, function: Any, owner: Any) -> AbstractContextManager[None]: ...
 
 
+class GradientListener(Protocol):
+    """What hears of each gradient function's results, and of the loss scale. It never raises."""
+
+    def note_scale(self, scale: Any, scales_loss: bool) -> None: ...
+    def after_forward(self, outputs: Any) -> None: ...
+    def after_backward(self, weights: Any, gradients: Any) -> None: ...
+
+
 class HookRegistry:
     """The listeners that the wrappers serve, which decide which wrappers are installed.
 
@@ -93,6 +101,7 @@ class HookRegistry:
     def __init__(self) -> None:
         self.observer: Observer | None = None
         self.steps: StepSigns | None = None
+        self.gradients: GradientListener | None = None  # It needs `on_unseen` to be set.
         # It is called before a Cell, a jitted function or a gradient function.
         self.resume_hook: Callable[[], None] | None = None
         # It is told, on any thread, why some computing cannot be seen.
@@ -104,6 +113,7 @@ class HookRegistry:
         self._compilers = Patches(_compiler_patches)
         self._cells = Patches(lambda: [Patch(mindspore.nn.Cell, "__call__", _seeing_cell)])
         self._runs = Patches(_run_patches)
+        self._gradients = Patches(_gradient_patches)
         self._updates = Patches(_update_patches)
 
     @property
@@ -137,7 +147,8 @@ class HookRegistry:
         self._apis.set(observed, renew)
         self._cells.set(observed or awaited or resumable or watched)
         self._runs.set(observed or counted or resumable or watched)
-        self._updates.set(counted)
+        self._gradients.set(observed or watched)
+        self._updates.set(counted or (watched and self.gradients is not None))
 
     def set_compiling(self, compiling: bool) -> None:
         """Take the wrappers out for the compiler, which knows some functions by their identity."""
@@ -257,12 +268,37 @@ def _seeing_forward(original: Function) -> Function:
 
 def _seeing_backward(original: Function) -> Function:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if registry.observer is None or not registry.sees:
+        if not registry.sees:
             return original(*args, **kwargs)
-        with registry.observer.backward():
-            return original(*args, **kwargs)
+        listener, registry.gradients = registry.gradients, None  # A recomputation has its own.
+        try:
+            with registry.observer.backward() if registry.observer else nullcontext():
+                gradients = original(*args, **kwargs)
+        finally:
+            registry.gradients = listener
+        if listener is not None:
+            listener.after_backward(args[3:4], gradients)
+        return gradients
 
     return call
+
+
+def _seeing_outputs(original: Function) -> Function:
+    def end_graph(*args: Any, **kwargs: Any) -> Any:
+        if registry.gradients is not None and registry.sees:
+            registry.gradients.after_forward(args[2:3])
+        return original(*args, **kwargs)
+
+    return end_graph
+
+
+def _seeing_scale(original: Function) -> Function:
+    def scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        if registry.gradients is not None and registry.sees:
+            registry.gradients.note_scale(scaler.scale_value, scales_loss=True)
+        return original(scaler, *args, **kwargs)
+
+    return scale
 
 
 def _seeing_update(heir: type | None, original: Function) -> Function:
@@ -272,6 +308,8 @@ def _seeing_update(heir: type | None, original: Function) -> Function:
         function: Function = partial(original, self)
         if heir is not None:
             function = super(heir, self).__call__  # type: ignore[arg-type]
+        if registry.gradients is not None and heir is mindspore.nn.TrainOneStepWithLossScaleCell:
+            registry.gradients.note_scale(self.scale_sense, scales_loss=False)
         result = function(*args, **kwargs)
         if registry.steps is not None and registry.sees:
             registry.steps.after_update()
@@ -319,8 +357,6 @@ def _api_patches() -> Iterator[Patch]:
         yield Patch(owner, attribute, partial(_seeing_api, api))
     for cls in catalog.primitive_classes():
         yield Patch(cls, "__call__", _seeing_primitive)
-    for name in ("grad", "grad_aux"):
-        yield Patch(type(runtime.executor), name, _seeing_backward)
 
 
 def _compiler_patches() -> Iterator[Patch]:
@@ -336,6 +372,12 @@ def _run_patches() -> Iterator[Patch]:
     yield Patch(type(runtime.executor), "new_graph", _seeing_forward)
 
 
+def _gradient_patches() -> Iterator[Patch]:
+    yield Patch(type(runtime.executor), "end_graph", _seeing_outputs)
+    for name in ("grad", "grad_aux"):
+        yield Patch(type(runtime.executor), name, _seeing_backward)
+
+
 def optimizer_classes() -> tuple[type, ...]:
     return mindspore.nn.Optimizer, mindspore.experimental.optim.Optimizer
 
@@ -346,6 +388,7 @@ def _update_patches() -> Iterator[Patch]:
         yield Patch(cls, "__call__", partial(_seeing_update, cls))
     for cls in (mindspore.amp.DynamicLossScaler, mindspore.amp.StaticLossScaler):
         yield Patch(cls, "adjust", partial(_seeing_update, None))
+        yield Patch(cls, "scale", _seeing_scale)
 
 
 registry = HookRegistry()

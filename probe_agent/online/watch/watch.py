@@ -23,7 +23,6 @@ _STEPS_BETWEEN_RUNS = 2
 _ANOMALIES_OF_A_RUN = 3
 _MOST_ANOMALIES = 32  # And one more for each minute.
 
-NOTHING_TO_READ = "no model's pass and no backward pass was seen"
 DEVICE_BEHIND = "the device had not delivered the earlier readings"
 RING_FULL = "the sidecar had no room for the readings"
 _LEFT_OUT = {
@@ -50,6 +49,8 @@ class Watch:
         self.judge = Judge()
         self.trail: Trail | None = None  # Of the training pass that is under way.
         self.obstacle = ""  # Why something in this step was not read.
+        # Why a step has no reading, if nothing else tells.
+        self.nothing_to_read = "no model's pass and no backward pass was seen"
         self.left_out = 0  # The parts that a pass of this step went without.
         self._sidecar = sidecar
         self._on_anomaly = on_anomaly
@@ -170,8 +171,8 @@ class Watch:
             total = verdict if total is None else _add(total, verdict)
         self._has_news = True
         if total is None:
-            reason = end.obstacle or _LEFT_OUT.get(end.left_out & plan.OUTPUTS, NOTHING_TO_READ)
-            self._unwatched[reason] += 1
+            reason = _LEFT_OUT.get(end.left_out & plan.OUTPUTS, self.nothing_to_read)
+            self._unwatched[end.obstacle or reason] += 1
         elif len(self._readings) >= _MOST_UNSENT_READINGS and not self.send():
             self._unwatched[RING_FULL] += 1
         else:

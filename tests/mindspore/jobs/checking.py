@@ -1,6 +1,7 @@
 """Jobs under the online check, and jobs whose steps the agent has to count."""
 
 import ctypes
+import math
 import os
 import runpy
 from contextlib import redirect_stdout
@@ -150,3 +151,25 @@ def adjusted(options):
             layer(x)
             wrapped.append(len(dumping.changed_since(before)) > 1000)
     return wrapped, dumping.changed_since(before)
+
+
+def spoilt_batch(options, scaled):
+    """Return each step's loss and gradient norm. The batch of step 3 holds a NaN."""
+    ms.set_seed(0)
+    model, results = nn.Dense(2, 2), []
+    optimizer = models.Descent(model.trainable_params())
+    scaler = amp.StaticLossScaler(1024.0 if scaled else 1.0)
+
+    def forward(x):
+        loss = model(x).square().mean()
+        return scaler.scale(loss) if scaled else loss
+
+    differentiate = ms.value_and_grad(forward, None, model.trainable_params())
+    with probe_agent.Agent(**options):
+        for step in range(5):
+            loss, gradients = differentiate(ops.ones((1, 2)) * (math.nan if step == 3 else 1.0))
+            gradients = [gradient / scaler.scale_value for gradient in gradients]
+            optimizer(gradients)
+            norm = math.hypot(*(each for part in gradients for each in part.asnumpy().flat))
+            results.append([float(loss / scaler.scale_value), norm])
+    return results[:3]
