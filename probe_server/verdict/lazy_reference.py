@@ -72,15 +72,17 @@ class LazyReference:
         return excused, overflowed
 
     def _passes_on_nan(self, index: int, part: OutputPair) -> torch.Tensor:
-        """Mark the NaNs that a written reference drops, and the server's own kernel keeps.
+        """Mark the NaNs that attention was given, and may have passed on through its mask.
 
-        Attention adds its mask to a hidden key's NaN, where the reference leaves that key out.
+        A kernel adds or multiplies by a mask, where the reference leaves the hidden scores out.
         """
         replay, nans = self._replay, part.actual.isnan()
         given = (formats.converted(t) for t in replay.arguments.tensors())
-        if replay.rule.reference and nans.any() and any(t.isnan().any() for t in given):
-            return nans & self.matches_same_precision(index, part)
-        return torch.zeros_like(nans)
+        if "attention" not in replay.name or not any(t.isnan().any() for t in given):
+            return torch.zeros_like(nans)
+        if self.expected[index].isnan().any():
+            return nans
+        return nans & self.matches_same_precision(index, part)
 
     def deviations(
         self, index: int, part: OutputPair, trials: tuple[int, ...]
