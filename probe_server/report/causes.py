@@ -139,13 +139,22 @@ def of_calls(rank: int, trace: Trace, forward_is_clear: bool) -> Event | None:
             return False
         # Any scaler lets float16 gradients overflow, and not each runs a check that we know.
         is_scaled = origin.call.phase != FORWARD and (trace.has_scaler or origin.dtype == "float16")
-        return origin.cause == "kernel" or (trace.is_whole and origin.is_result and not is_scaled)
+        # With no module, the watch never reads gradients, so a sample is all that there will be.
+        is_sure = trace.is_whole or (BACKWARD in origin.phases and not origin.in_model)
+        return origin.cause == "kernel" or (is_sure and origin.is_result and not is_scaled)
 
     if (origin := max(filter(counts, trace.origins), key=weight, default=None)) is None:
         return None
     event = Event(NON_FINITE, trace.step, rank, last_step=trace.step)
     anomaly = Anomaly(trace.step, NON_FINITE, [], 0, 0.0)
-    event.detail = _explain(event, origin, trace, anomaly)
+    if trace.is_whole or origin.cause == "kernel":
+        event.detail = _explain(event, origin, trace, anomaly)
+    else:
+        event.command = ""
+        event.detail = (
+            f"It was first seen in {origin.call}. The call that made it is not known, and it may "
+            "be older: only some calls were captured."
+        )
     return _ordered(event, anomaly)
 
 
@@ -189,9 +198,10 @@ def _non_finite(trace: Trace, wrong: Magnitude | None) -> Origin | None:
     reaching = [origin for origin in origins if not wrong or phases.intersection(origin.phases)]
     if wrong and phase == FORWARD:
         reaching = [o for o in reaching if o.call.phase == FORWARD or o.step < trace.step]
-    return max(
-        (o for o in reaching if o.is_harmful or _lies_at(o, wrong)), key=weight, default=None
-    )
+    reaching = [origin for origin in reaching if origin.is_harmful or _lies_at(origin, wrong)]
+    # The phase of a call outside any module is only inferred.
+    outside = [o for o in origins if o.is_harmful and not o.is_absorbed and not o.call.module]
+    return max(reaching or outside, key=weight, default=None)
 
 
 def _spike(trace: Trace, wrong: Magnitude | None) -> Origin | None:

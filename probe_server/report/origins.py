@@ -177,6 +177,8 @@ class Tracer:
         trace.calls += 1
         self.calls += 1
         call = self._place(label, rows[0])
+        if call.phase == BACKWARD and self.previous and self.previous.phase == OPTIMIZER:
+            self._take_for_forward(trace)
         trace.has_scaler |= _SCALERS_CHECK in call.operator
         if call.is_collective:
             trace.collective = call
@@ -199,6 +201,13 @@ class Tracer:
         return CallPlace(
             operator, api, module, source, phase, collective, unread and not collective
         )
+
+    def _take_for_forward(self, trace: Trace) -> None:
+        """With no module to show it, only another backward pass reveals that one went forward."""
+        for origin in () if self.in_model else (*trace.origins, *trace.jumps):
+            origin.phases = [FORWARD if phase == OPTIMIZER else phase for phase in origin.phases]
+            if origin.call.phase == OPTIMIZER:
+                origin.call = replace(origin.call, phase=FORWARD)
 
     def _new(self, trace: Trace, call: CallPlace, read: Contents | None, row: Row) -> Origin:
         origin = Origin(
@@ -280,10 +289,12 @@ class Tracer:
         bad = [row for row in rows if row.non_finite]
         overflow = next((row for row in bad if row.overflowed is not None), None)
         is_harmful = any(map(_is_harmful, made))
-        if any(
-            row.status.is_fault and row.metrics and row.metrics.non_finite_failing for row in bad
-        ):
+        wrong = [r for r in bad if r.status.is_fault and r.metrics and r.metrics.non_finite_failing]
+        if any(row.status is Status.ERROR or row.habit for row in wrong):
             origin.cause, origin.what = "kernel", f"{gave}, where the right result has none"
+        elif wrong:
+            origin.cause = "arithmetic"
+            origin.what = f"{gave}: float32 overflows or underflows on the way to its result"
         elif known := [origin for _, origin in read if origin]:
             return min(known, key=lambda origin: origin.number)
         elif (read or values.constant == float("-inf")) and not is_harmful:

@@ -209,6 +209,25 @@ def test_a_scalers_overflow_is_no_event(readings):
     assert summary.watch.ranks["0"].gradient_norm == [None] * len(readings)
 
 
+def test_a_second_forward_pass_with_no_module_is_not_taken_for_an_update():
+    job, x = Job(), torch.full((4,), 1e30, requires_grad=True)
+    with job.ranks[0].step(0):
+        x.sum().backward()
+        torch.linalg.vector_norm(x).backward()
+    job.ranks[0].watch(anomaly(0, LOSS, INF))
+    (event,) = job.finish().events
+    assert facts(event) == ("arithmetic", "aten.linalg_vector_norm.default", "forward", None)
+
+
+@pytest.mark.parametrize(("left_out", "cause"), [("nothing", "unseen"), ("sum", "unknown")])
+def test_a_gradient_of_nans_is_an_event_in_a_job_with_no_module(left_out, cause):
+    job, weight = Job(), torch.randn(8, 8, requires_grad=True)
+    with job.ranks[0].step(0, takes=lambda call: left_out not in call.operator):
+        outside(backward=NAN)(torch.ones(8, 8) @ weight).sum().backward()
+    (event,) = job.finish().events
+    assert (event.cause, event.operator, bool(event.command)) == (cause, None, cause == "unknown")
+
+
 def test_a_reading_of_the_loss_alone_does_not_clear_backward():
     job = Job()
     Training(job.ranks[0]).step(0, second=outside(backward=NAN))
