@@ -7,6 +7,7 @@ import pytest
 
 from probe_proto import stream
 from probe_proto.messages import message
+from probe_server.results import load
 from tests.server.intake.test_shared_folder import stream_folder
 from tests.server.jobs.test_restart import begin
 from tests.server.report.ranks import SECOND, anomaly, reading
@@ -41,6 +42,8 @@ def test_each_record_counts_once_across_a_kill_and_by_either_transport(serve, tm
         assert summary["answer"]["status"] == 0
     (row,) = second.job("job").details()
     assert list(row.items())[-2:] == [("Max Magnitude", "1"), ("Non-finite Count", "0")]
+    loaded = load(second.job("job").folder)[["process", "max_magnitude", "non_finite_count"]]
+    assert loaded.to_numpy().tolist() == [[1, 1, 0]]
 
 
 @pytest.mark.parametrize(
