@@ -1,10 +1,10 @@
 """How often a healthy job gets an event or a suspect device.
 
-python -m benchmarks.false_events [--jobs JOB...] [--steps 1000] [--seeds 1] [--budget 20]
+python -m benchmarks.false_events [--jobs JOB...] [--steps 1000] [--seeds 1] [--budget 5]
 
 The jobs are those of `healthy_jobs.py`, unedited, against a real server. Their steps are so short
-that the default budget would pay for little but the loss. A larger one has all parts read, and so
-gives a false event every chance.
+that the default budget would pay for little but the loss. A larger one has the gradients read in
+every step too, and so gives a false event every chance.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def main():
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--budget", default="20")
+    parser.add_argument("--budget", default="5")
     flags, total = parser.parse_args(), Counter()
     with serving() as server:
         for job, seed in ((job, seed) for job in flags.jobs for seed in range(flags.seeds)):

@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         "       %(prog)s --config DUMP_CONFIG [--ranks ...] [--steps ...] -- COMMAND...\n"
         "       %(prog)s --as-msprobe [options] -- COMMAND...\n"
         "       %(prog)s doctor [--server HOST[:PORT] --tls-path DIR] [--report FILE]\n"
+        "       %(prog)s doctor --seconds N   (or under torchrun, to compare devices)\n"
         "       %(prog)s adjust [--coverage sample|all|off] [--budget PERCENT]\n"
         "       %(prog)s build",
     )

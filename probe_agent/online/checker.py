@@ -8,6 +8,7 @@ from probe_agent.online.ring import SidecarGone
 from probe_agent.online.sampler import NO_MODULE, STEP, Sampler
 from probe_agent.online.scheduler import Turns
 from probe_agent.online.scrutiny import Scrutiny
+from probe_agent.online.sidecar_client import DEVICE_SECONDS
 from probe_agent.online.streaming import StreamingRank
 from probe_agent.online.watch import plan
 from probe_agent.online.watch.watch import DEVICE_BEHIND, Watch
@@ -28,8 +29,8 @@ _STEPS_WERE_TIMED = (
     "the job ran its model for a while before it made an optimizer, so its first steps were "
     "windows of time, and --steps does not count its updates from 0"
 )
-# How long the end of the stream waits for the watch's last readings to come from a device.
-_LAST_READINGS_SECONDS = 3.0
+# How long a job that has failed waits for the watch's last readings to come from a device.
+_HURRIED_SECONDS = 3.0
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
@@ -192,13 +193,15 @@ class Checker(StreamingRank):
             log.write_traceback(error)
             self.note_gap(f"{self._watch_is_off}; the job's log has the traceback", True)
 
-    def settle_watch(self, seconds: float) -> None:
-        """Wait for its readings, before the device's runtime ends."""
+    def settle_watch(self, hurried: bool = False) -> RuntimeError | None:
+        """Wait for its readings. Return the failure of a kernel of the job's, if that surfaces."""
         try:
             self.watch.close_trail()
-            self.watch.settle(seconds)
-        except RuntimeError:  # A kernel's failure, of which the job has heard.
+            self.watch.settle(_HURRIED_SECONDS if hurried else DEVICE_SECONDS)
+        except RuntimeError as error:
             self.watch.give_up()
+            return error
+        return None
 
     def _charge_watch(self, unlimited: bool = False) -> None:
         watch_plan = self.watch.plan
@@ -212,6 +215,13 @@ class Checker(StreamingRank):
     def _note_anomaly(self, module: str) -> None:
         if self.samples:
             self._sampler.attention.draw(module)
+
+    def _end_watched_step(self) -> None:
+        began = time.thread_time()
+        self._note_why_unwatched()
+        self.watch.end_step(self.step)
+        self.watch.plan.seconds[plan.FIXED] += (seconds := time.thread_time() - began)
+        self._overhead -= seconds  # The adapter times the whole end of a step.
 
     def _note_why_unwatched(self) -> None:
         if not self.watches:
@@ -268,8 +278,7 @@ class Checker(StreamingRank):
         self._step_timed_out = False
         with self.ordering:
             if self.chosen:
-                self._note_why_unwatched()
-                self.watch.end_step(self.step)
+                self._end_watched_step()
             self._end_step(steps_ended=step)
             self._step_began = time.monotonic()
             self._filter.begin_step()
@@ -415,14 +424,20 @@ class Checker(StreamingRank):
         self.wanted = False  # Nothing is learnt from the window of another rank.
         self._open_window_if_wanted()
 
-    def _end_last_step(self) -> None:
-        if self.streams and not self._steps.ends_before(self.step):
-            self._note_why_unwatched()
-            self.watch.end_last_step(self.step)
-        if self.streams:
-            self.settle_watch(_LAST_READINGS_SECONDS)
+    def _finish(self, withdrawn: bool = False, cut_short: str = "", exits: bool = False) -> None:
+        failure = None
+        if self.streams and not withdrawn:
+            if not self._steps.ends_before(self.step):
+                self._note_why_unwatched()
+                self.watch.end_last_step(self.step)
+            failure = self.settle_watch(hurried=bool(cut_short))
             self.watch.send(waits=True)
             self._charge_watch(unlimited=True)
+        super()._finish(withdrawn, cut_short, exits)
+        if failure is not None and not cut_short:  # A job that has failed has heard of it.
+            raise failure
+
+    def _end_last_step(self) -> None:
         self._publish_gauges()
         self._end_step()
 

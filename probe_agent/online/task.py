@@ -210,6 +210,7 @@ class OnlineTask(Checker):
         try:
             if self._sidecar is not None:
                 self._sidecar.poll(waits_for_ring=True)
+                self.watch.poll()
         except Exception as error:
             self._lifecycle.fail(error)
 

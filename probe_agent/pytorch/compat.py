@@ -226,8 +226,10 @@ def unsharded(module: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch
 
 
 def constant_factor(product: torch.Tensor) -> torch.Tensor | None:
-    """Return the constant by which something was multiplied to give this tensor, if it was."""
+    """Return the constant factor in the last product that led to this tensor, if any."""
     node: Any = product.grad_fn
+    while type(node).__name__ in ("DivBackward0", "ToCopyBackward0") and node.next_functions[0][0]:
+        node = node.next_functions[0][0]
     if type(node).__name__ != "MulBackward0":
         return None
     for name, (source, _) in zip(("self", "other"), node.next_functions, strict=True):

@@ -9,8 +9,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
+from probe_agent.online.watch import plan
 from probe_agent.online.watch.spikes import Series
 from probe_agent.online.watch.trail import FACTOR, LOSS, SCALE, Point, Trail, magnitude
 
@@ -21,22 +22,33 @@ _WRONG_FACTOR = 3.0
 _TRAILS_KEPT = 16
 _MOST_SERIES = 64
 _MOST_MAGNITUDES = 2000
-# A power of two from here on is a loss scale, and no weight of a loss.
+# With float16, a power of two from here on is a loss scale, and no weight of a loss.
 _LEAST_INFERRED_SCALE = 32.0
 # A scaler halves its scale at each overflow, so after this many it is not the scale that is wrong.
 MOST_OVERFLOWS = 32
+_NO_GRADIENTS = "the gradients were computed or kept where the watch cannot read them"
+
+
+class Anomaly(NamedTuple):
+    """A trail whose numbers are wrong. Only one that is sent needs to be described."""
+
+    kind: str
+    trail: Trail
+    scale: float = 1.0
+    may_overflow: bool = False  # In backward, where that is then not what is wrong.
 
 
 @dataclass(slots=True)
 class Verdict:
-    """The sizes of a trail that go into its step's `Reading`, and its `Anomaly` if it has one."""
+    """The sizes of a trail that go into its step's `Reading`, and its anomaly if it has one."""
 
     losses: list[float] = field(default_factory=list)
     gradient_norm: float | None = None
     accumulates: bool = False
     output: float | None = None
     overflow_expected: bool = False
-    anomaly: dict[str, Any] | None = None
+    obstacle: str = ""
+    anomaly: Anomaly | None = None
 
 
 class Judge:
@@ -47,8 +59,8 @@ class Judge:
         self._before: deque[tuple[Trail, float]] = deque(maxlen=_TRAILS_KEPT)  # With their scales.
         self._loss, self._gradients = Series(_LOSS_SPIKE), Series(_SIZE_SPIKE)
         self._outputs: dict[Point, Series] = {}
-        self._has_scaler = False
-        self._overflows: list[dict[str, Any]] = []  # One for each update that was skipped in a row.
+        self._has_scaler = False  # Of the job's own.
+        self._overflows: list[Anomaly] = []  # One for each update that was skipped in a row.
         self._overflowed: tuple[int, float] | None = None  # The last one's step and scale.
 
     def judge(self, trail: Trail) -> Verdict:
@@ -66,71 +78,83 @@ class Judge:
                 last_loss = index
             elif point is SCALE:
                 scale, scaled = value, True
-            elif point is FACTOR and self._is_scale(value):
+            elif point is FACTOR and self._is_scale(value, trail):
                 scale, scaled = value, True
                 verdict.losses[-1] /= scale
-        self.trains |= trail.has_backward
+        self.trains |= trail.has_backward or trail.has_update
         scale = scale if 0 < scale < math.inf else 1.0
         if squares is not None:
             verdict.gradient_norm = math.sqrt(squares) / scale
-        outputs = self._deciding_outputs(trail, last_loss)
+        elif (trail.has_backward or trail.has_update) and trail.parts & plan.GRADIENTS:
+            verdict.obstacle = _NO_GRADIENTS
+        outputs = _deciding_outputs(trail, last_loss) if trail.outputs else []
         if outputs and not self.trains:
             verdict.output = largest([size for _, size in outputs])
 
         forward = sum(verdict.losses) + sum(size for _, size in outputs)
         if not math.isfinite(forward) or (not math.isfinite(parameters) and self._is_new(trail)):
-            verdict.anomaly = self._anomaly(trail, scale, NON_FINITE, scaled)
+            verdict.anomaly = Anomaly(NON_FINITE, trail, scale, scaled)
         elif not math.isfinite((squares or 0.0) + reduced):
-            # A pipeline's earlier stage has no loss, and gets its gradients already scaled.
-            verdict.overflow_expected = scaled or (not verdict.losses and _has_float16(trail))
-            if verdict.overflow_expected:
-                verdict.anomaly = self._note_overflow(trail, scale)
-            else:
-                verdict.anomaly = self._anomaly(trail, scale, NON_FINITE)
+            verdict.anomaly = Anomaly(NON_FINITE, trail, scale)
+            # A scale may be hidden, as from a pipeline's earlier stage. Its skipping is not.
+            if scaled or (not trail.has_update and _has_float16(trail)):
+                verdict.overflow_expected = True
+                verdict.anomaly = self._note_overflow(verdict.anomaly)
         else:
-            if squares is not None and self._overflowed != (trail.step, scale):
+            if self._overflows and squares is not None and self._overflowed != (trail.step, scale):
                 self._overflows.clear()
             if self._is_spike(verdict, outputs):
-                verdict.anomaly = self._anomaly(trail, scale, SPIKE)
-            elif len(trail.entries) > len(verdict.losses):
+                verdict.anomaly = Anomaly(SPIKE, trail, scale)
+            elif trail.parts:
                 self._before.append((trail, scale))
         return verdict
 
-    def non_finite(self, trail: Trail) -> dict[str, Any]:
-        """Return the anomaly of a trail that is known to be one."""
-        scales = (value for point, _, _, value in trail.entries if point is SCALE and value > 0)
-        return self._anomaly(trail, next(scales, 1.0), NON_FINITE)
+    def describe(self, anomaly: Anomaly) -> dict[str, Any]:
+        """Return the fields of probe.proto's `Anomaly`."""
+        kind, trail, scale, may_overflow = anomaly
+        history, masked = defaultdict(list), set()
+        for earlier, its_scale in list(self._before):
+            for point, _, size, has_mask in _sizes(earlier, its_scale):
+                history[point].append(size)
+                if has_mask:
+                    masked.add(point)
+        history[LOSS] = history[LOSS] or self._loss.recent[:-1]
+        magnitudes, wrongness = [], []
+        for point, dtype, size, has_mask in _sizes(trail, scale):
+            usual = [each for each in history.get(point, ()) if math.isfinite(each)]
+            if has_mask and usual and point not in masked and kind == NON_FINITE:
+                size = -math.inf
+            fields = {**point._asdict(), "value": size, "dtype": _name(dtype)}
+            magnitudes.append(fields | ({"usual": median(usual)} if usual else {}))
+            if kind == SPIKE:
+                is_known = any(usual) and math.isfinite(size)
+                wrongness.append(abs(size) / max(map(abs, usual)) if is_known else 0.0)
+            else:  # Not where it was so before, nor where a scaler expects it, unless it must be.
+                expected = len(usual) < len(history.get(point, ()))
+                expected |= may_overflow and point.phase == "backward"
+                wrongness.append(0.0 if math.isfinite(size) else 1.0 if expected else math.inf)
+        # A batch may be a few times the usual size, and be unrelated to a spike of a thousand.
+        worst = max(wrongness)
+        least = min(max(_WRONG_FACTOR, worst**0.25), worst)
+        first = next(index for index, each in enumerate(wrongness) if each >= least)
+        start = max(min(first - _MOST_MAGNITUDES // 2, len(magnitudes) - _MOST_MAGNITUDES), 0)
+        shown = magnitudes[start : start + _MOST_MAGNITUDES]
+        return {"step": trail.step, "kind": kind, "trail": shown, "first": first - start}
 
-    def _is_scale(self, factor: float) -> bool:
+    def _is_scale(self, factor: float, trail: Trail) -> bool:
         if math.frexp(factor)[0] != 0.5:
             return False
-        self._has_scaler |= factor >= _LEAST_INFERRED_SCALE
+        if not self._has_scaler and factor >= _LEAST_INFERRED_SCALE:
+            self._has_scaler = _has_float16(trail)
         return self._has_scaler
-
-    def _deciding_outputs(self, trail: Trail, last_loss: int) -> list[tuple[Point, float]]:
-        """Return those that no loss follows, as when a job skips a batch whose loss is NaN."""
-        if not trail.outputs:
-            return []
-        last = {trail.entries[index][0]: index for index in trail.outputs}
-        return [
-            (point, magnitude(low, high))
-            for index in trail.outputs
-            for point, _, low, high in (trail.entries[index],)
-            if not trail.has_backward or last[point] > index or index > last_loss > -1
-        ]
 
     def _is_new(self, trail: Trail) -> bool:
         """Whether a parameter has turned non-finite. One may hold infinities by design."""
-        finite = {
-            point
+        now = {entry[0]: entry[3] for entry in trail.entries if entry[0].quantity == "parameter"}
+        return any(map(math.isnan, now.values())) or any(
+            math.isfinite(value) and math.isinf(now.get(point, 0.0))
             for earlier, _ in self._before
             for point, _, _, value in earlier.entries
-            if point.quantity == "parameter" and math.isfinite(value)
-        }
-        return any(
-            math.isnan(value) or (math.isinf(value) and point in finite)
-            for point, _, _, value in trail.entries
-            if point.quantity == "parameter"
         )
 
     def _is_spike(self, verdict: Verdict, outputs: list[tuple[Point, float]]) -> bool:
@@ -146,49 +170,37 @@ class Judge:
                 spike |= self._outputs[point].is_spike(size)
         return spike
 
-    def _note_overflow(self, trail: Trail, scale: float) -> dict[str, Any] | None:
+    def _note_overflow(self, overflow: Anomaly) -> Anomaly | None:
         """Return an anomaly once there were too many: the first that is where the last one is."""
-        overflows = self._overflows
+        overflows, update = self._overflows, (overflow.trail.step, overflow.scale)
         if len(overflows) >= MOST_OVERFLOWS:
             return None
         # Where only updates end steps, those that are skipped all fall into one.
-        if self._overflowed != (trail.step, scale) or (scale == 1 and self._has_scaler):
-            self._overflowed = trail.step, scale
-            overflows.append(self._anomaly(trail, scale, NON_FINITE))
+        if self._overflowed != update or (overflow.scale == 1 and self._has_scaler):
+            self._overflowed = update
+            overflows.append(overflow)
         if len(overflows) < MOST_OVERFLOWS:
             return None
-        place = _first_place(overflows[-1])
-        return next(anomaly for anomaly in overflows if _first_place(anomaly) == place)
+        place = self._first_place(overflow)
+        return next(each for each in overflows if self._first_place(each) == place)
 
-    def _anomaly(
-        self, trail: Trail, scale: float, kind: str, scaled: bool = False
-    ) -> dict[str, Any]:
-        history, masked = defaultdict(list), set()
-        for earlier, its_scale in self._before:
-            for point, _, size, has_mask in _sizes(earlier, its_scale):
-                history[point].append(size)
-                if has_mask:
-                    masked.add(point)
-        magnitudes, wrongness = [], []
-        for point, dtype, size, has_mask in _sizes(trail, scale):
-            usual = [each for each in history.get(point, ()) if math.isfinite(each)]
-            if has_mask and usual and point not in masked and kind == NON_FINITE:
-                size = -math.inf
-            fields = {**point._asdict(), "value": size, "dtype": _name(dtype)}
-            magnitudes.append(fields | ({"usual": median(usual)} if usual else {}))
-            if kind == SPIKE:
-                wrongness.append(abs(size) / max(usual) if any(usual) else 0.0)
-            else:  # Not where it was always so, nor where a scaler expects it, unless it must be.
-                expected = len(usual) < len(history.get(point, ()))
-                expected |= scaled and point.phase == "backward"
-                wrongness.append(0.0 if math.isfinite(size) else 1.0 if expected else math.inf)
-        # A batch may be a few times the usual size, and be unrelated to a spike of a thousand.
-        worst = max(wrongness)
-        least = min(max(_WRONG_FACTOR, worst**0.25), worst)
-        first = next(index for index, each in enumerate(wrongness) if each >= least)
-        start = max(min(first - _MOST_MAGNITUDES // 2, len(magnitudes) - _MOST_MAGNITUDES), 0)
-        shown = magnitudes[start : start + _MOST_MAGNITUDES]
-        return {"step": trail.step, "kind": kind, "trail": shown, "first": first - start}
+    def _first_place(self, anomaly: Anomaly) -> tuple[str, str]:
+        fields = self.describe(anomaly)
+        first = fields["trail"][fields["first"]]
+        return first["module"], first["quantity"]
+
+
+def _deciding_outputs(trail: Trail, last_loss: int) -> list[tuple[Point, float]]:
+    """Return those that no loss follows, as when a job skips a batch whose loss is NaN."""
+    entries = trail.entries
+    last = {entries[call[0]][0]: call for call in trail.outputs}
+    return [
+        (entries[index][0], magnitude(*entries[index][2:]))
+        for call in trail.outputs
+        if not (trail.has_backward and last[entries[call[0]][0]] is call)
+        or call[0] > last_loss > -1
+        for index in call
+    ]
 
 
 def largest(sizes: list[float]) -> float:
@@ -216,8 +228,3 @@ def _name(dtype: object) -> str:
 
 def _has_float16(trail: Trail) -> bool:
     return any(_name(dtype) == "float16" for dtype in {entry[1] for entry in trail.entries})
-
-
-def _first_place(anomaly: dict[str, Any]) -> tuple[str, str]:
-    first = anomaly["trail"][anomaly["first"]]
-    return first["module"], first["quantity"]

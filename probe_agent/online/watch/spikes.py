@@ -21,6 +21,10 @@ class Series:
         self._recent: deque[float] = deque(maxlen=_WINDOW)
         self._start = 0.0
 
+    @property
+    def recent(self) -> list[float]:
+        return list(self._recent)
+
     def is_spike(self, size: float) -> bool:
         """Judge a finite size, and add it to the series."""
         recent, spike = self._recent, False

@@ -37,8 +37,8 @@ class Trail:
         self.step = step
         self.parts = parts  # That are read.
         self.entries: list[Entry] = []
-        self.outputs: list[int] = []  # The indices of what a whole model returned.
-        self.has_backward = False
+        self.outputs: list[list[int]] = []  # For each call of a model, the indices of its results.
+        self.has_backward = self.has_update = False
         self.accumulates = False  # Whether its gradients include those of earlier trails.
         self.obstacle = ""  # Why some of it could not be read.
 

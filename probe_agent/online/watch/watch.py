@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.online.watch import plan
-from probe_agent.online.watch.judge import NON_FINITE, Judge, Verdict, largest
+from probe_agent.online.watch.judge import NON_FINITE, Anomaly, Judge, Verdict, largest
 from probe_agent.online.watch.plan import Plan
-from probe_agent.online.watch.trail import Trail
+from probe_agent.online.watch.trail import SCALE, Trail
 from probe_agent.runtime.job_errors import wait
 
 _SEND_SECONDS = 1.0
 _MOST_UNSENT_READINGS = 4096
-_MOST_WAITING_TRAILS = 64  # For a device. Each holds an event, of which it may have few.
+# Trails and ends of steps. A trail that waits for a device holds an event, and it may have few.
+_MOST_WAITING = 256
 _POLL_SECONDS = 0.0002
 # Anomalies of one kind that follow each other this closely are one run, of which few are sent.
 _STEPS_BETWEEN_RUNS = 2
@@ -56,7 +57,6 @@ class Watch:
         self._on_anomaly = on_anomaly
         self._lock = threading.Lock()
         self._waiting: deque[Trail | _StepEnd] = deque()
-        self._waiting_trails = 0
         self._verdicts: list[tuple[int, Verdict]] = []
         self._readings: list[dict[str, Any]] = []
         self._anomalies: list[dict[str, Any]] = []
@@ -68,7 +68,7 @@ class Watch:
 
     @property
     def has_room(self) -> bool:
-        return self._waiting_trails < _MOST_WAITING_TRAILS
+        return len(self._waiting) < _MOST_WAITING
 
     def submit(self, trail: Trail) -> None:
         """Take a trail that is complete, and judge those that have arrived."""
@@ -84,7 +84,8 @@ class Watch:
 
     def add_late(self, trail: Trail) -> None:
         """Report non-finite parameters that were looked for only once a loss was not finite."""
-        self._note_anomaly(self.judge.non_finite(trail))
+        scales = (value for point, _, _, value in trail.entries if point is SCALE and value > 0)
+        self._note_anomaly(Anomaly(NON_FINITE, trail, next(scales, 1.0)))
 
     def is_in_anomaly(self, step: int) -> bool:
         return step - self._runs.get(NON_FINITE, (-math.inf, 0))[0] <= _STEPS_BETWEEN_RUNS
@@ -132,7 +133,6 @@ class Watch:
                 else:
                     break
                 waiting.popleft()
-            self._waiting_trails = len(waiting)
             if self._anomalies or time.monotonic() - self._sent_at > _SEND_SECONDS:
                 self.send()
         finally:
@@ -150,8 +150,8 @@ class Watch:
         else:
             verdicts.append((trail.step, verdict))
 
-    def _note_anomaly(self, anomaly: dict[str, Any]) -> None:
-        step, kind = anomaly["step"], anomaly["kind"]
+    def _note_anomaly(self, anomaly: Anomaly) -> None:
+        step, kind = anomaly.trail.step, anomaly.kind
         last, count = self._runs.get(kind, (-math.inf, 0))
         if step == last:
             return
@@ -160,9 +160,9 @@ class Watch:
         allowed = _MOST_ANOMALIES + (time.monotonic() - self._began) / 60
         if count <= _ANOMALIES_OF_A_RUN and (self._anomalies_sent < allowed or last < 0):
             self._anomalies_sent += 1
-            self._anomalies.append(anomaly)
+            self._anomalies.append(fields := self.judge.describe(anomaly))
             if count == 1:
-                self._on_anomaly(_module_to_check(anomaly))
+                self._on_anomaly(_module_to_check(fields))
 
     def _sum_up(self, end: _StepEnd) -> None:
         verdicts, total = self._verdicts, None
@@ -177,8 +177,8 @@ class Watch:
             self._unwatched[RING_FULL] += 1
         else:
             self._readings.append(_reading(end.step, total))
-            if end.obstacle:
-                self._partly[end.obstacle] += 1
+            if obstacle := end.obstacle or total.obstacle:
+                self._partly[obstacle] += 1
             for part, reason in _LEFT_OUT.items() if end.left_out else ():
                 if part & end.left_out:
                     self._partly[reason] += 1
@@ -204,6 +204,7 @@ def _module_to_check(anomaly: dict[str, Any]) -> str:
 
 def _add(total: Verdict, more: Verdict) -> Verdict:
     total.losses += more.losses
+    total.obstacle = total.obstacle or more.obstacle
     total.overflow_expected |= more.overflow_expected
     if more.gradient_norm is not None:
         before = 0.0 if more.accumulates else total.gradient_norm or 0.0

@@ -86,8 +86,9 @@ def made_up_surroundings():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(streaming, SidecarClient.__name__, Sidecar)
         clocks = dict.fromkeys(("monotonic", "perf_counter", "time"), Clock.read)
+        cpu_clocks = dict.fromkeys(("process_time", "thread_time"), lambda: 0.0)
         for module in (budget, checker, sampler, scheduler, scrutiny):
-            patch.setattr(module, "time", SimpleNamespace(**clocks, process_time=lambda: 0.0))
+            patch.setattr(module, "time", SimpleNamespace(**clocks, **cpu_clocks))
         yield
 
 

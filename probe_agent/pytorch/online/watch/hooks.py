@@ -4,6 +4,7 @@ import math
 import sys
 import weakref
 from collections.abc import Callable
+from functools import cache
 from time import thread_time
 from typing import Any
 
@@ -65,8 +66,9 @@ class WatchHooks:
         try:
             with _DisableTorchFunction(), _DisableDispatch():
                 if compat.in_compiled_function():
-                    action = compat.disable_dynamo(action)
-                action(*args)
+                    _call_without_dynamo()(action, *args)
+                else:
+                    action(*args)
         except Exception as error:
             self._task.stop_watch(error)
             self.set(False)
@@ -117,6 +119,11 @@ class WatchHooks:
     def _known_models(self) -> list[Model]:
         return [model for _, model in list(self._models.values()) if model is not None]
 
+    def _forget_changed_models(self) -> None:
+        for key, (_, model) in list(self._models.items()):
+            if model is not None and model.has_changed():
+                self._models.pop(key, None)
+
     def _open_trail(self) -> TensorTrail:
         if not isinstance(trail := self._watch.trail, TensorTrail):
             task = self._task
@@ -158,6 +165,7 @@ class WatchHooks:
         if self._backwards_to_search <= 0:
             self._backwards_to_search = _BACKWARDS_PER_SEARCH
             parameters.find(self._known_models())
+            self._forget_changed_models()
         self._backwards_to_search -= 1
         parameters.set_hooks(parameters.needs_hooks)
         if not parameters.needs_hooks and (node := getattr(outputs[0], "grad_fn", None)):
@@ -248,8 +256,14 @@ class WatchHooks:
         trail = self._watch.trail
         if not isinstance(trail, TensorTrail) or compat.current_graph_task() != -1:
             return None
-        self._updated = trail
+        self._updated, trail.has_update = trail, True
         return trail if trail.parts & plan.UPDATE else None
+
+
+@cache
+def _call_without_dynamo() -> Function:
+    function: Function = compat.disable_dynamo(lambda action, *args: action(*args))
+    return function
 
 
 def _runs_eagerly() -> bool:

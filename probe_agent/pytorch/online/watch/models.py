@@ -59,6 +59,15 @@ class Model:
             self._by_depth[depth] = layers
         return layers
 
+    def has_changed(self) -> bool:
+        """Return whether the job has added, wrapped or replaced a module since."""
+        modules = [layer.module() for layer in self.layers.values()]
+        known = {id(None), *self.layers}
+        return not all(
+            module is not None and known.issuperset(map(id, module._modules.values()))
+            for module in modules
+        )
+
     def count(self, part: int) -> int:
         return sum(layer.part == part for layer in self.layers.values())
 

@@ -90,6 +90,7 @@ class Pass:
     def _read_outputs(self, layer: Layer, result: Any) -> None:
         outer, trail = layer.outer, self._trail
         self._has_blocks |= outer is not None
+        returned = []
         behind = outer.intermediate_gradient if outer else _LOSS_GRADIENT
         for tensor in _first(1 if outer else _MOST_TENSORS_OF_A_MODEL, (result,)):
             if (known := self._find(tensor)) is None:
@@ -100,9 +101,11 @@ class Pass:
                 if outer is None:
                     known = (*known[:2], trail.repeat(known[2], layer.output), known[3])
             if known and outer is None:
-                trail.outputs.append(known[2])
+                returned.append(known[2])
         if outer is None:
             self._known.clear()
+            if returned:
+                trail.outputs.append(returned)
             if len(self.layers) > 1 and not self._has_blocks and compat.compiled_functions():
                 trail.obstacle = _COMPILED
             self._reader.end_pass(trail)

@@ -7,11 +7,13 @@ import atexit
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
+from probe_agent.online.ring import SidecarGone
 from probe_agent.online.task import current_task
 from probe_agent.online.watch.trail import Point, Trail
 from probe_agent.pytorch import compat, devices, graph_captures
@@ -24,7 +26,6 @@ _DTYPES = frozenset({torch.float64, torch.float32, torch.bfloat16, torch.float16
 _HOST_CHUNK = 1 << 18
 # A device's time for a reduction, which the host cannot see. Its memory gives about 1 TB/s.
 _DEVICE_SECONDS_PER_BYTE = 1e-12
-_EXIT_SECONDS = 3.0
 _IN_GRAPH = "a device graph was being recorded"
 _LAZY_FUSION = "TORCH_NPU_LAZY_FUSION is on, and reading a tensor would end a fusion"
 _NO_PINNED_MEMORY = "there was no pinned memory for the readings"
@@ -254,6 +255,7 @@ def _settle_at_exit() -> None:
 
     def settle() -> None:
         if (task := current_task()) is not None:
-            task.settle_watch(_EXIT_SECONDS)
+            with suppress(SidecarGone):  # The task will find that too.
+                task.settle_watch()
 
     atexit.register(settle)
