@@ -143,9 +143,10 @@ Stack call(const c10::OperatorHandle& function, Values&&... values) {
   Stack stack;
   stack.reserve(sizeof...(values));
   (stack.emplace_back(std::forward<Values>(values)), ...);
-  // Python takes its kernels back as it exits.
+  // Python takes its kernels back as it exits, even while this thread waits for the GIL.
   if (!function.hasKernelForDispatchKey(DispatchKey::CPU)) return {int64_t(0)};
-  function.callBoxedForDispatchKey(DispatchKey::CPU, stack);
+  const c10::KernelFunction kept = function.operatorDef_->op.kernelForDispatchKey(DispatchKey::CPU);
+  kept.callBoxed(function, DispatchKeySet(DispatchKey::CPU), &stack);
   return stack;
 }
 
@@ -162,6 +163,8 @@ bool take(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack, int6
   const WithoutModes guard;
   const int64_t store = call(begin, number, room, taken.storages, taken.written)[0].toInt();
   if (!store) return false;
+  const auto give_up = [&] { call(end, std::vector<int64_t>(), taken.storages, c10::IValue(), 0.0); };
+  if (!taken.is_as_surveyed()) return give_up(), false;
   c10::IValue rest;
   std::chrono::duration<double> in_kernel;
   try {
@@ -171,7 +174,7 @@ bool take(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack, int6
     in_kernel = std::chrono::steady_clock::now() - began;
     rest = taken.read_outputs(last(schema.returns().size()));
   } catch (const std::exception&) {
-    call(end, std::vector<int64_t>(), taken.storages, rest, 0.0);
+    give_up();
     throw;
   }
   call(end, taken.parts(), taken.storages, std::move(rest), in_kernel.count());

@@ -7,6 +7,7 @@
 #include <ATen/core/function_schema.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <string>
@@ -17,6 +18,7 @@ namespace probe {
 // Python's own time is little beside that of copying more.
 constexpr int64_t kMostBytes = 16 << 20;
 constexpr size_t kMostTensors = 256;
+constexpr int64_t kMostElements = int64_t(1) << 40;  // So that no sum of sizes overflows.
 constexpr int64_t kAlignment = 64;
 
 // Protobuf's wire format. The fields' numbers are those of probe.proto.
@@ -61,11 +63,13 @@ struct Store {
 
   // The same for a copy of the job's memory, which may be one that is already there.
   int64_t keep(const char* source, int64_t size) {
-    static int64_t positions[4096];  // Only guesses, by address. The borrower alone comes here.
-    int64_t& last = positions[(uintptr_t(source) + size) * 0x9e3779b97f4a7c15ULL >> 52];
+    static std::atomic<int64_t> guesses[4096];  // By address. They may be of another store.
+    auto& guess = guesses[(uintptr_t(source) + size) * 0x9e3779b97f4a7c15ULL >> 52];
+    int64_t last = guess.load(std::memory_order_relaxed);
     const bool lasts = oldest <= last && last + size <= head && last % capacity + size <= capacity;
     if (lasts && !std::memcmp(at(last), source, size)) return last;
     if ((last = take(size)) >= 0) std::memcpy(at(last), source, size);
+    guess.store(last, std::memory_order_relaxed);
     return last;
   }
 };
@@ -103,7 +107,7 @@ struct View {
         !dtype_name(dtype = tensor.scalar_type()) || tensor.is_conj() || tensor.is_neg() ||
         tensor._is_zerotensor() || !tensor.has_storage() ||
         tensor.key_set().has(c10::DispatchKey::Python) ||
-        tensor.key_set().has(c10::DispatchKey::Functionalize)) {
+        tensor.key_set().has(c10::DispatchKey::Functionalize) || tensor.numel() > kMostElements) {
       return false;
     }
     shape.assign(tensor.sizes().begin(), tensor.sizes().end());
@@ -204,6 +208,14 @@ class HostCall {
     }
     room += largest;  // The store's end may be of no use.
     return room > kMostBytes || inputs_.size() > kMostTensors ? -1 : room;
+  }
+
+  // Whether the arguments lie as they were surveyed. Any Python since then may have freed one.
+  bool is_as_surveyed() const {
+    return std::all_of(inputs_.begin(), inputs_.end(), [](const Input& input) {
+      View now;
+      return now.describe(input.tensor) && now == input.view;
+    });
   }
 
   // As in Python, the arguments are left out that end the list and have their defaults.

@@ -1,5 +1,6 @@
 """Labels and sends the calls that the gate copies and encodes by itself, with host_call.h."""
 
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.modes import Observer
-from probe_agent.pytorch.hooks.threads import ThreadState, current
+from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.kernels import Kernels
 from probe_agent.pytorch.online.races import Race
 from probe_agent.pytorch.operators import Operator
@@ -28,8 +29,13 @@ class _Open:
     site: Site
     loan: StoreLoan
     race: Race | None
-    thread: ThreadState
     began: float
+
+
+class _Local(threading.local):
+    """Two threads have a call open at once if the sidecar, with its store, was replaced between."""
+
+    call: _Open | None = None
 
 
 class HostCalls:
@@ -40,15 +46,14 @@ class HostCalls:
         self._task = task
         self._kernels = kernels
         self._labels = labels
-        self._open: _Open | None = None
+        self._open = _Local()
 
     def begin(
         self, operator: Operator, room: int, storages: Sequence[int], written: Sequence[int]
     ) -> int:
         """Return the store's address, with that much room, or 0 to leave the call to the mode."""
         began, thread, task = time.perf_counter(), current.thread, self._task
-        if (stale := self._open) is not None and stale.thread is thread:  # It was interrupted.
-            self._open = stale = None
+        self._open.call = None  # One that was interrupted gives the store back.
         if thread.in_own_kernel or thread.modes_above or compat.in_compiled_function():
             return 0
         try:
@@ -65,15 +70,15 @@ class HostCalls:
             if thread.has_modes:
                 races.note_thread()
             race = races.begin(set(storages), set(written)) if races.are_possible else None
-            self._open = _Open(operator, site, loan, race, thread, began)
+            self._open.call = _Open(operator, site, loan, race, began)
             return address
         except Exception as error:
             self._owner.fail(error)
             return 0
 
     def end(self, parts: list[int], storages: list[int], rest: Any, kernel_seconds: float) -> None:
-        """`parts` and `rest` are those of `HostCall`. There are no parts if the kernel raised."""
-        call, self._open = self._open, None
+        """`parts` and `rest` are those of `HostCall`. There are no parts if nothing was taken."""
+        call, self._open.call = self._open.call, None
         if call is None:
             return
         try:
@@ -91,7 +96,7 @@ class HostCalls:
 
     def _send(self, call: _Open, parts: list[int], storages: list[int], rest: Any) -> None:
         task, operator, site, race = self._task, call.operator, call.site, call.race
-        if (sidecar := task.sidecar) is None or not sidecar.lent(call.loan):
+        if task.finished or (sidecar := task.sidecar) is None or not sidecar.lent(call.loan):
             return
         site.step = task.step
         header = codec.heading(operator.name, operator.schema, precision_flags("cpu"), site)

@@ -9,6 +9,7 @@ import torch
 
 from probe_agent.online.sidecar_client import SidecarClient
 from probe_agent.pytorch.online import gate_build
+from probe_agent.pytorch.online.capture import Capture
 from probe_agent.pytorch.online.host_calls import HostCalls
 from probe_proto import codec, stream
 from tests.support import decoder_job
@@ -114,6 +115,54 @@ def test_the_jobs_exceptions_pass_and_checking_goes_on(sent, monkeypatch):
 
     calls, taken = sent(job)
     assert [call.result.shape for call in calls] == [(2, 2), (3, 3)] and taken >= 3
+
+
+def test_memory_that_is_replaced_while_a_call_is_labelled_is_not_read(sent, monkeypatch):
+    x, begin = torch.zeros(1 << 20), HostCalls.begin
+
+    def swapping(*given):  # As a signal handler or another thread may.
+        monkeypatch.setattr(HostCalls, "begin", begin)
+        x.data = torch.ones(3)
+        return begin(*given)
+
+    def job():
+        x.neg()
+        monkeypatch.setattr(HostCalls, "begin", swapping)
+        x.neg()
+
+    (given,) = sent(job)[0][-1].args
+    assert (given.shape, bytes(given.data)) == ((3,), torch.ones(3).numpy().tobytes())
+
+
+def test_a_call_that_outlasts_its_sidecar_is_not_taken_for_another_threads(sent, monkeypatch):
+    first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+
+    def kernel(x):
+        if len(x) > 1:
+            began, awaited = (
+                (first_began, second_began) if len(x) == 2 else (second_began, first_ended)
+            )
+            began.set()
+            assert awaited.wait(60)
+        return x.clone()
+
+    def first():
+        torch.ones(2).sinh()
+        first_ended.set()
+
+    def job():
+        torch.ones(1).sinh()
+        (thread := threading.Thread(target=first)).start()
+        assert first_began.wait(60)
+        monkeypatch.setenv("RANK", "1")
+        Capture.running()._join()
+        torch.full([3], 7.0).sinh()
+        thread.join()
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sinh", kernel, "CPU")
+        calls = [call for call in sent(job)[0] if "sinh" in call.operator]
+    assert [(call.site.api, call.result.shape) for call in calls[1:]] == [("Tensor.sinh.2", (3,))]
 
 
 def test_threads_take_turns_with_the_store(checked):
