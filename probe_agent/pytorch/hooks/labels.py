@@ -103,7 +103,10 @@ class Labels:
 
     def skip_unseen(self) -> None:
         """Disclaim the nodes that were made while no hook was in. Call this when they go in."""
-        current.thread.claimed, current.thread.builds_graph = compat.next_node_number(), False
+        thread = current.thread
+        thread.claimed, thread.builds_graph = compat.next_node_number(), False
+        if thread.module is not None and not thread.has_modes:
+            self._places.joined_late[thread] = thread.passes
 
     def enter_api(self, name: str) -> bool:
         """Return False for a call that is only part of a backward formula or hook."""
@@ -132,7 +135,7 @@ class Labels:
         if not thread.builds_graph and not torch.is_grad_enabled():
             self.claim_unnamed(thread)
         else:
-            spot = thread.place or self._places.spot(thread.module, caller)
+            spot = thread.place or self._places.spot(thread, caller)
             self._claim(thread, (api, spot, None))
 
     @contextmanager
@@ -243,6 +246,8 @@ class Places:
     def __init__(self, enclosing: bool = True) -> None:
         """Without `enclosing`, a place's `modules` may be left empty, which is much quicker."""
         self.enclosing = enclosing
+        # A pass inside which a thread's hooks went in. Its `module` may then be the outermost.
+        self.joined_late: dict[ThreadState, int] = {}
         self._roots: set[int] = set()  # That were seen to be inside no other module in this step.
         self._entries: dict[int, _Entry] = {}
         self._strangers: set[type] = set()
@@ -289,11 +294,15 @@ class Places:
             if not (place := self.here()).module:  # The hooks may have gone in inside one.
                 self._outside_modules = thread, thread.loops
             return place
-        return self.resolve(self.spot(thread.module, sys._getframe(3)))
+        return self.resolve(self.spot(thread, sys._getframe(3)))
 
-    def spot(self, module: Any, frame: FrameType | None) -> _Spot:
-        """Return what `resolve` needs, more quickly than `here`. `module` is the innermost."""
-        entry = self._entries.get(id(module))
+    def spot(self, thread: ThreadState, frame: FrameType | None) -> _Spot:
+        """Return what `resolve` needs, more quickly than `here`."""
+        if self.joined_late and thread in self.joined_late:
+            if self.joined_late[thread] == thread.passes:
+                return self.here()
+            del self.joined_late[thread]
+        entry = self._entries.get(id(module := thread.module))
         if module is not None and (entry is None or entry.root not in self._roots):
             return self.here()
         file_names = self._file_names

@@ -7,6 +7,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from probe_agent.pytorch.online.capture import Capture
+
 
 class Mlp(nn.Module):
     def __init__(self):
@@ -91,6 +93,18 @@ def test_a_custom_functions_backward_has_its_forwards_place(checked):
     assert [row[:2] for row in rows(agent, "aten.cos.default")] == [
         ("Aten.cos.0.backward.output.0", "1")
     ]
+
+
+def test_hooks_that_go_in_inside_a_module_know_which_it_is(checked):
+    model, x = Model(), torch.randn(3, 4)
+    with checked() as agent:
+        capture = Capture.running()
+        model(x)
+        capture.pause()
+        model.layers[1].register_forward_pre_hook(lambda *_: capture.resume())
+        model(x).backward()
+    assert rows(agent, "aten.silu.default")[-1][1:] == ("layers.1", SILU_LINE)
+    assert rows(agent, "aten.silu_backward.default")[0][1:] == ("layers.1", SILU_LINE)
 
 
 def test_names_are_msprobes(checked):
