@@ -132,6 +132,7 @@ class Answer:
     coverage: Coverage = field(default_factory=Coverage)
     left_out: LeftOut = field(default_factory=lambda: LeftOut([]))
     accept: tuple[str, ...] = ()  # The names of --accept.
+    absent_ranks: list[indices.Span] = field(default_factory=list)  # A known gap words them.
 
     @property
     def status(self) -> Exit:
@@ -205,6 +206,7 @@ class Answer:
             "headline": self.headline,
             "checked": self.how_much,
             "gaps": self.gaps,
+            "absent_ranks": self.absent_ranks,
             "left_out": self.left_out,
             "accept": list(self.accept),
             "accepted": self.accepted,
@@ -227,6 +229,11 @@ class Answer:
 def losses(calls: int) -> list[str]:
     """Return the gap that lost calls leave, if there are any."""
     return [f"{several(calls, 'call')} {'was' if calls == 1 else 'were'} lost"] if calls else []
+
+
+def absences(ranks: list[indices.Span]) -> list[str]:
+    """Return the gap that ranks leave which never connected, if there are any."""
+    return [f"{named('rank', ranks)} never connected"] if ranks else []
 
 
 def add_accept_flag(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from probe_proto import indices
 from probe_server.report.blame import Comparison, Evidence
-from probe_server.report.summary import Finding, SuspectDevice
+from probe_server.report.summary import Device, Finding, SuspectDevice
 from probe_server.report.wording import listed, named, several
 
 _MOST_NAMED = 4
@@ -25,6 +25,15 @@ def of_suspect(suspect: SuspectDevice) -> str:
     )
 
 
+def of_suspect_across_servers(suspect: SuspectDevice) -> str:
+    return (
+        f"{_place(suspect)} is wrong in {listed(suspect.operators)}, unlike its peers on all "
+        f"servers. It failed {suspect.errors:,} of {several(suspect.checked, 'API call')} that "
+        f"they also ran, and they {suspect.peers_errors:,} of {suspect.peers_checked:,}; "
+        f"{_REPEATS[suspect.repeats]}. Move the job off it"
+    )
+
+
 def of_kernel(devices: int, repeats: bool | None) -> str:
     return f"blame the kernel: {devices:,} devices share the fault, and {_REPEATS[repeats]}"
 
@@ -35,6 +44,15 @@ def of_devices(
     text = f"blame the device: {_places(suspects)}, whose peers do not share the fault"
     rest = f"; it is too early to tell for {_places(others)}" if others else ""
     return f"{text}; {_REPEATS[repeats]}{rest}"
+
+
+def of_devices_across_servers(suspects: Sequence[Device], finding: Finding) -> str:
+    others = len(finding.ranks) - len(suspects)
+    rest = f"; it is too early to tell for {several(others, 'other rank')}" if others else ""
+    return (
+        f"blame the device: {_places(suspects)}, whose peers on all servers ran the same modules "
+        f"and shapes; {_REPEATS[finding.repeats]}{rest}"
+    )
 
 
 def of_doubt(
@@ -73,11 +91,11 @@ def _undecided(where: str, why: str, repeats: bool | None) -> str:
     )
 
 
-def _places(devices: Sequence[Evidence]) -> str:
+def _places(devices: Sequence[Evidence | Device]) -> str:
     rest = len(devices) - _MOST_NAMED
     return ", ".join(map(_place, devices[:_MOST_NAMED])) + (f" and {rest:,} more" * (rest > 0))
 
 
-def _place(one: Evidence | SuspectDevice) -> str:
+def _place(one: Evidence | Device) -> str:
     where = " on ".join(filter(None, (one.device, one.host)))
     return f"rank {one.rank} ({where})" if where else f"rank {one.rank}"

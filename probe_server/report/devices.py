@@ -10,7 +10,7 @@ from probe_server.report import blame, blame_wording
 from probe_server.report.blame import Comparison, Evidence
 from probe_server.report.folder import ResultWriter
 from probe_server.report.ledger import Ledger
-from probe_server.report.summary import Finding, Summary, SuspectDevice
+from probe_server.report.summary import Device, Finding, Summary, SuspectDevice
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Insight, Row, Status, worst
 
@@ -275,7 +275,8 @@ class Devices:
             has_peers = bool(self._peers_of(operator) - {one.rank for one in erring})
             trials = self._compared(operator, erring[0])
             whose, message = "undecided", blame_wording.of_doubt(erring, has_peers, trials, repeats)
-        return replace(finding, blame=whose, repeats=repeats, blame_message=message)
+        first = [Device(e.rank, e.host or None, e.device or None) for e in erring[:MOST_PEERS]]
+        return replace(finding, blame=whose, repeats=repeats, blame_message=message, devices=first)
 
 
 def physical_device(device: str, visible_devices: str) -> str:

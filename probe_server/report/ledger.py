@@ -13,6 +13,7 @@ from probe_server.report.answer import (
     UNFINISHED,
     Answer,
     LeftOut,
+    absences,
     is_accepted,
     losses,
 )
@@ -236,7 +237,8 @@ class Ledger:
         coverage = extent.coverage(self.checked, sum(counts.values()) - counts["not_computing"])
         calls = LeftOut.of_calls(self.reasons, self.partly_checked)
         left_out = extent.left_out(calls, sorted(self._filtered_operators))
-        return Answer(counts, errors, self._gaps(extent), coverage, left_out, self._accepted)
+        gaps, absent = self._gaps(extent), extent.absent_ranks
+        return Answer(counts, errors, gaps, coverage, left_out, self._accepted, absent)
 
     def gaps_for(self, start: Start) -> list[str]:
         """Return what a start is told as it ends: its own gaps, and a gap of the others.
@@ -283,8 +285,7 @@ class Ledger:
         return self.brief(operator)
 
     def _gaps(self, extent: Extent) -> list[str]:
-        absent = extent.absent_ranks
-        gaps = [f"{named('rank', absent)} never connected"] if absent else []
+        gaps = absences(extent.absent_ranks)
         for start in self.starts.values():
             gaps += [f"rank {start.rank}: {gap}" for gap in start.gaps]
         if self.checked:

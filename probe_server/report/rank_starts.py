@@ -15,6 +15,10 @@ from probe_server.verdict.outcome import Status, worst
 
 # In place of an agent's coverage. The dump is then the whole of what there is to check.
 DUMP = "dump"
+# Among the reasons why the calls that were seen are not all of the job's.
+UNCOUNTED_RANKS = "the calls of the other ranks were not counted"
+UNKNOWN_RANKS = "the job may have other ranks"
+UNKNOWN_CHOICES = "the agent did not say what it was told to check"
 # Names come from the wire, so what is kept by name needs a bound.
 _MAX_SUSPECTS_TOLD = 100
 _MAX_UNSEEN = 20
@@ -186,9 +190,9 @@ class Extent:
             "the job went on after the last chosen step": self._ended_early,
             "the calls of the other steps were not counted": self._unsampled_steps,
             "the agent's hooks were out for parts of a step": self._partial_steps,
-            "the calls of the other ranks were not counted": self._ranks > indices.size(self.came),
-            "the job may have other ranks": not self._ranks,
-            "the agent did not say what it was told to check": not self._choices_known,
+            UNCOUNTED_RANKS: self._ranks > indices.size(self.came),
+            UNKNOWN_RANKS: not self._ranks,
+            UNKNOWN_CHOICES: not self._choices_known,
         }
         return next((reason for reason, holds in reasons.items() if holds), "")
 
@@ -239,10 +243,8 @@ class Extent:
         """Return a phrase for each group of ranks or steps that was not checked, by choice."""
         if self._is_dump:
             return ["whatever the job computed outside this dump"]
-        lines = []
-        if self._unchosen_ranks:
-            lines.append(f"{named('rank', self._unchosen_ranks)}: not in --ranks or --rank-list")
-        elif not self._ranks and any(start.chosen_ranks for start in self.starts):
+        lines = not_chosen(self._unchosen_ranks)
+        if not (lines or self._ranks) and any(start.chosen_ranks for start in self.starts):
             lines.append("any other rank that the job has: not in --ranks")
         unchosen = [named("step", self._unchosen_steps)] if self._unchosen_steps else []
         if (first := self._first_step_after_the_end) is not None:
@@ -287,6 +289,11 @@ class Extent:
     @property
     def _hidden(self) -> bool:
         return any(s.unseen or s.problem or s.tally.get(Fate.COMPILED) for s in self.starts)
+
+
+def not_chosen(ranks: list[Span]) -> list[str]:
+    """Return the phrase for ranks that were left out by choice, if there are any."""
+    return [f"{named('rank', ranks)}: not in --ranks or --rank-list"] if ranks else []
 
 
 def total(starts: Iterable[Start], key: Fate | Gauge) -> int:

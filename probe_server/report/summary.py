@@ -50,6 +50,15 @@ class ErrorMap:
 
 
 @dataclass(frozen=True)
+class Device:
+    """Where a rank's calls ran."""
+
+    rank: int
+    host: str | None = None
+    device: str | None = None
+
+
+@dataclass(frozen=True)
 class Failures:
     """All the errors of one operator, or all its warnings, with one of them as an example."""
 
@@ -86,6 +95,7 @@ class Finding(Failures):
     blame: str = "undecided"  # Or "kernel" or "device".
     repeats: bool | None = None  # On the same inputs.
     blame_message: str = ""
+    devices: list[Device] = field(default_factory=list)  # The first that were wrong.
 
     @property
     def badge(self) -> str:
@@ -110,12 +120,9 @@ class Finding(Failures):
 
 
 @dataclass(frozen=True)
-class SuspectDevice:
+class SuspectDevice(Device):
     """A device whose errors its peers do not share, and the evidence."""
 
-    rank: int
-    host: str | None = None
-    device: str | None = None
     operators: list[str] = field(default_factory=list)
     errors: int = 0
     checked: int = 0
@@ -279,6 +286,7 @@ class Summary:
             "coverage": values.get("coverage"),
             "left_out": left_out,
             "accept": saved.get("accept"),
+            "absent_ranks": saved.get("absent_ranks"),
         }
         findings = [
             {**f, "status": "error" if _is_error(f) else "warning"} for f in values["findings"]

@@ -23,11 +23,11 @@ def merged(summaries: Sequence[Summary]) -> Summary:
     reasons = {group: _sums(s.reasons.get(group, {}) for s in summaries) for group in groups}
     partly = _sums(summary.partly_checked for summary in summaries)
     errors = {finding.operator: finding.count for finding in findings if finding.status == "error"}
-    left_out = extent.left_out(reasons, partly)
+    coverage, left_out = extent.coverage(counts), extent.left_out(reasons, partly)
     starts = [start for summary in summaries for start in summary.ranks]
     return Summary(
         job=next((summary.job for summary in summaries if summary.ranks), summaries[0].job),
-        answer=Answer(counts, errors, extent.gaps(), extent.coverage(counts), left_out, accept),
+        answer=Answer(counts, errors, extent.gaps(), coverage, left_out, accept, extent.absent),
         bytes_received=sum(summary.bytes_received for summary in summaries),
         outputs=sum(summary.outputs for summary in summaries),
         findings=findings,

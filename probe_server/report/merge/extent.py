@@ -4,16 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 
 from probe_proto import indices
-from probe_proto.indices import Indices, Span
-from probe_server.report.answer import NOTHING_CHECKED, Coverage, LeftOut, losses
+from probe_proto.indices import Span
+from probe_server.report.answer import NOTHING_CHECKED, Coverage, LeftOut, absences, losses
+from probe_server.report.rank_starts import (
+    UNCOUNTED_RANKS,
+    UNKNOWN_CHOICES,
+    UNKNOWN_RANKS,
+    not_chosen,
+)
 from probe_server.report.summary import Summary
 from probe_server.report.wording import named
 
-_RANKS = r"ranks? (\d{1,18}(?:[,-]\d{1,18})*)(?: and ([\d,]+) more)?"
-_ABSENT, _UNCHOSEN = " never connected", ": not in --ranks or --rank-list"
-_UNCOUNTED_RANKS = "the calls of the other ranks were not counted"
-_UNKNOWN_RANKS = "the job may have other ranks"
-_UNKNOWN_CHOICES = "the agent did not say what it was told to check"
+# The first release has no `absent_ranks`, but a gap like this for each.
+_ABSENT = re.compile(r"rank (\d{1,18}) never connected")
 _SUMMED = (
     "steps", "steps_sampled", "operators", "operators_sampled", "signatures", "signatures_sampled",
     "agent_seconds", "job_seconds",
@@ -24,29 +27,15 @@ class ServerRanks:
     """The ranks that came to one server, those that it missed, and those that it left out."""
 
     def __init__(self, summary: Summary) -> None:
-        self.summary = summary
-        self.unchosen = [(span[0], span[-1]) for span in summary.answer.left_out.ranks if span]
-        listed = indices.spans_of(start.rank for start in summary.ranks)
-        self.absent: list[Span] = []
-        self.other_gaps: list[str] = []
-        for gap in summary.answer.known_gaps:
-            if absent := self._absent_in(gap, listed):
-                self.absent += absent
-            elif gap not in (NOTHING_CHECKED, *losses(summary.answer.counts["lost"])):
-                self.other_gaps.append(gap)
+        self.summary, answer = summary, summary.answer
+        self.unchosen = [(span[0], span[-1]) for span in answer.left_out.ranks if span]
+        singly = {gap: int(m[1]) for gap in answer.known_gaps if (m := _ABSENT.fullmatch(gap))}
+        self.absent = answer.absent_ranks or indices.spans_of(singly.values())
+        derived = {NOTHING_CHECKED, *losses(answer.counts["lost"]), *absences(self.absent), *singly}
+        self.other_gaps = [gap for gap in answer.known_gaps if gap not in derived]
         # A process that turned out to be another rank is listed under its first guess too.
+        listed = indices.spans_of(start.rank for start in summary.ranks)
         self.came = indices.without(listed, [*self.absent, *self.unchosen])
-
-    def _absent_in(self, gap: str, listed: list[Span]) -> list[Span]:
-        """A long list is cut short. It is then the rest of the job, if that is as many ranks."""
-        if not (match := re.fullmatch(_RANKS + _ABSENT, gap)):
-            return []
-        ranks = list(Indices.parse(match[1], gap).ranges)
-        if not match[2]:
-            return ranks
-        whole = [(0, self.summary.answer.coverage.ranks - 1)]
-        rest = indices.without(whole, [*listed, *self.unchosen])
-        return rest if named("rank", rest) + _ABSENT == gap else []
 
 
 class MergedExtent:
@@ -55,17 +44,17 @@ class MergedExtent:
     def __init__(self, summaries: Sequence[Summary]) -> None:
         self._servers = servers = [ServerRanks(summary) for summary in summaries]
         self._came = indices.joined(span for server in servers for span in server.came)
-        self._absent = indices.without((span for s in servers for span in s.absent), self._came)
+        self.absent = indices.without((span for s in servers for span in s.absent), self._came)
         unchosen = (span for server in servers for span in server.unchosen)
-        self._unchosen = indices.without(unchosen, [*self._came, *self._absent])
+        self._unchosen = indices.without(unchosen, [*self._came, *self.absent])
         self._used = [server for server in servers if server.summary.ranks] or servers
         # A server that takes its own ranks for the whole job is belied by another's.
         size = max(summary.answer.coverage.ranks for summary in summaries)
-        known = indices.size([*self._came, *self._absent, *self._unchosen])
+        known = indices.size([*self._came, *self.absent, *self._unchosen])
         self._ranks = size if size >= known else 0
 
     def gaps(self) -> list[str]:
-        gaps = [named("rank", self._absent) + _ABSENT] if self._absent else []
+        gaps = absences(self.absent)
         gaps += [gap for server in self._servers for gap in server.other_gaps]
         idle = [span for s in self._servers if not s.summary.answer.checked for span in s.came]
         if idle and any(server.summary.answer.checked for server in self._servers):
@@ -77,14 +66,11 @@ class MergedExtent:
         sums = {name: sum(getattr(part, name) for part in parts) for name in _SUMMED}
         came, steps_known = indices.size(self._came), all(part.steps_known for part in parts)
         reasons = {
-            **{
-                p.uncounted: p.uncounted not in ("", _UNCOUNTED_RANKS, _UNKNOWN_RANKS)
-                for p in parts
-            },
-            _UNCOUNTED_RANKS: self._ranks > came,
-            _UNKNOWN_RANKS: not self._ranks,
+            **{part.uncounted: bool(part.uncounted) for part in parts},
+            UNCOUNTED_RANKS: self._ranks > came,
+            UNKNOWN_RANKS: not self._ranks,
         }
-        reasons.setdefault(_UNKNOWN_CHOICES, not steps_known)
+        reasons.setdefault(UNKNOWN_CHOICES, not steps_known)
         share = None
         if self._ranks and steps_known and all(part.share is not None for part in parts):
             checked = sum(server.summary.answer.checked for server in self._servers)
@@ -107,10 +93,11 @@ class MergedExtent:
         for server in self._used:
             summary = server.summary
             of_calls = LeftOut.of_calls(summary.reasons, summary.partly_checked).reasons
+            derived = {*of_calls, *not_chosen(server.unchosen)}
             for line in summary.answer.left_out.reasons:
-                if line not in of_calls and not re.fullmatch(_RANKS + _UNCHOSEN, line):
+                if line not in derived:
                     speakers.setdefault(line, []).extend(server.came)
-        lines = [named("rank", self._unchosen) + _UNCHOSEN] if self._unchosen else []
+        lines = not_chosen(self._unchosen)
         for line, ranks in speakers.items():
             everywhere = indices.joined(ranks) in (self._came, [])
             lines.append(line if everywhere else f"on {named('rank', ranks)}, {line}")

@@ -38,6 +38,7 @@ def _finding(every: list[Finding], accept: Sequence[str]) -> Finding:
         no_reproducer=shown.no_reproducer,
         repeat=shown.repeat,
         modules=list(dict.fromkeys(m for finding in worst for m in finding.modules))[:MOST_MODULES],
+        devices=[device for finding in errors for device in finding.devices],
         cases=_cases(every, worst[0].status),
         unsaved=dict(sum((Counter(finding.unsaved) for finding in every), Counter())),
         habit=next((finding.habit for finding in every if finding.habit), None),

@@ -75,9 +75,7 @@ def write(sources: Sequence[Source], out: Path) -> Summary:
         _copy_tables(source, out, stamp)
     whole = merge.merged([_with_reproducers_from_here(source) for source in sources])
     if len(sources) > 1:
-        whole = peers.with_suspects(
-            whole, [source.summary for source in sources], _rows(out, stamp)
-        )
+        whole = peers.with_suspects(whole, _rows(out, stamp))
     answer = replace(whole.answer, known_gaps=[*whole.answer.known_gaps, *gaps])
     findings = [_copy_reproducer(finding, out, stamp) for finding in whole.findings]
     whole = replace(whole, answer=answer, findings=findings, stamp=stamp)

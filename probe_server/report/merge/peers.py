@@ -5,21 +5,19 @@ fault must not repeat on the same inputs, and only calls of one module, dtype an
 compared.
 """
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from probe_server.report import blame
+from probe_server.report import blame, blame_wording
 from probe_server.report.blame import Comparison, Evidence
 from probe_server.report.page.details import ERROR, SKIP, DetailRow
-from probe_server.report.summary import Finding, Summary, SuspectDevice
-from probe_server.report.wording import listed, several
+from probe_server.report.summary import Device, Finding, Summary, SuspectDevice
 
 _MOST_TESTED = 32  # Of one operator's ranks.
 
 
-def with_suspects(whole: Summary, parts: Sequence[Summary], rows: Iterable[DetailRow]) -> Summary:
+def with_suspects(whole: Summary, rows: Iterable[DetailRow]) -> Summary:
     """Add the devices that stand apart in all servers' rows, which are read only if need be."""
     open_ = {f.operator for f in whole.findings if f.blame == "undecided" and f.repeats is False}
     if not open_:
@@ -28,7 +26,7 @@ def with_suspects(whole: Summary, parts: Sequence[Summary], rows: Iterable[Detai
     suspects, findings = list(whole.suspect_devices), []
     for finding in whole.findings:
         tested = _apart(finding, evidence.get(finding.operator, {}))
-        apart = [(_device(rank, finding.operator, parts), found) for rank, found in tested]
+        apart = [(_device(rank, finding), found) for rank, found in tested]
         for device, comparison in apart:
             _accuse(suspects, device, finding.operator, comparison)
         findings.append(_blamed(finding, [device for device, _ in apart]) if apart else finding)
@@ -63,22 +61,20 @@ def _apart(finding: Finding, by_rank: dict[int, Evidence]) -> Iterator[tuple[int
                 yield rank, comparison
 
 
-def _device(rank: int, operator: str, parts: Sequence[Summary]) -> SuspectDevice:
-    """A server names the first few devices that were wrong, in the words of its blame."""
-    said = " ".join(f.blame_message for p in parts for f in p.findings if f.operator == operator)
-    places = set(re.findall(rf"\brank {rank} \((\S+?)(?: on (\S+?))?\)", said))
-    device, host = places.pop() if len(places) == 1 else ("", "")
-    return SuspectDevice(rank, host or None, device or None)
+def _device(rank: int, finding: Finding) -> Device:
+    """A rank that was wrong on several devices, as after a restart, has none named."""
+    known = {device for device in finding.devices if device.rank == rank}
+    return known.pop() if len(known) == 1 else Device(rank)
 
 
 def _accuse(
-    suspects: list[SuspectDevice], device: SuspectDevice, operator: str, found: Comparison
+    suspects: list[SuspectDevice], device: Device, operator: str, found: Comparison
 ) -> None:
     """Add a suspect, or add to the one that its rank has."""
     known = next((suspect for suspect in suspects if suspect.rank == device.rank), None)
     if known:
         suspects.remove(known)
-    before = known or device
+    before = known or SuspectDevice(**vars(device))
     suspect = replace(
         before,
         operators=[*before.operators, operator],
@@ -88,25 +84,9 @@ def _accuse(
         peers_checked=before.peers_checked + found.peers_trials,
         repeats=False,
     )
-    message = (
-        f"{_place(device)} is wrong in {listed(suspect.operators)}, unlike its peers on all "
-        f"servers. It failed {suspect.errors:,} of {several(suspect.checked, 'API call')} that "
-        f"they also ran, and they {suspect.peers_errors:,} of {suspect.peers_checked:,}; it does "
-        "not repeat on the same inputs. Move the job off it"
-    )
-    suspects.append(replace(suspect, message=message))
+    suspects.append(replace(suspect, message=blame_wording.of_suspect_across_servers(suspect)))
 
 
-def _blamed(finding: Finding, devices: list[SuspectDevice]) -> Finding:
-    message = (
-        f"blame the device: {', '.join(map(_place, devices))}, whose peers on all servers ran the "
-        "same modules and shapes; it does not repeat on the same inputs"
-    )
-    if others := len(finding.ranks) - len(devices):
-        message += f"; it is too early to tell for {several(others, 'other rank')}"
+def _blamed(finding: Finding, devices: list[Device]) -> Finding:
+    message = blame_wording.of_devices_across_servers(devices, finding)
     return replace(finding, blame="device", blame_message=message)
-
-
-def _place(device: SuspectDevice) -> str:
-    where = " on ".join(filter(None, (device.device, device.host)))
-    return f"rank {device.rank} ({where})" if where else f"rank {device.rank}"

@@ -97,6 +97,9 @@ def test_a_bad_card_is_named_and_then_left_alone(ranks, rate, repeats):
     assert (fleet.outcome, fleet.asked) == (("device", repeats, [1]), [])
     (suspect,), (finding,) = fleet.summary.suspect_devices, fleet.summary.findings
     assert (suspect.host, suspect.device, suspect.operators) == ("node0", "npu:5", [MM])
+    assert [vars(each) for each in finding.devices] == [
+        {"rank": 1, "host": "node0", "device": "npu:5"}
+    ]
     assert (suspect.errors, suspect.peers_errors) == (finding.count, 0)
     assert suspect.checked + suspect.peers_checked == finding.checked
     assert suspect.peers_checked == 800 * (ranks - 1) and suspect.checked in (800, 801)

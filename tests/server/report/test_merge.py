@@ -11,8 +11,6 @@ import pytest
 from probe_proto import command_line
 from probe_server import results
 from probe_server.commands import report
-from probe_server.report.blame import Comparison, Evidence
-from probe_server.report.blame_wording import of_doubt
 from probe_server.report.merge import merged
 from probe_server.report.summary import Summary
 from tests.server.page.results import MM, STAMP, Report, details, finding, row, save, summary
@@ -84,6 +82,13 @@ def test_what_holds_for_one_servers_ranks_is_not_said_of_all():
     sampled = job(rank(0, steps=(0,), world_size=2, **SAMPLING))
     whole = merged([saved(sampled), saved(job(rank(1, world_size=2)))])
     assert whole.answer.left_out.reasons == ["on rank 0, step 1: to stay within the budget"]
+
+
+def test_absent_ranks_that_are_too_many_to_word_are_still_found_on_the_other_server():
+    halves = [[rank(r, world_size=121) for r in range(at, 120, 2)] for at in (0, 1)]
+    whole = merged([saved(job(*half)) for half in halves])
+    assert whole.answer.gaps == ["rank 120 never connected"]
+    assert merged([whole, saved(job(rank(120, world_size=121)))]).answer.gaps == []
 
 
 def test_a_server_that_checked_nothing_leaves_a_gap():
@@ -200,10 +205,8 @@ def test_a_rank_is_compared_with_its_peers_on_another_server(
     probe_report, errors, repeats, peer, in_one_call, named
 ):
     steps = [0] * 20 + [*range(20, 200)] if in_one_call else range(200)
-    alone = of_doubt([Evidence(1, "node7", "npu:3")], False, Comparison(0, 0, 0, 0, 0), repeats)
-    wrong = finding(
-        ranks=[1], count=errors, blame="undecided", repeats=repeats, blame_message=alone
-    )
+    where = [{"rank": 1, "host": "node7", "device": "npu:3"}]
+    wrong = finding(ranks=[1], count=errors, blame="undecided", repeats=repeats, devices=where)
     details(folder("a", 0), *(row(step=step, **peer) for step in steps), rank=0)
     rows = (row("error" if at < errors else "pass", step=step) for at, step in enumerate(steps))
     details(folder("b", 1, wrong), *rows, rank=1)
