@@ -96,3 +96,9 @@ def test_any_difference_is_mentioned_and_records_survive_the_store(runs):
 @pytest.mark.parametrize("text", ["", "[]", "{}", '{"results": 1}', '{"results": {}, "new": 1}'])
 def test_a_record_that_cannot_be_read_is_none(text):
     assert RankRecord.from_json(text) is None
+
+
+@pytest.mark.parametrize(("other", "how"), [("npu:0", "repeats only"), ("npu:1", "and repeats")])
+def test_ranks_on_one_device_have_not_compared_devices(other, how):
+    found = judge(*(replace(device("aa"), physical_device=name) for name in ("npu:0", other)))
+    assert found.lines[-1].text.endswith(how)

@@ -58,7 +58,8 @@ def answer(records: Mapping[int, RankRecord], world_size: int) -> Answer:
         last = Line("PROBLEM", f"{totals}, and the test is incomplete; see the lines above")
     else:
         status = Exit.NO_FAULT
-        how = "across devices and repeats" if world_size > 1 else "across repeats only"
+        devices = {(record.host, record.physical_device or record.rank) for record in ran}
+        how = "across devices and repeats" if len(devices) > 1 else "across repeats only"
         last = Line("ok", f"{totals}; no odd device in what was compared, {how}")
     if status and world_size > 1:  # torchrun has 1 for any failure.
         last = last._replace(text=f"{last.text} (exit status {status:d})")
