@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -38,9 +39,10 @@ from probe_server.workers.pool import ReplayPool
 # The kinds of state by which a job can be found in the store.
 BY_NAME, BY_START, BY_LAUNCH, UNFINISHED = "job", "start", "launch", "unfinished"
 _HISTORY, _HISTORY_OF_A_RANK = "history", "history of a rank"
-_ORIGIN, _AWAITED = "origin", "awaited"
+_ORIGIN, _AWAITED, _FAILURE = "origin", "awaited", "failure"
 # With no heartbeat for this long, a command has ended, as when its container was taken down.
 _COMMAND_SECONDS = 20.0
+_TRACING, _BLAMING = "trace NaNs and spikes", "compare devices"
 _SUMMARY_SECONDS = 1.0
 # A summary lists every rank, so a large job's is made less often.
 _SUMMARYS_SHARE_OF_TIME = 0.02
@@ -128,6 +130,7 @@ class Job:
         self._context = context
         self._stamp = identity.stamp
         self.events = self._new_events()
+        self._failures: dict[str, str] = {}  # A gap for each kind of work that has failed.
         self._refresh_at = 0.0
         self._page_refresher = PageRefresher(store.path, identity.stamp, context.page_thread)
 
@@ -162,6 +165,7 @@ class Job:
         job.devices = Devices(store, job.ledger, resumed=True)
         job.ledger.resume(store.load("totals")[""], store.load(BY_START))
         job.events = job._new_events(resumed=True)
+        job._failures = store.load(_FAILURE)
         job.ledger.histories = {k: History(**v) for k, v in store.load(_HISTORY).items()}
         for key, tally in store.load(_HISTORY_OF_A_RANK).items():
             rank, _, operator = key.partition(" ")
@@ -297,9 +301,9 @@ class Job:
         self._page_refresher.add(rows_of_call(account.rank, *label, named))
         if finding := self.ledger.add(account, *label, rows):
             say(terminal.first_error(finding, account.rank))
-        if news := self.devices.add_call(account.rank, start, label, rows):
-            say(printable(news))
-        self.events.add_call(start, label, rows)
+        self._weigh(start, label, rows)
+        with self._contained(_TRACING):
+            self.events.add_call(start, label, rows)
         if history := self.ledger.histories.get(operator := printable(label.operator)):
             # Apart, or each commit would write every rank's tally of every operator.
             self.store.put(_HISTORY, operator, partial(replace, history, ranks={}))
@@ -313,14 +317,35 @@ class Job:
         account = self.open_starts[start]
         if not self.ledger.passes_over(account, label.operator, rows):
             self.add_call(start, label, rows)
-        elif rows and (news := self.devices.add_call(account.rank, start, label, rows)):
-            self._context.terminal.say(printable(news))
+        elif rows:
+            self._weigh(start, label, rows)
+
+    def _weigh(self, start: str, label: Label, rows: list[Row]) -> None:
+        with self._contained(_BLAMING):
+            if news := self.devices.add_call(self.open_starts[start].rank, start, label, rows):
+                self._context.terminal.say(printable(news))
+
+    def add_watch(self, start: str, watch: Any) -> None:
+        with self._contained(_TRACING):
+            self.events.add_watch(start, watch)
+
+    @contextmanager
+    def _contained(self, work: str) -> Iterator[None]:
+        """No verdict depends on events or blame, so their failure is a gap, and stops nothing."""
+        try:
+            yield
+        except Exception as error:
+            if work not in self._failures:
+                self._failures[work] = printable(f"the server failed to {work}: {error!r:.200}")
+                self.store.put(_FAILURE, work, self._failures[work])
+                self._note_own_gaps()
 
     def end_step(self, start: str, step: int, tally: Mapping[str, int]) -> None:
         account = self.open_starts[start]
         if any(tally.get(key, 0) != account.tally.get(key, 0) for key in Fate):
             account.note_step(step)  # Otherwise it is the empty step after the last `step()`.
-        self.events.end_step(start, step, tally)
+        with self._contained(_TRACING):
+            self.events.end_step(start, step, tally)
         account.note_tally(tally)
         self._folder.end_step(account.rank, start)
 
@@ -335,7 +360,8 @@ class Job:
 
     def abandon(self, start: str, problem: str, tally: Mapping[str, int]) -> Start:
         """Stop waiting for a stream. It can be reopened."""
-        self.events.end(start)
+        with self._contained(_TRACING):
+            self.events.end(start)
         account = self.open_starts.pop(start)
         account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
         if tally:
@@ -346,25 +372,30 @@ class Job:
     def refresh(self) -> None:
         if not self.concluded and time.monotonic() >= self._refresh_at:
             began = time.thread_time()
-            self._note_file_gaps()
+            self._note_own_gaps()
             self._folder.write_summary(summary := self._summary())
             self._page_refresher.refresh(summary)
             pause = (time.thread_time() - began) / _SUMMARYS_SHARE_OF_TIME
             self._refresh_at = time.monotonic() + max(pause, _SUMMARY_SECONDS)
 
     def gaps_for(self, account: Start) -> list[str]:
-        self._note_file_gaps()
+        self._note_own_gaps()
         return self.ledger.gaps_for(account)
 
-    def _note_file_gaps(self) -> None:
-        told, self.ledger.file_gaps = self.ledger.file_gaps, self.store.gaps
-        for gap in self.ledger.file_gaps:
+    def _note_own_gaps(self) -> None:
+        told = self.ledger.server_gaps
+        self.ledger.server_gaps = [*self.store.gaps, *self._failures.values()]
+        for gap in self.ledger.server_gaps:
             if gap not in told:
                 self._context.terminal.say(printable(f"in {self.store.path}, {gap}"))
 
     def _summary(self) -> Summary:
         summary = self.ledger.summary(self.name, self._stamp)
-        return self.events.explained(self.devices.explained(summary))
+        with self._contained(_BLAMING):
+            summary = self.devices.explained(summary)
+        with self._contained(_TRACING):
+            summary = self.events.explained(summary)
+        return replace(summary, answer=self.ledger.answer) if self._failures else summary
 
     def retire(self) -> None:
         """Close the CSVs of a job whose folder another is about to take."""
@@ -376,7 +407,7 @@ class Job:
         for account in self.open_starts.values():
             account.problem = "the server was stopped before it finished"
         self._context.store.inspect(self.store)
-        self._note_file_gaps()
+        self._note_own_gaps()
         self._folder.draft_open_steps()
         self._folder.write_summary(summary := self._summary())
         text = terminal.closing_summary(summary, self.store.path, self.ledger.prefix)

@@ -179,7 +179,7 @@ class RankStream:
             case "step_end":
                 self.job.end_step(self.start, content.step, content.tally)
             case "watch":
-                self.job.events.add_watch(self.start, content)
+                self.job.add_watch(self.start, content)
             case "gap":
                 self.account.note_unseen(content.reason)
             case "end":

@@ -88,7 +88,7 @@ class Ledger:
         self.bytes_received = 0
         self.outputs = 0  # Each has a row in a details file.
         self.starts: dict[str, Start] = {}
-        self.file_gaps: list[str] = []  # What someone did to the job's files while it ran.
+        self.server_gaps: list[str] = []  # Damage to the job's files, and the server's failures.
         self.awaited_ranks: list[int] = []  # Finished, but their command may start them again.
         self.expected_ranks: frozenset[int] = frozenset()  # The server's --rank-list.
         self.verdicts: Counter[Status] = Counter()
@@ -245,7 +245,7 @@ class Ledger:
 
         A rank that is still running, or yet to come, may leave none.
         """
-        if gaps := [*start.gaps, *losses(start.lost), *self.file_gaps]:
+        if gaps := [*start.gaps, *losses(start.lost), *self.server_gaps]:
             if start.lost:
                 self._loss = f"rank {start.rank}: {losses(start.lost)[0]}"
             return gaps
@@ -293,7 +293,7 @@ class Ledger:
             if idle := indices.without(extent.came, seen):
                 gaps.append(f"{named('rank', idle)}: {NOTHING_CHECKED}")
         gaps += [f"rank {rank}: {UNFINISHED}" for rank in self.awaited_ranks]
-        return [*gaps, *self.file_gaps]
+        return [*gaps, *self.server_gaps]
 
     def _finding(self, failures: _FailureCount) -> Finding:
         warnings = self._warnings.get(failures.operator)

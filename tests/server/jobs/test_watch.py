@@ -11,7 +11,7 @@ from probe_server.results import load
 from tests.server.intake.test_shared_folder import stream_folder
 from tests.server.jobs.test_restart import begin
 from tests.server.report.ranks import SECOND, anomaly, reading
-from tests.support.processes import wait_for
+from tests.support.processes import ENVIRONMENT, script, wait_for
 from tests.support.wire import deliver, ending, negation
 
 
@@ -40,6 +40,7 @@ def test_each_record_counts_once_across_a_kill_and_by_either_transport(serve, tm
         assert (event["step"], event["last_step"], event["module"]) == (1, 2, "second")
         assert (read["loss"], read["watched"], read["unwatched"]) == ([1, "nan", "nan"], 3, {})
         assert summary["answer"]["status"] == 0
+        assert summary["answer"]["headline"].startswith("A NaN at step 1; no faulty operator")
     (row,) = second.job("job").details()
     assert list(row.items())[-2:] == [("Max Magnitude", "1"), ("Non-finite Count", "0")]
     loaded = load(second.job("job").folder)[["process", "max_magnitude", "non_finite_count"]]
@@ -57,3 +58,25 @@ def test_a_bad_record_ends_only_its_own_stream(shared_server, record, request):
     assert refusal.value.code() is grpc.StatusCode.INVALID_ARGUMENT
     deliver(shared_server, BEFORE + AFTER, job=(name := f"after-{request.node.callspec.id}-watch"))
     assert wait_for(lambda: shared_server.job(name).summary["events"])
+
+
+BREAKING = """
+import sys
+
+if sys.orig_argv[1].endswith("probe-server"):
+    from probe_server.jobs.job import Devices, Events
+
+    Events.add_call = Events.add_watch = Events.end = Devices.explained = lambda *_: 1 / 0
+"""
+
+
+def test_a_failure_of_events_or_blame_is_a_gap_and_stops_no_verdict(serve, tmp_path, monkeypatch):
+    script(tmp_path, BREAKING, "sitecustomize.py")
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", str(tmp_path))
+    deliver(server := serve(), BEFORE + AFTER)
+    summary = server.job("job").summary
+    assert (summary["counts"]["pass"], summary["answer"]["status"]) == (1, 3)
+    assert sorted(gap.partition(": ZeroDivisionError")[0] for gap in summary["gaps"]) == [
+        "the server failed to compare devices",
+        "the server failed to trace NaNs and spikes",
+    ]
