@@ -12,7 +12,6 @@ from probe_server.report.folder import PAGE_FILE
 from probe_server.report.merge import folders
 from probe_server.report.merge.folders import Source
 from probe_server.report.page import Page, holds_results
-from probe_server.report.page.events import leading
 from probe_server.report.store import STATE
 from probe_server.report.summary import Summary
 from probe_server.report.tables import printable
@@ -102,7 +101,7 @@ def _rebuild(name: str) -> int:
         try:
             summary = Summary.load(folder)
             answer, damage = Page(folder).rebuild(summary)
-            lines = [f"event: {event.message}"] if (event := leading(summary)) else []
+            lines = [f"event: {event.message}"] if (event := summary.leading_event) else []
             lines += [f"{path}: {answer}", *(f"  {line}" for line in damage)]
             Terminal().say("\n".join(map(printable, lines)))
             damaged |= bool(damage)

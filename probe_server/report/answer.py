@@ -133,6 +133,7 @@ class Answer:
     left_out: LeftOut = field(default_factory=lambda: LeftOut([]))
     accept: tuple[str, ...] = ()  # The names of --accept.
     absent_ranks: list[indices.Span] = field(default_factory=list)  # A known gap words them.
+    event: str = ""  # The title of the job's leading event. It changes no status.
 
     @property
     def status(self) -> Exit:
@@ -142,6 +143,13 @@ class Answer:
 
     @property
     def headline(self) -> str:
+        """A job with an event never reads as an all-clear."""
+        if self.event and self.status is Exit.NO_FAULT:
+            return f"{self.event}; {self.of_kernels[0].lower()}{self.of_kernels[1:]}"
+        return self.of_kernels
+
+    @property
+    def of_kernels(self) -> str:
         if self.status is Exit.FAULT:
             operators, calls = len(self.faulty), self._unattributed
             text = several(operators, "faulty operator")
@@ -150,7 +158,8 @@ class Answer:
         if self.status is Exit.INCOMPLETE:
             return "The check is still running" if self.unfinished else "The check is incomplete"
         whole = not (self.left_out.reasons or self.coverage.uncounted)
-        text = "No fault found" if whole else "No fault in what was checked"
+        text = "No faulty operator" if self.event else "No fault"
+        text += " found" if whole else " in what was checked"
         return f"{text}, other than {len(self.accepted):,} accepted" if self.accepted else text
 
     @property

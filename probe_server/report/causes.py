@@ -49,9 +49,10 @@ class Anomaly:
     first: int
     position: float  # Of the first, as a share of the whole trail.
     source: str = ""
+    is_forward_only: bool = False  # In a job that trains.
 
     @classmethod
-    def of(cls, message: Any) -> "Anomaly":
+    def of(cls, message: Any, trains: bool) -> "Anomaly":
         known = [
             (at, entry)
             for at, entry in enumerate(message.trail)
@@ -66,7 +67,13 @@ class Anomaly:
         start = max(min(first - _LONGEST_TRAIL // 2, len(known) - _LONGEST_TRAIL), 0)
         trail = [_magnitude(entry) for _, entry in known[start : start + _LONGEST_TRAIL]]
         source = printable(known[first][1].source[:_LONGEST_NAME])
-        return cls(message.step, message.kind, trail, first - start, first / len(known), source)
+        is_forward_only = trains and all(
+            entry.phase in (_INPUT, FORWARD) and entry.quantity != "loss" for _, entry in known
+        )
+        position = first / len(known)
+        return cls(
+            message.step, message.kind, trail, first - start, position, source, is_forward_only
+        )
 
     @property
     def wrong(self) -> Magnitude | None:
@@ -125,7 +132,8 @@ def of_anomaly(rank: int, anomaly: Anomaly, trace: Trace | None) -> Event:
         else:
             told += "only some" if trace.calls else "none"
             told += " of the step's calls were captured."
-    event.detail = " ".join(filter(None, (told, _seen(anomaly, event.step))))
+    sentences = told, _seen(anomaly, event.step), _hint(anomaly, event)
+    event.detail = " ".join(filter(None, sentences))
     return _ordered(event, anomaly)
 
 
@@ -305,6 +313,18 @@ def _seen(anomaly: Anomaly, step: int) -> str:
         if entry.phase == _INPUT and entry.usual and entry.value > _LARGE_INPUT * entry.usual:
             return f"{text}. The step's input was already large: {_against(entry)}."
     return f"{text}."
+
+
+def _hint(anomaly: Anomaly, event: Event) -> str:
+    """Say what the trail's shape shows, where the module's name alone would mislead."""
+    if anomaly.is_forward_only:
+        return "No loss or gradient of that pass was seen, as in an evaluation."
+    wrong, earlier = anomaly.wrong, anomaly.trail[: anomaly.first]
+    if event.cause != "unknown" or not wrong or wrong.quantity != "intermediate_gradient":
+        return ""
+    if earlier and earlier[-1].phase == BACKWARD and not earlier[-1].module:
+        return "That is the first gradient after the loss, so the loss's own code may have made it."
+    return ""
 
 
 def _against(entry: Magnitude) -> str:

@@ -130,7 +130,7 @@ class Events:
                 self._note_reading(start, evidence, part)
             else:
                 read.has_anomaly = True
-                self._note_anomaly(start, evidence, Anomaly.of(part))
+                self._note_anomaly(start, evidence, Anomaly.of(part, read.trains))
         read.note_totals(watch)
         read.thin(series.points_allowed(max(len(self._series), self._starts[start].world_size)))
         self._store.put(_SERIES, start, read)

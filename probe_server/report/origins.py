@@ -398,4 +398,5 @@ def _held(tensors: list[Contents]) -> str:
 def _range_of(inputs: list[Contents]) -> str:
     if not inputs:
         return "finite inputs"
-    return f"finite inputs up to {magnitude(max(tensor.largest for tensor in inputs))}"
+    largest = max(tensor.largest for tensor in inputs)
+    return f"finite inputs up to {magnitude(largest)}" if largest else "an input of zeros"

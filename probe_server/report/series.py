@@ -47,6 +47,10 @@ class Series:
     partly: dict[str, int] = field(default_factory=dict)
     has_anomaly: bool = False
 
+    @property
+    def trains(self) -> bool:
+        return any(norm is not None for _, _, norm, _ in self.points)
+
     def add(self, reading: Any) -> None:
         """Take a `Reading`. Another of the same step replaces it, and an earlier one is dropped."""
         loss, norm, output = (

@@ -9,7 +9,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -177,6 +177,16 @@ class Event:
     trail_first: int | None = None  # The index of the first that is wrong.
     trail: list[Magnitude] = field(default_factory=list)
 
+    @property
+    def title(self) -> str:
+        what = "A spike"
+        if self.kind == "non_finite":
+            seen = self.trail[self.trail_first :][:1] if self.trail_first is not None else []
+            value = seen[0].value if seen else self.value or 0.0  # That may be what overflowed.
+            what = "An infinity" if math.isinf(value) else "A NaN or infinity"
+            what = "A NaN" if math.isnan(value) else what
+        return f"{what} at step {self.step}"
+
 
 @dataclass(frozen=True)
 class RankWatch:
@@ -263,6 +273,16 @@ class Summary:
     stamp: str = ""  # In the names of the job's CSVs.
     offline: dict[str, Any] | None = None  # Where a dump's calls were judged.
     watch: Watch = field(default_factory=Watch)
+
+    def __post_init__(self) -> None:
+        title = event.title if (event := self.leading_event) else ""
+        if title != self.answer.event:
+            object.__setattr__(self, "answer", replace(self.answer, event=title))
+
+    @property
+    def leading_event(self) -> Event | None:
+        """A job may recover from a spike, so the first NaN or infinity comes before any."""
+        return min(self.events, key=lambda event: event.kind != "non_finite", default=None)
 
     def to_json(self) -> str:
         answer = self.answer

@@ -59,9 +59,12 @@ def closing_summary(summary: Summary, folder: Path, prefix: str = "") -> str:
     """Return the answer, the suspects and an account of every call. `prefix` is the ledger's."""
     answer, findings, counts = summary.answer, summary.findings, summary.answer.counts
     headline = answer.headline[0].lower() + answer.headline[1:]
-    lines = [line for event in summary.events[:_MOST_EVENTS] for line in ("", event_text(event))]
+    shown = summary.events[:_MOST_EVENTS]
+    if (leading := summary.leading_event) and leading not in shown:
+        shown[-1] = leading
+    lines = [line for event in shown for line in ("", event_text(event))]
     if (rest := len(summary.events) - _MOST_EVENTS) > 0:
-        lines.append(f"and {several(rest, 'later event')} in summary.json")
+        lines.append(f"and {several(rest, 'other event')} in summary.json")
     lines += ["", f"Job {printable(summary.job)}: {headline}", *_answer_lines(answer)]
     lines += [f"  {'  ' if at else ''}{line}" for at, line in enumerate(summary.watch.lines())]
     for suspect in summary.suspect_devices[:_MOST_LINES]:
@@ -77,7 +80,7 @@ def closing_summary(summary: Summary, folder: Path, prefix: str = "") -> str:
             *_advice(finding, folder, prefix),
         ]
     lines += _more(len(findings), "")
-    runs = sorted({span for start in summary.ranks for span in start.steps_sampled})
+    runs = indices.joined(span for start in summary.ranks for span in start.steps_sampled)
     steps = f"{Indices(tuple(runs[:_MOST_LINES]))}{' and more' if runs[_MOST_LINES:] else ''}"
     lines += [
         "",

@@ -111,11 +111,11 @@ class Page:
         links = [tag("a", title, href=f"#{key}") for key, (title, body) in sections.items() if body]
         style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
         job = cut(summary.job or folder.name)
-        story = [events.title(event)] if (event := events.leading(summary)) else []
+        story = [decided.event] if decided.event else []
         text = Template(_asset("page.html")).substitute(
             policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
             "base-uri 'none'; form-action 'none'",
-            title=join(" · ".join([*story, decided.headline, job, "npu-probe"])),
+            title=join(" · ".join([*story, decided.of_kernels, job, "npu-probe"])),
             job=join(job),
             links=join(*links),
             event=join(events.render(summary, decided)),

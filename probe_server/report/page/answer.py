@@ -35,8 +35,8 @@ def render(answer: Answer, summary: Summary, caveats: list[str]) -> Html:
     unlisted = [name for name in answer.errors if name not in summary.answer.errors]
     return tag(
         f"section.answer.{kind}",
-        tag("p.label", label),
-        tag("h1", answer.headline),
+        tag("p.label", "Kernels" if answer.event else label),
+        tag("h1", answer.of_kernels),
         tag("p.lead", _lead(answer)),
         _watched(summary),
         _suspects(summary),

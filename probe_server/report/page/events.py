@@ -1,7 +1,5 @@
 """What went wrong in the job's own numbers, with which the page opens if there is any."""
 
-import math
-
 from probe_server.report import wording
 from probe_server.report.answer import Answer
 from probe_server.report.page import curves, trail
@@ -21,26 +19,11 @@ _CAUSES = {
 }
 
 
-def leading(summary: Summary) -> Event | None:
-    """A job may recover from a spike, so the first NaN or infinity comes before any of those."""
-    return min(summary.events, key=lambda event: event.kind != "non_finite", default=None)
-
-
-def title(event: Event) -> str:
-    what = "A spike"
-    if event.kind == "non_finite":
-        seen = event.trail[event.trail_first :][:1] if event.trail_first is not None else []
-        value = seen[0].value if seen else event.value or 0.0  # That may be what overflowed.
-        what = "An infinity" if math.isinf(value) else "A NaN or infinity"
-        what = "A NaN" if math.isnan(value) else what
-    return f"{what} at step {event.step}"
-
-
 def render(summary: Summary, answer: Answer) -> Html | None:
-    if not (event := leading(summary)):
+    if not (event := summary.leading_event):
         return None
     others = [other for other in summary.events if other is not event]
-    links = [(f"span.badge.{LOOKS[answer.status][0]}", "Kernels", answer.headline, "#answer")]
+    links = [(f"span.badge.{LOOKS[answer.status][0]}", "Kernels", answer.of_kernels, "#answer")]
     if devices := len(summary.suspect_devices):
         links.append(
             ("span.badge.error", "Devices", several(devices, "suspect device"), "#devices")
@@ -52,7 +35,7 @@ def render(summary: Summary, answer: Answer) -> Html | None:
     opening = tag(
         "div.answer.story.error" if event.kind == "non_finite" else "div.answer.story.warning",
         tag("p.label", "Event"),
-        tag("h1", title(event), _where(event, len(summary.ranks) > 1 or len(event.ranks) > 1)),
+        tag("h1", event.title, _where(event, len(summary.ranks) > 1 or len(event.ranks) > 1)),
         tag("p.cause", _cause(event)),
         tag("p.lead", sentence(cut(event.message, 1500))) if event.message else None,
         _command(event),
@@ -117,7 +100,7 @@ def _others(events: list[Event]) -> Html | None:
     items = [
         tag(
             "li",
-            tag("strong", title(event)),
+            tag("strong", event.title),
             tag("p", sentence(cut(event.message, 1500))) if event.message else None,
             folded(
                 "Details",

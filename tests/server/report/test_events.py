@@ -10,6 +10,7 @@ import torch
 
 from probe_proto.errors import WireError
 from probe_server.report import events, terminal
+from probe_server.report.answer import Answer, Coverage
 from probe_server.report.ledger import Ledger
 from probe_server.report.summary import Summary
 from tests.server.report.ranks import (
@@ -52,6 +53,25 @@ def test_ranks_that_saw_it_alike_leave_the_rank_open(first, cause):
         rank.watch(anomaly(3, first))
     (event,) = job.finish().events
     assert (event.rank, event.host, event.began_on, event.cause) == (None, None, [0, 1], cause)
+
+
+@pytest.mark.parametrize("norm", [2.0, None])
+def test_a_pass_with_no_loss_is_called_an_evaluation_only_in_a_job_that_trains(norm):
+    job = Job(restarts=True)
+    readings = [reading(step, gradient_norm=norm) for step in range(9)]
+    job.ranks[0].watch(anomaly(2, SECOND, places=PLACES[:3]), anomaly(6, SECOND), readings=readings)
+    said = ["as in an evaluation" in event.message for event in job.finish().events]
+    assert said == [norm is not None, False]
+
+
+@pytest.mark.parametrize(("before", "suspected"), [("", True), ("second", False)])
+def test_the_loss_is_suspected_if_the_first_gradient_after_it_is_wrong(before, suspected):
+    backward = [
+        ("backward", before, "input_gradient"),
+        ("backward", "Net", "intermediate_gradient"),
+    ]
+    (job := Job()).ranks[0].watch(anomaly(2, 5, places=PLACES[:4] + backward))
+    assert ("the loss's own code" in job.finish().events[0].message) == suspected
 
 
 def test_a_later_stage_of_a_pipeline_is_not_blamed_for_its_input():
@@ -140,6 +160,26 @@ def test_the_answer_leads_with_the_event_and_says_what_was_not_watched(tmp_path)
         [1, "-inf"],
     )
     assert saved(Summary.from_json(values))["events"] == values["events"]
+
+
+def test_a_nan_is_in_the_headline_and_on_the_terminal_whatever_spikes_came_first(tmp_path):
+    job = Job(ranks=2)
+    for step in range(0, 24, 4):
+        job.ranks[0].watch(anomaly(step, FIRST, 1e6), readings=[reading(step), reading(step + 1)])
+    job.ranks[0].watch(anomaly(30, FIRST))
+    summary, clear = job.finish(), Answer({"pass": 1}, {}, [], Coverage(uncounted=""))
+    summary = replace(summary, answer=clear)
+    assert summary.answer.headline == "A NaN at step 30; no faulty operator found"
+    assert summary.answer.status == 0
+    assert "NaN or infinity began at step 30" in terminal.closing_summary(summary, tmp_path)
+    assert replace(summary, events=[]).answer.headline == "No fault found"
+
+
+def test_the_terminal_joins_the_steps_that_ranks_sampled(tmp_path):
+    job = Job(ranks=2)
+    for rank, step in (0, 8), (1, 8), (1, 9):
+        job.ranks[rank].account.note_step(step)
+    assert "steps sampled: 8-9\n" in terminal.closing_summary(job.finish(), tmp_path)
 
 
 def test_a_summary_with_no_watch_has_the_keys():
