@@ -219,7 +219,7 @@ class Devices:
         if len(erring) > 2 * MOST_PEERS * _MOST_FAILING_CASES:  # Spares a count of them all.
             return True
         clean = self._peers_of(operator) - {one.rank for one in erring}
-        return sum(not one.suspect for one in erring) > max(len(clean), 1)
+        return _cards(one for one in erring if not one.suspect) > max(len(clean), 1)
 
     def _ask(self, operator: str) -> None:
         """Choose the ranks that are to check an operator harder: none, once it is settled."""
@@ -267,7 +267,7 @@ class Devices:
         erring = self._erring[operator]
         repeats, suspects = blame.repeats(erring), [one for one in erring if one.suspect]
         if self._is_shared(operator):
-            whose, message = "kernel", blame_wording.of_kernel(len(erring), repeats)
+            whose, message = "kernel", blame_wording.of_kernel(_cards(erring), repeats)
         elif suspects:
             others = [one for one in erring if not one.suspect]
             whose, message = "device", blame_wording.of_devices(suspects, others, repeats)
@@ -277,6 +277,11 @@ class Devices:
             whose, message = "undecided", blame_wording.of_doubt(erring, has_peers, trials, repeats)
         first = [Device(e.rank, e.host or None, e.device or None) for e in erring[:MOST_PEERS]]
         return replace(finding, blame=whose, repeats=repeats, blame_message=message, devices=first)
+
+
+def _cards(devices: Iterable[Evidence]) -> int:
+    """Ranks that share a card count once. On the host, each counts."""
+    return len({(d.host, d.device) if d.host and ":" in d.device else d.rank for d in devices})
 
 
 def physical_device(device: str, visible_devices: str) -> str:

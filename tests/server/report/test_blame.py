@@ -107,6 +107,14 @@ def test_a_bad_card_is_named_and_then_left_alone(ranks, rate, repeats):
     assert "rank 1 (npu:5 on node0)" in fleet.said[0] + finding.blame_message
 
 
+def test_two_ranks_on_one_card_do_not_blame_the_kernel():
+    fleet = Fleet(2, lambda rank, seeded, runs: True)
+    for rank, visible in enumerate(["4,5", "5,4"]):
+        hello = {"host": "node0", "visible_devices": f"ASCEND_RT_VISIBLE_DEVICES={visible}"}
+        fleet.devices.begin(SimpleNamespace(start=str(rank), rank=rank, **hello))
+    assert fleet.run(50).outcome == ("undecided", True, [])
+
+
 def test_each_of_several_bad_cards_is_named():
     fleet = Fleet(8, by_chance(lambda rank: {2: 0.2, 5: 0.01}.get(rank, 0))).run(600)
     assert fleet.outcome == ("device", False, [2, 5])
