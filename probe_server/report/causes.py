@@ -79,6 +79,14 @@ class Anomaly:
     def wrong(self) -> Magnitude | None:
         return self.trail[self.first] if self.trail else None
 
+    @property
+    def follows_the_loss(self) -> bool:
+        """Whether the first that is wrong is the gradient with which the model is entered."""
+        if not self.first or self.trail[self.first].quantity != "intermediate_gradient":
+            return False
+        before = self.trail[self.first - 1]
+        return before.phase == BACKWARD and not before.module
+
 
 def _magnitude(entry: Any) -> Magnitude:
     usual = entry.usual if entry.HasField("usual") else None
@@ -261,8 +269,14 @@ def _explain(event: Event, origin: Origin, trace: Trace, anomaly: Anomaly) -> st
         event.cause, event.step = origin.cause, origin.step
         if origin.value is not None:
             event.value, event.usual = origin.value, origin.usual
+        if not call.module and anomaly.follows_the_loss:
+            event.module = None  # The watch's is only where the value arrived.
         lead = {"kernel": "A kernel was wrong: ", "arithmetic": "The kernel was right, but "}
-        return f"{lead.get(origin.cause, 'The call ')}{call} {origin.what}."
+        text = f"{lead.get(origin.cause, 'The call ')}{call} {origin.what}."
+        divides = origin.cause == "arithmetic" and origin.value is None and "div" in call.operator
+        if divides and call.phase == OPTIMIZER and origin.dtype == "float16":
+            text += " In float16, an eps as small as Adam's 1e-8 is 0."
+        return text
     if previous and previous.is_collective:
         _name(event, replace(origin, call=previous))
         event.cause = "collective"
@@ -319,10 +333,7 @@ def _hint(anomaly: Anomaly, event: Event) -> str:
     """Say what the trail's shape shows, where the module's name alone would mislead."""
     if anomaly.is_forward_only:
         return "No loss or gradient of that pass was seen, as in an evaluation."
-    wrong, earlier = anomaly.wrong, anomaly.trail[: anomaly.first]
-    if event.cause != "unknown" or not wrong or wrong.quantity != "intermediate_gradient":
-        return ""
-    if earlier and earlier[-1].phase == BACKWARD and not earlier[-1].module:
+    if event.cause == "unknown" and anomaly.follows_the_loss:
         return "That is the first gradient after the loss, so the loss's own code may have made it."
     return ""
 

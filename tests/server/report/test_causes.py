@@ -209,6 +209,27 @@ def test_a_scalers_overflow_is_no_event(readings):
     assert summary.watch.ranks["0"].gradient_norm == [None] * len(readings)
 
 
+def test_a_call_outside_the_model_is_not_placed_in_the_module_that_it_reached():
+    job, x = Job(), torch.zeros(4, requires_grad=True)
+    with (rank := job.ranks[0]).step(0):
+        rank.inside("second", torch.neg, x).pow(2).sum().sqrt().backward()
+    places = [("backward", "", "input_gradient"), ("backward", "Net", "intermediate_gradient")]
+    rank.watch(anomaly(0, 1, places=places))
+    (event,) = job.finish().events
+    assert facts(event) == ("arithmetic", "aten.div.Tensor", "backward", None)
+
+
+def test_an_eps_that_float16_loses_is_pointed_out():
+    job, weight = Job(), torch.zeros(4, dtype=torch.float16, requires_grad=True)
+    with (rank := job.ranks[0]).step(0):
+        rank.inside("first", torch.square, weight).sum().backward()
+        torch.optim.Adam([weight]).step()
+    rank.watch(anomaly(0, UPDATE))
+    (event,) = job.finish().events
+    assert facts(event) == ("arithmetic", "aten.addcdiv_.default", "optimizer", "first")
+    assert "Adam's 1e-8 is 0" in event.message
+
+
 def test_a_second_forward_pass_with_no_module_is_not_taken_for_an_update():
     job, x = Job(), torch.full((4,), 1e30, requires_grad=True)
     with job.ranks[0].step(0):
