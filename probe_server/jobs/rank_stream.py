@@ -20,7 +20,7 @@ from probe_proto.errors import WireError
 from probe_proto.stream import PREFIX, Reader, Record
 from probe_server.jobs import capabilities
 from probe_server.jobs.job import Job, ServerContext
-from probe_server.report import series
+from probe_server.report.events import series
 from probe_server.report.tables import printable
 from probe_server.verdict.outcome import Row, Status, skipped
 from probe_server.workers.protocol import to_json

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from probe_server.report import devices, events
+from probe_server.report import events
 from probe_server.report.answer import Answer, is_accepted
+from probe_server.report.merge import devices
 from probe_server.report.merge.extent import MergedExtent
 from probe_server.report.merge.findings import merged_findings
 from probe_server.report.summary import ChipUse, Summary

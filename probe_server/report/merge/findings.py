@@ -6,8 +6,8 @@ from dataclasses import fields, replace
 from typing import TypeVar
 
 from probe_server.report.answer import is_accepted
-from probe_server.report.devices import with_merged_blame
 from probe_server.report.history import ABOUT_SOME_CALLS, MOST_CASES, MOST_MODULES, MOST_PER_CASE
+from probe_server.report.merge.devices import with_merged_blame
 from probe_server.report.summary import Failures, Finding, InputCase, Summary
 from probe_server.verdict.outcome import HABIT
 

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from probe_server.report import blame, blame_wording
-from probe_server.report.blame import Comparison, Evidence
+from probe_server.report.devices import blame, blame_wording
+from probe_server.report.devices.blame import Comparison, Evidence
 from probe_server.report.page.details import ERROR, SKIP, DetailRow
 from probe_server.report.summary import Device, Finding, Summary, SuspectDevice
 

@@ -10,8 +10,7 @@ import torch
 from probe_proto.call import Site
 from probe_proto.codec import Label
 from probe_proto.messages import message
-from probe_server.report import series
-from probe_server.report.events import Events
+from probe_server.report.events import Events, series
 from probe_server.report.ledger import Ledger
 from probe_server.report.rank_starts import Start
 from probe_server.report.store import _plain

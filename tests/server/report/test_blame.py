@@ -14,9 +14,9 @@ from probe_proto.call import Site
 from probe_proto.codec import Label
 from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
-from probe_server.report import blame, merge
-from probe_server.report.blame import Evidence
-from probe_server.report.devices import MOST_PEERS, Devices, physical_device
+from probe_server.report import merge
+from probe_server.report.devices import MOST_PEERS, Devices, blame, physical_device
+from probe_server.report.devices.blame import Evidence
 from probe_server.report.ledger import Ledger
 from probe_server.report.rank_starts import Start
 from probe_server.report.summary import Summary

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from probe_proto import indices
-from probe_server.report.blame import Comparison, Evidence
+from probe_server.report.devices.blame import Comparison, Evidence
 from probe_server.report.summary import Device, Finding, SuspectDevice
 from probe_server.report.wording import listed, named, several
 

@@ -1,13 +1,13 @@
 """One rank's event: what its watch and its captured calls together show of the cause.
 
-An event's `command` is left empty where a capture would tell more. `events.py` words it.
+An event's `command` is left empty where a capture would tell more. `Events` words it.
 """
 
 import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from probe_server.report.origins import (
+from probe_server.report.events.origins import (
     BACKWARD,
     FORWARD,
     LEAST_JUMP,

@@ -11,12 +11,13 @@ from typing import Any
 from probe_proto import indices
 from probe_proto.call import Fate, Gauge
 from probe_proto.codec import Label
-from probe_server.report import causes, series, terminal
-from probe_server.report.causes import NON_FINITE, SPIKE, Anomaly
+from probe_server.report import terminal
+from probe_server.report.events import causes, series
+from probe_server.report.events.causes import NON_FINITE, SPIKE, Anomaly
+from probe_server.report.events.origins import Sizes, Trace, Tracer, weight
+from probe_server.report.events.series import Series
 from probe_server.report.folder import ResultWriter
-from probe_server.report.origins import Sizes, Trace, Tracer, weight
 from probe_server.report.rank_starts import Start
-from probe_server.report.series import Series
 from probe_server.report.summary import Event, RankWatch, Summary, Watch, typed
 from probe_server.report.tables import printable
 from probe_server.report.wording import named
