@@ -46,6 +46,7 @@ def test_the_first_910_saturates_and_multiplies_in_float16(play):
         "products": (["fp16", "fp16"], []),
         "overflow": ([65504, True, False], []),
         "scaler": ([1.0, 2.0**15], []),
+        "watched": (False, []),
     }
     assert "aten.gt.Scalar" in scenes["overflow"].operators()
 

@@ -25,7 +25,16 @@ def scaler():
     return found.item(), grad[0].item()
 
 
+def watched():
+    """Return whether the flag is set by gradients that are finite, though their squares are not."""
+    model = torch.nn.Linear(4, 4, bias=False).npu()
+    model(torch.ones(2, 4).npu())
+    torch.npu.clear_npu_overflow_flag()
+    model.weight.mul(1e30).sum().backward()
+    return torch.npu.get_npu_overflow_flag()
+
+
 if __name__ == "__main__":
     torch.npu.set_compile_mode(jit_compile=False)
     torch.npu.config.allow_internal_format = False
-    perform({"products": products, "overflow": overflow, "scaler": scaler})
+    perform({"products": products, "overflow": overflow, "scaler": scaler, "watched": watched})

@@ -28,6 +28,7 @@ _HOST_CHUNK = 1 << 18
 _DEVICE_SECONDS_PER_BYTE = 1e-12
 _IN_GRAPH = "a device graph was being recorded"
 _LAZY_FUSION = "TORCH_NPU_LAZY_FUSION is on, and reading a tensor would end a fusion"
+_SATURATES = "a reading could set this chip's overflow flag, which the job's scaler reads"
 _NO_PINNED_MEMORY = "there was no pinned memory for the readings"
 _norm = torch.linalg.vector_norm
 _Result = TypeVar("_Result")
@@ -93,7 +94,7 @@ class TensorTrail(Trail):
             pair = tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
             self.entries.append((point, tensor.dtype, pair[0].item(), pair[1].item()))
             return True
-        if not self._may_read(tensor.device):
+        if not self._may_read(tensor.device, may_overflow=True):  # A mask holds infinities.
             return False
         least, largest = _launched(tensor.amin), _launched(tensor.amax)
         self._add_later([point], [tensor], [(least, _LEAST), (largest, _LARGEST)])
@@ -119,7 +120,7 @@ class TensorTrail(Trail):
             if place.type == "cpu":
                 norms = zip(points, _host_norms(tensors), strict=True)
                 self.entries += [(point, dtype, norm, norm) for point, norm in norms]
-            elif self._may_read(place):
+            elif self._may_read(place, may_overflow=dtype is not torch.float16):
                 with compat.DisableAutocast():
                     scalars = _launched(partial(_device_norms, tensors))
                 self._add_later(points, tensors, [(scalar, _BOTH) for scalar in scalars])
@@ -171,13 +172,16 @@ class TensorTrail(Trail):
             entries[new] = (entries[new][0], *entries[index][1:])
         return True
 
-    def _may_read(self, place: torch.device) -> bool:
+    def _may_read(self, place: torch.device, may_overflow: bool = False) -> bool:
         if graph_captures.under_way():
             self.obstacle = _IN_GRAPH
             return False
         if (allowed := self._allowed.get(place)) is None:
             self.obstacle = (reason := _obstacle(place.type)) or self.obstacle
             allowed = self._allowed[place] = not reason
+        if allowed and may_overflow and devices.saturates(place.type):
+            self.obstacle = _SATURATES
+            return False
         return allowed
 
     def _add_later(
