@@ -9,20 +9,21 @@ import math
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import torch
 
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import devices
 from probe_agent.pytorch.online.downloads import Download
-from probe_agent.pytorch.online.excerpt_reader import (
-    ExcerptReader,
-    Kept,
-    Layout,
-    can_be_cut,
-    is_plain,
+from probe_agent.pytorch.online.excerpt_choice import (
+    INDEX_TYPES,
+    cheapest_gathers,
+    cheapest_readers,
+    is_worth_reading,
+    spread,
 )
+from probe_agent.pytorch.online.excerpt_reader import ExcerptReader, Kept, Layout, can_be_cut
 from probe_agent.pytorch.online.excerpt_rules import (
     INDEXING,
     RANDOM_FILLS,
@@ -31,37 +32,16 @@ from probe_agent.pytorch.online.excerpt_rules import (
     Place,
 )
 from probe_agent.pytorch.online.guard_band import same_bytes
-from probe_agent.pytorch.online.row_gather import Gathered, RowGather, can_gather, row_count
+from probe_agent.pytorch.online.row_gather import Gathered, RowGather
 from probe_agent.pytorch.operators import Operator
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import RESULT, Buffer, Call, Excerpt, Tensor, Value, memory_order
-from probe_proto.torch_values import (
-    dtype_name,
-    read_elements,
-    storage_key,
-    stored_bytes,
-    tensors_in,
-)
+from probe_proto.torch_values import dtype_name, read_elements, storage_key, tensors_in
 
 LARGE_TABLE_BYTES = 16 << 20
-# On a device, a smaller table is cut only if the rows are few even with no index repeated.
-_HUGE_TABLE_BYTES = 256 << 20
 # A replay of so many random numbers takes several GiB, and sorts them for many seconds.
 LARGE_FILL_ELEMENTS = 1 << 25
-_SAMPLED_RUNS = _SAMPLED_RUN = 256  # Their number, and the elements of each.
-_LARGEST_SHARE = 0.25  # Of the cost of the whole.
-_BYTES_PER_INDEX = 128  # Renumbering one costs as much.
-_INDEX_TYPES = {"int64": "q", "int32": "i"}
 _FIRST_STORAGE = 1 << 30  # Above the numbers that a snapshot gives.
-
-
-class _Costly(Protocol):
-    @property
-    def cost(self) -> float: ...
-
-
-_Reader = TypeVar("_Reader", bound=_Costly)
-_Cut = TypeVar("_Cut")
 
 
 @dataclass
@@ -112,9 +92,9 @@ class ExcerptedCall:
         if args[0].numel() * args[0].element_size() < LARGE_TABLE_BYTES:
             return None
         indexed = list(INDEXING[operator.name](args))
-        if not indexed or not _is_worth_reading(operator, args, kwargs, indexed):
+        if not indexed or not is_worth_reading(operator, args, kwargs, indexed):
             return None
-        if new_download and may_gather and (gathers := _cheapest_gathers(operator, args, indexed)):
+        if new_download and may_gather and (gathers := cheapest_gathers(operator, args, indexed)):
             try:
                 call = cls(operator, args, new_download())
                 call._begin(gathers, [e for e in indexed if e.dimension in gathers[e.table].cut])
@@ -124,7 +104,7 @@ class ExcerptedCall:
         given = _read_indices(args, {place for entry in indexed for place in entry.indices})
         sizes = {entry: args[entry.table].shape[entry.dimension] for entry in indexed}
         rows = {entry: _indexed_rows(operator, entry, sizes[entry], given) for entry in indexed}
-        if not (readers := _cheapest_readers(args, rows)):
+        if not (readers := cheapest_readers(args, rows)):
             return None
         call = cls(operator, args, new_download and new_download())
         call._rows = rows
@@ -146,7 +126,7 @@ class ExcerptedCall:
         if not (can_be_cut(source) if is_tensor else min(source) > 0):
             return None
         shape = tuple(source.shape if is_tensor else source)
-        kept = _spread(shape, memory_order(source.stride()) if is_tensor else range(len(shape)))
+        kept = spread(shape, memory_order(source.stride()) if is_tensor else range(len(shape)))
         call = cls(operator, args, new_download and new_download())
         if is_tensor:
             call._begin({position: ExcerptReader(position, Layout.of(source), kept)}, [])
@@ -266,37 +246,6 @@ def _is_same(result: object, table: torch.Tensor) -> bool:
     return isinstance(result, torch.Tensor) and storage_key(result) == storage_key(table)
 
 
-def _is_worth_reading(
-    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], indexed: Sequence[Indexed]
-) -> bool:
-    """Tell without the indices' values whether the rows may be a small part."""
-    tables = {entry.table: args[entry.table] for entry in indexed}
-    indices = tensors_in([place.find(args) for entry in indexed for place in entry.indices])
-    tensors = tensors_in(args, list(kwargs.values()))
-    if not (all(map(can_be_cut, tables.values())) and all(map(is_plain, indices))):
-        return False
-    if any(dtype_name(index.dtype) not in _INDEX_TYPES for index in indices):
-        return False
-    if (
-        operator.written
-    ):  # An input in the same memory may rightly change, which the server is told.
-        storages = [storage_key(t) for t in tensors if t.layout is torch.strided]
-        if any(storages.count(storage_key(table)) > 1 for table in tables.values()):
-            return False
-    if _count(indices) * _BYTES_PER_INDEX > args[0].nbytes * _LARGEST_SHARE:
-        return False
-    hoped: dict[Indexed, Sequence[int]] = dict.fromkeys(indexed, (0,))
-    if not args[0].is_cpu and args[0].nbytes < _HUGE_TABLE_BYTES:
-        for entry in indexed:
-            count = _count(tensors_in([place.find(args) for place in entry.indices]))
-            hoped[entry] = _evenly(args[entry.table].shape[entry.dimension], count)
-    return bool(_cheapest_readers(args, hoped))
-
-
-def _count(indices: Sequence[torch.Tensor]) -> int:
-    return sum(stored_bytes(index) // index.element_size() for index in indices)
-
-
 def _read_indices(args: Sequence[Any], places: set[Place]) -> dict[Place, Tensor | int]:
     """Return their values now. Only those in pageable memory need no wait for a device."""
     tensors = tensors_in([place.find(args) for place in places])
@@ -320,7 +269,7 @@ def _described(
 def _numbers(index: Tensor | int) -> Sequence[int]:
     if isinstance(index, int):
         return [index]
-    return array(_INDEX_TYPES[index.dtype], bytes(index.data))
+    return array(INDEX_TYPES[index.dtype], bytes(index.data))
 
 
 def _indexed_rows(
@@ -334,53 +283,6 @@ def _indexed_rows(
     return sorted(rows) or [min(asked, default=0) % size]  # A gather has that one too.
 
 
-def _cheapest_readers(
-    args: Sequence[Any], rows: Mapping[Indexed, Sequence[int]]
-) -> dict[int, ExcerptReader]:
-    return _cheapest(args, rows, ExcerptReader)
-
-
-def _cheapest_gathers(
-    operator: Operator, args: Sequence[Any], indexed: Sequence[Indexed]
-) -> dict[int, RowGather]:
-    """Return nothing if the device cannot gather the rows, or that pays only if indices repeat."""
-    indices = {entry: [place.find(args) for place in entry.indices] for entry in indexed}
-    if not all(t.numel() and t.device == args[0].device for t in tensors_in(*indices.values())):
-        return {}
-    if not all(can_gather(args[entry.table]) for entry in indexed):
-        return {}
-    neighbours = bool(operator.written)
-    few = {
-        entry: given
-        for entry, given in indices.items()
-        if row_count(given, neighbours) < args[entry.table].shape[entry.dimension]
-    }
-    if {entry.table for entry in few} != {entry.table for entry in indexed}:
-        return {}
-    return _cheapest(args, few, lambda at, layout, cuts: RowGather(layout, cuts, neighbours))
-
-
-def _cheapest(
-    args: Sequence[Any],
-    cuts: Mapping[Indexed, _Cut],
-    reader: Callable[[int, Layout, dict[int, _Cut]], _Reader],
-) -> dict[int, _Reader]:
-    """Cut as many dimensions as pays, from the outermost. Return nothing if no cut pays."""
-    by_table: dict[int, list[tuple[int, _Cut]]] = {}
-    for entry in sorted(cuts, key=lambda entry: -args[entry.table].stride(entry.dimension)):
-        by_table.setdefault(entry.table, []).append((entry.dimension, cuts[entry]))
-    choices = (
-        {at: reader(at, Layout.of(args[at]), dict(each[:depth])) for at, each in by_table.items()}
-        for depth in range(1, max(map(len, by_table.values())) + 1)
-    )
-    best = min(choices, key=_cost)
-    return best if _cost(best) <= sum(args[at].nbytes for at in best) * _LARGEST_SHARE else {}
-
-
-def _cost(readers: Mapping[int, _Costly]) -> float:
-    return sum(reader.cost for reader in readers.values())
-
-
 def _renumbered(index: Tensor | int, rows: Sequence[int], size: int) -> Tensor | int:
     """A negative index stays negative, and one that is out of range stays so."""
     new = {row: at for at, row in enumerate(rows)}
@@ -388,29 +290,4 @@ def _renumbered(index: Tensor | int, rows: Sequence[int], size: int) -> Tensor |
     numbers = [new.get(number, number) for number in _numbers(index)]
     if isinstance(index, int):
         return numbers[0]
-    return replace(index, data=array(_INDEX_TYPES[index.dtype], numbers).tobytes())
-
-
-def _spread(shape: Sequence[int], order: Sequence[int]) -> Kept:
-    """Return a sample in runs of memory, which reaches both ends of each dimension.
-
-    `order` has the dimensions from the outermost in memory.
-    """
-    kept: dict[int, Sequence[int]] = {at: range(size) for at, size in enumerate(shape)}
-    outer, run = list(order), _SAMPLED_RUN
-    while shape[outer[-1]] < run:
-        run = -(-run // shape[outer.pop()])
-    inner = outer.pop()
-    runs = _SAMPLED_RUNS // math.prod(shape[at] for at in outer)
-    starts = _evenly(shape[inner] - run + 1, min(max(runs, 4), -(-shape[inner] // run)))
-    kept[inner] = sorted({start + at for start in starts for at in range(run)})
-    room = _SAMPLED_RUNS / len(starts)
-    for done, at in enumerate(sorted(outer, key=shape.__getitem__)):
-        kept[at] = _evenly(shape[at], round(room ** (1 / (len(outer) - done))))
-        room /= len(kept[at])
-    return kept
-
-
-def _evenly(size: int, count: int) -> list[int]:
-    count = min(size, max(count, 2))
-    return [at * (size - 1) // max(count - 1, 1) for at in range(count)]
+    return replace(index, data=array(INDEX_TYPES[index.dtype], numbers).tobytes())

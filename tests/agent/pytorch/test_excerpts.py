@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from probe_agent.pytorch import operators
-from probe_agent.pytorch.online import excerpt_reader, excerpts, row_gather
+from probe_agent.pytorch.online import excerpt_choice, excerpt_reader, excerpts, row_gather
 from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS
 from probe_agent.pytorch.online.snapshot import Snapshot
 from probe_proto import codec
@@ -33,8 +33,8 @@ def _small_is_large():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(excerpts, "LARGE_TABLE_BYTES", 1)
         patch.setattr(excerpts, "LARGE_FILL_ELEMENTS", 1 << 18)
-        patch.setattr(excerpts, "_BYTES_PER_INDEX", 0)
-        patch.setattr(excerpts, "_LARGEST_SHARE", 0.99)
+        patch.setattr(excerpt_choice, "_BYTES_PER_INDEX", 0)
+        patch.setattr(excerpt_choice, "_LARGEST_SHARE", 0.99)
         patch.setattr(excerpt_reader, "_STRETCH_BYTES_ON_HOST", 0)
         yield
 
@@ -309,7 +309,7 @@ def test_an_excerpt_that_does_not_fit_is_refused(change):
 def test_a_sample_is_small_lies_in_few_stretches_and_reaches_every_end(sizes, data):
     shape = data.draw(st.permutations([*sizes, -(-(1 << 25) // math.prod(sizes))]))
     order = data.draw(st.permutations(range(len(shape))))
-    kept = excerpts._spread(shape, order)
+    kept = excerpt_choice.spread(shape, order)
     assert all((kept[at][0], kept[at][-1]) == (0, size - 1) for at, size in enumerate(shape))
     assert 1 << 15 <= math.prod(map(len, kept.values())) <= 1 << 18
     layout = excerpt_reader.Layout.of(torch.empty_permuted(shape, order, device="meta"))
