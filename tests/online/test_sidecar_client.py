@@ -25,14 +25,14 @@ def test_a_call_made_in_the_middle_of_sending_another_follows_it(opened, shared_
     client, _, name = opened
     put = client.put
 
-    def interrupted(record, flags):
+    def interrupted(record, flags, *rest):
         def parts():
             yield record[0][:5]
             client.send(Call("none.second"))  # As a signal handler or a finalizer would.
             yield record[0][5:]
 
         client.put = put
-        put(parts(), flags)
+        put(parts(), flags, *rest)
 
     client.put = interrupted
     client.send(Call("none.first"))
