@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from probe_agent.online.watch import plan
-from probe_agent.online.watch.spikes import Series
+from probe_agent.online.watch.spikes import Divergence, Series
 from probe_agent.online.watch.trail import FACTOR, LOSS, SCALE, Point, Trail, magnitude
 
 NON_FINITE, SPIKE = "non_finite", "spike"
@@ -58,6 +58,7 @@ class Judge:
         self.trains = False
         self._before: deque[tuple[Trail, float]] = deque(maxlen=_TRAILS_KEPT)  # With their scales.
         self._loss, self._gradients = Series(_LOSS_SPIKE), Series(_SIZE_SPIKE)
+        self._divergence = Divergence()
         self._outputs: dict[Point, Series] = {}
         self._has_scaler = False  # Of the job's own.
         self._overflows: list[Anomaly] = []  # One for each update that was skipped in a row.
@@ -103,7 +104,7 @@ class Judge:
         else:
             if self._overflows and squares is not None and self._overflowed != (trail.step, scale):
                 self._overflows.clear()
-            if self._is_spike(verdict, outputs):
+            if self._is_spike(trail.step, verdict, outputs):
                 verdict.anomaly = Anomaly(SPIKE, trail, scale)
             elif trail.parts:
                 self._before.append((trail, scale))
@@ -125,6 +126,7 @@ class Judge:
             if has_mask and usual and point not in masked and kind == NON_FINITE:
                 size = -math.inf
             fields = {**point._asdict(), "value": size, "dtype": _name(dtype)}
+            del fields["position"]
             magnitudes.append(fields | ({"usual": median(usual)} if usual else {}))
             if kind == SPIKE:
                 is_known = any(usual) and math.isfinite(size)
@@ -157,10 +159,10 @@ class Judge:
             for point, _, _, value in earlier.entries
         )
 
-    def _is_spike(self, verdict: Verdict, outputs: list[tuple[Point, float]]) -> bool:
+    def _is_spike(self, step: int, verdict: Verdict, outputs: list[tuple[Point, float]]) -> bool:
         spike = False
         for loss in verdict.losses:
-            spike |= self._loss.is_spike(abs(loss))
+            spike |= self._loss.is_spike(abs(loss)) | self._divergence.happens(step, abs(loss))
         if verdict.gradient_norm is not None:
             spike |= self._gradients.is_spike(verdict.gradient_norm)
         for point, size in () if self.trains else outputs:

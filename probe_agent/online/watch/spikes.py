@@ -7,6 +7,9 @@ _WINDOW = 128
 _LEAST_HISTORY = 16
 # A series that has fallen towards zero jumps by large factors, and that harms nothing.
 _LEAST_OF_THE_START = 0.25
+_STARTING_STEPS = 2
+_DIVERGED_FACTOR = 100.0
+_LEAST_STARTING_LOSS = 1.0  # A policy's loss, or a penalty, starts at zero.
 
 
 class Series:
@@ -38,3 +41,23 @@ class Series:
                 size = self._least_factor * largest  # Or it would hide the next.
         recent.append(size)
         return spike
+
+
+class Divergence:
+    """Notices, once, a loss that has left its start far behind: early, or in many small rises."""
+
+    def __init__(self) -> None:
+        self._steps: set[int] = set()  # The first few, in which the start is taken.
+        self._start = _LEAST_STARTING_LOSS
+        self._has_happened = False
+
+    def happens(self, step: int, size: float) -> bool:
+        """Judge the size of a finite loss. A job may have several, which its first steps show."""
+        if len(self._steps) < _STARTING_STEPS:
+            self._steps.add(step)
+        if step in self._steps:
+            self._start = max(self._start, size)
+        elif size > _DIVERGED_FACTOR * self._start and not self._has_happened:
+            self._has_happened = True
+            return True
+        return False

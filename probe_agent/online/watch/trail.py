@@ -9,13 +9,14 @@ _MASK_OVER_LARGEST = 100.0
 
 
 class Point(NamedTuple):
-    """A place in the model. The fields are those of `Magnitude` in probe.proto."""
+    """A place in the model. All but the last field are those of `Magnitude` in probe.proto."""
 
     phase: str
     module: str
     quantity: str
     source: str = ""
     parameter: str = ""
+    position: int = 0  # Among a whole model's inputs, or its outputs.
 
 
 LOSS = Point("forward", "", "loss")

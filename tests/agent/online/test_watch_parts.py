@@ -50,6 +50,20 @@ def test_a_series_that_has_all_but_vanished_may_jump():
     assert not any(map(series.is_spike, [2.0] * 20 + [1e-6] * 200 + [1e-2]))
 
 
+@pytest.mark.parametrize(
+    ("losses", "steps"),
+    [
+        ([5.9, 4.9, 685, 13820, 32357] + [2e5] * 30, [2]),
+        ([4.0] * 100 + [4 * 1.5**rise for rise in range(60)], [112]),
+        ([0.0, 1e-9, 1e-3, 0.4, 3.0], []),
+    ],
+)
+def test_a_loss_that_diverges_at_once_or_steadily_is_one_spike(losses, steps):
+    judge = Judge()
+    verdicts = [judge.judge(trail_of(step, (LOSS, loss))) for step, loss in enumerate(losses)]
+    assert [step for step, verdict in enumerate(verdicts) if verdict.anomaly] == steps
+
+
 def test_minus_infinity_is_wrong_only_where_there_was_no_mask_before():
     judge, (masked, overflowed) = Judge(), BLOCKS[:2]
     judge.judge(trail_of(0, (masked, -math.inf, 1), (overflowed, -1, 1), (LOSS, 1)))

@@ -77,8 +77,9 @@ class Pass:
 
     def _read_inputs(self, layer: Layer, args: Any, kwargs: Any) -> None:
         if (outer := layer.outer) is None:
-            for tensor in _first(_MOST_TENSORS_OF_A_MODEL, (*args, *kwargs.values())):
-                self._read(layer, tensor, self._model.input, layer.input_gradient)
+            tensors = _first(_MOST_TENSORS_OF_A_MODEL, (*args, *kwargs.values()))
+            for position, tensor in enumerate(tensors):
+                self._read(layer, tensor, _at(self._model.input, position), layer.input_gradient)
             return
         for tensor in _first(1, args or tuple(kwargs.values())):
             known = self._find(tensor) or self._read(
@@ -92,14 +93,16 @@ class Pass:
         self._has_blocks |= outer is not None
         returned = []
         behind = outer.intermediate_gradient if outer else _LOSS_GRADIENT
-        for tensor in _first(1 if outer else _MOST_TENSORS_OF_A_MODEL, (result,)):
+        tensors = _first(1 if outer else _MOST_TENSORS_OF_A_MODEL, (result,))
+        for position, tensor in enumerate(tensors):
+            point = _at(layer.output, position)
             if (known := self._find(tensor)) is None:
-                known = self._read(layer, tensor, layer.output, behind)
+                known = self._read(layer, tensor, point, behind)
             else:  # It passes on what a module inside it returned.
                 if (hook := known[3]) is not None and not hook.is_claimed:
                     hook.point = behind if outer or not self._has_loss(result) else hook.point
                 if outer is None:
-                    known = (*known[:2], trail.repeat(known[2], layer.output), known[3])
+                    known = (*known[:2], trail.repeat(known[2], point), known[3])
             if known and outer is None:
                 returned.append(known[2])
         if outer is None:
@@ -130,6 +133,10 @@ class Pass:
         known = weakref.ref(tensor), _version(tensor), len(trail.entries) - 1, hook
         self._known[id(tensor)] = known
         return known
+
+
+def _at(point: Point, position: int) -> Point:
+    return point._replace(position=position) if position else point
 
 
 def _version(tensor: torch.Tensor) -> int:
