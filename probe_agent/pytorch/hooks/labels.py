@@ -263,6 +263,11 @@ class Places:
         self._strangers.clear()
         self._roots.clear()
 
+    def paths_in(self, root: torch.nn.Module) -> dict[int, str]:
+        """Return the path of each module of the model that `root` is part of, by its id."""
+        self._learn(_owner_on_stack(root))
+        return {key: entry.path for key, entry in self._entries.items()}
+
     def here(self) -> Place:
         if not self.enclosing and self._roots and (place := self._nearby()):
             return place

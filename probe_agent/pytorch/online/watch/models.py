@@ -11,7 +11,7 @@ from torch import nn
 from probe_agent.online.watch import plan
 from probe_agent.online.watch.trail import Point
 from probe_agent.pytorch import compat
-from probe_agent.pytorch.hooks.labels import Places, _owner_on_stack
+from probe_agent.pytorch.hooks.labels import Places
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _FINER = {plan.BLOCKS: plan.CHILDREN, plan.CHILDREN: plan.LEAVES, plan.LEAVES: plan.LEAVES}
@@ -42,9 +42,7 @@ class Model:
     """A module that is called inside no other. It keeps no module and no tensor alive."""
 
     def __init__(self, root: nn.Module) -> None:
-        places = Places()
-        places._learn(_owner_on_stack(root))
-        self._paths = {key: entry.path for key, entry in places._entries.items()}
+        self._paths = Places().paths_in(root)
         self.layers: dict[int, Layer] = {}
         self._half = _elements(root) / 2
         self._add(root, plan.OUTPUTS, None, is_item=False)
