@@ -188,9 +188,17 @@ class Modes:
 @contextmanager
 def unseen() -> Iterator[None]:
     """Hide our own work on tensors, outside the kernel hook, from every mode."""
-    others = compat.disable_dispatch_modes() if DISPATCH_MODES.length() else nullcontext()
-    with compat.DisableTorchFunction(), others:
-        yield
+    modes = [*map(DISPATCH_MODES.at, range(DISPATCH_MODES.length()))]
+    others = compat.disable_dispatch_modes() if modes else nullcontext()
+    try:
+        with compat.DisableTorchFunction(), others:
+            yield
+    except BaseException:  # A signal handler's may come while PyTorch moves the modes.
+        if rest := getattr(others, "gen", None):
+            rest.close()  # Or it would put them back once more, when it is freed.
+        for mode in modes[DISPATCH_MODES.length() :]:
+            DISPATCH_MODES.push(mode)
+        raise
 
 
 class ApiMode(TorchFunctionMode):

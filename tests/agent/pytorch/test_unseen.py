@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils import _python_dispatch
 
 from probe_agent.pytorch import checked_kernel
-from probe_agent.pytorch.hooks.modes import Modes
+from probe_agent.pytorch.hooks.modes import Modes, unseen
 from probe_agent.pytorch.online import gate_build, snapshot
 from probe_agent.pytorch.online.compiled_code import CompiledCode
 
@@ -137,3 +138,19 @@ def test_a_tensor_that_cannot_be_read_is_a_counted_gap(checked, monkeypatch, cap
     assert summary["answer"]["status"] == 3 and not agent.complete
     assert any(" 2 " in f" {gap}" for gap in summary["gaps"]), summary["gaps"]
     assert capfd.readouterr().err.count("Traceback") == 1
+
+
+def test_an_interrupt_while_the_modes_are_set_aside_loses_none(checked, monkeypatch):
+    pop = _python_dispatch._pop_mode
+
+    def interrupted():
+        pop()
+        raise KeyboardInterrupt
+
+    with checked() as agent:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(_python_dispatch, "_pop_mode", interrupted)
+            with unseen():
+                pass
+        X.mm(X)
+    assert agent.results.summary["counts"]["pass"] == 1
