@@ -14,6 +14,7 @@ import select
 import socket
 import struct
 import time
+import weakref
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -114,17 +115,19 @@ class _End:
 
 
 class StoreLoan:
-    """The tensor store, for one call. It goes back by itself if the call is never sent."""
+    """The tensor store, for one call. If that is never sent, the next borrower takes it back.
 
-    def __init__(self, store: TensorStore, take_back: Callable[[TensorStore], None]) -> None:
+    It has no finalizer, since that would swallow what a signal handler of the job's raises.
+    """
+
+    def __init__(
+        self, store: TensorStore, take_back: "Callable[[weakref.ref[StoreLoan]], None]"
+    ) -> None:
         self.store = store
-        self._take_back = [take_back]
+        self._take_back = take_back
 
     def end(self) -> None:
-        if self._take_back:
-            self._take_back.pop()(self.store)
-
-    __del__ = end
+        self._take_back(weakref.ref(self))
 
 
 class Writer(_End):
@@ -138,17 +141,22 @@ class Writer(_End):
         self._stuck_at = -1
         self._store = TensorStore(self._bytes[_STORE:], self._is_read)
         self._idle_store = [self._store]
+        self._loans: list[weakref.ref[StoreLoan]] = []  # At most one.
 
     def measure(self, gauge: Gauge, value: int) -> None:
         self._words[_SLOTS[gauge]] = value
 
     def borrow_store(self) -> "StoreLoan | None":
         """Return None while another call has it."""
+        for known in self._loans:
+            if known() is None:
+                self._take_back(known)
         try:
             store = self._idle_store.pop()
         except IndexError:
             return None
         loan = StoreLoan(store, self._take_back)
+        self._loans.append(weakref.ref(loan))
         if not self._store_is_populated:
             self._store_is_populated = True
             self._populate(_STORE, tensor_store.CAPACITY)
@@ -241,9 +249,13 @@ class Writer(_End):
         del notice[3:]
         return self._head
 
-    def _take_back(self, store: TensorStore) -> None:
-        store.close(self.written)
-        self._idle_store.append(store)
+    def _take_back(self, loan: "weakref.ref[StoreLoan]") -> None:
+        try:
+            self._loans.remove(loan)
+        except ValueError:  # It is back already.
+            return
+        self._store.close(self.written)
+        self._idle_store.append(self._store)
 
     def _is_read(self, position: int) -> bool:
         """Only `all` waits. A sample's call goes through the ring then, which has room for it."""
