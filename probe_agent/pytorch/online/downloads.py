@@ -6,6 +6,7 @@ wrote, and is over before the allocator's next user of that memory begins. No te
 
 import atexit
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -50,7 +51,8 @@ class Downloader:
 
     def __init__(self) -> None:
         self.pool = PinnedPool()
-        self.abandoned: deque[Download] = deque()  # Their copies may still be under way.
+        self.held: dict[object, _Held] = {}  # By a weak reference to the download.
+        self.abandoned: deque[object] = deque()  # Those keys. The copies may still be under way.
         self.untimed = _TIMED_COPIES
         self.rates: list[float] = []  # Seconds per byte.
         self.thread = _Thread()
@@ -94,13 +96,15 @@ class Downloader:
         """Free the memory of calls that will not be sent, once their copies are over."""
         for _ in range(len(self.abandoned)):
             try:
-                download = self.abandoned.popleft()
+                key = self.abandoned.popleft()
             except IndexError:  # Another thread was quicker.
                 return
-            if not download.has_arrived():
-                self.abandoned.appendleft(download)
+            if (held := self.held.get(key)) is None:
+                continue
+            if not held.has_arrived():
+                self.abandoned.appendleft(key)
                 return
-            download.release()
+            held.release()
 
     def _before_exit(self) -> None:
         """Leave nothing pending, and have later calls wait for their copies."""
@@ -115,6 +119,71 @@ def downloader() -> Downloader:
     return Downloader()
 
 
+class _Held:
+    """The pinned memory and events of a `Download`, which outlast it if it is never released."""
+
+    def __init__(self, shared: Downloader) -> None:
+        self.timings: list[tuple[Any, Any, int]] = []
+        self._shared = shared
+        self._owner: object = None
+        self._leases: list[Lease] = []
+        self._unmarked: set[torch.device] = set()
+        self._events: list[tuple[torch.device, Any]] = []
+
+    def add(self, owner: object, place: torch.device, leases: list[Lease]) -> None:
+        if not self._leases:
+            # A finalizer in Python would swallow what a signal handler of the job's raises.
+            self._owner = weakref.ref(owner, self._shared.abandoned.append)
+            self._shared.held[self._owner] = self
+        self._unmarked.add(place)
+        self._leases += leases
+
+    def mark(self) -> None:
+        """Put an event after the copies so far. Call it before the job launches anything more."""
+        for place in list(self._unmarked):
+            self._events.append((place, self._shared.record_event(place)))
+            self._unmarked.discard(place)
+
+    def has_arrived(self) -> bool:
+        """Never waits. What it raises is the failure of an earlier kernel, and so the job's."""
+        if not graph_captures.lock.acquire(blocking=False):
+            return False
+        try:
+            while self._events and not graph_captures.under_way():
+                place, event = self._events[-1]
+                if not self._is_reached(place, event):
+                    break
+                self._shared.reuse_event(*self._events.pop())
+            if self._events:
+                return False
+            while self.timings:
+                start, end, size = self.timings.pop()
+                try:
+                    launch(partial(self._shared.note_timing, start, end, size))
+                except RuntimeError as error:  # The guess will do.
+                    pass_on_if_the_jobs(error)
+            return True
+        finally:
+            graph_captures.lock.release()
+
+    def release(self) -> None:
+        if not self._unmarked:  # Or nothing tells when the device has done with them.
+            for lease in self._leases:
+                lease.free = True
+        self._leases = []
+        self._shared.held.pop(self._owner, None)
+        self._owner = None
+
+    def _is_reached(self, place: torch.device, event: Any) -> bool:
+        module, answer = getattr(torch, place.type), list[bool]()
+        # The runtime would set up the thread's current device, which the job may not use.
+        is_current = self._shared.thread.has_device and module.current_device() == place.index
+        with nullcontext() if is_current else module.device(place.index):
+            if not devices.is_recording_graph(place.type):
+                on_the_jobs_behalf(lambda: answer.append(event.query()))
+        return any(answer)
+
+
 class Download:
     """The copies of one call. `read` them, `mark` their end, and `complete` once they have arrived.
 
@@ -123,20 +192,13 @@ class Download:
 
     def __init__(self, send_arrived: Callable[[], object]) -> None:
         """`send_arrived` sends the earlier calls that have arrived, to make room in the pool."""
-        self._leases: list[Lease] = []
         self._shared = downloader()
+        self._held = held = _Held(self._shared)
+        self.mark, self.has_arrived, self.release = held.mark, held.has_arrived, held.release
         self._send_arrived = send_arrived
-        self._unmarked: set[torch.device] = set()
-        self._events: list[tuple[torch.device, Any]] = []
-        self._timings: list[tuple[Any, Any, int]] = []
         self._unordered: list[Callable[[], None]] = []
         self.size = 0
         self._copies = 0
-
-    def __del__(self) -> None:
-        if self._leases:
-            self._unordered.clear()
-            self._shared.abandoned.append(self)
 
     @property
     def device_seconds(self) -> float:
@@ -171,54 +233,11 @@ class Download:
         self._copies += kernels
         return made[0]
 
-    def mark(self) -> None:
-        """Put an event after the copies so far. Call it before the job launches anything more."""
-        for place in list(self._unmarked):
-            self._events.append((place, self._shared.record_event(place)))
-            self._unmarked.discard(place)
-
-    def has_arrived(self) -> bool:
-        """Never waits. What it raises is the failure of an earlier kernel, and so the job's."""
-        if not graph_captures.lock.acquire(blocking=False):
-            return False
-        try:
-            while self._events and not graph_captures.under_way():
-                place, event = self._events[-1]
-                if not self._is_reached(place, event):
-                    break
-                self._shared.reuse_event(*self._events.pop())
-            if self._events:
-                return False
-            while self._timings:
-                start, end, size = self._timings.pop()
-                try:
-                    launch(partial(self._shared.note_timing, start, end, size))
-                except RuntimeError as error:  # The guess will do.
-                    pass_on_if_the_jobs(error)
-            return True
-        finally:
-            graph_captures.lock.release()
-
     def complete(self) -> None:
         if self._unordered:
             with unseen():
                 while self._unordered:
                     self._unordered.pop()()
-
-    def release(self) -> None:
-        if not self._unmarked:  # Or nothing tells when the device has done with them.
-            for lease in self._leases:
-                lease.free = True
-        self._leases = []
-
-    def _is_reached(self, place: torch.device, event: Any) -> bool:
-        module, answer = getattr(torch, place.type), list[bool]()
-        # The runtime would set up the thread's current device, which the job may not use.
-        is_current = self._shared.thread.has_device and module.current_device() == place.index
-        with nullcontext() if is_current else module.device(place.index):
-            if not devices.is_recording_graph(place.type):
-                on_the_jobs_behalf(lambda: answer.append(event.query()))
-        return any(answer)
 
     def start(self, tensor: torch.Tensor) -> Buffer:
         """Reserve all that the tensor needs, and only then launch its copies. Raises NoRoom."""
@@ -230,8 +249,7 @@ class Download:
             for lease in leases:
                 lease.free = True
             raise
-        self._unmarked.add(tensor.device)
-        self._leases += leases
+        self._held.add(self, tensor.device, leases)
         hosts = [self._copy(part.source, lease) for part, lease in zip(parts, leases, strict=True)]
         if len(parts) == 1 and parts[0].in_order:
             return leases[0].data
@@ -248,7 +266,8 @@ class Download:
             start = shared.record_event(source.device, timed=True)
         launch(partial(host.copy_, source, non_blocking=True))
         if start is not None:
-            self._timings.append((start, shared.record_event(source.device, timed=True), size))
+            end = shared.record_event(source.device, timed=True)
+            self._held.timings.append((start, end, size))
         self.size += size
         self._copies += 1
         return host
