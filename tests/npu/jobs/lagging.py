@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from probe_agent.online import sidecar_client
+from probe_agent.online import scrutiny, sidecar_client
 from probe_agent.online.task import current_task
 from probe_agent.pytorch.online import pinned_pool
 from probe_agent.pytorch.online.downloads import downloader
@@ -235,4 +235,5 @@ def hang():
 if __name__ == "__main__":
     pinned_pool.BLOCK_BYTES = (POOL_BYTES,)
     sidecar_client.DEVICE_SECONDS = 0.5
+    scrutiny.MOST_CALLS = 0  # Or the planted faults would add reruns to the later scenes.
     perform(SCENES)
