@@ -6,7 +6,8 @@ The jobs are those of `long_job.py`, on one thread, against a warm server on thi
 timed from the command's start to its exit, so the agent's start, its head start and the wait for
 the last verdict are all included.
 
-- `cost` alternates runs with and without the agent.
+- `cost` alternates runs with and without the agent. Under `taskset` with one core, the sidecar and
+  the server share that with the job.
 - `side-by-side` runs the two at once, on a core each, which cancels the drift of a shared machine.
   The sidecar and the server are confined to the checked job's core, so all their work counts, and
   each one's part is given. The cores are swapped for each pair.
@@ -92,7 +93,7 @@ def cost(server, job, count, rounds, at_once):
         with ThreadPoolExecutor(2 if at_once else 1) as pool:
             runs = {
                 each: pool.submit(run, job, count, each, core if at_once else None)
-                for each, core in zip(order, cores, strict=True)
+                for each, core in zip(order, (cores[0], cores[-1]), strict=True)
             }
         plain, checked = runs[None].result(), runs[server].result()
         assert plain.outcome["digest"] == checked.outcome["digest"]
@@ -113,7 +114,7 @@ def cost(server, job, count, rounds, at_once):
         f"  calls checked: {spread([b.summary['counts']['pass'] for _, b in pairs], '', 0)}",
         flush=True,
     )
-    if at_once:
+    if at_once or len(cores) == 1:
         ratios = [(b.wall - b.server) / a.wall for a, b in pairs]
         print(f"  whole run, less the server's CPU time: {mean_interval(ratios)}", flush=True)
 

@@ -11,6 +11,7 @@ from probe_agent.online.scrutiny import Scrutiny
 from probe_agent.online.sidecar_client import DEVICE_SECONDS
 from probe_agent.online.streaming import StreamingRank
 from probe_agent.online.watch import plan
+from probe_agent.online.watch.judge import NON_FINITE
 from probe_agent.online.watch.watch import DEVICE_BEHIND, Watch
 from probe_agent.runtime import log
 from probe_agent.runtime.call_filter import CallFilter
@@ -212,7 +213,10 @@ class Checker(StreamingRank):
         self._sampler.spend_on_watch(charged, watch_plan.share)
         self._overhead += beside
 
-    def _note_anomaly(self, module: str) -> None:
+    def _note_anomaly(self, kind: str, step: int, module: str) -> None:
+        what = "a NaN or infinity" if kind == NON_FINITE else "a spike"
+        text = f"{what} in step {step}; the server's answer says where it began"
+        log.say_once(f"anomaly-{kind}", text, self.rank.number)
         if self.samples:
             self._sampler.attention.draw(module)
 

@@ -36,6 +36,7 @@ def ranks(shared_server):
     job = ["-m", poisoned_ranks.__name__, shared_server.address, shared_server.tls, prefix]
     process = run("python", "-m", "torch.distributed.run", *launch, *job)
     assert process.returncode == 0 and "Traceback" not in process.stderr, process.stderr
+    assert "a NaN or infinity in step" in process.stderr
     return lambda case: shared_server.job(f"{prefix}-{case}")
 
 

@@ -20,6 +20,7 @@ HEAD_START_SECONDS = 1.0
 # What must be left of it to pay for the update, and for all the basic parts.
 _RESERVE_FOR_UPDATE, _RESERVE_FOR_BASIC = 0.75, 0.1
 # Of the budget: the most for the basic parts of training, and the most with anything else.
+# No more than the second is charged, or a faulty kernel would wait minutes for its turn.
 _MOST_SHARE, _USUAL_SHARE = 0.75, 0.25
 _REVISION_SECONDS = 0.25
 _MEMORY = 0.8  # The weight that a measurement keeps at each revision.
@@ -75,7 +76,7 @@ class Plan:
         steady, earned = sum(self.seconds.values()) - extra, budget * elapsed
         spare = max(self._spare_share * earned - steady, 0.0)
         self._credit = min(self._credit + spare - extra, HEAD_START_SECONDS)
-        charged = min(steady + min(extra, spare), _MOST_SHARE * earned)
+        charged = min(steady + min(extra, spare), _USUAL_SHARE * earned)
         self.share += (1 - _MEMORY) * (charged / earned - self.share)
         self._choose(budget * self._pass_seconds, trains)
         return charged, self.take_spent() - charged
@@ -98,7 +99,7 @@ class Plan:
             share = _MOST_SHARE if trains and parts in basic else _USUAL_SHARE
             if (total := total + self._cost(parts)) > share * earned:
                 following = parts & (BASIC | UPDATE)
-                # The checking of calls gives up no time for a part that would still be seldom read.
+                # The job gives up no more time for a part that would still be seldom read.
                 self._spare_share = share if self._cost(parts) < earned else _USUAL_SHARE
                 break
             steady |= parts

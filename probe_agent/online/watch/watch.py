@@ -32,6 +32,9 @@ _LEFT_OUT = {
     plan.BLOCKS: "the budget did not pay for a trail through the blocks in every pass",
 }
 
+# It is given the kind, the step and the module with which a run of anomalies began.
+OnAnomaly = Callable[[str, int, str], None]
+
 
 class _StepEnd(NamedTuple):
     step: int
@@ -42,10 +45,7 @@ class _StepEnd(NamedTuple):
 class Watch:
     """An adapter gives it trails from any thread. Its `Checker` tells it where steps end."""
 
-    def __init__(
-        self, sidecar: Callable[[], SidecarClient | None], on_anomaly: Callable[[str], None]
-    ) -> None:
-        """`on_anomaly` is given the module in which a run of anomalies began."""
+    def __init__(self, sidecar: Callable[[], SidecarClient | None], on_anomaly: OnAnomaly) -> None:
         self.plan = Plan()
         self.judge = Judge()
         self.trail: Trail | None = None  # Of the training pass that is under way.
@@ -162,7 +162,7 @@ class Watch:
             self._anomalies_sent += 1
             self._anomalies.append(fields := self.judge.describe(anomaly))
             if count == 1:
-                self._on_anomaly(_module_to_check(fields))
+                self._on_anomaly(kind, step, _module_to_check(fields))
 
     def _sum_up(self, end: _StepEnd) -> None:
         verdicts, total = self._verdicts, None

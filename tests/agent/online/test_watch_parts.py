@@ -96,7 +96,7 @@ class Sidecar:
 
 def sent_for(trails):
     sidecar = Sidecar()
-    watch = Watch(lambda: sidecar, lambda module: None)
+    watch = Watch(lambda: sidecar, lambda *anomaly: None)
     for trail in trails:
         watch.submit(trail)
         watch.end_step(trail.step)
