@@ -158,7 +158,8 @@ def test_a_bug_in_the_diagnosis_is_logged_once(tmp_path, monkeypatch, capsys, er
     call = faulty_call(*FAULTS["only the last column"])
     for _ in range(2):
         (row,) = judge_and_diagnose(call, Method(), Destination(str(tmp_path), "1"))
-        assert row.status == "error" and row.insight.keys() == {"case", "map", "reproducer"}
+        assert row.status == "error"
+        assert row.insight.keys() == {"case", "inputs", "map", "reproducer"}
     assert capsys.readouterr().err.count("could not be diagnosed") == logged
 
 
