@@ -8,7 +8,7 @@ from probe_agent.online.ring import SidecarGone
 from probe_agent.online.sampler import NO_MODULE, STEP, Sampler
 from probe_agent.online.scheduler import Turns
 from probe_agent.online.scrutiny import Scrutiny
-from probe_agent.online.sidecar_client import DEVICE_SECONDS
+from probe_agent.online.sidecar_client import DEVICE_SECONDS, HURRIED_DEVICE_SECONDS
 from probe_agent.online.streaming import StreamingRank
 from probe_agent.online.watch import plan
 from probe_agent.online.watch.judge import NON_FINITE
@@ -30,8 +30,6 @@ _STEPS_WERE_TIMED = (
     "the job ran its model for a while before it made an optimizer, so its first steps were "
     "windows of time, and --steps does not count its updates from 0"
 )
-# How long a job that has failed waits for the watch's last readings to come from a device.
-_HURRIED_SECONDS = 3.0
 _MODULE_COUNTER = re.compile(r"^((?:Module|Cell)\..*\.(?:forward|backward))\.\d+$")
 
 
@@ -198,7 +196,7 @@ class Checker(StreamingRank):
         """Wait for its readings. Return the failure of a kernel of the job's, if that surfaces."""
         try:
             self.watch.close_trail()
-            self.watch.settle(_HURRIED_SECONDS if hurried else DEVICE_SECONDS)
+            self.watch.settle(HURRIED_DEVICE_SECONDS if hurried else DEVICE_SECONDS)
         except RuntimeError as error:
             self.watch.give_up()
             return error

@@ -30,7 +30,7 @@ from probe_proto.messages import VERSION, message
 DRAIN_SECONDS = 28.0
 # How long the end of the stream waits for a device that delivers nothing, and in a job that failed.
 DEVICE_SECONDS = 20.0
-_HURRIED_DEVICE_SECONDS = 3.0
+HURRIED_DEVICE_SECONDS = 3.0
 _POLL_SECONDS = 0.0002
 _VISIBLE_DEVICES = ("ASCEND_RT_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 # What may wait for a device or behind such a call, before the job has to wait too.
@@ -204,7 +204,7 @@ class SidecarClient(ring.Writer):
         with self._lock:
             try:
                 try:
-                    self.settle(_HURRIED_DEVICE_SECONDS if problem else None)
+                    self.settle(HURRIED_DEVICE_SECONDS if problem else None)
                 except RuntimeError:  # A kernel's failure. A job that has failed has heard of it.
                     if not problem:
                         raise

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -31,6 +31,7 @@ _FIRST_GUESS_SECONDS_PER_BYTE = 1e-10
 _TIMED_COPIES = 3
 _LEAST_TIMED_BYTES = 1 << 20
 _LOCK_SECONDS = 5.0
+_Result = TypeVar("_Result")
 
 
 class NoRoom(Exception):
@@ -228,10 +229,9 @@ class Download:
 
     def compute(self, task: Callable[[], torch.Tensor], kernels: int = 1) -> torch.Tensor:
         """Launch the small kernels that make a tensor to be read. `task` may be run twice."""
-        made: list[torch.Tensor] = []
-        launch(lambda: made.append(task()))
+        made = launch(task)
         self._copies += kernels
-        return made[0]
+        return made
 
     def complete(self) -> None:
         if self._unordered:
@@ -273,20 +273,21 @@ class Download:
         return host
 
 
-def launch(task: Callable[[], object]) -> None:
+def launch(task: Callable[[], _Result]) -> _Result:
     """Queue a task of ours, and tell its failure from that of the job's earlier kernels.
 
     torch_npu's queue raises theirs just once, at whichever launch comes next. So an error that does
     not come again is the job's. CUDA's come again, and so reach the job by themselves.
     """
     try:
-        task()
+        return task()
     except RuntimeError as error:
         pass_on_if_the_jobs(error)
         if isinstance(error, torch.cuda.OutOfMemoryError) and "asynchronously" not in str(error):
             raise
         task()
         on_the_jobs_behalf(partial(_raise, error))
+        raise  # Not reached.
 
 
 def _raise(error: Exception) -> None:

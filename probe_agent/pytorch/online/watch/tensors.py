@@ -6,10 +6,10 @@ The caller hides this work from every mode.
 import atexit
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -31,7 +31,6 @@ _LAZY_FUSION = "TORCH_NPU_LAZY_FUSION is on, and reading a tensor would end a fu
 _SATURATES = "a reading could set this chip's overflow flag, which the job's scaler reads"
 _NO_PINNED_MEMORY = "there was no pinned memory for the readings"
 _norm = torch.linalg.vector_norm
-_Result = TypeVar("_Result")
 
 
 def readable(value: Any) -> torch.Tensor | None:
@@ -96,7 +95,7 @@ class TensorTrail(Trail):
             return True
         if not self._may_read(tensor.device, may_overflow=True):  # A mask holds infinities.
             return False
-        least, largest = _launched(tensor.amin), _launched(tensor.amax)
+        least, largest = launch(tensor.amin), launch(tensor.amax)
         self._add_later([point], [tensor], [(least, _LEAST), (largest, _LARGEST)])
         return True
 
@@ -107,7 +106,7 @@ class TensorTrail(Trail):
             return True
         if not self._may_read(tensor.device):
             return False
-        self._add_later([point], [tensor], [(_launched(tensor.reshape(()).clone), _BOTH)])
+        self._add_later([point], [tensor], [(launch(tensor.reshape(()).clone), _BOTH)])
         return True
 
     def add_norms(self, points: Sequence[Point], tensors: Sequence[torch.Tensor]) -> None:
@@ -122,7 +121,7 @@ class TensorTrail(Trail):
                 self.entries += [(point, dtype, norm, norm) for point, norm in norms]
             elif self._may_read(place, may_overflow=dtype is not torch.float16):
                 with compat.DisableAutocast():
-                    scalars = _launched(partial(_device_norms, tensors))
+                    scalars = launch(partial(_device_norms, tensors))
                 self._add_later(points, tensors, [(scalar, _BOTH) for scalar in scalars])
 
     def repeat(self, index: int, point: Point) -> int:
@@ -140,7 +139,7 @@ class TensorTrail(Trail):
                 devices.before_copies(place.type)
                 with compat.hidden(), compat.DisableAutocast(), module.stream(stream):
                     devices.before_copies(place.type)
-                    stacked = _launched(partial(torch.stack, [scalar for scalar, _ in pairs]))
+                    stacked = launch(partial(torch.stack, [scalar for scalar, _ in pairs]))
                     data = download.start(stacked)
                     download.mark()
             except (devices.CannotWait, NoRoom) as reason:
@@ -233,12 +232,6 @@ def _device_norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         return [_norm(tensor) for tensor in tensors]
     norms: Sequence[torch.Tensor] = compat.foreach_norm(tensors)
     return norms
-
-
-def _launched(task: Callable[[], _Result]) -> _Result:
-    results: list[_Result] = []
-    launch(lambda: results.append(task()))
-    return results[0]
 
 
 def _obstacle(device_type: str) -> str:
