@@ -1,8 +1,7 @@
-"""A job's events: its ranks' anomalies and captured calls, joined into one story for each."""
+"""A job's events: what each start's anomalies and captured calls show, as they arrive."""
 
 import math
 import shlex
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,13 +13,20 @@ from probe_proto.codec import Label
 from probe_server.report import terminal
 from probe_server.report.events import causes, series
 from probe_server.report.events.causes import NON_FINITE, SPIKE, Anomaly
+from probe_server.report.events.joining import (
+    copied,
+    covering,
+    is_hidden,
+    join,
+    precedence,
+    published,
+    told,
+)
 from probe_server.report.events.origins import Sizes, Trace, Tracer, weight
 from probe_server.report.events.series import Series
 from probe_server.report.folder import ResultWriter
 from probe_server.report.rank_starts import Start
 from probe_server.report.summary import Event, RankWatch, Summary, Watch, typed
-from probe_server.report.tables import printable
-from probe_server.report.wording import named
 from probe_server.verdict.outcome import Row
 
 _EVENT, _SERIES, _EVIDENCE = "event", "series of a start", "evidence of a start"
@@ -146,12 +152,12 @@ class Events:
 
     def explained(self, summary: Summary) -> Summary:
         """Return the summary with its events and series."""
-        known = list(map(_copied, self._events))
+        known = list(map(copied, self._events))
         for start, evidence in self._evidence.items():
             for anomaly in evidence.waiting:  # Its step may never end.
                 event = causes.of_anomaly(self._starts[start].rank, anomaly, evidence.tracer.trace)
-                _join(known, self._placed(event))
-        events = list(map(self._with_command, _published(known)))
+                join(known, self._placed(event))
+        events = list(map(self._with_command, published(known)))
         return replace(summary, events=events, watch=Watch(self._ranks(), self._unlisted))
 
     # One start's evidence.
@@ -248,22 +254,22 @@ class Events:
 
     def _add(self, event: Event) -> None:
         known = {_key(other): (other.order, other.cause) for other in self._events}
-        joined, replaced = _join(self._events, self._placed(event))
+        joined, replaced = join(self._events, self._placed(event))
         for old in replaced:
             self._store.put(_EVENT, _key(old), None)
         self._store.put(_EVENT, _key(joined), joined)
-        same_kind = sorted((e for e in self._events if e.kind == event.kind), key=_precedence)
+        same_kind = sorted((e for e in self._events if e.kind == event.kind), key=precedence)
         if len(same_kind) > 2 * _EVENTS_AT_EACH_END:
             self._events.remove(dropped := same_kind[_EVENTS_AT_EACH_END])
             self._store.put(_EVENT, _key(dropped), None)
-            self._unlisted = _covering(self._unlisted, [dropped.step, dropped.last_step])
+            self._unlisted = covering(self._unlisted, [dropped.step, dropped.last_step])
             self._store.put(_UNLISTED, "", self._unlisted)
         is_news = known.get(_key(joined)) != (joined.order, joined.cause)
         if is_news and self._announced[event.kind] < _MOST_ANNOUNCEMENTS:
             self._announced[event.kind] += 1
-            if not _is_hidden(joined, self._events):
+            if not is_hidden(joined, self._events):
                 title = "event, traced further" if replaced else "event"
-                self._say(terminal.event_text(self._with_command(_told(joined)), title))
+                self._say(terminal.event_text(self._with_command(told(joined)), title))
 
     def _with_command(self, event: Event) -> Event:
         """The step before is captured too: it may have left the value, and spikes need it."""
@@ -306,16 +312,16 @@ def merged(summaries: Iterable[Summary]) -> dict[str, Any]:
     ranks: dict[str, RankWatch] = {}
     unlisted = None
     for summary in summaries:
-        for event in map(_copied, summary.events):
+        for event in map(copied, summary.events):
             event.began_on = event.began_on or ([] if event.rank is None else [event.rank])
             event.last_step = max(event.step, event.last_step)
-            _join(events, event)
+            join(events, event)
         for rank, read in summary.watch.ranks.items():
             ranks[rank] = max(ranks.get(rank, read), read, key=lambda read: read.watched)
         if summary.watch.unlisted_events:
-            unlisted = _covering(unlisted, summary.watch.unlisted_events)
+            unlisted = covering(unlisted, summary.watch.unlisted_events)
     ordered = sorted(ranks.items(), key=lambda item: (len(item[0]), item[0]))
-    return {"events": _published(events), "watch": Watch(dict(ordered), unlisted)}
+    return {"events": published(events), "watch": Watch(dict(ordered), unlisted)}
 
 
 def _worth_keeping(traces: list[Trace]) -> list[Trace]:
@@ -328,84 +334,5 @@ def _worth_keeping(traces: list[Trace]) -> list[Trace]:
     return [*old[-_VERY_LATE_STEPS:], *traces[-_LATE_STEPS:]]
 
 
-def _join(events: list[Event], new: Event) -> tuple[Event, list[Event]]:
-    """Make one event of `new` and those whose steps it touches. Return it, and those."""
-    touched = [
-        event
-        for event in events
-        if event.kind == new.kind
-        and event.step - 1 <= new.last_step
-        and new.step <= event.last_step + 1
-    ]
-    first = min([*touched, new], key=lambda event: (_precedence(event), event.began_on[:1]))
-    for other in [*touched, new]:
-        if other is not first:
-            causes.learn_from(first, other)
-            first.last_step = max(first.last_step, other.last_step)
-            first.ranks = _united(first.ranks, other.ranks)
-            if _precedence(other) == _precedence(first):
-                first.began_on = _united(first.began_on, other.began_on)
-    events[:] = [event for event in events if all(event is not old for old in touched)] + [first]
-    return first, touched
-
-
-def _united(some: list[int], others: list[int]) -> list[int]:
-    """Add the shorter list to the longer, so that each of many ranks costs little."""
-    longer, shorter = (some, others) if len(some) >= len(others) else (others, some)
-    for rank in shorter:
-        at = bisect_left(longer, rank)
-        if longer[at : at + 1] != [rank]:
-            longer.insert(at, rank)
-    return longer
-
-
-def _precedence(event: Event) -> tuple[int, list[float]]:
-    return event.step, event.order
-
-
 def _key(event: Event) -> str:
     return f"{event.kind} {event.step}"
-
-
-def _covering(span: list[int] | None, other: list[int]) -> list[int]:
-    return [min([*other, *(span or ())]), max([*other, *(span or ())])]
-
-
-def _is_hidden(event: Event, events: list[Event]) -> bool:
-    """A spike in a step that has a NaN or an infinity is a part of that story."""
-    others = (other for other in events if other.kind == NON_FINITE)
-    return event.kind == SPIKE and any(e.step <= event.step <= e.last_step for e in others)
-
-
-def _published(events: list[Event]) -> list[Event]:
-    return [_told(e) for e in sorted(events, key=_precedence) if not _is_hidden(e, events)]
-
-
-def _copied(event: Event) -> Event:
-    return replace(event, ranks=[*event.ranks], began_on=[*event.began_on])
-
-
-def _told(event: Event) -> Event:
-    """Return a copy with its message. Ranks that saw it alike leave open where it began."""
-    event = _copied(event)
-    began = named("rank", indices.spans_of(event.began_on))
-    if event.began_on[1:] and event.cause in ("unknown", "unseen", "collective"):
-        event.rank, event.host, began = None, None, f"{began} alike"
-    elif event.host and not event.began_on[1:]:
-        began += f" ({event.host})"
-    what = "A spike" if event.kind == SPIKE else "A NaN or infinity"
-    verb = "arrived" if event.cause == "collective" else "began"
-    phase = {"input": "the input", "optimizer": "the optimizer"}.get(event.phase or "")
-    place = f", in {phase or f'the {event.phase} pass'}" if event.phase else ""
-    if event.module:
-        place += f" {'for' if event.phase == 'optimizer' else 'of'} module {event.module}"
-    sentences = [f"{what} {verb} at step {event.step} on {began}{place}.", event.detail]
-    spread = []
-    if others := sorted({*event.ranks} - {*event.began_on}):
-        spread.append(f"reached {named('rank', indices.spans_of(others))}")
-    if event.last_step > event.step:
-        spread.append(f"was last seen at step {event.last_step}")
-    if spread:
-        sentences.append(f"It {' and '.join(spread)}.")
-    event.message = printable(" ".join(filter(None, sentences)))
-    return event
