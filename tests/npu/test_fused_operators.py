@@ -8,7 +8,7 @@ can confirm the assumptions that the manual lists as unverified.
 import pytest
 
 from probe_server.replay.npu import registry
-from tests.npu.jobs import fused
+from tests.npu.jobs import fused_operators as fused
 
 CHIPS = ("910B", "950")
 each_dtype = pytest.mark.parametrize("dtype", fused.DTYPES)
@@ -16,9 +16,9 @@ each_dtype = pytest.mark.parametrize("dtype", fused.DTYPES)
 LOSES_THE_SINK = [("950", "attention_sink"), ("950", "attention_packed_sink")]
 DROPS_SCORES = [(chip, "attention_dropout") for chip in CHIPS]
 HONEST = [
-    (chip, case)
+    (chip, case, dtype)
     for chip in CHIPS
-    for case in fused.cases(chip)
+    for case, dtype in fused.cases(chip)
     if (chip, case) not in LOSES_THE_SINK + DROPS_SCORES
 ]
 
@@ -42,8 +42,7 @@ def without_overloads(operators):
     return {operator.rpartition(".")[0] for operator in operators}
 
 
-@each_dtype
-@pytest.mark.parametrize(("chip", "case"), HONEST)
+@pytest.mark.parametrize(("chip", "case", "dtype"), HONEST)
 def test_an_honest_kernel_passes(scenes, case, dtype):
     scene = scenes[f"{case} {dtype}"]
     assert without_overloads(scene.operators()) & {f.operator for f in fused.FAULTS.values()}
@@ -75,8 +74,5 @@ def test_attention_with_dropout_is_skipped_with_its_reason(scenes, case, dtype):
 
 def test_a_fault_is_tried_in_every_fused_operator_that_has_a_reference():
     untried = registry().keys() - {fault.operator for fault in fused.FAULTS.values()}
-    # Format casts belong to the tests of private formats. This release runs the public unpermute
-    # at the autograd key, so a hook sees only the private one that it calls.
-    assert {name for name in untried if "format_cast" not in name} == {
-        "npu.npu_moe_token_unpermute"
-    }
+    # Format casts belong to the tests of private formats.
+    assert {name for name in untried if "format_cast" not in name} == fused.TRIED_ELSEWHERE

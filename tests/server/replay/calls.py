@@ -19,7 +19,8 @@ BUILDS = ["2.1.0.post8", "2.5.1", "2.7.1", "2.9.0", "2.13.0", "2.14.0"]
 def schemas(build=BUILDS[-1]):
     """Return what a build of torch_npu registers, for the operators that have a reference."""
     lines = []
-    for line in Path(__file__).with_name("npu_schemas.txt").read_text().splitlines()[1:]:
+    files = sorted(Path(__file__).with_name("npu_schemas").glob("*.txt"))
+    for line in (line for file in files for line in file.read_text().splitlines()[1:]):
         first, last, schema = line.split(" ", 2)
         if BUILDS.index(first) <= BUILDS.index(build) <= BUILDS.index(last):
             lines.append(schema)

@@ -11,7 +11,7 @@ from probe_server.verdict import standards
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
 from tests.server.replay.calls import DTYPES, altered, honest, judged, make_call
-from tests.server.replay.npu_cases import ROWS, unpermute
+from tests.server.replay.npu_cases.training import ROWS, unpermute
 from tests.support.recorder import record_apis
 
 aten = torch.ops.aten

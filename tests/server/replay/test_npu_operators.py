@@ -1,15 +1,18 @@
+import re
 from functools import partial
 
 import pytest
 import torch
 
 from probe_proto.call import leaves
-from tests.server.replay import calls
+from tests.families import families
+from tests.server.replay import calls, npu_cases
 from tests.server.replay.calls import DTYPES, altered, check, honest, judged, make_call
-from tests.server.replay.npu_cases import CASES, gating, masked_softmax, rotary_backward
+from tests.server.replay.npu_cases.training import gating, masked_softmax, rotary_backward
 
+CASES = [case for family in families(npu_cases.__name__) for case in family.CASES]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-FORWARD = [c for c in CASES if "backward" not in c.name and "_grad" not in c.name]
+FORWARD = [c for c in CASES if c.differentiable and not re.search("backward|_grad", c.name)]
 
 
 def call_of(case, dtype, fault=None):

@@ -8,7 +8,7 @@ from probe_proto.call import Call
 from probe_proto.capabilities import NO_REFERENCE, Capabilities
 from probe_server.replay import plugins, templates
 from tests.server.replay.calls import DTYPES, check, honest
-from tests.server.replay.npu_cases import rms_norm
+from tests.server.replay.npu_cases.training import rms_norm
 from tests.support.recorder import rows_of
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "reference_plugin" / "my_references.py"

@@ -1,27 +1,10 @@
-"""A call of each fused operator, with its kernel written in another way than its reference.
-
-`arguments(t)` makes the arguments from `t(*shape)`, a random tensor in the dtype under test. Each
-backward kernel is autograd of the forward kernel.
-"""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""The fused operators of training."""
 
 import torch
 from torch.nn import functional as F
 
 from tests.server.replay.calls import gradients
-
-
-class Case(NamedTuple):
-    name: str
-    kernel: Callable
-    arguments: Callable  # It returns the positional arguments, and may end in a dict of the others.
-    single: tuple = ()  # The results that are float32 whatever the input.
-
-
-def fine(x):
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+from tests.server.replay.npu_cases import Case, fine
 
 
 def rms_norm(x, gamma, eps=1e-6):

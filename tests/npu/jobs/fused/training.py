@@ -1,49 +1,9 @@
-"""Each of the device's own operators, forward and backward: honest, and then with a fault."""
-
-import os
-from contextlib import nullcontext
-from functools import partial
-from typing import NamedTuple
+"""The operators of training, forward and backward."""
 
 import torch
 from torch.nn import functional
 
-from tests.cann import control
-from tests.npu.jobs.stage import perform
-
-npu = torch.ops.npu
-DTYPES = ("float32", "bfloat16", "float16")
-# A fault is hardest to see in bfloat16.
-_FAULTY_DTYPES = {"910B": DTYPES, "950": ("bfloat16",)}
-
-
-class Maker:
-    """Makes a case's tensors on the device."""
-
-    def __init__(self, dtype):
-        self.dtype = getattr(torch, dtype)
-        self.other_dtype = torch.bfloat16 if dtype == "float16" else torch.float16
-
-    def __call__(self, *shape, grad=True, dtype=None):
-        return torch.randn(shape).to(dtype or self.dtype).npu().requires_grad_(grad)
-
-    def of(self, values):
-        return values.to(self.dtype).npu()
-
-    def fixed(self, *shape):
-        return self(*shape, grad=False)
-
-    def hidden(self, *shape):
-        """A mask that leaves each row its first key."""
-        return (torch.rand(shape) < 0.3).index_fill(-1, torch.tensor(0), False).npu()
-
-
-def on_device(values):
-    return torch.tensor(values).npu()
-
-
-def triangle():
-    return torch.ones(2048, 2048, dtype=torch.bool).triu(1).npu()
+from tests.npu.jobs.fused.tensors import npu, on_device, triangle
 
 
 def short_prefix_mask():
@@ -309,19 +269,17 @@ CASES = {
     "dropout": lambda t: npu._npu_dropout(t(9, 33), 0.3),
     "native_dropout": lambda t: functional.dropout(t(9, 33), 0.3),
 }  # fmt: skip
-# The cases that torch_npu's wrappers refuse on each chip. A 950 has no aclop operators.
-_REFUSED = {
+# A 950 has no aclop operators.
+REFUSED = {
     "910B": {"rotary_quarter", "rotary_interleave_half"},
     "950": {
         "layer_norm", "silu", "silu_in_place", "mish", "cast_in_place", "permute_axes", "sort",
         "soft_cross_entropy", "dropout_by_mask", "rotary_matrix", "attention_v3",
         "attention_v3_out", "sort_out", "permute_axes_out"},
 }  # fmt: skip
-# For a case: an operator, and the kernel outputs to plant a fault in, one at a time. Kernels that
-# stand in for each other on different chips are joined by a slash.
 _ATTENTION = "aclnnFlashAttentionScore{0}/aclnnFlashAttentionScoreV4@013"
 _ATTENTION_GRAD = "aclnnFlashAttentionScoreGrad{0}/aclnnFlashAttentionScoreGradV4@012"
-_SUSPECTS = {
+SUSPECTS = {
     "rms_norm": {"npu_rms_norm": "aclnnRmsNorm@01", "npu_rms_norm_backward": "aclnnRmsNormGrad@01"},
     "add_rms_norm": {"npu_add_rms_norm": "aclnnAddRmsNorm@012"},
     "gemma_rms_norm": {"npu_gemma_rms_norm": "aclnnGemmaRmsNorm@01"},
@@ -409,60 +367,6 @@ _SUSPECTS = {
         "aten.native_dropout": "aclnnDropoutDoMask/aclnnDropoutV3",
         "aten.native_dropout_backward": "aclnnDropoutDoMask"},
 }  # fmt: skip
-
-
-class Fault(NamedTuple):
-    case: str
-    operator: str
-    kernels: list
-    output: str
-
-
-def _faults():
-    for case, suspects in _SUSPECTS.items():
-        for name, places in suspects.items():
-            kernels, _, outputs = places.partition("@")
-            for output in outputs or "0":
-                yield Fault(
-                    case, name if "." in name else f"npu.{name}", kernels.split("/"), output
-                )
-
-
-FAULTS = {f"{fault.operator}@{fault.output}": fault for fault in _faults()}
-
-
-def _planted(fault, backward):
-    """Some kernels serve both passes, so a fault is planted only for its own operator's."""
-    if fault is None:
-        return nullcontext()
-    is_gradient = "_backward" in fault.operator or "_grad" in fault.operator
-    if backward != is_gradient and fault.case != "older_routing_gradients":
-        return nullcontext()
-    return control.planted(*(f"{kernel}@{fault.output}" for kernel in fault.kernels))
-
-
-def run_case(case, dtype, fault=None):
-    with _planted(fault, backward=False):
-        result = CASES[case](Maker(dtype))
-    outputs = result if isinstance(result, tuple | list) else [result]
-    outputs = [output for output in outputs if torch.is_tensor(output) and output.requires_grad]
-    grads = [torch.randn(output.shape).to(output.dtype).npu() for output in outputs]
-    with _planted(fault, backward=True):
-        torch.autograd.backward(outputs, grads)
-
-
-def cases(chip):
-    return [case for case in CASES if case not in _REFUSED[chip]]
-
-
-def faults(chip):
-    names = [name for name, fault in FAULTS.items() if fault.case not in _REFUSED[chip]]
-    return [(name, dtype) for name in names for dtype in _FAULTY_DTYPES[chip]]
-
-
-if __name__ == "__main__":
-    chip = os.environ["FUSED_CHIP"]
-    scenes = {f"{case} {d}": partial(run_case, case, d) for case in cases(chip) for d in DTYPES}
-    for name, dtype in faults(chip):
-        scenes[f"{name} {dtype}"] = partial(run_case, FAULTS[name].case, dtype, FAULTS[name])
-    perform(scenes)
+# This release runs the public unpermute at the autograd key, so a hook sees only the private one
+# that it calls.
+TRIED_ELSEWHERE = {"npu.npu_moe_token_unpermute"}
