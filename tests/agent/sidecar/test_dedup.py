@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.dedup import DedupEncoder
-from probe_proto import messages
+from probe_proto import graph, messages
 from probe_proto.call import Call, Tensor
 from probe_proto.errors import WireError
 from probe_proto.messages import CHUNK_BYTES, message
@@ -67,6 +67,16 @@ def test_the_stream_arrives_whole_whatever_the_window(calls, reach):
         if reach == 1 << 30:
             distinct = {pick for picks, _ in calls for pick in picks}
             assert travelled <= sum(SIZES[pick] for pick in distinct) + 300 * len(calls)
+
+
+def test_even_a_small_graph_travels_once(tmp_path):
+    backlog = Backlog(tmp_path / "rank0", 4 * CHUNK_BYTES, 0)
+    encoder, window, arrived = DedupEncoder(backlog), DedupCache(), bytearray()
+    encoder.window = 1 << 30
+    held = graph.to_tensor(graph.Graph(tuple(graph.Node(f"x{i}", graph.INPUT) for i in range(50))))
+    call = framed(Call("compiled.f", kwargs={graph.KEYWORD: held}))
+    sent = b"".join(add(backlog, call) for _ in range(10))
+    assert carry(encoder, window, arrived) < len(held.data) + 10 * 100 and arrived == sent
 
 
 def test_an_acknowledgement_from_an_earlier_connection_moves_it_on(tmp_path):
