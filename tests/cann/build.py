@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,17 +39,28 @@ def _output(*command, source=None):
     ).stdout
 
 
-def _compile(library, source, *flags, files=()):
-    """Do nothing if it was built from the same text. Running jobs keep the library they have."""
+def _compile(home, source, *flags, files=()):
+    """Return what g++ makes. It is named by its text, so checkouts can share one torch_npu."""
     text = source + str(flags) + "".join(file.read_text() for file in files)
-    digest, stamp = hashlib.sha256(text.encode()).hexdigest(), library.with_suffix(".sha256")
-    if stamp.exists() and stamp.read_text() == digest:
-        return
-    sources = [file for file in files if file.suffix == ".cpp"]
-    command = "g++", "-std=c++17", "-fPIC", "-shared", *sources, "-x", "c++", "-", *flags
-    _output(*command, "-o", library.with_suffix(".new"), source=source)
-    library.with_suffix(".new").replace(library)
-    stamp.write_text(digest)
+    made = home / "built" / hashlib.sha256(text.encode()).hexdigest()[:24]
+    if not made.exists():
+        command = "g++", "-std=c++17", "-fPIC", "-x", "c++", "-", "-x", "none", *flags
+        _output(*command, "-o", made.with_suffix(".new"), source=source)
+        made.with_suffix(".new").replace(made)
+    return made
+
+
+def _runtime(home, site):
+    """Return libascendcl.so."""
+    headers, sources = (sorted((HERE / "runtime").glob(name)) for name in ("*.h", "*.cpp"))
+    for header in headers:
+        (home / "built" / header.name).write_text(header.read_text())
+    objects = [
+        _compile(home, file.read_text(), "-c", f"-I{home / 'built'}", files=headers)
+        for file in sources
+    ]
+    name = "-Wl,-soname,libascendcl.so"
+    return _compile(home, _unwritten_functions(site, sources), "-shared", name, *objects)
 
 
 def _unwritten_functions(site, files):
@@ -85,31 +97,36 @@ def _kernel_functions():
 
 
 def build(site):
-    """Build for the torch_npu that is installed in the folder `site`, and return CANN's home."""
+    """Build for the torch_npu in `site`, and return CANN's home and its libraries' folder."""
     home = site / "stand-in-cann"
-    for name in ("lib64", "opp", "runtime", "compiler"):
+    for name in ("built", "opp", "runtime", "compiler"):
         (home / name).mkdir(parents=True, exist_ok=True)
-    lib, files = home / "lib64", sorted((HERE / "runtime").iterdir())
-    link = f"-L{lib}", "-Wl,--no-as-needed", "-lascendcl"
     with (home / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _compile(lib / "libascendcl.so", _unwritten_functions(site, files), files=files)
-        _compile(lib / "libopapi.so", _kernel_functions(), *link)
-        for name in _OTHER_LIBRARIES:
-            _compile(lib / f"lib{name}.so", "", *link)
-    return home
+        runtime = _runtime(home, site)
+        # The others need only its name, so they are not built again when it changes.
+        named = _compile(home, "", "-shared", "-Wl,-soname,libascendcl.so")
+        link = "-shared", "-Wl,--no-as-needed", named
+        kernels, empty = _compile(home, _kernel_functions(), *link), _compile(home, "", *link)
+        libraries = {"ascendcl": runtime, "opapi": kernels} | dict.fromkeys(_OTHER_LIBRARIES, empty)
+        lib = home / f"lib-{runtime.name}-{kernels.name}"
+        lib.mkdir(exist_ok=True)
+        for name, built in libraries.items():
+            if not (library := lib / f"lib{name}.so").exists():
+                shutil.copy(built, library)
+    return home, lib
 
 
 def environment(site, chip="910B"):
     """Return the variables under which a job imports the torch_npu in `site`, and finds an NPU."""
-    home = build(site := Path(site).resolve())
+    home, lib = build(site := Path(site).resolve())
 
     def path(name, *folders):
         return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
 
     return {
         "PYTHONPATH": path("PYTHONPATH", site, ROOT),
-        "LD_LIBRARY_PATH": path("LD_LIBRARY_PATH", home / "lib64"),
+        "LD_LIBRARY_PATH": path("LD_LIBRARY_PATH", lib),
         "ASCEND_HOME_PATH": str(home),
         "ASCEND_OPP_PATH": str(home / "opp"),
         "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False",  # It has no virtual memory API.
