@@ -131,6 +131,7 @@ class Row:
     cpu_fallbacks: list[CpuFallback] = field(default_factory=list, compare=False)
     device: str = field(default="", compare=False)  # Of the call, as "npu:0". On its first row.
     rerun: bool = False  # As in the call. On its first row.
+    may_be_a_kernels: bool = False  # A gradient check's error, which a wrong kernel would give too.
     largest: float | None = None  # Among the output's finite magnitudes.
     non_finite: int | None = None
     overflowed: float | None = None  # The reference's value, where that is beyond the dtype.
