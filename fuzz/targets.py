@@ -55,7 +55,7 @@ def connection(data):
 
 def _read(header, payload):
     kind, _ = codec.outline(header)
-    if kind == "call":
+    if kind in ("call", "part"):
         call = codec.decode(header, payload)
         values = leaves([call.inputs, call.result, call.outputs, call.incoming])
         for tensor in (value for value in values if isinstance(value, Tensor)):

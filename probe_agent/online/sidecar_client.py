@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -68,8 +69,11 @@ class SidecarClient(ring.Writer):
     of the host's is in the way. Records keep their order, so those behind a pending call wait here.
     """
 
-    def __init__(self, settings: Settings, rank: int, framework: str, world_size: int = 0) -> None:
-        self._rank = rank
+    def __init__(
+        self, settings: Settings, rank: int, framework: str, world_size: int = 0, since: float = 0.0
+    ) -> None:
+        """`since` is when the process began to check, on the wall clock."""
+        self._rank, self._since = rank, since
         self._lock = threading.RLock()  # Backward may run on several threads.
         self._queue: deque[_Waiting] = deque()
         self._waiting_bytes = self._pending_calls = 0
@@ -112,7 +116,7 @@ class SidecarClient(ring.Writer):
 
     def send(self, call: Call) -> int:
         """Send a call, and return the size of its record."""
-        record = stream.frame(*codec.encode(call))
+        record = self._framed(call)
         self._enqueue(record, ring.Flag.CALL)
         return sum(map(len, record))
 
@@ -252,6 +256,11 @@ class SidecarClient(ring.Writer):
                 self._rank,
             )
 
+    def _framed(self, call: Call) -> list[Buffer]:
+        if call.part is not None:
+            call = replace(call, since=self._since, sent_at=time.time())
+        return stream.frame(*codec.encode(call))
+
     def _end_sidecar(self) -> None:
         if not self.gave_up:  # Or it may be writing the spool.
             self.process.kill()
@@ -310,7 +319,7 @@ class SidecarClient(ring.Writer):
                 if isinstance(content, list):
                     self.put(content, flags)
                 else:
-                    self.put(stream.frame(*codec.encode(content.call())), flags)
+                    self.put(self._framed(content.call()), flags)
                     content.release()
             finally:
                 self._writing = False

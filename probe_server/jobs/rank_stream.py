@@ -99,6 +99,8 @@ class RankStream:
         if self.state is not StreamState.OPEN:
             raise WireError("a record follows the end of the stream")
         kind, content = codec.outline(record.header)
+        if kind == "part":
+            kind, content = "call", content.label
         if kind == "watch":
             series.validate(content)
         if kind == "end":

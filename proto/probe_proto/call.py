@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeAlias
 
+from probe_proto.collectives import Part
+from probe_proto.replicas import Replica
+
 Buffer: TypeAlias = bytes | bytearray | memoryview
 # `Call.unreadable` begins with this if the agent failed, and did not decline.
 READ_FAILED = "reading it failed: "
@@ -114,6 +117,10 @@ class Call:
     rerun: bool = False
     runs: int = 0
     seeded: bool = False
+    part: Part | None = None
+    replica: Replica | None = None
+    since: float = 0.0
+    sent_at: float = 0.0
 
     def part_of(self, excerpt: Excerpt) -> Tensor:
         """Return the tensor that holds what was kept of an excerpt."""

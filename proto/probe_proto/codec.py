@@ -1,18 +1,23 @@
 """Calls to and from a protobuf header and the raw buffers that follow it."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from probe_proto.call import RESULT, Buffer, Call, Excerpt, Site, Symbol, Tensor, Value
+from probe_proto.collectives import Part, Sketch
 from probe_proto.errors import WireError
 from probe_proto.messages import message
+from probe_proto.replicas import Replica
 
 # Real calls nest two or three deep, and PyTorch's kernels take at most 64 dimensions.
 MAX_NESTING = 32
 MAX_DIMENSIONS = 64
 MAX_NAME = 1000
+MAX_MEMBERS = 1 << 20
 _MAX_MARK_BYTES = 1 << 20
 _REMEMBERED = 4096  # Of each kind of part.
 _TENSOR_FIELDS = (
@@ -25,6 +30,18 @@ class Label(NamedTuple):
 
     operator: str
     site: Site
+
+
+class Membership(NamedTuple):
+    """What the server needs of a call with a `Part`, to find those that belong with it."""
+
+    label: Label
+    group: str
+    number: int  # The part's `count`.
+    members: tuple[range, ...]
+    position: int  # The part's `index`.
+    since: float
+    sent_at: float
 
 
 def encode(call: Call) -> tuple[bytes, list[Buffer]]:
@@ -47,6 +64,9 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
         parts.append(_part(unreadable=_text(call.unreadable), stray_bytes=call.stray_bytes))
     if call.rerun:
         parts.append(_part(rerun=True, runs=call.runs, seeded=call.seeded))
+    if call.part is not None:
+        part, replica = _part_message(call.part), call.replica and vars(call.replica)
+        parts.append(_part(part=part, replica=replica, since=call.since, sent_at=call.sent_at))
     if call.excerpts:
         parts.append(_part(excerpts=map(_excerpt_message, call.excerpts)))
         parts += [encoder.whole_part("originals", v, at) for at, v in call.originals.items()]
@@ -63,7 +83,7 @@ def heading(
 
 
 def outline(header: Buffer) -> tuple[str | None, Any]:
-    """Return a record's kind, with its message, or the `Label` of a call or a rerun."""
+    """Return a record's kind, with its message, a call's `Label` or a part's `Membership`."""
     record = _parse("Outline", header)
     kind = record.WhichOneof("kind")
     if kind is None:
@@ -71,6 +91,8 @@ def outline(header: Buffer) -> tuple[str | None, Any]:
     content = getattr(record, kind)
     if kind == "call":
         label = Label(content.operator[:MAX_NAME], _site(content.site, MAX_NAME))
+        if content.HasField("part"):
+            return "part", _membership(label, content)
         return "rerun" if content.rerun else kind, label
     if len(content) > _MAX_MARK_BYTES:
         raise WireError(f"the end of a step or a stream is over {_MAX_MARK_BYTES >> 20} MiB")
@@ -115,6 +137,9 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         runs=source.runs,
         seeded=source.seeded,
     )
+    if source.HasField("part"):
+        call.part, call.since, call.sent_at = _part_of(source.part), source.since, source.sent_at
+        call.replica = _replica(source.replica) if source.HasField("replica") else None
     if source.excerpts:
         call.excerpts = tuple(_excerpt(item, call) for item in source.excerpts)
         call.originals = {at: _value(item, buffers) for at, item in source.originals.items()}
@@ -318,3 +343,47 @@ def _excerpt(source: Any, call: Call) -> Excerpt:
     if not fits:
         raise WireError("an excerpt does not fit the tensor that it describes")
     return excerpt
+
+
+def _part_message(part: Part) -> Any:
+    values = {name: _text(v) if isinstance(v, str) else v for name, v in vars(part).items()}
+    values["members"] = [{"start": r.start, "count": len(r), "step": r.step} for r in part.members]
+    for name in "inputs", "outputs":
+        values[name] = list(map(vars, getattr(part, name)))
+    return message("Part")(**values)
+
+
+def _members(part: Any) -> tuple[range, ...]:
+    size = sum(run.count for run in part.members)
+    if not (part.index < size <= MAX_MEMBERS and all(r.step and r.count for r in part.members)):
+        raise WireError("a part does not fit the members that it lists")
+    return tuple(range(r.start, r.start + r.count * r.step, r.step) for r in part.members)
+
+
+def _membership(label: Label, call: Any) -> Membership:
+    part, times = call.part, (call.since, call.sent_at)
+    if not all(map(math.isfinite, times)):
+        raise WireError("a part's times are not numbers")
+    return Membership(label, part.group[:MAX_NAME], part.count, _members(part), part.index, *times)
+
+
+def _values_of(kind: type, source: Any) -> dict[str, Any]:
+    """Return a message's fields for the dataclass of its name, with repeated ones as tuples."""
+    values = {each.name: getattr(source, each.name) for each in fields(kind)}
+    plain = str, bytes, int, float
+    return {name: v if isinstance(v, plain) else tuple(v) for name, v in values.items()}
+
+
+def _part_of(source: Any) -> Part:
+    values = _values_of(Part, source)
+    values["members"] = _members(source)
+    for name in "inputs", "outputs":
+        values[name] = tuple(Sketch(**_values_of(Sketch, each)) for each in values[name])
+    return Part(**values)
+
+
+def _replica(source: Any) -> Replica:
+    size = len(source.names)
+    if not size or len(source.checksums) != size or len(source.anchors) % size:
+        raise WireError("a replica's checksums do not fit its names")
+    return Replica(**_values_of(Replica, source))

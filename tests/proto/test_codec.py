@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 import probe_proto
 from probe_proto import codec, stream
 from probe_proto.call import Call, Site, Symbol, Tensor
+from probe_proto.collectives import Kind, Part, Sketch, runs_of
 from probe_proto.errors import WireError
+from probe_proto.replicas import Replica
 
 sizes = st.integers(0, 2**40)
 tensors = st.integers(0, 4).flatmap(
@@ -47,6 +49,28 @@ calls = st.builds(
     precision=st.dictionaries(st.text(), st.text(), max_size=2),
     stray_bytes=sizes,
 )
+checksums = st.lists(st.integers(0, 2**64 - 1), max_size=3).map(tuple)
+sketches = st.builds(Sketch, st.text(), sizes, st.integers(-1, 9), *[st.binary()] * 3, st.just(0.5))
+parts = st.builds(
+    Part,
+    group=st.text(),
+    count=sizes,
+    members=st.lists(st.integers(0, 9999), min_size=2, max_size=9, unique=True).map(runs_of),
+    index=st.integers(0, 1),
+    kind=st.sampled_from(Kind),
+    sent=checksums,
+    received=checksums,
+    inputs=st.lists(sketches, max_size=2).map(tuple),
+    touched=st.text(),
+    raced=st.booleans(),
+)
+calls |= st.builds(
+    Call,
+    operator=st.text(),
+    part=parts,
+    replica=st.sampled_from([None, Replica(("a", "b"), (0, 2**64 - 1), False, (1, 2, 3, 4))]),
+    since=st.floats(0, 2e9),
+)
 
 
 def round_trip(call):
@@ -59,6 +83,13 @@ def test_a_call_survives_the_wire(call):
     decoded = round_trip(call)
     assert decoded == call
     assert [type(value) for value in decoded.args] == [type(value) for value in call.args]
+
+
+@pytest.mark.parametrize("members", [(), (range(1),), (range(0), range(2)), (range(1 << 21),)])
+def test_a_part_that_does_not_fit_its_members_is_refused(members):
+    header, _ = codec.encode(Call("x", part=Part("g", 0, members, 1, "send")))
+    with pytest.raises(WireError, match="does not fit the members"):
+        codec.outline(header)
 
 
 def test_an_argument_given_twice_is_sent_once():
