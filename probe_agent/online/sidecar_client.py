@@ -50,8 +50,8 @@ class PendingCall(Protocol):
     def has_arrived(self) -> bool:
         """Never waits. What it raises is the job's."""
 
-    def call(self) -> Call:
-        """Return it, once it has arrived. Its bytes last until `release`."""
+    def call(self) -> Call | None:
+        """Return it, once it has arrived, if it is to be sent. Its bytes last until `release`."""
 
     def release(self) -> None: ...
 
@@ -319,7 +319,8 @@ class SidecarClient(ring.Writer):
                 if isinstance(content, list):
                     self.put(content, flags)
                 else:
-                    self.put(self._framed(content.call()), flags)
+                    if (call := content.call()) is not None:
+                        self.put(self._framed(call), flags)
                     content.release()
             finally:
                 self._writing = False

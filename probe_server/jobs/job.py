@@ -320,6 +320,14 @@ class Job:
         elif rows:
             self._weigh(start, label, rows)
 
+    def add_gradient_check(self, start: str, label: Label, rows: list[Row] | None) -> None:
+        account = self.open_starts[start]
+        kernels = self._folder.status_of(account.rank, start, label.site)
+        if rows and (rows := self.ledger.gradients.add(account, label.operator, rows, kernels)):
+            self.add_call(start, label, rows)
+        else:
+            account.received += 1
+
     def _weigh(self, start: str, label: Label, rows: list[Row]) -> None:
         with self._contained(_BLAMING):
             if news := self.devices.add_call(self.open_starts[start].rank, start, label, rows):

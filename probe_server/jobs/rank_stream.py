@@ -105,7 +105,8 @@ class RankStream:
             series.validate(content)
         if kind == "end":
             self.state = StreamState.ENDING
-        rows = self._verdict(content, record) if kind in ("call", "rerun") else None
+        is_judged = kind in ("call", "rerun", "gradient_check")
+        rows = self._verdict(content, record) if is_judged else None
         self._queue(_Pending(kind, content, record.end, record.size - record.repeated, rows))
         return rows if isinstance(rows, asyncio.Future) else None
 
@@ -178,6 +179,8 @@ class RankStream:
                     self.verdicts.add(content, rows or skipped(_FILTERED))
             case "rerun":
                 self.job.add_rerun(self.start, content, rows)
+            case "gradient_check":
+                self.job.add_gradient_check(self.start, content, rows)
             case "step_end":
                 self.job.end_step(self.start, content.step, content.tally)
             case "watch":

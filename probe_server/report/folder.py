@@ -111,6 +111,10 @@ class ResultsFolder:
             names = pair.add(start, operator, site, rows, [] if process is None else [process])
         return dict(zip(names, rows, strict=True))
 
+    def status_of(self, rank: int, start: str, site: Site) -> Status:
+        """Return the worst verdict so far on an API call whose step has not ended."""
+        return self._ranks[rank][0].status_of(start, site)
+
     def end_step(self, rank: int | None, start: str) -> None:
         for pair in self._ranks[rank]:
             pair.end_step(start)
@@ -224,7 +228,7 @@ class _TablePair:
     ) -> list[str]:
         if len(self._apis) >= _MAX_OPEN_APIS:
             self._close(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
-        key, direction, details = json.dumps([start, site.step, site.api]), site.direction, []
+        key, direction, details = _key(start, site), site.direction, []
         api = self._apis.setdefault(key, _OpenApi(start, site, more_cells))
         self._writer.put(self._kind, key, api)
         for row in rows:
@@ -241,6 +245,10 @@ class _TablePair:
         self._writer.append(self._details, tables.encode(details))
         return [str(cells[0]) for cells in details]
 
+    def status_of(self, start: str, site: Site) -> Status:
+        api = self._apis.get(_key(start, site))
+        return worst(api.statuses.values()) if api else Status.PASS
+
     def end_step(self, start: str) -> None:
         self._close([key for key, api in self._apis.items() if api.start == start])
 
@@ -253,6 +261,10 @@ class _TablePair:
         self._writer.append(self._result, tables.encode(self._apis.pop(k).cells() for k in keys))
         for key in keys:
             self._writer.put(self._kind, key, None)
+
+
+def _key(start: str, site: Site) -> str:
+    return json.dumps([start, site.step, site.api])
 
 
 def _place(site: Site) -> list[object]:

@@ -17,6 +17,7 @@ from probe_server.report.answer import (
     is_accepted,
     losses,
 )
+from probe_server.report.gradient_checks import GradientChecks
 from probe_server.report.history import History
 from probe_server.report.rank_starts import Extent, Start, total
 from probe_server.report.summary import ChipUse, Failures, Finding, RankSteps, Summary
@@ -92,6 +93,7 @@ class Ledger:
         self.awaited_ranks: list[int] = []  # Finished, but their command may start them again.
         self.expected_ranks: frozenset[int] = frozenset()  # The server's --rank-list.
         self.verdicts: Counter[Status] = Counter()
+        self.gradients = GradientChecks()
         self._loss = ""  # The last that a start was told of. Looking for one would take too long.
         self._filtered = 0
         self._filtered_operators: set[str] = set()
@@ -116,6 +118,7 @@ class Ledger:
             "warnings": self._warnings,
             "filtered_operators": sorted(self._filtered_operators),
             "chips": self._chips,
+            "gradient_checks": self.gradients.counts,
         }
 
     def resume(self, totals: Mapping[str, Any], starts: Mapping[str, Any]) -> None:
@@ -127,6 +130,7 @@ class Ledger:
         self._partial = Counter(totals.get("partial", {}))
         self._checked = Counter(totals.get("checked", {}))
         self._chips = [ChipUse(**saved) for saved in totals.get("chips", [])]
+        self.gradients = GradientChecks(totals.get("gradient_checks"))
         self._filtered_operators = set(totals.get("filtered_operators", ()))
         for key, known in ("findings", self._findings), ("warnings", self._warnings):
             for operator, saved in totals.get(key, {}).items():
@@ -265,6 +269,7 @@ class Ledger:
             reasons=self.reasons,
             partly_checked=self.partly_checked,
             checked_by_operator=dict(sorted(self._checked.items())),
+            gradient_checks={key: dict(counts) for key, counts in self.gradients.counts.items()},
             ranks=[RankSteps(start.rank, start.framework, start.listed_steps) for start in starts],
             chips=[replace(use, ranks=list(use.ranks)) for use in self._chips],
             stamp=stamp,

@@ -268,6 +268,7 @@ class Summary:
     reasons: dict[str, dict[str, int]] = field(default_factory=dict)
     partly_checked: dict[str, int] = field(default_factory=dict)
     checked_by_operator: dict[str, int] = field(default_factory=dict)
+    gradient_checks: dict[str, dict[str, int]] = field(default_factory=dict)
     ranks: list[RankSteps] = field(default_factory=list)
     chips: list[ChipUse] = field(default_factory=list)
     stamp: str = ""  # In the names of the job's CSVs.

@@ -121,6 +121,7 @@ class Call:
     replica: Replica | None = None
     since: float = 0.0
     sent_at: float = 0.0
+    gradient_check: bool = False
 
     def part_of(self, excerpt: Excerpt) -> Tensor:
         """Return the tensor that holds what was kept of an excerpt."""

@@ -67,6 +67,8 @@ def encode(call: Call) -> tuple[bytes, list[Buffer]]:
     if call.part is not None:
         part, replica = _part_message(call.part), call.replica and vars(call.replica)
         parts.append(_part(part=part, replica=replica, since=call.since, sent_at=call.sent_at))
+    if call.gradient_check:
+        parts.append(_part(gradient_check=True))
     if call.excerpts:
         parts.append(_part(excerpts=map(_excerpt_message, call.excerpts)))
         parts += [encoder.whole_part("originals", v, at) for at, v in call.originals.items()]
@@ -93,6 +95,8 @@ def outline(header: Buffer) -> tuple[str | None, Any]:
         label = Label(content.operator[:MAX_NAME], _site(content.site, MAX_NAME))
         if content.HasField("part"):
             return "part", _membership(label, content)
+        if content.gradient_check:
+            return "gradient_check", label
         return "rerun" if content.rerun else kind, label
     if len(content) > _MAX_MARK_BYTES:
         raise WireError(f"the end of a step or a stream is over {_MAX_MARK_BYTES >> 20} MiB")
@@ -136,6 +140,7 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         rerun=source.rerun,
         runs=source.runs,
         seeded=source.seeded,
+        gradient_check=source.gradient_check,
     )
     if source.HasField("part"):
         call.part, call.since, call.sent_at = _part_of(source.part), source.since, source.sent_at

@@ -20,8 +20,7 @@ def merged(summaries: Sequence[Summary]) -> Summary:
     extent, accept = MergedExtent(summaries), _accepted_by_all(summaries)
     findings = merged_findings(summaries, accept)
     counts = _sums(summary.answer.counts for summary in summaries)
-    groups = dict.fromkeys(group for summary in summaries for group in summary.reasons)
-    reasons = {group: _sums(s.reasons.get(group, {}) for s in summaries) for group in groups}
+    reasons = _sums_by_group([summary.reasons for summary in summaries])
     partly = _sums(summary.partly_checked for summary in summaries)
     errors = {finding.operator: finding.count for finding in findings if finding.status == "error"}
     coverage, left_out = extent.coverage(counts), extent.left_out(reasons, partly)
@@ -35,11 +34,17 @@ def merged(summaries: Sequence[Summary]) -> Summary:
         reasons=reasons,
         partly_checked=partly,
         checked_by_operator=_sums(summary.checked_by_operator for summary in summaries),
+        gradient_checks=_sums_by_group([summary.gradient_checks for summary in summaries]),
         ranks=sorted(starts, key=lambda start: start.rank),
         chips=_chips(summaries),
         **events.merged(summaries),
         **devices.merged(summaries),
     )
+
+
+def _sums_by_group(tables: list[dict[str, dict[str, int]]]) -> dict[str, dict[str, int]]:
+    groups = dict.fromkeys(group for table in tables for group in table)
+    return {group: _sums(table.get(group, {}) for table in tables) for group in groups}
 
 
 def _sums(tallies: Iterable[Mapping[str, int]]) -> dict[str, int]:
