@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import threading
+import time
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -24,7 +25,7 @@ class StreamingRank(RankState):
     def __init__(self, settings: Settings, framework: str, find_rank: Callable[[], Rank]) -> None:
         super().__init__(settings.ranks, settings.steps, find_rank)
         self.settings = settings
-        self._framework = framework
+        self._framework, self._since = framework, time.time()
         self._job = ""  # The id under which the stream was opened.
         self._coverage = Coverage(settings.coverage, settings.budget)
         self._sidecar: SidecarClient | None = None
@@ -182,7 +183,8 @@ class StreamingRank(RankState):
 
     def _open_stream(self) -> SidecarClient:
         self._job = self._job_id
-        return SidecarClient(self.settings, self.rank.number, self._framework, self.rank.world_size)
+        number, size = self.rank.number, self.rank.world_size
+        return SidecarClient(self.settings, number, self._framework, size, self._since)
 
     def _close_stream(
         self, problem: str = "", withdrawn: bool = False, may_return: bool = False, command: int = 0
