@@ -9,28 +9,42 @@ from functools import cache
 from typing import Any
 from weakref import WeakSet
 
-import torch
-
+from probe_agent.pytorch import compat
 from probe_agent.runtime.patches import Function, Patch
 
-_CLASSES = {"cuda": "CUDAGraph", "npu": "NPUGraph"}
+# By the type of device, a module and its class of graphs.
+CLASSES = {"cuda": ("torch.cuda", "CUDAGraph"), "npu": ("torch_npu.npu", "NPUGraph")}
 _PATIENCE_SECONDS = 5.0
 
 # Whoever holds it, and has found no capture under way, knows that none begins.
 lock = threading.RLock()
 _graphs: WeakSet[Any] = WeakSet()
+_hidden_runs = 0
+
+
+def watch(device_type: str) -> None:
+    if device_type in CLASSES and (graph := compat.loaded(*CLASSES[device_type])) is not None:
+        _watch(graph)
 
 
 @cache
-def watch(device_type: str) -> None:
-    graph = getattr(getattr(torch, device_type, None), _CLASSES.get(device_type, ""), None)
-    if graph is not None:
-        Patch(graph, "capture_begin", _beginning).apply()
-        Patch(graph, "capture_end", _ending).apply()
+def _watch(graph: type) -> None:
+    Patch(graph, "capture_begin", _beginning).apply()
+    Patch(graph, "capture_end", _ending).apply()
 
 
 def under_way() -> bool:
     return bool(_graphs)
+
+
+def note_hidden_kernels() -> None:
+    """Note that kernels were launched that no hook sees. A capture under way now holds them."""
+    global _hidden_runs
+    _hidden_runs += 1
+
+
+def hidden_runs() -> int:
+    return _hidden_runs
 
 
 def _beginning(original: Function) -> Function:
