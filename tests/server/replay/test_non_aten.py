@@ -7,6 +7,7 @@ import torch
 
 from probe_proto.call import Call, Site, Tensor
 from probe_server.replay import non_aten, npu
+from probe_server.replay.npu import fsdp
 from probe_server.replay.rule import REQUIRED
 from tests.server.replay import calls
 from tests.server.replay.calls import altered, check, judged, make_call
@@ -57,7 +58,7 @@ def test_every_reference_binds_to_what_a_real_build_registers(build, by_keyword)
 
 def test_every_reference_is_for_a_real_operator():
     real = {name.partition(".")[0] for name in calls.schemas()}
-    assert {name.partition(".")[2] for name in npu.registry()} == real
+    assert {name.partition(".")[2] for name in npu.registry().keys() - fsdp.SPECS.keys()} == real
 
 
 @pytest.mark.parametrize("has_schema", [True, False])
