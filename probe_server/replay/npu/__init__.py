@@ -15,6 +15,7 @@ from probe_server.replay.npu import (
     attention,
     copies,
     dropout,
+    fsdp,
     losses,
     norms,
     optimizers,
@@ -26,7 +27,8 @@ from probe_server.replay.replay import Replay
 from probe_server.replay.rule import OperatorSpec, registered
 
 _FAMILIES = (
-    activations, attention, copies, dropout, losses, norms, optimizers, products, rotary, routing,
+    activations, attention, copies, dropout, fsdp, losses, norms, optimizers, products, rotary,
+    routing,
 )  # fmt: skip
 
 
