@@ -18,6 +18,7 @@
 namespace {
 constexpr size_t kDepth = 2048;
 constexpr auto kLongestWait = std::chrono::seconds(5);
+constexpr auto kLongestWaitForPeer = std::chrono::seconds(200);
 constexpr uint32_t kExternal = 0x20;  // ACL_EVENT_EXTERNAL
 
 struct Task {
@@ -54,7 +55,7 @@ using Lock = std::unique_lock<std::mutex>;
 std::mutex& lock = *new std::mutex;
 std::condition_variable& queued = *new std::condition_variable;
 auto& streams = *new std::vector<Stream*>{new Stream{0}};
-bool stalled = false, finalized = false;
+bool stalled = false, awaits_peer = false, finalized = false;
 
 Stream& stream_of(void* handle) { return handle ? *(Stream*)handle : *streams[0]; }
 
@@ -97,9 +98,17 @@ int append(Stream& stream, Task task) {
 
 int wait(Lock& held, Stream& stream, const std::function<bool()>& over) {
   if (stream.capture) return fail(kStreamCaptured, "a stream that is capturing was waited for");
+  auto begun = std::chrono::steady_clock::now();
   while (!over()) {
-    if (!step(stream) && queued.wait_for(held, kLongestWait) == std::cv_status::timeout)
+    awaits_peer = false;
+    if (step(stream)) continue;
+    if (awaits_peer) {
+      if (std::chrono::steady_clock::now() - begun > kLongestWaitForPeer)
+        return fail(kWaitTimedOut, "deadlock: the stream waits for a rank that does not come");
+      queued.wait_for(held, std::chrono::milliseconds(2));
+    } else if (queued.wait_for(held, kLongestWait) == std::cv_status::timeout) {
       return fail(kWaitTimedOut, "deadlock: the stream waits for an event that nobody records");
+    }
   }
   return std::exchange(stream.failure, kOk);
 }
@@ -117,6 +126,17 @@ int enqueue(void* handle, std::function<int()> work) {
     return fail(kInvalidParameter, "an update has more tasks than its task group");
   std::shared_ptr<Task> captured = (*stream.updated)[stream.updates++];
   return append(stream, Task{[=] { return captured->work = work, kOk; }});
+}
+
+int enqueue_wait(void* stream, std::function<bool()> arrived) {
+  Lock held(lock);
+  return append(stream_of(stream), Task{{}, [=] { return !(awaits_peer = !arrived()); }});
+}
+
+void advance(void* stream, const std::function<bool()>& over) {
+  Lock held(lock);
+  while (!over() && step(stream_of(stream))) {}
+  queued.notify_all();
 }
 
 int synchronize(void* stream) {
