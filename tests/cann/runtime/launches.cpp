@@ -123,8 +123,13 @@ string request(const char* name, const string& fields) {
          json(saturates) + ",\"faults\":" + json(faults.c_str()) + "," + fields + "}\n";
 }
 
-int launch(const string& request, void* stream) {
+// A fault that begins with this names no kernel, unless the launch goes into a graph.
+constexpr char kInReplays[] = "replayed/";
+
+int launch(string request, void* stream) {
   cann_counters.kernels++;
+  for (size_t at; (at = request.find(kInReplays)) != string::npos && is_recording(stream);)
+    request.erase(at, strlen(kInReplays));
   return enqueue(stream, [=] { return run(request); });
 }
 

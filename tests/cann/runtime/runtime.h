@@ -19,6 +19,8 @@ int64_t file_offset(const void* address);
 // Puts `work` at the end of a stream. It returns a code, which the next wait for the stream gives.
 int enqueue(void* stream, std::function<int()> work);
 int synchronize(void* stream);
+// Whether what is put on a stream now goes into a graph, by its capture or its update.
+bool is_recording(void* stream);
 // Has a stream stand still until another process has done something, for which `arrived` is polled.
 int enqueue_wait(void* stream, std::function<bool()> arrived);
 // Runs a stream until `over`, or until it stands still. It is no wait of the host's.

@@ -128,6 +128,11 @@ int enqueue(void* handle, std::function<int()> work) {
   return append(stream, Task{[=] { return captured->work = work, kOk; }});
 }
 
+bool is_recording(void* stream) {
+  Lock held(lock);
+  return stream_of(stream).capture || stream_of(stream).updated;
+}
+
 int enqueue_wait(void* stream, std::function<bool()> arrived) {
   Lock held(lock);
   return append(stream_of(stream), Task{{}, [=] { return !(awaits_peer = !arrived()); }});
