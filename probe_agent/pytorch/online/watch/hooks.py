@@ -168,7 +168,8 @@ class WatchHooks:
             self._forget_changed_models()
         self._backwards_to_search -= 1
         parameters.set_hooks(parameters.needs_hooks)
-        if not parameters.needs_hooks and (node := getattr(outputs[0], "grad_fn", None)):
+        node = getattr(outputs[0], "grad_fn", None) if outputs else None
+        if node and not parameters.needs_hooks:
             self._handles.append(node.register_prehook(self._await_gradients))
 
     def _await_gradients(self, _: object) -> None:
