@@ -15,4 +15,8 @@ A fault is planted by `CANN_FAULT=FAULT,...`, or for a block by `with control.pl
     aclnnExp:stray        It also clears the element after its output.
     aclnnExp:clobber      It also clears its first input.
     aclnnMatmul:hf32      It cuts its factors to HF32, whatever it was asked for.
+    replayed/aclnnExp     The fault is only in the kernel's launches that a device graph replays.
+    HcclAllReduce         What this rank receives is 3% too large. Moved 16-bit data is cleared.
+
+Ranks on one host can use the backend `hccl`. `ASCEND_RT_VISIBLE_DEVICES=0,1` gives two devices.
 """

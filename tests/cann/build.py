@@ -18,7 +18,8 @@ TORCH_NPU = Path(os.environ.get("PROBE_TEST_TORCH_NPU") or ROOT / ".venv" / "tor
 CHIPS = {"910": "Ascend910A", "910B": "Ascend910B1", "950": "Ascend950PR_9589"}
 # torch_npu links to these or opens them. Each finds its functions in libascendcl.so.
 _OTHER_LIBRARIES = (
-    "hccl", "acl_op_compiler", "acl_rt", "acl_tdt_channel", "ge_runner", "graph", "nnopbase",
+    "hccl", "hcomm", "acl_op_compiler", "acl_rt", "acl_tdt_channel", "ge_runner", "graph",
+    "nnopbase",
 )  # fmt: skip
 # Functions that torch_npu looks up, and whose effect nothing here can observe.
 _WITHOUT_EFFECT = """
@@ -68,7 +69,7 @@ def _unwritten_functions(site, files):
     binaries = [*site.glob("torch_npu/_C*.so"), *site.glob("torch_npu/lib/lib*npu*.so")]
     linked = re.findall(r" U ((?:acl|rt|Msprof|Hccl)\w+)$", _output("nm", "-Du", *binaries), re.M)
     written = re.findall(
-        r"^\w[^(\n]* (acl\w+)\(", "".join(file.read_text() for file in files), re.M
+        r"^\w[^(\n]* ((?:acl|Hccl)\w+)\(", "".join(file.read_text() for file in files), re.M
     )
     codes = dict.fromkeys(linked, _NOT_SUPPORTED) | dict.fromkeys(_WITHOUT_EFFECT, 0)
     missing = sorted(codes.keys() - set(written))
@@ -82,7 +83,9 @@ def _kernel_functions():
         '#include <cstdint>\nextern "C" {',
         "int cann_prepare(const char*, void*, void*, const char*, ...), cann_launch(void*, void*);",
     ]
-    for name, (parameters, _) in sorted(registry.KERNELS.items()):
+    for name, (parameters, function) in sorted(registry.KERNELS.items()):
+        if function.__module__.endswith(".hccl"):  # The runtime has their halves.
+            continue
         types = [registry.C_TYPES[parameter] for parameter in parameters]
         declared = "".join(f"{c_type} a{index}, " for index, (c_type, _) in enumerate(types))
         passed = "".join(f", a{index}" for index in range(len(types)))
