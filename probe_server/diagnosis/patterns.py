@@ -11,6 +11,7 @@ import torch
 
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.torch_values import to_torch
+from probe_server.diagnosis import overflows
 from probe_server.replay import formats
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
@@ -66,6 +67,7 @@ def diagnose(call: Call, fault: Fault, is_excerpt: bool = False) -> str:
     shows = _Patterns(call, fault, actual, off)
     alone, everywhere = (whole.failed == 1, whole.everywhere) if whole else (True, True)
     tests = [
+        (alone or everywhere, shows.inner_overflow),
         (alone, shows.non_finite),
         (alone, shows.flipped_bit),
         (not whole, shows.unwritten),
@@ -105,6 +107,9 @@ class _Patterns:
         self._expected: torch.Tensor = fault.expected.double()
         inexact = actual.is_floating_point()
         self._unit = formats.number_format(actual.dtype).unit if inexact else 0.0
+
+    def inner_overflow(self) -> str:
+        return overflows.diagnose(self._fault)
 
     def non_finite(self) -> str:
         actual, expected = self._actual.take(self._off), self._expected.take(self._off)
