@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from probe_proto.call import Call
+from probe_proto.stale_buffers import STALE_BUFFER
 from probe_server.diagnosis import Destination, digests, excerpts, patterns
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
 from probe_server.replay.habits import Chip
@@ -59,7 +60,7 @@ def judge_and_diagnose(
         insight["inputs"] = digests.of_inputs(call)
     status = worst(row.status for row in rows)
     row = next((row for row in rows if row.status is status and not row.habit), None)
-    if row is None or not status.is_fault:
+    if row is None or not status.is_fault or call.operator == STALE_BUFFER:
         return rows
     script = reproducer_path(destination, call, row)
     is_early = diagnosed is None or _count(diagnosed, destination.folder / script)

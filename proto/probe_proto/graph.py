@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from probe_proto.call import Buffer, Call, Symbol, Tensor, leaves
 from probe_proto.errors import WireError
@@ -81,30 +81,19 @@ class Graph:
     """Nodes in the order of their running."""
 
     nodes: tuple[Node, ...]
-    outputs: tuple[Argument, ...] = ()
-    # For an input that no node writes to, but that is to end up changed: the two nodes' indices.
-    updates: Mapping[int, int] = field(default_factory=dict)
+    outputs: tuple[Argument, ...] = ()  # As they are when the last node has run.
     schemas: Mapping[str, str] = field(default_factory=dict)  # By operator. ATen's need none.
     # A node's dtype is that of its result, and the device may have kept the value unrounded.
     fused: bool = True
+    backend: str = ""  # That of `torch.compile`, or the kind of device that replayed it.
+    notes: str = ""  # For the diagnosis.
 
     @property
     def inputs(self) -> list[int]:
         return [at for at, node in enumerate(self.nodes) if node.operator == INPUT]
 
 
-class Stored(NamedTuple):
-    """What a kernel left in memory for a node, before anything else wrote there.
-
-    A call lists these in `outputs`.
-    """
-
-    node: str
-    kernel: str  # Its generated name, or "".
-    value: Tensor | None  # None if it is among the call's results, or was not copied.
-
-
-def carries_graph(operator: str) -> bool:
+def is_of_graph(operator: str) -> bool:
     return operator.partition(".")[0] in (COMPILED, REPLAYED)
 
 
@@ -122,20 +111,6 @@ def bytes_in(call: Call) -> bytes:
     return bytes(held.data)
 
 
-def stored_in(call: Call) -> list[Stored]:
-    listed = call.outputs or []
-    if not isinstance(listed, list | tuple):
-        raise WireError("the call's stored values are not a list")
-    found = []
-    for item in listed:
-        match item:
-            case (str(node), str(kernel), Tensor() | None as value):
-                found.append(Stored(node, kernel[:_MAX_TEXT], value))
-            case _:
-                raise WireError("a stored value is not a node's name, a kernel's and a tensor")
-    return found
-
-
 def encode(graph: Graph) -> bytes:
     texts: dict[str, int] = {}  # Most modules and sources are those of many nodes.
 
@@ -151,9 +126,10 @@ def encode(graph: Graph) -> bytes:
         "texts": list(texts),
         "nodes": nodes,
         "outputs": graph.outputs,
-        "updates": list(graph.updates.items()),
         "schemas": graph.schemas,
         "fused": graph.fused,
+        "backend": graph.backend,
+        "notes": graph.notes[:_MAX_TEXT],
     }
     return json.dumps(document, separators=(",", ":"), default=_tagged).encode()
 
@@ -187,9 +163,10 @@ def decode(data: Buffer) -> Graph:
     return Graph(
         nodes,
         tuple(_argument(item, len(nodes)) for item in _typed(document.get("outputs"), list)),
-        dict(_update(item, nodes) for item in _typed(document.get("updates"), list)),
         {_text(name): _text(schema) for name, schema in schemas.items()},
         _typed(document.get("fused"), bool),
+        _text(document.get("backend")),
+        _text(document.get("notes")),
     )
 
 
@@ -230,13 +207,6 @@ def _node(item: Any, at: int, texts: list[str]) -> Node:
     _require(node.operator != ITEM or kinds == [Ref, int], "has an item of nothing")
     _require(node.operator != OPAQUE or kinds[:1] == [str], "has an opaque node with no name")
     return node
-
-
-def _update(item: Any, nodes: tuple[Node, ...]) -> tuple[int, int]:
-    _require(len(_typed(item, list)) == 2, "has an update that is not a pair")
-    target, value = (_index(index, len(nodes)) for index in item)
-    _require(nodes[target].operator == INPUT, "updates what is not an input")
-    return target, value
 
 
 def _argument(value: Any, before: int, depth: int = 0) -> Argument:

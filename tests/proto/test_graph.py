@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from probe_proto import codec, graph
-from probe_proto.call import Call, Symbol, Tensor
+from probe_proto.call import Call, Symbol
 from probe_proto.errors import WireError
-from probe_proto.graph import INPUT, ITEM, OPAQUE, Graph, Node, Ref, Stored
+from probe_proto.graph import INPUT, ITEM, OPAQUE, Graph, Node, Ref
 from probe_proto.torch_graph import from_fx
 
 TEXT = st.text(max_size=8)
@@ -43,18 +43,15 @@ def graphs(draw):
         kwargs = draw(st.dictionaries(TEXT, argument, max_size=2))
         nodes.append(Node(f"n{at}", "aten.f.default", args, kwargs, ("",), draw(TEXT), draw(TEXT)))
     last = len(nodes) - 1
-    return Graph(tuple(nodes), (Ref(last), None), {0: last}, {"a.b": "c"}, draw(st.booleans()))
+    return Graph(tuple(nodes), (Ref(last), None), {"a.b": "c"}, draw(st.booleans()), draw(TEXT))
 
 
 @given(graphs())
 def test_a_graph_comes_back_from_a_call_as_it_was(sent):
-    held = Tensor("uint8", (1,), (1,), b"a")
-    stored = [Stored("x", "kernel", held), Stored("x", "", None)]
-    call = Call("compiled.f", kwargs={graph.KEYWORD: graph.to_tensor(sent)}, outputs=stored)
+    call = Call("compiled.f", kwargs={graph.KEYWORD: graph.to_tensor(sent)})
     header, buffers = codec.encode(call)
     received = codec.decode(header, b"".join(buffers))
     assert graph.decode(graph.bytes_in(received)) == sent
-    assert graph.stored_in(received) == stored
 
 
 def places(value):

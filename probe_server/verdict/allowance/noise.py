@@ -53,10 +53,14 @@ def _factors(unit: float) -> Array:
 
 
 class RoundingNoise(TorchDispatchMode):
-    """A mode that disturbs each step, in the trials of `Deviations`. Trial 0 is undisturbed."""
+    """A mode that disturbs each step, in the trials of `Deviations`. Trial 0 is undisturbed.
 
-    def __init__(self, arithmetic: Arithmetic, take_apart: bool = True) -> None:
+    Modes of different `seed` draw different errors in the same trial.
+    """
+
+    def __init__(self, arithmetic: Arithmetic, take_apart: bool = True, seed: int = 0) -> None:
         TorchDispatchMode.__init__(self)
+        self._seed, self._gain = seed << 16, 1.0
         self._arithmetic = arithmetic
         self._take_apart = take_apart
         self._format = formats.number_format(arithmetic.working_dtype)
@@ -73,9 +77,12 @@ class RoundingNoise(TorchDispatchMode):
         """The server compiles nothing, and shielding this mode would import the compiler."""
         return False
 
-    def trial(self, number: int, run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
-        self._trial, self._sums_seen = number, 0
-        self._random.seed(number)
+    def trial(
+        self, number: int, run: Callable[[Arguments], Any], arguments: Arguments, gain: float = 1.0
+    ) -> Any:
+        """Run with the errors of trial `number`, each multiplied by `gain`."""
+        self._trial, self._sums_seen, self._gain = number, 0, gain
+        self._random.seed(self._seed + number)
         rounded = partial(self._scalar, dtype=torch.float32)
         arguments, previous = arguments.mapped(rounded), scalar_rounding.set(rounded)
         try:
@@ -261,7 +268,7 @@ class RoundingNoise(TorchDispatchMode):
             return value
         is_complex = value.is_complex()
         if unit == self._step and not is_complex:
-            factors = self._slice_of(_factors(unit), value.shape)
+            factors = self._slice_of(_factors(unit * self._gain), value.shape)
         else:
             factors = self._errors(value.shape, is_complex) * unit + 1
         value, values = _combined(np.multiply, value, factors, in_place)
@@ -288,7 +295,8 @@ class RoundingNoise(TorchDispatchMode):
     def _errors(self, shape: Any, is_complex: bool) -> Array:
         if is_complex:
             return np.asarray(self._errors(shape, False) + 1j * self._errors(shape, False))
-        return self._slice_of(_table(), shape)
+        errors = self._slice_of(_table(), shape)
+        return errors if self._gain == 1 else errors * self._gain
 
     def _slice_of(self, table: Array, shape: Any) -> Array:
         start, size = self._random.randrange(_TABLE_SIZE), math.prod(shape)
