@@ -68,15 +68,18 @@ class Part:
     sent: tuple[int, ...] = ()
     received: tuple[int, ...] = ()  # One for each sender, after `fold`. A reduction has one.
     before: tuple[int, ...] = ()  # Likewise, of what those buffers held at the launch.
+    earlier: tuple[int, ...] = ()  # Likewise, of the group's last such call that was read.
     at_use: tuple[int, ...] = ()  # Likewise, when the job used them, if that was read apart.
     message_bytes: int = 0  # Of a send or a receive.
     inputs: tuple[Sketch, ...] = ()
     outputs: tuple[Sketch, ...] = ()
-    repeats: bool = False  # Whether it received just what an earlier collective gave it.
+    dtype: str = ""  # With `shape`, of the first tensor that it received, or else sent.
+    shape: tuple[int, ...] = ()
+    strided: bool = False  # Whether any of its tensors is not contiguous.
     touched: str = ""  # What used a buffer before the job had waited, and where.
     raced: bool = False  # Whether the collective is known to have been unfinished then.
     read_late: bool = False  # Whether the job may have changed the result before it was read.
-    unread: str = ""  # Why it has no values.
+    unread: str = ""  # Why it lacks its result, and perhaps what it sent too.
 
     @property
     def key(self) -> tuple[str, int]:
