@@ -91,6 +91,8 @@ def is_random(operator: Any) -> bool:
 
 
 def is_collective(operator: Any) -> bool:
+    if operator.namespace == "fsdp":  # Its copies are named after the collectives that they serve.
+        return False
     if operator.namespace in _COLLECTIVE_NAMESPACES or _COMMUNICATES.search(_name(operator)):
         return True
     texts = (a.name for a in operator._schema.arguments if str(a.type) in ("str", "Optional[str]"))
