@@ -17,7 +17,7 @@ class _Pending:
     """A call that has run, while its copies are under way."""
 
     download: Download
-    call: Callable[[], Call]
+    call: Callable[[], Call | None]
 
     def has_arrived(self) -> bool:
         return self.download.has_arrived()
@@ -44,10 +44,24 @@ def send_later(
     `host_bytes` is what it holds beside its download.
     """
     if (sidecar := checker.sidecar) is not None:
-        room = int(downloader().pool.capacity * _PENDING_SHARE_OF_POOL)
         sidecar.count(Fate.TAKEN)
-        sidecar.send_later(_Pending(download, build), download.size + host_bytes, room)
+        sidecar.send_later(_Pending(download, build), download.size + host_bytes, _room())
         checker.note_sent(bytes_to_send)
+
+
+def keep_later(checker: Checker, download: Download, keep: Callable[[], object]) -> None:
+    """Call `keep` once the copies have arrived, in the stream's order, and send nothing."""
+
+    def arrived() -> None:
+        download.complete()
+        keep()
+
+    if (sidecar := checker.sidecar) is not None:
+        sidecar.send_later(_Pending(download, arrived), download.size, _room())
+
+
+def _room() -> int:
+    return int(downloader().pool.capacity * _PENDING_SHARE_OF_POOL)
 
 
 def _send_arrived(checker: Checker) -> None:

@@ -85,6 +85,11 @@ class Snapshot:
     def number_storages(self, keys: Sequence[Hashable]) -> None:
         self._storages = {key: number for number, key in enumerate(keys)}
 
+    def inputs_only(self, site: Site) -> Call:
+        """Return the call with no outputs. With a download, its bytes are there once that is."""
+        name, schema = self._operator.name, self._operator.schema
+        return Call(name, site, schema, self._args, self._kwargs, precision=self._precision)
+
     def finish(self, site: Site, result: object) -> Call:
         self.read_outputs(result)
         return self.call(site)
