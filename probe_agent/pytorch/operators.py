@@ -25,6 +25,7 @@ class Operator:
     written: frozenset[int | str]  # Positions and keywords.
     random: bool = False
     has_parts: bool = False  # It is a library's, and written in Python or only of other operators.
+    gap: str = ""  # Why its calls are only counted, if it bypasses the dispatcher.
 
 
 @cache
