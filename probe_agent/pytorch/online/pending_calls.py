@@ -36,17 +36,19 @@ def send_later(
     checker: Checker,
     download: Download,
     build: Callable[[], Call],
-    bytes_to_send: int,
+    bytes_to_send: int | None,
     host_bytes: int = 0,
 ) -> None:
     """Give a call its place in the stream. `build` completes the download, and makes the call.
 
-    `host_bytes` is what it holds beside its download.
+    `host_bytes` is what it holds beside its download. Without `bytes_to_send`, the caller has
+    charged the budget for them.
     """
     if (sidecar := checker.sidecar) is not None:
         sidecar.count(Fate.TAKEN)
         sidecar.send_later(_Pending(download, build), download.size + host_bytes, _room())
-        checker.note_sent(bytes_to_send)
+        if bytes_to_send is not None:
+            checker.note_sent(bytes_to_send)
 
 
 def keep_later(checker: Checker, download: Download, keep: Callable[[], object]) -> None:
