@@ -125,9 +125,14 @@ class Call:
 
     def part_of(self, excerpt: Excerpt) -> Tensor:
         """Return the tensor that holds what was kept of an excerpt."""
-        part = self.result if excerpt.argument == RESULT else self.args[excerpt.argument]
+        part = self.result if excerpt.argument == RESULT else self.arguments[excerpt.argument]
         assert isinstance(part, Tensor)
         return part
+
+    @property
+    def arguments(self) -> list[Value]:
+        """The positional ones and then the others, as `excerpts` and `originals` count them."""
+        return [*self.args, *self.kwargs.values()]
 
     @property
     def inputs(self) -> list[Tensor]:

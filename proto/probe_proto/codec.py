@@ -148,7 +148,7 @@ def decode(header: Buffer, payload: Buffer) -> Call:
     if source.excerpts:
         call.excerpts = tuple(_excerpt(item, call) for item in source.excerpts)
         call.originals = {at: _value(item, buffers) for at, item in source.originals.items()}
-        if call.originals and max(call.originals) >= len(call.args):
+        if call.originals and max(call.originals) >= len(call.arguments):
             raise WireError("the call gives the original of an argument that it does not have")
     if call.writes and max(call.writes) >= len(call.inputs):
         raise WireError("the call writes an argument that it does not have")
@@ -337,7 +337,8 @@ def _excerpt(source: Any, call: Call) -> Excerpt:
     kept = {item.dimension: list(item.indices) for item in source.kept}
     at, shape = source.argument, tuple(source.shape)
     excerpt = Excerpt(at, shape, tuple(source.strides), source.offset, kept)
-    part = call.result if at == RESULT else call.args[at] if 0 <= at < len(call.args) else None
+    given = call.arguments
+    part = call.result if at == RESULT else given[at] if 0 <= at < len(given) else None
     fits = (
         isinstance(part, Tensor)
         and len(shape) == len(excerpt.strides)
