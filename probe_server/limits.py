@@ -15,6 +15,9 @@ class Limits:
     replay_seconds: int = 600  # Without a sign of progress.
     rank_seconds: int = 60  # For a rank that has vanished or failed to come back.
     streams: int = 4096
+    # Of one job's parts that wait for other ranks'. Their bytes are on disk.
+    waiting_parts: int = 100_000
+    waiting_bytes: int = 2 << 30
 
     @property
     def call_bytes(self) -> int:

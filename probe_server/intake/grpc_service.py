@@ -209,7 +209,7 @@ class GrpcService:
                         counts=account.counts,
                         findings=findings,
                         suspects=suspects,
-                        gaps=stream.job.gaps_for(account) if stream.done else (),
+                        gaps=stream.job.gaps_for(stream.start) if stream.done else (),
                         window=self._cache_bytes(0.5),
                         verdicts=verdicts.encoded() if verdicts else (),
                     )

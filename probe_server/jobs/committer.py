@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from probe_server.report.store import Store
+
+T = TypeVar("T")
 
 # Each batch costs a few syncs, whatever its size.
 _GATHER_SECONDS = 0.05
@@ -31,6 +33,10 @@ class Committer:
     def after(self, key: Hashable, action: Callable[[], None]) -> None:
         """Run `action` once all that is staged now is on disk. It replaces one of the same key."""
         self._after[key] = action
+
+    async def between_batches(self, read: Callable[[], T]) -> T:
+        """Run `read`, which reads the store, on the writing thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, read)
 
     def fail(self, error: BaseException) -> None:
         """Stop the server. What is staged may be half done, so it is never written."""

@@ -13,26 +13,28 @@ from functools import partial
 from typing import Any
 
 from probe_proto.call import Fate, Gauge
-from probe_proto.codec import Label
+from probe_proto.codec import Label, Membership
 from probe_proto.errors import UsageError
 from probe_server.diagnosis import Destination
 from probe_server.jobs.committer import Committer
+from probe_server.jobs.joiner import Joiner, Services
 from probe_server.jobs.page_refresher import PageRefresher
 from probe_server.limits import ByteSemaphore, Limits
 from probe_server.report import folder, terminal
 from probe_server.report.api_filter import ApiFilter
 from probe_server.report.devices import Devices
 from probe_server.report.events import Events
-from probe_server.report.folder import ResultsFolder
+from probe_server.report.folder import ResultsFolder, Writing
 from probe_server.report.history import History
 from probe_server.report.ledger import Ledger
-from probe_server.report.page.details import rows_of_call
+from probe_server.report.page.details import DetailRow, rows_of_call
 from probe_server.report.processes import Processes
 from probe_server.report.rank_starts import Start
 from probe_server.report.store import JobStore, Store
-from probe_server.report.summary import Summary
+from probe_server.report.summary import Failures, Summary
 from probe_server.report.tables import printable
 from probe_server.report.terminal import Terminal
+from probe_server.report.wording import several
 from probe_server.verdict.outcome import Method, Row, worst
 from probe_server.workers.pool import ReplayPool
 
@@ -132,7 +134,10 @@ class Job:
         self.events = self._new_events()
         self._failures: dict[str, str] = {}  # A gap for each kind of work that has failed.
         self._refresh_at = 0.0
-        self._page_refresher = PageRefresher(store.path, identity.stamp, context.page_thread)
+        sizes = {name: file.size_without_draft for name, file in store.files.items()}
+        self._page_refresher = PageRefresher(store.path, identity.stamp, context.page_thread, sizes)
+        services = Services(context.limits, context.committer, context.pool, context.memory)
+        self.joiner = Joiner(store, self.ledger, services, self._add_joined)
 
     @classmethod
     def create(cls, name: str, shared: bool, store: JobStore, context: ServerContext) -> Job:
@@ -188,6 +193,11 @@ class Job:
     def under_way(self) -> bool:
         """Whether a rank has not finished, or the launcher's command may start another."""
         return bool(self.open_starts or self._awaited)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing more can come of it, unless another start connects."""
+        return not self.under_way and (self.concluded or self.joiner.is_settled)
 
     def has_launch(self, launch: str) -> bool:
         return bool(launch) and launch in self._launches
@@ -275,6 +285,7 @@ class Job:
         account = self.open_starts[start] = self.ledger.starts[start]
         account.finished, account.problem = False, ""
         self.concluded = False
+        self.ledger.provisional.clear()
         self.store.put(UNFINISHED, "", True)
         self.store.put(BY_START, start, account)
 
@@ -282,6 +293,7 @@ class Job:
         """Note that the stream is accounted for up to `offset`, with `size` more bytes taken in."""
         account = self.ledger.starts[start]
         account.offset = offset
+        self.joiner.note_advance()
         self.ledger.bytes_received += size
         self._context.totals["bytes"] += size
         self.store.put(BY_START, start, account)
@@ -289,21 +301,52 @@ class Job:
 
     def add_call(self, start: str, label: Label, rows: list[Row] | None) -> None:
         """Record a call's verdict. `rows` is None if the server's lists leave the call out."""
-        account, say = self.open_starts[start], self._context.terminal.say
+        account = self.open_starts[start]
         if rows is None:
             self.ledger.add_filtered(account, label.operator)
             return
-        process = None
-        if self._processes is not None:
-            process, site = self._processes.place(account.rank, start, label.site)
-            label = label._replace(site=site)
-        named = self._folder.add(account.rank, start, *label, rows, process=process)
-        self._page_refresher.add(rows_of_call(account.rank, *label, named))
-        if finding := self.ledger.add(account, *label, rows):
-            say(terminal.first_error(finding, account.rank))
+        label, shown = self._write_rows(start, label, rows, Writing.IN_ITS_STEP)
+        self._page_refresher.add(shown)
+        self._note_verdict(account, label, rows, self.ledger.add(account, *label, rows))
         self._weigh(start, label, rows)
         with self._contained(_TRACING):
             self.events.add_call(start, label, rows)
+
+    def add_part(self, start: str, offset: int, membership: Membership, header: bytes) -> None:
+        """Take in a call that is judged together with other ranks'."""
+        self.open_starts[start].received += 1
+        self.joiner.add(start, offset, membership, header)
+        with self._contained(_TRACING):
+            self.events.add_part(start, membership.label)
+
+    def _add_joined(self, start: str, label: Label, rows: list[Row]) -> None:
+        """A rank that receives a wrong value may be healthy, so this is no evidence on devices."""
+        account = self.ledger.starts[start]
+        label, shown = self._write_rows(start, label, rows, Writing.ALONE)
+        self._page_refresher.add(shown)
+        first_errors = self.ledger.add_verdict(account, *label, rows)
+        if history := self.ledger.histories.get(printable(label.operator)):
+            history.across_ranks = True
+        self._note_verdict(account, label, rows, first_errors)
+        self.store.put(BY_START, start, account)
+        self.store.put("totals", "", self.ledger.totals)
+
+    def _write_rows(
+        self, start: str, label: Label, rows: list[Row], writing: Writing
+    ) -> tuple[Label, Iterator[DetailRow]]:
+        """Return the label under a name that is unique in the rank, and the rows for the page."""
+        rank, process = self.ledger.starts[start].rank, None
+        if self._processes is not None:
+            process, site = self._processes.place(rank, start, label.site)
+            label = label._replace(site=site)
+        named = self._folder.add(rank, start, *label, rows, process, writing)
+        return label, rows_of_call(rank, *label, named)
+
+    def _note_verdict(
+        self, account: Start, label: Label, rows: list[Row], first_errors: Failures | None
+    ) -> None:
+        if first_errors:
+            self._context.terminal.say(terminal.first_error(first_errors, account.rank))
         if history := self.ledger.histories.get(operator := printable(label.operator)):
             # Apart, or each commit would write every rank's tally of every operator.
             self.store.put(_HISTORY, operator, partial(replace, history, ranks={}))
@@ -370,6 +413,7 @@ class Job:
         """Stop waiting for a stream. It can be reopened."""
         with self._contained(_TRACING):
             self.events.end(start)
+        self.joiner.note_end()
         account = self.open_starts.pop(start)
         account.finished, account.finished_at, account.problem = True, time.time(), problem[:500]
         if tally:
@@ -386,9 +430,12 @@ class Job:
             pause = (time.thread_time() - began) / _SUMMARYS_SHARE_OF_TIME
             self._refresh_at = time.monotonic() + max(pause, _SUMMARY_SECONDS)
 
-    def gaps_for(self, account: Start) -> list[str]:
+    def gaps_for(self, start: str) -> list[str]:
         self._note_own_gaps()
-        return self.ledger.gaps_for(account)
+        gaps = self.ledger.gaps_for(self.ledger.starts[start])
+        if parts := self.joiner.unjudged[start]:
+            gaps.append(f"{several(parts, 'call')} had no verdict yet, for want of other ranks")
+        return gaps
 
     def _note_own_gaps(self) -> None:
         told = self.ledger.server_gaps
@@ -407,7 +454,18 @@ class Job:
 
     def retire(self) -> None:
         """Close the CSVs of a job whose folder another is about to take."""
+        self.joiner.retire()
+        self._draft()
+
+    def _draft(self) -> list[DetailRow]:
+        """Show what is still open, as it stands. Return the rows of the parts that wait."""
+        drafts: list[DetailRow] = []
+        self.ledger.provisional.clear()
+        for start, label, rows in self.joiner.provisional():
+            self.ledger.add_provisional(label.operator, rows[0].message)
+            drafts += self._write_rows(start, label, rows, Writing.DRAFT)[1]
         self._folder.draft_open_steps()
+        return drafts
 
     def conclude(self, for_good: bool = True) -> None:
         """Write the report. Unless `for_good`, a server that starts on this folder carries on."""
@@ -416,13 +474,13 @@ class Job:
             account.problem = "the server was stopped before it finished"
         self._context.store.inspect(self.store)
         self._note_own_gaps()
-        self._folder.draft_open_steps()
+        drafts = self._draft()
         self._folder.write_summary(summary := self._summary())
         text = terminal.closing_summary(summary, self.store.path, self.ledger.prefix)
 
         def announce() -> None:
             say = self._context.terminal.say
-            page = asyncio.wrap_future(self._page_refresher.write(self._summary()))
+            page = asyncio.wrap_future(self._page_refresher.write(self._summary(), drafts))
             self._context.pages.add(page)
             page.add_done_callback(lambda _: say(page.result() + text))
             page.add_done_callback(self._context.pages.discard)

@@ -63,7 +63,8 @@ class JobManager:
     @property
     def idle(self) -> bool:
         """Whether every call that was accepted has its verdict on disk."""
-        return all(stream.idle for stream in self._streams.values())
+        joined = all(job.joiner.is_idle for job in self._jobs.values())
+        return joined and all(stream.idle for stream in self._streams.values())
 
     @property
     def open_streams(self) -> int:
@@ -141,7 +142,11 @@ class JobManager:
                 busy.add(stream.job)
         for job in self._jobs.values():
             job.check_heartbeat()
-            if job.under_way or self._single:
+            if not job.concluded:
+                job.joiner.tick(has_open_streams=bool(job.open_starts))
+            if not (job.under_way or job.is_settled):
+                busy.add(job)
+            if self._single or not job.is_settled:
                 job.refresh()
             elif not job.concluded:
                 self._conclude(job, for_good=True)
@@ -163,6 +168,11 @@ class JobManager:
     def wake_all(self) -> None:
         for stream in self._streams.values():
             stream.wake()
+
+    def stop_waiting(self) -> None:
+        """Note that no more calls are accepted, so that no stream waits for another rank's."""
+        for job in self._jobs.values():
+            job.joiner.stop_waiting()
 
     def close(self, over: bool) -> Exit:
         """Stage every report, and return the exit status. `over` is what `tick` last returned."""
@@ -303,6 +313,7 @@ class JobManager:
             return None
         job.concluded = not (self._single or store.load(UNFINISHED) or job.open_starts)
         job.ledger.expected_ranks = self._listed
+        job.joiner.resume()
         self._jobs[scope] = job
         for start in job.ledger.starts:
             self._streams[start] = RankStream(start, job, self._context)

@@ -100,7 +100,7 @@ class RankStream:
             raise WireError("a record follows the end of the stream")
         kind, content = codec.outline(record.header)
         if kind == "part":
-            kind, content = "call", content.label
+            kind, content = self._part(content, record)
         if kind == "watch":
             series.validate(content)
         if kind == "end":
@@ -119,6 +119,7 @@ class RankStream:
         ):
             self._written.clear()
             await self._written.wait()
+        await self.job.joiner.wait_for_room()
         await self._context.committer.wait_for_disk()
 
     async def wait_for_change(self) -> None:
@@ -136,6 +137,15 @@ class RankStream:
         self.accepted = pending.end
         self._pending.append(pending)
         self._write_ready()
+
+    def _part(self, membership: codec.Membership, record: Record) -> tuple[str, Any]:
+        """One that the server's lists leave out, or that brings tensors, is a call like others."""
+        label = membership.label
+        if record.payload_size or not self._context.api_filter.admits(
+            label.site.api, label.operator
+        ):
+            return "call", label
+        return "part", (record.end, membership, bytes(record.header))
 
     def _verdict(
         self, label: codec.Label, record: Record
@@ -166,7 +176,11 @@ class RankStream:
                 self._write(kind, content, rows)
                 self.job.advance(self.start, end, size)
                 self._pending.popleft()
-                committer.after(self, partial(self._acknowledge, end))
+                acknowledge = partial(self._acknowledge, end)
+                if kind == "end":
+                    hold = self.job.joiner.after_verdicts
+                    acknowledge = partial(hold, self.start, acknowledge, self.note_progress)
+                committer.after(self, acknowledge)
                 self._written.set()
         except Exception as error:
             committer.fail(error)
@@ -181,6 +195,8 @@ class RankStream:
                 self.job.add_rerun(self.start, content, rows)
             case "gradient_check":
                 self.job.add_gradient_check(self.start, content, rows)
+            case "part":
+                self.job.add_part(self.start, *content)
             case "step_end":
                 self.job.end_step(self.start, content.step, content.tally)
             case "watch":

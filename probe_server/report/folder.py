@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -66,6 +67,14 @@ class DirectWriter:
         return {}
 
 
+class Writing(Enum):
+    """How a call's rows get into the files."""
+
+    IN_ITS_STEP = auto()  # Its API's result row follows when the step ends.
+    ALONE = auto()  # With a result row of its own, at once, since its step may be over.
+    DRAFT = auto()  # Likewise, but only by the next `draft_open_steps`, and until the next rows.
+
+
 class ResultsFolder:
     """The writer of one job's rows and summary, called from one thread.
 
@@ -105,10 +114,12 @@ class ResultsFolder:
         site: Site,
         rows: list[Row],
         process: int | None = None,
+        writing: Writing = Writing.IN_ITS_STEP,
     ) -> dict[str, Row]:
         """Write a call's rows, and return them by the names that they got."""
+        more_cells: list[object] = [] if process is None else [process]
         for pair in self._ranks[rank]:
-            names = pair.add(start, operator, site, rows, [] if process is None else [process])
+            names = pair.add(start, operator, site, rows, more_cells, writing)
         return dict(zip(names, rows, strict=True))
 
     def status_of(self, rank: int, start: str, site: Site) -> Status:
@@ -214,6 +225,8 @@ class _TablePair:
         self._details = f"{layout.prefix}_details_{suffix}.csv"
         self._kind = f"open rows of {self._result}"
         self._apis: dict[str, _OpenApi] = {}  # By start, step and name, as JSON.
+        self._draft_results: list[_OpenApi] = []
+        self._draft_details: list[list[object]] = []
         if resumed:
             for key, saved in writer.load(self._kind).items():
                 api = self._apis[key] = _OpenApi(**{**saved, "site": Site(**saved["site"])})
@@ -224,26 +237,41 @@ class _TablePair:
             writer.append(self._details, tables.header([*layout.details_columns, *last]))
 
     def add(
-        self, start: str, operator: str, site: Site, rows: list[Row], more_cells: list[object]
+        self,
+        start: str,
+        operator: str,
+        site: Site,
+        rows: list[Row],
+        more_cells: list[object],
+        writing: Writing,
     ) -> list[str]:
-        if len(self._apis) >= _MAX_OPEN_APIS:
-            self._close(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
-        key, direction, details = _key(start, site), site.direction, []
-        api = self._apis.setdefault(key, _OpenApi(start, site, more_cells))
-        self._writer.put(self._kind, key, api)
-        for row in rows:
-            verdict, cells = self._cells(row, site, operator)
-            so_far = api.statuses.get(direction, Status.PASS)
-            api.statuses[direction] = worst([so_far, verdict.status])
-            if api.statuses[direction] is not so_far:
-                api.messages[direction] = f"{direction}, {operator}: {verdict.message}"
-            index = api.outputs.get(direction, 0)
-            api.outputs[direction] = index + 1
-            details.append([f"{site.api}.{direction}.output.{index}", *cells, *more_cells])
-            if self._magnitudes:
-                details[-1] += row.largest, row.non_finite
-        self._writer.append(self._details, tables.encode(details))
+        api = _OpenApi(start, site, more_cells)
+        if writing is Writing.IN_ITS_STEP:
+            if len(self._apis) >= _MAX_OPEN_APIS:
+                self._close(list(islice(self._apis, _MAX_OPEN_APIS // 10)))
+            api = self._apis.setdefault(key := _key(start, site), api)
+            self._writer.put(self._kind, key, api)
+        details = [self._note(api, operator, site, row) for row in rows]
+        if writing is Writing.DRAFT:
+            self._draft_details += details
+            self._draft_results.append(api)
+        else:
+            self._writer.append(self._details, tables.encode(details))
+        if writing is Writing.ALONE:
+            self._writer.append(self._result, tables.encode([api.cells()]))
         return [str(cells[0]) for cells in details]
+
+    def _note(self, api: _OpenApi, operator: str, site: Site, row: Row) -> list[object]:
+        """Add an output's verdict to its API's, and return its details row."""
+        (verdict, cells), direction = self._cells(row, site, operator), site.direction
+        so_far = api.statuses.get(direction, Status.PASS)
+        api.statuses[direction] = worst([so_far, verdict.status])
+        if api.statuses[direction] is not so_far:
+            api.messages[direction] = f"{direction}, {operator}: {verdict.message}"
+        index = api.outputs.get(direction, 0)
+        api.outputs[direction] = index + 1
+        magnitudes = (row.largest, row.non_finite) if self._magnitudes else ()
+        return [f"{site.api}.{direction}.output.{index}", *cells, *api.more_cells, *magnitudes]
 
     def status_of(self, start: str, site: Site) -> Status:
         api = self._apis.get(_key(start, site))
@@ -253,9 +281,11 @@ class _TablePair:
         self._close([key for key, api in self._apis.items() if api.start == start])
 
     def draft_open_steps(self) -> None:
-        if self._apis:
-            draft = tables.encode(api.cells() for api in self._apis.values())
-            self._writer.append(self._result, b"", draft)
+        if apis := [*self._apis.values(), *self._draft_results]:
+            self._writer.append(self._result, b"", tables.encode(api.cells() for api in apis))
+        if self._draft_details:
+            self._writer.append(self._details, b"", tables.encode(self._draft_details))
+        self._draft_results, self._draft_details = [], []
 
     def _close(self, keys: list[str]) -> None:
         self._writer.append(self._result, tables.encode(self._apis.pop(k).cells() for k in keys))

@@ -53,6 +53,10 @@ class GrowingFile:
         self._end, self._checksum, self._last_bytes = 0, 0, b""
         self._signature: tuple[int, ...] | None = None
 
+    @property
+    def size_without_draft(self) -> int:
+        return self._end
+
     def resume(self, tail: Tail) -> None:
         """Take the file as it is up to `tail`, and write that again."""
         if tail.start:

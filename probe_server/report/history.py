@@ -59,6 +59,7 @@ class History:
     habit: str = ""
     habitual: int = 0  # The calls whose only warning is of that habit. They count as passed.
     within_cann_bar: int = 0  # Of the calls that failed.
+    across_ranks: bool = False  # Whether its verdicts are those of joins.
 
     def note(
         self, rank: int, site: Site, status: Status, insight: Insight, shapes: Iterable[str] = ()
@@ -157,6 +158,7 @@ class History:
             cases, why_none = [], "a healthy device does the same"
         return replace(
             finding,
+            across_ranks=self.across_ranks,
             diagnosis=self.diagnosis,
             reproducer=script and prefix + script,
             no_reproducer=None if script else why_none,
@@ -197,6 +199,7 @@ class History:
         rate = failed / max(passed + failed, 1)
         due = elsewhere * rate >= (_MOSTLY if rate >= _MOSTLY else _MISSING_FAILURES)
         due &= rate >= _MOSTLY or failed >= 3 * len(bad)  # A lone failure has to land somewhere.
+        due &= not self.across_ranks  # No rank runs a collective by itself.
         if due and len(bad) <= 8 and self._in_failing_cases()[0] > passed:
             ranks = f"{'ranks' if len(bad) > 1 else 'rank'} {', '.join(map(str, bad))}"
             return f"only on {ranks}, where the same kernel passes elsewhere"

@@ -93,6 +93,7 @@ class Ledger:
         self.awaited_ranks: list[int] = []  # Finished, but their command may start them again.
         self.expected_ranks: frozenset[int] = frozenset()  # The server's --rank-list.
         self.verdicts: Counter[Status] = Counter()
+        self.provisional: Counter[str] = Counter()  # By reason. It is not stored.
         self.gradients = GradientChecks()
         self._loss = ""  # The last that a start was told of. Looking for one would take too long.
         self._filtered = 0
@@ -158,9 +159,19 @@ class Ledger:
 
     def add(self, start: Start, operator: str, site: Site, rows: list[Row]) -> Failures | None:
         """Count a call. Return its operator's errors if this is the first of them."""
-        operator = printable(operator)
         start.received += 1
         start.note_step(site.step)
+        return self.add_verdict(start, operator, site, rows)
+
+    def add_provisional(self, operator: str, reason: str) -> None:
+        """Count a part that waits for other ranks as skipped, until `provisional` is cleared."""
+        _count_skip(self.provisional, printable(operator), reason)
+
+    def add_verdict(
+        self, start: Start, operator: str, site: Site, rows: list[Row]
+    ) -> Failures | None:
+        """Do as `add` does, for a call that `start` has counted as received."""
+        operator = printable(operator)
         if (insight := rows[0].insight) and "chip" in insight:
             self._note_chip(start.rank, insight)
         status = worst(row.status for row in rows)
@@ -180,9 +191,7 @@ class Ledger:
             room = operator in self._partial or len(self._partial) < _MAX_REASONS
             self._partial[operator if room else "other operators"] += 1
         if status is Status.SKIP:
-            reason = printable(f"{operator}: {message}")
-            room = reason in self._skips or len(self._skips) < _MAX_REASONS
-            self._skips[reason if room else "other reasons; see the details file"] += 1
+            _count_skip(self._skips, operator, message)
         if not status.is_fault:
             return None
         if operator not in self._findings and len(self._findings) >= _MAX_FINDINGS:
@@ -208,7 +217,8 @@ class Ledger:
             "the agent's spool was full": dropped,
             "captured, but never reached this server": missing - dropped,
         }
-        groups = {"skip": dict(self._skips.most_common()), "not_sampled": not_sampled, "lost": lost}
+        skips = dict((self._skips + self.provisional).most_common())
+        groups = {"skip": skips, "not_sampled": not_sampled, "lost": lost}
         return {key: {k: n for k, n in group.items() if n} for key, group in groups.items()}
 
     @property
@@ -218,7 +228,7 @@ class Ledger:
             "pass": self.verdicts[Status.PASS],
             "warning": self.verdicts[Status.WARNING],
             "error": self.verdicts[Status.ERROR],
-            "skip": self.verdicts[Status.SKIP],
+            "skip": self.verdicts[Status.SKIP] + self.provisional.total(),
             "not_sampled": sum(reasons["not_sampled"].values()),
             "not_computing": total(self.starts.values(), Fate.NOT_COMPUTING),
             "lost": sum(reasons["lost"].values()),
@@ -264,7 +274,7 @@ class Ledger:
             job=job,
             answer=self.answer,
             bytes_received=self.bytes_received,
-            outputs=self.outputs,
+            outputs=self.outputs + self.provisional.total(),
             findings=[self._finding(failures) for failures in self._by_urgency()],
             reasons=self.reasons,
             partly_checked=self.partly_checked,
@@ -330,6 +340,12 @@ class Ledger:
         use.calls += 1
         if rank not in use.ranks:
             insort(use.ranks, rank)
+
+
+def _count_skip(skips: Counter[str], operator: str, message: str) -> None:
+    reason = printable(f"{operator}: {message}")
+    room = reason in skips or len(skips) < _MAX_REASONS
+    skips[reason if room else "other reasons; see the details file"] += 1
 
 
 def _is_accounted_for(start: Start) -> bool:

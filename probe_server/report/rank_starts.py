@@ -133,7 +133,7 @@ class Extent:
         self._ended_early = [s for s in self.starts if s.tally.get(Gauge.ENDED_EARLY)]
         world = max((start.world_size for start in self.starts), default=0)
         whole, choices = [(0, world - 1)], {start.chosen_ranks for start in self.starts}
-        chosen = [span for text in choices for span in _parsed(text) or whole]
+        chosen = [span for text in choices for span in parse_choice(text) or whole]
         self.absent_ranks = indices.without(indices.spans_of(expected_ranks) or chosen, self.came)
         known = indices.joined([*whole, *chosen, *self.came, *self.absent_ranks])
         self._unchosen_ranks = indices.without(known, [*self.came, *self.absent_ranks])
@@ -230,7 +230,7 @@ class Extent:
     @cached_property
     def _unchosen_steps(self) -> list[Span]:
         """The part of `unsampled_steps` that --steps leaves out."""
-        choices = [_parsed(text) for text in {start.chosen_steps for start in self.starts}]
+        choices = [parse_choice(text) for text in {start.chosen_steps for start in self.starts}]
         if not all(choices):
             return []
         return indices.without(self._unsampled_steps, (span for each in choices for span in each))
@@ -302,7 +302,7 @@ def total(starts: Iterable[Start], key: Fate | Gauge) -> int:
 
 
 @lru_cache(maxsize=64)
-def _parsed(choice: str) -> tuple[Span, ...]:
+def parse_choice(choice: str) -> tuple[Span, ...]:
     """Return no range for a choice of all. The text is from the wire, and may be anything."""
     try:
         return Indices.parse(choice, "").ranges

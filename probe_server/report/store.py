@@ -97,7 +97,7 @@ class Store:
         """Return what was staged, with each value as it is at this moment."""
         batch, self.staged = self.staged, Batch()
         for key, value in batch.values.items():
-            if value is not None:
+            if value is not None and not isinstance(value, bytes):
                 batch.values[key] = json.dumps(value, default=_plain)
         return batch
 
@@ -207,8 +207,18 @@ class JobStore:
         return gaps
 
     def put(self, kind: str, key: str, value: object | Callable[[], object]) -> None:
-        """Stage `value`. It is read when the batch is taken, so it may go on changing."""
+        """Stage `value`. It is read when the batch is taken, so it may go on changing.
+
+        Bytes are kept as they are, for `read`.
+        """
         self._store.staged.values[self.scope, kind, key] = value
+        if isinstance(value, bytes):
+            self._store.staged.size += len(value)
+
+    def read(self, kind: str, key: str) -> bytes:
+        """Return bytes that were put and written, or none."""
+        query = "SELECT value FROM state WHERE scope = ? AND kind = ? AND key = ?"
+        return b"".join(value for (value,) in self._store.query(query, self.scope, kind, key))
 
     def load(self, kind: str) -> dict[str, Any]:
         query = "SELECT key, value FROM state WHERE scope = ? AND kind = ? ORDER BY rowid"

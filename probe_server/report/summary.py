@@ -96,6 +96,8 @@ class Finding(Failures):
     repeats: bool | None = None  # On the same inputs.
     blame_message: str = ""
     devices: list[Device] = field(default_factory=list)  # The first that were wrong.
+    # Whether it is a collective's or a replica's. The fault may then lie on any rank, or between.
+    across_ranks: bool = False
 
     @property
     def badge(self) -> str:

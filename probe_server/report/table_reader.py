@@ -43,11 +43,13 @@ _REMEDY = "give the file that the check wrote; if you save it again, keep its he
 class TableReader:
     """Reads `columns` of one file as text, with "" for any that it lacks. Raises UsageError.
 
-    It stops where the file ended when the reader was made. A frame's index is the row's number, as
-    a spreadsheet shows it.
+    It stops at `size`, or else where the file ended when the reader was made. A frame's index is
+    the row's number, as a spreadsheet shows it.
     """
 
-    def __init__(self, path: Path, columns: Sequence[str], needed: Sequence[str]) -> None:
+    def __init__(
+        self, path: Path, columns: Sequence[str], needed: Sequence[str], size: int | None = None
+    ) -> None:
         self.path = path
         self.header: list[str] = []  # Under our names, where a column is one of ours.
         self.overfull: list[int] = []  # The rows left out for having more cells than the header.
@@ -55,7 +57,7 @@ class TableReader:
         self._columns, self._needed = list(columns), needed
         self._separator = ","
         self._rows_read = 0
-        self._size = os.path.getsize(path) if os.path.isfile(path) else 0
+        self._size = size or (os.path.getsize(path) if os.path.isfile(path) else 0)
 
     def read(self, whole: bool = False) -> Iterator[DataFrame]:
         """Yield `pieces`, and refuse a fused row. If `whole`, the last may not be cut short."""

@@ -176,6 +176,7 @@ class _Server:
 
     def _stop_accepting(self) -> None:
         self._health.stopping.set()
+        self._manager.stop_waiting()
         if self._service is not None:
             self._service.stop_accepting()
         if self._folder_intake is not None:

@@ -22,6 +22,8 @@ T = TypeVar("T")
 HEAD = struct.Struct("<IIQQ")
 # The shared buffer begins with a count: so many of the worker's first requests are withdrawn.
 WITHDRAWN = struct.Struct("<Q")
+# The options of a request whose payload is the records of a join. Its header says why any lack.
+JOIN = b"join"
 
 
 class Reply(IntEnum):

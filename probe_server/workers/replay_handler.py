@@ -16,8 +16,9 @@ from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.diagnosis.reproducer import write_artifacts
 from probe_server.replay.skip_reasons import OUT_OF_MEMORY, CpuFallback, failed, reason_of
 from probe_server.verdict.outcome import Row, skipped
+from probe_server.workers.join_handler import handle_join
 from probe_server.workers.main import Replies
-from probe_server.workers.protocol import ReplaySettings, Reply, WorkerLost, from_json
+from probe_server.workers.protocol import JOIN, ReplaySettings, Reply, WorkerLost, from_json
 
 # CUDA's libraries load their kernels into the host's memory when each is first used.
 _GPU_HOST_BYTES = 2 << 30
@@ -26,7 +27,7 @@ _MOST_IDLE_BYTES = 1 << 30
 
 
 class ReplayHandler:
-    """A `RequestHandler` whose requests are calls, with a `Destination` for options."""
+    """A `RequestHandler` whose requests are calls, with a `Destination` for options, or joins."""
 
     def __init__(self, text: str, on_progress: Callable[[], None]) -> None:
         settings = from_json(ReplaySettings, text)
@@ -46,6 +47,9 @@ class ReplayHandler:
         )
 
     def handle(self, options: bytes, header: bytes, payload: Buffer) -> Replies:
+        if options == JOIN:
+            yield from handle_join(header.decode(), payload)
+            return
         judge = partial(self._judge, destination=_destination(options))
         rows = _rows(header, payload, self._memory, judge)
         yield self._gpu.reply_after(rows[0].cpu_fallbacks) if self._gpu else Reply.DONE, rows

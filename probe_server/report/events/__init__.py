@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from probe_proto import indices
+from probe_proto import indices, replicas
 from probe_proto.call import Fate, Gauge
 from probe_proto.codec import Label
+from probe_proto.collectives import NEEDS_JOIN
 from probe_server.report import terminal
 from probe_server.report.events import causes, series
 from probe_server.report.events.causes import NON_FINITE, SPIKE, Anomaly
@@ -27,7 +28,7 @@ from probe_server.report.events.series import Series
 from probe_server.report.folder import ResultWriter
 from probe_server.report.rank_starts import Start
 from probe_server.report.summary import Event, RankWatch, Summary, Watch, typed
-from probe_server.verdict.outcome import Row
+from probe_server.verdict.outcome import Row, skipped
 
 _EVENT, _SERIES, _EVIDENCE = "event", "series of a start", "evidence of a start"
 _UNLISTED, _INVOCATION = "unlisted events", "invocation"
@@ -105,6 +106,13 @@ class Events:
             tracer.begin_step(label.site.step, self._sizes.get(start))
         tracer.add(label, rows, self._sizes.get(start))
 
+    def add_part(self, start: str, label: Label) -> None:
+        """Take a part in its place among the calls, which is long before it has a verdict."""
+        if label.operator != replicas.OPERATOR:
+            self.add_call(start, label, skipped(NEEDS_JOIN))
+        elif trace := self._changing(start).tracer.trace:
+            trace.calls += 1
+
     def end_step(self, start: str, step: int, tally: Mapping[str, int]) -> None:
         """Call this before the start's account takes the new tally."""
         evidence, before = self._evidence.get(start), self._starts[start].tally
@@ -157,6 +165,8 @@ class Events:
             for anomaly in evidence.waiting:  # Its step may never end.
                 event = causes.of_anomaly(self._starts[start].rank, anomaly, evidence.tracer.trace)
                 join(known, self._placed(event))
+        for event in known:
+            causes.learn_from_collectives(event, summary.findings, self._host_of)
         events = list(map(self._with_command, published(known)))
         return replace(summary, events=events, watch=Watch(self._ranks(), self._unlisted))
 

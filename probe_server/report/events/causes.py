@@ -4,9 +4,11 @@ An event's `command` is left empty where a capture would tell more. `Events` wor
 """
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from probe_proto import replicas
 from probe_server.report.events.origins import (
     BACKWARD,
     FORWARD,
@@ -16,7 +18,7 @@ from probe_server.report.events.origins import (
     Trace,
     weight,
 )
-from probe_server.report.summary import Event, Magnitude
+from probe_server.report.summary import Event, Finding, Magnitude
 from probe_server.report.tables import printable
 from probe_server.report.wording import magnitude
 
@@ -187,6 +189,26 @@ def learn_from(event: Event, later: Event) -> None:
         f"Step {later.step} went wrong at the same place, and was captured. {later.detail}"
     )
     event.command = None
+
+
+def learn_from_collectives(
+    event: Event, findings: Iterable[Finding], host_of: Callable[[int], str | None]
+) -> None:
+    """Name a collective that first went wrong in the event's step, where no call made the value."""
+    for finding in findings if event.cause in ("collective", "unseen") else ():
+        is_collective = finding.across_ranks and finding.operator != replicas.OPERATOR
+        ranks = sorted({*event.began_on} & {*finding.ranks})
+        if (
+            is_collective
+            and ranks
+            and (finding.status, finding.first_step) == ("error", event.step)
+        ):
+            event.cause, event.operator, event.api = "collective", finding.operator, finding.api
+            event.rank, event.host, event.began_on = ranks[0], host_of(ranks[0]), ranks
+            event.source, event.after, event.before = finding.source or None, None, None
+            event.detail = f"A collective was wrong there: {finding.operator} has a finding."
+            event.command = None
+            return
 
 
 def _first_place(event: Event) -> tuple[object, ...] | None:

@@ -32,7 +32,8 @@ def with_merged_blame(whole: Finding, summaries: Sequence[Summary]) -> Finding:
     """Return a finding that was merged from those of several servers, with its blame."""
     operator = whole.operator
     whole = replace(whole, checked=sum(_checked(summary, operator) for summary in summaries))
-    if not (errors := [found for summary in summaries if (found := _errors(summary, operator))]):
+    errors = [found for summary in summaries if (found := _errors(summary, operator))]
+    if whole.across_ranks or not errors:
         return whole
     answers = {part.repeats for part in errors} - {None}
     repeats = all(answers) if answers else None

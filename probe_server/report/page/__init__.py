@@ -3,8 +3,9 @@
 import base64
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -48,24 +49,29 @@ class Page:
     command's main thread.
     """
 
-    def __init__(self, folder: Path, stamp: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, stamp: str | None = None, sizes: Mapping[str, int] | None = None
+    ) -> None:
+        """`sizes` says where a file's rows end and its draft begins."""
         self.folder = folder
         self.path = folder / PAGE_FILE
-        self._unread = [] if stamp is None else _details(folder, stamp)[1]
+        self._unread = [] if stamp is None else _details(folder, stamp, sizes)[1]
         self._digest = Digest()
         self._caveats: list[str] = []  # What those files have lost.
 
     def add(self, rows: Iterable[DetailRow]) -> None:
         self._digest.add(rows)
 
-    def refresh(self, summary: Summary) -> None:
-        """Replace the page. It names an earlier CSV that is unreadable."""
+    def refresh(self, summary: Summary, drafts: Sequence[DetailRow] = ()) -> None:
+        """Replace the page. It names an earlier CSV that is unreadable. `drafts` are not kept."""
         while self._unread:
             try:
                 self._caveats += self._read(self._unread.pop(0), summary)
             except UsageError as error:
                 self._caveats.append(str(error))
-        self.write(summary, self._caveats or _shortage(self._rows, summary))
+        page = deepcopy(self) if drafts else self
+        page.add(drafts)
+        page.write(summary, self._caveats or _shortage(page._rows, summary))
 
     def read(self, folder: Path, summary: Summary) -> list[str]:
         """Add the rows of a results folder, and return what is wrong with its files.
@@ -130,10 +136,13 @@ class Page:
         return decided
 
 
-def _details(folder: Path, stamp: str) -> tuple[str, list[DetailsFile]]:
+def _details(
+    folder: Path, stamp: str, sizes: Mapping[str, int] | None = None
+) -> tuple[str, list[DetailsFile]]:
+    sizes = sizes or {}
     with suppress(OSError):  # A new job has no folder yet. `_shortage` tells of missing rows.
         stamp, ranks = details_files(folder, stamp)
-        return stamp, [DetailsFile(folder / name, rank) for name, rank in ranks.items()]
+        return stamp, [DetailsFile(folder / n, rank, sizes.get(n)) for n, rank in ranks.items()]
     return stamp, []
 
 

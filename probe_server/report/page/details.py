@@ -56,9 +56,9 @@ def rows_of_call(
 class DetailsFile:
     """A details file as far as it is written now, whether by us or again by a spreadsheet."""
 
-    def __init__(self, path: Path, rank: int | None) -> None:
+    def __init__(self, path: Path, rank: int | None, size: int | None = None) -> None:
         self.rank = rank
-        self._reader = TableReader(path, (*_COLUMNS, *MAGNITUDES), ("API Name", *_COLUMNS))
+        self._reader = TableReader(path, (*_COLUMNS, *MAGNITUDES), ("API Name", *_COLUMNS), size)
         self._senseless_rows = 0
 
     def rows(self) -> Iterator[DetailRow]:

@@ -11,6 +11,7 @@ from probe_proto.errors import UsageError
 from probe_server.workers.ray import pool
 from tests.server.workers import crashing_plugin
 from tests.support import processes
+from tests.support.parts import gathered
 from tests.support.processes import free_port, wait_for
 from tests.support.ray_nodes import Cluster
 from tests.support.wire import Connection, deliver, ending, negation
@@ -47,6 +48,13 @@ def test_a_lost_node_costs_no_verdict_and_a_call_that_crashes_all_is_one_skip(
         assert (server.folder / finding["reproducer"]).is_file() and not finding["unsaved"]
         # Were the nodes to write too, on the disk that they share here, there would be more.
         assert len(list(job.folder.glob("ut_error_data*/**/*.json"))) == 4
+
+        with Connection(server, job="joined", world_size=2) as first:
+            first.send(data := gathered(0) + ending(1))
+            next(first.acks)
+            deliver(server, gathered(1, wrong=True) + ending(1), job="joined", rank=1)
+            first.finish(len(data))
+        assert [finding["ranks"] for finding in server.job("joined").summary["findings"]] == [[1]]
 
         (graves := tmp_path / "graves").mkdir()
         deliver(
