@@ -20,6 +20,7 @@ from probe_server.replay import formats, non_aten, npu, operands, permitted, sch
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import refusing
 from probe_server.replay.rules import rule_for
+from probe_server.replay.scaled import aten as scaled
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged
 
@@ -28,6 +29,9 @@ def replays(call: Call) -> Iterator[Replay]:
     """Yield the call's one replay, or one for each slot of its lists. Raises NotJudged."""
     if spec := npu.find(call):  # An NPU's form of the operator, which the server's torch lacks.
         yield from non_aten.replays(call, spec)
+        return
+    if spec := scaled.SPECS.get(call.operator.removeprefix("aten.").partition(".")[0]):
+        yield from scaled.replays(call, spec)
         return
     operator = permitted.resolve(call.operator)
     rule = rule_for(base_name(operator))

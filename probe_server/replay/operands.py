@@ -1,8 +1,7 @@
 """A call's arguments with what each tensor held before and after, for any template to bind."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -14,8 +13,8 @@ from probe_server.replay.replay import Output
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
-# A replay changes no argument, so a large call need not be in memory twice.
-_read = partial(to_torch, borrow=True)
+# torch can neither convert nor compare two floats in a byte, so replays have the bytes.
+_PAIRS = "float4_e2m1fn_x2"
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,9 @@ def named(call: Call, names: Sequence[str]) -> Arguments:
     def operand(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return Operand(leaf, call.writes.get(next(positions)))
-        return from_symbol(leaf) if isinstance(leaf, Symbol) else leaf
+        if isinstance(leaf, Symbol):
+            return torch.uint8 if leaf.name == _PAIRS else from_symbol(leaf)
+        return leaf
 
     return Arguments({**dict(zip(names, call.args, strict=False)), **call.kwargs}).mapped(operand)
 
@@ -84,6 +85,11 @@ def results(result: Any) -> list[Output]:
         return Output(torch.tensor(leaf) if isinstance(leaf, bool | int | float) else None)
 
     return [convert(leaf) for leaf in leaves(result)]
+
+
+def _read(record: Tensor) -> torch.Tensor:
+    """A replay changes no argument, so a large call need not be in memory twice."""
+    return to_torch(replace(record, dtype="uint8") if record.dtype == _PAIRS else record, True)
 
 
 def _tensors(operand: Any, argument: Any) -> list[tuple[Operand, torch.Tensor]]:

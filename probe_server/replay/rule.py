@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from probe_proto.call import Call
+from probe_server.replay.codes import Quantised
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Tilings
@@ -49,6 +50,15 @@ class Sum:
     term_roundings: float = 0.0
     # Whether the terms' weights come from coordinates that were themselves rounded.
     interpolates: bool = False
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """How a kernel computes on quantised numbers, which their dtypes do not tell."""
+
+    working_dtype: torch.dtype
+    sum: Sum | None = None
+    flags: Mapping[str, str] = field(default_factory=dict)  # Precision flags, beside the job's.
 
 
 class Step(Enum):
@@ -97,6 +107,10 @@ class Rule:
     # Maps outputs that are not unique to values that are. It is applied to both sides.
     invariant: Callable[[Arguments, list[Any]], list[Any]] | None = None
     sum: Sum | None = None
+    # For an operator that reads or makes quantised numbers: the outputs that are such, if any.
+    quantised: Callable[[Arguments], Mapping[int, Quantised]] | None = None
+    # What replaces the working dtype and `sum` for a prepared call, if anything does.
+    accumulation: Callable[[Arguments], Accumulation | None] | None = None
     # Whether each element of each output depends only on the same element of the inputs.
     elementwise: bool = False
     # How a large call is checked in blocks. An elementwise one needs none: it is split anywhere.

@@ -1,6 +1,7 @@
 """The expected outputs of one replay, and the further runs that may show the device right."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,13 @@ class LazyReference:
     """The reference's results. `OutputChecker` makes one; all but `outputs` is run on demand."""
 
     def __init__(self, replay: Replay, gpu: GpuUse | None, on_progress: Callable[[], None]) -> None:
+        if own := replay.rule.accumulation and replay.rule.accumulation(replay.arguments):
+            replay = replace(
+                replay,
+                rule=replace(replay.rule, sum=own.sum),
+                working_dtype=own.working_dtype,
+                precision={**replay.precision, **own.flags},
+            )
         self.outputs = replay.expected(gpu)
         self.jumps = replay.rule.jumps
         self._replay = replay

@@ -12,7 +12,7 @@ from probe_server.replay import formats
 from probe_server.replay.replay import GpuUse, Replay
 from probe_server.replay.rule import Law
 from probe_server.replay.skip_reasons import NotJudged, reason_of
-from probe_server.verdict import magnitudes, metrics, standards, tolerance
+from probe_server.verdict import magnitudes, metrics, quantised, standards, tolerance
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.lazy_reference import LazyReference
 from probe_server.verdict.metrics import ErrorTotals
@@ -90,6 +90,7 @@ class OutputChecker:
         self._on_npu = on_npu
         self._exact = replay.rule.exact(replay.arguments)
         self._reference = LazyReference(replay, gpu, on_progress)
+        self._quantised = replay.rule.quantised(replay.arguments) if replay.rule.quantised else {}
 
     def verdicts(self) -> dict[int, OutputVerdict]:
         """Return the verdicts by the outputs' positions."""
@@ -113,7 +114,10 @@ class OutputChecker:
 
     @cached_property
     def _actual(self) -> list[Any]:
-        outputs = [output.actual for output in self._replay.outputs]
+        outputs: list[Any] = [output.actual for output in self._replay.outputs]
+        for index, form in self._quantised.items():
+            if self._is_judged(index):
+                outputs[index] = form.code.decode(outputs[index])
         return self._replay.comparable(outputs) if self._replay.rule.invariant else outputs
 
     @cached_property
@@ -138,9 +142,11 @@ class OutputChecker:
                 index, decision, Row(Status.ERROR, _MISSING, error_to_allowed=torch.inf)
             )
         due = None
+        if form := self._quantised.get(index):
+            expected = quantised.stored_like(form, expected, actual.dtype)
         if tuple(actual.shape) != tuple(expected.shape):
             problem = f"wrong shape: {tuple(actual.shape)}, expected {tuple(expected.shape)}"
-        elif (due := self._other_dtype(index, actual)) is not None:
+        elif (due := self._other_dtype(index, actual, expected)) is not None:
             problem = f"wrong dtype: {actual.dtype}, expected {due}"
         else:
             return None
@@ -158,12 +164,16 @@ class OutputChecker:
         if not row.status.is_fault:
             return OutputVerdict(row, totals, None)
         output, expected = self._replay.outputs[index], self._reference.outputs[index]
+        if form := self._quantised.get(index):
+            expected = quantised.stored(form, expected, output.actual)
         fault = Fault(row, decision, self._replay, output, expected, index, dtype)
         return OutputVerdict(row, totals, fault)
 
-    def _other_dtype(self, index: int, actual: torch.Tensor) -> torch.dtype | None:
+    def _other_dtype(self, index: int, actual: torch.Tensor, expected: Any) -> torch.dtype | None:
         """Return the dtype that output `index` should have had, if it has another."""
-        replay, expected = self._replay, self._reference.outputs[index]
+        replay = self._replay
+        if index in self._quantised:
+            return None if actual.dtype == expected.dtype else expected.dtype
         if replay.outputs[index].before is not None or replay.dtypes == "unknown":
             return None
         if isinstance(expected, torch.Tensor) and not formats.holds_fractions(expected):
@@ -198,6 +208,8 @@ class OutputChecker:
             totals = scan(quantiles).totals
             row = describe(output.actual, quantiles.expected, decision, totals)
             return self._verdict(index, decision._replace(off=None, mismatch=None), row, totals)
+        if index in self._quantised:
+            return self._judge_quantised(index, output.actual)
 
         actual, dtype = self._actual[index], output.actual.dtype
         if formats.holds_fractions(actual) and not formats.is_inexact(dtype):
@@ -229,6 +241,16 @@ class OutputChecker:
             lost = tolerance.lost_write(pair)
             row.within_cann_bar = lost is None and standards.meets_cann_bar(pair)
         return self._verdict(index, decision, row, found.totals)
+
+    def _judge_quantised(self, index: int, stored: torch.Tensor) -> OutputVerdict:
+        form = self._quantised[index]
+        pair, decision = quantised.decide(form, self._actual[index], self._reference, index)
+        totals = scan(pair).totals
+        row = describe(pair.actual, pair.expected, decision, totals, scanned=True)
+        row.device_dtype, row.shape = str(stored.dtype), str(tuple(stored.shape))
+        if self._method.three_way:
+            row.three_way = standards.three_way(self._replay.name, True, pair, row, None)
+        return self._verdict(index, decision, row, totals)
 
     def _decide_exact(self, index: int, pair: OutputPair, totals: ErrorTotals) -> Decision:
         """A scalar may be rounded to the tensor's dtype before it is compared, or may not be."""

@@ -18,9 +18,9 @@ from probe_server.verdict.outcome import Status
 from probe_server.verdict.output_pair import Decision, OutputPair
 
 # An element is allowed this many deviations. Honest errors are about 0.4 of one.
-_DEVIATIONS_ALLOWED = 3.0
+DEVIATIONS_ALLOWED = 3.0
 # It is an error, not a warning, at this many times the allowance under the worst order of sums.
-_ERROR_FACTOR = 2.0
+ERROR_FACTOR = 2.0
 # The whole output is an error if its root mean square error is this many deviations.
 _BULK_LIMIT = 1.25
 # From four trials on, no better estimate can undo this much of that limit.
@@ -29,7 +29,7 @@ _BULK_BEYOND_DOUBT = 1.75
 _BULK_ELEMENTS = 32
 # Formulas such as tanh from exp err by a few units of the output's usual size, also near zero.
 _USUAL_SIZE_UNITS = 16
-_TRIALS = (2, 4, 8, 16, 32)
+TRIALS = (2, 4, 8, 16, 32)
 # Tests of the output as a whole look at this many elements.
 _SAMPLE = 1 << 14
 # Rounding to nearest agrees with truncation on none of the informative elements. With 32 of them,
@@ -109,8 +109,8 @@ def _decide_by_allowance(
         return Decision(Status.PASS, ratio)
     expected = part.expected.numpy(force=True)
     usable = sampled & (expected != 0) & np.isfinite(expected)
-    for round_, deviation in enumerate(reference.deviations(index, part, _TRIALS)):
-        allowed = torch.maximum((deviation * _DEVIATIONS_ALLOWED).add_(number.floor), least)
+    for round_, deviation in enumerate(reference.deviations(index, part, TRIALS)):
+        allowed = torch.maximum((deviation * DEVIATIONS_ALLOWED).add_(number.floor), least)
         excess, sizes = error / allowed, deviation.numpy(force=True)
         unknown = np.isinf(sizes)
         informative = usable & (sizes > 0) & ~unknown
@@ -126,12 +126,12 @@ def _decide_by_allowance(
         cause = _cause(part, torch.from_numpy(informative))
         return part.failure(Status.ERROR, ratio, cause, excess, allowed)
 
-    worst_order = reference.deviation_in_worst_order(index, part, _TRIALS[-1])
-    widest = allowed if worst_order is None else allowed.maximum(worst_order * _DEVIATIONS_ALLOWED)
+    worst_order = reference.deviation_in_worst_order(index, part, TRIALS[-1])
+    widest = allowed if worst_order is None else allowed.maximum(worst_order * DEVIATIONS_ALLOWED)
     usual_size = sample.expected.abs().nan_to_num(0, 0, 0).median()
     usual = usual_size * (_USUAL_SIZE_UNITS * min(number.unit, formats.SINGLE_UNIT))
     status, cause = Status.WARNING, "beyond usual rounding, though an honest kernel could be so"
-    if (error > _ERROR_FACTOR * widest + usual).any():
+    if (error > ERROR_FACTOR * widest + usual).any():
         status, cause = Status.ERROR, "beyond what rounding explains"
     return part.failure(status, ratio, cause, excess, allowed)
 
@@ -144,7 +144,7 @@ def _bulk(expected: NDArray[Any], excess: NDArray[np.float64]) -> float:
 def _spread(excess: NDArray[np.float64], count: int) -> float:
     # Clipped, so that a few wild elements are left to the test of single elements.
     length = math.sqrt(np.square(np.minimum(excess, 1)).sum())
-    return length / math.sqrt(max(count, 1)) * _DEVIATIONS_ALLOWED / _BULK_LIMIT
+    return length / math.sqrt(max(count, 1)) * DEVIATIONS_ALLOWED / _BULK_LIMIT
 
 
 def _cause(part: OutputPair, informative: torch.Tensor) -> str:

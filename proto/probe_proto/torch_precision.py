@@ -93,6 +93,8 @@ _FLAGS: dict[str, dict[str, Callable[[], str]]] = {
         "matmul_fp32": _fp32_format("mkldnn.matmul"),
         "conv_fp32": _fp32_format("mkldnn.conv"),
         "rnn_fp32": _fp32_format("mkldnn.rnn"),
+        # It decides the order of a packed int4 weight.
+        "cpu_capability": cache(lambda: str(_backend("backends.cpu.get_cpu_capability")())),
     },
     "cuda": {
         "matmul_fp32": _fp32_format("cuda.matmul", "cuda.matmul"),

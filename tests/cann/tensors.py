@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tests.cann import narrow
+
 # aclDataType, and how each is stored. bfloat16 is the upper half of a float32.
 DTYPES = {
     0: "float32", 1: "float16", 2: "int8", 3: "int32", 4: "uint8", 6: "int16", 7: "uint16",
     8: "uint32", 9: "int64", 10: "uint64", 11: "float64", 12: "bool", 16: "complex64",
-    17: "complex128", 27: "bfloat16",
+    17: "complex128", 27: "bfloat16", 29: "int4", 34: "hifloat8", 35: "float8_e5m2",
+    36: "float8_e4m3fn", 37: "e8m0", 40: "float4_e2m1", 41: "float4_e1m2",
 }  # fmt: skip
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028234663852886e38}
 _PLAIN_FORMATS = (0, 1, 2, 30, 47)  # NCHW, NHWC, ND, NCDHW and NCL.
@@ -66,6 +69,8 @@ class Tensor:
     def read(self):
         """Return a copy, in float32 if the dtype is a narrower floating one."""
         stored = self._view(self._storage() if self._is_plain() else self._untiled().ravel())
+        if self.dtype in narrow.NUMBERS:
+            return narrow.NUMBERS[self.dtype][stored].astype(np.float32, order="C")
         if self.dtype == "bfloat16":
             return np.asarray(stored.astype(np.uint32) << np.uint32(16)).view(np.float32)
         return stored.astype(np.float32 if self.dtype == "float16" else self.dtype, order="C")
@@ -77,8 +82,12 @@ class Tensor:
             values = values.reshape(self.shape)
         if self.dtype == "bfloat16":
             values = np.asarray(rounded(values, "bfloat16")).view(np.uint32) >> np.uint32(16)
+        if self.dtype in narrow.NUMBERS:
+            values = narrow.patterns(values, self.dtype)
         if self._is_plain():
-            self._view(self._storage())[...] = values
+            self._view(flat := self._storage())[...] = values
+            if narrow.is_4_bit(self.dtype):
+                self._bytes(len(flat) // 2)[:] = narrow.joined(flat)
             return
         whole = self._untiled()
         self._view(whole.reshape(-1))[...] = values
@@ -97,7 +106,9 @@ class Tensor:
         return self.format in _PLAIN_FORMATS
 
     def _storage(self):
-        dtype = np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+        """Return its elements in memory. For a dtype of 4 bits they are a copy, one to a byte."""
+        dtype = "uint16" if self.dtype == "bfloat16" else self.dtype
+        dtype = np.dtype("uint8" if dtype in narrow.NUMBERS else dtype)
         if not self.size:
             return np.empty(0, dtype)
         if self.address < 0:
@@ -106,7 +117,12 @@ class Tensor:
         if self._is_plain():
             steps = zip(self.shape, self.strides, strict=True)
             count = self.offset + 1 + sum((size - 1) * step for size, step in steps)
+        if narrow.is_4_bit(self.dtype):
+            return narrow.split(self._bytes(-(-count // 2)))
         return np.frombuffer(self.memory, dtype, count, self.address)
+
+    def _bytes(self, count):
+        return np.frombuffer(self.memory, np.uint8, count, self.address)
 
     def _view(self, flat):
         steps = [step * flat.itemsize for step in self.strides]

@@ -1,21 +1,22 @@
 """Matrix products: linear layers, the backward of a whole `matmul`, and grouped products."""
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from probe_server.replay.npu import group_lists, quantised_groups
 from probe_server.replay.npu.copies import dtype_of
 from probe_server.replay.rule import OperatorSpec, Rule, Sum, one_result, takes
+from probe_server.replay.scaled import product
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
-from probe_server.replay.tiling.plan import Axis, Tiling
+from probe_server.replay.tiling.plan import Axis, Tiling, untiled
 
 _ALONG_ROWS, _ALONG_TERMS = 0, 2  # Values of `group_type`.
-_ENDS, _SIZES, _NUMBERED_SIZES = 0, 1, 2  # Values of `group_list_type`.
-_QUANTIZATION = (
+_QUANTISATION = (
     "scale", "offset", "antiquant_scale", "antiquant_offset", "per_token_scale",
 )  # fmt: skip
 _ACTIVATION = ("activation_input", "activation_quant_scale", "activation_quant_offset")
@@ -42,9 +43,9 @@ def _matmul_backward(a: Arguments) -> tuple[Tensor | None, Tensor | None]:
     if a.mask[1]:
         if a.shapes[1] == tuple(a.other.shape) and right.dim() == 2:  # One product, not a batch.
             left, grad = left.flatten(0, -2), grad.flatten(0, -2)
-        product = left.mT @ grad
-        product = product.squeeze(-1) if a.other.dim() == 1 else product
-        grad_right = _summed(product, a.other.shape, a.shapes[1])
+        whole = left.mT @ grad
+        whole = whole.squeeze(-1) if a.other.dim() == 1 else whole
+        grad_right = _summed(whole, a.other.shape, a.shapes[1])
     return grad_left, grad_right
 
 
@@ -86,40 +87,37 @@ def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
 
 
 def _with_groups(a: Arguments, observed: list[Any]) -> Arguments:
-    """Add `groups`: for each, the number of its weight, and where it starts and ends in `x`."""
-    if not all(t.is_floating_point() and t.itemsize > 1 for t in (*a.x, *a.weight)):
-        raise NotJudged("the reference does not cover quantized grouped products")
+    """Add `groups`, which is None if each has an `x` of its own. Restate a quantised call."""
+    listed = a.group_list.tolist() if torch.is_tensor(a.group_list) else list(a.group_list or ())
+    along_terms, groups = a.group_type == _ALONG_TERMS, None
+    if len(a.x) == 1 and listed:
+        if a.group_type not in (None, -1, _ALONG_ROWS, _ALONG_TERMS):
+            raise NotJudged(f"the reference does not know `group_type={a.group_type}`")
+        # The overload that takes a Python list does not pass `group_list_type` on to its kernel.
+        kind = a.group_list_type if torch.is_tensor(a.group_list) else group_lists.ENDS
+        if along_terms and kind == group_lists.NUMBERED_SIZES:
+            raise NotJudged(f"the reference does not cover `group_list_type={kind}` here")
+        groups = group_lists.groups(listed, kind, a.x[0].shape[-1 if along_terms else 0])
+    elif along_terms:
+        raise NotJudged("the reference covers groups along K only for one `x` with a list")
+    if quantised_groups.is_quantised(a):
+        return quantised_groups.restated(a.replaced(groups=groups), along_terms)
     if a.output_dtype is not None:
         dtype_of(a.output_dtype)
-    listed = a.group_list.tolist() if torch.is_tensor(a.group_list) else list(a.group_list or ())
-    if len(a.x) > 1 or not listed:
-        if a.group_type == _ALONG_TERMS:
-            raise NotJudged("the reference covers groups along K only for one `x` with a list")
-        return a.replaced(groups=None)
-    if a.group_type not in (None, -1, _ALONG_ROWS, _ALONG_TERMS):
-        raise NotJudged(f"the reference does not know `group_type={a.group_type}`")
-    # The overload that takes a Python list does not pass `group_list_type` on to its kernel.
-    kind = (a.group_list_type or _ENDS) if torch.is_tensor(a.group_list) else _ENDS
-    numbers = list(range(len(listed)))
-    if kind == _NUMBERED_SIZES and a.group_type != _ALONG_TERMS:
-        numbers, listed = [pair[0] for pair in listed], [pair[1] for pair in listed]
-    elif kind not in (_ENDS, _SIZES):
-        raise NotJudged(f"the reference does not cover `group_list_type={kind}` here")
-    spans = list(pairwise([0, *(listed if kind == _ENDS else accumulate(listed))]))
-    extent = a.x[0].shape[-1 if a.group_type == _ALONG_TERMS else 0]
-    if not all(start <= end <= extent for start, end in spans):
-        raise NotJudged("its `group_list` does not fit `x`, so no value is specified")
-    return a.replaced(groups=[(n, *span) for n, span in zip(numbers, spans, strict=True)])
+    return a.replaced(groups=groups)
 
 
-def _per_group(tensors: list[Tensor] | None, dimensions: int) -> list[Any]:
-    """One tensor with a further dimension in front stands for a list."""
-    stacked = tensors and len(tensors) == 1 and tensors[0].dim() == dimensions + 1
-    return list(tensors[0] if tensors and stacked else tensors or ())
+def _by_form(plain: Callable[..., Any], quantised: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the one of a grouped product's two functions that fits its arguments."""
+    return lambda a, *rest: (quantised if quantised_groups.is_quantised(a) else plain)(a, *rest)
 
 
 def _grouped_matmul(a: Arguments) -> list[Tensor]:
-    x, weights, biases = a.x[0], _per_group(a.weight, 2), _per_group(a.bias, 1)
+    x, weights, biases = (
+        a.x[0],
+        group_lists.per_group(a.weight, 2),
+        group_lists.per_group(a.bias, 1),
+    )
     if a.groups is None:
         factors = [(n, part, weights[n]) for n, part in enumerate(a.x)]
     elif a.group_type == _ALONG_TERMS:
@@ -181,17 +179,23 @@ SPECS = {
     "npu.npu_grouped_matmul": OperatorSpec(
         takes(
             "x weight",
-            **dict.fromkeys(("bias", *_QUANTIZATION, "group_list", *_ACTIVATION)),
+            **dict.fromkeys(("bias", *_QUANTISATION, "group_list", *_ACTIVATION)),
             split_item=0,
             group_type=None,
             group_list_type=0,
             act_type=0,
             **dict.fromkeys(("tuning_config", "output_dtype", *_PACKED_DTYPES)),
         ),
-        (_grouped_dtype,),
+        (_by_form(_grouped_dtype, lambda a: a.dtype),),
         Rule(
-            prepare=_with_groups, reference=_grouped_matmul, invariant=_within_groups, sum=_PRODUCT
+            prepare=partial(product.prepare, _with_groups),
+            reference=_by_form(_grouped_matmul, product.reference),
+            invariant=_by_form(_within_groups, product.within_groups),
+            sum=_PRODUCT,
+            quantised=_by_form(lambda a: {}, product.quantised),
+            accumulation=lambda a: a.get("accumulation"),
+            tilings=_by_form(untiled, partial(product.tilings, _with_groups)),
         ),
-        unsupported=(*_QUANTIZATION, *_ACTIVATION, "act_type", *_PACKED_DTYPES),
+        unsupported=("offset", *_ACTIVATION, "act_type"),
     ),
 }

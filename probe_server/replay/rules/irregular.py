@@ -14,11 +14,6 @@ def _own_epsilon(a: Arguments, observed: list[Any]) -> Arguments:
     return a if a.eps is not None else a.replaced(eps=torch.finfo(dtype).eps)
 
 
-def _scaled_matmul(a: Arguments) -> torch.Tensor:
-    product: torch.Tensor = (a.self * a.scale_a) @ (a.mat2 * a.scale_b)
-    return product if a.bias is None else product + a.bias
-
-
 def _sampling(operator: Any) -> Rule:
     """The kernel turns the grid into pixel positions, and may round them on the way."""
 
@@ -49,9 +44,6 @@ RULES = [
         for name in (f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))
     ),
     *each("rms_norm _fused_rms_norm", Rule(prepare=_own_epsilon)),
-    # The CPU has no float64 kernel for it.
-    ("_scaled_mm", Rule(reference=_scaled_matmul)),
-    ("_weight_int8pack_mm", Rule(reference=lambda a: a.self @ a.mat2.T.to(a.self) * a.scales)),
     # The CPU has no kernel for it.
     ("_masked_scale", Rule(reference=lambda a: a.self * a.mask * a.scale, elementwise=True)),
     # The second result is a buffer for backward, which each backend fills in its own way.

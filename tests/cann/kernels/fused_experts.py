@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from tests.cann.kernels import quantised_products
 from tests.cann.kernels.fused_activations import softmax
-from tests.cann.registry import Handle, Out, kernel, register
+from tests.cann.kernels.quantisers import after_rows, cast
+from tests.cann.registry import KERNELS, Handle, Out, kernel, register
+from tests.cann.tensors import Tensor
 
 ROWS, INNER_AXIS = 0, 2
 ENDS, SIZES = range(2)
@@ -99,18 +102,31 @@ def aclnnGroupedMatmul(
 
 @kernel
 def aclnnGroupedMatmulV4(
-    x, weight, bias, scale, offset, weight_scale, weight_offset, token_scale, groups,
-    activation_input, activation_scale, activation_offset, split_item: int, axis: int,
-    groups_are: int, activation: int, y: Out, activated: Out, dynamic_scale: Out,
+    x: Tensor, weight: Tensor, bias, scale: Tensor, offset, weight_scale: Tensor, weight_offset,
+    token_scale, groups, activation_input, activation_scale, activation_offset, split_item: int,
+    axis: int, groups_are: int, activation: int, y: Out, activated: Out, dynamic_scale: Out,
 ):  # fmt: skip
-    if scale or weight_scale or activation or groups_are not in (ENDS, SIZES):
-        raise NotImplementedError("quantised products, activations and sparse lists of groups")
+    if activation or groups_are not in (ENDS, SIZES):
+        raise NotImplementedError("activations and sparse lists of groups")
     ends = [] if groups is None else np.cumsum(groups) if groups_are == SIZES else groups
+    if scale or weight_scale or x[0].dtype == "int8":
+        lists = x, weight, bias, scale, weight_scale, weight_offset, token_scale
+        found = quantised_products.grouped(*(v[0] if v else None for v in lists), ends, axis)
+        found = cast(found, y[0]) if y[0].dtype == "int8" else found
+        return [after_rows(found, y[0])], None, None
+    x, weight = ([tensor.read() for tensor in tensors] for tensors in (x, weight))
     return _grouped(x, weight, bias, ends, axis, y), None, None
 
 
-register(
-    "aclnnGroupedMatmulV5",
-    [*[Handle] * 12, *[int] * 4, Handle, *[Out] * 3],
-    lambda *given: aclnnGroupedMatmulV4(*given[:16], *given[17:]),  # It adds a hint for tuning.
-)
+def _with_hints(name, *hints):
+    """Later versions add a hint for tuning, and the size of a group of terms."""
+    parameters = KERNELS["aclnnGroupedMatmulV4"].parameters
+    register(
+        name,
+        [*parameters[:16], *hints, *parameters[16:]],
+        lambda *given: aclnnGroupedMatmulV4(*given[:16], *given[-3:]),
+    )
+
+
+_with_hints("aclnnGroupedMatmulV5", Handle)
+_with_hints("aclnnGroupedMatmulWeightNz", Handle, int)

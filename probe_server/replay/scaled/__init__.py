@@ -1,0 +1,1 @@
+"""Products of quantised factors. `product` is the one form that each operator is restated in."""
