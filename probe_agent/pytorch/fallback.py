@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from probe_agent.pytorch import compat, operators
+from probe_agent.pytorch import compat, compiled_fallback, operators
 from probe_agent.pytorch.distributed import find_rank
 from probe_agent.pytorch.hooks.dispatch_keys import (
     in_jobs_handler,
@@ -28,6 +28,7 @@ from probe_agent.pytorch.hooks.threads import AtThreadEnd, ThreadHook, current
 from probe_agent.runtime import log
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import leaves, map_leaves
+from probe_proto.graph import COMPILED
 from probe_proto.torch_values import PLAIN_TYPES, is_swapped, storage_key, tensors_in
 
 # They round nothing, and would mean something else in another dtype.
@@ -38,14 +39,16 @@ _WIDER = {torch.complex64: torch.complex128}
 @contextmanager
 def replacing(names: Sequence[str]) -> Iterator[None]:
     """Replace kernels such as `aten.mm.default`, or `aten.addcdiv_` for every overload."""
-    mode = _Fallback(names)
-    follow_key_guards()
-    threads = _Threads(mode)
-    try:
+    compiled = [name for name in names if name.startswith(f"{COMPILED}.")]
+    with ExitStack() as undo:
+        if compiled:
+            undo.enter_context(compiled_fallback.uncompiled(compiled))
+        if kernels := [name for name in names if name not in compiled]:
+            mode = _Fallback(kernels)
+            follow_key_guards()
+            undo.callback(mode.report_unused)
+            undo.callback(_Threads(mode).end)
         yield
-    finally:
-        threads.end()
-        mode.report_unused()
 
 
 def replace_until_exit(names: Sequence[str]) -> None:

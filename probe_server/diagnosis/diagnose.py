@@ -6,8 +6,9 @@ from pathlib import Path
 
 from probe_proto.call import Call
 from probe_proto.stale_buffers import STALE_BUFFER
-from probe_server.diagnosis import Destination, digests, excerpts, patterns
+from probe_server.diagnosis import Destination, digests, excerpts, graphs, patterns
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
+from probe_server.replay.graphs import carries_graph
 from probe_server.replay.habits import Chip
 from probe_server.replay.skip_reasons import is_out_of_memory, log_first
 from probe_server.verdict.judge import judge
@@ -71,7 +72,10 @@ def judge_and_diagnose(
             in_part = excerpts.excerpt_of(call, fault.output.record) is not None
             if not in_part and (drawn := patterns.error_map(fault)):
                 insight["map"] = drawn
-            insight["diagnosis"] = patterns.diagnose(call, fault, in_part)
+            if carries_graph(call):
+                insight["diagnosis"] = graphs.diagnose(call, fault)
+            else:
+                insight["diagnosis"] = patterns.diagnose(call, fault, in_part)
         except Exception as error:
             if not is_out_of_memory(error):
                 log_first(error, "A fault could not be diagnosed, and its verdict stands")

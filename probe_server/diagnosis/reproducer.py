@@ -13,10 +13,12 @@ from typing import Any
 import torch
 
 from probe_proto.call import MINDSPORE, Call, Tensor, leaves
+from probe_proto.graph import is_of_graph
 from probe_proto.torch_values import to_torch
-from probe_server.diagnosis import Destination, saved_call
+from probe_server.diagnosis import Destination, graphs, saved_call
 from probe_server.diagnosis.saved_call import NotKept
 from probe_server.replay import habits, templates
+from probe_server.replay.graphs import carries_graph
 from probe_server.replay.skip_reasons import NotJudged
 from probe_server.verdict.outcome import Insight, Row
 from probe_server.verdict.output_verdict import Fault
@@ -30,6 +32,7 @@ _KITS = {
     "": {_SCRIPT: _SCRIPT, "shrink.py": "shrink.py"},
     MINDSPORE: {_SCRIPT: "reproduce_mindspore.py"},
 }
+_GRAPH_KIT = {**_KITS[""], "subgraph.py": "subgraph.py"}
 
 
 def write_artifacts(destination: Destination, call: Call, row: Row, fault: Fault | None) -> Insight:
@@ -68,9 +71,12 @@ def _write_reproducer(destination: Destination, call: Call, row: Row, fault: Fau
         try:
             if call.framework == MINDSPORE:
                 saved_call.save_mindspore(call, fault, row.message, draft / "call.npz")
+            elif fault and carries_graph(call):
+                torch.save(graphs.pack(call, fault, row.message), draft / "call.pt")
             else:
                 torch.save(saved_call.pack(call, fault, row.message), draft / "call.pt")
-            for name, source in _KITS[call.framework].items():
+            kit = _GRAPH_KIT if is_of_graph(call.operator) else _KITS[call.framework]
+            for name, source in kit.items():
                 shutil.copyfile(Path(__file__).with_name("kit") / source, draft / name)
             for file in draft.iterdir():
                 file.chmod(0o600)
@@ -87,6 +93,9 @@ def write_error_data(destination: Destination, call: Call) -> None:
     given = [call.args, list(call.kwargs.values())]
     for leaf in leaves(given if call.incoming is None else call.incoming):
         parts["input"].append(to_torch(leaf) if isinstance(leaf, Tensor) else leaf)
+    if carries_graph(call):
+        results = leaves([call.result, list(call.writes.values())])
+        parts["output.device"] = [to_torch(r) if isinstance(r, Tensor) else r for r in results]
     with suppress(NotJudged):
         for replay in templates.replays(call):
             parts["output.device"] += [output.actual for output in replay.outputs]

@@ -63,3 +63,10 @@ def with_gradients(model, loss):
         return [value.detach(), *torch.autograd.grad(value, weights)]
 
     return function, [tensor.detach() for tensor in state]
+
+
+def with_nodes(call, *nodes):
+    """Return the call with more nodes at the end of its graph."""
+    known = graph.decode(graph.bytes_in(call))
+    longer = replace(known, nodes=(*known.nodes, *nodes))
+    return replace(call, kwargs={graph.KEYWORD: graph.to_tensor(longer)})

@@ -5,6 +5,7 @@
 The exit status is 1 if the fault is there, 0 if it is not, and 2 if the call cannot run here.
 call.pt holds the inputs with their strides, and the right values of the elements that were wrong.
 Of a very large tensor it holds only some rows. That is built at its real size, with NaN elsewhere.
+A graph is compiled again, or replayed, by subgraph.py: first only what its wrong output needs.
 A prepare.py beside this script is run first, to load kernels that torch does not have by itself.
 """
 
@@ -27,6 +28,7 @@ except Exception as error:  # Python's own exit status would say that the fault 
 
 HERE = Path(__file__).resolve().parent
 PREPARE = HERE / "prepare.py"
+SUBGRAPH = HERE / "subgraph.py"
 FORMAT = 1
 MARGIN = 4096  # Bytes on each side of the inputs, where a stray write would land.
 FILLER = 0x3F  # About 0.75 in most floating formats.
@@ -93,12 +95,22 @@ def lay_out(case: dict[str, Any], device: torch.device) -> tuple[list[Any], dict
 
 
 def find_function(name: str) -> Any:
-    family, *path = name.split(".")
+    family, *path = name.removeprefix("graph.").split(".")
     owners = {"Functional": torch.nn.functional, "Tensor": torch.Tensor, "Torch": torch}
     function = {**owners, "VF": torch}.get(family) or getattr(torch.ops, family.lower())
     for part in path:
         function = getattr(function, part)
     return function
+
+
+def functions_for(case: dict[str, Any], device: torch.device, asked: str | None) -> list[Any]:
+    """Return what to try, until the fault shows."""
+    if asked:
+        module, _, name = asked.partition(":")
+        return [getattr(importlib.import_module(module), name)]
+    if case["operator"].startswith(("compiled.", "graph.")):
+        return list(runpy.run_path(str(SUBGRAPH))["attempts"](case, device, find_function))
+    return [find_function(case["operator"])]
 
 
 def run(case: dict[str, Any], device: torch.device, function: Any) -> dict[str, list[Any]]:
@@ -271,18 +283,19 @@ def main() -> int:
         _prepared = runpy.run_path(str(PREPARE), run_name="__main__") if PREPARE.exists() else {}
         set_precision(case["precision"], device)
         print(f"{case['operator']} on {device}, torch {torch.__version__}\nfound: {case['found']}")
-        if flags.function:
-            module, _, name = flags.function.partition(":")
-            function = getattr(importlib.import_module(module), name)
-        else:
-            function = find_function(case["operator"])
-        faulty = shows_fault(case, device, function, max(flags.repeat, 1))
+        for function in functions_for(case, device, flags.function):
+            if faulty := shows_fault(case, device, function, max(flags.repeat, 1)):
+                break
     except Exception as error:
         print(f"it cannot run here: {error}", file=sys.stderr)
         print("use the machine that it was found on, or --device or --function", file=sys.stderr)
         return 2
     print("the fault is here" if faulty else "the fault is not here")
-    if faulty and flags.shrink:
+    if "backend" in case and not faulty:
+        print("a fault that arises while the job's own code is traced does not show in its graph")
+    if faulty and flags.shrink and "backend" in case:
+        runpy.run_path(str(SUBGRAPH))["shrink"](case, function, lambda way: run(case, device, way))
+    elif faulty and flags.shrink:
         if "excerpt" in case["check"] or any("kept" in spec for spec in case["tensors"]):
             print("it cannot be shrunk: only a part of its large tensor was sent")
             return 1

@@ -62,6 +62,8 @@ class Program:
         self.graph, self._call = graph_of(call), call
         if len(call.args) != len(self.graph.inputs):
             raise WireError("the call and its graph have different numbers of inputs")
+        self.refused: set[int] = set()  # The nodes that the server does not run.
+        self.writes = False
         self._count = 0
         self._given = iter(call.args)
         self._inputs: list[Variable] = []
@@ -108,6 +110,7 @@ class Program:
             return self._layout(call) or self._kernel(call, schema, named)
         except (NotJudged, WireError) as error:
             refuse = refusal(error if isinstance(error, NotJudged) else GapError(str(error)))
+        self.refused.add(len(self._held))
         for target in leaves(written):
             if isinstance(target, Variable) and target.value.dtype:
                 self._write(target, self._value(Arguments(), refuse, target.value.dtype))
@@ -237,7 +240,7 @@ class Program:
 
     def _write(self, variable: Variable, value: Value) -> None:
         self._read(variable)
-        root = variable.root
+        root, self.writes = variable.root, True
         root.version += 1
         while variable.source and variable.view:
             variable.value, variable.version = value, root.version

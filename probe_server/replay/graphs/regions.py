@@ -27,7 +27,7 @@ class GraphOutput(Output):
         """Name the operators between it and the stored values before it, and where they are."""
         kernels = [step for step in steps_for([self.value]) if isinstance(step, Kernel)]
         if not kernels:
-            return "a copy of an input"
+            return "copy of an input"
         names = list(dict.fromkeys(kernel.title for kernel in kernels))
         if len(names) > _MOST_NAMED:
             last = list(dict.fromkeys(kernel.title for kernel in reversed(kernels)))[:_MOST_NAMED]
