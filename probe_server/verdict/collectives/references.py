@@ -6,6 +6,8 @@ honest result is outside the allowance of an element. A bucket's sum is of such 
 signs, which Hoeffding's inequality bounds by a multiple of their norm.
 """
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Sequence
