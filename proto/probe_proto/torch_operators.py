@@ -122,6 +122,13 @@ def base_name(operator: Any) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+# The manuals say that these are written in place, and the schemas do not.
+_UNMARKED_WRITES = {
+    "npu::npu_apply_rotary_pos_emb": ("query", "key"),
+    "npu::npu_kv_rmsnorm_rope_cache": ("k_cache", "ckv_cache"),
+}
+
+
 def written_arguments(schema: Any) -> tuple[str, ...]:
     """Return the names of the arguments that a `torch.FunctionSchema` writes, in its order."""
     return tuple(argument.name for argument in schema.arguments if _is_written(schema, argument))
@@ -132,6 +139,8 @@ def _is_written(schema: Any, argument: Any) -> bool:
         return True
     if argument.name == "noise" and schema.name.rstrip("_") == "aten::rrelu_with_noise":
         return True  # Old releases of torch do not mark it.
+    if argument.name in _UNMARKED_WRITES.get(schema.name, ()):
+        return True
     # torch_npu's build joins an operator's several outputs into one list, and drops their marks.
     return (
         schema.name.startswith("npu::")
