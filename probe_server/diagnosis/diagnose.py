@@ -6,7 +6,7 @@ from pathlib import Path
 
 from probe_proto.call import Call
 from probe_proto.stale_buffers import STALE_BUFFER
-from probe_server.diagnosis import Destination, digests, excerpts, graphs, patterns
+from probe_server.diagnosis import Destination, digests, excerpts, graphs, patterns, quantisation
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
 from probe_server.replay.graphs import carries_graph
 from probe_server.replay.habits import Chip
@@ -75,7 +75,8 @@ def judge_and_diagnose(
             if carries_graph(call):
                 insight["diagnosis"] = graphs.diagnose(call, fault)
             else:
-                insight["diagnosis"] = patterns.diagnose(call, fault, in_part)
+                mistake = quantisation.diagnose(fault)
+                insight["diagnosis"] = mistake or patterns.diagnose(call, fault, in_part)
         except Exception as error:
             if not is_out_of_memory(error):
                 log_first(error, "A fault could not be diagnosed, and its verdict stands")
