@@ -17,9 +17,15 @@ from probe_server.replay.npu import (
     dropout,
     fsdp,
     losses,
+    mx_quantisers,
     norms,
     optimizers,
     products,
+    quantised_activations,
+    quantised_groups,
+    quantised_norms,
+    quantised_products,
+    quantisers,
     rotary,
     routing,
 )
@@ -28,7 +34,8 @@ from probe_server.replay.rule import OperatorSpec, registered
 
 _FAMILIES = (
     activations, attention, copies, dropout, fsdp, losses, norms, optimizers, products, rotary,
-    routing,
+    routing, quantisers, mx_quantisers, quantised_activations, quantised_groups, quantised_norms,
+    quantised_products,
 )  # fmt: skip
 
 
