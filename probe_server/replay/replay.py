@@ -78,7 +78,7 @@ class Replay:
 
     def evaluate(self, arguments: Arguments, real: torch.dtype = torch.float64) -> list[Any]:
         """Run the reference."""
-        with _default_dtype(real):
+        with default_dtype(real):
             return self._aligned((self.rule.reference or self.kernel)(arguments))
 
     def expected(self, gpu: GpuUse | None = None) -> list[Any]:
@@ -98,7 +98,7 @@ class Replay:
         def run(arguments: Arguments) -> list[Any]:
             return self._aligned(self.kernel(arguments))
 
-        with suppress_unless_out_of_memory(*_CANNOT_RUN), _default_dtype(self._job_default_dtype()):
+        with suppress_unless_out_of_memory(*_CANNOT_RUN), default_dtype(self._job_default_dtype()):
             if gpu and (outputs := self._on_gpu(gpu, run, self.arguments)):
                 return outputs
             return self._on(torch.device("meta" if shapes_only else "cpu"), run, self.arguments)
@@ -154,7 +154,7 @@ class Replay:
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     """Set the whole process's default dtype, which is one reason why workers are processes."""
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)

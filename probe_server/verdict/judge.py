@@ -8,12 +8,13 @@ import torch
 
 from probe_proto.call import Call, Tensor, leaves
 from probe_server.replay import formats, habits, templates
+from probe_server.replay.api.backward import BackwardReplay
 from probe_server.replay.habits import Chip, Reading
 from probe_server.replay.replay import GpuUse, Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import reason_of
-from probe_server.verdict import large_calls, magnitudes, standards
+from probe_server.verdict import gradients, large_calls, magnitudes, standards
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.outcome import HABIT, Method, Row, Status, skipped
 from probe_server.verdict.output_checker import OutputChecker, describe
@@ -48,10 +49,20 @@ def judge(
     def check(replay: Replay) -> list[OutputVerdict]:
         return large_calls.verdicts(replay, check_part, method.call_seconds, seed=call.site.step)
 
+    def check_readings(replay: Replay) -> list[OutputVerdict]:
+        def by_reference() -> list[OutputVerdict]:
+            return _best_reading(habits.readings(call, replay), check)
+
+        # A fused operator's forward is our own reference, whose derivative is not in doubt.
+        if not isinstance(replay, BackwardReplay) or call.schema or call.framework:
+            return by_reference()
+        decide = gradients.beside_kernels if call.gradient_check else gradients.of_whole_call
+        return decide(replay, by_reference)
+
     try:
         for replay in templates.replays(call):
             try:
-                add(_best_reading(habits.readings(call, replay), check))
+                add(check_readings(replay))
             except Exception as error:
                 rows += skipped(reason_of(error))
             add(_overwritten_inputs(replay))

@@ -4,7 +4,8 @@ So the device's derivative formula is judged too, and not only the kernels that 
 """
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from probe_proto.torch_values import to_torch
 from probe_server.replay import formats, operands
 from probe_server.replay.api import forward
 from probe_server.replay.api.functions import Function
-from probe_server.replay.api.trace import Trace
+from probe_server.replay.api.trace import Trace, TracedKernel
 from probe_server.replay.operands import Operand, values
-from probe_server.replay.replay import Output, Replay
+from probe_server.replay.replay import Output, Replay, default_dtype
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged
@@ -24,7 +25,29 @@ from probe_server.replay.skip_reasons import GapError, NotJudged
 _INCOMING = "#incoming"
 
 
-def replay(call: Call, function: Function, given: Arguments) -> Replay:
+@dataclass(frozen=True, kw_only=True)
+class BackwardReplay(Replay):
+    """A replay whose outputs are gradients. It can run its forward too, for finite differences."""
+
+    gradients: list[torch.Tensor]  # By autograd, in float64.
+    forward_kernels: list[TracedKernel]
+    run_forward: Callable[[Arguments], list[Any]]
+    # The input that each output is the gradient of, and the arguments with another in its place.
+    sources: Callable[[Arguments], list[torch.Tensor]]
+    with_source: Callable[[Arguments, int, torch.Tensor], Arguments]
+
+    @property
+    def incoming(self) -> list[torch.Tensor]:
+        return [gradient for gradient in self.arguments[_INCOMING] if gradient is not None]
+
+    def forward(self, arguments: Arguments) -> list[torch.Tensor]:
+        """Return the outputs that `incoming` belongs to."""
+        with default_dtype(torch.float64):
+            pairs = zip(self.run_forward(arguments), arguments[_INCOMING], strict=False)
+            return [output for output, gradient in pairs if gradient is not None]
+
+
+def replay(call: Call, function: Function, given: Arguments) -> BackwardReplay:
     """Return the replay. `function` gives the tensors whose gradients are `call.incoming`."""
     if not isinstance(call.result, list) or len(call.result) != len(call.inputs):
         raise GapError("it does not list a gradient for each input")
@@ -42,34 +65,45 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         for leaf in leaves(list(given.values()))
     ]
 
-    def sources(arguments: Arguments) -> dict[Hashable, torch.Tensor]:
+    forward_kernels: list[TracedKernel] = []
+
+    def sources(arguments: Arguments) -> list[torch.Tensor]:
         found = dict(zip(keys, leaves([arguments[key] for key in given]), strict=True))
-        return {key: found[key] for key in parts}
+        return [found[key] for key in parts]
+
+    def with_sources(arguments: Arguments, others: dict[Hashable, torch.Tensor]) -> Arguments:
+        remaining = iter(keys)
+        inputs = arguments.only(given).mapped(lambda value: others.get(next(remaining), value))
+        return arguments.replaced(**inputs)
+
+    def run_forward(arguments: Arguments, trace: Trace | None = None) -> list[Any]:
+        inputs = arguments.only(given).cloned()
+        result = function(forward.lowered(call, inputs))
+        outputs = inputs.tensors()[:1] if result is None else list(leaves(result))
+        if trace is not None:
+            forward_kernels.extend(trace.kernels)
+            _refuse_free_outputs(trace, outputs)
+            if any(output is tensor for output in outputs for tensor in inputs.tensors()):
+                operands.require_inputs(call)
+        return outputs
 
     def differentiate(arguments: Arguments, trace: Trace | None = None) -> list[Any]:
-        wanted = {key: t.detach().requires_grad_() for key, t in sources(arguments).items()}
-        remaining = iter(keys)
+        wanted = [source.detach().requires_grad_() for source in sources(arguments)]
         with torch.enable_grad():
-            inputs = arguments.only(given).mapped(lambda v: wanted.get(next(remaining), v)).cloned()
-            result = function(forward.lowered(call, inputs))
-            outputs = inputs.tensors()[:1] if result is None else list(leaves(result))
-            if trace is not None:
-                _refuse_free_outputs(trace, outputs)
-                if any(output is tensor for output in outputs for tensor in inputs.tensors()):
-                    operands.require_inputs(call)
-            return _gradients(outputs, arguments[_INCOMING], list(wanted.values()))
+            inputs = with_sources(arguments, dict(zip(parts, wanted, strict=True)))
+            return _gradients(run_forward(inputs, trace), arguments[_INCOMING], wanted)
 
-    with Trace() as trace:
-        differentiate(arguments.mapped(formats.converted), trace)
+    with default_dtype(torch.float64), Trace() as trace:
+        wide_gradients = differentiate(arguments.mapped(formats.converted), trace)
     chooses = any(kernel.chooses for kernel in trace.kernels)
     exact = all(kernel.exact for kernel in trace.kernels) and not chooses
 
     def among_equals(arguments: Arguments, gradients: list[Any]) -> list[Any]:
-        return list(map(_shared_among_equals, sources(arguments).values(), gradients))
+        return list(map(_shared_among_equals, sources(arguments), gradients))
 
     records = {_identity(source): source for source in call.inputs}
-    totals = map(_total, parts.values(), sources(arguments).values())
-    return Replay(
+    totals = map(_total, parts.values(), sources(arguments))
+    return BackwardReplay(
         name=call.operator.rpartition(".")[2],
         rule=Rule(
             exact=lambda _: exact and all(len(group) == 1 for group in parts.values()),
@@ -84,6 +118,11 @@ def replay(call: Call, function: Function, given: Arguments) -> Replay:
         working_dtype=forward.autocast_dtype(call) or formats.coarsest(arguments.tensors()),
         precision=call.precision,
         dtypes="unknown",  # Autograd casts each gradient itself.
+        gradients=wide_gradients,
+        forward_kernels=forward_kernels,
+        run_forward=run_forward,
+        sources=sources,
+        with_source=lambda others, at, value: with_sources(others, {list(parts)[at]: value}),
     )
 
 
