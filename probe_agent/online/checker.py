@@ -148,6 +148,18 @@ class Checker(StreamingRank):
         if self._coverage.calls == "sample":
             self._sampler.note_sent(size)
 
+    def affords_extra(self, spent: float) -> bool:
+        """Whether a check beside the calls may go on, which has had `spent` seconds so far."""
+        if (sidecar := self._sidecar) is None or self._filter.restricts:
+            return False
+        return self.checks_all or (
+            self._sampler.affords_extra(spent, sidecar) and sidecar.has_room()
+        )
+
+    def end_call(self) -> None:
+        """Have what is spent and sent next put down to no call that was taken."""
+        self._sampler.end_call()
+
     def spend(self, seconds: float) -> None:
         """Charge the budget for a hook's own time: not the call's, nor a wait for the device."""
         self._sampler.spend(seconds)

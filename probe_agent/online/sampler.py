@@ -30,6 +30,7 @@ _MOST_LAG_SECONDS = 10.0
 _LONGEST_HOOK_SECONDS = 1e-4
 # About what `benchmarks.transport` measures for a sidecar. It is the first guess for a copy too.
 _SECONDS_PER_BYTE = 1e-9
+_EXTRA_SHARE = 0.1
 
 
 @dataclass
@@ -245,6 +246,15 @@ class Sampler:
         self._taking, window.bytes = group, window.bytes + BYTES_PER_CALL
         self._send(BYTES_PER_CALL)
         return Fate.TAKEN
+
+    def affords_extra(self, spent: float, sidecar: SidecarClient) -> bool:
+        """Whether a check beside the calls may go on, which has had `spent` seconds so far."""
+        is_due = spent < _EXTRA_SHARE * (self.budget.spent + HEAD_START_SECONDS)
+        return is_due and not self.budget.in_debt and self._keeps_up(sidecar, False)
+
+    def end_call(self) -> None:
+        """What is spent and sent next belongs to no call that was taken."""
+        self._taking = None
 
     def spend(self, seconds: float) -> None:
         """Charge a hook's time. Up to the next decision, it is put down to the call last taken."""

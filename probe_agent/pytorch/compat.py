@@ -179,6 +179,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def schemas_of(operator: str) -> list[Any]:
+    return list(_C._jit_get_schemas_for_operator(operator))
+
+
 def saved_tensor_hooks() -> Any:
     """Return the pack and unpack hooks that are in force. Older releases do not tell."""
     top = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)

@@ -50,7 +50,13 @@ def record(function, device=cpu):
     return recorder.calls
 
 
-def record_apis(function):
+def record_gradient_checks(function):
+    """Collect those that the default unit sends, and no kernel."""
+    with mock.patch.multiple(Checker, affords_extra=lambda checker, spent: True):
+        return record_apis(function, unit="kernel")
+
+
+def record_apis(function, unit="api"):
     """Collect what `--unit api` sends. The `Checker` is the real one, less its sidecar."""
     calls = []
 
@@ -61,11 +67,11 @@ def record_apis(function):
     without_sidecar = mock.patch.multiple(
         Checker,
         join=lambda checker: None,
-        decide=lambda checker, *call: True,
+        decide=lambda checker, *call: unit == "api",
         send=lambda checker, call: calls.append(_over_the_wire(call)),  # Its bytes are borrowed.
         fail=fail,
     )
-    settings = Settings(None, "", "", coverage="all", unit="api")
+    settings = Settings(None, "", "", coverage="all", unit=unit)
     with without_sidecar:
         running = Capture(settings, launched=False, manual=True)
         try:

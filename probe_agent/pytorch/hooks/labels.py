@@ -101,6 +101,9 @@ class Labels:
         self._places.begin_step()
         self.skip_unseen()
 
+    def here(self) -> Place:
+        return self._places.here()
+
     def skip_unseen(self) -> None:
         """Disclaim the nodes that were made while no hook was in. Call this when they go in."""
         thread = current.thread

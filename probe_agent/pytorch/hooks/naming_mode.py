@@ -1,6 +1,7 @@
 """The API hook of the online check, with a short way for the calls that need only a name."""
 
 import sys
+from collections.abc import Callable
 from time import monotonic
 from types import FunctionType, MethodWrapperType
 from typing import Any
@@ -12,6 +13,7 @@ from probe_agent.pytorch.hooks.modes import BACKWARDS, ApiMode, Observer
 from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, is_torchs_own, original_of
 from probe_agent.pytorch.hooks.threads import current
 
+DATA = "Tensor.data"  # The observer hears of each use.
 _MOST_FUNCTIONS = 10_000
 _is_compiling = compat.is_compiling
 _next_node_number, _getframe, _modules = compat.next_node_number, sys._getframe, sys.modules
@@ -20,7 +22,7 @@ _next_node_number, _getframe, _modules = compat.next_node_number, sys._getframe,
 class NamingMode(ApiMode):
     """An `ApiMode` that tells its observer of a call only when that has asked for it."""
 
-    __slots__ = ("_counters", "_known", "calls", "imported", "names", "until")
+    __slots__ = ("_counters", "_known", "calls", "imported", "names", "on_graph", "until")
 
     def __init__(self, observer: Observer, labels: Labels) -> None:
         super().__init__(observer)
@@ -30,6 +32,9 @@ class NamingMode(ApiMode):
         self.until = 0.0
         self.imported = 0
         self.calls = 0  # That it did not hear of.
+        # It hears of each such call that has made nodes: the call's name and number, its arguments
+        # and result, and the number of its first node. It must not raise.
+        self.on_graph: Callable[[tuple[str, int], Any, Any, object, int], None] | None = None
         self._labels = labels
         self._counters = labels.counters
         # The function's names, and the function, which keeps its id from being used again.
@@ -67,16 +72,18 @@ class NamingMode(ApiMode):
             except Exception as error:
                 self.observer.fail(error)
         api = thread.api = name, next(self._counters[name])
-        thread.place = None
+        thread.place = result = None
         try:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            return (result := func(*args, **kwargs) if kwargs else func(*args))
         finally:
             thread.api = None
-            if _next_node_number() != thread.claimed:
+            if _next_node_number() != (first_node := thread.claimed):
                 try:
                     self._labels.claim(thread, api, _getframe(1))
                 except Exception as error:
                     self.observer.fail(error)
+                if self.on_graph is not None:
+                    self.on_graph(api, args, kwargs, result, first_node)
 
     def _learn(self, func: Any, caller: Any) -> Any:
         """Return the function to call, and remember one that is always itself."""
@@ -89,7 +96,7 @@ class NamingMode(ApiMode):
                 self.observer.fail(error)
                 return func
             # The caller of one that is written in Python lies deeper in the stack.
-            if operator_name is None or type(func) is not FunctionType:
+            if name != DATA and (operator_name is None or type(func) is not FunctionType):
                 key = func if type(func) is MethodWrapperType else id(func)
                 self._known[key] = name, operator_name, func
         return func

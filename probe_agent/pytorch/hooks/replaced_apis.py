@@ -5,8 +5,6 @@ wrapper calls the original, a mode is given the wrapper, and calling that would 
 """
 
 import gc
-import os
-import sys
 from functools import lru_cache
 from types import (
     BuiltinFunctionType,
@@ -22,15 +20,10 @@ from typing import Any
 import torch
 
 from probe_agent.pytorch import compat
-from probe_agent.pytorch.hooks.api_names import namespaces
-from probe_agent.runtime import log
-from probe_proto import torch_apis
 
 NATIVE_TYPES = frozenset(
     {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType}
 )
-_DEPTH = 6
-_MOST_CODES = 20_000
 
 
 def original_of(function: Any, caller: FrameType | None) -> Any:
@@ -64,40 +57,3 @@ def _is_torchs(namespace: dict[str, Any]) -> bool:
 def _function_with(code: CodeType) -> FunctionType | None:
     """Search for a frame's function, which only the job's wrapper may still refer to."""
     return next((f for f in gc.get_referrers(code) if type(f) is FunctionType), None)
-
-
-class ReplacedApis:
-    """A notice in the job's log of each replacement that `--unit api` does not check whole."""
-
-    def __init__(self) -> None:
-        self._seen: set[CodeType] = set()
-
-    def mention_any_around(self, frame: FrameType | None) -> None:
-        if len(self._seen) > _MOST_CODES:
-            return
-        for _ in range(_DEPTH):
-            if frame is None:
-                return
-            if frame.f_code not in self._seen:
-                self._seen.add(frame.f_code)
-                if api := _api_replaced_by(frame.f_code):
-                    log.say_once(
-                        f"replaced-{api}",
-                        f"the job has replaced {api} with a function of its own; each API that "
-                        "it calls is checked whole, but its own result is not",
-                    )
-            frame = frame.f_back
-
-
-def _api_replaced_by(code: CodeType) -> str:
-    # torch_npu's replacements are part of PyTorch as an NPU's job knows it.
-    packages = (sys.modules.get(name) for name in ("torch", "torch_npu", "probe_agent"))
-    folders = tuple(path + os.sep for each in packages for path in getattr(each, "__path__", ()))
-    if code.co_filename.startswith(folders):
-        return ""
-    for prefix, namespace in {**namespaces(), "Tensor": torch.Tensor}.items():
-        for name, function in list(vars(namespace).items()):
-            replaces = type(function) is FunctionType and function.__code__ is code
-            if replaces and torch_apis.is_whole(f"{prefix}.{name}"):
-                return f"{prefix}.{name}"
-    return ""

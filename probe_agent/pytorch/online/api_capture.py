@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,6 @@ from probe_agent.dump.function_traits import writes_first_argument
 from probe_agent.online.checker import Checker
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks import gradients
-from probe_agent.pytorch.hooks.replaced_apis import ReplacedApis
 from probe_agent.pytorch.online.whole_backward import WholeBackward
 from probe_agent.pytorch.operators import Operator
 from probe_proto import torch_apis
@@ -71,13 +69,9 @@ class ApiCapture:
         self._contain = contain
         self._thread = _Thread()
         self._covered = gradients.Covered()
-        self._replaced = ReplacedApis()
         self._held = 0
 
-    def enter(
-        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType | None
-    ) -> None:
-        self._replaced.mention_any_around(caller)
+    def enter(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         known = name.startswith("NPU.") or torch_apis.is_whole(name)
         if known and not compat.in_functorch_transform():
             first_node = compat.next_node_number()
@@ -110,16 +104,16 @@ class ApiCapture:
     def _send(self, call: _Open, finish: Finish, result: object) -> None:
         inputs = [_as_given(t, call.given) for t in tensors_in(call.args, *call.kwargs.values())]
         outputs = inputs[:1] if result is None else tensors_in(result)
-        span = _span(call, inputs, outputs)
+        span = backward_span(inputs, outputs, call.first_node)
         # Only the references of fused operators look at what forward gave.
         held = [*inputs, *(tensors_in(result) if finish.bare.schema else ())] if span else []
         size = sum(stored_bytes(t) for t in held if t.layout is torch.strided and not t.is_nested)
         if span is None or self._held + size > _MOST_HELD_BYTES:
-            finish.send(partial(_as_run, call.autocast), result)
+            finish.send(partial(as_run, call.autocast), result)
             return
         backward = WholeBackward(self._checker, finish.bare, len(inputs), len(outputs), size)
         autocast = call.autocast  # A pending call must not keep the job's tensors.
-        finish.send(lambda forward: backward.keep(_as_run(autocast, forward)), result)
+        finish.send(lambda forward: backward.keep(as_run(autocast, forward)), result)
         if not backward.lacks_forward:
             self._held += size
             weakref.finalize(backward, self._release, size)
@@ -131,18 +125,18 @@ class ApiCapture:
         self._held -= size
 
 
-def _span(
-    call: _Open, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+def backward_span(
+    inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], first_node: int
 ) -> gradients.Span | None:
     """Return the call's part of the graph, if its backward can go as a whole."""
     if not torch.is_grad_enabled() or _saved_by_the_job():
         return None
     written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
-    numbers = range(call.first_node, compat.next_node_number())
+    numbers = range(first_node, compat.next_node_number())
     return gradients.find_span(inputs, outputs, written, numbers)
 
 
-def _as_run(autocast: torch.dtype | None, forward: Call) -> Call:
+def as_run(autocast: torch.dtype | None, forward: Call) -> Call:
     if autocast is None:
         return forward
     return replace(forward, precision={**forward.precision, "autocast": dtype_name(autocast)})
@@ -153,7 +147,9 @@ def _as_operator(call: _Open, first: Operator) -> Operator | None:
     tensors = tensors_in(call.args, *call.kwargs.values())
     if not tensors or any(type(tensor) not in PLAIN_TYPES for tensor in tensors):
         return None
-    if first.random or _drops_out(call):  # A draw can be followed only by its mask.
+    if first.random or drops_out(
+        call.name, call.args, call.kwargs
+    ):  # A draw can be followed only by its mask.
         return None
     if call.name.startswith("NPU."):  # It goes with its kernel's schema and arguments.
         return replace(first, name=call.name) if first.api == call.name else None
@@ -183,13 +179,14 @@ def _saved_by_the_job() -> bool:
     return hooks is not None and not str(getattr(hooks[0], "__module__", "")).startswith("torch.")
 
 
-def _drops_out(call: _Open) -> bool:
-    if call.name.startswith("VF."):  # Its chance is its only float, and `train` comes next.
-        return any(type(a) is float and a > 0 and b for a, b in pairwise(call.args))
-    if (at := _DROPOUT_POSITIONS.get(call.name)) is None:
+def drops_out(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the API draws a dropout mask inside a kernel that has no mark of being random."""
+    if name.startswith("VF."):  # Its chance is its only float, and `train` comes next.
+        return any(type(a) is float and a > 0 and b for a, b in pairwise(args))
+    if (at := _DROPOUT_POSITIONS.get(name)) is None:
         return False
-    chance = call.args[at] if at < len(call.args) else call.kwargs.get("dropout_p")
-    return bool(chance and call.kwargs.get("training", True))
+    chance = args[at] if at < len(args) else kwargs.get("dropout_p")
+    return bool(chance and kwargs.get("training", True))
 
 
 def _narrow_dtype(tensors: Sequence[torch.Tensor]) -> torch.dtype | None:

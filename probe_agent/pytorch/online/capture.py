@@ -22,11 +22,13 @@ from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.lifecycle import ModeLifecycle, Result
 from probe_agent.pytorch.hooks.modes import Modes, unseen
 from probe_agent.pytorch.hooks.module_hooks import PassHook, UpdateHook
-from probe_agent.pytorch.hooks.naming_mode import NamingMode
+from probe_agent.pytorch.hooks.naming_mode import DATA, NamingMode
 from probe_agent.pytorch.hooks.threads import ThreadHook, current
 from probe_agent.pytorch.online.api_capture import ApiCapture
 from probe_agent.pytorch.online.compiled_code import CompiledCode
+from probe_agent.pytorch.online.gradient_checks import GradientChecks
 from probe_agent.pytorch.online.kernels import Kernels
+from probe_agent.pytorch.online.replaced_calls import ReplacedCalls
 from probe_agent.pytorch.online.short_ways import ShortWays
 from probe_agent.pytorch.online.watch.hooks import WatchHooks
 from probe_agent.pytorch.operators import Operator
@@ -70,6 +72,9 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._apis = ApiCapture(task, self._timed) if settings.unit == "api" else None
         self._kernels = Kernels(task, self._labels, self._join, self._apis)
         self._naming = NamingMode(self, self._labels)
+        self._gradients = GradientChecks(task, self._kernels, self._labels, self._timed)
+        self._replaced = ReplacedCalls(self._kernels, self._labels, self._timed)
+        self._naming.on_graph = self._gradients.offer
         modes = Modes(self._naming, self, self._unwatch_if_over)
         self._short_ways = ShortWays(task, self._naming, modes, self._kernels, self._labels)
         self._compiled_code = CompiledCode(task.note_unseen, self.fail, modes)
@@ -139,14 +144,21 @@ class Capture(ModeLifecycle[OnlineTask]):
         began = time.perf_counter()
         name = api_name(function, caller)
         entered = self._labels.enter_api(name)
-        if entered and self._apis is not None:
-            self._apis.enter(name, args, kwargs, caller)
+        if entered and self._apis is not None and (api := current.thread.api):
+            self._replaced.take_any_around(caller, api)
+            self._apis.enter(name, args, kwargs)
+        elif entered:
+            self._gradients.enter(args, kwargs)
+        if name == DATA:
+            self._gradients.note_data_access(args[0])
         self.task.spend((time.perf_counter() - began) * _WITH_MODE_OVERHEAD)
         return entered
 
     def exit_api(self, returned: Sequence[object]) -> None:
         try:
-            if self._apis is not None and (send := self._apis.leave()) and returned:
+            if self._apis is None:
+                self._gradients.leave(returned)
+            elif (send := self._apis.leave()) and returned:
                 self._timed(lambda: send(returned[0]))
         finally:
             self._labels.exit_api()

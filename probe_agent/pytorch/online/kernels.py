@@ -22,6 +22,7 @@ from probe_agent.pytorch.online.races import Race, Races
 from probe_agent.pytorch.online.reruns import Reruns
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Fate, Site, leaves
+from probe_proto.torch_values import tensors_in
 
 _CALLS_PER_JOIN = 64
 _WITHOUT_VALUES = ("FakeTensor", "FunctionalTensor")
@@ -100,6 +101,36 @@ class Kernels:
         if not task.checks_all or (task.scrutinises and operator.name in task.scrutiny.operators):
             return False
         return self._joined() and self._checks("cpu", (), False)
+
+    def checked_device(
+        self, tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any], in_model: bool
+    ) -> str | None:
+        """Return where a call outside the kernel hook runs, if such calls are checked."""
+        device_type = _device_type(tensors, kwargs)
+        if (
+            device_type != "meta"
+            and self._joined()
+            and self._checks(device_type, tensors, in_model)
+        ):
+            return device_type
+        return None
+
+    def take_replaced(
+        self,
+        api: str,
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Finish | None:
+        """Take a call of the job's own function in place of an API, if it is chosen."""
+        place = self._labels.here()
+        device_type = self.checked_device(tensors_in(_flat(args, kwargs)), {}, bool(place.module))
+        if device_type is None:
+            return None
+        site = Site(self._task.step, api, False, place.module, place.source)
+        with suppress(Unreadable):
+            return self._take_whole(site, place.modules, device_type, operator, args, kwargs)
+        return None
 
     def _send_beside_threads(
         self, race: Race, site: Site, send: Callable[[object], None], result: object

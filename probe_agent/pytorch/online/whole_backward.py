@@ -1,6 +1,6 @@
-"""`--unit api`: the backward of one call, made of its forward's inputs and its gradients."""
+"""The backward of one API call, made of its forward's inputs and its gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -28,7 +28,7 @@ class WholeBackward:
 
     def keep(self, forward: Call) -> Call:
         """Copy what backward needs of the forward, and return that as it is."""
-        self.lacks_forward = bool(forward.unreadable)
+        self.lacks_forward |= bool(forward.unreadable)
         if not self.lacks_forward:
             own = partial(map_leaves, partial(_with_own_data, {}))
             self._forward = replace(
@@ -42,6 +42,11 @@ class WholeBackward:
             )
         return forward
 
+    def give_up(self, reason: str) -> None:
+        """Have it sent with no values, for this reason."""
+        bare, self.lacks_forward = self._forward, True
+        self._forward = Call(bare.operator, bare.site, bare.schema, unreadable=reason)
+
     def read(self, gradient: torch.Tensor) -> Tensor:
         if gradient.device.type not in DEVICE_TYPES:
             return gradients.copy_to_host(gradient)
@@ -52,7 +57,10 @@ class WholeBackward:
             self._download.mark()
 
     def send(
-        self, incoming: Mapping[int, Tensor], outgoing: Mapping[int, Sequence[Tensor]]
+        self,
+        incoming: Mapping[int, Tensor],
+        outgoing: Mapping[int, Sequence[Tensor]],
+        amend: Callable[[Call], Call] = lambda call: call,
     ) -> None:
         """Send it with the gradients that `read` gave."""
         checker, download = self._checker, self._download
@@ -62,12 +70,12 @@ class WholeBackward:
 
         def build() -> Call:
             if self._forward.unreadable:
-                return replace(self._forward, site=site)
+                return amend(replace(self._forward, site=site))
             if download is not None:
                 download.complete()
-            return replace(self._forward, site=site, incoming=entering, result=leaving)
+            return amend(replace(self._forward, site=site, incoming=entering, result=leaving))
 
-        if download is None and not self._forward.unreadable:
+        if download is None and self._forward.unreadable != _WITHOUT_FORWARD:
             checker.send(build())
             return
         size = sum(len(t.data) for t in leaves([entering, leaving]) if t is not None)
