@@ -64,7 +64,7 @@ def find_witness(function: Function, x: torch.Tensor, gradient: torch.Tensor) ->
     for _ in range(_SEARCHES):
         position = searched.worst_position()
         # The median of equal values stays where it is when any one of them moves.
-        is_tie = has_kinks and (x == x[position]).sum() > 1
+        is_tie = (x == x[position]).sum() > 1 and not nearby.witness(position)
         if not is_tie and (witness := here.witness(position)):
             return witness
         searched.sizes[position] = 0

@@ -30,7 +30,9 @@ def test_an_npu_is_clean_and_unchanged(shared_server, with_npu):
 )
 def test_a_fault_that_no_kernel_shows(shared_server, with_npu, fault, blamed, direction):
     options = {"arguments": [fault, TRAINING, "llama:float32", "--steps", 1], "env": with_npu}
-    assert shared_server.check(WRAPPER_FAULTS, **options)[1].blamed == []
+    # Beside the kernels, only the gradients of PyTorch's own APIs are checked.
+    by_gradient = [] if blamed.startswith("NPU.") else [blamed]
+    assert shared_server.check(WRAPPER_FAULTS, **options)[1].blamed == by_gradient
     _, results = shared_server.check(WRAPPER_FAULTS, "--unit", "api", **options)
     assert results.blamed == [blamed]
     first = next(row for row in results.details() if row["Status"] == "error")
