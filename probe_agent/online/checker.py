@@ -119,11 +119,13 @@ class Checker(StreamingRank):
         signature: Callable[[], Hashable],
         operator: str,
         remember: Callable[[int], object] | None = None,
+        early: bool = False,
     ) -> bool:
         """Return whether to capture a call. One that is left is counted.
 
         `modules` are those around the call, as `Module.<path>.<Class>`. `operator` is what the
         call will be sent as. `remember` is given its index in the `turns`, once those suffice.
+        A call that is `early` is of new code, and needs no turn and no window.
         """
         if (sidecar := self._sidecar) is None:
             return False
@@ -132,7 +134,8 @@ class Checker(StreamingRank):
         elif self._coverage.calls == "all":
             return True
         else:
-            fate = self._sampler.decide(operator, signature(), sidecar, remember, site.module)
+            sampler, key = self._sampler, signature()
+            fate = sampler.decide(operator, key, sidecar, remember, site.module, early)
             if fate is Fate.TAKEN:
                 return True
         sidecar.count(fate)

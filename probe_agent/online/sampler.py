@@ -213,15 +213,18 @@ class Sampler:
         sidecar: SidecarClient,
         remember: Callable[[int], object] | None = None,
         module: str = "",
+        early: bool = False,
     ) -> Fate:
         """`remember` is given the group's index, if the `Turns` alone can decide such calls."""
         if (window := self._window) is None:
-            return Fate.OVER_BUDGET
+            if early and sidecar.in_flight >= self._early_bytes:
+                return Fate.SERVER_BEHIND
+            return Fate.TAKEN if early and sidecar.has_room(1.0) else Fate.OVER_BUDGET
         scheduler, self._taking = self.scheduler, None
         signature = scheduler.find(operator, key)
         in_turn = scheduler.count_call(group := signature.group)
         new_operator = operator not in scheduler.operators_checked  # It may never come again.
-        early = not signature.checked and self.budget.has_head_start()
+        early = early or (not signature.checked and self.budget.has_head_start())
         if early or new_operator:
             most_in_flight = self._early_bytes * (2 if new_operator else 1)
         elif window.attends and self.attention.wants(module):

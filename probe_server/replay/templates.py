@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 
 from probe_proto.call import MINDSPORE, READ_FAILED, Call
 from probe_proto.capabilities import NO_REFERENCE
-from probe_server.replay import api, aten, mindspore, npu, plugins
+from probe_proto.graph import COMPILED, REPLAYED
+from probe_server.replay import api, aten, graphs, mindspore, npu, plugins
 from probe_server.replay.replay import Replay
 from probe_server.replay.skip_reasons import LIST_REFERENCES, GapError, NotJudged, failed
 
@@ -18,6 +19,7 @@ TEMPLATES: dict[str, dict[str, Template]] = {
         "aten": aten.replays,
         **dict.fromkeys(("Functional", "Tensor", "Torch", "VF"), api.replays),
         "NPU": api.fused_replays,
+        **dict.fromkeys((COMPILED, REPLAYED), graphs.replays),
         _ANY: npu.replays,  # It needs a written reference: a built-in one, or a plugin's.
     },
     MINDSPORE: {_ANY: mindspore.replays},

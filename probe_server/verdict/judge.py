@@ -14,7 +14,7 @@ from probe_server.replay.replay import GpuUse, Output, Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import reason_of
-from probe_server.verdict import gradients, large_calls, magnitudes, standards
+from probe_server.verdict import gradients, graphs, large_calls, magnitudes, standards
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.outcome import HABIT, Method, Row, Status, skipped
 from probe_server.verdict.output_checker import OutputChecker, describe
@@ -60,7 +60,9 @@ def judge(
         return decide(replay, by_reference)
 
     try:
-        for replay in templates.replays(call):
+        if is_apart := graphs.is_judged_here(call):
+            add(graphs.verdicts(call, method, on_progress))
+        for replay in () if is_apart else templates.replays(call):
             try:
                 add(check_readings(replay))
             except Exception as error:

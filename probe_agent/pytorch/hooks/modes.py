@@ -70,6 +70,7 @@ class _Held:
     """Which of the two modes a thread has on its stacks."""
 
     apis = kernels = False
+    aside = False  # Whether the API hook is off its stack for now, held or not.
     asked = False  # What stands for both, where there is neither.
 
 
@@ -132,6 +133,22 @@ class Modes:
         self._move(held, apis, kernels)
         thread.has_modes, thread.unwatched = self.installed, False
 
+    def set_api_hook_aside(self) -> Callable[[], None] | None:
+        """Keep it off this thread's stack, whatever is `set`, until the result is called."""
+        held = self._local.held
+        if held.aside:
+            return None
+        # It may be held and not there, as inside its own call, or inherited from another thread.
+        was_held, was_there = held.apis, FUNCTION_MODES.remove(self.api_mode)
+        held.aside = was_held == was_there
+
+        def restore() -> None:
+            if held.apis if held.aside else was_there:
+                FUNCTION_MODES.insert(self.api_mode)
+            held.aside = False
+
+        return restore
+
     def forget_other_threads(self) -> None:
         """In a forked child, which has only this one."""
         self.holders &= {self._local.held}
@@ -143,10 +160,11 @@ class Modes:
         elif held.kernels and not kernels:
             held.kernels = not DISPATCH_MODES.remove(self.kernel_mode)
         if apis and not held.apis:
-            FUNCTION_MODES.insert(self.api_mode)
+            if not held.aside:
+                FUNCTION_MODES.insert(self.api_mode)
             held.apis = True
         elif held.apis and not (apis or held.kernels):
-            held.apis = not FUNCTION_MODES.remove(self.api_mode)
+            held.apis = not (held.aside or FUNCTION_MODES.remove(self.api_mode))
         if held.apis or held.kernels:
             self.holders.add(held)
         elif held in self.holders:
