@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from probe_agent.runtime import identity, log
+from probe_agent.runtime import identity, kernel_names, log
 from probe_agent.runtime.call_filter import read_scope
 from probe_agent.runtime.folders import writable_folder
 from probe_proto import config
@@ -65,6 +65,7 @@ class Settings:
     watch: bool = True
     scope: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()  # That bypass the dispatcher, as `--kernel` names them.
     job_id: str = ""
     launch_id: str = ""
     nfs_path: str = ""
@@ -92,7 +93,7 @@ class Settings:
         values["server"] = Address(**values["server"])
         for key in ("ranks", "steps"):
             values[key] = Indices(tuple(map(tuple, values[key]["ranges"])))
-        for key in ("scope", "names", "invocation"):
+        for key in ("scope", "names", "kernels", "invocation"):
             values[key] = tuple(values.get(key, ()))
         return cls(**values)
 
@@ -114,6 +115,8 @@ def resolve(options: Mapping[str, Any], as_flags: bool = False) -> Settings:
             values[key] = Indices.parse(given[key], spell(key))
     if "unit" in given:
         values["unit"] = config.parse_choice(given["unit"], UNITS, spell("unit"))
+    if "kernel" in given:
+        values["kernels"] = kernel_names.checked(given["kernel"], spell("kernel"))
     if given.get("no_watch"):
         values["watch"] = False
     changes = coverage_changes(given, spell)

@@ -73,6 +73,14 @@ def _parser() -> argparse.ArgumentParser:
         "as a whole, forward and backward, which also finds faults in wrappers and derivatives",
     )
     add(
+        "--kernel",
+        metavar="MODULE.NAME[:WRITTEN,...]",
+        action="append",
+        help="check this Triton kernel, extension's function or Python function, which bypasses "
+        "the dispatcher, against a server plugin's reference for custom.NAME; it may write any of "
+        "its tensors, or only those listed after the colon; may be repeated",
+    )
+    add(
         "--no-watch",
         action="store_true",
         help="do not read each step's loss and gradients, so that no NaN or spike is reported",

@@ -76,6 +76,20 @@ class _Graphs:
             self._unknown_replays.pop(key, None)
         return ""
 
+    def has_waits(self, graph: Any) -> bool:
+        return any(action is _Event.wait for action, _ in self._captured.get(graph, ()))
+
+    def is_waiting(self, graph: Any) -> bool:
+        """Whether its last replay waits for an event that the job has yet to record."""
+        return any(event in self._waiting for _, event in self._captured.get(graph, ()))
+
+    def would_wait(self, graph: Any) -> bool:
+        """Whether a replay that began now would."""
+        trial: dict[_Event, _Event] = {}
+        for action, event in self._captured.get(graph, ()):
+            action(trial.setdefault(event, _Event(event.spare_records)))
+        return any(event.spare_records < 0 for event in trial.values())
+
     def _begin_update(self, *_: object, **__: object) -> None:
         self._updating = True
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast, overload
 
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.online.capture import Capture
+from probe_agent.pytorch.online.device_graphs.recording import Recording
+from probe_agent.pytorch.online.outside_kernels.calls import binder_of, custom_operator
 from probe_agent.pytorch.operators import Operator
 from probe_proto.errors import UsageError
 
@@ -48,21 +50,17 @@ def _wrap(function: Function, name: str | None, writes: str | Iterable[str]) -> 
         ) from None
     written = frozenset([writes] if isinstance(writes, str) else writes)
     operator = _describe(name or getattr(function, "__name__", ""), signature, written)
+    bind = binder_of(signature)
 
     compat.skip_our_frames()
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if compat.is_compiling() or (capture := Capture.running()) is None:
+        if compat.is_compiling() or not (observer := Recording.running() or Capture.running()):
             return function(*args, **kwargs)
-        try:
-            bound = signature.bind(*args, **kwargs)
-        except TypeError:
-            capture = None  # The function refuses them in its own words.
-        if capture is None:
+        if (arguments := bind(args, kwargs)) is None:
             return function(*args, **kwargs)
-        bound.apply_defaults()
-        return capture.run_kernel(operator, bound.arguments, lambda: function(*args, **kwargs))
+        return observer.run_kernel(operator, arguments, lambda: function(*args, **kwargs))
 
     return cast(Function, wrapper)
 
@@ -76,16 +74,4 @@ def _describe(name: str, signature: inspect.Signature, written: frozenset[str]) 
         raise UsageError(f"writes has {min(unknown)!r}, but {name} takes {', '.join(parameters)}")
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         raise UsageError(f"{name} takes **keywords; name each argument, so that it can be sent")
-    declared = (
-        f"Tensor(w{at}!) {key}" if key in written else f"Any {key}"
-        for at, key in enumerate(parameters)
-    )
-    return Operator(
-        name=f"custom.{name}.default",
-        api=f"Custom.{name}",
-        schema=f"custom::{name}({', '.join(declared)}) -> Any",
-        computes=True,
-        collective=False,
-        composite=False,
-        written=frozenset(written),
-    )
+    return custom_operator(name, "default", tuple(parameters), written)

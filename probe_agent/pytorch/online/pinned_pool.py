@@ -64,12 +64,14 @@ class PinnedPool:
         self._unallocated = [size for size in BLOCK_BYTES if size <= most]
         self._blocks: list[_Block] = []
         self.capacity = sum(self._unallocated)
+        self.may_grow = True  # Not while a wait for the device would never end.
 
     def reserve(self, size: int) -> Lease | None:
         for block in self._blocks:
             if lease := block.reserve(size):
                 return lease
-        if (fitting := next((each for each in self._unallocated if each >= size), None)) is None:
+        fitting = next((each for each in self._unallocated if each >= size), None)
+        if fitting is None or not self.may_grow:
             return None
         self._unallocated.remove(fitting)
         try:

@@ -1,0 +1,1 @@
+"""Checks the replays of device graphs against the calls that were captured in them."""
