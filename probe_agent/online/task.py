@@ -3,7 +3,7 @@
 import os
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -52,6 +52,7 @@ class OnlineTask(Checker):
         super().__init__(settings, framework, find_rank)
         self.child_state = ChildState.UNTIL_TRAINING
         self.unseen: set[str] = set()  # The reasons that were noted in this step.
+        self.last_gaps: Callable[[], Iterable[str]] = tuple  # Those that only the end shows.
         self._lifecycle = lifecycle
         self._follow_fork = follow_fork
         self._thread = threading.get_ident()
@@ -115,6 +116,11 @@ class OnlineTask(Checker):
         self._hides_steps = ""
         if (successor := self._successor) is not None:
             successor.step()
+
+    def _end_last_step(self) -> None:
+        for reason in self.last_gaps() if self.streams else ():
+            self.note_gap(reason, in_any_step=True)
+        super()._end_last_step()
 
     # Child processes.
 

@@ -86,9 +86,9 @@ def test_what_cannot_be_read_is_skipped_and_the_job_goes_on(scenes, name, return
     assert all(status == "SKIP" and reason in message for _, status, message in scene.not_passed)
 
 
-def test_a_replayed_graph_and_a_failed_copy_are_gaps_and_the_backward_thread_is_none(scenes):
+def test_a_failed_copy_is_a_gap_and_a_replayed_graph_and_the_backward_thread_are_none(scenes):
     gaps = "\n".join(scenes["graph"].results.summary["gaps"])
-    assert "replays a device graph" in gaps and "failed to read" in gaps
+    assert "device graph" not in gaps and "failed to read" in gaps
     assert "another thread" not in gaps
 
 

@@ -42,6 +42,17 @@ JOB = """
         optimizer.step()
     print(layer.weight.sum().item())
 """
+UNMARKED = """
+    import numpy, torch
+
+    def scale_rows(x, out, eps=1e-6):
+        norms = numpy.linalg.norm(x.numpy(), axis=-1, keepdims=True)
+        out.numpy()[:] = x.numpy() / (norms + eps) * factor
+        return torch.from_numpy(norms)
+
+    for factor in (1, 1.001):
+        scale_rows(torch.randn(8, 16), torch.empty(8, 16))
+"""
 
 
 def test_a_fault_in_a_users_kernel(serve, tmp_path, monkeypatch):
@@ -65,6 +76,12 @@ def test_a_fault_in_a_users_kernel(serve, tmp_path, monkeypatch):
     ]
     assert [r["Status"] for r in rows if r["Step"] == "0"] == ["pass", "pass", "SKIP"]
     assert results.steps_of("aten.mul.Tensor") == []
+
+    path = processes.script(tmp_path, UNMARKED)
+    _, results = server.check(path, "--coverage", "all", "--kernel", "scale_rows:out")
+    rows = [r for r in results.details() if r["Operator"] == "custom.scale_rows.main"]
+    assert [r["Status"] for r in rows] == ["pass", "pass", "pass", "error"]
+    assert not results.summary["gaps"]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,10 @@ _MAX_RESOLVED = 50_000
 _WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _PARALLEL = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 # Stock layers say nothing of where in the model they stand, so their caller is the source.
-_STOCK_LAYERS = ("transformers/activations.py", "transformers/pytorch_utils.py")
+_STOCK_LAYERS = (
+    "transformers/activations.py", "transformers/pytorch_utils.py", "triton/runtime/jit.py",
+    "triton/runtime/autotuner.py",
+)  # fmt: skip
 
 
 class Place(NamedTuple):

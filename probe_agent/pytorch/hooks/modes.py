@@ -342,7 +342,8 @@ class _KernelMode(compat.TorchDispatchMode):
         """Run a library's operator, whose kernels are seen as calls under no API."""
         thread = current.thread
         outer = thread.api, thread.place, thread.modes_above
-        thread.api, thread.modes_above = None, ()
+        # If another of ours lies below, that is the one to enter the operator.
+        thread.api, thread.modes_above = None, (self, *outer[2]) if DISPATCH_MODES.length() else ()
         try:
             return run_with_modes_inside((self, *outer[2]), func, types, args, kwargs)
         finally:

@@ -26,8 +26,10 @@ from probe_agent.pytorch.hooks.naming_mode import DATA, NamingMode
 from probe_agent.pytorch.hooks.threads import ThreadHook, current
 from probe_agent.pytorch.online.api_capture import ApiCapture
 from probe_agent.pytorch.online.compiled_code import CompiledCode
+from probe_agent.pytorch.online.device_graphs.wrappers import DeviceGraphs
 from probe_agent.pytorch.online.gradient_checks import GradientChecks
 from probe_agent.pytorch.online.kernels import Kernels
+from probe_agent.pytorch.online.outside_kernels.wrappers import OutsideKernels
 from probe_agent.pytorch.online.replaced_calls import ReplacedCalls
 from probe_agent.pytorch.online.short_ways import ShortWays
 from probe_agent.pytorch.online.watch.hooks import WatchHooks
@@ -78,6 +80,9 @@ class Capture(ModeLifecycle[OnlineTask]):
         modes = Modes(self._naming, self, self._unwatch_if_over)
         self._short_ways = ShortWays(task, self._naming, modes, self._kernels, self._labels)
         self._compiled_code = CompiledCode(task.note_unseen, self.fail, modes)
+        self._device_graphs = DeviceGraphs(task, self)
+        self._outside_kernels = OutsideKernels(task, self)
+        task.last_gaps = self._outside_kernels.gaps
         # Held by the one thread at a time that moves the window or the step.
         self._steering = threading.RLock()
         self._due = self._polled = 0.0  # When to look around next, and when it last polled.
@@ -108,11 +113,27 @@ class Capture(ModeLifecycle[OnlineTask]):
     ) -> object:
         """Run and check a kernel that the dispatcher does not see."""
         after = self._contain(lambda: self.before_kernel(operator, (), arguments))
+        if operator.gap:
+            return run()
         with self._hooks.ignoring_kernels():
             result = run()
         if after is not None:
             self._contain(lambda: after(result))
         return result
+
+    def before_replay(self, graph: object) -> bool:
+        """Take a graph's replay outside any module for a pass. Return whether calls are wanted."""
+        thread = current.thread
+        if thread.module is None and self._has_work("replay") and self._is_between_passes():
+            thread.passes += 1
+            self.task.note_model_work()
+            move = partial(self.task.begin_pass, id(graph), "replay")
+            self._steer(move, api_hook=thread.passes <= _PASSES_OF_A_MODEL)
+        self.trains = True
+        return self.active and self.task.wanted and self._join()
+
+    def note_copies(self) -> None:
+        self._copies_pending = True
 
     # What the modes report.
 
@@ -169,6 +190,8 @@ class Capture(ModeLifecycle[OnlineTask]):
     def before_kernel(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[object], None] | None:
+        if self._outside_kernels.sought:
+            self._outside_kernels.seek()
         if not self.task.wanted:
             return None
         # A wait for the GIL is another thread's working time.
@@ -322,6 +345,7 @@ class Capture(ModeLifecycle[OnlineTask]):
     def _poll(self) -> None:
         self._polled = time.monotonic()
         self.run_contained(self._compiled_code.poll)
+        self.run_contained(self._outside_kernels.look_around)
 
     def _poll_copies(self) -> None:
         self._copies_pending, began = False, working_time()
@@ -375,6 +399,8 @@ class Capture(ModeLifecycle[OnlineTask]):
         task = self.task
         self._follow_short_ways()
         self._compiled_code.set(not task.over)
+        self._device_graphs.set(not task.over)
+        self._outside_kernels.set(not task.over)
         self._watch.set(task.watches and not self.paused)
         if not (task.over or self._watchers):
             self._thread_hook = ThreadHook(self._on_thread_start)

@@ -18,10 +18,11 @@ from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
 from probe_agent.pytorch.online.gate import ON_HOST
 from probe_agent.pytorch.online.judgeable import JudgeableCalls
 from probe_agent.pytorch.online.kernel_sender import KernelSender
+from probe_agent.pytorch.online.outside_kernels.calls import UNNAMED
 from probe_agent.pytorch.online.races import Race, Races
 from probe_agent.pytorch.online.reruns import Reruns
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Fate, Site, leaves
+from probe_proto.call import Call, Fate, Site, leaves
 from probe_proto.torch_values import tensors_in
 
 _CALLS_PER_JOIN = 64
@@ -81,6 +82,11 @@ class Kernels:
                 if self._apis.absorbs(operator, args, kwargs, take):
                     return None
         signature = partial(_signature, operator, values)
+        if operator.gap:
+            self._task.note_unseen(operator.gap)
+            if self._task.decide(site, place.modules, signature, operator.name):
+                self._task.send(Call(operator.name, site, unreadable=UNNAMED))
+            return None
         # The sender must see each copy that goes on in the background.
         remember = (
             None if operator.name == "aten.copy_.default" and any(args[2:]) else self.remember

@@ -1,16 +1,13 @@
 """Computing that the hooks do not see, and their own failures, are gaps."""
 
 import logging
-import sys
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.utils import _python_dispatch
 
-from probe_agent.pytorch import checked_kernel
 from probe_agent.pytorch.hooks.modes import Modes, unseen
 from probe_agent.pytorch.online import gate_build, snapshot
 from probe_agent.pytorch.online.compiled_code import CompiledCode
@@ -104,23 +101,6 @@ def test_torchscript_is_a_gap_only_where_it_fuses():
     finally:
         torch._C._jit_set_te_must_use_llvm_cpu(llvm)
         torch._C._jit_override_can_fuse_on_cpu(on_cpu)
-
-
-def test_replayed_graphs_and_unmarked_triton_kernels_are_gaps(checked, monkeypatch, capfd):
-    """Neither can run without a GPU, so only their entry points are real."""
-    kernel = type("JITFunction", (), {"run": lambda self: None})
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
-    with checked() as agent:
-        monkeypatch.setitem(sys.modules, "triton.runtime.jit", SimpleNamespace(JITFunction=kernel))
-        X.exp()
-        checked_kernel(name="marked")(lambda x: kernel().run())(X)
-        assert "incomplete" not in capfd.readouterr().err
-        for _ in range(2):
-            kernel().run()
-            torch.cuda.CUDAGraph.replay(None)
-    triton, graph = sorted(agent.results.summary["gaps"])
-    assert "Triton" in triton and "replays a device graph" in graph
-    assert capfd.readouterr().err.count("the check is incomplete") == 2
 
 
 def test_a_tensor_that_cannot_be_read_is_a_counted_gap(checked, monkeypatch, capfd):
