@@ -3,6 +3,7 @@
 //
 // It is a kernel at the dispatcher's Python key, which is reached only while a mode or a tensor
 // subclass is in play. Whatever it does not know goes on to PyTorch's own fallback for that key.
+// A second kernel counts the collectives that are not chosen, in front of that of launches.py.
 // gate_build.py builds it against the job's torch, with -fno-access-control to reach that fallback.
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -12,6 +13,10 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <map>
+#include <mutex>
+#include <tuple>
+#include <utility>
 
 #include "host_call.h"
 
@@ -40,11 +45,23 @@ struct Plan {
   int64_t takes_all;
 };
 
+// `Launches.attention` in launches.py.
+struct Attention {
+  volatile int64_t hears_all, in_flight, watches_kernels;
+};
+
+// `Series.words` in series.py.
+struct Series {
+  volatile int64_t count, quiet_until, summed;
+};
+
 constexpr uint64_t kIndexBits = 0xffff;
 constexpr uint64_t kOnHostIndex = kIndexBits;
 constexpr DispatchKeySet kAfterPython(DispatchKeySet::FULL_AFTER, DispatchKey::Python);
 
 std::atomic<const Plan*> plan{nullptr};
+const Attention kNoAttention{};
+std::atomic<const Attention*> attention{&kNoAttention};
 std::atomic<int64_t> counts[kCounts];
 // At a signature's low bits: its other bits, and its group's index. A collision costs only time.
 std::atomic<uint64_t> signatures[kIndexBits + 1];
@@ -215,6 +232,7 @@ void Gate::operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack*
   }
   Count count = kNotComputing;
   if (kind != kComputesNothing) {
+    if (attention.load()->watches_kernels) return to_python(op, keys, stack, 0);
     if (now->takes_all && kind == kComputesPlainly && take(op, keys, stack, number, parameters)) return;
     if (now->calls == nullptr) return to_python(op, keys, stack, 0);
     Signature signature{reinterpret_cast<uintptr_t>(&op.operator_name())};
@@ -229,6 +247,76 @@ void Gate::operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack*
   counts[count].fetch_add(1, std::memory_order_relaxed);
   to_kernel(op, keys, stack);
 }
+
+// A process group, and for a message also its operator, its peer, its tag and its side.
+using SeriesKey = std::tuple<const void*, const void*, int64_t, int64_t, bool>;
+using Group = c10::intrusive_ptr<torch::CustomClassHolder>;
+
+struct Counted {
+  c10::weak_intrusive_ptr<torch::CustomClassHolder> group;  // So that no other gets its address.
+  Series* series;
+};
+
+struct Launch {
+  SeriesKey key;
+  const Group& group;
+};
+
+std::mutex counted_lock;
+auto& counted = *new std::map<SeriesKey, Counted>;
+thread_local const Launch* launch_in_python = nullptr;
+
+struct Counter : c10::OperatorKernel {
+  const c10::KernelFunction python;
+  const int group_at;
+  const bool is_message, sums;
+
+  Counter(c10::KernelFunction python, int group_at, bool is_message, bool sums)
+      : python(std::move(python)), group_at(group_at), is_message(is_message), sums(sums) {}
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack);
+};
+
+void Counter::operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  const DispatchKeySet below =
+      keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+  const Attention& now = *attention.load();
+  if (keys.has_backend(c10::BackendComponent::MetaBit)) return op.redispatchBoxed(below, stack);
+  if (group_at < 0) {
+    return now.in_flight ? python.callBoxed(op, keys, stack) : op.redispatchBoxed(below, stack);
+  }
+  const c10::IValue* arguments = stack->data() + stack->size() - op.schema().arguments().size();
+  const Group group = arguments[group_at].toObjectRef().getSlot(0).toCapsule();
+  Launch launch{{group.get(), nullptr, 0, 0, false}, group};
+  if (is_message) {
+    const int64_t peer = arguments[group_at + 1].toInt(), tag = arguments[group_at + 2].toInt();
+    launch.key = {group.get(), this, peer, tag, keys.has_backend(c10::BackendComponent::CPUBit)};
+  }
+  Series* series = nullptr;
+  if (!now.hears_all) {
+    const std::lock_guard<std::mutex> lock(counted_lock);
+    if (const auto found = counted.find(launch.key); found != counted.end()) {
+      series = found->second.series;
+    }
+  }
+  struct Restore {
+    const Launch* outer;
+    ~Restore() { launch_in_python = outer; }
+  } restore{std::exchange(launch_in_python, &launch)};
+  if (series == nullptr || series->count >= series->quiet_until) {
+    return python.callBoxed(op, keys, stack);
+  }
+  int64_t elements = 0;
+  if (sums) {
+    for (const c10::IValue& tensor : arguments[0].toListRef()) elements += tensor.toTensor().numel();
+  }
+  op.redispatchBoxed(below, stack);  // A call that is refused does not count.
+  series->count = series->count + 1;
+  series->summed = series->summed + elements;
+}
+
+struct NoWarnings : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
 
 }  // namespace
 
@@ -248,6 +336,33 @@ EXPORT int probe_gate_add(const char* name, const char* overload, int kind, int 
   return 1;
 } catch (...) {
   return 0;
+}
+
+// It replaces a kernel, so no other thread may be calling the operator.
+EXPORT int probe_gate_add_collective(const char* name, int group_at, int is_message,
+                                     int sums) noexcept try {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  const auto op = dispatcher.findSchemaOrThrow(name, "");
+  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Counter>(
+      op.operatorDef_->op.kernelForDispatchKey(DispatchKey::BackendSelect), group_at, is_message,
+      sums));
+  NoWarnings handler;
+  const c10::WarningUtils::WarningHandlerGuard guard(&handler);
+  new c10::RegistrationHandleRAII(dispatcher.registerImpl(op.operator_name(),
+      DispatchKey::BackendSelect, std::move(kernel), {}, nullptr, "by npu-probe"));
+  return 1;
+} catch (...) {
+  return 0;
+}
+
+EXPORT void probe_gate_attend_to(const Attention* words) { attention.store(words); }
+
+// Ties the launch that this thread has passed to Python to its series.
+EXPORT void probe_gate_count_in(Series* series) {
+  if (const Launch* launch = std::exchange(launch_in_python, nullptr)) {
+    const std::lock_guard<std::mutex> lock(counted_lock);
+    counted.insert_or_assign(launch->key, Counted{decltype(Counted::group)(launch->group), series});
+  }
 }
 
 EXPORT void probe_gate_follow(const Plan* next) { plan.store(next, std::memory_order_release); }

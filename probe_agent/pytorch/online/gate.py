@@ -60,6 +60,7 @@ class Gate:
         self.remember = library.probe_gate_remember
         self.operators: set[str] = set()  # That `add` has had.
         self._numbered: dict[int, Operator] = {}
+        self._counted: dict[int, array[int]] = {}  # The library may write to them at any time.
         self._numbers = itertools.count()
         self._taker: Taker | None = None
         self._kernels = torch.library.Library("npu_probe", "IMPL")
@@ -90,6 +91,21 @@ class Gate:
             addresses = [each.buffer_info()[0] for each in arrays] or [0, 0, 0]
             self._plans[key] = array("Q", [id(mode), *addresses, *key[2:]]), mode, turns
         self._library.probe_gate_follow(self._plans[key][0].buffer_info()[0])
+
+    def attend_to(self, words: "array[int]") -> None:
+        """Follow the words of `Launches.attention`, which must last as long as the process."""
+        self._library.probe_gate_attend_to(ctypes.c_void_p(words.buffer_info()[0]))
+
+    def add_collective(self, overload: Any, group_at: int, is_message: bool, sums: bool) -> None:
+        """Put a counter in front of our Python kernel. With no group, it is that of a wait."""
+        self._library.probe_gate_add_collective(
+            overload.name().encode(), group_at, is_message, sums
+        )
+
+    def count_in(self, words: "array[int]") -> None:
+        """Have calls like the one that is in our Python kernel counted in a `Series`' words."""
+        self._counted[id(words)] = words
+        self._library.probe_gate_count_in(ctypes.c_void_p(words.buffer_info()[0]))
 
     def count(self, which: Count) -> int:
         """Return how many such calls it has passed since this was last asked."""

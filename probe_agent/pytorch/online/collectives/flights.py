@@ -1,0 +1,99 @@
+"""The collectives that have been launched, and whose results have not been read yet.
+
+A result is read just after the job's own wait, on the stream that waited. So nothing waits for
+a collective on our account, and a wait that the job lacks is not made up for.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from probe_agent.online.gaps import Unreadable
+from probe_agent.pytorch.online.collectives import c10d
+from probe_agent.pytorch.online.collectives.buffers import Buffer, buffers_of
+from probe_agent.pytorch.online.collectives.c10d import Caller
+from probe_agent.pytorch.online.collectives.launches import IN_FLIGHT, WATCHES_KERNELS, Turn
+from probe_agent.pytorch.online.collectives.parts import PartReader
+from probe_agent.pytorch.online.collectives.transfers import Transfer, tensors_of
+from probe_proto.call import Site
+from probe_proto.collectives import Part
+
+
+@dataclass(eq=False)
+class Flight:
+    """One collective or message. If it was not chosen, only its buffers are watched."""
+
+    turn: Turn
+    transfer: Transfer
+    part: Part
+    caller: Caller
+    step: int
+    site: Site = field(default_factory=Site)
+    reader: PartReader | None = None
+    failure: Unreadable | None = None
+    work: Any = None
+    thread: int = field(default_factory=threading.get_ident)
+    is_deferred: bool = False  # Whether it is launched later, with others, or has no `Work`.
+    is_watched: bool = False  # Whether each kernel of its thread has been seen since the launch.
+    is_reported: bool = False
+    awaits_use: bool = False  # Whether it is to be read once more, when backward ends.
+    versions: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        self.sent, self.received = (
+            tensors_of(self.transfer.sent),
+            tensors_of(self.transfer.received),
+        )
+        self.buffers: list[Buffer] = buffers_of(self.received, True) + buffers_of(self.sent, False)
+
+    @property
+    def place(self) -> torch.device:
+        return (self.received or self.sent)[0].device
+
+    @property
+    def on_host(self) -> bool:
+        return self.place.type == "cpu"
+
+    @property
+    def is_ddps(self) -> bool:
+        return self.caller in (Caller.REDUCER, Caller.DDP)
+
+    def note_versions(self) -> None:
+        self.versions = c10d.versions(self.received)
+
+    def was_written(self) -> bool:
+        """Whether an operator has written a result's storage, or gloo's threads have."""
+        return self.versions != c10d.versions(self.received)
+
+    def has_finished(self) -> bool:
+        """Whether that is known without a wait. For gloo's messages it is only after one."""
+        return self.work is not None and not self.is_deferred and c10d.is_completed(self.work)
+
+
+class Flights:
+    """Any thread may take some out, and each is taken only once."""
+
+    def __init__(self, attention: Any) -> None:
+        self.open: list[Flight] = []  # In the order of their launches. It is replaced, not changed.
+        self._attention = attention
+        self._lock = threading.RLock()
+        self._set([])
+
+    def add(self, flights: Sequence[Flight]) -> None:
+        with self._lock:
+            self._set([*self.open, *flights])
+
+    def take(self, wanted: Callable[[Flight], object]) -> list[Flight]:
+        candidates = [flight for flight in self.open if wanted(flight)]  # It may ask a device.
+        with self._lock:
+            taken = [flight for flight in candidates if flight in self.open]
+            self._set([flight for flight in self.open if flight not in taken])
+        return taken
+
+    def _set(self, flights: list[Flight]) -> None:
+        self.open = flights
+        self._attention[IN_FLIGHT] = len(flights)
+        self._attention[WATCHES_KERNELS] = any(not flight.is_ddps for flight in flights)

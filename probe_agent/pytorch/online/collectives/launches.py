@@ -1,0 +1,327 @@
+"""Sees each launch of a collective and each wait for one, on any thread and under no mode.
+
+Its kernels and patches stay for the life of the process. Another thread may be inside one at any
+time, and the counts must go on, or a later check could not tell which calls belong together.
+Whatever happens in the observer, the job's call runs exactly once.
+"""
+
+import threading
+import weakref
+from array import array
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from probe_agent.pytorch import compat
+from probe_agent.pytorch.online import gate_build
+from probe_agent.pytorch.online.collectives import c10d
+from probe_agent.pytorch.online.collectives.series import Group, Series
+from probe_agent.pytorch.online.collectives.transfers import COLLECTIVES, MESSAGES, Transfer
+from probe_agent.pytorch.online.gate import Gate
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
+from probe_agent.runtime.patches import Function, Patch
+
+_BARRIER = "c10d.barrier"
+_ALL_REDUCES = ("c10d.allreduce_", "c10d.allreduce_coalesced_")
+_CALLS_PER_LOOK = 4096  # For a gate that has been built meanwhile.
+# The words of `Launches.attention`, as gate.cpp has them.
+HEARS_ALL, IN_FLIGHT, WATCHES_KERNELS = range(3)
+_META = compat.DispatchKey.Meta
+
+
+class Turn(NamedTuple):
+    """A collective, or one message, with its place in its series."""
+
+    operator: str
+    group: Group
+    series: Series
+    number: int
+    transfer: Callable[[], Transfer]  # Raises Unreadable.
+
+
+class Observer(Protocol):
+    def is_on(self) -> bool: ...
+    def before_launch(self, turns: Sequence[Turn]) -> Callable[[Any, bool], None] | None:
+        """Return what to call with the `Work`, and whether the launch is still to come."""
+
+    def waiting(self, work: Any, tensor: torch.Tensor | None) -> Callable[[bool], None] | None:
+        """Return what to call after a wait for one of the two, with whether that succeeded."""
+
+    def future_of(self, work: Any, future: Any) -> Any: ...
+    def end_coalescing(self, group: Group, work: Any) -> None: ...
+    def end_broadcasts(self) -> None: ...
+    def fail(self, error: BaseException) -> None: ...
+
+
+class _Thread(threading.local):
+    launches = 0
+    in_backend = 0  # How deep it is in a launch that we have seen.
+
+
+class Launches:
+    """A process has one, which `launches` returns."""
+
+    def __init__(self) -> None:
+        self.observer: Observer | None = None
+        self.attention = array("q", [0, 0, 0])
+        self.thread = _Thread()
+        self._uses: Counter[str] = Counter()
+        self._groups: dict[int, Group] = {}  # By the id of the process group.
+        self._backends: dict[int, Group | None] = {}
+        self._coalescing: set[Group | None] = set()
+        self._patched: set[type] = set()
+        self._libraries: list[torch.library.Library] = []
+        self._overloads: dict[str, Any] = {}
+        self._gate: Gate | None = None
+        self._threads: set[int] = set()
+        for group in c10d.groups():
+            self.group(group, c10d.count_so_far(group))
+        for name in (*COLLECTIVES, *MESSAGES, _BARRIER, c10d.WAIT_TENSOR):
+            if not name.startswith("npu_"):
+                self._put_kernel(name)
+        self._patch()
+        self._find_gate()
+
+    @property
+    def groups(self) -> list[Group]:
+        return list(self._groups.values())
+
+    @property
+    def all_series(self) -> list[Series]:
+        return [series for group in self.groups for series in group.all_series]
+
+    def group(self, native: Any, before: int | None = None) -> Group | None:
+        """Return ours for a `ProcessGroup`, or None if its members are not known."""
+        if (key := id(native)) not in self._groups:
+            if not (ranks := c10d.ranks_of(native)):
+                return None
+            group = Group(native.group_name, ranks, native.rank(), self._uses, before)
+            self._groups[key] = group
+            weakref.finalize(native, self._groups.pop, key, None).atexit = False
+        return self._groups[key]
+
+    def _put_kernel(self, name: str) -> None:
+        overload = c10d.overload_of(name)
+        if overload is None or compat.has_kernel_for_key(overload.name(), c10d.KEY):
+            return
+        make = self._waiting_kernel if name == c10d.WAIT_TENSOR else self._launching_kernel
+        self._libraries.append(library := torch.library.Library(overload.namespace, "IMPL"))
+        library.impl(overload, make(name, overload), c10d.KEY, with_keyset=True)
+        self._overloads[name] = overload
+
+    def _launching_kernel(self, name: str, overload: Any) -> Function:
+        redispatch, unbox = c10d.redispatcher(overload), c10d.group_class().unbox
+        group_at = c10d.position_of(overload, "process_group")
+        async_at = c10d.position_of(overload, "async_op")
+
+        def kernel(keys: Any, *args: Any) -> Any:
+            if keys.has(_META):  # A compiler runs it, and need not on each rank.
+                return redispatch(keys, *args)
+            is_async = not 0 <= async_at < len(args) or args[async_at]
+            run = partial(redispatch, keys, *args)
+            return self._launch(
+                name, lambda: (self.group(unbox(args[group_at])), args), run, is_async
+            )
+
+        return kernel
+
+    def _waiting_kernel(self, name: str, overload: Any) -> Function:
+        redispatch = c10d.redispatcher(overload)
+        return lambda keys, tensor: self._wait(None, tensor, partial(redispatch, keys, tensor))
+
+    def _launch(
+        self,
+        name: str,
+        find: Callable[[], tuple[Group | None, Sequence[Any]]],
+        run: Callable[[], Any],
+        is_async: bool = True,
+    ) -> Any:
+        thread, after, group = self.thread, None, None
+        turns: Sequence[Turn] = ()
+        try:
+            with compat.DisableTorchFunction():
+                group, args = find()
+                if group is not None:
+                    turns, is_quiet = self._count(name, group, args)
+                    thread.launches += 1
+                    if not is_quiet:
+                        after = self._announce(turns)
+        except Exception as error:
+            self._fail(error)
+        thread.in_backend += 1
+        try:
+            result = run()
+        except Exception:  # Mostly its arguments were refused, and no other rank has heard of it.
+            for turn in turns:
+                turn.series.add(-1)
+            raise
+        finally:
+            thread.in_backend -= 1
+        if after is not None:
+            try:
+                work = c10d.work_in(result)
+                after(work, group in self._coalescing or (work is None and is_async))
+            except Exception as error:
+                self._fail(error)
+        return result
+
+    def _announce(self, turns: Sequence[Turn]) -> Callable[[Any, bool], None] | None:
+        if (observer := self.observer) is not None and observer.is_on():
+            return observer.before_launch(turns)
+        for turn in turns:
+            turn.series.rest()
+        return None
+
+    def _count(self, name: str, group: Group, args: Sequence[Any]) -> tuple[list[Turn], bool]:
+        """Return the call's turns, and whether nobody need hear of them."""
+        if name in MESSAGES:
+            found = [(group.channel(each), each.transfer) for each in MESSAGES[name](args)]
+        elif name == _BARRIER:
+            group.collectives().add(1)
+            return [], True
+        else:
+            found = [(group.collectives(), partial(COLLECTIVES[name], group.place, args))]
+        summed = sum(map(torch.numel, args[0])) if name in _ALL_REDUCES else 0
+        is_quiet = all(series.is_quiet for series, _ in found) and not self.attention[HEARS_ALL]
+        turns = [Turn(name, group, each, each.add(1, summed), make) for each, make in found]
+        if self._gate is None:
+            self._look_for_gate()
+        elif name in self._overloads and not found[0][0].obstacle:
+            self._gate.count_in(found[0][0].words)
+        return turns, is_quiet
+
+    def _wait(self, work: Any, tensor: torch.Tensor | None, run: Callable[[], Any]) -> Any:
+        if not self.attention[IN_FLIGHT] or (observer := self.observer) is None:
+            return run()
+        after, result = self._contain(observer.waiting, work, tensor), False
+        try:
+            result = run()
+            return result
+        finally:
+            if after is not None:
+                self._contain(after, result is not False)
+
+    def _contain(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args)
+        except Exception as error:
+            return self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        pass_on_if_the_jobs(error)
+        if self.observer is not None:
+            self.observer.fail(error)
+
+    # The gate counts without Python.
+
+    def _look_for_gate(self) -> None:
+        """A kernel cannot be replaced while another thread may be calling it."""
+        if compat.current_graph_task() == -1:
+            self._threads.add(threading.get_ident())
+            if self.thread.launches % _CALLS_PER_LOOK == 1 and len(self._threads) == 1:
+                self._find_gate()
+
+    def _find_gate(self) -> None:
+        if (gate := gate_build.find()) is not None:
+            gate.attend_to(self.attention)
+            for name, overload in self._overloads.items():
+                if name not in ("c10d.recv_any_source_", _BARRIER):
+                    group_at = c10d.position_of(overload, "process_group")
+                    gate.add_collective(overload, group_at, name in MESSAGES, name in _ALL_REDUCES)
+            self._gate = gate
+
+    # What has no operator.
+
+    def _patch(self) -> None:
+        work, group = c10d.work_class(), c10d.group_class()
+        for name in c10d.WAITS:
+            Patch(work, name, self._patched_wait).apply()
+        after = [
+            (work, "is_completed", self._after_query),
+            (work, "get_future", self._after_future),
+            (group, c10d.START_COALESCING, self._after_start),
+            (group, c10d.END_COALESCING, self._after_end),
+            (group, c10d.GET_BACKEND, self._after_backend),
+            (torch.distributed, c10d.BROADCAST_COALESCED, self._after_broadcasts),
+        ]
+        for owner, name, action in after:
+            Patch(owner, name, partial(self._followed_by, action)).apply()
+
+    def _patched_wait(self, original: Function) -> Function:
+        attention = self.attention
+
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            if compat.is_compiling() or not attention[IN_FLIGHT]:
+                return original(work, *args, **kwargs)
+            return self._wait(work, None, partial(original, work, *args, **kwargs))
+
+        return wait
+
+    def _followed_by(self, action: Callable[[Any, Any], Any], original: Function) -> Function:
+        """`action` takes the first argument and the result, and may return another result."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if compat.is_compiling():
+                return result
+            other = self._contain(action, args[0] if args else None, result)
+            return result if other is None else other
+
+        return call
+
+    def _after_query(self, work: Any, is_completed: bool) -> None:
+        if is_completed:
+            self._wait(work, None, lambda: True)
+
+    def _after_future(self, work: Any, future: Any) -> Any:
+        if self.attention[IN_FLIGHT] and self.observer is not None:
+            return self.observer.future_of(work, future)
+        return None
+
+    def _after_start(self, native: Any, _: None) -> None:
+        self._coalescing.add(self.group(native))
+
+    def _after_end(self, native: Any, work: Any) -> None:
+        self._coalescing.discard(group := self.group(native))
+        if group is not None and self.observer is not None:
+            self.observer.end_coalescing(group, work)
+
+    def _after_broadcasts(self, *_: object) -> None:
+        if self.attention[IN_FLIGHT] and self.observer is not None:
+            self.observer.end_broadcasts()
+
+    def _after_backend(self, native: Any, backend: Any) -> None:
+        if (cls := type(backend)).__name__ == c10d.HCCL_BACKEND:
+            self._backends[id(backend)] = self.group(native)
+            if cls not in self._patched:
+                self._patched.add(cls)
+                for method, way in c10d.HCCL_METHODS.items():
+                    Patch(cls, method, partial(self._launching_method, *way)).apply()
+
+    def _launching_method(self, name: str, arrange: Function, original: Function) -> Function:
+        def method(backend: Any, *args: Any, **kwargs: Any) -> Any:
+            def find() -> tuple[Group | None, Sequence[Any]]:
+                with suppress(IndexError, AttributeError):  # It has another form than torch_npu's.
+                    if not kwargs and isinstance(args[0], (list, torch.Tensor)):
+                        return self._backends.get(id(backend)), arrange(args)
+                return None, ()
+
+            return self._launch(name, find, partial(original, backend, *args, **kwargs))
+
+        return method
+
+
+@cache
+def launches() -> Launches | None:
+    """Begin to count, unless this torch cannot."""
+    return Launches() if c10d.is_supported() else None
+
+
+def series_by_group() -> dict[str, Series]:
+    """Return the series of each process group's collectives, by the group's name."""
+    seen = launches()
+    return {group.name: group.collectives() for group in (seen.groups if seen else ())}
