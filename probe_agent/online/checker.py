@@ -171,6 +171,10 @@ class Checker(StreamingRank):
         """Charge it for time that belongs to no call that was taken."""
         self._sampler.spend_on_hooks(seconds)
 
+    def spend_on_collectives(self, seconds: float) -> None:
+        """Charge it for time that belongs to no window."""
+        self._sampler.budget.spent += seconds
+
     def note_overhead(self, seconds: float) -> None:
         """Report time that no window causes. Charging it could leave the job with none."""
         self._overhead += seconds

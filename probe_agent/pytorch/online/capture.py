@@ -25,6 +25,7 @@ from probe_agent.pytorch.hooks.module_hooks import PassHook, UpdateHook
 from probe_agent.pytorch.hooks.naming_mode import DATA, NamingMode
 from probe_agent.pytorch.hooks.threads import ThreadHook, current
 from probe_agent.pytorch.online.api_capture import ApiCapture
+from probe_agent.pytorch.online.collectives.capture import begin_collectives
 from probe_agent.pytorch.online.compiled_code import CompiledCode
 from probe_agent.pytorch.online.device_graphs.wrappers import DeviceGraphs
 from probe_agent.pytorch.online.gradient_checks import GradientChecks
@@ -91,6 +92,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._thread_hook: ThreadHook | None = None
         self._watchers: list[PassHook | UpdateHook] = []
         self._watch = WatchHooks(task, lambda: bool(self._watcher and self._watcher.has_updated))
+        self._kernels.collectives = begin_collectives(task, self._join, self._note_copy, self.fail)
         super().__init__(task, modes, launched, manual)
         current.thread.passes = 0
         self._keep_api_hook()
@@ -102,6 +104,11 @@ class Capture(ModeLifecycle[OnlineTask]):
     def resume(self) -> None:
         self._poll()  # What was compiled meanwhile is no gap until it runs again.
         super().resume()
+
+    def close(self, withdrawn: bool = False) -> None:
+        if (collectives := self._kernels.collectives) is not None:
+            self.run_contained(collectives.close)
+        super().close(withdrawn)
 
     def step(self) -> None:
         with self._steering:
@@ -336,6 +343,9 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._copies_pending = True
         self.task.spend(clock() - began)
 
+    def _note_copy(self) -> None:
+        self._copies_pending = True
+
     def _timed(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
         result = self._contain(action)
@@ -391,6 +401,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         return (
             task.is_idle
             and not (self._hooks.has_api_hook or self._copies_pending)
+            and not (self._kernels.collectives and self._kernels.collectives.flights.open)
             and not (watcher is None or watcher.awaits_graph)
         )
 
@@ -401,6 +412,8 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._compiled_code.set(not task.over)
         self._device_graphs.set(not task.over)
         self._outside_kernels.set(not task.over)
+        if self._kernels.collectives is not None:
+            self._kernels.collectives.follow(self.paused)
         self._watch.set(task.watches and not self.paused)
         if not (task.over or self._watchers):
             self._thread_hook = ThreadHook(self._on_thread_start)
@@ -437,6 +450,8 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._hooks.set(installed, api_hook)
 
     def _end_step(self) -> None:
+        if self._kernels.collectives is not None:
+            self._kernels.collectives.end_step()
         if self._copies_pending:
             self._poll_copies()
         if self.task.wanted or time.monotonic() - self._polled > _SECONDS_PER_POLL:

@@ -15,6 +15,7 @@ from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.api_capture import ApiCapture, Finish
+from probe_agent.pytorch.online.collectives.capture import Collectives
 from probe_agent.pytorch.online.gate import ON_HOST
 from probe_agent.pytorch.online.judgeable import JudgeableCalls
 from probe_agent.pytorch.online.kernel_sender import KernelSender
@@ -38,6 +39,7 @@ class Kernels:
         """`join` is called when the process computes, and returns whether to go on."""
         self.remember: Callable[[int], object] | None = None  # The gate's.
         self.races = Races()
+        self.collectives: Collectives | None = None
         self.seen = 0  # Computing calls on the device that is checked.
         self._task = task
         self._labels = labels
@@ -68,6 +70,10 @@ class Kernels:
         if not self._joined():
             return None
         api, backward, place = self._labels.kernel(operator.api)
+        site = Site(self._task.step, api, backward, place.module, place.source)
+        if self.collectives is not None and self.collectives.takes(operator, args, kwargs):
+            self.sender.note_call(operator, args, tensors, device_type)
+            return self.collectives.begin_kernel(operator, site)
         if not self._checks(device_type, tensors, backward or bool(place.module)):
             if self.remember is not None and self._used_accelerator:
                 self.remember(ON_HOST)
@@ -75,7 +81,6 @@ class Kernels:
             return None
         self.seen += 1
         self.sender.note_call(operator, args, tensors, device_type)
-        site = Site(self._task.step, api, backward, place.module, place.source)
         if self._apis is not None and not operator.name.startswith("custom."):
             with suppress(Unreadable):
                 take = partial(self._take_whole, site, place.modules, device_type)
