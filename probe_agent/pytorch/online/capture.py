@@ -92,7 +92,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._thread_hook: ThreadHook | None = None
         self._watchers: list[PassHook | UpdateHook] = []
         self._watch = WatchHooks(task, lambda: bool(self._watcher and self._watcher.has_updated))
-        self._kernels.collectives = begin_collectives(task, self._join, self._note_copy, self.fail)
+        self._kernels.collectives = begin_collectives(task, self._join, self.note_copies, self.fail)
         super().__init__(task, modes, launched, manual)
         current.thread.passes = 0
         self._keep_api_hook()
@@ -342,9 +342,6 @@ class Capture(ModeLifecycle[OnlineTask]):
         after(result)
         self._copies_pending = True
         self.task.spend(clock() - began)
-
-    def _note_copy(self) -> None:
-        self._copies_pending = True
 
     def _timed(self, action: Callable[[], Result]) -> Result | None:
         began = working_time()
