@@ -36,6 +36,8 @@ def diagnose(call: Call, fault: Fault) -> str:
 def pack(call: Call, fault: Fault, found: str) -> dict[str, Any]:
     """Return the content of call.pt, with the graph twice: what the output needs, and all."""
     assert isinstance(fault.output, GraphOutput)
+    if fault.output.aliases is not None:
+        raise saved_call.NotKept("its values are right, and only the memory that holds them is not")
     program, results = Program(call), list(leaves(call.result))
     graph, args = program.graph, list(call.args)
     stored = {

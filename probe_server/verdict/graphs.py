@@ -20,13 +20,14 @@ from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import reason_of
 from probe_server.verdict import magnitudes, stale_buffers, standards, tolerance
-from probe_server.verdict.allowance.graph_noise import ALLOWED, GraphDeviations
+from probe_server.verdict.allowance.graph_noise import GraphDeviations
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.lazy_reference import LazyReference
 from probe_server.verdict.outcome import HABIT, Method, Row, Status
 from probe_server.verdict.output_checker import describe
 from probe_server.verdict.output_pair import Decision, OutputPair
 from probe_server.verdict.output_verdict import Fault, OutputVerdict
+from probe_server.verdict.tolerance import DEVIATIONS_ALLOWED
 
 # The trials and the wide pairs of each estimate, and the share of an honest output's elements that
 # so few trials may underrate.
@@ -133,8 +134,11 @@ class _Region(LazyReference):
         if actual.shape != expected.shape:
             decision = self._decide_shape(index, actual, expected)
         elif actual.dtype != dtype:
-            problem, due = f"wrong dtype: {actual.dtype}, expected {dtype}", dtype
-            decision = Decision(Status.ERROR, torch.inf, problem, pattern=problem)
+            decision, due = _misshapen(f"wrong dtype: {actual.dtype}, expected {dtype}"), dtype
+        elif output.aliases is not None:
+            decision = _misshapen(
+                f"it shares the memory of input {output.aliases}, but is no view of it"
+            )
         elif not actual.numel():
             decision = Decision(Status.PASS)
         else:
@@ -169,8 +173,7 @@ class _Region(LazyReference):
     def _decide_shape(self, index: int, actual: torch.Tensor, expected: torch.Tensor) -> Decision:
         if self._source.shape_varies(index, _MOST_PAIRS):
             return Decision(Status.SKIP, 0.0, "its shape depends on rounding")
-        problem = f"wrong shape: {tuple(actual.shape)}, expected {tuple(expected.shape)}"
-        return Decision(Status.ERROR, torch.inf, problem, pattern=problem)
+        return _misshapen(f"wrong shape: {tuple(actual.shape)}, expected {tuple(expected.shape)}")
 
     def _if_narrow(self, decision: Decision, expected: torch.Tensor) -> Decision:
         """Let a pass stand only if the allowance would have shown a fault of some size."""
@@ -208,11 +211,11 @@ class _Region(LazyReference):
         for count, pairs, chance in _ESTIMATES:
             self._last = self._source.of(index, count, pairs)
             deviation = self._last[places]
-            off = error > torch.maximum(deviation * ALLOWED, least)
+            off = error > torch.maximum(deviation * DEVIATIONS_ALLOWED, least)
             if 0 < off.sum() <= chance * len(self._last):
                 deviation = _with_typical(deviation, part.expected, off)
-            excess = error / torch.maximum(deviation, least / ALLOWED)
-            if excess.max() <= ALLOWED and excess.square().mean() <= 1:
+            excess = error / torch.maximum(deviation, least / DEVIATIONS_ALLOWED)
+            if excess.max() <= DEVIATIONS_ALLOWED and excess.square().mean() <= 1:
                 if deviation.isfinite().all():
                     yield deviation
                 break
@@ -241,6 +244,10 @@ class _Region(LazyReference):
         if (odd & ~excused).any():
             excused |= odd & self._source.of(index, 0, _MOST_PAIRS)[part.origin[1]].isinf()
         return excused, torch.zeros_like(excused)
+
+
+def _misshapen(problem: str) -> Decision:
+    return Decision(Status.ERROR, torch.inf, problem, pattern=problem)
 
 
 def _with_typical(

@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from probe_proto.call import Call, Symbol, Tensor, leaves, map_leaves
+from probe_proto.call import Call, Symbol, Tensor, map_leaves
 from probe_proto.torch_operators import is_random
 from probe_proto.torch_values import dtype_name
 from probe_server.replay import formats, habits, non_aten, permitted
+from probe_server.replay.codes import Quantised
 from probe_server.replay.graphs import kernel_replays, primitives
 from probe_server.replay.graphs.steps import Runnable, Step, Value, Variant
 from probe_server.replay.replay import Output, Replay
-from probe_server.replay.rule import Law
+from probe_server.replay.rule import Accumulation, Law
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged
 
@@ -41,6 +42,7 @@ class Kernel(Step):
     # Running it shows whether the chip may compute it in another form, and any warning of that.
     has_habit: bool = False
     warning: str = ""
+    accumulation: Accumulation | None = None  # That too is known once it has run.
 
     @cached_property
     def is_exact(self) -> bool:
@@ -60,20 +62,26 @@ class Kernel(Step):
         readings = habits.readings(self.call, given)
         self.has_habit, self.warning = len(readings) > 1, readings[-1].warning
         replay = readings[-1 if variant.habitual else 0].replay
-        arguments = self._prepared(replay, observed) if replay.rule.prepare else replay.arguments
-        run = partial(self._run, replay)
+        rule, arguments, forms = replay.rule, replay.arguments, {}
+        if rule.prepare or rule.accumulation or rule.quantised:
+            own, arguments = self._prepared(replay, observed)
+            self.accumulation = rule.accumulation(own) if rule.accumulation else None
+            forms = dict(rule.quantised(own)) if rule.quantised else {}
+        run = partial(self._run, replay, forms)
         if variant.choice and self.chooses and not arguments.get("stable"):
             return partial(_among_ties, run, variant.choice), arguments
         if variant.choice and replay.rule.invariant and not self.chooses:
             return partial(_without_free_elements, run, replay), arguments
         return run, arguments
 
-    def _run(self, replay: Replay, arguments: Arguments) -> list[Any]:
+    def _run(self, replay: Replay, forms: dict[int, Quantised], arguments: Arguments) -> list[Any]:
         results = replay.evaluate(arguments)
         for at, (result, value) in enumerate(zip(results, self.results, strict=True)):
             if isinstance(result, Law):
                 raise NotJudged(RANDOM)
-            if value.dtype is None and result is not None:
+            if at in forms and result is not None:
+                results[at] = _quantised(forms[at], result, value.dtype)
+            elif value.dtype is None and result is not None:
                 results[at] = None if result.dim() else result.item()
         return results
 
@@ -88,26 +96,37 @@ class Kernel(Step):
                 observed[at] = stand_in if observed[at] is None else observed[at]
         return observed
 
-    def _prepared(self, replay: Replay, observed: list[Any]) -> Arguments:
-        """A rule prepares arguments that have the device's dtypes. Most stay as they are."""
-        assert replay.rule.prepare is not None
-        own = Arguments(replay.arguments)
-        for key in own.keys() & self.arguments.keys():
-            held = iter(leaves(self.arguments[key]))
-            if any(isinstance(leaf, Value) for leaf in leaves(self.arguments[key])):
-                own[key] = map_leaves(lambda v, held=held: _narrowed(v, next(held)), own[key])  # type: ignore[misc]
+    def _prepared(self, replay: Replay, observed: list[Any]) -> tuple[Arguments, Arguments]:
+        """Return them as a rule prepares them, in the device's dtypes, and then widened.
+
+        Those that it leaves as they are keep the digits that those dtypes lack.
+        """
+        given = replay.arguments
+        own = given.replaced(
+            **{key: _narrowed(given[key], self.arguments.get(key)) for key in given}
+        )
         try:
-            prepared = replay.rule.prepare(own, observed)
+            prepared = replay.rule.prepare(own, observed) if replay.rule.prepare else own
         except (AttributeError, TypeError):
             if all(result is not None for result in observed):
                 raise
             raise NotJudged("its reference needs results that the device did not store") from None
-        wide = {k: replay.arguments[k] for k in own if prepared.get(k, own) is own[k]}
-        return prepared.replaced(**wide).mapped(formats.converted)
+        kept = {key: given[key] for key in own if prepared.get(key, own) is own[key]}
+        return prepared, prepared.replaced(**kept).mapped(formats.converted)
 
 
 def _narrowed(value: Any, held: Any) -> Any:
-    return value.to(held.dtype) if formats.holds_fractions(value) and held.is_inexact else value
+    if isinstance(held, list):
+        return list(map(_narrowed, value, held))
+    is_widened = isinstance(held, Value) and held.is_inexact and torch.is_tensor(value)
+    return value.to(held.dtype) if is_widened else value
+
+
+def _quantised(form: Quantised, values: torch.Tensor, dtype: torch.dtype | None) -> Any:
+    """A quantiser's reference gives its values before their rounding."""
+    if form.code.per_element > 1 or form.code.dtype != dtype or values.isnan().any():
+        raise NotJudged("its packed or unspecified results are judged only in a call of its own")
+    return formats.converted(form.code.encode(form.nearest(values)))
 
 
 def _among_ties(run: Any, seed: int, arguments: Arguments) -> list[Any]:

@@ -84,12 +84,16 @@ def function_of(operator: Any, source_dtype: torch.dtype | None, known: bool) ->
         return lambda a: scattered(partial(_strided, known), 0, a, a.src)
     if name == "view" and operator._overloadname == "dtype":
         return partial(_reinterpreted, source_dtype)
+    if name == "_efficientzerotensor":
+        return lambda a: torch.zeros(a["size"], dtype=a.dtype or torch.float64)
     if name in _RESHAPES:
         return lambda a: a.self.reshape(a["size"])
     if not (is_view(operator) or is_allocation(operator)):
         return None
-    plain = f"aten.{name.removeprefix('unsafe_')}.{operator._overloadname or 'default'}"
-    return partial(schemas.invoke, permitted.resolve_layout(plain))
+    invoke = partial(schemas.invoke, permitted.resolve_layout(str(operator).replace("unsafe_", "")))
+    if schemas.written(operator):  # It changes a tensor's shape in place.
+        return lambda a: invoke(a.replaced(self=torch.ops.aten.alias(a.self)))
+    return invoke
 
 
 def _strided(known: bool, a: Arguments) -> Any:

@@ -79,6 +79,14 @@ class Program:
         """Return the `Value` or the constant of each output."""
         return [self._values(self._variables(output)) for output in self.graph.outputs]
 
+    def shares_memory(self, output: Any, record: Tensor) -> bool:
+        """Tell whether an output may be a view of an input, or of another in the same memory."""
+        held = self._variables(output)
+        root = held.root if isinstance(held, Variable) else None
+        if root is None or (root.value.step and root.value.step.node.operator == OPAQUE):
+            return True
+        return root.record is not None and root.record.storage == record.storage
+
     def inputs(self) -> Iterator[tuple[Tensor, Value]]:
         """Yield each tensor among the arguments, with its value at the end."""
         return ((v.record, v.value) for v in self._inputs if v.record)

@@ -22,6 +22,7 @@ class GraphOutput(Output):
 
     value: Value = None  # type: ignore[assignment]
     position: int = 0  # Among the call's rows.
+    aliases: int | None = None  # A changed input that it should not share memory with, but does.
 
     def origin(self) -> str:
         """Name the operators between it and the stored values before it, and where they are."""
@@ -44,10 +45,17 @@ def outputs_of(call: Call, program: Program) -> list[GraphOutput]:
     if len(due) != len(results):
         raise WireError("the call and its graph have different numbers of outputs")
     found: list[GraphOutput] = []
-    for value, result in zip(due, results, strict=True):
+    # Once a job writes to such a result, its input is wrong too. A backward reuses its inputs.
+    changed = [
+        call.inputs[at] for at in call.writes if program.graph.fused and not call.site.backward
+    ]
+    for output, value, result in zip(program.graph.outputs, due, results, strict=True):
         if isinstance(value, Value) and isinstance(result, Tensor):
             actual = to_torch(result, borrow=True)
-            found.append(GraphOutput(actual, None, result, value, len(found)))
+            alike = (record for record in changed if record.storage == result.storage)
+            wrong = next((r for r in alike if not program.shares_memory(output, r)), None)
+            aliases = wrong and next(at for at, given in enumerate(call.args) if given is wrong)
+            found.append(GraphOutput(actual, None, result, value, len(found), aliases))
     listed = {output.value for output in found}
     for at, (record, value) in enumerate(program.inputs()):
         if at in call.writes or (value.step and value not in listed):

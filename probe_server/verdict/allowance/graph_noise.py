@@ -15,12 +15,11 @@ from probe_proto.call import leaves
 from probe_server.replay import formats
 from probe_server.replay.graphs.kernels import Kernel
 from probe_server.replay.graphs.steps import Compute, Step, Value, Variant, evaluate, steps_for
+from probe_server.replay.rule import Accumulation
 from probe_server.replay.schemas import Arguments
 from probe_server.verdict.allowance.noise import RoundingNoise
 from probe_server.verdict.allowance.summation import Arithmetic
 
-# An element is allowed so many deviations, as in `tolerance`.
-ALLOWED = 3.0
 # An honest error is seldom over one deviation. Four of them flip what it can, in most pairs.
 _WIDE = 4.0
 # No kernel rounds one of these whose result its dtype can hold, as with positions and masks.
@@ -227,8 +226,9 @@ class GraphDeviations:
             return [self._rounded(value, result, number, gain) for value, result in pairs]
         self._on_progress()
         run, arguments = step.runnable(arguments, Variant(self._habitual, choice))
-        dtype = step.replay.working_dtype
-        results = self._noise(step, dtype).trial(number, run, arguments, gain)
+        own = step.accumulation or Accumulation(step.replay.working_dtype)
+        dtype = own.working_dtype
+        results = self._noise(step, dtype, own.flags).trial(number, run, arguments, gain)
         if step.replay.name in _FROM_ONE:
             noise = self._noise(step.results[0], torch.promote_types(dtype, torch.float32))
             return noise.trial(number, lambda a: a.x + 1.0 - 1.0, Arguments(x=results[0]), gain)
@@ -241,9 +241,9 @@ class GraphDeviations:
         noise = self._noise(value, value.dtype)
         return noise.trial(number, lambda a: a.x * 1.0, Arguments(x=result), gain)
 
-    def _noise(self, owner: object, dtype: torch.dtype) -> RoundingNoise:
+    def _noise(self, owner: object, dtype: torch.dtype, flags: Any = ()) -> RoundingNoise:
         if (key := (owner, dtype)) not in self._noises:
-            arithmetic = Arithmetic(dtype, self._flags, ordered=True)
+            arithmetic = Arithmetic(dtype, {**self._flags, **dict(flags)}, ordered=True)
             self._noises[key] = RoundingNoise(arithmetic, seed=len(self._noises))
         return self._noises[key]
 
@@ -252,7 +252,7 @@ def _rounds(step: Kernel) -> bool:
     """Tell whether a step may round. An exact one does if it narrows a tensor or a scalar."""
     results = [value.dtype for value in step.results if value.dtype and value.is_inexact]
     if not results or not step.is_exact:
-        return bool(results)
+        return bool(results or step.replay.rule.quantised)
     unit = formats.number_format(results[0]).unit
     sources = [value.dtype for value in step.reads if value.dtype and value.is_inexact]
     scalars = (leaf for leaf in leaves(list(step.arguments.values())) if type(leaf) is float)

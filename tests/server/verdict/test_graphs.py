@@ -17,7 +17,8 @@ from probe_server.replay.skip_reasons import is_failure
 from probe_server.verdict.graphs import TOO_WIDE
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
-from tests.support.graph_calls import graph_call, with_gradients
+from tests.server.replay import test_npu_operators as npu
+from tests.support.graph_calls import as_graph, graph_call, with_gradients
 from tests.support.recorder import record
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -164,7 +165,7 @@ def writes(state, rows, other):
     state += state.flip(0)
     scratch = torch.empty(6, 16)
     torch.mul(state, 2, out=scratch)
-    scratch.unsqueeze_(0)
+    scratch.unsqueeze_(0).transpose_(0, 1)
     torch._foreach_mul_([scratch, other], 0.5)
     return half + 1, scratch
 
@@ -193,6 +194,15 @@ def test_inputs_that_share_memory_see_each_others_writes():
 def test_an_input_that_should_not_change_is_watched():
     device = lambda x: (x + 1, x.zero_())[0]  # noqa: E731
     assert statuses(rows_of(lambda x: x + 1, torch.randn(9), device=device)) == ["pass", "error"]
+
+
+def test_a_new_result_may_not_share_a_changed_inputs_memory():
+    def function(x):
+        return x.copy_(x + 1)[1:], x.clone()
+
+    assert set(statuses(rows_of(function, torch.randn(9)))) == {"pass"}
+    rows = rows_of(function, torch.randn(9), device=lambda x: (function(x)[0], x))
+    assert statuses(rows) == ["pass", "error", "pass"] and "memory of input 0" in rows[1].message
 
 
 def test_sizes_may_be_symbolic():
@@ -230,6 +240,16 @@ def test_inductors_own_operators_are_known():
         )  # fmt: skip
 
     assert statuses(rows_of(function, torch.randn(2, 3, 8, 9))) == ["pass"] * 11
+
+
+@pytest.mark.parametrize("case", npu.CASES, ids=lambda case: case.name)
+def test_a_fused_operator_is_judged_by_its_reference(case):
+    def judged(*fault):
+        return statuses(judge(as_graph(npu.call_of(case, torch.float32, *fault)), Method()))
+
+    assert set(judged()) == {"pass"}
+    first = npu.judged_outputs(case)[0]
+    assert set(judged((first, lambda y: y * 1.1 if y.is_floating_point() else y ^ 3))) != {"pass"}
 
 
 def test_a_chips_habit_is_a_warning():
