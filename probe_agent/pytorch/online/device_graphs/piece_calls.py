@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -38,12 +40,14 @@ def call_of(
 def _plain_call(
     piece: Piece, call: RecordedCall, copies: Mapping[Read, Tensor], site: Site
 ) -> Call:
-    storages = iter(range(len(copies), 1 << 31))
+    storages = count(len(copies))
 
     def before(value: Any) -> Any:
         if isinstance(value, View):
             if isinstance(source := piece.sources[piece.last][value], Read):
                 return copies[source]
+        elif isinstance(value, Tensor):
+            return replace(value, storage=next(storages))
         elif not isinstance(value, Blank):
             return value
         data = bytes(math.prod(stored_shape(value.shape, value.strides)) * value.dtype.itemsize)
@@ -80,14 +84,14 @@ class _GraphBuilder:
 
     def add_call(self, index: int, call: RecordedCall, sources: Mapping[View, Source]) -> None:
         self._module, self._source = call.place.module, call.place.source
-        positions = iter(range(1 << 31))
+        positions = count()
 
         def argument(value: Any) -> Any:
             if not isinstance(value, View | Blank | Tensor):
                 return value
             written = call.written.get(next(positions))
             if isinstance(value, Tensor):
-                return self._input(value)
+                return self._input(replace(value, storage=len(self._copies) + len(self.nodes)))
             if isinstance(value, Blank) or not sources[value]:
                 given = self._zeros((written or value).shape, value.dtype)
             else:
@@ -156,12 +160,15 @@ class _GraphBuilder:
         return Ref(len(self.nodes) - 1)
 
     def _add(self, operator: str, gives: torch.dtype, /, *args: Any, **kwargs: Any) -> Ref:
-        return self._node(operator, Blank(gives, (), (), ""), args, kwargs)
+        """Add a node that is no call of the job's, as the underscore in its name says."""
+        node = self._node(operator, Blank(gives, (), (), ""), args, kwargs)
+        self.nodes[-1] = replace(self.nodes[-1], name=f"_{len(self.nodes)}")
+        return node
 
     def _node(
         self, operator: str, result: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None
     ) -> Ref:
-        name = f"{operator.split('.')[-2] if '.' in operator else operator}_{len(self.nodes)}"
+        name = f"node_{len(self.nodes)}"
         dtypes = [
             dtype_name(v.dtype) if isinstance(v, View | Blank) else "" for v in leaves(result)
         ]

@@ -17,7 +17,7 @@ from probe_agent.pytorch.hooks.modes import Modes, unseen
 from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.device_graphs.memory import Buffer, Memory, View, address_of
 from probe_agent.pytorch.online.device_graphs.stale_buffers import Holders
-from probe_agent.pytorch.online.outside_kernels.calls import UNNAMED
+from probe_agent.pytorch.online.outside_kernels.calls import UNNAMED, custom_operator
 from probe_agent.pytorch.operators import Operator
 from probe_proto.call import Tensor, leaves, map_leaves
 from probe_proto.torch_precision import precision_flags
@@ -30,6 +30,9 @@ _MOST_PLACES = 200_000
 _IGNORES_FIRST = re.compile(r"aten\.(\w+_like|new_\w+|copy_|fill_|zero_|normal_|uniform_)\.")
 _COPIES = ("aten.copy_.default", "aten._to_copy.default")
 _PLAIN_VALUES = (bool, int, float, complex, str)
+_ADDRESS_TAKEN = "the job took a tensor's address, so a kernel that no hook sees may write to it"
+# It stands for whatever the job does with an address, such as a launch through ctypes.
+ADDRESS = custom_operator("data_ptr", "default", ("tensor",), frozenset(), _ADDRESS_TAKEN)
 _ON_HOST = "it has a tensor in the host's memory"
 _OTHER_UPDATE = "an update of the graph put other calls in its place"
 
@@ -158,7 +161,7 @@ class Recording:
         return seconds
 
     def end_capture(self, graph: object) -> None:
-        if graph_captures.hidden_runs() != self._hidden_runs:
+        if not self.obstacle and graph_captures.hidden_runs() != self._hidden_runs:
             self.obstacle = "it holds compiled code or another graph"
         try:
             self._memory.end_capture(graph, self.device_type)
@@ -228,7 +231,8 @@ class Recording:
         for tensor in new:
             self._memory.note_result(tensor)
         # An operator that is written in Python is known by the calls that it has made.
-        if call is not None and len(self._new_calls) == count and (outputs or call.reads):
+        is_whole = call is not None and (len(self._new_calls) == count or call.operator.collective)
+        if call is not None and is_whole and (outputs or call.reads):
             describe = partial(self._value, call)
             call.result = map_leaves(describe, result)
             views = {at: describe(tensor) for at, tensor in written.items()}
@@ -244,7 +248,7 @@ class Recording:
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> RecordedCall:
         place, backward = (Place(), False) if self._updated else self._shared.locate()
-        obstacle = UNNAMED if operator.gap else ""
+        obstacle = _ADDRESS_TAKEN if operator is ADDRESS else UNNAMED if operator.gap else ""
         if operator.collective:
             obstacle = "a collective in a graph cannot be replayed from one rank's data"
         flags = precision_flags(self.device_type)

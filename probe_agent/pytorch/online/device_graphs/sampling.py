@@ -20,6 +20,8 @@ from probe_proto.stale_buffers import STALE_BUFFER
 
 # A stream that waits takes only so many more tasks, and then the next launch waits too.
 _MOST_COPIES_BEHIND_A_WAIT = 256
+# The first replay of each graph needs no window, until such replays have taken this long.
+_EARLY_SECONDS = 1.0
 _MOST_STALE_BUFFERS = 8
 _ASSUMED = Capabilities(frozenset({"aten", "npu", "custom", REPLAYED}), 1 << 62, "")
 _TOO_LARGE_TO_SAMPLE = (
@@ -48,12 +50,19 @@ class ReplaySampler:
         self._plans: WeakKeyDictionary[Recording, _Plan] = WeakKeyDictionary()
         self._numbers: Counter[str] = Counter()  # Of each name, in one step.
         self._step = -1
-        self._charged = 0.0
+        self._charged = self._early_seconds = 0.0
+        self._early = False
+
+    def is_new(self, recording: Recording) -> bool:
+        """Whether this replay is to be checked even outside a window."""
+        task = self._task
+        is_due = self._early_seconds < _EARLY_SECONDS and recording not in self._plans
+        return is_due and task.samples and task.in_chosen_step and task.streams
 
     def begin(self, replay: TakenReplay) -> None:
         """Choose the pieces of a replay that is about to begin, and copy their inputs."""
         task, recording, copies = self._task, replay.recording, 0
-        self._charged = working_time()
+        self._charged, self._early = working_time(), self.is_new(recording)
         if not self._capabilities.has_reference(REPLAYED):
             task.note_gap(_OLD_SERVER)
             return
@@ -125,7 +134,9 @@ class ReplaySampler:
         self._numbers[name] += 1
         api = f"{name}.{self._numbers[name] - 1}"
         site = Site(task.step, api, call.backward, module or place.module, place.source)
-        return site if task.decide(site, place.modules, lambda: signature, operator) else None
+        early = self._early and self._early_seconds < _EARLY_SECONDS
+        taken = task.decide(site, place.modules, lambda: signature, operator, early=early)
+        return site if taken else None
 
     @property
     def _capabilities(self) -> Capabilities:
@@ -144,7 +155,7 @@ class ReplaySampler:
             elif piece.size > downloader().pool.capacity and not self._task.checks_all:
                 piece.reason = _TOO_LARGE_TO_SAMPLE
         unjudged = sum(len(piece.sources) for piece in pieces if piece.reason)
-        if 2 * unjudged > len(recording.calls):
+        if 2 * unjudged > len(recording.calls) or not recording.calls:
             self._task.note_gap(_MOSTLY_UNJUDGED)
         uses = {
             view.buffer: (view, call)
@@ -158,3 +169,4 @@ class ReplaySampler:
     def _charge(self) -> None:
         began, self._charged = self._charged, working_time()
         self._task.spend(self._charged - began)
+        self._early_seconds += self._early * (self._charged - began)

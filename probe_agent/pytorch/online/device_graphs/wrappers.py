@@ -7,11 +7,13 @@ from functools import partial
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import torch
+
 from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import compat, graph_captures, npu_graphs
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.hooks.threads import current
-from probe_agent.pytorch.online.device_graphs.recording import Group, Recording, Shared
+from probe_agent.pytorch.online.device_graphs.recording import ADDRESS, Group, Recording, Shared
 from probe_agent.pytorch.online.device_graphs.sampling import ReplaySampler
 from probe_agent.pytorch.online.device_graphs.taken_replay import TakenReplay
 from probe_agent.runtime.import_watch import ImportWatch
@@ -24,9 +26,13 @@ _NPU, _NPU_GRAPHS = "torch_npu.npu", "torch_npu.npu.graphs"
 # These capture Inductor's kernels, which pass no hook.
 _COMPILERS = ("torch._inductor.", "torch_npu._inductor.")
 
+_LIBRARIES = ("probe_", "torch.", "torch_npu.")  # They launch nothing with an address.
+
 
 class Host(Protocol):
     """What `Capture` does for the check of replays."""
+
+    paused: bool
 
     def before_replay(self, graph: object) -> bool: ...
     def note_copies(self) -> None: ...
@@ -48,6 +54,7 @@ class DeviceGraphs:
         self._recordings: WeakKeyDictionary[Any, Recording] = WeakKeyDictionary()
         self._awaiting: WeakKeyDictionary[Any, TakenReplay] = WeakKeyDictionary()  # Updates.
         self._groups: WeakValueDictionary[int, Group] = WeakValueDictionary()  # By handle's id.
+        self._addresses = Patch(torch.Tensor, "data_ptr", _noting_address)
         self._group_start = 0
         self._updated: Group | None = None
 
@@ -58,6 +65,8 @@ class DeviceGraphs:
             if installed:
                 self._wrap()
                 return
+            if any(recording.active for recording in list(self._recordings.values())):
+                return  # The wrappers are still to take its mode out.
             while self._patches:
                 self._patches.popitem()[1].undo()
             self._recordings.clear()
@@ -70,6 +79,7 @@ class DeviceGraphs:
                 graph_captures.watch(device_type)
                 self._patch(graph, "capture_begin", after=partial(self._begin_capture, device_type))
                 self._patch(graph, "capture_end", self._stop_capture, self._end_capture)
+                self._patch(graph, "reset", lambda graph: self._recordings.pop(graph, None))
                 self._apply(graph, "replay", self._replaying)
         if (graphs := sys.modules.get(_NPU_GRAPHS)) is not None:
             self._patch(graphs, "_graph_task_group_begin", self._begin_group)
@@ -112,12 +122,16 @@ class DeviceGraphs:
         recording = self._recordings[graph] = Recording(device_type, self._shared)
         if _is_called_by_a_compiler():
             graph_captures.note_hidden_kernels()
+        elif compat.modeless_guard_builder() is not None and compat.compiled_functions():
+            recording.obstacle = "this release of torch would compile again under a hook"
         else:
             recording.begin()
+            self._addresses.apply()
 
     def _stop_capture(self, graph: object) -> None:
         if (recording := self._recordings.get(graph)) is not None:
             recording.stop()
+            self._addresses.undo()
 
     def _end_capture(self, result: None, graph: object) -> None:
         if (recording := self._recordings.get(graph)) is not None:
@@ -193,7 +207,9 @@ class DeviceGraphs:
             self._task.note_unseen(_UNSEEN.format(recording.obstacle) + _EAGERLY)
         elif self._awaiting and graph in self._awaiting:
             self._end(self._awaiting.pop(graph), "it was replayed again before its update")
-        elif self._host.before_replay(graph):
+        elif self._host.before_replay(graph) or (
+            not self._host.paused and self._sampler.is_new(recording)
+        ):
             graphs = npu_graphs.watch() if recording.device_type == "npu" else None
             waits = (
                 (graphs.has_waits(graph), graphs.would_wait(graph)) if graphs else (False, False)
@@ -217,6 +233,16 @@ class DeviceGraphs:
         with unseen():
             self._sampler.end(replay)
         self._host.note_copies()
+
+
+def _noting_address(original: Function) -> Function:
+    def data_ptr(tensor: torch.Tensor) -> Any:
+        recording = None if compat.is_compiling() else Recording.running()
+        if recording and not sys._getframe(1).f_globals.get("__name__", "").startswith(_LIBRARIES):
+            recording.run_kernel(ADDRESS, {"tensor": tensor}, lambda: None)
+        return original(tensor)
+
+    return data_ptr
 
 
 def _is_called_by_a_compiler() -> bool:
