@@ -29,7 +29,7 @@ def diagnose(call: Call, fault: Fault) -> str:
         where = call.site.module or "the function"
         way = f"to go round it, put torch.compiler.disable on {where}"
     else:
-        way = "to go round it, run that part outside the captured graph"
+        way = "to go round it, run that part outside the captured graph (vLLM: --enforce-eager)"
     return "; ".join(filter(None, [f"{pattern}, from {made}", graph.notes, way]))
 
 

@@ -20,6 +20,7 @@ KEYWORD = "graph"  # The keyword argument that holds it.
 INPUT = "input"  # The next of the call's arguments.
 ITEM = "item"  # One of a node's several results: its arguments are the node and an index.
 OPAQUE = "opaque"  # What cannot be described. Its first argument names it, and the rest it reads.
+GLUE = "#"  # It begins the name of a node that the agent has added, and the job did not call.
 # The operators on sizes and other Python numbers, by the name of Python's or PyTorch's function.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv")},

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.errors import WireError
+from probe_proto.graph import GLUE, Argument
 from probe_proto.torch_values import to_torch
 from probe_server.replay.graphs.kernels import Kernel
 from probe_server.replay.graphs.program import Program
@@ -27,6 +26,7 @@ class GraphOutput(Output):
     def origin(self) -> str:
         """Name the operators between it and the stored values before it, and where they are."""
         kernels = [step for step in steps_for([self.value]) if isinstance(step, Kernel)]
+        kernels = [k for k in kernels if not k.node.name.startswith(GLUE)] or kernels
         if not kernels:
             return "copy of an input"
         names = list(dict.fromkeys(kernel.title for kernel in kernels))
@@ -45,16 +45,9 @@ def outputs_of(call: Call, program: Program) -> list[GraphOutput]:
     if len(due) != len(results):
         raise WireError("the call and its graph have different numbers of outputs")
     found: list[GraphOutput] = []
-    # Once a job writes to such a result, its input is wrong too. A backward reuses its inputs.
-    changed = [
-        call.inputs[at] for at in call.writes if program.graph.fused and not call.site.backward
-    ]
-    for output, value, result in zip(program.graph.outputs, due, results, strict=True):
+    for held, value, result in zip(program.graph.outputs, due, results, strict=True):
         if isinstance(value, Value) and isinstance(result, Tensor):
-            actual = to_torch(result, borrow=True)
-            alike = (record for record in changed if record.storage == result.storage)
-            wrong = next((r for r in alike if not program.shares_memory(output, r)), None)
-            aliases = wrong and next(at for at, given in enumerate(call.args) if given is wrong)
+            actual, aliases = to_torch(result, borrow=True), _aliased(call, program, held, result)
             found.append(GraphOutput(actual, None, result, value, len(found), aliases))
     listed = {output.value for output in found}
     for at, (record, value) in enumerate(program.inputs()):
@@ -63,13 +56,19 @@ def outputs_of(call: Call, program: Program) -> list[GraphOutput]:
             after = to_torch(call.writes[at], borrow=True) if at in call.writes else before
             found.append(GraphOutput(after, before, record, value, len(found)))
     for output in reversed(found):
-        if output.value.step and _can_stand_for(output.actual, output.value):
+        if output.value.step and getattr(output.actual, "dtype", None) == output.value.dtype:
             output.value.stored = output.actual
     return found
 
 
-def _can_stand_for(actual: torch.Tensor | None, value: Value) -> bool:
-    return actual is not None and actual.dtype == value.dtype
+def _aliased(call: Call, program: Program, output: Argument, result: Tensor) -> int | None:
+    """Once a job writes to such a result, its input is wrong too. A backward reuses its inputs."""
+    if call.writes and program.graph.fused and not call.site.backward:
+        for at, (record, _) in enumerate(program.inputs()):
+            is_shared = at in call.writes and record.storage == result.storage
+            if is_shared and not program.shares_memory(output, record):
+                return at
+    return None
 
 
 def regions(outputs: list[GraphOutput]) -> Iterator[list[GraphOutput]]:

@@ -96,7 +96,7 @@ def test_a_replayed_graph_runs_where_nothing_replays(tmp_path, capsys):
     call = gate_call(fused=False)
     call.operator = "graph.piece"
     diagnosis, script = diagnosed(call, tmp_path)
-    assert diagnosis.endswith("outside the captured graph")
+    assert "outside the captured graph" in diagnosis
     assert reproduce(script) == 0 and "replays no graphs" in capsys.readouterr().out
 
 
