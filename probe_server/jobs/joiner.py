@@ -31,8 +31,8 @@ _PART, _RECORD = "part", "record of a part"
 _PARTS_A_TURN, _PARTS_A_BATCH = 64, 512
 _SWEEP_SECONDS, _SWEEP_SLICE_SECONDS = 1.0, 0.005
 _JOINS_A_WORKER = 2
-# Beyond this many that are ready, the streams wait for the workers.
-_MOST_READY = 1024
+# Beyond this many parts under way, the streams wait for the workers. A join counts as some more.
+_MOST_LOAD, _LOAD_OF_A_JOIN = 32_768, 32
 # The end of a stream is acknowledged without its last verdicts once no rank has moved for so long.
 _HOLD_SECONDS = 10.0
 _NO_RANK = -1  # Joins take turns with the job's ranks.
@@ -47,10 +47,12 @@ class Services(NamedTuple):
     memory: ByteSemaphore
 
 
-class _Work(NamedTuple):
+@dataclass(eq=False)
+class _Work:
     join: Join
+    load: int
     absent: str  # Why it lacks parts, if it does.
-    is_trial: bool = False  # It goes on waiting, unless what has come shows a fault.
+    is_trial: bool  # It goes on waiting, unless what has come shows a fault.
 
 
 @dataclass
@@ -75,7 +77,8 @@ class Joiner:
         self._limits, self._committer, self._pool, self._memory = services
         self._waiting = WaitingParts(store, ledger, services.limits)
         self._ready: deque[_Work] = deque()
-        self._under_way: Counter[Join] = Counter()  # From before they are ready, to their rows.
+        self._under_way: dict[_Work, None] = {}  # From before it is ready, to its rows.
+        self._load = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._room = asyncio.Event()
         self._holds: dict[str, _Hold] = {}
@@ -102,7 +105,7 @@ class Joiner:
         self._take(part)
         for join in self._waiting.evict():
             why = self._waiting.why_incomplete(join)
-            self._queue(_Work(join, failed(f"{why}, and there was no more room to wait for it")))
+            self._queue(join, failed(f"{why}, and there was no more room to wait for it"))
 
     def note_advance(self) -> None:
         self._advanced_at = time.monotonic()
@@ -112,7 +115,7 @@ class Joiner:
 
     async def wait_for_room(self) -> None:
         """Only the workers are waited for, and never another rank."""
-        while len(self._under_way) > _MOST_READY:
+        while self._load > _MOST_LOAD:
             self._room.clear()
             await self._room.wait()
 
@@ -147,7 +150,7 @@ class Joiner:
             self._sweep_at = now + _SWEEP_SECONDS
             tries = not (has_open_streams or self._holds or self._tried_at == self._changes)
             self._sweep = self._swept(tries)
-        while self._sweep and len(self._under_way) < _MOST_READY // 2:
+        while self._sweep and self._load < _MOST_LOAD // 2:
             if next(self._sweep, True):
                 self._sweep = None
             if time.monotonic() - now > _SWEEP_SLICE_SECONDS:
@@ -165,7 +168,7 @@ class Joiner:
 
     def provisional(self) -> Iterator[tuple[str, Label, list[Row]]]:
         """Yield a SKIP for each part that has no row. It stands until the part is judged."""
-        for join in dict.fromkeys([*self._waiting.joins, *self._under_way]):
+        for join in dict.fromkeys([*self._waiting.joins, *(w.join for w in self._under_way)]):
             why = "the server was stopped before it was judged"
             rows = skipped(self._waiting.why_incomplete(join) if join.is_waiting else why)
             for part in join.parts.values():
@@ -176,7 +179,7 @@ class Joiner:
         self.unjudged[part.start] += not part.written
         self._changes += 1
         if join := self._waiting.add(part):
-            self._queue(_Work(join, ""))
+            self._queue(join)
 
     def _release(self, start: str) -> None:
         self._committer.after((self, start), self._holds.pop(start).acknowledge)
@@ -187,20 +190,22 @@ class Joiner:
             if join.is_waiting and (why := self._waiting.why_hopeless(join)):
                 self._give_up(join, why)
             elif join.is_waiting and tries:
-                self._queue(_Work(join, self._waiting.why_incomplete(join), is_trial=True))
+                self._queue(join, self._waiting.why_incomplete(join), is_trial=True)
             yield
         if tries:
             self._tried_at = changes
 
     def _give_up(self, join: Join, why: str) -> None:
         self._waiting.remove(join)
-        self._queue(_Work(join, why))
+        self._queue(join, why)
 
     # From the store through a worker to the rows.
 
-    def _queue(self, work: _Work) -> None:
-        self._under_way[work.join] += 1
-        self._committer.after(object(), partial(self._make_ready, work))
+    def _queue(self, join: Join, absent: str = "", is_trial: bool = False) -> None:
+        work = _Work(join, len(join.parts) + _LOAD_OF_A_JOIN, absent, is_trial)
+        self._under_way[work] = None
+        self._load += work.load
+        self._committer.after(work, partial(self._make_ready, work))
 
     def _make_ready(self, work: _Work) -> None:
         self._ready.append(work)
@@ -211,9 +216,8 @@ class Joiner:
         try:
             while self._ready and not self._is_retired:
                 await self._work_on(work := self._ready.popleft())
-                self._under_way[work.join] -= 1
-                if not self._under_way[work.join]:
-                    del self._under_way[work.join]
+                del self._under_way[work]
+                self._load -= work.load
                 self._room.set()
         except Exception as error:
             self._committer.fail(error)

@@ -8,11 +8,13 @@ from itertools import permutations
 import pytest
 import torch
 
+from probe_proto.call import Site
 from probe_proto.errors import WireError
 from probe_server.report import events, terminal
 from probe_server.report.answer import Answer, Coverage
 from probe_server.report.ledger import Ledger
 from probe_server.report.summary import Summary
+from probe_server.verdict.outcome import Row, Status
 from tests.server.report.ranks import (
     FIRST,
     GRADIENT,
@@ -53,6 +55,21 @@ def test_ranks_that_saw_it_alike_leave_the_rank_open(first, cause):
         rank.watch(anomaly(3, first))
     (event,) = job.finish().events
     assert (event.rank, event.host, event.began_on, event.cause) == (None, None, [0, 1], cause)
+
+
+@pytest.mark.parametrize(
+    ("operator", "step", "rank"),
+    [("c10d.allreduce_.default", 3, 1), ("c10d.allreduce_.default", 4, None),
+     ("replica.parameters", 3, None)],
+)  # fmt: skip
+def test_a_collective_that_went_wrong_in_that_step_settles_the_rank(operator, step, rank):
+    job = Job(ranks=2)
+    for each in job.ranks:
+        each.watch(anomaly(3, REDUCED))
+    job.ledger.add_verdict(job.ranks[1].account, operator, Site(step), [Row(Status.ERROR)])
+    job.ledger.histories[operator].across_ranks = True
+    (event,) = job.finish().events
+    assert (event.rank, event.cause, event.operator) == (rank, "collective", rank and operator)
 
 
 @pytest.mark.parametrize("norm", [2.0, None])
