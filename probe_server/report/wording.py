@@ -10,7 +10,7 @@ from probe_server.report.tables import printable
 
 _MOST_RANGES, _MOST_RANGES_ON_PAGE = 8, 12
 _MOST_OPERATORS = 8
-_KERNEL = re.compile(r"(aten|npu)\.\w+\.\w+", re.ASCII)
+_KERNEL = re.compile(r"(aten|npu)\.\w+\.\w+|compiled\.\w+(\.backward)?", re.ASCII)
 
 
 def several(count: int, noun: str) -> str:
