@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from probe_proto.call import RESULT, Buffer, Call, Excerpt, Site, Symbol, Tensor, Value
 from probe_proto.collectives import Part, Sketch
 from probe_proto.errors import WireError
+from probe_proto.fused_communication import Block
 from probe_proto.messages import message
 from probe_proto.replicas import Replica
 
@@ -354,7 +355,7 @@ def _excerpt(source: Any, call: Call) -> Excerpt:
 def _part_message(part: Part) -> Any:
     values = {name: _text(v) if isinstance(v, str) else v for name, v in vars(part).items()}
     values["members"] = [{"start": r.start, "count": len(r), "step": r.step} for r in part.members]
-    for name in "inputs", "outputs":
+    for name in "inputs", "outputs", "blocks":
         values[name] = list(map(vars, getattr(part, name)))
     return message("Part")(**values)
 
@@ -383,8 +384,8 @@ def _values_of(kind: type, source: Any) -> dict[str, Any]:
 def _part_of(source: Any) -> Part:
     values = _values_of(Part, source)
     values["members"] = _members(source)
-    for name in "inputs", "outputs":
-        values[name] = tuple(Sketch(**_values_of(Sketch, each)) for each in values[name])
+    for name, kind in ("inputs", Sketch), ("outputs", Sketch), ("blocks", Block):
+        values[name] = tuple(kind(**_values_of(kind, each)) for each in values[name])
     return Part(**values)
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
+from probe_proto.fused_communication import Block
+
 # `Call.unreadable` of a call that carries a part, which is all that an older server reads of it.
 NEEDS_JOIN = "a collective cannot be replayed from one rank's data"
 EVERY_RANK = -1
@@ -73,6 +75,7 @@ class Part:
     message_bytes: int = 0  # Of a send or a receive.
     inputs: tuple[Sketch, ...] = ()
     outputs: tuple[Sketch, ...] = ()
+    blocks: tuple[Block, ...] = ()  # Of an operator that is fused with a product.
     dtype: str = ""  # With `shape`, of the first tensor that it received, or else sent.
     shape: tuple[int, ...] = ()
     strided: bool = False  # Whether any of its tensors is not contiguous.
