@@ -3,6 +3,7 @@
 from probe_proto import codec, stream
 from probe_proto.call import Buffer
 from probe_server.replay.skip_reasons import reason_of
+from probe_server.verdict.collectives import judge_parts
 from probe_server.verdict.outcome import Row, skipped
 from probe_server.verdict.replicas import judge_replicas
 from probe_server.workers.main import Replies
@@ -21,8 +22,6 @@ def handle_join(absent: str, payload: Buffer) -> Replies:
 
 def _rows(absent: str, payload: Buffer) -> list[Row]:
     try:
-        from probe_server.verdict.collectives import judge_parts
-
         calls = [codec.decode(record.header, b"") for record in stream.Reader().feed(payload)]
         if any(call.replica for call in calls):
             return judge_replicas(calls, absent)
