@@ -175,6 +175,8 @@ class OperatorSpec:
     # What the kernel holds every intermediate in, where its source shows that. By default it may
     # use the coarsest dtype among its tensors.
     working_dtype: torch.dtype | None = None
+    # The arguments that it may overwrite in this call, beside the rule's `scratch`.
+    scratch: Callable[[Arguments], tuple[str, ...]] = lambda arguments: ()
     # Whether it takes arguments of any name.
     variadic: bool = False
     # Which calls it is for, where others of the same name are left to the server's torch.

@@ -1,6 +1,6 @@
 """Ascend's MX quantisers, in which a block of numbers shares a scale that is a power of two."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,11 +10,11 @@ from torch import Tensor
 from probe_server.replay.codes import Quantised
 from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.scaled import ascend, product, quantising
-from probe_server.replay.scaled.ascend import MX_BLOCK
+from probe_server.replay.scaled.product import MX_BLOCK
 from probe_server.replay.scaled.quantising import Mx, block_maxima
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
-from probe_server.replay.tiling.plan import Tilings
+from probe_server.replay.tiling.plan import Axis, Tiling, Tilings
 
 
 def mx_of(a: Arguments) -> Mx:
@@ -66,6 +66,12 @@ def _by_groups(a: Arguments) -> tuple[Tensor, Tensor]:
         own = used[first : first - (start - end) // block]
         values[start:end] = x[start:end] / product.spread(own, 0, end - start, block)
     return values, scales
+
+
+def _in_columns(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
+    """Two columns may share a byte."""
+    pairs, odd = divmod(a.x.shape[1], 2)
+    return () if odd else [Tiling([Axis(pairs, {"x": 1}, {0: 1, 1: 1}, grouped=True)])]
 
 
 def _spec(
@@ -126,5 +132,6 @@ SPECS = {
         ),
         _by_groups,
         (1,),
+        _in_columns,
     ),
 }

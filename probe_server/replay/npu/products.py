@@ -10,7 +10,7 @@ from torch import Tensor
 from probe_server.replay.npu import group_lists, quantised_groups
 from probe_server.replay.npu.copies import dtype_of
 from probe_server.replay.rule import OperatorSpec, Rule, Sum, one_result, takes
-from probe_server.replay.scaled import product
+from probe_server.replay.scaled import ascend, product
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 from probe_server.replay.tiling.plan import Axis, Tiling, untiled
@@ -197,5 +197,6 @@ SPECS = {
             tilings=_by_form(untiled, partial(product.tilings, _with_groups)),
         ),
         unsupported=("offset", *_ACTIVATION, "act_type"),
+        scratch=ascend.splits_in_place("x", "weight"),
     ),
 }

@@ -14,7 +14,7 @@ from probe_server.replay.npu.quantised_products import THROUGH_FLOAT16
 from probe_server.replay.npu.quantisers import by_group
 from probe_server.replay.rule import Accumulation, OperatorSpec, Rule, takes
 from probe_server.replay.scaled import ascend, product, quantising
-from probe_server.replay.scaled.ascend import MX_BLOCK
+from probe_server.replay.scaled.product import MX_BLOCK
 from probe_server.replay.scaled.quantising import Mx, with_returned
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
@@ -200,12 +200,14 @@ SPECS = {
         (None, float32, None),
         _grouped_rule(_as_v2, lambda a: (*_grouped_swiglu(a), None)),
         unsupported=("offset",),
+        scratch=ascend.splits_in_place("x", "weight"),
     ),
     "npu.npu_grouped_matmul_swiglu_quant_v2": OperatorSpec(
         takes("x weight weight_scale x_scale group_list", **_V2_OPTIONS),
         (None, float32),
         _grouped_rule(_with_products, _grouped_swiglu),
         unsupported=("bias",),
+        scratch=ascend.splits_in_place("x", "weight"),
     ),
     "npu.npu_kronecker_quant": OperatorSpec(
         takes("x kronecker_p1 kronecker_p2", clip_ratio=None, dst_dtype=None, dst_type_max=None),

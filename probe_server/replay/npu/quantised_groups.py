@@ -105,7 +105,7 @@ def _by_terms(a: Arguments, groups: list[Group], bias: Tensor | None = None) -> 
         raise NotJudged("the reference covers groups along K only for one 8-bit weight with scales")
     left, right = a.per_token_scale[0] if a.per_token_scale else None, a.scale[0]
     in_blocks = ascend.is_mx(right) or len(right) != len(groups)
-    span = 2 * ascend.MX_BLOCK if ascend.is_mx(right) else ascend.BLOCK
+    span = 2 * product.MX_BLOCK if ascend.is_mx(right) else ascend.BLOCK
 
     def factors(number: int, start: int, end: int) -> Factors:
         scales = None if left is None else left[number], right[number]

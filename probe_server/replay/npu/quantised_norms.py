@@ -12,7 +12,7 @@ from probe_server.replay.codes import Code, Quantised
 from probe_server.replay.npu.mx_quantisers import mx_of
 from probe_server.replay.rule import OperatorSpec, Rule, takes
 from probe_server.replay.scaled import ascend, quantising
-from probe_server.replay.scaled.ascend import MX_BLOCK
+from probe_server.replay.scaled.product import MX_BLOCK
 from probe_server.replay.schemas import Arguments
 
 # ops-nn's add_rms_norm_quant.h computes in float32, but rounds the sum to the input's dtype. In

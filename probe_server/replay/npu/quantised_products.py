@@ -12,7 +12,7 @@ from torch import Tensor
 from probe_server.replay import codes
 from probe_server.replay.codes import Code, Quantised
 from probe_server.replay.rule import Accumulation, OperatorSpec, Rule, always, one_result, takes
-from probe_server.replay.scaled import ascend, product
+from probe_server.replay.scaled import ascend, product, quantising
 from probe_server.replay.scaled.product import Factors
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
@@ -22,6 +22,7 @@ from probe_server.replay.skip_reasons import NotJudged
 _LOWER_HALF_OFFSET = -8.0
 # The matrix unit gives the product of each half and each group of terms in float16.
 THROUGH_FLOAT16 = product.rounding(torch.float16, 16)
+NAMES = {"left": "x1", "right": "x2", "left_scale": "x1_scale", "right_scale": "x2_scale"}
 _DTYPES = dict.fromkeys(("x1_dtype", "x2_dtype"))
 
 
@@ -97,9 +98,6 @@ def _quant_matmul(a: Arguments, observed: list[Any]) -> Arguments:
     return product.restated([factors], output, names, packed=packed, accumulation=accumulation)
 
 
-NAMES = {"left": "x1", "right": "x2", "left_scale": "x1_scale", "right_scale": "x2_scale"}
-
-
 def _add_quant_matmul(a: Arguments, observed: list[Any]) -> Arguments:
     factors, packed = _factors(a, (a.x1_scale, a.x2_scale))
     factors = ascend.as_multiplied(replace(factors, bias=a.self), observed[0])
@@ -126,7 +124,7 @@ def dequantising(
     """Return the factors of `x` and a weight that is unpacked but not yet scaled."""
     scales = ascend.right_scale(scale)
     assert scales is not None
-    blocks = 0, 0, block or (ascend.MX_BLOCK if ascend.is_mx(scale) else 0)
+    blocks = 0, 0, block or (product.MX_BLOCK if ascend.is_mx(scale) else 0)
     offset = None if offset is None else product.numbers(offset).reshape(len(scales), -1)
     return product.scaled(x, weight, None, scales, blocks, right_offset=offset)
 
@@ -169,14 +167,6 @@ def _to_pack(a: Arguments) -> Tensor:
     return weight if weight.is_floating_point() else ((weight + 8) % 16 - 8).double()
 
 
-_ADD_QUANT_MATMUL = product.spec(
-    takes(
-        "self x1 x2 x2_scale",
-        **dict.fromkeys(("x1_scale", "group_sizes", *_DTYPES, "x1_scale_dtype", "x2_scale_dtype")),
-    ),
-    _add_quant_matmul,
-)
-
 SPECS = {
     # With `y_scale` it rounds the scaled weights to 8 bits, in a way that the manual leaves open.
     "npu.npu_quant_matmul": product.spec(
@@ -188,7 +178,15 @@ SPECS = {
         _quant_matmul,
         unsupported=("y_scale",),
     ),
-    "npu.npu_add_quant_matmul_": _ADD_QUANT_MATMUL,
+    "npu.npu_add_quant_matmul_": product.spec(
+        takes(
+            "self x1 x2 x2_scale",
+            **dict.fromkeys(
+                ("x1_scale", "group_sizes", *_DTYPES, "x1_scale_dtype", "x2_scale_dtype")
+            ),
+        ),
+        _add_quant_matmul,
+    ),
     "npu.npu_transpose_quant_batchmatmul": product.spec(
         takes(
             "x1 x2 dtype",
@@ -218,7 +216,7 @@ SPECS = {
     "npu.npu_convert_weight_to_int4pack": OperatorSpec(
         takes("weight", inner_k_tiles=0),
         (None,),
-        Rule(reference=_to_pack, quantised=_packing),
+        Rule(reference=_to_pack, quantised=_packing, tilings=quantising.in_rows("weight")),
         working_dtype=torch.float32,
     ),
 }

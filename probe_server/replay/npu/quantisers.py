@@ -102,9 +102,10 @@ def _with_finite_blocks(a: Arguments, observed: list[Any]) -> Arguments:
 
 
 def _static_code(a: Arguments) -> Code:
-    if a.dtype in ascend.INT32 and a.div_mode:
+    is_int32 = ascend.numbered(a.dtype) in ascend.INT32
+    if is_int32 and a.div_mode:
         raise NotJudged("the reference does not cover quantising to int32")
-    return codes.INT4 if a.dtype in ascend.INT32 else ascend.code_of(a.dtype)
+    return codes.INT4 if is_int32 else ascend.code_of(a.dtype)
 
 
 def _static(a: Arguments) -> Tensor:
@@ -152,7 +153,13 @@ SPECS = {
     "npu.npu_quantize": OperatorSpec(
         takes("input scales zero_points dtype", axis=1, div_mode=True),
         (None,),
-        Rule(reference=_static, quantised=lambda a: {0: Quantised(_static_code(a))}),
+        Rule(
+            reference=_static,
+            quantised=lambda a: {0: Quantised(_static_code(a))},
+            tilings=quantising.in_rows(
+                "input", lambda a: a.scales.dim() == 1 and a.axis % a.input.dim() > 0
+            ),
+        ),
         working_dtype=float32,
     ),
     "npu.npu_anti_quant": OperatorSpec(
@@ -162,6 +169,7 @@ SPECS = {
             prepare=_with_numbers,
             reference=lambda a: (a.x if a.offset is None else a.x + a.offset) * a.scale,
             quantised=lambda a: {},
+            tilings=quantising.in_rows("x"),
         ),
     ),
 }

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from probe_server.replay.rule import Rule, Step, always, each, ignoring
+from probe_server.replay.rule import Rule, Step, always, each, ignoring, refusing
 from probe_server.replay.schemas import Arguments, invoke
 
 
@@ -44,6 +44,13 @@ RULES = [
         for name in (f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))
     ),
     *each("rms_norm _fused_rms_norm", Rule(prepare=_own_epsilon)),
+    *each(
+        """
+        _dyn_quant_pack_4bit_weight _dyn_quant_matmul_4bit
+        _weight_int4pack_mm_with_scales_and_zeros
+        """,
+        refusing("its weights are packed by a vendor's library, in an order that is not known"),
+    ),
     # The CPU has no kernel for it.
     ("_masked_scale", Rule(reference=lambda a: a.self * a.mask * a.scale, elementwise=True)),
     # The second result is a buffer for backward, which each backend fills in its own way.

@@ -1,16 +1,19 @@
 """How torch_npu names quantised dtypes, and how CANN's kernels store factors and scales."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from probe_proto.call import leaves
+from probe_proto.torch_values import dtype_name
 from probe_server.replay import codes
 from probe_server.replay.codes import Code
 from probe_server.replay.scaled import product
-from probe_server.replay.scaled.product import Factors
+from probe_server.replay.scaled.product import MX_BLOCK, Factors
+from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
 # PyTorch's own numbers for dtypes, then from 256 on those of Ascend's runtime.
@@ -24,16 +27,27 @@ _WIDE = {
     3: torch.int32, 5: torch.float16, 6: torch.float32, 15: torch.bfloat16,
     256: torch.float32, 257: torch.float16, 259: torch.int32, 283: torch.bfloat16,
 }  # fmt: skip
+_NUMBERS = {
+    "uint8": 0, "int8": 1, "int32": 3, "qint8": 12, "quint8": 13, "qint32": 14, "quint4x2": 16,
+    "float8_e5m2": 23, "float8_e4m3fn": 24,
+}  # fmt: skip
+FLOAT4_IN_FLOAT32 = replace(codes.E2M1, dtype=torch.float32)
 INT32 = (3, 14, 259)  # Where it is asked of a quantiser, it mostly holds eight int4.
-MX_BLOCK, BLOCK = 32, 128
+BLOCK = 128
 _SCALE_BITS = -(1 << 13)  # The matrix unit reads the first 19 bits of a float32 scale.
 _OFFSET_SHIFT, _OFFSET_LIMIT, _SIGNED_OUTPUT = 37, 256, 1 << 46
 
 
-def code_of(number: int | None, default: Code = codes.INT8) -> Code:
-    if number is not None and number not in _CODES:
-        raise NotJudged(f"the reference does not cover quantising to or from the dtype {number}")
-    return default if number is None else _CODES[number]
+def numbered(leaf: Any) -> Any:
+    """A whole API gives a dtype by name, where its kernel gets a number."""
+    return _NUMBERS.get(dtype_name(leaf), leaf) if isinstance(leaf, torch.dtype) else leaf
+
+
+def code_of(dtype: int | torch.dtype | None) -> Code:
+    code = codes.INT8 if dtype is None else _CODES.get(numbered(dtype))
+    if code is None:
+        raise NotJudged(f"the reference does not cover quantising to or from the dtype {dtype}")
+    return code
 
 
 def output_of(number: int | torch.dtype | None, default: torch.dtype) -> torch.dtype | Code:
@@ -42,16 +56,13 @@ def output_of(number: int | torch.dtype | None, default: torch.dtype) -> torch.d
     return _WIDE.get(number) or code_of(number)
 
 
-def code_in(factor: Tensor, number: int | None) -> Code | None:
+def code_in(factor: Tensor, number: int | torch.dtype | None) -> Code | None:
     """Return the code of a quantised factor, or None if it has 16-bit floats."""
-    if number is not None and number not in _WIDE:
+    if isinstance(number, int) and number not in _WIDE:
         code = code_of(number)
         return replace(code, dtype=factor.dtype) if code.bits == 4 else code
     by_dtype = {torch.int32: codes.INT4, torch.uint8: codes.E2M1, torch.float32: FLOAT4_IN_FLOAT32}
     return by_dtype.get(factor.dtype) or codes.of_dtype(factor.dtype)
-
-
-FLOAT4_IN_FLOAT32 = replace(codes.E2M1, dtype=torch.float32)
 
 
 def unpacked(factor: Tensor, code: Code | None, dim: int = -1) -> Tensor:
@@ -124,9 +135,9 @@ def right_scale(scale: Tensor | None) -> Tensor | None:
 
 def blocks(given: Sequence[int] | None, *scales: Tensor | None) -> list[int]:
     """Return the sizes of a block of rows, columns and terms, where the call leaves them out."""
-    usual = (0, 0, MX_BLOCK) if any(map(is_mx, scales)) else (BLOCK,) * 3
-    if not is_mx(scales[0]) and (scales[0] is None or scales[0].dim() < 2):
-        usual = (0, 0, MX_BLOCK if is_mx(scales[1]) else 0)  # Groups of a weight, of any size.
+    in_blocks = scales[0] is not None and scales[0].dim() > 1 and scales[0].shape[-1] > 1
+    # Where only the weight has blocks of terms, they may be of any size.
+    usual = BLOCK, BLOCK, MX_BLOCK if any(map(is_mx, scales)) else BLOCK if in_blocks else 0
     return [size or own for size, own in zip(given or (0, 0, 0), usual, strict=True)]
 
 
@@ -138,3 +149,13 @@ def as_multiplied(factors: Factors, observed: Any) -> Factors:
         return factors
     merged = shortened(left.float() * right.float()).double() / left
     return product.best_fitting([factors, replace(factors, right_scale=merged)], observed)
+
+
+def splits_in_place(x: str, weight: str) -> Callable[[Arguments], tuple[str, ...]]:
+    """Beside int4 weights the kernel splits each int8 where it lies, as op-plugin's tests say."""
+
+    def overwrites(a: Arguments) -> tuple[str, ...]:
+        dtypes = [getattr(next(leaves(a[key]), None), "dtype", None) for key in (x, weight)]
+        return (x,) if dtypes == [torch.int8, torch.int32] else ()
+
+    return overwrites

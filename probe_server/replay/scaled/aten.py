@@ -17,12 +17,12 @@ from probe_server.replay import codes, non_aten
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import Accumulation, OperatorSpec, Sum, always, one_result, takes
 from probe_server.replay.scaled import ascend, int4_layouts, product
-from probe_server.replay.scaled.product import Factors, numbers
+from probe_server.replay.scaled.product import MX_BLOCK, Factors, numbers
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
-_TENSOR, _ROWS, _1X16, _1X32, _1X128, _128X128 = range(6)  # Values of `ScalingType`.
-_TERMS_IN_BLOCK = {_1X16: 16, _1X32: 32, _1X128: 128, _128X128: 128}
+_RECIPES = range(6)  # Values of `ScalingType`. The shapes of the scales tell the others apart.
+_1X128, _128X128 = _RECIPES[4:]
 _NAMES = {"left": "self", "right": "mat2", "left_scale": "scale_a", "right_scale": "scale_b"}
 _INT4_MIDDLE = 8
 _TERMS_IN_STEP = 32
@@ -81,9 +81,12 @@ def _scaled(
     if scales[0].element_size() > 1:
         found = [ascend.left_scale(scales[0]), ascend.right_scale(scales[1])]
     elif a.device == "npu" and scales[0].dim() == 3:
-        found, blocks = [ascend.left_scale(scales[0]), ascend.right_scale(scales[1])], [0, 0, 32]
+        found, blocks = (
+            [ascend.left_scale(scales[0]), ascend.right_scale(scales[1])],
+            [0, 0, MX_BLOCK],
+        )
     else:
-        blocks = [0, 0, 16 if scales[0].dtype == torch.float8_e4m3fn else 32]
+        blocks = [0, 0, 16 if scales[0].dtype == torch.float8_e4m3fn else MX_BLOCK]
         count = -(-terms // blocks[2])
         found = [
             _block_scales(scales[0], rows, count, swizzled),
@@ -92,12 +95,11 @@ def _scaled(
     return product.scaled(left, right, found[0], found[1], blocks)
 
 
-def _restated(a: Arguments, readings: list[Factors], observed: list[Any]) -> Arguments:
-    bias = None if a.bias is None else a.bias.reshape(1, -1)
-    factors = product.best_fitting([replace(f, bias=bias) for f in readings], observed[0])
+def _restated(a: Arguments, factors: Factors, observed: list[Any]) -> Arguments:
+    factors = replace(factors, bias=None if a.bias is None else a.bias.reshape(1, -1))
     factors = ascend.as_multiplied(factors, observed[0]) if a.device == "npu" else factors
     dtype = a.self.dtype if a.out_dtype is None else a.out_dtype
-    if (a.out_dtype is None and a.device != "cpu") or "out" in a or "out[0]" in a:
+    if a.out_dtype is None and a.device != "cpu":
         dtype = getattr(observed[0], "dtype", dtype)  # Each backend has its own default.
     return product.restated(
         [factors], dtype, _NAMES, packed=_packing(a), accumulation=_accumulation(a)
@@ -112,7 +114,7 @@ def _scaled_mm(a: Arguments, observed: list[Any]) -> Arguments:
         # NVIDIA's kernel multiplies by it, and the CPU's divides.
         scale = a.scale_result.double().reshape(1, 1)
         factors = replace(factors, output_scale=1 / scale if a.device == "cpu" else scale)
-    return _restated(a, [factors], observed)
+    return _restated(a, factors, observed)
 
 
 def _as_matrices(a: Arguments, terms: int) -> list[Tensor]:
@@ -120,7 +122,7 @@ def _as_matrices(a: Arguments, terms: int) -> list[Tensor]:
     first, second = a.scale_a[0], a.scale_b[0]
     if a.device == "npu" or a.recipe_a[0] not in (_1X128, _128X128):
         return [first, second]
-    count = -(-terms // _TERMS_IN_BLOCK[a.recipe_a[0]])
+    count = -(-terms // ascend.BLOCK)
     first = first[:count].T if a.recipe_a[0] == _128X128 else first
     return [first, second[:count] if a.recipe_b[0] == _128X128 else second.T]
 
@@ -128,7 +130,7 @@ def _as_matrices(a: Arguments, terms: int) -> list[Tensor]:
 def _require_plain_product(a: Arguments) -> None:
     if [dim % 2 for dim in a.contraction_dim] not in ([], [1, 0]):
         raise NotJudged("the reference does not cover its argument `contraction_dim`")
-    if not {*a.recipe_a, *a.recipe_b} <= {_TENSOR, _ROWS, *_TERMS_IN_BLOCK}:
+    if not {*a.recipe_a, *a.recipe_b} <= set(_RECIPES):
         raise NotJudged("the reference does not know its recipe for scales")
 
 
@@ -139,27 +141,40 @@ def _scaled_mm_v2(a: Arguments, observed: list[Any]) -> Arguments:
     for whole in (*a.scale_a[1:], *a.scale_b[1:]):  # NVFP4's second level.
         assert factors.left_scale is not None
         factors = replace(factors, left_scale=factors.left_scale.double() * whole.reshape(1, 1))
-    return _restated(a, [factors], observed)
+    return _restated(a, factors, observed)
+
+
+def _groups(a: Arguments) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
+    """Yield each group's factors and their scales.
+
+    The offsets cut whichever factors have no dimension for the groups. Each group's scales follow
+    the last one's, and those of blocks are padded and swizzled group by group.
+    """
+    left, right, rest = a.self, a.mat2, [a.scale_a.flatten(), a.scale_b.flatten()]
+    ends = [0] * len(left) if a.offs is None else a.offs.tolist()
+    for number, (start, end) in enumerate(pairwise([0, *ends])):
+        if left.dim() == right.dim() == 2:
+            first, second = left[:, start:end], right[start:end]
+        else:
+            first = left[start:end] if left.dim() == 2 else left[number]
+            second = right[:, start:end] if right.dim() == 2 else right[number]
+        counts = [len(first), second.shape[1]]
+        if ascend.is_mx(a.scale_a):
+            counts = [_padded(n, 128) * _padded(-(-len(second) // MX_BLOCK), 4) for n in counts]
+        yield first, second, [scale[:n] for scale, n in zip(rest, counts, strict=True)]
+        rest = [scale[n:] for scale, n in zip(rest, counts, strict=True)]
 
 
 def _scaled_grouped_mm(a: Arguments, observed: list[Any]) -> Arguments:
-    """The offsets cut whichever factors have no dimension for the groups, and their scales."""
-    left, right, scales = a.self, a.mat2, (a.scale_a, a.scale_b)
-    if any(scale.element_size() == 1 for scale in scales):
-        raise NotJudged("the reference covers a scaled grouped product only with scales by row")
-    ends = [0] * len(left) if a.offs is None else a.offs.tolist()
-    both_cut = left.dim() == right.dim() == 2
-    found = []
-    for number, (start, end) in enumerate(pairwise([0, *ends])):
-        cut = slice(start, end)
-        if both_cut:
-            first, second = left[:, cut], right[cut]
-            own = [scale.view(len(ends), -1)[number] for scale in scales]
-        else:
-            first = left[cut] if left.dim() == 2 else left[number]
-            second = right[:, cut] if right.dim() == 2 else right[number]
-            own = [scale[cut] if scale.dim() == 1 else scale[number] for scale in scales]
-        found.append(Factors(numbers(first), numbers(second), own[0][:, None], own[1][None]))
+    left, right = a.self, a.mat2
+    if left.dtype == torch.uint8 or (ascend.is_mx(a.scale_a) and a.device != "cuda"):
+        raise NotJudged("the reference covers grouped scales of blocks only for MXFP8 on CUDA")
+    found = [
+        _scaled(a, numbers(first), numbers(second), scales, swizzled=True)
+        if first.numel() and second.numel()
+        else Factors(numbers(first), numbers(second))
+        for first, second, scales in _groups(a)
+    ]
     join: product.Join = "rows" if left.dim() == 2 else "columns"
     return product.restated(
         found,
@@ -196,7 +211,7 @@ def _layouts(a: Arguments, columns: int) -> list[Any]:
 
 
 def _int4_weights(a: Arguments, observed: list[Any]) -> Arguments:
-    """A weight is its 4 bits less 8, times the scale of its group of terms, plus that's zero."""
+    """A weight is its 4 bits less 8, times the scale of its group of terms, plus a zero."""
     scale, zero = a.qScaleAndZeros.unbind(-1)
     # Before torch 2.6 a CPU's had the shape of a GPU's.
     stored = a.mat2 if a.device == "cuda" else a.mat2.view(torch.uint8).view(scale.shape[1], -1)
@@ -220,7 +235,7 @@ def _int4_weights(a: Arguments, observed: list[Any]) -> Arguments:
 
 
 def _with_packed(a: Arguments, observed: list[Any]) -> Arguments:
-    """Add `packed`, in that of the device's layouts which the output is nearest to."""
+    """Add `stored`, in that of the device's layouts which the output is nearest to."""
     weight = a.self.to(torch.uint8)
     if a.self.dtype == torch.uint8:  # Two terms in a byte, the first in its upper half.
         weight = codes.nibbles(a.self).unflatten(-1, (-1, 2)).flip(-1).flatten(-2)

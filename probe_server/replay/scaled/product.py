@@ -24,6 +24,7 @@ from probe_server.replay.tiling.plan import Axis, Tiling
 Join = Literal["one", "list", "stack", "rows", "columns", "heads"]
 # Reads an operator's arguments, given the outputs observed, into what `restated` returns.
 Restate = Callable[[Arguments, list[Any]], Arguments]
+MX_BLOCK = 32  # The scales of such blocks may come in pairs, and so with one to spare.
 _MOST_PER_ELEMENT = 8
 _CORNER = 64
 
@@ -66,7 +67,8 @@ def uncovered(what: str) -> NotJudged:
 
 def block_size(size: int, count: int, usual: int = 0) -> int:
     """Return how many of `size` positions share each of `count` scales."""
-    if usual and -(-size // usual) <= count < -(-size // usual) + 2:  # They may come in pairs.
+    blocks = -(-size // usual) if usual else 0
+    if count != size and blocks and count in (blocks, blocks + blocks % 2 * (usual == MX_BLOCK)):
         return usual
     if not count or size % count:
         raise uncovered("scales")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from probe_server.replay import codes
 from probe_server.replay.codes import Code, Quantised
+from probe_server.replay.scaled import ascend
 from probe_server.replay.scaled.product import spread
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
@@ -22,7 +23,8 @@ def with_returned(*scales: int) -> Callable[[Arguments, list[Any]], Arguments]:
     """Return a rule's `prepare`, which adds `returned`: the outputs at these positions."""
 
     def prepare(a: Arguments, observed: list[Any]) -> Arguments:
-        return a.replaced(returned=[_numbers(observed[at]) for at in scales if at < len(observed)])
+        returned = [_numbers(observed[at]) for at in scales if at < len(observed)]
+        return a.mapped(ascend.numbered).replaced(returned=returned)
 
     return prepare
 
@@ -102,8 +104,8 @@ def in_rows(names: str, together: Callable[[Arguments], int] = lambda a: 1) -> T
     """
 
     def tilings(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
-        x, rows = a[names.split()[0]], together(a)
-        if x.dim() < 2 or not rows or len(x) % rows:
+        x = a[names.split()[0]]
+        if x.dim() < 2 or not (rows := together(a)) or len(x) % rows:
             return ()
         outputs = {at: 0 for at, y in enumerate(observed) if y is not None and y.dim() and len(y)}
         axis = Axis(len(x) // rows, dict.fromkeys(names.split(), 0), outputs, grouped=True)
