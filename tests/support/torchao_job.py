@@ -106,9 +106,8 @@ def measure(server, layers, tokens):
                 found.healthy[row["Status"]] += 1
                 found.products[row["Status"]] += is_product
             elif int(row["Step"]) == 2 * number + 1:
-                (found.faulty_products if is_product else found.beside_the_fault)[
-                    row["Status"]
-                ] += 1
+                counts = found.faulty_products if is_product else found.beside_the_fault
+                counts[row["Status"]] += 1
     return outcomes, results.summary["findings"]
 
 

@@ -77,22 +77,14 @@ def _scaled(
     a: Arguments, left: Tensor, right: Tensor, scales: list[Tensor], swizzled: bool
 ) -> Factors:
     """The scales are those of blocks of 16 or 32 if they have 8 bits, and else matrices."""
-    rows, (terms, columns), blocks = len(left), right.shape, [ascend.BLOCK] * 3
-    if scales[0].element_size() > 1:
-        found = [ascend.left_scale(scales[0]), ascend.right_scale(scales[1])]
-    elif a.device == "npu" and scales[0].dim() == 3:
-        found, blocks = (
-            [ascend.left_scale(scales[0]), ascend.right_scale(scales[1])],
-            [0, 0, MX_BLOCK],
-        )
-    else:
-        blocks = [0, 0, 16 if scales[0].dtype == torch.float8_e4m3fn else MX_BLOCK]
-        count = -(-terms // blocks[2])
-        found = [
-            _block_scales(scales[0], rows, count, swizzled),
-            _block_scales(scales[1], columns, count, swizzled).T,
-        ]
-    return product.scaled(left, right, found[0], found[1], blocks)
+    if not ascend.is_mx(scales[0]) or (a.device == "npu" and scales[0].dim() == 3):
+        matrices = ascend.left_scale(scales[0]), ascend.right_scale(scales[1])
+        return product.scaled(left, right, *matrices, ascend.blocks(None, *scales))
+    block = 16 if scales[0].dtype == torch.float8_e4m3fn else MX_BLOCK
+    count = -(-len(right) // block)
+    first = _block_scales(scales[0], len(left), count, swizzled)
+    second = _block_scales(scales[1], right.shape[1], count, swizzled)
+    return product.scaled(left, right, first, second.T, (0, 0, block))
 
 
 def _restated(a: Arguments, factors: Factors, observed: list[Any]) -> Arguments:

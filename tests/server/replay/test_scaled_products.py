@@ -166,16 +166,11 @@ def packed_for_gpu(pairs, inner, tile):
         for stretch in range(0, pairs.shape[1], 8 * inner):
             for lane in range(4 * tile):
                 column = first + (lane // 4 if tile == 8 else lane % 16)
-                places = (
-                    [lane % 4, lane % 4 + 4] if tile == 8 else [lane // 16 * 2, lane // 16 * 2 + 1]
-                )
-                for base in range(stretch, stretch + 8 * inner, 16):
-                    data = [
-                        int(pairs[column, base + half + at]) for half in (0, 8) for at in places
-                    ]
-                    words.append(
-                        sum((v >> 4 | (v & 15) << 16) << 4 * i for i, v in enumerate(data))
-                    )
+                start, step = (lane % 4, 4) if tile == 8 else (lane // 16 * 2, 1)
+                for base in range(stretch + start, stretch + 8 * inner, 16):
+                    data = pairs[column, [base, base + step, base + 8, base + 8 + step]].tolist()
+                    halves = [byte >> 4 | (byte & 15) << 16 for byte in data]
+                    words.append(sum(bits << 4 * at for at, bits in enumerate(halves)))
     return torch.tensor(words).int().view(len(pairs) // 8, -1, 32, inner // 2)
 
 
