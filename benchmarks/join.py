@@ -59,7 +59,7 @@ class AllReduce:
         outputs = self._wrong if is_wrong else self._right
         part = replace(self._part, count=number, index=rank, received=(1 + is_wrong,))
         part.inputs, part.outputs = self._input, outputs
-        site = Site(number, "Distributed.all_reduce.0")
+        site = Site(0, f"Distributed.all_reduce.{number}")
         return codec.encode(Call(OPERATOR, site, unreadable=NEEDS_JOIN, part=part))[0]
 
     def stream(self, rank, joins):

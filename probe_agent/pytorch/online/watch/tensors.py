@@ -176,7 +176,7 @@ class TensorTrail(Trail):
             self.obstacle = _IN_GRAPH
             return False
         if (allowed := self._allowed.get(place)) is None:
-            self.obstacle = (reason := _obstacle(place.type)) or self.obstacle
+            self.obstacle = (reason := obstacle_on(place.type)) or self.obstacle
             allowed = self._allowed[place] = not reason
         if allowed and may_overflow and devices.saturates(place.type):
             self.obstacle = _SATURATES
@@ -234,7 +234,8 @@ def _device_norms(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     return norms
 
 
-def _obstacle(device_type: str) -> str:
+def obstacle_on(device_type: str) -> str:
+    """Return why no kernel of ours may read a tensor on such a device now, if there is a reason."""
     if device_type not in DEVICE_TYPES:
         return f"tensors on a device of the type {device_type} cannot be read without a wait"
     if device_type == "npu" and fuses_lazily():

@@ -1,0 +1,246 @@
+"""Sends checksums of the parameters that are meant to be equal across ranks.
+
+They are read just before an update. By then the forward pass has used them, so an optimizer that
+gathers them late has done so. Ranks choose the same updates by counting them.
+"""
+
+import math
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import sha256
+
+import torch
+
+from probe_agent.online.gaps import Unreadable
+from probe_agent.online.ring import SidecarGone
+from probe_agent.online.task import OnlineTask
+from probe_agent.pytorch import compat, distributed, graph_captures
+from probe_agent.pytorch.online import pending_calls
+from probe_agent.pytorch.online.collectives.checksums import Reader, own_arithmetic
+from probe_agent.pytorch.online.collectives.launches import series_by_group
+from probe_agent.pytorch.online.collectives.series import Series
+from probe_agent.pytorch.online.replicas import parameters
+from probe_agent.pytorch.online.replicas.parameters import Found, Promise
+from probe_agent.pytorch.online.watch.tensors import obstacle_on
+from probe_agent.runtime import log
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
+from probe_proto import replicas
+from probe_proto.call import Call, Fate, Site
+from probe_proto.collectives import Part, combine
+from probe_proto.replicas import Replica
+
+# A comparison costs less than a step. With a budget of 1% it is made once in so many.
+_UPDATES_APART = 128
+_ANCHORS = 3
+_UPDATE_BITS = 20
+
+
+@dataclass
+class _Updates:
+    """What is known of one optimizer's updates. The dictionaries are by the name of a group."""
+
+    count: int = 0
+    passes: int = 0  # That the job had made by the last.
+    summed: dict[str, int] = field(default_factory=dict)  # The `Series`'s, at the last.
+    # The fewest elements that were all-reduced before any update since the last comparison.
+    least: dict[str, int] | None = None
+    lapsed: set[str] = field(default_factory=set)  # DDP has let an update go without.
+    anchors: dict[str, list[list[int]]] = field(default_factory=dict)  # By a part's `group`.
+
+    def note(self, groups: dict[str, Series]) -> None:
+        summed = {name: series.summed for name, series in groups.items()}
+        since = {name: total - self.summed.get(name, 0) for name, total in summed.items()}
+        if (least := self.least) is not None:
+            since = {name: min(count, least.get(name, 0)) for name, count in since.items()}
+        self.summed, self.least = summed, since
+
+
+class Replicas:
+    """`Capture` tells it of passes and updates. It holds no model and no parameter."""
+
+    def __init__(self, task: OnlineTask, note_copies: Callable[[], None]) -> None:
+        """`note_copies` is called when a call waits for a device."""
+        self._task, self._note_copies = task, note_copies
+        self._has_failed = False
+        self._models: dict[int, weakref.ref[torch.nn.Module]] = {}
+        self._updates: dict[int, tuple[weakref.ref[torch.optim.Optimizer], _Updates]] = {}
+        self._passes = self._passes_at_update = 0
+        self._updating = 0  # The id of an optimizer, which may call others.
+        self._named_steps = {first for first, _ in task.settings.steps.ranges}
+        self._sent_in_step = (0, 0)
+
+    def before_pass(self, module: torch.nn.Module) -> None:
+        if not (torch.is_grad_enabled() and (module._modules or module._parameters)):
+            return
+        self._passes, self._updating = self._passes + 1, 0
+        if (key := id(module)) not in (models := self._models) and distributed.has_group():
+            models[key] = weakref.ref(module, lambda _: models.pop(key, None))
+
+    def before_update(self, optimizer: torch.optim.Optimizer, is_paused: bool) -> None:
+        """An optimizer inside backward has changed some parameters by the time of the others."""
+        if self._updating or not distributed.has_group() or compat.current_graph_task() != -1:
+            return
+        self._updating = key = id(optimizer)
+        is_first, self._passes_at_update = self._passes != self._passes_at_update, self._passes
+        if key not in (known := self._updates):
+            known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None)), _Updates()
+            if not self._passes:  # Its closure may be yet to run the first pass.
+                return
+        updates = known[key][1]
+        if self._passes and self._passes == updates.passes:  # DeepSpeed updates a group at a time.
+            return
+        updates.note(groups := series_by_group())
+        if not (is_paused or self._has_failed) and self._is_due(updates.count):
+            began = time.thread_time()
+            with self._contained(), compat.hidden():
+                self._compare(list(self._updated(optimizer, is_first)), updates, groups)
+            self._task.spend_on_collectives(time.thread_time() - began)
+        updates.count, updates.passes = updates.count + 1, self._passes
+
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._updating == id(optimizer):
+            self._updating = 0
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A release of a framework that it misreads ends only the comparison of replicas."""
+        try:
+            yield
+        except SidecarGone:
+            raise
+        except Exception as error:
+            pass_on_if_the_jobs(error)
+            self._has_failed = True
+            log.write_traceback(error)
+            cause = f"comparing replicas failed with {type(error).__name__}"
+            self._task.note_gap(f"{cause}; the job's log has the traceback")
+
+    def _is_due(self, update: int) -> bool:
+        """A rank with a larger budget takes all that one with a smaller does."""
+        task, sidecar = self._task, self._task.sidecar
+        if sidecar is None or not task.in_chosen_step or task.is_off or graph_captures.under_way():
+            return False
+        if task.settings.scope or task.settings.names or compat.in_compiled_function():
+            return False
+        if task.checks_all or task.step in self._named_steps:
+            return True
+        period = 1 << max(math.ceil(math.log2(_UPDATES_APART / sidecar.coverage.budget)), 0)
+        return not update % period or update.bit_count() == 1
+
+    def _updated(self, optimizer: torch.optim.Optimizer, is_first: bool) -> Iterator[Found]:
+        """Yield the optimizer's parameters. It may hold only copies, or shards of them."""
+        held = {id(each): each for group in optimizer.param_groups for each in group["params"]}
+        if not (models := [m for each in list(self._models.values()) if (m := each()) is not None]):
+            yield from parameters.without_model(held.values())
+            return
+        holds_copies = not any(id(p) in held for m in models for p in torch.nn.Module.parameters(m))
+        for found in parameters.find(models):
+            is_held = id(found.parameter) in held
+            if is_first if holds_copies or found.promise is Promise.ENGINE else is_held:
+                yield found
+
+    def _compare(self, found: list[Found], updates: _Updates, groups: dict[str, Series]) -> None:
+        least, updates.least = updates.least or {}, None
+        anchors, updates.anchors = updates.anchors, {}
+        sets: dict[tuple[str, Promise], list[Found]] = defaultdict(list)
+        for each in found:
+            for name in groups if each.promise is Promise.NONE else each.groups:
+                sets[name, each.promise].append(each)
+        for (name, promise), members in sets.items():
+            if (series := groups.get(name)) is None or sum(map(len, series.members)) < 2:
+                continue
+            were_summed = 0 < _gradient_elements(members, promise) <= least.get(name, 0)
+            if promise is Promise.DDP and not were_summed:
+                updates.lapsed.add(name)
+            is_ddp = promise is Promise.DDP and name not in updates.lapsed
+            is_declared = is_ddp or promise in (Promise.PLACEMENT, Promise.ENGINE)
+            if is_declared or were_summed:
+                part = _part(series, members, updates.count)
+                kept = None if is_declared else anchors.get(part.group, [])
+                if kept is not None:
+                    updates.anchors[part.group] = kept
+                self._send(part, members, kept)
+
+    def _send(self, part: Part, members: list[Found], anchors: list[list[int]] | None) -> None:
+        task, (step, sent) = self._task, self._sent_in_step
+        if (sidecar := task.sidecar) is None or not (task.checks_all or sidecar.has_room()):
+            task.count(Fate.RING_FULL)
+            return
+        self._sent_in_step = task.step, (number := sent if step == task.step else 0) + 1
+        site = Site(task.step, f"Replica.parameters.{number}")
+        place = compat.local_tensor(members[0].parameter).device
+        reader = Reader(place, None if place.type == "cpu" else pending_calls.new_download(task))
+        try:
+            if reader.download is not None and (obstacle := obstacle_on(place.type)):
+                raise Unreadable(obstacle)
+            with reader.reading():
+                replica = _begin_replica(reader, members, anchors)
+        except Unreadable as reason:
+            task.note_unreadable(reason)
+            task.send(Call(replicas.OPERATOR, site, unreadable=str(reason)))
+            return
+
+        def call() -> Call:
+            with own_arithmetic():
+                values = replica()
+            why = replicas.NEEDS_PEERS
+            return Call(replicas.OPERATOR, site, unreadable=why, part=part, replica=values)
+
+        if reader.download is None:
+            task.send(call())
+        else:
+            pending_calls.send_later(task, reader.download, call, None)
+            self._note_copies()
+            task.spend_on_collectives(reader.device_seconds)
+
+
+def _gradient_elements(members: Sequence[Found], promise: Promise) -> int:
+    """DDP sums a bucket whole. A loop of the job's own leaves out what has no gradient."""
+    parameters = [each.parameter for each in members]
+    return sum(p.numel() for p in parameters if promise is Promise.DDP or p.grad is not None)
+
+
+def _part(series: Series, members: Sequence[Found], update: int) -> Part:
+    """Ranks are compared only if they have the same parameters, and agree on both counts."""
+    tensors = [(each.name, compat.local_tensor(each.parameter)) for each in members]
+    described = [(name, tensor.shape, tensor.dtype) for name, tensor in tensors]
+    group = f"replicas {series.name} {sha256(ascii(described).encode()).hexdigest()[:16]}"
+    count = series.count << _UPDATE_BITS | update % (1 << _UPDATE_BITS)
+    return Part(group, count, series.members, series.index, replicas.KIND)
+
+
+def _begin_replica(
+    reader: Reader, members: Sequence[Found], anchors: list[list[int]] | None
+) -> Callable[[], Replica]:
+    """Begin the checksums. Parameters that are not declared have `anchors`, which this adds to."""
+    tensors = [compat.local_tensor(each.parameter) for each in members]
+    names, values = tuple(each.name for each in members), list(map(reader.checksums, tensors))
+    adds = anchors is not None and len(anchors) < _ANCHORS
+    gradients = [_begin_gradient(reader, tensor.grad) for tensor in tensors] if adds else []
+
+    def replica() -> Replica:
+        checksums = tuple(value()[0] for value in values)
+        if anchors is not None and gradients and len(anchors) < _ANCHORS:
+            pairs = zip(checksums, (gradient() for gradient in gradients), strict=True)
+            anchors.append([gradient and combine([value, gradient]) for value, gradient in pairs])
+        earlier = tuple(anchor for each in anchors or () for anchor in each)
+        return Replica(names, checksums, anchors is None, earlier)
+
+    return replica
+
+
+def _begin_gradient(reader: Reader, gradient: torch.Tensor | None) -> Callable[[], int]:
+    """Begin its checksum, which is 0 for zeros: those are equal with no all-reduce."""
+    if gradient is None or gradient.layout is not torch.strided:
+        return lambda: 0
+    checksum, is_set = reader.checksums(gradient), reader.fetch(partial(_any, gradient))
+    return lambda: checksum()[0] if is_set().item() else 0
+
+
+def _any(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.any().view(1)
