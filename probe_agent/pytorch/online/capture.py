@@ -32,6 +32,7 @@ from probe_agent.pytorch.online.gradient_checks import GradientChecks
 from probe_agent.pytorch.online.kernels import Kernels
 from probe_agent.pytorch.online.outside_kernels.wrappers import OutsideKernels
 from probe_agent.pytorch.online.replaced_calls import ReplacedCalls
+from probe_agent.pytorch.online.replicas import Replicas
 from probe_agent.pytorch.online.short_ways import ShortWays
 from probe_agent.pytorch.online.watch.hooks import WatchHooks
 from probe_agent.pytorch.operators import Operator
@@ -92,6 +93,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         self._thread_hook: ThreadHook | None = None
         self._watchers: list[PassHook | UpdateHook] = []
         self._watch = WatchHooks(task, lambda: bool(self._watcher and self._watcher.has_updated))
+        self._replicas = Replicas(task, self.note_copies)
         self._kernels.collectives = begin_collectives(task, self._join, self.note_copies, self.fail)
         super().__init__(task, modes, launched, manual)
         current.thread.passes = 0
@@ -246,6 +248,7 @@ class Capture(ModeLifecycle[OnlineTask]):
                 thread.pass_began = time.monotonic()
                 self._steer(partial(self.task.begin_pass, id(module), kind))
             self._watch.before_pass(module)
+            self._replicas.before_pass(module)
         except Exception as error:
             self.fail(error)
 
@@ -256,12 +259,14 @@ class Capture(ModeLifecycle[OnlineTask]):
             if self._has_work("update") and self._is_between_passes():
                 self._steer(partial(self.task.begin_pass, id(optimizer), "update"))
             self._watch.before_update(optimizer)
+            self._replicas.before_update(optimizer, self.paused)
         except Exception as error:
             self.fail(error)
 
     def _after_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._kernels.races.end_update()
         self._watch.after_update(optimizer)
+        self._replicas.after_update(optimizer)
 
     def _has_work(self, kind: Hashable) -> bool:
         """Return whether there is anything to do before such a pass. Mostly there is not."""
