@@ -11,7 +11,7 @@ from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch.online.collectives.checksums import Reader
 from probe_agent.pytorch.online.collectives.product_sketches import Place, ProductSketches
 from probe_proto.collectives import EVERY_RANK
-from probe_proto.fused_communication import OPERATORS, Block, Role
+from probe_proto.fused_communication import Block, Role
 
 _BUCKETS = 32  # Along each side of a result.
 _FACTOR_BUCKETS = 16  # Fewer where factors travel, since each bucket is as long as the inner axis.
@@ -143,26 +143,6 @@ class _Call:
         place, buckets = (1, self._index, 0), (_BUCKETS, _BUCKETS)
         self._add_term(place, self._take("mm_x"), self._weight("mm"), buckets)
         self._sketches.add_result(place, y, buckets, Role.RESULT)
-
-
-def overloads() -> list[Any]:
-    """Return those of the operators that this process has."""
-    found = (getattr(torch.ops.npu, name.partition(".")[2], None) for name in OPERATORS)
-    return [packet.default for packet in found if packet is not None]
-
-
-def changed_arguments(
-    overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return by name the arguments that are not at their defaults."""
-    parameters = overload._schema.arguments
-    given = {**dict(zip((each.name for each in parameters), args, strict=False)), **kwargs}
-    defaults = {each.name: each.default_value for each in parameters if each.has_default_value()}
-    return {
-        name: value
-        for name, value in given.items()
-        if isinstance(value, Tensor) or name not in defaults or value != defaults[name]
-    }
 
 
 def begin_blocks(
