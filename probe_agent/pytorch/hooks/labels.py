@@ -33,7 +33,7 @@ _PARALLEL = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 # Stock layers say nothing of where in the model they stand, so their caller is the source.
 _STOCK_LAYERS = (
     "transformers/activations.py", "transformers/pytorch_utils.py", "triton/runtime/jit.py",
-    "triton/runtime/autotuner.py",
+    "triton/runtime/autotuner.py", "/typing_extensions.py",
 )  # fmt: skip
 
 

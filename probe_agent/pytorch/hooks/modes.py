@@ -28,7 +28,12 @@ from probe_agent.pytorch.hooks.mode_stacks import (
     follow_default_devices,
     follow_key_guards,
 )
-from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, original_of
+from probe_agent.pytorch.hooks.replaced_apis import (
+    NATIVE_TYPES,
+    is_upload,
+    original_of,
+    upload_keywords,
+)
 from probe_agent.pytorch.hooks.threads import AtThreadEnd, current
 from probe_agent.runtime.patches import Function, Patch
 from probe_proto.torch_values import PLAIN_TYPES
@@ -235,6 +240,8 @@ class ApiMode(TorchFunctionMode):
 
     def _observe(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         observer, thread = self.observer, current.thread
+        if kwargs and is_upload(func):
+            kwargs = upload_keywords(func, kwargs, sys._getframe(1))
         if thread.in_kernel or thread.in_own_kernel:
             return func(*args, **kwargs)
         entered, outer, returned = False, thread.in_api, []

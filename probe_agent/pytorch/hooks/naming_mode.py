@@ -10,7 +10,12 @@ from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.api_names import OPERATOR_CODES, plain_and_operator_names
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.modes import BACKWARDS, ApiMode, Observer
-from probe_agent.pytorch.hooks.replaced_apis import NATIVE_TYPES, is_torchs_own, original_of
+from probe_agent.pytorch.hooks.replaced_apis import (
+    NATIVE_TYPES,
+    is_torchs_own,
+    is_upload,
+    original_of,
+)
 from probe_agent.pytorch.hooks.threads import current
 
 DATA = "Tensor.data"  # The observer hears of each use.
@@ -89,7 +94,7 @@ class NamingMode(ApiMode):
         """Return the function to call, and remember one that is always itself."""
         if type(func) not in NATIVE_TYPES and not is_torchs_own(func):
             return original_of(func, caller)
-        if len(self._known) < _MOST_FUNCTIONS and func not in BACKWARDS:
+        if len(self._known) < _MOST_FUNCTIONS and func not in BACKWARDS and not is_upload(func):
             try:
                 name, operator_name = plain_and_operator_names(func)
             except Exception as error:

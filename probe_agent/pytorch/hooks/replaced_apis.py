@@ -42,6 +42,20 @@ def original_of(function: Any, caller: FrameType | None) -> Any:
     return function
 
 
+def is_upload(function: Any) -> bool:
+    """Whether it is `Tensor.npu`, which tells a mode `non_blocking=False` whatever it was given."""
+    return type(function) is FunctionType and function.__code__.co_name == "wrap_tensor_to"
+
+
+def upload_keywords(function: Any, kwargs: Any, frame: FrameType | None) -> Any:
+    """Return what the job gave `Tensor.npu`, whose frame is the nearest from `frame` outwards."""
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    if frame is None or "non_blocking" not in frame.f_locals:
+        return kwargs
+    return {**kwargs, "non_blocking": frame.f_locals["non_blocking"]}
+
+
 def is_torchs_own(function: Any) -> bool:
     """Return whether it is an operator, or a function that PyTorch has written in Python."""
     if type(function) is FunctionType:
