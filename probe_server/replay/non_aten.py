@@ -41,6 +41,19 @@ class _Place:
     argument: str | None = None
 
 
+@dataclass(frozen=True)
+class Updated:
+    """What a reference returns if its operator writes arguments that are not among its results."""
+
+    arguments: Mapping[str, Any]
+    results: Any = None
+
+
+def shows_writes(call: Call) -> bool:
+    """A call from a dump has no schema, and does not hold the arguments that it wrote."""
+    return bool(call.schema)
+
+
 def replays(call: Call, spec: OperatorSpec) -> Iterator[Replay]:
     own_names = {*call.kwargs, *(_parse(call.schema).parameters if call.schema else ())}
     call, schema = _restated(call, spec)
@@ -214,6 +227,8 @@ def _run(spec: OperatorSpec, count: int, places: list[_Place], arguments: Argume
     if spec.results is None:
         arguments = arguments.cloned()
     returned = spec.rule.reference(arguments)
+    if isinstance(returned, Updated):
+        arguments, returned = arguments.replaced(**returned.arguments), returned.results
     results = _spread(returned, count if spec.results is None else len(spec.results))
     values: list[Any] = []
     for place in places:

@@ -43,6 +43,27 @@ def swiglu(x: Tensor, dim: int) -> Tensor:
     return swish(gate) * linear
 
 
+def _with_row_count(a: Arguments, observed: list[Any]) -> Arguments:
+    return a.replaced(rows=None if a.group_index is None else int(a.group_index.sum()))
+
+
+def _clipped_swiglu(a: Arguments) -> Any:
+    dim = a.dim % a.x.dim()
+    if a.interleaved:
+        gate, linear = torch.unflatten(a.x, dim, (-1, 2)).unbind(dim + 1)
+    else:
+        gate, linear = a.x.chunk(2, dim)
+    return swish(gate.clamp(max=a.limit), a.alpha) * (linear.clamp(-a.limit, a.limit) + a.bias)
+
+
+def _grouped_rows(a: Arguments, outputs: list[Any]) -> list[Any]:
+    """The rows beyond the last group are not written."""
+    y, rows = outputs[0], a.x.shape[: a.dim].numel()
+    if a.rows is None:
+        return outputs
+    return [y.reshape(rows, -1).index_fill(0, torch.arange(rows)[a.rows :], 0).view(y.shape)]
+
+
 def _swiglu_backward(a: Arguments) -> Tensor:
     gate, linear = a.self.chunk(2, a.dim)
     grad = a.grad_output
@@ -120,6 +141,13 @@ def _visible_rows(a: Arguments, outputs: list[Any]) -> list[Any]:
 
 
 SPECS = {
+    "npu.npu_clipped_swiglu": one_result(
+        takes("x", group_index=None, dim=-1, alpha=1.702, limit=7.0, bias=1.0, interleaved=True),
+        "x",
+        _clipped_swiglu,
+        prepare=_with_row_count,
+        invariant=_grouped_rows,
+    ),
     "npu.fast_gelu": _FAST_GELU,
     "npu.npu_fast_gelu": _FAST_GELU,
     "npu.npu_fast_gelu_backward": _pointwise(

@@ -14,14 +14,14 @@ def _mean(x: Tensor, axes: int) -> Tensor:
     return x.mean(tuple(range(-axes, 0)), keepdim=True)
 
 
-def _rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     rstd = (_mean(x * x, gamma.dim()) + epsilon).rsqrt()
     return x * rstd * gamma, rstd
 
 
 def _add_rms_norm(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     total = a.x1 + a.x2
-    return *_rms_norm(total, a.gamma, a.epsilon), total
+    return *rms_norm(total, a.gamma, a.epsilon), total
 
 
 def _rms_norm_backward(a: Arguments) -> tuple[Tensor, Tensor]:
@@ -137,12 +137,12 @@ SPECS = {
     "npu.npu_rms_norm": OperatorSpec(
         takes("self gamma", epsilon=1e-6),
         ("self", float32),
-        Rule(reference=lambda a: _rms_norm(a.self, a.gamma, a.epsilon)),
+        Rule(reference=lambda a: rms_norm(a.self, a.gamma, a.epsilon)),
     ),
     "npu.npu_gemma_rms_norm": OperatorSpec(
         takes("self gamma", epsilon=1e-6),
         ("self", float32),
-        Rule(reference=lambda a: _rms_norm(a.self, a.gamma + 1, a.epsilon)),
+        Rule(reference=lambda a: rms_norm(a.self, a.gamma + 1, a.epsilon)),
     ),
     "npu.npu_add_rms_norm": OperatorSpec(
         takes("x1 x2 gamma", epsilon=1e-6), ("x1", float32, "x1"), Rule(reference=_add_rms_norm)
