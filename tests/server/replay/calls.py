@@ -57,6 +57,24 @@ def make_call(name, kernel, *args, **kwargs):
     )  # fmt: skip
 
 
+def placeholder_call(text, by_keyword=False):
+    """Return a call that gives each required argument, and leaves the others at their defaults."""
+    schema, tensor = torch._C.parse_schema(text), Tensor("float32", (), (), bytes(4))
+    given = {}
+    for p in schema.arguments:
+        if not p.has_default_value():
+            kinds = {"List[Tensor]": [tensor] * len(schema.returns), "bool": False}
+            given[p] = kinds.get(str(p.type), tensor)
+    kwargs = {p.name: value for p, value in given.items() if p.kwarg_only or by_keyword}
+    return Call(
+        f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}",
+        schema=text,
+        args=tuple(value for p, value in given.items() if p.name not in kwargs),
+        kwargs=kwargs,
+        result=tensor if len(schema.returns) == 1 else (tensor,) * len(schema.returns),
+    )
+
+
 def judged(call):
     """Return the worst status of the call's rows, and their messages."""
     rows = rows_of(call)

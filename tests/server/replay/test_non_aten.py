@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from probe_proto.call import Call, Site, Tensor
+from probe_proto.call import Site
 from probe_server.replay import non_aten, npu
 from probe_server.replay.npu import fsdp
 from probe_server.replay.rule import REQUIRED
 from tests.server.replay import calls
-from tests.server.replay.calls import altered, check, judged, make_call
+from tests.server.replay.calls import altered, check, judged, make_call, placeholder_call
 from tests.server.replay.npu_cases.training import rms_norm
 
 RMS_NORM = "npu::npu_rms_norm(Tensor input, Tensor gamma{}) -> ({})"
@@ -19,24 +19,6 @@ BOTH = "Tensor, Tensor"
 
 def norm(x, gamma, *others):
     return rms_norm(x, gamma)
-
-
-def placeholder_call(text, by_keyword):
-    """Return a call that gives each required argument, and leaves the others at their defaults."""
-    schema, tensor = torch._C.parse_schema(text), Tensor("float32", (), (), bytes(4))
-    given = {}
-    for p in schema.arguments:
-        if not p.has_default_value():
-            kinds = {"List[Tensor]": [tensor] * len(schema.returns), "bool": False}
-            given[p] = kinds.get(str(p.type), tensor)
-    kwargs = {p.name: value for p, value in given.items() if p.kwarg_only or by_keyword}
-    return Call(
-        f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}",
-        schema=text,
-        args=tuple(value for p, value in given.items() if p.name not in kwargs),
-        kwargs=kwargs,
-        result=(tensor,) * len(schema.returns) if schema.returns[1:] else tensor,
-    )
 
 
 @pytest.mark.parametrize("by_keyword", [False, True])
