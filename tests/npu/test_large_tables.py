@@ -22,7 +22,7 @@ def test_no_lookup_write_or_fill_waits_for_the_device(scenes):
 def test_only_the_indexed_rows_leave_the_device(scenes):
     scene = scenes["many_rows"]
     assert (scene.returned, scene.not_passed) == (1, [])
-    whole = (32 + 2) << 20  # The table and the result of that lookup of many rows.
+    whole = (32 + 8) << 20  # The table and the result of that lookup of many rows.
     assert whole < scene.results.summary["bytes_received"] < whole + (2 << 20)
 
 

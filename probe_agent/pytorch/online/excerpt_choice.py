@@ -13,15 +13,15 @@ from probe_agent.pytorch.online.excerpt_reader import (
     can_be_cut,
     is_plain,
 )
-from probe_agent.pytorch.online.excerpt_rules import Indexed
+from probe_agent.pytorch.online.excerpt_rules import Indexed, Operands
 from probe_agent.pytorch.online.row_gather import RowGather, can_gather, row_count
-from probe_agent.pytorch.operators import Operator
 from probe_proto.torch_values import dtype_name, storage_key, stored_bytes, tensors_in
 
 # On a device, a smaller table is cut only if the rows are few even with no index repeated.
 _HUGE_TABLE_BYTES = 256 << 20
 _SAMPLED_RUNS = _SAMPLED_RUN = 256  # Their number, and the elements of each.
 _LARGEST_SHARE = 0.25  # Of the cost of the whole.
+_LARGEST_SHARE_OF_BLOCKS = 0.75  # A paged cache's are few and long, and so cheap to put in order.
 _BYTES_PER_INDEX = 128  # Renumbering one costs as much.
 INDEX_TYPES = {"int64": "q", "int32": "i"}
 
@@ -35,31 +35,36 @@ _Reader = TypeVar("_Reader", bound=_Costly)
 _Cut = TypeVar("_Cut")
 
 
-def is_worth_reading(
-    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], indexed: Sequence[Indexed]
-) -> bool:
-    """Tell without the indices' values whether the rows may be a small part."""
-    tables = {entry.table: args[entry.table] for entry in indexed}
+def can_be_excerpted(args: Operands, indexed: Sequence[Indexed]) -> bool:
+    """Tell whether the tables can be read in part, and their indices are few to renumber."""
+    tables, first = {entry.table: args[entry.table] for entry in indexed}, args[indexed[0].table]
     indices = tensors_in([place.find(args) for entry in indexed for place in entry.indices])
-    tensors = tensors_in(args, list(kwargs.values()))
     if not (all(map(can_be_cut, tables.values())) and all(map(is_plain, indices))):
         return False
     if any(dtype_name(index.dtype) not in INDEX_TYPES for index in indices):
         return False
-    if (
-        operator.written
-    ):  # An input in the same memory may rightly change, which the server is told.
-        storages = [storage_key(t) for t in tensors if t.layout is torch.strided]
-        if any(storages.count(storage_key(table)) > 1 for table in tables.values()):
+    if args.written:  # An input in the same memory may rightly change, which the server is told.
+        others = tensors_in([value for at, value in enumerate(args) if at not in tables])
+        storages = {storage_key(t) for t in others if t.layout is torch.strided}
+        if any(storage_key(table) in storages for table in tables.values()):
             return False
-    if _count(indices) * _BYTES_PER_INDEX > args[0].nbytes * _LARGEST_SHARE:
-        return False
+    return bool(_count(indices) * _BYTES_PER_INDEX <= first.nbytes * _LARGEST_SHARE * len(tables))
+
+
+def is_worth_reading(args: Operands, indexed: Sequence[Indexed]) -> bool:
+    """Tell without the indices' values whether plain copies of the rows may be a small part."""
+    first = args[indexed[0].table]
     hoped: dict[Indexed, Sequence[int]] = dict.fromkeys(indexed, (0,))
-    if not args[0].is_cpu and args[0].nbytes < _HUGE_TABLE_BYTES:
+    if not first.is_cpu and (first.nbytes < _HUGE_TABLE_BYTES or indexed[0].used):
         for entry in indexed:
-            count = _count(tensors_in([place.find(args) for place in entry.indices]))
+            count = _count(tensors_in(entry.index_values(args)))
             hoped[entry] = _evenly(args[entry.table].shape[entry.dimension], count)
     return bool(cheapest_readers(args, hoped))
+
+
+def has_neighbours(args: Operands, entry: Indexed) -> bool:
+    """Whether the rows beside those that are indexed are read too, for a stray write."""
+    return entry.table in args.written and entry.per_row == 1
 
 
 def _count(indices: Sequence[torch.Tensor]) -> int:
@@ -72,16 +77,16 @@ def cheapest_readers(
     return _cheapest(args, rows, ExcerptReader)
 
 
-def cheapest_gathers(
-    operator: Operator, args: Sequence[Any], indexed: Sequence[Indexed]
-) -> dict[int, RowGather]:
+def cheapest_gathers(args: Operands, indexed: Sequence[Indexed]) -> dict[int, RowGather]:
     """Return nothing if the device cannot gather the rows, or that pays only if indices repeat."""
-    indices = {entry: [place.find(args) for place in entry.indices] for entry in indexed}
-    if not all(t.numel() and t.device == args[0].device for t in tensors_in(*indices.values())):
+    first = indexed[0]
+    indices = {entry: entry.index_values(args) for entry in indexed}
+    device = args[first.table].device
+    if not all(t.numel() and t.device == device for t in tensors_in(*indices.values())):
         return {}
     if not all(can_gather(args[entry.table]) for entry in indexed):
         return {}
-    neighbours = bool(operator.written)
+    neighbours = has_neighbours(args, first)
     few = {
         entry: given
         for entry, given in indices.items()
@@ -89,7 +94,9 @@ def cheapest_gathers(
     }
     if {entry.table for entry in few} != {entry.table for entry in indexed}:
         return {}
-    return _cheapest(args, few, lambda at, layout, cuts: RowGather(layout, cuts, neighbours))
+    return _cheapest(
+        args, few, lambda at, layout, cuts: RowGather(layout, cuts, neighbours, first.per_row)
+    )
 
 
 def _cheapest(
@@ -105,11 +112,12 @@ def _cheapest(
         {at: reader(at, Layout.of(args[at]), dict(each[:depth])) for at, each in by_table.items()}
         for depth in range(1, max(map(len, by_table.values())) + 1)
     )
-    best = min(choices, key=_cost)
-    return best if _cost(best) <= sum(args[at].nbytes for at in best) * _LARGEST_SHARE else {}
+    best = min(choices, key=cost)
+    share = _LARGEST_SHARE_OF_BLOCKS if any(entry.used for entry in cuts) else _LARGEST_SHARE
+    return best if cost(best) <= sum(args[at].nbytes for at in best) * share else {}
 
 
-def _cost(readers: Mapping[int, _Costly]) -> float:
+def cost(readers: Mapping[int, _Costly]) -> float:
     return sum(reader.cost for reader in readers.values())
 
 

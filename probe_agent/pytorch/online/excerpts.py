@@ -9,6 +9,7 @@ import math
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,8 +19,11 @@ from probe_agent.pytorch import devices
 from probe_agent.pytorch.online.downloads import Download
 from probe_agent.pytorch.online.excerpt_choice import (
     INDEX_TYPES,
+    can_be_excerpted,
     cheapest_gathers,
     cheapest_readers,
+    cost,
+    has_neighbours,
     is_worth_reading,
     spread,
 )
@@ -29,10 +33,12 @@ from probe_agent.pytorch.online.excerpt_rules import (
     RANDOM_FILLS,
     SHARES_KERNEL_WITH_INDEX,
     Indexed,
+    Operands,
     Place,
 )
 from probe_agent.pytorch.online.guard_band import same_bytes
 from probe_agent.pytorch.online.row_gather import Gathered, RowGather
+from probe_agent.pytorch.online.slot_watch import SlotWatch, can_watch
 from probe_agent.pytorch.operators import Operator
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import RESULT, Buffer, Call, Excerpt, Tensor, Value, memory_order
@@ -56,23 +62,24 @@ class _Table:
 class ExcerptedCall:
     """One call's excerpts and indices. Make it just before the kernel runs.
 
-    The rest of the call is copied as any other is: `args` has None in place of what is read here.
+    The rest of the call is copied as any other is: `rest` has None in place of what is read here.
     With a `download`, that must be complete before `amend`.
     """
 
-    def __init__(self, operator: Operator, args: Sequence[Any], download: Download | None) -> None:
-        self.args = list(args)
-        self._live = args  # Until the kernel has run.
-        self._operator = operator
+    def __init__(self, operator: Operator, args: Operands, download: Download | None) -> None:
         self.download = download
+        self._rest = list(args)
+        self._live: Sequence[Any] = args  # Until the kernel has run.
+        self._operator, self._keywords, self._written = operator, list(args.keywords), args.written
         self._tables: dict[int, _Table] = {}  # By position, or RESULT.
-        self._cuts: list[Indexed] = []
+        self._cuts: dict[Indexed, bool] = {}  # And whether each has its rows' neighbours.
         self._rows: dict[Indexed, list[int]] = {}  # Those that are known so far.
         self._indices: dict[Place, Tensor | int] = {}
         self._indices_after: dict[Place, Buffer] = {}
         self._sizes: dict[Place, tuple[Value, Value]] = {}  # A fill's, real and as sent.
         self._sample: tuple[tuple[int, ...], Kept] | None = None  # Of a new result of this shape.
-        self._returned: int | None = None  # The table that is the result.
+        self._returned: dict[Place, int] = {}  # The tables that are results, in a list of one.
+        self._watches: dict[Indexed, SlotWatch] = {}
 
     @classmethod
     def of(
@@ -82,40 +89,52 @@ class ExcerptedCall:
         kwargs: Mapping[str, Any],
         new_download: Callable[[], Download] | None = None,
         may_gather: bool = True,
+        most_bytes: float = math.inf,
     ) -> "ExcerptedCall | None":
-        """Return None if the call is better sent whole. Raises what reading a tensor may.
+        """Return None if the call is better taken whole. Raises what reading a tensor may.
 
         `new_download` is for a device whose copies need no wait.
         """
+        args = Operands(operator, args, kwargs)
         if (position := RANDOM_FILLS.get(operator.name)) is not None:
             return cls._of_fill(operator, args, position, new_download)
-        if args[0].numel() * args[0].element_size() < LARGE_TABLE_BYTES:
+        if not (indexed := list(INDEXING[operator.name](args))):
             return None
-        indexed = list(INDEXING[operator.name](args))
-        if not indexed or not is_worth_reading(operator, args, kwargs, indexed):
+        table = args[indexed[0].table]
+        if table.numel() * table.element_size() < LARGE_TABLE_BYTES:
             return None
-        if new_download and may_gather and (gathers := cheapest_gathers(operator, args, indexed)):
+        if not can_be_excerpted(args, indexed):
+            return None
+        cuts = {entry: has_neighbours(args, entry) for entry in indexed}
+        if new_download and may_gather and (gathers := cheapest_gathers(args, indexed)):
+            if cost(gathers) > most_bytes:
+                return None
             try:
                 call = cls(operator, args, new_download())
-                call._begin(gathers, [e for e in indexed if e.dimension in gathers[e.table].cut])
+                call._begin(
+                    gathers, {e: cuts[e] for e in cuts if e.dimension in gathers[e.table].cut}
+                )
                 return call
             except RuntimeError as error:  # Such as a lack of the device's memory.
                 pass_on_if_the_jobs(error)
-        given = _read_indices(args, {place for entry in indexed for place in entry.indices})
-        sizes = {entry: args[entry.table].shape[entry.dimension] for entry in indexed}
-        rows = {entry: _indexed_rows(operator, entry, sizes[entry], given) for entry in indexed}
-        if not (readers := cheapest_readers(args, rows)):
+        if not is_worth_reading(args, indexed):
+            return None
+        given = _read_indices(args, table, {place for entry in indexed for place in entry.indices})
+        rows = {e: _indexed_rows(e, args[e.table].shape[e.dimension], given, cuts[e]) for e in cuts}
+        if not (readers := cheapest_readers(args, rows)) or cost(readers) > most_bytes:
             return None
         call = cls(operator, args, new_download and new_download())
         call._rows = rows
-        call._begin(readers, [e for e in indexed if e.dimension in readers[e.table].excerpt.kept])
+        call._begin(
+            readers, {e: cuts[e] for e in cuts if e.dimension in readers[e.table].excerpt.kept}
+        )
         return call
 
     @classmethod
     def _of_fill(
         cls,
         operator: Operator,
-        args: Sequence[Any],
+        args: Operands,
         position: int,
         new_download: Callable[[], Download] | None,
     ) -> "ExcerptedCall | None":
@@ -129,16 +148,21 @@ class ExcerptedCall:
         kept = spread(shape, memory_order(source.stride()) if is_tensor else range(len(shape)))
         call = cls(operator, args, new_download and new_download())
         if is_tensor:
-            call._begin({position: ExcerptReader(position, Layout.of(source), kept)}, [])
+            call._begin({position: ExcerptReader(position, Layout.of(source), kept)}, {})
         else:
             call._sizes[Place(position)] = list(shape), [len(kept[at]) for at in range(len(shape))]
-        if position not in operator.written:
+        if position not in args.written:
             call._sample = shape, kept
         return call
 
+    @property
+    def rest(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments that are left to be copied: the positional ones, and the others."""
+        return self._split(self._rest)
+
     def finish(self, result: object) -> object:
         """Read again, just after the kernel. Return what is left of `result` to be copied."""
-        args, self._live, self.args = self._live, (), []  # The job may free its tensors now.
+        args, self._live, self._rest = self._live, (), []  # The job may free its tensors now.
         lives = {at: args[at] for at in self._tables}
         if self._sample and isinstance(result, torch.Tensor) and result.shape == self._sample[0]:
             if not can_be_cut(result):
@@ -147,12 +171,18 @@ class ExcerptedCall:
             lives[RESULT] = result
         for at, live in lives.items():
             self._read(self._tables[at], live)
-            if at == RESULT or (at in self._operator.written and _is_same(result, live)):
-                self._returned = at
+        for entry, watch in self._watches.items():
+            watch.read_again(lives[entry.table], self._fetch_packed)
         for place, index in self._indices.items():
             if isinstance(index, Tensor):
                 self._indices_after[place] = self._fetch(place.find(args))
-        return result if self._returned is None else None
+        rest = [result]
+        slots: Sequence[int | None] = range(len(result)) if isinstance(result, tuple) else [None]
+        for place, (at, live) in product([Place(0, slot) for slot in slots], lives.items()):
+            if (at == RESULT or at in self._written) and _is_same(place.find(rest), live):
+                self._returned[place] = at
+                place.put(rest, None)
+        return rest[0]
 
     def amend(self, call: Call) -> Call:
         """Put what was read here into the call that holds the rest. Raises WrongGather."""
@@ -161,35 +191,39 @@ class ExcerptedCall:
         originals = {place: real for place, (real, _) in self._sizes.items()}
         sent = {place: size for place, (_, size) in self._sizes.items()}
         changed: dict[Place, Tensor] = {}
-        for entry in self._cuts:
+        for entry, neighbours in self._cuts.items():
             size = self._tables[entry.table].reader.layout.shape[entry.dimension]
             if entry not in self._rows:
-                self._rows[entry] = _indexed_rows(self._operator, entry, size, self._indices)
+                self._rows[entry] = _indexed_rows(entry, size, self._indices, neighbours)
             for place in entry.indices:
                 given = originals[place] = self._indices[place]
-                sent[place] = _renumbered(given, self._rows[entry], size)
+                sent[place] = _renumbered(given, self._rows[entry], size, entry.per_row)
                 if isinstance(given, Tensor) and not same_bytes(
                     given.data, after := self._indices_after[place]
                 ):
                     changed[place] = replace(given, data=after)
-        excerpts, result = [], call.result
+        excerpts, result = [], [call.result]
         for at in self._tables:
             excerpt, records = self._records(at)
             excerpts.append(excerpt)
-            if at == self._returned:
-                result = records[-1]
+            for place in (place for place, table in self._returned.items() if table == at):
+                place.put(result, records[-1])
             if at != RESULT:
                 sent[Place(at)] = records[0]
-                if at in self._operator.written or records[0].data != records[1].data:
+                if at in self._written or records[0].data != records[1].data:
                     changed[Place(at)] = records[1]
-        args, real = list(call.args), list(call.args)
+        args, real = call.arguments, call.arguments
         for place, value in sent.items():
             place.put(args, value)
             place.put(real, originals.get(place))
+        positional, keywords = self._split(args)
+        strays = (watch.stray_bytes(self._rows[entry]) for entry, watch in self._watches.items())
         whole = replace(
             call,
-            args=tuple(args),
-            result=result,
+            args=positional,
+            kwargs=keywords,
+            result=result[0],
+            stray_bytes=call.stray_bytes + sum(strays),
             excerpts=excerpts,
             originals={place.position: real[place.position] for place in originals},
         )
@@ -199,7 +233,13 @@ class ExcerptedCall:
         whole.writes = {at: tensor for at, tensor in enumerate(afters) if tensor is not None}
         return whole
 
-    def _begin(self, readers: Mapping[int, ExcerptReader | RowGather], cuts: list[Indexed]) -> None:
+    def _split(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        count = len(values) - len(self._keywords)
+        return tuple(values[:count]), dict(zip(self._keywords, values[count:], strict=True))
+
+    def _begin(
+        self, readers: Mapping[int, ExcerptReader | RowGather], cuts: dict[Indexed, bool]
+    ) -> None:
         self._cuts = cuts
         places = {place for entry in cuts for place in entry.indices}
         try:
@@ -207,13 +247,17 @@ class ExcerptedCall:
             for at, reader in readers.items():
                 self._tables[at] = _Table(reader)
                 self._read(self._tables[at], self._live[at])
-                self.args[at] = None
+                self._rest[at] = None
+            for entry in (entry for entry in cuts if entry.tokens is not None):
+                watched = self._live[entry.table], self._live[entry.tokens or 0], entry.per_row
+                if can_watch(*watched):
+                    self._watches[entry] = SlotWatch(*watched, self._fetch_packed)
         finally:
             if self.download is not None:
                 self.download.mark()
         for place, index in self._indices.items():
             if isinstance(index, Tensor):
-                place.put(self.args, None)
+                place.put(self._rest, None)
 
     def _read(self, table: _Table, live: torch.Tensor) -> None:
         if isinstance(table.reader, ExcerptReader):
@@ -229,6 +273,11 @@ class ExcerptedCall:
         devices.wait_for([tensor.device])
         return read_elements(tensor)
 
+    def _fetch_packed(self, view: torch.Tensor) -> Buffer:
+        """Have the device close a view's gaps, since a plain copy would take them along."""
+        download = self.download
+        return self._fetch(download.compute(view.contiguous) if download else view.contiguous())
+
     def _records(self, at: int) -> tuple[Excerpt, list[Tensor]]:
         """Return a table's excerpt, and what it held each time that it was read."""
         table = self._tables[at]
@@ -243,14 +292,21 @@ class ExcerptedCall:
 
 
 def _is_same(result: object, table: torch.Tensor) -> bool:
-    return isinstance(result, torch.Tensor) and storage_key(result) == storage_key(table)
+    """Two caches may lie in one storage."""
+    return (
+        isinstance(result, torch.Tensor)
+        and storage_key(result) == storage_key(table)
+        and result.storage_offset() == table.storage_offset()
+    )
 
 
-def _read_indices(args: Sequence[Any], places: set[Place]) -> dict[Place, Tensor | int]:
+def _read_indices(
+    args: Sequence[Any], table: torch.Tensor, places: set[Place]
+) -> dict[Place, Tensor | int]:
     """Return their values now. Only those in pageable memory need no wait for a device."""
     tensors = tensors_in([place.find(args) for place in places])
-    if not args[0].is_cpu and any(t.numel() and (not t.is_cpu or t.is_pinned()) for t in tensors):
-        devices.wait_for([args[0].device])
+    if not table.is_cpu and any(t.numel() and (not t.is_cpu or t.is_pinned()) for t in tensors):
+        devices.wait_for([table.device])
     return _described(args, places, read_elements)
 
 
@@ -273,21 +329,27 @@ def _numbers(index: Tensor | int) -> Sequence[int]:
 
 
 def _indexed_rows(
-    operator: Operator, entry: Indexed, size: int, given: Mapping[Place, Tensor | int]
+    entry: Indexed, size: int, given: Mapping[Place, Tensor | int], neighbours: bool
 ) -> list[int]:
-    """Return the rows to keep. With a write's come their neighbours, for a stray write."""
-    asked = {number for place in entry.indices for number in _numbers(given[place])}
+    """Return the rows to keep."""
+    numbers = [number for place in entry.indices for number in _numbers(given[place])]
+    if entry.used and isinstance(table := given[entry.indices[0]], Tensor):
+        starts = range(0, len(numbers), table.shape[1])
+        spans = zip(starts, entry.used, strict=False)
+        numbers = [number for start, count in spans for number in numbers[start : start + count]]
+    asked = {number // entry.per_row for number in numbers}
     rows = {number % size for number in asked if -size <= number < size}
-    if operator.written:
+    if neighbours:
         rows = {near for row in rows for near in (row - 1, row, row + 1) if 0 <= near < size}
     return sorted(rows) or [min(asked, default=0) % size]  # A gather has that one too.
 
 
-def _renumbered(index: Tensor | int, rows: Sequence[int], size: int) -> Tensor | int:
+def _renumbered(index: Tensor | int, rows: Sequence[int], size: int, per_row: int) -> Tensor | int:
     """A negative index stays negative, and one that is out of range stays so."""
     new = {row: at for at, row in enumerate(rows)}
     new.update({row - size: at - len(rows) for at, row in enumerate(rows)})
-    numbers = [new.get(number, number) for number in _numbers(index)]
+    places = (divmod(number, per_row) for number in _numbers(index))
+    numbers = [new.get(row, row) * per_row + slot for row, slot in places]
     if isinstance(index, int):
         return numbers[0]
     return replace(index, data=array(INDEX_TYPES[index.dtype], numbers).tobytes())

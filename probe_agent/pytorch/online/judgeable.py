@@ -4,6 +4,7 @@ Until a server has said what that is, every operator is taken to have a referenc
 keeps back what turns out to have none.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -63,9 +64,12 @@ class JudgeableCalls:
     ) -> After:
         """Take a kernel that is about to run."""
         taken = _Taken(operator, args, kwargs, site, device_type, amend)
-        if operator.name in _EXCERPTED and (after := self._begin_excerpted(taken)):
+        if operator.name.startswith(("npu.", "atb.")):
+            taken = _as_the_kernel_reads(taken)
+        capabilities = self._capabilities()
+        if operator.name in _EXCERPTED and (after := self._begin_excerpted(taken, capabilities)):
             return after
-        if (capabilities := self._capabilities()) is not None and not operator.collective:
+        if capabilities is not None and not operator.collective:
             if _exceeds(capabilities.call_bytes, taken):
                 return self._begin_unread(
                     taken._replace(args=(), kwargs={}), capabilities.too_large
@@ -94,13 +98,16 @@ class JudgeableCalls:
         kwargs = {key: value for key, value in watched.items() if isinstance(key, str)}
         return self._begin_unread(taken._replace(args=args, kwargs=kwargs), NO_REFERENCE)
 
-    def _begin_excerpted(self, taken: _Taken) -> After | None:
+    def _begin_excerpted(self, taken: _Taken, server: Capabilities | None) -> After | None:
         """Take a call on a part of a large tensor. Return None if it is not one."""
+        if server is not None and not server.has_reference(taken.operator.name):
+            return None
+        most_bytes = math.inf if server is None else server.call_bytes
         lags = taken.device_type in DEVICE_TYPES
         download = partial(self._new_download, taken.device_type) if lags else None
         try:
             excerpted = ExcerptedCall.of(
-                taken.operator, taken.args, taken.kwargs, download, self._trusts_gathers
+                taken.operator, taken.args, taken.kwargs, download, self._trusts_gathers, most_bytes
             )
         except devices.CannotWait:
             return None
@@ -129,7 +136,8 @@ class JudgeableCalls:
                 result = None
             after(result)
 
-        rest = taken._replace(args=excerpted.args, amend=complete, download=excerpted.download)
+        args, kwargs = excerpted.rest
+        rest = taken._replace(args=args, kwargs=kwargs, amend=complete, download=excerpted.download)
         after = self._sender.begin(*rest)
         return finish
 
@@ -144,6 +152,16 @@ class JudgeableCalls:
             return str(error)
         self._task.note_unreadable(failure := ReadFailed(error))
         return str(failure)
+
+
+def _as_the_kernel_reads(taken: _Taken) -> _Taken:
+    """Leave out a workspace. ATB reads the host's tensors at once, even those in pinned memory."""
+    if "workspace" in taken.kwargs:
+        taken = taken._replace(kwargs={**taken.kwargs, "workspace": None})
+    if taken.operator.name.startswith("atb.") and taken.device_type != "cpu":
+        copies = (x.clone() if isinstance(x, torch.Tensor) and x.is_cpu else x for x in taken.args)
+        taken = taken._replace(args=tuple(copies))
+    return taken
 
 
 def _unread(reason: str, amend: Amend | None, call: Call) -> Call:

@@ -56,8 +56,11 @@ def row_count(indices: Indices, with_neighbours: bool) -> int:
 class RowGather:
     """The rows of one table that `can_be_cut`, whose memory it takes as equal stretches."""
 
-    def __init__(self, layout: Layout, cuts: Mapping[int, Indices], with_neighbours: bool) -> None:
-        self.layout = layout
+    def __init__(
+        self, layout: Layout, cuts: Mapping[int, Indices], with_neighbours: bool, per_row: int = 1
+    ) -> None:
+        """An index names one of `per_row` slots of a row."""
+        self.layout, self._per_row = layout, per_row
         self.cut = frozenset(cuts)  # The dimensions.
         self._cuts, self._with_neighbours = cuts, with_neighbours
         shape, strides = layout.shape, layout.strides
@@ -133,7 +136,7 @@ class RowGather:
             if at not in self._cuts:
                 starts = count_to(0, size * step, step)
             else:
-                rows = _rows(self._cuts[at], self._with_neighbours).remainder(size)
+                rows = _rows(self._cuts[at], self._with_neighbours, self._per_row).remainder(size)
                 starts = rows * step if step > 1 else rows
             numbers = starts if numbers is None else (starts[:, None] + numbers).reshape(-1)
         assert numbers is not None
@@ -145,10 +148,11 @@ def _stored(index: torch.Tensor) -> torch.Tensor:
     return index.as_strided(stored_shape(index.shape, index.stride()), index.stride())
 
 
-def _rows(indices: Indices, with_neighbours: bool) -> torch.Tensor:
-    parts = [_stored(each).reshape(-1).long() for each in indices if not isinstance(each, int)]
+def _rows(indices: Indices, with_neighbours: bool, per_row: int) -> torch.Tensor:
+    parts = [_stored(each).reshape(-1) for each in indices if not isinstance(each, int)]
     parts += [parts[0].new_full([1], each) for each in indices if isinstance(each, int)]
-    rows = torch.cat(parts) if len(parts) > 1 else parts[0]
+    rows = (torch.cat(parts) if len(parts) > 1 else parts[0]).long()
+    rows = rows.div(per_row, rounding_mode="floor") if per_row > 1 else rows
     return torch.cat([rows, rows - 1, rows + 1]) if with_neighbours else rows
 
 

@@ -23,6 +23,7 @@ from probe_server.diagnosis import Destination
 from probe_server.diagnosis.diagnose import judge_and_diagnose
 from probe_server.diagnosis.kit import reproduce
 from probe_server.verdict.outcome import Method
+from tests.server.replay.calls import schemas
 from tests.support.recorder import cpu, rows_of, status_of
 
 aten, F = torch.ops.aten, torch.nn.functional
@@ -65,7 +66,7 @@ class Cutting(TorchDispatchMode):
             listed and (cut := excerpts.ExcerptedCall.of(operator, args, kwargs, self.download))
         ):
             return func(*args, **kwargs)
-        snapshot = Snapshot(operator, cut.args, kwargs, "cpu", set())
+        snapshot = Snapshot(operator, *cut.rest, "cpu", set())
         result = self.device(func, args, kwargs)
         header, buffers = codec.encode(cut.amend(snapshot.finish(Site(), cut.finish(result))))
         self.calls.append(codec.decode(header, b"".join(buffers)))
@@ -149,7 +150,11 @@ def reproduces(row, folder, device):
 
 def test_each_listed_operator_exists():
     for name in (*INDEXING, *RANDOM_FILLS):
-        assert str(functools.reduce(getattr, name.split("."), torch.ops)) == name
+        namespace, _, rest = name.partition(".")
+        if namespace == "aten":
+            assert str(functools.reduce(getattr, name.split("."), torch.ops)) == name
+        else:
+            assert schemas()[rest.removesuffix(".default")].startswith(namespace)
 
 
 @pytest.mark.filterwarnings("ignore:index_reduce")

@@ -57,7 +57,7 @@ def changed_and_freed():
 
 def many_rows():
     """The table goes whole. Return the kernels that ran."""
-    table, rows = numbered(8192, 1024), torch.arange(0, 8192, 16).npu()
+    table, rows = numbered(8192, 1024), torch.arange(0, 8192, 4).npu()
     before = control.counters().kernels
     torch.embedding(table, rows)
     return control.counters().kernels - before
