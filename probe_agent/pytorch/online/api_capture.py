@@ -18,6 +18,7 @@ from probe_agent.dump.function_traits import writes_first_argument
 from probe_agent.online.checker import Checker
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks import gradients
+from probe_agent.pytorch.online.excerpt_rules import INDEXING
 from probe_agent.pytorch.online.whole_backward import WholeBackward
 from probe_agent.pytorch.operators import Operator
 from probe_proto import torch_apis
@@ -152,7 +153,8 @@ def _as_operator(call: _Open, first: Operator) -> Operator | None:
     ):  # A draw can be followed only by its mask.
         return None
     if call.name.startswith("NPU."):  # It goes with its kernel's schema and arguments.
-        return replace(first, name=call.name) if first.api == call.name else None
+        is_whole = first.api == call.name and first.name not in INDEXING  # Or a cache would be too.
+        return replace(first, name=call.name) if is_whole else None
     in_place = writes_first_argument(call.name.rpartition(".")[2])
     written: set[int | str] = {0, "out"} if in_place else {"out"}
     return replace(first, name=call.name, schema="", written=frozenset(written))

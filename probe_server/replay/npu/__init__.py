@@ -13,9 +13,14 @@ from probe_server.replay import non_aten, plugins
 from probe_server.replay.npu import (
     activations,
     attention,
+    batched_products,
+    caches,
     copies,
     dropout,
+    expert_rows,
     fsdp,
+    inference_forms,
+    latent_attention,
     losses,
     mx_quantisers,
     norms,
@@ -26,8 +31,12 @@ from probe_server.replay.npu import (
     quantised_norms,
     quantised_products,
     quantisers,
+    recurrences,
     rotary,
     routing,
+    routing_maps,
+    selection,
+    sparse_attention,
 )
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import OperatorSpec, registered
@@ -35,7 +44,8 @@ from probe_server.replay.rule import OperatorSpec, registered
 _FAMILIES = (
     activations, attention, copies, dropout, fsdp, losses, norms, optimizers, products, rotary,
     routing, quantisers, mx_quantisers, quantised_activations, quantised_groups, quantised_norms,
-    quantised_products,
+    quantised_products, batched_products, caches, expert_rows, inference_forms, latent_attention,
+    recurrences, routing_maps, selection, sparse_attention,
 )  # fmt: skip
 
 

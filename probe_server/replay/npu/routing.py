@@ -1,47 +1,16 @@
-"""Mixture of experts: choosing the experts, sorting tokens by expert, and joining them again.
+"""Mixture of experts: sorting tokens by expert, and joining them again.
 
 `sorted_indices` gives, for each of a token's choices in turn, the row that its copy was put in.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, int32
 
-from probe_server.replay import formats
 from probe_server.replay.rule import Dtype, OperatorSpec, Rule, always, takes
 from probe_server.replay.schemas import Arguments
-
-# Two probabilities that each took a few roundings may change places if they are this many apart.
-_TIE_UNITS = 8
-
-
-def _with_choices(a: Arguments, observed: list[Any]) -> Arguments:
-    """Add `choices`: the device's in each row where rounding explains them, or else the best."""
-    logits, theirs = a.x.double(), observed[1]
-    best = logits.sort(dim=-1, descending=True, stable=True).indices[..., : a.k]
-    if theirs is None or theirs.shape != best.shape:
-        return a.replaced(choices=best)
-    theirs, number = theirs.long(), formats.number_format(a.x.dtype)
-    inside = theirs.clamp(0, logits.shape[-1] - 1)
-    ideal, chosen = (logits.log_softmax(-1).gather(-1, index) for index in (best, inside))
-    tied = (ideal - chosen).abs() <= (_TIE_UNITS + 2 * ideal.abs()) * number.unit
-    tied |= torch.maximum(ideal, chosen) < math.log(number.smallest_normal)
-    tied |= ideal.isnan()
-    distinct = (theirs.sort(-1).values.diff(dim=-1) != 0).all(-1, keepdim=True)
-    right = (tied & (inside == theirs)).all(-1, keepdim=True) & distinct
-    return a.replaced(choices=torch.where(right, theirs, best))
-
-
-def _gating(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
-    experts = a.choices
-    if a.finished is not None:
-        experts = experts.masked_fill(a.finished[..., None], a.x.shape[-1])
-    # The kernel takes a batch as one matrix, and numbers all first choices before any second one.
-    rows = torch.arange(experts.numel(), dtype=int32).reshape(a.k, *a.x.shape[:-1]).movedim(0, -1)
-    return a.x.softmax(-1).gather(-1, a.choices), experts.to(int32), rows
 
 
 def _choices_per_token(indices: Tensor | None) -> int:
@@ -102,11 +71,6 @@ def _unweighted(a: Arguments) -> bool:
 _JOINING = {"probs": None, "padded_mode": False, "restore_shape": None}
 
 SPECS = {
-    "npu.npu_moe_gating_top_k_softmax": OperatorSpec(
-        takes("x", finished=None, k=1),
-        ("x", int32, int32),
-        Rule(prepare=_with_choices, reference=_gating, follows_ties=True),
-    ),
     "npu.npu_moe_token_permute": _unpadded(
         takes("tokens indices", num_out_tokens=None, padded_mode=False),
         ("tokens", int32),
