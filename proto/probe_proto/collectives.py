@@ -34,9 +34,13 @@ class Kind(str, Enum):
     SEND = "send"  # With its receive. The members are the sender, and then the receiver.
 
 
+# After these, all members hold the same values.
+SAME_FOR_ALL = (Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.SEND)
+
+
 @dataclass
 class Sketch:
-    """What stands for the elements of one dtype that enter or leave a reduction.
+    """What stands for the elements of one dtype that enter or leave a collective.
 
     The elements are cut into buckets, in their logical order. Each array is of little-endian
     float64, or of int64 for a dtype that is not floating. A complex element counts as two.
@@ -73,6 +77,7 @@ class Part:
     earlier: tuple[int, ...] = ()  # Likewise, of the group's last such call that was read.
     at_use: tuple[int, ...] = ()  # Likewise, when the job used them, if that was read apart.
     message_bytes: int = 0  # Of a send or a receive.
+    # Of a reduction. Data that is only moved may have a sample of each piece, for the diagnosis.
     inputs: tuple[Sketch, ...] = ()
     outputs: tuple[Sketch, ...] = ()
     blocks: tuple[Block, ...] = ()  # Of an operator that is fused with a product.

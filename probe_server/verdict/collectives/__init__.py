@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from probe_proto import fused_communication
 from probe_proto.collectives import Kind, Part
 from probe_server.replay.skip_reasons import NotJudged, reason_of
-from probe_server.verdict.collectives import moves, reductions
+from probe_server.verdict.collectives import fused, moves, reductions
 from probe_server.verdict.collectives.rows import wrong
 from probe_server.verdict.outcome import Row, Status
 
@@ -17,9 +18,16 @@ from probe_server.verdict.outcome import Row, Status
 _JUDGES: dict[str, Callable[[Mapping[int, Part]], dict[int, Row]]] = {
     **dict.fromkeys(moves.KINDS, moves.judge),
     **dict.fromkeys(reductions.KINDS, reductions.judge),
+    fused_communication.KIND: fused.judge,
 }
 # Here a rank that received the right values has had something of each rank's.
-_FROM_EVERY_RANK = (Kind.ALL_REDUCE, Kind.REDUCE_SCATTER, Kind.ALL_GATHER, Kind.ALL_TO_ALL)
+_FROM_EVERY_RANK = (
+    Kind.ALL_REDUCE,
+    Kind.REDUCE_SCATTER,
+    Kind.ALL_GATHER,
+    Kind.ALL_TO_ALL,
+    fused_communication.KIND,
+)
 _READ_LATE = "its values differ, but the job may have changed them before they could be read"
 _MAY_BE_OTHER_CALLS = (
     "its values differ, but the ranks may have counted different calls; "
@@ -73,15 +81,20 @@ def _judge_values(parts: Sequence[Part]) -> dict[int, Row]:
 def _count_alike(parts: Sequence[Part], rows: Mapping[int, Row]) -> bool:
     if not any(part.count_is_estimate for part in parts):
         return True
-    if parts[0].witness and all(part.witness == parts[0].witness for part in parts):
+    first = parts[0]
+    if first.kind in _FROM_EVERY_RANK and any(row.status is Status.PASS for row in rows.values()):
         return True
-    is_any_right = any(row.status is Status.PASS for row in rows.values())
-    return is_any_right and parts[0].kind in _FROM_EVERY_RANK
+    if first.kind in (Kind.ALL_REDUCE, Kind.ALL_GATHER):  # Other calls would have other results.
+        return all(part.received == first.received for part in parts)
+    return bool(first.witness) and all(part.witness == first.witness for part in parts)
 
 
 def _described(row: Row, part: Part) -> Row:
-    row.device_dtype, row.shape = part.dtype[:40], str(list(part.shape))
+    row.device_dtype, row.shape = part.dtype[:40], str(part.shape)
     if row.status is not Status.SKIP:
         layout = "strided" if part.strided else "contiguous"
-        row.insight = {**(row.insight or {}), "case": [row.device_dtype, row.shape, layout]}
+        row.insight = {
+            **(row.insight or {}),
+            "case": [part.dtype[:20], str(list(part.shape)), layout],
+        }
     return row

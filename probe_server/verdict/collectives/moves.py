@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from probe_proto.collectives import Kind, Part, described_receivers, fold
 from probe_server.replay.skip_reasons import NotJudged
+from probe_server.verdict.collectives.explanations import explain_copy
 from probe_server.verdict.collectives.rows import (
     NOT_ITS_TURN,
     ONLY_SENT,
@@ -88,4 +89,9 @@ def _diagnose(part: Part, slot: int, expected: tuple[int, ...], senders: Sequenc
         return f"the order is wrong: the data of {stranger} is in the place of that of {rightful}"
     if part.kind in _DIFFERS_BY_RECEIVER and got in sender.sent:
         return meant_for(part, described_receivers(part.size, part.count)[sender.sent.index(got)])
-    return staleness(part, slot) or (STRIDES if part.strided or sender.strided else "")
+    at = part.index if part.kind in _DIFFERS_BY_RECEIVER else 0
+    samples = zip(sender.inputs[at : at + 1], part.outputs[slot : slot + 1], strict=False)
+    found = staleness(part, slot) or "".join(explain_copy(*pair) for pair in samples)
+    if part.strided or sender.strided:
+        return f"{found}; {STRIDES}" if found else STRIDES
+    return found

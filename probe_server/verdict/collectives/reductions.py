@@ -11,7 +11,7 @@ from probe_proto.collectives import EVERY_RANK, Kind, Part, Sketch, sample_posit
 from probe_proto.formats import FORMATS
 from probe_server.replay.skip_reasons import NotJudged
 from probe_server.verdict.collectives import references
-from probe_server.verdict.collectives.explanations import explain_sum
+from probe_server.verdict.collectives.explanations import explain_sum, narrower_formats, scaled_by
 from probe_server.verdict.collectives.references import SUMS, Array, Reference, array
 from probe_server.verdict.collectives.rows import (
     NOT_ITS_TURN,
@@ -22,10 +22,10 @@ from probe_server.verdict.collectives.rows import (
     staleness,
     wrong,
 )
+from probe_server.verdict.collectives.scale import scale_to_allowed
 from probe_server.verdict.outcome import Row, Status
 
 KINDS = (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER)
-_NARROW = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 _MOST_EXPLAINED = 16  # Each takes time in proportion to the ranks.
 _CLEARLY = 4.0  # By this factor, one of two results is the one that is off.
 _CHANGED_BEFORE_USE = (
@@ -39,6 +39,7 @@ class _Expected:
 
     def __init__(self, inputs: Sequence[Sketch], reduction: str, factors: Array) -> None:
         self._elements = inputs[0].elements
+        self._summed_in = FORMATS.get(inputs[0].dtype) if reduction in SUMS else None
         self._of_sample = partial(references.of_sample, inputs, reduction, factors)
         self.sample = self._of_sample(FORMATS.get(inputs[0].dtype))
         self.sums = references.of_sums(inputs, reduction, factors) if reduction in SUMS else None
@@ -52,13 +53,12 @@ class _Expected:
             pairs.append((self.sums, array(output.sums, output.dtype)))
         return pairs
 
+    def scale_to_allowed(self, sample: Array) -> float:
+        return scale_to_allowed(self.sample, sample, self._summed_in) if self._summed_in else 0.0
+
     def explain(self, part: Part, output: Sketch, reference: Reference, got: Array) -> str:
-        number = FORMATS.get(output.dtype)
-        narrower = {
-            name: partial(self._of_sample, FORMATS[name])
-            for name in _NARROW
-            if reference is self.sample and number and FORMATS[name].unit > number.unit
-        }
+        formats = narrower_formats(output.dtype) if reference is self.sample else {}
+        narrower = {name: partial(self._of_sample, number) for name, number in formats.items()}
         return explain_sum(part, reference, got, narrower)
 
 
@@ -92,6 +92,9 @@ class _Reduction:
                 if (worst := max(worst, float(errors.max(initial=0)))) > 1:
                     message = _where(part, output, errors, reference is expected.sample)
                     return wrong(message, self._diagnose(part, output, reference, got), worst)
+            if (ratio := expected.scale_to_allowed(pairs[0][1])) > 1:
+                got, values = pairs[0][1], expected.sample.values
+                return wrong(f"it received a wrong {part.reduction}", scaled_by(got, values), ratio)
             judged = np.isfinite(pairs[-1][0].allowed)
             checked += output.elements * judged.mean() if pairs[1:] else judged.sum()
             elements += output.elements

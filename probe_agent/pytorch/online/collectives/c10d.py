@@ -94,6 +94,11 @@ def ranks_of(group: Any) -> list[int] | None:
     return known and sorted(known, key=known.get)
 
 
+def communicator_of(group: Any, device: torch.device) -> str:
+    """Return the name of an HCCL group's communicator, or "" if it has not been connected."""
+    return str(group._get_backend(device).get_hccl_comm_name(device.index, init_comm=False))
+
+
 def count_so_far(group: Any) -> int | None:
     """Return the backend's count of collectives, or None if it is sure not to have been used."""
     try:

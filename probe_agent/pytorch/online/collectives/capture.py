@@ -26,10 +26,12 @@ from probe_agent.pytorch.online.collectives.c10d import Caller
 from probe_agent.pytorch.online.collectives.checksums import own_arithmetic
 from probe_agent.pytorch.online.collectives.choice import Choice
 from probe_agent.pytorch.online.collectives.flights import Flight, Flights
+from probe_agent.pytorch.online.collectives.fused_launches import FusedCall, FusedReader
 from probe_agent.pytorch.online.collectives.launches import HEARS_ALL, Launches, Turn, launches
 from probe_agent.pytorch.online.collectives.sender import PartSender
 from probe_agent.pytorch.online.collectives.series import Group
 from probe_agent.pytorch.operators import Operator
+from probe_proto import fused_communication
 from probe_proto.call import Fate, Site
 from probe_proto.collectives import Kind
 
@@ -40,7 +42,10 @@ _CHAINED = "it shares a buffer with another collective, with no wait between the
 _RACES = "it used a buffer that was still in flight between ranks"
 _NOT_LAUNCHED = "a collective cannot be checked outside the process groups of torch.distributed"
 # The namespaces whose operators launch by those that `Launches` sees.
-_LAUNCHES = ("c10d.", "_c10d_functional", "c10d_functional.", "_dtensor.", "npu_custom_dist.")
+_LAUNCHES = (
+    "c10d.", "_c10d_functional", "c10d_functional.", "_dtensor.", "npu_custom_dist.",
+    *(f"{name}." for name in fused_communication.OPERATORS),
+)  # fmt: skip
 # These only order calls, or wrap a result.
 _MOVES_NOTHING = ("barrier", "wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group")
 
@@ -128,6 +133,15 @@ class Collectives:
             flights = [flight for turn in turns if (flight := self._begin(turn, caller))]
         return partial(self._after_launch, flights) if flights else None
 
+    def after_fused(self, turn: Turn, call: FusedCall) -> None:
+        if self.choice.chooses(turn.series, turn.number):
+            part = turn.series.part(turn.number, fused_communication.KIND)
+            flight = Flight(turn, turn.transfer(), part, Caller.PYTHON, self._task.step)
+            flight.site, modules = self.site(turn.operator.partition(".")[2])
+            if self.choice.admits(flight.site, modules, turn.operator):
+                flight.reader = FusedReader(part, call, self.sender.new_reader(flight))
+                self.sender.read_result(flight)
+
     def site(self, name: str) -> tuple[Site, tuple[str, ...]]:
         """Return a site whose API name no other call has, and the modules around it."""
         place, backward = self._places.here(), compat.current_graph_task() != -1
@@ -151,6 +165,8 @@ class Collectives:
                 self.choice.spend(time.thread_time() - began, series)
             return None
         part = series.part(turn.number, transfer.kind.value)
+        if self._thread.in_functional and transfer.kind is Kind.SEND and transfer.sent:
+            caller = Caller.UNKNOWN  # It is waited for by way of another tensor.
         flight = Flight(turn, transfer, part, caller, self._task.step)
         if not (flight.sent or flight.received):
             return None
@@ -200,9 +216,7 @@ class Collectives:
         else:
             with compat.DisableTorchFunction():
                 storages = {buffer.storage for buffer in buffers_of([tensor], False)}
-            flights = self.flights.take(
-                lambda f: any(b.is_written and b.storage in storages for b in f.buffers)
-            )
+            flights = self.flights.take(lambda flight: flight.has_result_in(storages))
         return partial(self._after_wait, flights)
 
     def _after_wait(self, flights: list[Flight], succeeded: bool) -> None:
@@ -328,7 +342,8 @@ class Collectives:
                 self._read(self.flights.take(partial(_is, flight)))
                 continue
             is_busy = True
-            if launched and not flight.on_host:  # A device's stream may order the two.
+            # A device's stream may order two launches, and one that is deferred reads later.
+            if flight.is_deferred or (launched and not flight.on_host):
                 _forget(flight)
             elif flight.on_host or flight.caller is Caller.PYTHON:
                 self._note_touch(flight, operator, overlap)

@@ -61,6 +61,12 @@ class Flight:
     def is_ddps(self) -> bool:
         return self.caller in (Caller.REDUCER, Caller.DDP)
 
+    def has_result_in(self, storages: set[int]) -> bool:
+        """A broadcast's root has its input for a result."""
+        return any(
+            b.storage in storages and (b.is_written or not self.received) for b in self.buffers
+        )
+
     def note_versions(self) -> None:
         self.versions = c10d.versions(self.received)
 

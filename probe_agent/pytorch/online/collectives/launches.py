@@ -19,11 +19,13 @@ import torch
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.online import gate_build
 from probe_agent.pytorch.online.collectives import c10d
+from probe_agent.pytorch.online.collectives.fused_launches import FusedCall, FusedLaunches
 from probe_agent.pytorch.online.collectives.series import Group, Series
 from probe_agent.pytorch.online.collectives.transfers import COLLECTIVES, MESSAGES, Transfer
 from probe_agent.pytorch.online.gate import Gate
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.patches import Function, Patch
+from probe_proto import fused_communication
 
 _BARRIER = "c10d.barrier"
 _ALL_REDUCES = ("c10d.allreduce_", "c10d.allreduce_coalesced_")
@@ -51,6 +53,7 @@ class Observer(Protocol):
     def waiting(self, work: Any, tensor: torch.Tensor | None) -> Callable[[bool], None] | None:
         """Return what to call after a wait for one of the two, with whether that succeeded."""
 
+    def after_fused(self, turn: Turn, call: FusedCall) -> None: ...
     def future_of(self, work: Any, future: Any) -> Any: ...
     def end_coalescing(self, group: Group, work: Any) -> None: ...
     def end_broadcasts(self) -> None: ...
@@ -78,8 +81,11 @@ class Launches:
         self._overloads: dict[str, Any] = {}
         self._gate: Gate | None = None
         self._threads: set[int] = set()
+        self._fused = FusedLaunches(partial(self._contain, self._after_fused))
         for group in c10d.groups():
             self.group(group, c10d.count_so_far(group))
+        if self._groups:
+            self._fused.put_kernels()
         for name in (*COLLECTIVES, *MESSAGES, _BARRIER, c10d.WAIT_TENSOR):
             if not name.startswith("npu_"):
                 self._put_kernel(name)
@@ -194,6 +200,22 @@ class Launches:
             self._gate.count_in(found[0][0].words)
         return turns, is_quiet
 
+    def _after_fused(self, call: FusedCall) -> None:
+        with compat.DisableTorchFunction():
+            native = self._fused.group_of(call)
+            if native is None or (group := self.group(native)) is None:
+                return
+            self.thread.launches += 1
+            series = group.collectives(fused_communication.KIND)
+            is_quiet = series.is_quiet and not self.attention[HEARS_ALL]
+            turn = Turn(call.operator, group, series, series.add(1), call.transfer)
+            if is_quiet:
+                return
+            if (observer := self.observer) is not None and observer.is_on():
+                observer.after_fused(turn, call)
+            else:
+                series.rest()
+
     def _wait(self, work: Any, tensor: torch.Tensor | None, run: Callable[[], Any]) -> Any:
         if not self.attention[IN_FLIGHT] or (observer := self.observer) is None:
             return run()
@@ -299,6 +321,7 @@ class Launches:
             self._backends[id(backend)] = self.group(native)
             if cls not in self._patched:
                 self._patched.add(cls)
+                self._fused.put_kernels()  # A job needs the backend to name a communicator.
                 for method, way in c10d.HCCL_METHODS.items():
                     Patch(cls, method, partial(self._launching_method, *way)).apply()
 

@@ -18,10 +18,12 @@ from probe_proto.collectives import (
     described_receivers,
     fold,
 )
+from probe_proto.fused_communication import Block
 from probe_proto.torch_values import dtype_name
 
-_Values = tuple[int, ...] | tuple[Sketch, ...]
+_Values = tuple[int, ...] | tuple[Sketch, ...] | tuple[Block, ...]
 _MOST_DIMENSIONS = 16
+_MOST_RANKS_WITH_SAMPLES = 16  # Of data that is only moved, where they serve the diagnosis alone.
 
 
 class PartReader:
@@ -46,6 +48,7 @@ class PartReader:
                 fields["inputs"] = self._sketches(sent, transfer.kind is Kind.REDUCE_SCATTER)
             elif sent:
                 fields["sent"] = self._checksums(sent, self._for_receivers)
+                fields["inputs"] = self._samples(sent)
             if transfer.received:
                 fields["before"] = self._checksums(transfer.received, fold)
         self._fields |= fields
@@ -57,6 +60,8 @@ class PartReader:
             fields = {"received": self._checksums(transfer.received, fold)}
             if self.part.reduction:
                 fields["outputs"] = self._sketches(transfer.received, by_receiver=False)
+            else:
+                fields["outputs"] = self._samples(transfer.received)
         self._fields |= fields
 
     def read_at_use(self, transfer: Transfer) -> None:
@@ -88,6 +93,11 @@ class PartReader:
             return keep([combine(of_peer) for of_peer in zip(*lines, strict=True)])
 
         return finish
+
+    def _samples(self, side: Side) -> Callable[[], _Values]:
+        is_floating = all(cut.tensor.is_floating_point() for cut in side[0])
+        wanted = is_floating and self.part.size <= _MOST_RANKS_WITH_SAMPLES
+        return self._sketches(side[:1] if wanted else [], by_receiver=False)
 
     def _sketches(self, side: Side, by_receiver: bool) -> Callable[[], _Values]:
         """The lists of a coalesced call are cut alike, so those of one dtype go together."""

@@ -17,7 +17,7 @@ from probe_agent.pytorch.online.collectives.series import Series
 from probe_agent.pytorch.online.downloads import DEVICE_TYPES
 from probe_agent.pytorch.online.pending_calls import new_download, send_later
 from probe_proto.call import Call, Site
-from probe_proto.collectives import NEEDS_JOIN, Kind, Part, combine
+from probe_proto.collectives import NEEDS_JOIN, SAME_FOR_ALL, Kind, Part, combine
 
 _MOST_KINDS = 64  # Of calls in a series, whose last results are remembered.
 
@@ -31,12 +31,16 @@ class PartSender:
         self._choice = choice
         self._note_pending = note_pending
 
+    def new_reader(self, flight: Flight) -> Reader:
+        """Count a check of a chosen call, and return what reads its device."""
+        self._choice.note_check(flight.turn.series)
+        place = flight.place
+        return Reader(place, new_download(self._task) if place.type in DEVICE_TYPES else None)
+
     def begin(self, flight: Flight) -> None:
         """Read what a chosen collective is about to send."""
-        place, part = flight.place, flight.part
-        download = new_download(self._task) if place.type in DEVICE_TYPES else None
-        flight.reader = PartReader(part, flight.transfer, Reader(place, download))
-        self._choice.note_check(flight.turn.series)
+        part = flight.part
+        flight.reader = PartReader(part, flight.transfer, self.new_reader(flight))
         with self._reading(flight):
             if flight.transfer.reduction is not None:
                 part.reduction, part.factor = c10d.reduction_of(flight.transfer.reduction)
@@ -119,8 +123,11 @@ def _remember(part: Part, series: Series) -> None:
     kind = part.kind, part.dtype, part.shape
     part.witness, part.earlier = series.witness, series.earlier.pop(kind, ())
     values = part.received or (part.sent if part.kind == Kind.SEND else ())
-    if part.kind == Kind.SEND and values and part.earlier not in ((), values):
-        series.witness = combine((part.count, *values))  # Ranks that count alike agree on it.
+    if values and part.kind in SAME_FOR_ALL:  # Ranks that count alike agree on these.
+        if part.earlier not in ((), values):
+            series.witness = combine((part.count, *values))
+        elif series.witness and not part.earlier:
+            series.witness = combine((series.witness, *values))
     series.earlier[kind] = values
     if len(series.earlier) > _MOST_KINDS:
         del series.earlier[next(iter(series.earlier))]

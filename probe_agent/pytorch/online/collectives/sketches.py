@@ -1,4 +1,4 @@
-"""Sketches of what enters and leaves a reduction: a sample of the elements, and sums of all."""
+"""Sketches of what enters and leaves a collective: a sample of the elements, and sums of all."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ _LINEAR = ("sum", "avg", "premul_sum")
 _BUCKETS = 1024
 _SAMPLE = 256
 _SAMPLE_WITHOUT_SUMS = 2048
-_LEAST = 4
+_LEAST_SAMPLE, _LEAST_BUCKETS = 32, 4
 # A larger group has smaller sketches, so that all its parts together stay small.
 _RANKS_AT_FULL_SIZE = 64
 
@@ -45,15 +45,14 @@ def begin_sketches(
         return lambda: [Sketch(name, 0) for _ in range(pieces)]
     wide = _wide(matrix)
     is_linear = part.reduction in _LINEAR and matrix.dtype is not torch.bool
-    at = sample_positions(
-        elements, _share(_SAMPLE if is_linear else _SAMPLE_WITHOUT_SUMS, part), part.count
-    )
+    wanted = _share(_SAMPLE if is_linear else _SAMPLE_WITHOUT_SUMS, part) if part.reduction else 0
+    at = sample_positions(elements, max(wanted, _LEAST_SAMPLE), part.count)
     view = matrix[:, at.start : at.stop : at.step]
     arrays = [reader.fetch(lambda: view.to(wide, memory_format=torch.contiguous_format, copy=True))]
     # A sum of ours could set the overflow flag that the job's scaler reads.
     may_sum = matrix.is_cpu or not devices.saturates(reader.place.type)
     if is_linear and len(at) < elements and may_sum:
-        arrays += _begin_sums(reader, matrix, wide, _share(_BUCKETS, part))
+        arrays += _begin_sums(reader, matrix, wide, max(_share(_BUCKETS, part), _LEAST_BUCKETS))
     unit = FORMATS[dtype_name(wide)].unit if wide.is_floating_point else 0.0
     return partial(_finish, Sketch(name, elements, unit=unit), arrays)
 
@@ -68,7 +67,7 @@ def _wide(matrix: torch.Tensor) -> torch.dtype:
 def _share(full: int, part: Part) -> int:
     size = part.size
     sketches = peers_described(size) if part.kind == Kind.REDUCE_SCATTER else 1
-    return max(full // sketches // -(-size // _RANKS_AT_FULL_SIZE), _LEAST)
+    return full // sketches // -(-size // _RANKS_AT_FULL_SIZE)
 
 
 def _begin_sums(
