@@ -194,6 +194,7 @@ SPECS = {
                 0: Quantised(ascend.code_of(a.dst_type), _ROUNDINGS[a.round_mode or 0])
             },
         ),
+        working_dtype=float32,
     ),
     "npu.npu_grouped_matmul_swiglu_quant": OperatorSpec(
         takes("x weight group_list weight_scale x_scale", bias=None, offset=None),

@@ -15,8 +15,8 @@ from probe_server.replay.scaled import ascend, quantising
 from probe_server.replay.scaled.product import MX_BLOCK
 from probe_server.replay.schemas import Arguments
 
-# ops-nn's add_rms_norm_quant.h computes in float32, but rounds the sum to the input's dtype. In
-# float16 it also rounds the normal value and its product with gamma. Each is allowed one more.
+# ops-nn's add_rms_norm_quant.h computes in float32, but rounds the sum to the input's dtype, which
+# also moves the root. In float16 it rounds the normal value and its product with gamma too.
 _ROUNDINGS = {torch.bfloat16: 2, torch.float16: 4}
 _FLOAT32_ROUNDINGS = 64
 

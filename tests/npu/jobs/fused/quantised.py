@@ -44,10 +44,10 @@ def parameters(*shape, size=0.01):
 
 def tiled(weight):
     torch.npu.config.allow_internal_format = True
-    try:
-        return npu.npu_format_cast(weight, NZ)
-    finally:
-        torch.npu.config.allow_internal_format = False
+    weight = npu.npu_format_cast(weight, NZ)
+    torch.npu.config.allow_internal_format = False
+    assert npu.get_npu_format(weight) == NZ
+    return weight
 
 
 def product(t, *factors, **options):
@@ -251,6 +251,16 @@ _ON_950 = {
     "fp8": lambda t: current_scaling(t, E4M3),
     "hifloat8": lambda t: current_scaling(t, HIFLOAT8, x1_dtype=HIFLOAT8, x2_dtype=HIFLOAT8),
     "fp8_blocks": block_product,
+    "scaled_mm": lambda t: torch._scaled_mm(
+        floats(32, 64), floats(48, 64).T, scales(32, 1), scales(1, 48), out_dtype=torch.bfloat16),
+    "scaled_mm_by_tensor": lambda t: torch._scaled_mm(
+        floats(32, 64), floats(48, 64).T, scales(1), scales(1), out_dtype=t.dtype),
+    "scaled_mm_mx": lambda t: torch._scaled_mm_v2(
+        floats(32, 128), floats(128, 48), [powers(32, 2, 2).view(torch.float8_e8m0fnu)], [3], [0],
+        [powers(2, 48, 2).view(torch.float8_e8m0fnu)], [3], [0], None, t.dtype),
+    "scaled_grouped_mm": lambda t: torch._scaled_grouped_mm(
+        floats(32, 64), floats(2, 48, 64).mT, scales(32), scales(2, 48),
+        torch.tensor([16, 32], dtype=torch.int32).npu(), out_dtype=torch.bfloat16),
     "mxfp8": lambda t: mx_product(t, bias=scales(40)),
     "mxfp4": lambda t: mx_product(t, FLOAT4, x1_dtype=FLOAT4, x2_dtype=FLOAT4),
     "mxfp8_weight_gradient": mx_weight_gradient,
@@ -310,6 +320,9 @@ SUSPECTS = {
     "grouped_swiglu": {"npu_grouped_matmul_swiglu_quant_v2": "aclnnGroupedMatmulSwigluQuant@01"},
     "grouped_swiglu_tiled": {
         "npu_grouped_matmul_swiglu_quant": "aclnnGroupedMatmulSwigluQuantWeightNZ@01"},
+    "scaled_mm": {"aten._scaled_mm": "aclnnQuantMatmul:1.02"},
+    "scaled_mm_mx": {"aten._scaled_mm_v2": "aclnnQuantMatmul:1.02"},
+    "scaled_grouped_mm": {"aten._scaled_grouped_mm": "aclnnGroupedMatmul:1.02"},
     "mxfp8": {"npu_dynamic_mx_quant": "aclnnDynamicMxQuant@01"},
     "mxfp8_weight_gradient": {
         "npu_dynamic_mx_quant_with_dual_axis": "aclnnDynamicMxQuantWithDualAxis@0123"},
