@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from probe_agent.pytorch import compat
 from probe_proto.torch_values import PLAIN_TYPES, gapless
 
-# So many of the latest allocations are looked at before each launch.
+# So many of the latest allocations are looked at after each launch.
 _RECENT = 32
 
 
@@ -85,8 +85,9 @@ class View:
 class Memory:
     """The buffers of one graph, as its capture and its updates name them."""
 
-    def __init__(self, earlier: dict[int, StorageWeakRef]) -> None:
+    def __init__(self, device_type: str, earlier: dict[int, StorageWeakRef]) -> None:
         """`earlier` has the storages that other captures have made, and gets this one's."""
+        self.device_type = device_type
         self._earlier = earlier
         self._buffers: list[Buffer] = []
         self._latest: dict[int, Buffer] = {}  # By address.
@@ -101,20 +102,19 @@ class Memory:
             buffer.views[key] = View(buffer, alias_of(tensor), *key)
         return buffer.views[key]
 
-    def note_result(self, tensor: torch.Tensor) -> None:
-        """Note a tensor that a call returned, in memory that none of its arguments had."""
-        storage = tensor.untyped_storage()
-        known = self._latest.get(storage.data_ptr())
-        if self._pool is None and not (known and known.storage.cdata == storage._cdata):
-            self._recent.append(self._add(storage, Origin.MADE))
-
-    def note_launch(self) -> None:
-        """Call it before anything that may allocate."""
+    def note_launch(self, results: Iterable[torch.Tensor]) -> None:
+        """Note a call that has just returned, and its results in memory that no argument had."""
+        if self._pool is not None:
+            return
         self._recent = [buffer for buffer in self._recent[-_RECENT:] if buffer.is_allocated]
+        for storage in (tensor.untyped_storage() for tensor in results):
+            known = self._latest.get(storage.data_ptr())
+            if known is None or known.storage.cdata != storage._cdata:
+                self._recent.append(self._add(storage, Origin.MADE))
 
-    def end_capture(self, graph: Any, device_type: str) -> None:
+    def end_capture(self, graph: Any) -> None:
         """Raises RuntimeError under an allocator that does not tell of its pools."""
-        pool, segments = tuple(graph.pool()), getattr(torch, device_type).memory_snapshot()
+        pool, segments = tuple(graph.pool()), getattr(torch, self.device_type).memory_snapshot()
         self._pool = [
             range(segment["address"], segment["address"] + segment["total_size"])
             for segment in segments

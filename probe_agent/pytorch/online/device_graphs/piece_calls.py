@@ -10,7 +10,7 @@ import torch
 
 from probe_agent.pytorch.online.device_graphs.memory import View
 from probe_agent.pytorch.online.device_graphs.pieces import BEFORE, Piece, Read, Source, Write
-from probe_agent.pytorch.online.device_graphs.recording import Blank, RecordedCall, is_aten
+from probe_agent.pytorch.online.device_graphs.recorded_call import Blank, RecordedCall, is_aten
 from probe_proto import graph
 from probe_proto.call import Call, Site, Tensor, leaves, map_leaves, stored_shape
 from probe_proto.graph import Node, Ref
@@ -160,9 +160,9 @@ class _GraphBuilder:
         return Ref(len(self.nodes) - 1)
 
     def _add(self, operator: str, gives: torch.dtype, /, *args: Any, **kwargs: Any) -> Ref:
-        """Add a node that is no call of the job's, as the underscore in its name says."""
+        """Add a node that is no call of the job's, as its name says."""
         node = self._node(operator, Blank(gives, (), (), ""), args, kwargs)
-        self.nodes[-1] = replace(self.nodes[-1], name=f"_{len(self.nodes)}")
+        self.nodes[-1] = replace(self.nodes[-1], name=f"{graph.GLUE}{len(self.nodes)}")
         return node
 
     def _node(

@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 from probe_agent.pytorch.online.device_graphs.memory import Buffer, Origin, View
-from probe_agent.pytorch.online.device_graphs.recording import RecordedCall, is_aten
+from probe_agent.pytorch.online.device_graphs.recorded_call import RecordedCall, is_aten
 from probe_proto.call import leaves, stored_shape
 from probe_proto.capabilities import NO_REFERENCE
 from probe_proto.graph import REPLAYED

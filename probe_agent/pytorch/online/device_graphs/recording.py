@@ -1,74 +1,24 @@
 """Remembers the calls that are captured in a device graph, and those that update them."""
 
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
-import torch
-
-from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import compat, devices, graph_captures
 from probe_agent.pytorch.hooks.labels import Place, Places
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.hooks.modes import Modes, unseen
 from probe_agent.pytorch.hooks.threads import current
-from probe_agent.pytorch.online.device_graphs.memory import Buffer, Memory, View, address_of
+from probe_agent.pytorch.online.device_graphs.memory import Memory
+from probe_agent.pytorch.online.device_graphs.recorded_call import CallReader, RecordedCall
 from probe_agent.pytorch.online.device_graphs.stale_buffers import Holders
-from probe_agent.pytorch.online.outside_kernels.calls import UNNAMED, custom_operator
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Tensor, leaves, map_leaves
-from probe_proto.torch_precision import precision_flags
-from probe_proto.torch_values import dtype_name, is_swapped, read_elements, tensors_in, to_symbol
 
 _MOST_CALLS = 50_000
-_MOST_CONSTANT_BYTES = 64 << 10
 _MOST_PLACES = 200_000
-# These read no value of their first argument.
-_IGNORES_FIRST = re.compile(r"aten\.(\w+_like|new_\w+|copy_|fill_|zero_|normal_|uniform_)\.")
-_COPIES = ("aten.copy_.default", "aten._to_copy.default")
-_PLAIN_VALUES = (bool, int, float, complex, str)
-_ADDRESS_TAKEN = "the job took a tensor's address, so a kernel that no hook sees may write to it"
-# It stands for whatever the job does with an address, such as a launch through ctypes.
-ADDRESS = custom_operator("data_ptr", "default", ("tensor",), frozenset(), _ADDRESS_TAKEN)
-_ON_HOST = "it has a tensor in the host's memory"
 _OTHER_UPDATE = "an update of the graph put other calls in its place"
-
-
-@dataclass(frozen=True)
-class Blank:
-    """A tensor whose values do not matter: it has none, or they are only overwritten."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    device: str
-
-
-@dataclass
-class RecordedCall:
-    """A call in a graph. A tensor is a `View`, a `Blank`, or the `Tensor` that the host passed."""
-
-    operator: Operator
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    place: Place
-    backward: bool
-    precision: Mapping[str, str]
-    obstacle: str  # Why no reference can be computed for it.
-    result: Any = None
-    written: dict[int, View] = field(default_factory=dict)  # By position among the tensors.
-    made: list[View] = field(default_factory=list)  # The results that are in new memory.
-
-    @property
-    def reads(self) -> list[View]:
-        return [v for v in leaves([self.args, list(self.kwargs.values())]) if isinstance(v, View)]
-
-    @property
-    def writes(self) -> list[View]:
-        return [*self.written.values(), *self.made]
 
 
 @dataclass(eq=False)
@@ -130,7 +80,7 @@ class Recording:
         self.fail = shared.fail
         self._seconds = 0.0
         self._shared = shared
-        self._memory = Memory(shared.storages)
+        self._memory = Memory(device_type, shared.storages)
         self._modes = Modes(None, self)
         self._mode = self._modes.kernel_mode
         self._hidden_runs = graph_captures.hidden_runs()
@@ -164,7 +114,7 @@ class Recording:
         if not self.obstacle and graph_captures.hidden_runs() != self._hidden_runs:
             self.obstacle = "it holds compiled code or another graph"
         try:
-            self._memory.end_capture(graph, self.device_type)
+            self._memory.end_capture(graph)
         except RuntimeError:
             self.obstacle = "the device's allocator does not tell which memory is the graph's"
         self.holders.end_capture()
@@ -201,142 +151,28 @@ class Recording:
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Callable[[object], None] | None:
         began = time.perf_counter()
-        if operator.name.startswith(("npu.", "atb.")):  # It is scratch memory, and may be large.
-            kwargs = {key: value for key, value in kwargs.items() if key != "workspace"}
-        tensors = tensors_in(args, list(kwargs.values()))
-        addresses = {address_of(tensor) for tensor in tensors}
-        self._memory.note_launch()
-        call = None
+        replaced = [self.calls[index] for index in self._updated.indices] if self._updated else []
+        among = [view.buffer for call in replaced for view in (*call.reads, *call.writes)]
+        reader = CallReader(self._memory, among, operator, args, kwargs)
         if len(self.calls) >= _MOST_CALLS:
             self.obstacle = f"it has more than {_MOST_CALLS:,} calls"
-        elif operator.computes and (self._updated or devices.is_recording_graph(self.device_type)):
-            call = self._describe(operator, args, kwargs)
-        elif not self._updated:
-            self._shared.locate()  # A view has a backward too.
+        elif self._updated is None:
+            place = self._shared.locate()  # Also for a view, which has a backward too.
+            if operator.computes and devices.is_recording_graph(self.device_type):
+                self.holders.note(view.buffer for view in reader.read_arguments(*place).reads)
+        elif operator.computes:
+            reader.read_arguments(Place(), False)
         self._seconds += time.perf_counter() - began
-        count = len(self._new_calls)
-        return partial(self._after_kernel, call, _written(operator, args, kwargs), addresses, count)
+        return partial(self._after_kernel, reader, len(self._new_calls))
 
-    def _after_kernel(
-        self,
-        call: RecordedCall | None,
-        written: dict[int, torch.Tensor],
-        addresses: set[int],
-        count: int,
-        result: object,
-    ) -> None:
+    def _after_kernel(self, reader: CallReader, count: int, result: object) -> None:
         began = time.perf_counter()
-        outputs = [t for t in (*tensors_in(result), *written.values()) if self._is_in_graph(t)]
-        new = [tensor for tensor in outputs if address_of(tensor) not in addresses]
-        for tensor in new:
-            self._memory.note_result(tensor)
+        call = reader.finish(result)
         # An operator that is written in Python is known by the calls that it has made.
-        is_whole = call is not None and (len(self._new_calls) == count or call.operator.collective)
-        if call is not None and is_whole and (outputs or call.reads):
-            describe = partial(self._value, call)
-            call.result = map_leaves(describe, result)
-            views = {at: describe(tensor) for at, tensor in written.items()}
-            call.written = {at: view for at, view in views.items() if isinstance(view, View)}
-            made = [view for view in map(describe, new) if view not in call.written.values()]
-            call.made = [view for view in made if isinstance(view, View)]
-            if any(isinstance(value, Tensor) for value in leaves([call.result, *views.values()])):
-                call.obstacle = call.obstacle or _ON_HOST
+        if call is not None and (len(self._new_calls) == count or call.operator.collective):
             self._new_calls.append(call)
         self._seconds += time.perf_counter() - began
-
-    def _describe(
-        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> RecordedCall:
-        place, backward = (Place(), False) if self._updated else self._shared.locate()
-        obstacle = _ADDRESS_TAKEN if operator is ADDRESS else UNNAMED if operator.gap else ""
-        if operator.collective:
-            obstacle = "a collective in a graph cannot be replayed from one rank's data"
-        flags = precision_flags(self.device_type)
-        call = RecordedCall(operator, (), {}, place, backward, flags, obstacle)
-        describe, ignored = partial(self._value, call), _ignored(operator, kwargs)
-
-        def argument(key: int | str, value: Any) -> Any:
-            return map_leaves(_blank if key in ignored else describe, value)
-
-        call.args = tuple(argument(at, value) for at, value in enumerate(args))
-        call.kwargs = {key: argument(key, value) for key, value in kwargs.items()}
-        if not self._updated:
-            self.holders.note(view.buffer for view in call.reads)
-        return call
-
-    def _value(self, call: RecordedCall, value: Any) -> Any:
-        try:
-            if isinstance(value, torch.Tensor):
-                return self._tensor(call, value)
-            if value is None or isinstance(value, _PLAIN_VALUES):
-                return value
-            if symbol := to_symbol(value):
-                return symbol
-            raise Unreadable(f"a value of type {type(value).__name__} cannot be sent")
-        except Unreadable as error:
-            call.obstacle = call.obstacle or str(error)
-            return None
-
-    def _tensor(self, call: RecordedCall, tensor: torch.Tensor) -> View | Blank | Tensor:
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise Unreadable("sparse, nested and quantized tensors cannot be sent")
-        if not tensor.numel() or tensor._is_zerotensor():
-            return _blank(tensor)  # type: ignore[no-any-return]
-        if self._is_in_graph(tensor):
-            if tensor.is_conj() or tensor.is_neg() or is_swapped(tensor):
-                call.obstacle = "it has a tensor that is conjugated, negated or in swapped memory"
-            return self._memory.view_of(tensor, self._buffers_updated())
-        # A kernel gets a host's tensor by value at the capture, but a copy reads it at each replay.
-        if call.operator.name in _COPIES or tensor.nbytes > _MOST_CONSTANT_BYTES:
-            raise Unreadable(_ON_HOST)
-        shape, data = tuple(tensor.shape), read_elements(tensor)
-        return Tensor(dtype_name(tensor.dtype), shape, tensor.stride(), data)
-
-    def _is_in_graph(self, tensor: torch.Tensor) -> bool:
-        return tensor.device.type == self.device_type and bool(
-            tensor.numel() and address_of(tensor)
-        )
-
-    def _buffers_updated(self) -> Iterator[Buffer]:
-        for index in self._updated.indices if self._updated else ():
-            call = self.calls[index]
-            yield from (view.buffer for view in (*call.reads, *call.writes))
 
 
 def _layout(call: RecordedCall) -> object:
     return call.operator, call.reads, call.writes, call.obstacle
-
-
-def _blank(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return Blank(value.dtype, tuple(value.shape), value.stride(), str(value.device))
-
-
-def _ignored(operator: Operator, kwargs: Mapping[str, Any]) -> set[int | str]:
-    """Return the arguments whose values the call does not read."""
-    ignored: set[int | str] = {0} if _IGNORES_FIRST.match(operator.name) else set()
-    return ignored | (operator.written & kwargs.keys() if is_aten(operator) else set())
-
-
-def is_aten(operator: Operator) -> bool:
-    return operator.name.startswith("aten.")
-
-
-def _written(
-    operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[int, torch.Tensor]:
-    """Return the tensors that the call is to write, by their position among all its tensors."""
-    written = operator.written | _statistics(operator)
-    given = [*enumerate(args), *kwargs.items()]
-    tensors = [(key, tensor) for key, value in given for tensor in tensors_in(value)]
-    return {at: tensor for at, (key, tensor) in enumerate(tensors) if key in written}
-
-
-@cache
-def _statistics(operator: Operator) -> frozenset[int]:
-    """Return the positions of a batch norm's running statistics, which few schemas mark."""
-    if not (is_aten(operator) and re.search(r"batch_norm(?!.*backward)", operator.name)):
-        return frozenset()
-    arguments = torch._C.parse_schema(operator.schema).arguments
-    return frozenset(at for at, each in enumerate(arguments) if each.name.startswith("running_"))

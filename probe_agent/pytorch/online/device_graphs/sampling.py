@@ -9,7 +9,8 @@ from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import devices
 from probe_agent.pytorch.online.device_graphs.memory import Origin, View
 from probe_agent.pytorch.online.device_graphs.pieces import Piece, cut
-from probe_agent.pytorch.online.device_graphs.recording import RecordedCall, Recording
+from probe_agent.pytorch.online.device_graphs.recorded_call import RecordedCall
+from probe_agent.pytorch.online.device_graphs.recording import Recording
 from probe_agent.pytorch.online.device_graphs.taken_replay import TakenPiece, TakenReplay
 from probe_agent.pytorch.online.downloads import downloader
 from probe_agent.runtime.job_errors import working_time
@@ -80,9 +81,7 @@ class ReplaySampler:
             if copies + more > _MOST_COPIES_BEHIND_A_WAIT and not piece.reason:
                 piece = replace(piece, reason="it needs too many copies behind a graph's wait")
             call = recording.calls[piece.last]
-            if (
-                site := self._take(piece.operator, piece.signature, call, piece.module)
-            ) is not None:
+            if site := self._take(piece.operator, piece.signature, call, piece.module):
                 if reason := piece.reason or obstacle:
                     task.send(Call(piece.operator, site, unreadable=reason))
                 else:

@@ -17,7 +17,8 @@ from probe_agent.pytorch import devices
 from probe_agent.pytorch.online.device_graphs.memory import Origin
 from probe_agent.pytorch.online.device_graphs.piece_calls import call_of
 from probe_agent.pytorch.online.device_graphs.pieces import Piece, Read
-from probe_agent.pytorch.online.device_graphs.recording import RecordedCall, Recording
+from probe_agent.pytorch.online.device_graphs.recorded_call import RecordedCall
+from probe_agent.pytorch.online.device_graphs.recording import Recording
 from probe_agent.pytorch.online.downloads import NoRoom, downloader
 from probe_agent.pytorch.online.guard_band import same_bytes
 from probe_agent.pytorch.online.pending_calls import new_download, send_later

@@ -13,7 +13,8 @@ from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import compat, graph_captures, npu_graphs
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.hooks.threads import current
-from probe_agent.pytorch.online.device_graphs.recording import ADDRESS, Group, Recording, Shared
+from probe_agent.pytorch.online.device_graphs.recorded_call import ADDRESS
+from probe_agent.pytorch.online.device_graphs.recording import Group, Recording, Shared
 from probe_agent.pytorch.online.device_graphs.sampling import ReplaySampler
 from probe_agent.pytorch.online.device_graphs.taken_replay import TakenReplay
 from probe_agent.runtime.import_watch import ImportWatch
