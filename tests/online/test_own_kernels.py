@@ -51,7 +51,8 @@ UNMARKED = """
         return torch.from_numpy(norms)
 
     for factor in (1, 1.001):
-        scale_rows(torch.randn(8, 16), torch.empty(8, 16))
+        x = torch.randn(8, 16)
+        scale_rows(x, torch.empty(8, 16))
 """
 
 
