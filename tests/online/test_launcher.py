@@ -134,7 +134,7 @@ def test_a_compiled_job_stays_compiled(shared_server, job):
     )
     process, results = shared_server.check(path, "--coverage", "all")
     weights, graphs = process.stdout.split()
-    assert weights == run("python", path).stdout.split()[0] and 1 <= int(graphs) <= 2
+    assert weights == run("python", path).stdout.split()[0] and graphs == "1"
     assert sorted(set(results.steps_of("aten.addcdiv_.default"))) == list(range(12))
     assert notices(process) == results.blamed == []
 

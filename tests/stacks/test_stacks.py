@@ -75,7 +75,7 @@ def test_a_distributed_dump_changes_nothing_and_is_clean(tmp_path):
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 def test_compiled_by_inductor(shared_server):
     command = "python", JOB, "compiled"
-    summary, results = check(shared_server, command, "--steps", 1, gap="runs compiled code")
-    assert any("compiled" in reason for reason in summary["reasons"]["not_sampled"])
+    _, results = check(shared_server, command, "--steps", 1)
     operators = {row["Operator"] for row in results.details()}
     assert "aten.silu.default" not in operators and "aten.addcdiv_.default" in operators
+    assert any(name.startswith("compiled.cpp_fused") and "silu" in name for name in operators)

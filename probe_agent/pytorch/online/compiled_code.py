@@ -1,36 +1,28 @@
-"""Notices compiled code and replayed device graphs, whose kernels do not pass the dispatcher.
+"""Notices the compiled code that nothing checks, and whose kernels do not pass the dispatcher.
 
 Each is reported when it runs, whenever it was compiled or recorded.
 """
 
 import functools
-import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from probe_agent.pytorch import compat
+from probe_agent.pytorch import compat, graph_captures
 from probe_agent.pytorch.hooks.modes import Modes
-from probe_agent.pytorch.hooks.threads import current
+from probe_agent.pytorch.online.compiled import compiler, hooks
+from probe_agent.pytorch.online.compiled.checks import REMEDY, UNSEEN
 from probe_agent.runtime.patches import Function, Patch
 
-_COMPILED = "the job runs compiled code, whose generated kernels are not seen; "
-_DYNAMO = _COMPILED + "to check the model, run it with TORCHDYNAMO_DISABLE=1"
-_AHEAD_OF_TIME = _COMPILED + "to check the model, run it without AOTInductor"
-_FUSED = _COMPILED + "to check what TorchScript fuses, run it with PYTORCH_JIT=0"
+_DYNAMO = UNSEEN + REMEDY
+_AHEAD_OF_TIME = UNSEEN + "to check the model, run it without AOTInductor"
+_FUSED = UNSEEN + "to check what TorchScript fuses, run it with PYTORCH_JIT=0"
 _REPLAYED = (
     "the job replays a device graph, whose kernels are not seen; to check them, run it eagerly"
 )
-_TRITON = (
-    "the job launches Triton kernels, which are not seen; "
-    "to check one, mark the function that launches it with checked_kernel"
-)
 # The module, class and method by which such code is run. Some libraries go round Dynamo.
 _RUNNERS = (
-    (compat.INDUCTOR_GRAPHS, "CompiledFxGraph", "__call__", _DYNAMO),
     ("torchair.core._backend", "TorchNpuGraph", "run", _DYNAMO),
     ("torch_npu.dynamo.torchair.core._backend", "TorchNpuGraph", "run", _DYNAMO),
     *(
@@ -42,13 +34,8 @@ _RUNNERS = (
         )
         for method in ("run", "boxed_run")
     ),
-    ("triton.runtime.jit", "JITFunction", "run", _TRITON),
-    ("torch.cuda", "CUDAGraph", "replay", _REPLAYED),
     ("torch.xpu", "XPUGraph", "replay", _REPLAYED),
-    ("torch_npu.npu", "NPUGraph", "replay", _REPLAYED),
 )
-# They run a graph's operators one by one, through the dispatcher.
-_EAGER_BACKENDS = ("eager", "aot_eager")
 _FUSION_GROUPS = ("TensorExprGroup", "FusionGroup", "CudaFusionGroup", "oneDNNFusionGroup")
 _MOST_SCRIPTS = 4096
 
@@ -67,7 +54,6 @@ class CompiledCode:
         self._module_count = 0
         self._patches: dict[tuple[type, str], Patch] = {}
         self._graphs: set[str] = set()
-        self._wrapped: list[tuple[dict[str, Any], str, Function]] = []
         self._script_runs: Counter[int] = Counter()
         self._fused_scripts: set[int] = set()
 
@@ -83,10 +69,6 @@ class CompiledCode:
             return
         while self._patches:
             self._patches.popitem()[1].undo()
-        while self._wrapped:
-            scope, name, wrapper = self._wrapped.pop()
-            if scope.get(name) is wrapper:
-                scope[name] = vars(wrapper)["__wrapped__"]
         self._graphs.clear()
 
     def notice_imports(self) -> None:
@@ -118,30 +100,23 @@ class CompiledCode:
 
     def _reporting(self, reason: str, original: Function) -> Function:
         def run(*args: Any, **kwargs: Any) -> Any:
-            # Only with the hooks in can a bare Triton kernel be told from part of a checked call.
-            if not compat.is_compiling() and (
-                reason != _TRITON or (self._modes.watching and not current.thread.in_kernel)
-            ):
+            graph_captures.note_hidden_kernels()
+            if not (compat.is_compiling() or (reason == _DYNAMO and hooks.in_graph())):
                 self._on_run(reason)
             return original(*args, **kwargs)
 
         return run
 
     def _watch_graphs(self) -> bool:
-        """Wrap what any backend has made of a new graph, and return whether there was one.
+        """Wrap the graphs whose compiling was not seen, and return whether one hides its kernels.
 
-        Dynamo keeps it among the globals of the job's function, and lists those to clean them up.
+        Dynamo keeps each among the globals of the job's function, and lists those to clean them up.
         """
         found = False
         for hook in compat.dynamo_globals():
-            if hook.name not in self._graphs and hook.name.startswith("__compiled_fn"):
+            if hook.name not in self._graphs and hook.name.startswith(compiler.GRAPH_PREFIX):
                 self._graphs.add(hook.name)
-                graph = hook.scope.get(hook.name)
-                if graph is not None and _generates_kernels(graph):
-                    wrapper = hook.scope[hook.name] = self._reporting(_DYNAMO, graph)
-                    vars(wrapper)["__wrapped__"] = graph
-                    self._wrapped.append((hook.scope, hook.name, wrapper))
-                    found = True
+                found |= hooks.wrap_unknown(hook.scope, hook.name)
         return found
 
     def _watching_script(self, original: Function) -> Function:
@@ -167,16 +142,3 @@ class CompiledCode:
             if graph is not None and any(graph.findNode(f"prim::{k}") for k in _FUSION_GROUPS):
                 self._fused_scripts.add(script)
                 self._on_run(_FUSED)
-
-
-def _generates_kernels(graph: Any) -> bool:
-    inner = inspect.unwrap(getattr(graph, "_torchdynamo_orig_callable", graph))
-    if isinstance(getattr(inner, "__self__", inner), torch.fx.GraphModule):
-        return False
-    # Nothing ties a graph to its backend in every release, so all that the job uses must be eager.
-    backends = compat.dynamo_backends()
-    return not backends or not all(_name_of(b).startswith(_EAGER_BACKENDS) for b in backends)
-
-
-def _name_of(backend: object) -> str:
-    return str(getattr(backend, "compiler_name", "") or getattr(backend, "_compiler_name", ""))

@@ -35,28 +35,6 @@ def dynamo():
     torch._dynamo.reset()
 
 
-def opaque(graph, inputs):
-    return lambda *args: graph(*args)
-
-
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", opaque])
-def test_which_backends_hide_their_kernels(dynamo, backend):
-    with watching(CompiledCode, Modes(None)) as (reports, watcher):
-        torch.compile(lambda x: x.sin() + 1, backend=backend)(X)
-        watcher.poll()
-    assert bool(reports) == (backend is opaque)
-
-
-def test_code_that_was_compiled_earlier_counts_when_it_runs(dynamo):
-    (compiled := torch.compile(lambda x: x.sin() + 1, backend=opaque))(X)
-    for _ in range(2):
-        with watching(CompiledCode, Modes(None)) as (reports, watcher):
-            watcher.poll()
-            assert not reports
-            compiled(X)
-            assert len(reports) == 1
-
-
 def test_dynamo_compiles_none_of_the_agents_frames(checked, dynamo, caplog, monkeypatch):
     @torch.compile(backend="eager")
     def scaled(x, factor):

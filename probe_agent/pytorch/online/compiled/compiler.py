@@ -1,0 +1,198 @@
+"""All that the check of compiled graphs uses of PyTorch's private API.
+
+The compiler's modules are there only once the job has imported them, so nothing is imported early.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import torch
+
+from probe_agent.pytorch import compat
+from probe_agent.runtime.patches import Function, Patch
+from probe_proto.torch_graph import place_of
+
+DYNAMO = "torch._dynamo"
+GRAPH_PREFIX = "__compiled_fn"  # Of the global under which Dynamo keeps a backend's result.
+# The operators that only run their first argument, a graph, on the other tensors.
+WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
+CUSTOM_FUNCTION = "autograd_function_apply"
+# They run a graph's operators one by one, through the dispatcher.
+_EAGER_BACKENDS = ("eager", "aot_eager")
+_HOOKS = "enter_exit_hooks"
+_NOTES = "npu_probe_notes"
+_CLOSURE_DEPTH = 4
+
+Wrap = Callable[[Function], Function]
+
+
+def watch_dynamo(
+    around_function: Callable[[], Callable[[], None]],
+    describe: Callable[[Any, str, str], object],
+    wrap_graph: Callable[[Any, Function], Function],
+) -> None:
+    """Hook Dynamo for the life of the process, unless it is a release that works otherwise.
+
+    `around_function` is called before each compiled function, and its result afterwards. `describe`
+    gets each graph before its backend does, with its number and the backend's name. Its result
+    goes to `wrap_graph`, with what the backend has made.
+    """
+
+    def hooks(context: object) -> list[Any]:
+        if around_function not in (listed := vars(context)[_HOOKS]):
+            listed.append(around_function)
+        return listed  # type: ignore[no-any-return]
+
+    def compiling(original: Function) -> Function:
+        def call_user_compiler(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+            if not output.export:
+                number = getattr(output, "dynamo_compile_id", None)
+                backend = backend_name(output.compiler_fn)
+                vars(output)[_NOTES] = describe(graph, getattr(number, "frame_id", ""), backend)
+            return original(output, graph, *args, **kwargs)
+
+        return call_user_compiler
+
+    def installing(original: Function) -> Function:
+        def install_global_unsafe(output: Any, name: str, value: Any) -> Any:
+            if name.startswith(GRAPH_PREFIX) and (described := vars(output).pop(_NOTES, None)):
+                value = wrap_graph(described, value)
+            return original(output, name, value)
+
+        return install_global_unsafe
+
+    # A property also reaches the functions that were decorated earlier.
+    if (context := compat.loaded(f"{DYNAMO}.eval_frame", "_TorchDynamoContext")) is not None:
+        setattr(context, _HOOKS, property(hooks, lambda c, new: vars(c).update({_HOOKS: new})))
+    if hasattr(output := compat.loaded(f"{DYNAMO}.output_graph", "OutputGraph"), "__dict__"):
+        Patch(output, "call_user_compiler", compiling).apply()
+        Patch(output, "install_global_unsafe", installing).apply()
+
+
+def watch_inductor(wrap_call: Wrap) -> None:
+    """Wrap the call of Inductor's graphs for the life of the process, and keep their `notes`."""
+
+    def noting(original: Function) -> Function:
+        def make(graph: Any, call: Any, lowering: Any, module: Any, *args: Any, **more: Any) -> Any:
+            original(graph, call, lowering, module, *args, **more)
+            with suppress(AttributeError):  # The generated code alone tells nearly as much.
+                vars(graph)[_NOTES] = _origins(lowering), _modules(module)
+
+        return make
+
+    if (graph := compat.loaded(compat.INDUCTOR_GRAPHS, "CompiledFxGraph")) is not None:
+        Patch(graph, "__init__", noting).apply()
+        Patch(graph, "__call__", wrap_call).apply()
+
+
+def notes(graph: Any) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the node that each buffer holds, and each node's module.
+
+    They are cached with the graph, so one that was compiled without the agent has none.
+    """
+    found: tuple[dict[str, str], dict[str, str]] = vars(graph).get(_NOTES, ({}, {}))
+    return found
+
+
+def _origins(lowering: Any) -> dict[str, str]:
+    """A buffer that is changed later has the last of its nodes, and so is left out."""
+    nodes = {b.get_name(): getattr(b, "origin_node", None) for b in lowering.buffers}
+    return {b: node.name for b, node in nodes.items() if node and b not in lowering.mutated_buffers}
+
+
+def _modules(module: Any) -> dict[str, str]:
+    return {node.name: path for node in module.graph.nodes if (path := place_of(node)[0])}
+
+
+def texts(graph: Any) -> tuple[str, str]:
+    """Return an Inductor graph's nodes as they were lowered, and the code that runs its kernels."""
+    return graph.inductor_post_grad_graph_str, graph.source_code
+
+
+def is_backward(graph: Any) -> bool:
+    return bool(getattr(graph, "fx_kwargs", {}).get("is_backward"))
+
+
+def generated_globals(graph: Any) -> dict[str, Any]:
+    """Return those of the generated code. A module with constants is loaded anew for each graph."""
+    for function in _inside(graph.current_callable, _CLOSURE_DEPTH):
+        if graph.cache_key in (found := function.__globals__).get("__file__", ""):
+            return found  # type: ignore[no-any-return]
+    raise LookupError("its generated code is not called from Python")
+
+
+def _inside(function: Any, depth: int) -> Iterator[Any]:
+    if hasattr(function := getattr(function, "__func__", function), "__globals__"):
+        yield function
+        for cell in function.__closure__ or () if depth else ():
+            with suppress(ValueError):  # An empty cell.
+                yield from _inside(cell.cell_contents, depth - 1)
+
+
+def backend_name(backend: Any) -> str:
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)  # DDP's.
+    names = (getattr(backend, key, "") for key in ("compiler_name", "_compiler_name", "__name__"))
+    return str(next(filter(None, names), ""))
+
+
+def hides_kernels(run: Any, backend: str | None) -> bool:
+    """Whether a backend's result may run kernels past the dispatcher. None is any of the job's."""
+    inner = inspect.unwrap(getattr(run, "_torchdynamo_orig_callable", run))
+    if isinstance(getattr(inner, "__self__", inner), torch.fx.GraphModule):
+        return False
+    names = [*map(backend_name, compat.dynamo_backends())] if backend is None else [backend]
+    return not names or not all(name.startswith(_EAGER_BACKENDS) for name in names)
+
+
+def without_dynamo(function: Function) -> Function:
+    disabled: Function = compat.loaded(DYNAMO, "disable")(function)
+    return disabled
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def find_operator(name: str) -> Any:
+    """Return the overload of a name such as `aten.mm.default`, or None."""
+    with suppress(AttributeError, RuntimeError):
+        if isinstance(found := reduce(getattr, name.split("."), torch.ops), compat.OpOverload):
+            return found
+    return None
+
+
+def fake_mode() -> Any:
+    """Return a mode under which no kernel runs."""
+    return torch._subclasses.FakeTensorMode(
+        allow_fallback_kernels=False, allow_non_fake_inputs=True
+    )
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def storage_of(fake: torch.Tensor) -> int:
+    return int(fake.untyped_storage()._cdata)
+
+
+def is_custom_node(node: object) -> bool:
+    """Whether autograd's node is that of a `Function`, as a compiled backward is."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def gradients_of(
+    outputs: Sequence[torch.Tensor],
+    incoming: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+) -> Sequence[torch.Tensor | None]:
+    """`torch.autograd.grad` on this thread, past whatever has wrapped that."""
+    with torch.autograd.set_multithreading_enabled(False):
+        engine: Any = torch.autograd.Variable._execution_engine
+        found: Sequence[torch.Tensor | None] = engine.run_backward(
+            tuple(outputs), tuple(incoming), False, False, tuple(inputs), True, False
+        )
+    return found

@@ -1,0 +1,119 @@
+"""A graph as Dynamo traced it from the job's code, before any backend has changed it."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import torch
+
+from probe_agent.online.gaps import Unreadable
+from probe_agent.pytorch.online.compiled import compiler
+from probe_agent.pytorch.online.compiled.places import Spot, spot_of
+from probe_proto.graph import Ref
+
+# Any other function was let into the graph by the job, and may do more than call operators.
+_PACKAGES = ("torch", "torch_npu", "_operator", "math", "builtins", "einops")
+
+
+class _Statement(NamedTuple):
+    target: Any  # A function, or the name of a method.
+    args: Any
+    kwargs: Any
+    spot: Spot
+
+
+class DynamoGraph:
+    """A copy that can be run again. It keeps none of the compiler's example tensors."""
+
+    def __init__(self, module: Any, name: str = "", backend: str = "") -> None:
+        self.name, self.backend = name, backend
+        self.obstacle = ""  # Why it cannot be run.
+        self.spots: list[Spot] = []
+        # The positions of the arguments that are numbers, or tensors that stand for one.
+        self.scalars: list[int] = []
+        self._statements: list[_Statement] = []
+        self._constants: dict[int, Any] = {}
+        self._returned: Any = ()
+        nodes = sorted(module.graph.nodes, key=lambda node: node.op != "placeholder")
+        refs: dict[Any, Any] = {node: Ref(at) for at, node in enumerate(nodes)}
+        for at, node in enumerate(nodes):
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), refs.__getitem__)
+            if node.op == "placeholder":
+                if _is_scalar(node):
+                    self.scalars.append(at)
+            elif node.op == "output":
+                self._returned = args[0]
+            elif node.op == "get_attr":
+                value = self._attribute(node, reduce(getattr, node.target.split("."), module))
+                self._statements.append(_Statement(_same, (value,), {}, Spot()))
+            else:
+                self.spots.append(spot := spot_of(node))
+                self._statements.append(_Statement(self._target(node), args, kwargs, spot))
+
+    def run(self, args: Sequence[Any], enter: Callable[[Spot], None]) -> Any:
+        """Run it eagerly. `enter` is told where each statement stands. Raises Unreadable."""
+        if self.obstacle:
+            raise Unreadable(self.obstacle)
+        values = list(args)
+
+        def look_up(value: Any) -> Any:
+            return values[value.node] if isinstance(value, Ref) else value
+
+        for target, *arguments, spot in self._statements:
+            given, keywords = torch.fx.node.map_aggregate(tuple(arguments), look_up)
+            enter(spot)
+            if isinstance(target, str):
+                values.append(getattr(given[0], target)(*given[1:], **keywords))
+            elif target is DynamoGraph.run:
+                values.append(given[0].run(given[1:], enter))
+            else:
+                values.append(target(*given, **keywords))
+        return torch.fx.node.map_aggregate(self._returned, look_up)
+
+    def _attribute(self, node: Any, value: Any) -> Any:
+        if not isinstance(value, torch.fx.GraphModule):
+            return value
+        body = DynamoGraph(value)
+        self.spots += body.spots
+        self.obstacle = self.obstacle or body.obstacle
+        return body if all(_is_wrapper(user.target) for user in node.users) else value
+
+    def _target(self, node: Any) -> Any:
+        target, name = node.target, getattr(node.target, "__name__", node.target)
+        if _is_wrapper(target):
+            return DynamoGraph.run
+        if node.op == "call_module":
+            self.obstacle = "this release of PyTorch leaves modules whole in a graph"
+        elif compiler.is_higher_order(target):
+            if name != compiler.CUSTOM_FUNCTION:
+                self.obstacle = f"it holds {name}, which is no plain operator"
+        elif node.op == "call_function" and not _only_calls_operators(target):
+            self.obstacle = f"it calls {name}, which Dynamo has not traced"
+        return target
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _is_wrapper(target: Any) -> bool:
+    return compiler.is_higher_order(target) and target.__name__ in compiler.WRAPPERS
+
+
+def _only_calls_operators(function: Any) -> bool:
+    owner = getattr(function, "__objclass__", function)
+    package = str(getattr(owner, "__module__", "")).partition(".")[0]
+    return package in _PACKAGES or function is operator.getitem
+
+
+def _is_scalar(node: Any) -> bool:
+    """Dynamo passes a float that changes as a tensor on the host, and the graph takes its item."""
+    example = node.meta.get("example_value")
+    if not isinstance(example, torch.Tensor):
+        return isinstance(example, torch.SymInt | torch.SymFloat | int | float)
+    return (
+        example.dim() == 0
+        and example.device.type == "cpu"
+        and any(user.target == "item" for user in node.users)
+    )

@@ -1,0 +1,110 @@
+"""Where in the job's model a graph's nodes stand."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from probe_agent.pytorch.hooks.labels import Place
+from probe_proto import graph as graph_data
+from probe_proto.call import Tensor
+from probe_proto.graph import INPUT, Graph
+from probe_proto.torch_graph import place_of
+
+_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
+_SCOPE = re.compile(r"\b[LG](?=\[)|\bgetattr\b")
+_WRAPPERS = frozenset({
+    "_modules", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module",
+})  # fmt: skip
+_SELF = ("self", "fn")  # What the compiled function calls the module that is running.
+_MOST_CALLERS = 256
+
+
+class Spot(NamedTuple):
+    """What the compiler noted of a node."""
+
+    module: str = ""  # An expression, such as `L['self'].layers[0]`.
+    source: str = ""
+    innermost: str = ""  # The file and line by which Inductor's text knows it.
+
+
+def spot_of(node: Any) -> Spot:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return Spot(*place_of(node), ":".join(frames[-1]) if frames else "")
+
+
+def locate(module: str, source: str, caller: Place) -> tuple[str, str]:
+    """Return a node's module and source as reports give them. Its graph was run from `caller`."""
+    root, path = _split(module)
+    if path and root in _SELF and caller.modules[:1] not in ((), ("",)):
+        path = f"{caller.module}.{path}"
+    return path or caller.module, os.path.basename(source) or caller.source
+
+
+@lru_cache(4096)
+def _split(module: str) -> tuple[str, str]:
+    root, *parts = re.findall(r"[\w-]+", _SCOPE.sub("", module)) or [""]
+    if root == "args" and parts[:1] == ["0"]:  # A decorator stands around `forward`.
+        root, parts = _SELF[0], parts[1:]
+    return root, ".".join(part for part in parts if part not in _WRAPPERS)
+
+
+class PlacedGraph:
+    """A graph, encoded once for each caller. Many layers may share one compiled graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._encoded: dict[tuple[str, str], Tensor] = {}
+
+    def keywords(self, caller: Place) -> dict[str, Tensor]:
+        """Return the keyword arguments of a call that carries it."""
+        if (encoded := self._encoded.get(key := (caller.module, caller.source))) is None:
+            if len(self._encoded) >= _MOST_CALLERS:
+                self._encoded.clear()
+            nodes = []
+            for node in self.graph.nodes:
+                module, source = locate(node.module, node.source, caller)
+                is_input = node.operator == INPUT
+                nodes.append(node if is_input else replace(node, module=module, source=source))
+            encoded = graph_data.to_tensor(replace(self.graph, nodes=tuple(nodes)))
+            self._encoded[key] = encoded
+        return {graph_data.KEYWORD: encoded}
+
+
+class Alignment:
+    """Finds the nodes of Inductor's text in Dynamo's graph, though the text gives only their lines.
+
+    A line stands in many layers. The one that is meant comes next after the node's operands, or in
+    backward lies nearest to the values that forward saved for it.
+    """
+
+    def __init__(self, spots: Sequence[Spot]) -> None:
+        self._spots = spots
+        self._by_line: dict[str, list[int]] = {}
+        self._forward: dict[str, int] = {}  # Backward's inputs are named after forward's nodes.
+        for at, spot in enumerate(spots):
+            self._by_line.setdefault(spot.innermost, []).append(at)
+
+    def find(
+        self, nodes: Iterable[tuple[str, str, Sequence[str]]], data: Iterable[str], backward: bool
+    ) -> dict[str, Spot]:
+        """Each node is a name, a line and its operands' names. `data` are inputs but no weights."""
+        found = {} if backward else dict.fromkeys(data, 0)
+        inputs = set(data) if backward else ()
+        for name, line, operands in nodes:
+            places = self._by_line.get(line, []) if line else []
+            saved = [self._forward[o] for o in operands if o in inputs and o in self._forward]
+            near = saved or [found[operand] for operand in operands if operand in found]
+            if len(places) == 1:
+                found[name] = places[0]
+            elif near and saved:
+                found[name] = min(places or near, key=lambda at: abs(at - max(near)))
+            elif near and backward:
+                found[name] = max([at for at in places if at <= min(near)] or places[:1] or near)
+            elif near:
+                found[name] = min([at for at in places if at >= max(near)] or places[-1:] or near)
+        if not backward:
+            self._forward |= found
+        return {name: self._spots[at] for name, at in found.items() if at < len(self._spots)}
