@@ -163,6 +163,8 @@ class Labels:
         `name` is what it is called when it stands under no API.
         """
         thread = current.thread
+        if thread.place_in_graph is not None:
+            return f"{name}.{next(self.counters[name])}", *thread.place_in_graph()
         if (api := thread.api) is not None:
             if thread.place is None:
                 thread.place = self._places.in_api(thread)

@@ -14,7 +14,7 @@ class ThreadState:
     __slots__ = (
         "after_pass", "api", "builds_graph", "claimed", "claims", "has_modes", "in_api",
         "in_kernel", "in_own_kernel", "loops", "modes_above", "module", "pass_began", "passes",
-        "place", "unwatched", "watched_pass",
+        "place", "place_in_graph", "unwatched", "watched_pass",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -33,6 +33,8 @@ class ThreadState:
         # These are the `Labels`'.
         self.api: tuple[str, int] | None = None
         self.place: Any = None
+        # While generated code runs, it gives the direction and the place of a library's call.
+        self.place_in_graph: Callable[[], tuple[bool, Any]] | None = None
         self.claimed = 0
         self.builds_graph = False  # Whether it has made a node since its hooks went in.
         self.claims: Any = None

@@ -26,6 +26,8 @@ from probe_agent.pytorch.hooks.naming_mode import DATA, NamingMode
 from probe_agent.pytorch.hooks.threads import ThreadHook, current
 from probe_agent.pytorch.online.api_capture import ApiCapture
 from probe_agent.pytorch.online.collectives.capture import begin_collectives
+from probe_agent.pytorch.online.compiled.checks import Checks
+from probe_agent.pytorch.online.compiled.hooks import CompiledGraphs
 from probe_agent.pytorch.online.compiled_code import CompiledCode
 from probe_agent.pytorch.online.device_graphs.wrappers import DeviceGraphs
 from probe_agent.pytorch.online.gradient_checks import GradientChecks
@@ -39,7 +41,6 @@ from probe_agent.pytorch.operators import Operator
 from probe_agent.runtime.job_errors import working_time
 from probe_agent.runtime.lifecycle import Lifecycle
 from probe_agent.settings import Settings
-from probe_proto.call import Fate
 
 # PyTorch's way into a mode and out again cannot be timed from inside. It is Python too, so it keeps
 # in proportion to a hook that takes nothing. See `benchmarks.left_on` for the true cost.
@@ -82,6 +83,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         modes = Modes(self._naming, self, self._unwatch_if_over)
         self._short_ways = ShortWays(task, self._naming, modes, self._kernels, self._labels)
         self._compiled_code = CompiledCode(task.note_unseen, self.fail, modes)
+        self._graphs = CompiledGraphs(Checks(task, self._labels, self._kernels, self), modes)
         self._device_graphs = DeviceGraphs(task, self)
         self._outside_kernels = OutsideKernels(task, self)
         task.last_gaps = self._outside_kernels.gaps
@@ -411,6 +413,7 @@ class Capture(ModeLifecycle[OnlineTask]):
         super()._update_state()
         task = self.task
         self._follow_short_ways()
+        self._graphs.set(not task.over)
         self._compiled_code.set(not task.over)
         self._device_graphs.set(not task.over)
         self._outside_kernels.set(not task.over)
@@ -459,6 +462,4 @@ class Capture(ModeLifecycle[OnlineTask]):
         if self.task.wanted or time.monotonic() - self._polled > _SECONDS_PER_POLL:
             self._poll()
         self._short_ways.settle()
-        for _ in range(self._unseen_functions()):
-            self.task.count(Fate.COMPILED)
         self._labels.begin_step()

@@ -120,7 +120,7 @@ class Kernels:
         device_type = _device_type(tensors, kwargs)
         if (
             device_type != "meta"
-            and self._joined()
+            and (self._joined() or self._task.streams)  # New compiled code needs no window.
             and self._checks(device_type, tensors, in_model)
         ):
             return device_type
