@@ -6,7 +6,15 @@ from pathlib import Path
 
 from probe_proto.call import Call
 from probe_proto.stale_buffers import STALE_BUFFER
-from probe_server.diagnosis import Destination, digests, excerpts, graphs, patterns, quantisation
+from probe_server.diagnosis import (
+    Destination,
+    cache_slots,
+    digests,
+    excerpts,
+    graphs,
+    patterns,
+    quantisation,
+)
 from probe_server.diagnosis.reproducer import reproducer_path, write_artifacts
 from probe_server.replay.graphs import carries_graph
 from probe_server.replay.habits import Chip
@@ -66,7 +74,7 @@ def judge_and_diagnose(
     script = reproducer_path(destination, call, row)
     is_early = diagnosed is None or _count(diagnosed, destination.folder / script)
     if (fault := None if call.stray_bytes else faults.get(status)) is None:
-        insight["diagnosis"] = "it writes outside its output"
+        insight["diagnosis"] = cache_slots.of_stray_write(call) or "it writes outside its output"
     elif is_early:
         try:
             in_part = excerpts.excerpt_of(call, fault.output.record) is not None
@@ -75,7 +83,7 @@ def judge_and_diagnose(
             if carries_graph(call):
                 insight["diagnosis"] = graphs.diagnose(call, fault)
             else:
-                mistake = quantisation.diagnose(fault)
+                mistake = cache_slots.diagnose(call, fault) or quantisation.diagnose(fault)
                 insight["diagnosis"] = mistake or patterns.diagnose(call, fault, in_part)
         except Exception as error:
             if not is_out_of_memory(error):

@@ -14,14 +14,16 @@ _PLACE = re.compile(r"(?<=st at )\[([\d, ]+)\]")  # "worst at" and "first at".
 
 def real_call(call: Call) -> Call:
     """Return the call with its real indices and shapes. A large tensor's data is still a part."""
-    args, result = [call.originals.get(at, arg) for at, arg in enumerate(call.args)], call.result
+    args = [call.originals.get(at, arg) for at, arg in enumerate(call.arguments)]
+    result, count = call.result, len(call.args)
     for excerpt in call.excerpts:
         whole = replace(call.part_of(excerpt), shape=excerpt.shape, strides=excerpt.strides)
         if excerpt.argument == RESULT:
             result = whole
         else:
             args[excerpt.argument] = whole
-    return replace(call, args=tuple(args), result=result)
+    kwargs = dict(zip(call.kwargs, args[count:], strict=True))
+    return replace(call, args=tuple(args[:count]), kwargs=kwargs, result=result)
 
 
 def excerpt_of(call: Call, record: Tensor | None) -> Excerpt | None:

@@ -57,9 +57,9 @@ def pack(call: Call, fault: Fault | None, found: str) -> dict[str, Any]:
             return {"complex": [leaf.real, leaf.imag]}
         return _symbol(leaf, home) if isinstance(leaf, Symbol) else leaf
 
-    given = [call.originals.get(at, value) for at, value in enumerate(call.args)]
-    args = map_leaves(plain, given)
-    kwargs = {key: map_leaves(plain, value) for key, value in call.kwargs.items()}
+    given = [call.originals.get(at, value) for at, value in enumerate(call.arguments)]
+    args = map_leaves(plain, given[: len(call.args)])
+    kwargs = dict(zip(call.kwargs, map_leaves(plain, given[len(call.args) :]), strict=True))
     incoming = None
     if call.incoming is not None:  # Each gradient gets memory of its own.
         own = enumerate(leaves(call.incoming), 1)
