@@ -65,6 +65,8 @@ def _run_aclnn(request, fault):
         elif kind is Int8 and fault == "hf32":  # Only `cubeMathType` has that type.
             value = USE_HF32
         given.append(value if kind in (Out, Tensor) else _read(value))
+        if fault == "misindex" and getattr(given[-1], "dtype", None) in (np.int32, np.int64):
+            given[-1] = given[-1] + 40
     results = function(*given)
     if fault == "clobber":
         results = np.array(results)  # It may be a view of the input.
@@ -96,7 +98,7 @@ def _write(output, values, fault):
         steps = zip(output.shape, output.strides, strict=True)
         end = output.offset + 1 + sum((size - 1) * step for size, step in steps)
         replace(output, shape=(), strides=(), offset=end).write(0)
-    elif fault and fault not in ("hf32", "clobber"):
+    elif fault and fault not in ("hf32", "clobber", "misindex"):
         values = values * np.float32(fault) if "float" in output.dtype else np.equal(values, 0)
     output.write(output.saturated(values))
 

@@ -39,7 +39,8 @@ def rounded(values, dtype):
     values = np.asarray(values, np.float32)
     if dtype != "bfloat16":
         return values.astype(dtype).astype(np.float32)
-    return np.where(np.isnan(values), np.float32("nan"), shortened(values, 7))
+    is_lost = np.isnan(values) & (values.view(np.uint32) << np.uint32(16) != 0)  # Or it is copied.
+    return np.where(is_lost, np.float32("nan"), shortened(values, 7))
 
 
 def shortened(values, fraction_bits):
