@@ -121,7 +121,7 @@ def cost(server, job, count, rounds, at_once):
 
 def delay(server, job, seconds):
     """Return how long after its start the fault is in the job's log."""
-    operator, began = str(long_job.FAULT.operator), None
+    operator, began = long_job.blamed_for(job), None
     with (
         start(server, uuid.uuid4().hex, job, 10**9, seconds) as process,
         ThreadPoolExecutor(1) as pool,

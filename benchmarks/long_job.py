@@ -1,8 +1,8 @@
 """The jobs of `left_on`, which know nothing of npu-probe: long_job.py JOB COUNT [FAULT_SECONDS]
 
 A job trains a decoder for COUNT steps, or serves COUNT requests through transformers' `generate`.
-After FAULT_SECONDS of that its `mm` turns 0.1% wrong. It prints JSON: when the fault began, and
-at its end a digest of its weights or tokens, with its own times.
+After FAULT_SECONDS of that its `mm`, or one generated kernel, turns 0.1% wrong. It prints JSON:
+when the fault began, and at its end a digest of its weights or tokens, with its own times.
 """
 
 import contextlib
@@ -19,10 +19,11 @@ from tests.support.faulty_kernels import Fault, planted
 FAULT = Fault(torch.ops.aten.mm.default, lambda right, a, b: right(a, b) * 1.001)
 
 
-def training(size):
+def training(size, compiled=False):
     shape = decoder_job.SIZES[size]
     model = decoder_job.Decoder(shape, recomputes=False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    model = torch.compile(model) if compiled else model
 
     def step():
         ids = torch.randint(decoder_job.WORDS, (shape.batch, shape.tokens + 1))
@@ -31,6 +32,8 @@ def training(size):
         optimizer.zero_grad()
         return loss.item()
 
+    if compiled:
+        step()  # Compiling is no part of the time by which a run's length is chosen.
     return step
 
 
@@ -65,9 +68,25 @@ def serving_smollm():
 JOBS = {
     "train-tiny": lambda: training("tiny"),
     "train-medium": lambda: training("medium"),
+    "train-compiled": lambda: training("small", compiled=True),
     "serve-tiny": serving_tiny,
     "serve-smollm": serving_smollm,
 }
+
+
+def blamed_for(name):
+    """Return how the operator begins that the job's fault is in."""
+    return "compiled.cpp" if name == "train-compiled" else str(FAULT.operator)
+
+
+def plant(name, stack):
+    if name != "train-compiled":
+        stack.enter_context(planted(FAULT))
+        return
+    from tests.support import compiled_job
+
+    kernel = next(kernel for kernel in compiled_job.generated_kernels() if "silu" in kernel[1])
+    stack.enter_context(compiled_job.planted(*kernel, factor=1.001))
 
 
 def main():
@@ -77,7 +96,7 @@ def main():
     with contextlib.ExitStack() as stack:
         for _ in range(int(count)):
             if fault and time.time() - began > float(fault[0]):
-                stack.enter_context(planted(FAULT))
+                plant(name, stack)
                 print(json.dumps({"fault": time.time()}), flush=True)
                 fault = []
             digest.update(repr(work()).encode())

@@ -2,6 +2,7 @@
 
 import operator
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,11 +167,12 @@ def test_tracing_leaves_the_jobs_checkpoint_and_autocast_alone(checked):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down, self.norm = nn.Linear(8, 8), nn.Linear(16, 8), nn.BatchNorm1d(8)
+        self.up, self.down, self.norm = nn.Linear(8, 8), nn.Linear(16, 8, False), nn.BatchNorm1d(8)
 
     def forward(self, x):
         y = self.up(x)
-        y = self.down(torch.cat([y.sin(), F.dropout(y, 0.2).exp()], 1))
+        y = torch.cat([y.sin(), F.dropout(y, 0.2).exp()], 1)
+        y = self.down(y)
         return x + self.norm(y)
 
 
@@ -214,10 +216,11 @@ def test_a_fault_in_each_generated_kernel_is_put_down_to_it(checked, monkeypatch
                 step(9)
     errors = {(int(r["Step"]), r["Operator"]) for r in rows(agent, "") if r["Status"] == "error"}
     planted = {(at + 2, f"compiled.{name}") for at, (_, name, _) in enumerate(kernels)}
-    assert agent.complete and len(kernels) > 5 and any("cat" in name for _, name in planted)
+    assert agent.complete and len(kernels) > 5
+    assert "# alias" in Path(kernels[0][0].__file__).read_text()
     assert planted <= errors and min(errors)[0] == 2
     assert not has_notes or planted == errors
-    products = [row for row in rows(agent, "aten.addmm") if row["Step"] == "0"]
+    products = [row for row in rows(agent, "aten.") if "mm." in row["Operator"]][:4]
     expected = [f"blocks.{at}.{name}" for at in (0, 1) for name in ("up", "down")]
     assert [row["Module"] for row in products] == expected
     places = {

@@ -68,7 +68,7 @@ class Plan:
         aligned: dict[str, Spot] = {}
         if alignment is not None:
             given = dict(zip(self.lowered.inputs, inputs, strict=True))
-            data = [v.name for v, t in given.items() if not isinstance(t, torch.nn.Parameter)]
+            data = {v.name for v, t in given.items() if not isinstance(t, torch.nn.Parameter)}
             listed = [
                 (name, node.line, [operand.name for operand in node.operands])
                 for name, node in nodes.items()

@@ -29,7 +29,10 @@ _ANNOTATION = re.compile(r"(?<!:):[^:].*")
 _LIBRARIES = ("extern_kernels.", "torch.ops.", "aten.", "inductor_ops.", "_quantized.")
 # Library calls that are not named as their nodes are.
 _NODE_NAMES = {"bias_addmm": "addmm", "randint": "inductor_seeds"}
-_UNCHANGING = ("copy_if_misaligned", "assert_alignment", "torch.ops._c10d_functional.wait_tensor")
+_UNCHANGING = (
+    "copy_if_misaligned", "assert_alignment", "run_intermediate_hooks",
+    "torch.ops._c10d_functional.wait_tensor",
+)  # fmt: skip
 
 
 class View(NamedTuple):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -88,23 +88,28 @@ class Alignment:
             self._by_line.setdefault(spot.innermost, []).append(at)
 
     def find(
-        self, nodes: Iterable[tuple[str, str, Sequence[str]]], data: Iterable[str], backward: bool
+        self, nodes: Iterable[tuple[str, str, Sequence[str]]], data: Set[str], backward: bool
     ) -> dict[str, Spot]:
         """Each node is a name, a line and its operands' names. `data` are inputs but no weights."""
-        found = {} if backward else dict.fromkeys(data, 0)
-        inputs = set(data) if backward else ()
+        found: dict[str, int] = {}
+        saved = {name: self._forward[name] for name in data if backward and name in self._forward}
+        derived, latest = set(data), len(self._spots) if backward else 0
         for name, line, operands in nodes:
-            places = self._by_line.get(line, []) if line else []
-            saved = [self._forward[o] for o in operands if o in inputs and o in self._forward]
-            near = saved or [found[operand] for operand in operands if operand in found]
-            if len(places) == 1:
-                found[name] = places[0]
-            elif near and saved:
-                found[name] = min(places or near, key=lambda at: abs(at - max(near)))
-            elif near and backward:
-                found[name] = max([at for at in places if at <= min(near)] or places[:1] or near)
-            elif near:
-                found[name] = min([at for at in places if at >= max(near)] or places[-1:] or near)
+            anchors = [saved[operand] for operand in operands if operand in saved]
+            near = [found[o] for o in operands if o in found and o in derived] or [latest]
+            if is_derived := not derived.isdisjoint(operands):
+                derived.add(name)
+            if not (places := self._by_line.get(line, []) if line else []):
+                continue
+            if anchors:
+                at = min(places, key=lambda at: abs(at - max(anchors)))
+            elif backward:
+                at = max([at for at in places if at <= min(near)] or places[:1])
+            else:
+                at = min([at for at in places if at >= max(near)] or places[-1:])
+            found[name] = at
+            if is_derived:  # What comes of weights alone may have been moved.
+                latest = at
         if not backward:
-            self._forward |= found
-        return {name: self._spots[at] for name, at in found.items() if at < len(self._spots)}
+            self._forward |= {name: at for name, at in found.items() if name in derived}
+        return {name: self._spots[at] for name, at in found.items()}
