@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from probe_agent.pytorch import compat
-from probe_proto.torch_values import PLAIN_TYPES, gapless
+from probe_proto.torch_values import PLAIN_TYPES, gapless, has_plain_memory
 
 # So many of the latest allocations are looked at after each launch.
 _RECENT = 32
@@ -160,16 +160,21 @@ class Memory:
 
 def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor in the same place, which lets the memory be freed. No kernel runs."""
+    own, place = tensor.untyped_storage(), (tensor.shape, tensor.stride(), tensor.storage_offset())
+    memory = own.data_ptr(), tensor.device, own.nbytes()
     with compat.hidden():
-        if tensor.device.type == "npu":  # It copies the private format too.
-            alias: torch.Tensor = sys.modules["torch_npu"]._C._weak_ref_tensor(tensor)
-            return alias
-        own = tensor.untyped_storage()
-        lent = torch._C._construct_storage_from_data_pointer(
-            own.data_ptr(), tensor.device, own.nbytes()
-        )
-        place = lent, tensor.storage_offset(), tensor.shape, tensor.stride()
-        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
+        if tensor.device.type != "npu":
+            lent = torch._C._construct_storage_from_data_pointer(*memory)
+            empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            return empty.set_(lent, place[2], *place[:2])
+        native: Any = sys.modules["torch_npu"]._C
+        if not has_plain_memory(tensor):  # This keeps the format, but may pass for swapped memory.
+            return cast(torch.Tensor, native._weak_ref_tensor(tensor))
+        size = own.nbytes() // tensor.dtype.itemsize
+        layout = {"dtype": tensor.dtype, "size": [size], "stride": [1], "storage_offset": 0}
+        lent = native._construct_storage_from_data_pointer(*memory)
+        whole = native._construct_NPU_Tensor_From_Storage_And_Metadata(layout, lent)
+        return cast(torch.Tensor, whole.as_strided(*place))
 
 
 def address_of(value: object) -> int:
@@ -184,6 +189,8 @@ def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def _owns(storage: torch.UntypedStorage) -> bool:
-    """Only a storage with an allocator can be resized. Old releases do not tell."""
-    ask = getattr(storage, "resizable", None)
+    """Whether its memory is freed with it."""
+    if storage.device.type == "npu":
+        return bool(sys.modules["torch_npu"]._C._has_Standard_Deleter(storage._cdata))
+    ask = getattr(storage, "resizable", None)  # Only one with an allocator is. Not all tell.
     return ask is None or bool(ask())

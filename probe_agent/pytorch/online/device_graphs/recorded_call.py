@@ -132,9 +132,11 @@ class CallReader:
         if not tensor.numel() or tensor._is_zerotensor():
             return _blank(tensor)  # type: ignore[no-any-return]
         if self._is_in_graph(tensor):
-            if tensor.is_conj() or tensor.is_neg() or is_swapped(tensor):
+            view = self._memory.view_of(tensor, self._among)
+            # A weak reference of torch_npu's looks like swapped memory, unless its owner is known.
+            if tensor.is_conj() or tensor.is_neg() or (not view.buffer.owns and is_swapped(tensor)):
                 self._obstacle = "it has a tensor that is conjugated, negated or in swapped memory"
-            return self._memory.view_of(tensor, self._among)
+            return view
         # A kernel gets a host's tensor by value at the capture, but a copy reads it at each replay.
         if self._operator.name in _COPIES or tensor.nbytes > _MOST_CONSTANT_BYTES:
             raise Unreadable(_ON_HOST)
