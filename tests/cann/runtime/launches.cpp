@@ -197,6 +197,7 @@ int cann_launch(string* executor, void* stream) {
   delete executor;
   return code;
 }
+int aclDestroyAclOpExecutor(string* executor) { return delete executor, kOk; }
 
 Handle* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, const int64_t* strides,
                         int64_t offset, int format, const int64_t* storage, uint64_t storage_rank,

@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -230,6 +231,19 @@ int aclrtStreamWaitEvent(void* handle, Event* event) {
   // The stream joins the capture. A graph runs its tasks in the order in which they were queued.
   if (record->capture == record->stream->capture) stream.capture = record->capture;
   return kOk;
+}
+
+// Where CANN has these two, torch_npu makes an external event of a word in the device's memory.
+static Event* event_at(void* address) {
+  static auto& events = *new std::map<void*, Event>;
+  Lock held(lock);
+  return &events.try_emplace(address, Event{true}).first->second;
+}
+int aclrtValueWrite(void* address, uint64_t value, uint32_t, void* stream) {
+  return (value ? aclrtRecordEvent : aclrtResetEvent)(event_at(address), stream);
+}
+int aclrtValueWait(void* address, uint64_t, uint32_t, void* stream) {
+  return aclrtStreamWaitEvent(stream, event_at(address));
 }
 
 int aclrtSynchronizeEvent(Event* event) {

@@ -34,22 +34,12 @@ def wrappers():
     return inner_calls.observe_all({name: inner_calls.CALLS[name] for name in names}, "npu")
 
 
-def _external_event():
-    """Before CANN had waits for values, an event came to exist only when it was recorded."""
-    event = torch.npu.ExternalEvent()
-    event.record()
-    event.wait()
-    event.reset()
-    torch.npu.synchronize()
-    return event
-
-
 class Updatable:
     """A graph whose one product waits for its update, as vLLM's attention does."""
 
     def __init__(self):
         self.x, self.out = torch.ones(8).npu(), torch.zeros(8).npu()
-        self.graph, self.event = torch.npu.NPUGraph(), _external_event()
+        self.graph, self.event = torch.npu.NPUGraph(), torch.npu.ExternalEvent()
         self.side = torch.npu.Stream()
         with torch.npu.graph(self.graph):
             stream = torch.npu.current_stream()
@@ -96,7 +86,7 @@ def captured_before_the_agent():
 
 
 def wait_before_record():
-    x, event, side = torch.ones(8).npu(), _external_event(), torch.npu.Stream()
+    x, event, side = torch.ones(8).npu(), torch.npu.ExternalEvent(), torch.npu.Stream()
     event.wait()
     early = x.exp()
     event.record(side)
