@@ -14,6 +14,7 @@ A fault is planted by `CANN_FAULT=FAULT,...`, or for a block by `with control.pl
     aclnnExp:crash        It fails, which the job hears at its next wait or query of an event.
     aclnnExp:stray        It also clears the element after its output.
     aclnnExp:clobber      It also clears its first input.
+    aclnnGather:misindex  It takes each index for 40 more.
     aclnnMatmul:hf32      It cuts its factors to HF32, whatever it was asked for.
     replayed/aclnnExp     The fault is only in the kernel's launches that a device graph replays.
     HcclAllReduce         What this rank receives is 3% too large. Moved 16-bit data is cleared.

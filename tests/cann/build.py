@@ -19,7 +19,7 @@ CHIPS = {"910": "Ascend910A", "910B": "Ascend910B1", "950": "Ascend950PR_9589"}
 # torch_npu links to these or opens them. Each finds its functions in libascendcl.so.
 _OTHER_LIBRARIES = (
     "hccl", "hcomm", "acl_op_compiler", "acl_rt", "acl_tdt_channel", "ge_runner", "graph",
-    "nnopbase",
+    "nnopbase", "atb",
 )  # fmt: skip
 # Functions that torch_npu looks up, and whose effect nothing here can observe.
 _WITHOUT_EFFECT = """
