@@ -67,7 +67,7 @@ def replays(call: Call, spec: OperatorSpec) -> Iterator[Replay]:
     if spec.on_demand:
         idle = [i for i, key in spec.on_demand.items() if not given[key].before.requires_grad]
         rule = replace(rule, unjudged=ignoring(*idle))
-    free = operands.storages(given, [*schema.written, *rule.scratch])
+    free = operands.storages(given, [*schema.written, *rule.scratch, *spec.scratch(values)])
     replay = Replay(
         name=call.operator.split(".")[1],
         rule=rule,
