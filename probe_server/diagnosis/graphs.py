@@ -10,6 +10,7 @@ from probe_server.diagnosis import patterns, saved_call
 from probe_server.replay.graphs.program import Program, graph_of
 from probe_server.replay.graphs.regions import GraphOutput
 from probe_server.replay.graphs.steps import steps_for
+from probe_server.verdict.graphs import NO_VIEW
 from probe_server.verdict.output_verdict import Fault
 
 # The operators of a reproducer that are not the graph's own. Its tensors may be laid out otherwise.
@@ -26,7 +27,7 @@ def diagnose(call: Call, fault: Fault) -> str:
     made = f"the {'compiled' if graph.fused else 'replayed'} {fault.output.origin()}"
     pattern = patterns.diagnose(call, fault) or "a wrong result"
     if call.operator.startswith(COMPILED):
-        where = call.site.module or "the function"
+        where = call.site.module or "the function there"
         way = f"to go round it, put torch.compiler.disable on {where}"
     else:
         way = "to go round it, run that part outside the captured graph (vLLM: --enforce-eager)"
@@ -36,7 +37,7 @@ def diagnose(call: Call, fault: Fault) -> str:
 def pack(call: Call, fault: Fault, found: str) -> dict[str, Any]:
     """Return the content of call.pt, with the graph twice: what the output needs, and all."""
     assert isinstance(fault.output, GraphOutput)
-    if fault.output.aliases is not None:
+    if fault.decision.pattern.endswith(NO_VIEW):
         raise saved_call.NotKept("its values are right, and only the memory that holds them is not")
     program, results = Program(call), list(leaves(call.result))
     graph, args = program.graph, list(call.args)

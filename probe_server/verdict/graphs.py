@@ -20,7 +20,7 @@ from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import reason_of
 from probe_server.verdict import magnitudes, stale_buffers, standards, tolerance
-from probe_server.verdict.allowance.graph_noise import GraphDeviations
+from probe_server.verdict.allowance.graph_noise import GraphDeviations, gain
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.lazy_reference import LazyReference
 from probe_server.verdict.outcome import HABIT, Method, Row, Status
@@ -38,7 +38,11 @@ _HOPELESS = 0.1
 # With a typical deviation of this share of the value, a fault of 10% would pass.
 _WIDEST = 0.08
 _MOST_IN_DOUBT = 0.25  # Of whole numbers.
+# Equal values all round one way, which no trial shows. Five roundings of bfloat16 could do this.
+_LEAST_GAIN = 0.02
+_MANY = 32
 _SAMPLE = 4096
+NO_VIEW = "but is no view of it"
 TOO_WIDE = (
     "rounding and branching in the graph allow it so wide an error that a pass would say little"
 )
@@ -135,10 +139,6 @@ class _Region(LazyReference):
             decision = self._decide_shape(index, actual, expected)
         elif actual.dtype != dtype:
             decision, due = _misshapen(f"wrong dtype: {actual.dtype}, expected {dtype}"), dtype
-        elif output.aliases is not None:
-            decision = _misshapen(
-                f"it shares the memory of input {output.aliases}, but is no view of it"
-            )
         elif not actual.numel():
             decision = Decision(Status.PASS)
         else:
@@ -147,9 +147,13 @@ class _Region(LazyReference):
             found = scan(pair)
             totals, self._last = found.totals, None
             if formats.is_inexact(dtype):
-                decision = self._if_narrow(tolerance.decide(pair, found, self, index), expected)
+                decision = tolerance.decide(pair, found, self, index)
+                if decision.status is Status.PASS and self._last is not None:
+                    decision = self._scaled(index, pair) or self._if_narrow(decision, expected)
             else:
                 decision = self._decide_whole_numbers(index, pair)
+        if output.aliases is not None and not decision.status.is_fault:
+            decision = _misshapen(f"it shares the memory of input {output.aliases}, {NO_VIEW}")
         row = describe(actual, expected, decision, totals)
         if totals is not None:
             self._apply_standards(index, pair, row)
@@ -175,10 +179,21 @@ class _Region(LazyReference):
             return Decision(Status.SKIP, 0.0, "its shape depends on rounding")
         return _misshapen(f"wrong shape: {tuple(actual.shape)}, expected {tuple(expected.shape)}")
 
+    def _scaled(self, index: int, pair: OutputPair) -> Decision | None:
+        """Find a common factor that hides within each element's allowance."""
+        found = gain(pair.actual, pair.expected)
+        if abs(found) < _LEAST_GAIN or not tolerance.varied(pair.expected.flatten(), _MANY):
+            return None
+        limit = _LEAST_GAIN + 2 * self._source.largest_gain(index, _MOST_TRIALS // 2)
+        if abs(found) <= limit:
+            return None
+        cause = f"about {abs(found):.1%} too {'large' if found > 0 else 'small'} throughout"
+        errors = pair.error().nan_to_num(0, 0)
+        return pair.failure(Status.ERROR, abs(found) / limit, cause, errors / errors.max())
+
     def _if_narrow(self, decision: Decision, expected: torch.Tensor) -> Decision:
         """Let a pass stand only if the allowance would have shown a fault of some size."""
-        if decision.status is not Status.PASS or self._last is None:
-            return decision
+        assert self._last is not None
         places = expected.flatten().nonzero().flatten()
         places = places[:: len(places) // _SAMPLE + 1]
         shares = self._last[places] / formats.taken(expected, places).abs()

@@ -1,4 +1,9 @@
-"""A graph of operators as data, and how a call carries one. docs/formats.md describes both."""
+"""A graph of operators as data, and how a call carries one.
+
+The call's arguments are the graph's inputs, and its keyword `graph` is a tensor of bytes that holds
+the graph as JSON. Its result lists a tensor, or None, for each output. Each of those is judged, and
+what follows from it is judged from the device's value. `writes` has the inputs that changed.
+"""
 
 from __future__ import annotations
 

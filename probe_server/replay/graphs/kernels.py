@@ -50,7 +50,8 @@ class Kernel(Step):
 
     @cached_property
     def chooses(self) -> bool:
-        return self.replay.name in _CHOOSERS and not self.results[-1].is_inexact
+        name = self.replay.name  # Some overloads give only the values.
+        return name in _CHOOSERS and (name.startswith("arg") or len(self.results) > 1)
 
     def is_idle(self, value: Value) -> bool:
         """Tell whether a result holds nothing to judge, though the server has a value for it."""

@@ -5,6 +5,7 @@ seldom flip a comparison that the device may have flipped. So pairs of wide tria
 errors several times as large and of opposite signs: what is smooth cancels, and the jumps remain.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -25,7 +26,17 @@ _WIDE = 4.0
 # No kernel rounds one of these whose result its dtype can hold, as with positions and masks.
 _EXACT_IF_IT_FITS = ("add", "sub", "rsub", "mul", "arange")
 # Their vectorised forms subtract from 1, and so err by float32's unit also near zero.
-_FROM_ONE = ("erf", "tanh")
+_FROM_ONE = ("erf", "tanh", "expm1")
+_SAMPLE = 4096
+
+
+def gain(result: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the share by which the larger half of the elements is typically too large."""
+    step = expected.numel() // _SAMPLE + 1
+    result, expected = (side.flatten()[::step] for side in (result, expected))
+    sizes = expected.abs().nan_to_num(0, 0)
+    larger = (sizes > 0) & (sizes >= sizes.median())
+    return float((result[larger] / expected[larger] - 1).real.nan_to_num(0).median().nan_to_num(0))
 
 
 class _Spread:
@@ -34,13 +45,14 @@ class _Spread:
     def __init__(self, expected: torch.Tensor, baseline: Any) -> None:
         self.expected = expected
         # A decomposition may compute something else than the kernel, which is no rounding error.
-        self.baseline = baseline if self._is_like(baseline) else expected
+        self.baseline = baseline if self.is_like(baseline) else expected
         self.squares: Any = 0.0
         self.jumps: Any = 0.0
         self.farthest = torch.zeros((), dtype=torch.float64)  # In any run that counts in full.
+        self.gains = [0.0]
         self.trials = self.pairs = 0
 
-    def _is_like(self, result: Any) -> bool:
+    def is_like(self, result: Any) -> bool:
         return torch.is_tensor(result) and result.shape == self.expected.shape
 
     def _moved(self, result: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
@@ -54,12 +66,14 @@ class _Spread:
         return moved
 
     def add_trial(self, result: Any) -> None:
-        if self._is_like(result):
+        if self.is_like(result):
             self.squares += self._moved(result, self.baseline).abs().square_().nan_to_num_(0)
             self.trials += 1
+            if formats.holds_fractions(result) and result.numel():
+                self.gains.append(gain(result, self.baseline))
 
     def add_pair(self, *results: Any) -> None:
-        if all(map(self._is_like, results)):
+        if all(map(self.is_like, results)):
             first, second = (self._moved(result, self.baseline) for result in results)
             if formats.holds_fractions(self.expected):
                 self.jumps += (first + second).abs().square_()
@@ -68,7 +82,7 @@ class _Spread:
             self.pairs += 1
 
     def add_other_form(self, result: Any) -> None:
-        if self._is_like(result):
+        if self.is_like(result):
             self.farthest = self.farthest.maximum(self._moved(result, self.expected).abs())
 
     def deviation(self, wide: bool) -> torch.Tensor:
@@ -126,6 +140,13 @@ class GraphDeviations:
             for spread, *results in zip(spreads, *sides, strict=True):
                 spread.add_pair(*results)
         return self._spreads[index].deviation(wide=bool(pairs))
+
+    def largest_gain(self, index: int, trials: int) -> float:
+        """Return how far an honest run has scaled an output as a whole."""
+        self.of(index, trials, 0)
+        rounded, spread = self.rounded_at_each_step[index], self._spreads[index]
+        systematic = gain(rounded, spread.expected) if spread.is_like(rounded) else math.inf
+        return max(map(abs, [systematic, *spread.gains]))
 
     def shape_varies(self, index: int, pairs: int) -> bool:
         self.of(index, 0, pairs)
@@ -205,41 +226,41 @@ class GraphDeviations:
             self._settled.update(step.results)
         return results
 
-    def _trial(self, number: int, gain: float = 1.0) -> list[Any]:
+    def _trial(self, number: int, width: float = 1.0) -> list[Any]:
         disturbed: dict[Value, Any] = {}
 
         def read(value: Value) -> Any:
             if not self._is_loose(value):
                 return self._read(value)
             if value not in disturbed:
-                disturbed[value] = self._rounded(value, self._read(value), number, gain)
+                disturbed[value] = self._rounded(value, self._read(value), number, width)
             return disturbed[value]
 
-        return self._run(read, partial(self._disturbed, number, gain))
+        return self._run(read, partial(self._disturbed, number, width))
 
-    def _disturbed(self, number: int, gain: float, step: Step, arguments: Arguments) -> Any:
-        choice = 0 if gain == 1 else 2 * number + (gain < 0)
+    def _disturbed(self, number: int, width: float, step: Step, arguments: Arguments) -> Any:
+        choice = 0 if width == 1 else 2 * number + (width < 0)
         if not isinstance(step, Kernel) or not _rounds(step) or step.results[0] in self._settled:
             return self._plain(step, arguments, choice)
         if step.is_exact:
             pairs = zip(step.results, self._plain(step, arguments, choice), strict=True)
-            return [self._rounded(value, result, number, gain) for value, result in pairs]
+            return [self._rounded(value, result, number, width) for value, result in pairs]
         self._on_progress()
         run, arguments = step.runnable(arguments, Variant(self._habitual, choice))
         own = step.accumulation or Accumulation(step.replay.working_dtype)
         dtype = own.working_dtype
-        results = self._noise(step, dtype, own.flags).trial(number, run, arguments, gain)
+        results = self._noise(step, dtype, own.flags).trial(number, run, arguments, width)
         if step.replay.name in _FROM_ONE:
             noise = self._noise(step.results[0], torch.promote_types(dtype, torch.float32))
-            return noise.trial(number, lambda a: a.x + 1.0 - 1.0, Arguments(x=results[0]), gain)
+            return noise.trial(number, lambda a: a.x + 1.0 - 1.0, Arguments(x=results[0]), width)
         return results
 
-    def _rounded(self, value: Value, result: Any, number: int, gain: float) -> Any:
+    def _rounded(self, value: Value, result: Any, number: int, width: float) -> Any:
         """In a trial, multiplying by one stands for a rounding. Eight bits are really rounded."""
         if not (number and value.dtype and value.is_inexact and value.dtype.itemsize > 1):
             return result
         noise = self._noise(value, value.dtype)
-        return noise.trial(number, lambda a: a.x * 1.0, Arguments(x=result), gain)
+        return noise.trial(number, lambda a: a.x * 1.0, Arguments(x=result), width)
 
     def _noise(self, owner: object, dtype: torch.dtype, flags: Any = ()) -> RoundingNoise:
         if (key := (owner, dtype)) not in self._noises:

@@ -60,7 +60,7 @@ class RoundingNoise(TorchDispatchMode):
 
     def __init__(self, arithmetic: Arithmetic, take_apart: bool = True, seed: int = 0) -> None:
         TorchDispatchMode.__init__(self)
-        self._seed, self._gain = seed << 16, 1.0
+        self._seed, self._width = seed << 16, 1.0
         self._arithmetic = arithmetic
         self._take_apart = take_apart
         self._format = formats.number_format(arithmetic.working_dtype)
@@ -78,10 +78,10 @@ class RoundingNoise(TorchDispatchMode):
         return False
 
     def trial(
-        self, number: int, run: Callable[[Arguments], Any], arguments: Arguments, gain: float = 1.0
+        self, number: int, run: Callable[[Arguments], Any], arguments: Arguments, width: float = 1.0
     ) -> Any:
-        """Run with the errors of trial `number`, each multiplied by `gain`."""
-        self._trial, self._sums_seen, self._gain = number, 0, gain
+        """Run with the errors of trial `number`, each multiplied by `width`."""
+        self._trial, self._sums_seen, self._width = number, 0, width
         self._random.seed(self._seed + number)
         rounded = partial(self._scalar, dtype=torch.float32)
         arguments, previous = arguments.mapped(rounded), scalar_rounding.set(rounded)
@@ -268,7 +268,7 @@ class RoundingNoise(TorchDispatchMode):
             return value
         is_complex = value.is_complex()
         if unit == self._step and not is_complex:
-            factors = self._slice_of(_factors(unit * self._gain), value.shape)
+            factors = self._slice_of(_factors(unit * self._width), value.shape)
         else:
             factors = self._errors(value.shape, is_complex) * unit + 1
         value, values = _combined(np.multiply, value, factors, in_place)
@@ -296,7 +296,7 @@ class RoundingNoise(TorchDispatchMode):
         if is_complex:
             return np.asarray(self._errors(shape, False) + 1j * self._errors(shape, False))
         errors = self._slice_of(_table(), shape)
-        return errors if self._gain == 1 else errors * self._gain
+        return errors if self._width == 1 else errors * self._width
 
     def _slice_of(self, table: Array, shape: Any) -> Array:
         start, size = self._random.randrange(_TABLE_SIZE), math.prod(shape)

@@ -69,6 +69,8 @@ SMOOTH = {
     "gate": lambda x, y: F.silu(x) * y + F.gelu(y),
     "product": lambda x, y: (x @ y.T).mul(0.1).tanh() @ y,
     "sum": lambda x, y: (x * y).sum(0),
+    "pool": lambda x, y: F.avg_pool2d((x * y)[None], 3, 2, 1),
+    "small values": lambda x, y: (x * 0.01).expm1() * y,
     "mask": lambda x, y: torch.where(x * y + x > 0.3, y, 0) * 1.7,
 }
 JUMPS = {
@@ -138,6 +140,11 @@ def test_what_follows_a_faulty_output_is_judged_from_that_output():
 
     rows = rows_of(function, *pair(torch.float32), device=device)
     assert statuses(rows) == ["error", "pass"] and rows[0].message.endswith("comes from exp")
+
+
+def test_the_least_of_whole_numbers_has_one_answer():
+    rows = rows_of(torch.min, torch.arange(3, 9).byte(), device=lambda x: x.min() * 0)
+    assert statuses(rows) == ["error"]
 
 
 def test_an_index_that_is_exact_in_floats_gets_no_slack():
