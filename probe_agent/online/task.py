@@ -66,6 +66,8 @@ class OnlineTask(Checker):
         self._exits = self._left_to_parent = False
         self._workers: Workers | None = None
         self._package = "mindspore" if framework.startswith(MINDSPORE) else "torch"
+        if settings.kernels and self._package != "torch":
+            self.last_gaps = lambda: ["--kernel is only for PyTorch jobs, and was not followed"]
 
     # For the adapters and `Agent`. These contain our own errors.
 
