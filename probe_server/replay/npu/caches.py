@@ -77,21 +77,23 @@ def writing(caches: int, slots: Callable[[Arguments], Slots], reference: Any, **
     )
 
 
-def _tiled(cache: Tensor) -> Tensor:
-    return cache.movedim(-2, 1)
+def _is_tiled(cache: Tensor, tokens: Tensor) -> bool:
+    """Tell by its shape whether it has the NZ layout: [blocks, tiles, slots, a tile's features]."""
+    return cache.shape[2:] != tokens.shape[1:] and cache.shape[-1] * cache.itemsize == TILE_BYTES
 
 
 def _mapped_slots(a: Arguments) -> Slots:
-    """The NZ layout is [blocks, tiles, slots of a block, a tile's features]."""
+    """ATB goes by the cache's format, which does not travel."""
     if a.key.dim() > 3:
         raise NotJudged("the reference does not cover a compressed cache")
-    mode = a.get("cache_mode") or "Norm"
-    if mode not in ("Norm", "PA_NZ"):
-        raise NotJudged(_UNKNOWN_LAYOUT)
-    if mode == "PA_NZ" and a.key_cache.shape[-1] * a.key_cache.itemsize != TILE_BYTES:
+    if "slot_indices" in a:
+        numbers, is_tiled = a.slot_indices, _is_tiled(a.key_cache, a.key)
+    else:
+        numbers, is_tiled = a.slot_mapping, a.get("cache_mode") == "PA_NZ"
+    if is_tiled and a.key_cache.shape[-1] * a.key_cache.itemsize != TILE_BYTES:
         raise NotJudged("its cache has not the NZ layout that its `cache_mode` names")
-    numbers = (a.slot_mapping if "slot_mapping" in a else a.slot_indices).long().flatten()
-    return Slots(numbers, _tiled) if mode == "PA_NZ" else Slots(numbers)
+    numbers = numbers.long().flatten()
+    return Slots(numbers, lambda cache: cache.movedim(-2, 1)) if is_tiled else Slots(numbers)
 
 
 def _scatter(a: Arguments) -> Updated:
@@ -122,8 +124,7 @@ def _with_tokens(a: Arguments, observed: list[Any]) -> Arguments:
     counts = a.seq_lens.tolist()
     if a.is_seq_lens_cumsum:
         counts = [end - start for start, end in pairwise(counts)]
-    is_tiled = a.key_cache.shape[2:].numel() != a.key.shape[1:].numel() or a.key.dim() == 2
-    axis = -2 if is_tiled and a.key_cache.shape[-1] * a.key_cache.itemsize == TILE_BYTES else 1
+    axis = -2 if _is_tiled(a.key_cache, a.key) else 1
     size, starts = a.key_cache.shape[axis], lengths(a.seq_offset, False) or [0] * len(counts)
     if any(start % size for start in starts):
         raise NotJudged("the reference covers only offsets at the start of a block")

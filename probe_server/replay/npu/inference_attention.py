@@ -19,6 +19,7 @@ from probe_server.replay.skip_reasons import NotJudged
 # The values of `sparse_mode`.
 BANDED_MASK, MASK, TOP_LEFT, BOTTOM_RIGHT, BAND = range(5)
 ENDLESS = 2**31 - 1
+UNKNOWN_CACHE = "the reference does not cover its cache's layout or packing"
 DEFAULTS = {
     **dict.fromkeys(("query_rope", "key_rope", "block_table", "atten_mask", "pse_shift", "sink")),
     "sparse_mode": BANDED_MASK, "pre_tokens": ENDLESS, "next_tokens": ENDLESS,
@@ -108,7 +109,7 @@ def _prepare(a: Arguments, hides: Hidden) -> Arguments:
     blind = torch.ones(*a.query.shape[:3], 1, dtype=torch.bool)
     for span, key, value in zip(a.spans, a.span_keys, a.span_values, strict=True):
         if key.shape[-1] != a.query.shape[-1]:
-            raise NotJudged("the reference does not cover its cache's layout or packing")
+            raise NotJudged(UNKNOWN_CACHE)
         hidden = hides(a, span)
         is_banded = a.atten_mask is not None and a.sparse_mode == BANDED_MASK
         if is_banded and (_outside_pattern(a, span) & ~hidden).any():

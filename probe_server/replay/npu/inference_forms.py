@@ -56,7 +56,7 @@ def _fused(a: Arguments, may_decode: bool = True) -> Arguments:
     if may_decode and "S" in layout and a.query.shape[layout.index("S")] == 1:
         a = _as_decoding(a) if a.query_rope is None else a
     if is_paged and a.key.shape[-2] != a.block_size:
-        raise NotJudged("the reference does not cover its cache's layout or packing")
+        raise NotJudged(attention.UNKNOWN_CACHE)
     sums = ("TND" if is_packed else "BNSD") if a.get("softmax_lse_flag") else None
     return a.replaced(
         layout=layout,
@@ -122,6 +122,8 @@ def _of_atb(a: Arguments) -> Arguments:
 
 
 def _atb_paged(a: Arguments) -> Arguments:
+    if a.key_cache.shape[-2] != (a.num_kv_heads or a.num_heads):
+        raise NotJudged(attention.UNKNOWN_CACHE)
     keys = lengths(a.context_lens, cumulative=False) or []
     return _of_atb(a).replaced(
         key=a.key_cache, value=a.value_cache, key_cache=None, value_cache=None, token_axis=1,

@@ -14,6 +14,7 @@ from probe_server.replay.rule import OperatorSpec, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
+_TIE_UNITS = 4  # A kernel may round each head's term to 16 bits before it adds them.
 _NO_WINDOW = dict.fromkeys(("pre_tokens", "next_tokens"), 2**63 - 1)
 
 
@@ -91,18 +92,18 @@ def _with_choices(a: Arguments, observed: list[Any]) -> Arguments:
     shape, wide = (*a.query.shape[:2], 1, a.sparse_count), a.mapped(formats.converted)
     choices, blind = torch.zeros(shape, dtype=torch.int64), torch.ones(shape, dtype=torch.bool)
     given = None if observed[0] is None else as_bsnd(observed[0], a.layout, 1).long()
+    unit = formats.number_format(a.query.dtype).unit
     for at, span in enumerate(a.spans):
         terms, future = _terms(wide, at), _in_the_future(a, span)
         scores, count = terms.sum(1).masked_fill(future, -math.inf), min(shape[-1], span.keys)
-        margin = (
-            terms.norm(dim=1).amax(-1, keepdim=True) * formats.number_format(a.query.dtype).unit
-        )
+        margin = terms.norm(dim=1).amax(-1, keepdim=True) * (_TIE_UNITS * unit)
         spare = torch.arange(count) >= (~future).sum(-1, keepdim=True)
-        theirs = torch.arange(count).expand_as(spare)
+        theirs = scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
         if given is not None and given.shape == shape:
             theirs = torch.where(spare, theirs, given[span.place][:, 0, :count])
-        order = scores.gather(-1, theirs.clamp(0, span.keys - 1)).argsort(-1, descending=True)
-        ranked = selection.best(scores, count, theirs.gather(-1, order), 4 * margin)
+        own = scores.gather(-1, theirs.clamp(0, span.keys - 1))
+        order = own.argsort(dim=-1, descending=True, stable=True)
+        ranked = selection.best(scores, count, theirs.gather(-1, order), margin)
         choices[span.place][:, 0, :count] = ranked.scatter(-1, order, ranked)
         blind[span.place][:, 0, :count] = spare
     return a.replaced(choices=choices, blind=blind)
