@@ -27,6 +27,8 @@ _LOW_LEVEL = frozenset({
     # These read or reset an NPU's overflow flag.
     "npu_alloc_float_status", "npu_get_float_status", "npu_clear_float_status",
 })  # fmt: skip
+# The endings of torch_npu's operators that only allocate what a kernel in a graph is to be given.
+_FOR_GRAPHS = ("_get_max_workspace", "_get_workspace", "_infer_output")
 _SILENT_NAMESPACES = ("profiler", "prim", "streams", "debug_mode_ops")
 _COLLECTIVE_NAMESPACES = (
     "c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem", "npu_custom_dist",
@@ -58,6 +60,8 @@ def computes(operator: Any) -> bool:
     """Tell whether an operator makes values that could be checked."""
     schema, name = operator._schema, _name(operator)
     if is_bookkeeping(operator) or name in _LOW_LEVEL or operator.namespace in _SILENT_NAMESPACES:
+        return False
+    if operator.namespace in ("npu", "atb") and name.endswith(_FOR_GRAPHS):
         return False
     gives_tensors = any("Tensor" in str(result.type) for result in schema.returns)
     writes = bool(written_arguments(schema))
