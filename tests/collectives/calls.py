@@ -1,6 +1,7 @@
 """A call of each collective on known values, and faults that gloo can be made to have in it."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ import torch.distributed._functional_collectives as functional
 from probe_agent.pytorch import compat
 
 ROWS, COLUMNS = 12, 150  # Any group of up to four ranks divides the rows.
+# `call_boxed` holds the GIL while it waits for gloo's lock. A thread of gloo's that dropped the last
+# reference to a `Work` would ask for the GIL while it holds that lock.
+_RECENT = deque(maxlen=64)
 
 
 def values(rank, dtype, seed=0):
@@ -176,6 +180,7 @@ def planted(operator, fault, of_rank_0):
             outputs = torch.utils._pytree.tree_leaves(args[0])
             before = torch.cat([each.flatten() for each in outputs])
             result = original.call_boxed(keys, *args)
+            _RECENT.append(result)
             dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
             right = torch.cat([each.flatten() for each in outputs])
             share = of_rank_0.flatten()
