@@ -96,6 +96,11 @@ def _kernel_functions():
             f"int {name}(void*, uint64_t, void* executor, void* stream) {{"
             " return cann_launch(executor, stream); }",
         )
+        if "FusedInferAttention" in name:  # A graph asks for the most that any update may need.
+            lines.append(
+                f"int {name}GetMaxWorkspaceSize({declared}uint64_t* size, void** executor) {{"
+                " return *size = 4096, *executor = nullptr, 0; }"
+            )
     return "\n".join([*lines, "}"])
 
 
