@@ -15,6 +15,8 @@ from probe_agent.pytorch.online.excerpt_rules import INDEXING, RANDOM_FILLS
 from probe_agent.pytorch.operators import Operator
 
 ON_HOST = 0xFFFF  # In place of a group's index.
+# The words of `Launches.attention`, as gate.cpp has them.
+HEARS_ALL, IN_FLIGHT, WATCHES_KERNELS = range(3)
 # Others may be taken away again, or be written in Python, which the mode must enter.
 _NAMESPACES = ("aten", "npu", "prim", "profiler")
 

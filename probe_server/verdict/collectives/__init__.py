@@ -90,7 +90,7 @@ def _count_alike(parts: Sequence[Part], rows: Mapping[int, Row]) -> bool:
 
 
 def _described(row: Row, part: Part) -> Row:
-    row.device_dtype, row.shape = part.dtype[:40], str(part.shape)
+    row.device_dtype, row.shape = f"torch.{part.dtype[:40]}", str(part.shape)
     if row.status is not Status.SKIP:
         layout = "strided" if part.strided else "contiguous"
         row.insight = {

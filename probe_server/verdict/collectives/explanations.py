@@ -1,5 +1,6 @@
 """Explains wrong values, by finding the mistake that would give the same values."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -73,7 +74,8 @@ def narrower_formats(dtype: str) -> dict[str, NumberFormat]:
 def scaled_by(got: Array, values: Array) -> str:
     known = np.isfinite(got + values)
     scale = got[known] @ values[known] / (values[known] @ values[known])
-    return f"the result is {scale:.4g} times the right one"
+    digits = 2 - math.floor(math.log10(min(max(abs(scale - 1), 1e-15), 0.01)))
+    return f"the result is {scale:.{digits}g} times the right one"
 
 
 def _is_reordered(got: Array, values: Array, slack: Array) -> bool:

@@ -100,7 +100,7 @@ class _Reduction:
             elements += output.elements
         share = float(checked / elements) if elements else 1.0
         message = f"{share:.1%} of its elements were checked" if share < 1 else ""
-        return Row(Status.PASS, message, "float64", error_to_allowed=worst, checked=share)
+        return Row(Status.PASS, message, "torch.float64", error_to_allowed=worst, checked=share)
 
     def _diagnose(self, part: Part, output: Sketch, reference: Reference, got: Array) -> str:
         stale = staleness(part)

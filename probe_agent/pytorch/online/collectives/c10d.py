@@ -19,6 +19,7 @@ KEY = "BackendSelect"  # Each call passes it, on any thread and under no mode.
 WAIT_TENSOR = "_c10d_functional.wait_tensor"
 # What a job calls on a `Work` to wait for it, or to make its stream wait.
 WAITS = ("wait", "synchronize", "block_current_stream")
+SOURCE_RANK = "_source_rank"
 BROADCAST_COALESCED = "_broadcast_coalesced"  # In `torch.distributed`. It waits in C++.
 START_COALESCING, END_COALESCING, GET_BACKEND = (
     "_start_coalescing", "_end_coalescing", "_get_backend",
@@ -38,6 +39,7 @@ HCCL_METHODS: dict[str, tuple[str, Callable[[Sequence[Any]], Sequence[Any]]]] = 
 }  # fmt: skip
 # The `__module__` of the code between a caller and our kernel.
 _ON_THE_WAY = ("torch._ops", "torch._dynamo.", "torch._compile")
+_BETWEEN_FUNCTIONS = ("torch.distributed.", "torch.overrides", "probe_agent.")
 _DDP = ("torch.nn.parallel.distributed", "torch.distributed.utils")
 
 
@@ -143,6 +145,16 @@ def caller() -> Caller:
         if node is None or node.name().endswith("AccumulateGrad"):
             return Caller.REDUCER
     return Caller.UNKNOWN
+
+
+def in_recv() -> bool:
+    """Whether `torch.distributed.recv` launches, which will wait and then ask for the sender."""
+    frame = _callers_frame()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_BETWEEN_FUNCTIONS):
+        if frame.f_code.co_name == "recv":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_completed(work: Any) -> bool:

@@ -1,8 +1,4 @@
-"""The collectives that have been launched, and whose results have not been read yet.
-
-A result is read just after the job's own wait, on the stream that waited. So nothing waits for
-a collective on our account, and a wait that the job lacks is not made up for.
-"""
+"""The collectives that have been launched, and whose results have not been read yet."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -15,11 +11,12 @@ from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch.online.collectives import c10d
 from probe_agent.pytorch.online.collectives.buffers import Buffer, buffers_of
 from probe_agent.pytorch.online.collectives.c10d import Caller
-from probe_agent.pytorch.online.collectives.launches import IN_FLIGHT, WATCHES_KERNELS, Turn
+from probe_agent.pytorch.online.collectives.launches import Turn
 from probe_agent.pytorch.online.collectives.parts import PartReader
 from probe_agent.pytorch.online.collectives.transfers import Transfer, tensors_of
+from probe_agent.pytorch.online.gate import IN_FLIGHT, WATCHES_KERNELS
 from probe_proto.call import Site
-from probe_proto.collectives import Part
+from probe_proto.collectives import Kind, Part
 
 
 @dataclass(eq=False)
@@ -61,6 +58,15 @@ class Flight:
     def is_ddps(self) -> bool:
         return self.caller in (Caller.REDUCER, Caller.DDP)
 
+    @property
+    def may_be_raced(self) -> bool:
+        """Whether a use before its end can be told. On a device, DDP's waits cannot be seen."""
+        return not self.is_ddps or (self.on_host and self.caller is Caller.REDUCER)
+
+    @property
+    def api(self) -> str:
+        return "recv" if self.part.kind == Kind.SEND and self.received else self.part.kind
+
     def has_result_in(self, storages: set[int]) -> bool:
         """A broadcast's root has its input for a result."""
         return any(
@@ -77,6 +83,11 @@ class Flight:
     def has_finished(self) -> bool:
         """Whether that is known without a wait. For gloo's messages it is only after one."""
         return self.work is not None and not self.is_deferred and c10d.is_completed(self.work)
+
+    def has_delivered(self) -> bool:
+        """Likewise, but the reducer waits for gloo's future, which is done before the `Work`."""
+        by_future = self.on_host and self.caller is Caller.REDUCER
+        return self.has_finished() or (by_future and c10d.future_is_done(self.work))
 
 
 class Flights:
@@ -102,4 +113,4 @@ class Flights:
     def _set(self, flights: list[Flight]) -> None:
         self.open = flights
         self._attention[IN_FLIGHT] = len(flights)
-        self._attention[WATCHES_KERNELS] = any(not flight.is_ddps for flight in flights)
+        self._attention[WATCHES_KERNELS] = any(flight.may_be_raced for flight in flights)

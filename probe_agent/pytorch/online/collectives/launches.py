@@ -1,8 +1,8 @@
 """Sees each launch of a collective and each wait for one, on any thread and under no mode.
 
-Its kernels and patches stay for the life of the process. Another thread may be inside one at any
-time, and the counts must go on, or a later check could not tell which calls belong together.
-Whatever happens in the observer, the job's call runs exactly once.
+Its kernels, and the patches of `methods`, stay for the life of the process. Another thread may be
+inside one at any time, and the counts must go on, or a later check could not tell which calls
+belong together. Whatever happens in the observer, the job's call runs exactly once.
 """
 
 import threading
@@ -10,7 +10,6 @@ import weakref
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
@@ -20,18 +19,23 @@ from probe_agent.pytorch import compat
 from probe_agent.pytorch.online import gate_build
 from probe_agent.pytorch.online.collectives import c10d
 from probe_agent.pytorch.online.collectives.fused_launches import FusedCall, FusedLaunches
+from probe_agent.pytorch.online.collectives.methods import Methods
 from probe_agent.pytorch.online.collectives.series import Group, Series
-from probe_agent.pytorch.online.collectives.transfers import COLLECTIVES, MESSAGES, Transfer
-from probe_agent.pytorch.online.gate import Gate
+from probe_agent.pytorch.online.collectives.transfers import (
+    COLLECTIVES,
+    FROM_ANY_RANK,
+    MESSAGES,
+    Transfer,
+)
+from probe_agent.pytorch.online.gate import HEARS_ALL, IN_FLIGHT, Gate
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
-from probe_agent.runtime.patches import Function, Patch
+from probe_agent.runtime.patches import Function
 from probe_proto import fused_communication
 
 _BARRIER = "c10d.barrier"
 _ALL_REDUCES = ("c10d.allreduce_", "c10d.allreduce_coalesced_")
+_ARGUMENTS_WITHOUT_SOURCE = 3
 _CALLS_PER_LOOK = 4096  # For a gate that has been built meanwhile.
-# The words of `Launches.attention`, as gate.cpp has them.
-HEARS_ALL, IN_FLIGHT, WATCHES_KERNELS = range(3)
 _META = compat.DispatchKey.Meta
 
 
@@ -45,23 +49,30 @@ class Turn(NamedTuple):
     transfer: Callable[[], Transfer]  # Raises Unreadable.
 
 
+class WaitObserver(Protocol):
+    def waiting(self, work: Any, tensor: torch.Tensor | None) -> Callable[[bool], None] | None:
+        """Return what to call after a wait for one of the two, with whether that succeeded."""
+
+    def future_of(self, work: Any, future: Any) -> Any: ...
+    def end_coalescing(self, group: Group, work: Any) -> None: ...
+    def end_broadcasts(self) -> None: ...
+
+
 class Observer(Protocol):
+    @property
+    def waits(self) -> WaitObserver: ...
     def is_on(self) -> bool: ...
     def before_launch(self, turns: Sequence[Turn]) -> Callable[[Any, bool], None] | None:
         """Return what to call with the `Work`, and whether the launch is still to come."""
 
-    def waiting(self, work: Any, tensor: torch.Tensor | None) -> Callable[[bool], None] | None:
-        """Return what to call after a wait for one of the two, with whether that succeeded."""
-
     def after_fused(self, turn: Turn, call: FusedCall) -> None: ...
-    def future_of(self, work: Any, future: Any) -> Any: ...
-    def end_coalescing(self, group: Group, work: Any) -> None: ...
-    def end_broadcasts(self) -> None: ...
     def fail(self, error: BaseException) -> None: ...
 
 
 class _Thread(threading.local):
     launches = 0
+    # The group and the arguments of a blocking receive whose sender is not known yet.
+    from_any_rank: tuple[Group, Sequence[Any]] | None = None
     in_backend = 0  # How deep it is in a launch that we have seen.
 
 
@@ -74,22 +85,20 @@ class Launches:
         self.thread = _Thread()
         self._uses: Counter[str] = Counter()
         self._groups: dict[int, Group] = {}  # By the id of the process group.
-        self._backends: dict[int, Group | None] = {}
-        self._coalescing: set[Group | None] = set()
-        self._patched: set[type] = set()
+        self.coalescing: set[Group | None] = set()
         self._libraries: list[torch.library.Library] = []
         self._overloads: dict[str, Any] = {}
         self._gate: Gate | None = None
         self._threads: set[int] = set()
-        self._fused = FusedLaunches(partial(self._contain, self._after_fused))
+        self.fused = FusedLaunches(partial(self.contain, self._after_fused))
         for group in c10d.groups():
             self.group(group, c10d.count_so_far(group))
         if self._groups:
-            self._fused.put_kernels()
+            self.fused.put_kernels()
         for name in (*COLLECTIVES, *MESSAGES, _BARRIER, c10d.WAIT_TENSOR):
             if not name.startswith("npu_"):
                 self._put_kernel(name)
-        self._patch()
+        Methods(self).patch()
         self._find_gate()
 
     @property
@@ -129,7 +138,7 @@ class Launches:
                 return redispatch(keys, *args)
             is_async = not 0 <= async_at < len(args) or args[async_at]
             run = partial(redispatch, keys, *args)
-            return self._launch(
+            return self.launch(
                 name, lambda: (self.group(unbox(args[group_at])), args), run, is_async
             )
 
@@ -137,9 +146,9 @@ class Launches:
 
     def _waiting_kernel(self, name: str, overload: Any) -> Function:
         redispatch = c10d.redispatcher(overload)
-        return lambda keys, tensor: self._wait(None, tensor, partial(redispatch, keys, tensor))
+        return lambda keys, tensor: self.wait(None, tensor, partial(redispatch, keys, tensor))
 
-    def _launch(
+    def launch(
         self,
         name: str,
         find: Callable[[], tuple[Group | None, Sequence[Any]]],
@@ -170,7 +179,7 @@ class Launches:
         if after is not None:
             try:
                 work = c10d.work_in(result)
-                after(work, group in self._coalescing or (work is None and is_async))
+                after(work, group in self.coalescing or (work is None and is_async))
             except Exception as error:
                 self._fail(error)
         return result
@@ -184,6 +193,9 @@ class Launches:
 
     def _count(self, name: str, group: Group, args: Sequence[Any]) -> tuple[list[Turn], bool]:
         """Return the call's turns, and whether nobody need hear of them."""
+        if name == FROM_ANY_RANK and len(args) == _ARGUMENTS_WITHOUT_SOURCE and c10d.in_recv():
+            self.thread.from_any_rank = group, args
+            return [], True
         if name in MESSAGES:
             found = [(group.channel(each), each.transfer) for each in MESSAGES[name](args)]
         elif name == _BARRIER:
@@ -202,7 +214,7 @@ class Launches:
 
     def _after_fused(self, call: FusedCall) -> None:
         with compat.DisableTorchFunction():
-            native = self._fused.group_of(call)
+            native = self.fused.group_of(call)
             if native is None or (group := self.group(native)) is None:
                 return
             self.thread.launches += 1
@@ -216,18 +228,18 @@ class Launches:
             else:
                 series.rest()
 
-    def _wait(self, work: Any, tensor: torch.Tensor | None, run: Callable[[], Any]) -> Any:
+    def wait(self, work: Any, tensor: torch.Tensor | None, run: Callable[[], Any]) -> Any:
         if not self.attention[IN_FLIGHT] or (observer := self.observer) is None:
             return run()
-        after, result = self._contain(observer.waiting, work, tensor), False
+        after, result = self.contain(observer.waits.waiting, work, tensor), False
         try:
             result = run()
             return result
         finally:
             if after is not None:
-                self._contain(after, result is not False)
+                self.contain(after, result is not False)
 
-    def _contain(self, action: Callable[..., Any], *args: Any) -> Any:
+    def contain(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
             return action(*args)
         except Exception as error:
@@ -251,91 +263,10 @@ class Launches:
         if (gate := gate_build.find()) is not None:
             gate.attend_to(self.attention)
             for name, overload in self._overloads.items():
-                if name not in ("c10d.recv_any_source_", _BARRIER):
+                if name not in (FROM_ANY_RANK, _BARRIER):
                     group_at = c10d.position_of(overload, "process_group")
                     gate.add_collective(overload, group_at, name in MESSAGES, name in _ALL_REDUCES)
             self._gate = gate
-
-    # What has no operator.
-
-    def _patch(self) -> None:
-        work, group = c10d.work_class(), c10d.group_class()
-        for name in c10d.WAITS:
-            Patch(work, name, self._patched_wait).apply()
-        after = [
-            (work, "is_completed", self._after_query),
-            (work, "get_future", self._after_future),
-            (group, c10d.START_COALESCING, self._after_start),
-            (group, c10d.END_COALESCING, self._after_end),
-            (group, c10d.GET_BACKEND, self._after_backend),
-            (torch.distributed, c10d.BROADCAST_COALESCED, self._after_broadcasts),
-        ]
-        for owner, name, action in after:
-            Patch(owner, name, partial(self._followed_by, action)).apply()
-
-    def _patched_wait(self, original: Function) -> Function:
-        attention = self.attention
-
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            if compat.is_compiling() or not attention[IN_FLIGHT]:
-                return original(work, *args, **kwargs)
-            return self._wait(work, None, partial(original, work, *args, **kwargs))
-
-        return wait
-
-    def _followed_by(self, action: Callable[[Any, Any], Any], original: Function) -> Function:
-        """`action` takes the first argument and the result, and may return another result."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            if compat.is_compiling():
-                return result
-            other = self._contain(action, args[0] if args else None, result)
-            return result if other is None else other
-
-        return call
-
-    def _after_query(self, work: Any, is_completed: bool) -> None:
-        if is_completed:
-            self._wait(work, None, lambda: True)
-
-    def _after_future(self, work: Any, future: Any) -> Any:
-        if self.attention[IN_FLIGHT] and self.observer is not None:
-            return self.observer.future_of(work, future)
-        return None
-
-    def _after_start(self, native: Any, _: None) -> None:
-        self._coalescing.add(self.group(native))
-
-    def _after_end(self, native: Any, work: Any) -> None:
-        self._coalescing.discard(group := self.group(native))
-        if group is not None and self.observer is not None:
-            self.observer.end_coalescing(group, work)
-
-    def _after_broadcasts(self, *_: object) -> None:
-        if self.attention[IN_FLIGHT] and self.observer is not None:
-            self.observer.end_broadcasts()
-
-    def _after_backend(self, native: Any, backend: Any) -> None:
-        if (cls := type(backend)).__name__ == c10d.HCCL_BACKEND:
-            self._backends[id(backend)] = self.group(native)
-            if cls not in self._patched:
-                self._patched.add(cls)
-                self._fused.put_kernels()  # A job needs the backend to name a communicator.
-                for method, way in c10d.HCCL_METHODS.items():
-                    Patch(cls, method, partial(self._launching_method, *way)).apply()
-
-    def _launching_method(self, name: str, arrange: Function, original: Function) -> Function:
-        def method(backend: Any, *args: Any, **kwargs: Any) -> Any:
-            def find() -> tuple[Group | None, Sequence[Any]]:
-                with suppress(IndexError, AttributeError):  # It has another form than torch_npu's.
-                    if not kwargs and isinstance(args[0], (list, torch.Tensor)):
-                        return self._backends.get(id(backend)), arrange(args)
-                return None, ()
-
-            return self._launch(name, find, partial(original, backend, *args, **kwargs))
-
-        return method
 
 
 @cache

@@ -49,7 +49,7 @@ class PartReader:
             elif sent:
                 fields["sent"] = self._checksums(sent, self._for_receivers)
                 fields["inputs"] = self._samples(sent)
-            if transfer.received:
+            if transfer.received and not transfer.is_over:
                 fields["before"] = self._checksums(transfer.received, fold)
         self._fields |= fields
 

@@ -1,5 +1,6 @@
 """Reads the collectives that were chosen, and sends their parts."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from functools import partial
 
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.task import OnlineTask
+from probe_agent.pytorch import compat
+from probe_agent.pytorch.hooks.labels import Places
 from probe_agent.pytorch.online.collectives import c10d
 from probe_agent.pytorch.online.collectives.checksums import Reader, own_arithmetic
 from probe_agent.pytorch.online.collectives.choice import Choice
@@ -30,6 +33,14 @@ class PartSender:
         self._task = task
         self._choice = choice
         self._note_pending = note_pending
+        self._places = Places(enclosing=bool(task.settings.scope or task.settings.names))
+        self._numbers = itertools.count()
+
+    def site(self, name: str) -> tuple[Site, tuple[str, ...]]:
+        """Return a site whose API name no other call has, and the modules around it."""
+        place, backward = self._places.here(), compat.current_graph_task() != -1
+        api = f"Distributed.{name}.{next(self._numbers)}"
+        return Site(self._task.step, api, backward, place.module, place.source), place.modules
 
     def new_reader(self, flight: Flight) -> Reader:
         """Count a check of a chosen call, and return what reads its device."""

@@ -30,6 +30,7 @@ class Transfer:
     received: Side = field(default_factory=list)
     root: int = 0
     reduction: Any = None  # The operator's argument.
+    is_over: bool = False  # Whether its buffers already hold the result.
 
 
 class Place(NamedTuple):
@@ -46,10 +47,13 @@ class Message(NamedTuple):
     peer: int  # Its index in the group.
     tag: int
     tensors: Sequence[torch.Tensor]
+    is_over: bool = False
 
     def transfer(self) -> Transfer:
         side = _whole([_only(self.tensors)])
-        return Transfer(Kind.SEND, side) if self.sends else Transfer(Kind.SEND, received=side)
+        if self.sends:
+            return Transfer(Kind.SEND, side)
+        return Transfer(Kind.SEND, received=side, is_over=self.is_over)
 
 
 def tensors_of(side: Side) -> list[torch.Tensor]:
@@ -168,10 +172,13 @@ COLLECTIVES: dict[str, Callable[[Place, Sequence[Any]], Transfer]] = {
     "npu_custom_dist.wrap_alltoallvc_inner": _all_to_all_by_matrix,
 }
 ANY_SENDER = -1
+FROM_ANY_RANK = "c10d.recv_any_source_"  # Once it is over, its sender follows its arguments.
 MESSAGES: dict[str, Callable[[Sequence[Any]], list[Message]]] = {
     "c10d.send": lambda a: [Message(True, a[2], a[3], a[0])],
     "c10d.recv_": lambda a: [Message(False, a[2], a[3], a[0])],
-    "c10d.recv_any_source_": lambda a: [Message(False, ANY_SENDER, a[2], a[0])],
+    FROM_ANY_RANK: lambda a: [
+        Message(False, a[3] if a[3:] else ANY_SENDER, a[2], a[0], bool(a[3:]))
+    ],
     "npu_custom_dist.wrap_batch_isend_irecv_inner": lambda a: [
         Message("send" in kind, peer, 0, [tensor])
         for kind, tensor, peer in zip(*a[:3], strict=True)
