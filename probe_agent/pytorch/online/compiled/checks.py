@@ -92,7 +92,7 @@ class Checks:
         self, name: str, place: Place, backward: bool, signature: Hashable, early: bool
     ) -> Site | None:
         """Return the site of a call, if it is chosen. One that is `early` needs no window."""
-        api = f"Compiled.{name.partition('.')[0]}"
+        api = f"Compiled.{name}"
         number = next(self.labels.counters[api])
         site = Site(self.task.step, f"{api}.{number}", backward, place.module, place.source)
         taken = self.task.decide(

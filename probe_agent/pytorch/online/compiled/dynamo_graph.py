@@ -88,6 +88,8 @@ class DynamoGraph:
         elif compiler.is_higher_order(target):
             if name != compiler.CUSTOM_FUNCTION:
                 self.obstacle = f"it holds {name}, which is no plain operator"
+        elif "resize_storage" in str(name):
+            self.obstacle = "it frees and allocates the memory of its inputs"
         elif node.op == "call_function" and not _only_calls_operators(target):
             self.obstacle = f"it calls {name}, which Dynamo has not traced"
         return target

@@ -75,6 +75,7 @@ class Plan:
                 if node not in given
             ]
             aligned = alignment.find(listed, data, self.is_backward)
+            modules = {name: path for name, path in modules.items() if alignment.admits(path)}
         spots = {name: aligned.get(name, Spot(source=node.line)) for name, node in nodes.items()}
         return {n: spot._replace(module=modules.get(n, spot.module)) for n, spot in spots.items()}
 
@@ -148,11 +149,11 @@ class KernelRun:
 
     def _before(self, line: int, args: Sequence[Any]) -> None:
         checks, plan = self._checks, self._plan
+        for subgraph in plan.beginning.get(line, ()):
+            self._begin(subgraph)
         unmatched = plan.unmatched.get(line)
         if unmatched and (site := self._take(unmatched.name, self._place, line)):
             checks.skip(unmatched.name, site, _UNMATCHED)
-        for subgraph in plan.beginning.get(line, ()):
-            self._begin(subgraph)
         for call in list(self._open):
             for at, stored in enumerate(call.subgraph.inputs):
                 if isinstance(stored, Stored) and stored.line == line and call in self._open:

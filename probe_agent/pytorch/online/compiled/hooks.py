@@ -80,6 +80,7 @@ class CompiledGraphs:
         send = None
         try:
             checks.host.before_api(run, args)
+            checks.task.note_model_work()
             if checks.apply:
                 early = compiled is not None and compiled.is_new(args)
                 if early or checks.task.wanted:
@@ -106,8 +107,6 @@ class CompiledGraphs:
     def _begin(
         self, forward: _Forward, args: Sequence[Any], early: bool
     ) -> Callable[[object], None] | None:
-        if early:
-            self.checks.task.note_model_work()
         forward.place = self.checks.labels.here()
         compiled = forward.compiled
         return self._whole.begin(compiled, args, forward.place, early) if compiled else None

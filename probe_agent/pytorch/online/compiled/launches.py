@@ -111,8 +111,8 @@ class Launches:
         for statement in statements:
             self._read(statement)
         for tensor, value in inputs:
-            if tensor is not None and graph.at_end(value) is not value:
-                self._hold(tensor, graph.at_end(value), is_result=True)
+            if tensor is not None and graph.latest(value) is not value:
+                self._hold(tensor, graph.latest(value), is_result=True)
 
     def _match(self, statements: Sequence[ast.stmt]) -> dict[int, Value]:
         """Return each library call's node, by line. Buffers are numbered in the nodes' order."""

@@ -33,6 +33,7 @@ _SHAPE_ONLY = {
     "copy": 0, "avg_pool2d_backward": 1, "avg_pool3d_backward": 1,
     "_adaptive_avg_pool2d_backward": 1, "max_pool2d_with_indices_backward": 1,
 }  # fmt: skip
+_OVERLOADS = {"aten.clone": "aten.clone.default"}  # Inductor's passes leave it out.
 _DTYPES = {
     "f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16", "b8": "bool",
     "i64": "int64", "i32": "int32", "i16": "int16", "i8": "int8", "u8": "uint8", "u16": "uint16",
@@ -139,7 +140,8 @@ class LoweredGraph:
         self.nodes: dict[str, Value] = {}
         self.constants: dict[str, Value] = {}  # By their name in the generated code.
         self.returned: list[Any] = []
-        self._now: dict[str, Value] = {}  # By name, after the writes so far.
+        self._names: dict[str, Value] = {}
+        self._successors: dict[Value, Value] = {}  # After a write to its memory.
         lines = ["class Graph:", *text.partition("\n    class ")[0].splitlines()[1:]]
         function: Any = ast.parse("\n".join(lines)).body[0].body[0]  # type: ignore[attr-defined]
         self.inputs = [self._add(a.arg, INPUT, a.annotation) for a in function.args.args[1:]]
@@ -159,9 +161,15 @@ class LoweredGraph:
             for name, at, dim in self._symbols
         }
 
-    def at_end(self, value: Value) -> Value:
-        """Return what an input holds when the graph has run."""
-        return self._now[value.name]
+    def latest(self, value: Value) -> Value:
+        """Return what a node's tensor holds after the writes so far."""
+        while value in self._successors:
+            value = self._successors[value]
+        if self._successors and _is_view(value):
+            viewed, *rest = value.args
+            if (newer := self.latest(viewed)) is not viewed:
+                self._successors[value] = replace(value, args=(newer, *rest))
+        return self._successors.get(value, value)
 
     def _find_symbols(self) -> Iterator[tuple[str, int, int | None]]:
         for at, value in enumerate(self.inputs):
@@ -177,7 +185,7 @@ class LoweredGraph:
                 self.returned = list(leaves(self._argument(returned)))
             case ast.AnnAssign(ast.Name(name), annotation, ast.expr() as expression):
                 self._assign(name, annotation, expression, line)
-            case ast.Assign([ast.Name(name)], expression) if name not in self._now:
+            case ast.Assign([ast.Name(name)], expression) if name not in self._names:
                 self._assign(name, None, expression, line)
 
     def _assign(self, name: str, annotation: Any, expression: ast.expr, line: str) -> None:
@@ -188,9 +196,9 @@ class LoweredGraph:
                 pass
             case ast.Attribute(ast.Name("self"), constant):
                 value.args = ("a constant",)
-                self._now[name] = self.constants.setdefault(constant, value)
+                self._names[name] = self.constants.setdefault(constant, value)
             case ast.Subscript(ast.Name(whole), ast.Constant(int(index))):
-                source = self._now[whole]
+                source = self._names[whole]
                 value.operator, value.args, source.items[index] = ITEM, (source, index), value
                 source.dtypes += [""] * (index + 1 - len(source.dtypes))
                 source.dtypes[index] = value.dtypes[0] if value.dtypes else ""
@@ -199,7 +207,7 @@ class LoweredGraph:
                 try:
                     value.args = [self._argument(argument) for argument in args]
                     value.kwargs = {str(k.arg): self._argument(k.value) for k in keywords}
-                    overload = compiler.find_operator(called)
+                    overload = compiler.find_operator(_OVERLOADS.get(called, called))
                 except ValueError:
                     overload = None
                 if overload is None:
@@ -211,7 +219,7 @@ class LoweredGraph:
                 self._hide(value, name, expression)
 
     def _add(self, name: str, operator: str, annotation: Any) -> Value:
-        value = self.nodes[name] = self._now[name] = Value(name, operator)
+        value = self.nodes[name] = self._names[name] = Value(name, operator)
         text = str(getattr(annotation, "value", ""))
         if text.startswith("Sym("):
             value.operator, value.args = NUMBER, (text[4:-1],)
@@ -224,8 +232,8 @@ class LoweredGraph:
     def _argument(self, node: ast.expr) -> Any:
         """Raises ValueError."""
         match node:
-            case ast.Name(name) if name in self._now:
-                return self._now[name]
+            case ast.Name(name) if name in self._names:
+                return self.latest(self._names[name])
             case ast.Name("inf" | "nan" as name):
                 return float(name)
             case ast.List(items) | ast.Tuple(items):
@@ -245,55 +253,55 @@ class LoweredGraph:
         """Make it opaque, and whatever it was given too, since it may have changed that."""
         value.args, value.kwargs = (label,), {}
         for node in ast.walk(expression):
-            if isinstance(node, ast.Name) and (given := self._now.get(node.id)) is not None:
-                self._write_unknown(given, label)
+            if isinstance(node, ast.Name) and (given := self._names.get(node.id)) is not None:
+                self._write_unknown(self.latest(given), label)
 
     def _call(self, value: Value, overload: Any) -> None:
+        """Describe an operator in place by the one that returns its result."""
         name = value.operator = str(overload)
         arguments: dict[Any, Any] = {**dict(enumerate(value.args)), **value.kwargs}
         written = [v for key, v in arguments.items() if key in describe(overload).written]
-        namespace, function, variant = name.split(".")
-        functional = f"{namespace}.{function.removesuffix('_')}.{variant}"
-        first = value.args[0] if value.args else None
-        if function == "wait_tensor":
+        functional = name.replace("_.", ".")
+        if base_name(name) == "wait_tensor":
             value.operator = ALIAS
-        elif written == [first] and functional != name and isinstance(first, Value):
-            value.operator = functional if compiler.find_operator(functional) else name
-            source = value.args[1] if function == "copy_" else None
-            if isinstance(source, Value) and (source.shape, source.dtypes) == (
+        elif not written or written != value.args[:1] or not compiler.find_operator(functional):
+            for each in leaves(written):
+                self._write_unknown(each, name)
+        elif isinstance(first := written[0], list):
+            value.operator, value.dtypes = functional, [each.dtypes[0] for each in first]
+            for at, each in enumerate(first):
+                self._write(each, replace(each, operator=ITEM, args=(value, at), kwargs={}))
+        else:
+            value.operator, self._names[value.name] = functional, first
+            copied = value.args[1] if base_name(name) == "copy" else None
+            if isinstance(copied, Value) and (copied.shape, copied.dtypes) == (
                 first.shape,
                 first.dtypes,
             ):
-                value.operator, value.args, value.kwargs = "aten.clone.default", (source,), {}
+                value.operator, value.args, value.kwargs = "aten.clone.default", (copied,), {}
             self._write(first, value)
-        else:
-            for each in leaves(written):
-                if isinstance(each, Value):
-                    self._write_unknown(each, name)
 
-    def _write_unknown(self, target: Value, writer: str) -> None:
-        if target.shape is not None:
-            self._write(target, replace(target, operator=OPAQUE, args=(writer,), kwargs={}))
+    def _write_unknown(self, target: object, writer: str) -> None:
+        if isinstance(target, Value) and target.shape is not None:
+            self._write(target, _opaque(target, writer))
 
     def _write(self, target: Value, new: Value) -> None:
-        """Have later nodes find `new` in place of `target`, and in the tensor that it views."""
-        for name in [name for name, value in self._now.items() if value is target]:
-            self._now[name] = new
-        viewed = target.args[0] if target.args else None
-        overload = compiler.find_operator(target.operator)
-        is_view = overload is not None and overload.is_view
-        if not isinstance(viewed, Value) or not (is_view or self._is_part_of_view(target)):
-            return
-        if target.operator in _SCATTERS:
-            args = (viewed, new, *target.args[1:])
-            scatter = _SCATTERS[target.operator]
-            self._write(viewed, replace(viewed, operator=scatter, args=args, kwargs=target.kwargs))
-        elif (whole := _undone(target, new, self._example)) is not None:
-            self._write(viewed, whole)
-        else:
-            unknown = replace(viewed, operator=OPAQUE, args=(target.operator,), kwargs={})
-            self._write(viewed, unknown)
+        """Have later nodes find `new` in place of `target`, also through other views of it."""
+        while _is_view(target):
+            viewed = target.args[0]
+            if (scatter := _SCATTERS.get(target.operator)) is not None:
+                args = (viewed, new, *target.args[1:])
+                new = replace(viewed, operator=scatter, args=args, kwargs=target.kwargs)
+            else:
+                new = _undone(target, new, self._example) or _opaque(viewed, target.operator)
+            target = viewed
+        self._successors[self.latest(target)] = new
 
-    def _is_part_of_view(self, value: Value) -> bool:
-        whole = compiler.find_operator(value.args[0].operator) if value.operator == ITEM else None
-        return whole is not None and whole.is_view
+
+def _is_view(value: Value) -> bool:
+    maker = value.args[0] if value.operator == ITEM else value
+    return (overload := compiler.find_operator(maker.operator)) is not None and overload.is_view
+
+
+def _opaque(value: Value, cause: str) -> Value:
+    return replace(value, operator=OPAQUE, args=(cause,), kwargs={})

@@ -83,17 +83,26 @@ class Alignment:
     def __init__(self, spots: Sequence[Spot]) -> None:
         self._spots = spots
         self._by_line: dict[str, list[int]] = {}
-        self._forward: dict[str, int] = {}  # Backward's inputs are named after forward's nodes.
+        self._modules = {spot.module for spot in spots}
+        # Backward's inputs are named after forward's nodes. DDP cuts a graph into several.
+        self._forwards: list[dict[str, int]] = []
+        self._is_cut = False
         for at, spot in enumerate(spots):
             self._by_line.setdefault(spot.innermost, []).append(at)
+
+    def admits(self, module: str) -> bool:
+        """Whether a cache entry's note of a module can be meant for this graph."""
+        return module in self._modules and not self._is_cut
 
     def find(
         self, nodes: Iterable[tuple[str, str, Sequence[str]]], data: Set[str], backward: bool
     ) -> dict[str, Spot]:
         """Each node is a name, a line and its operands' names. `data` are inputs but no weights."""
         found: dict[str, int] = {}
-        saved = {name: self._forward[name] for name in data if backward and name in self._forward}
-        derived, latest = set(data), len(self._spots) if backward else 0
+        self._is_cut |= bool(self._forwards) and not backward
+        before = self._forwards[-1] if self._forwards else {}
+        saved = {name: before[name] for name in data if backward and name in before}
+        derived, latest = set(data), max(before.values(), default=0)
         for name, line, operands in nodes:
             anchors = [saved[operand] for operand in operands if operand in saved]
             near = [found[o] for o in operands if o in found and o in derived] or [latest]
@@ -111,5 +120,7 @@ class Alignment:
             if is_derived:  # What comes of weights alone may have been moved.
                 latest = at
         if not backward:
-            self._forward |= {name: at for name, at in found.items() if name in derived}
+            self._forwards.append({name: at for name, at in found.items() if name in derived})
+        elif len(self._forwards) > 1:
+            self._forwards.pop()
         return {name: self._spots[at] for name, at in found.items()}

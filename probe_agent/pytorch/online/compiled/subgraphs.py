@@ -138,6 +138,8 @@ class _Builder:
             return self._refs[formula]
         if value.operator in (INPUT, NUMBER):
             return self._append(value, OPAQUE, [f"{value.name}, which the kernel is not given"])
+        if "as_strided" in value.operator:  # The buffers need not lie as the graph has them.
+            return self._append(value, OPAQUE, [value.operator])
         if value.operator not in (ITEM, OPAQUE):
             overload = compiler.find_operator(value.operator)
             if overload.namespace != "aten":

@@ -132,8 +132,9 @@ def _trace(graph: DynamoGraph, setting: Setting) -> Trace:
         outputs = {at: t for at, t in enumerate(returned) if isinstance(t, torch.Tensor)}
         known = {at: t for at, t in outputs.items() if recorder.is_known(t)}
         is_complete = len(known) == len(outputs) and all(map(recorder.is_known, inputs))
-        if not (known or any(recorder.is_written(t) and recorder.is_known(t) for t in inputs)):
-            raise Unreadable(recorder.obstacle or "it computes no tensor")
+        changes = any(recorder.is_written(t) and recorder.is_known(t) for t in inputs)
+        if recorder.obstacle and not (known or changes):
+            raise Unreadable(recorder.obstacle)
         described = recorder.graph(list(known.values()), graph.backend)
         constants = list(recorder.constants)
         backward = _backward(recorder, inputs, outputs, graph.backend) if is_complete else None

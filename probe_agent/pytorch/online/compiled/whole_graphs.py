@@ -109,6 +109,8 @@ class WholeGraphs:
                 return f"it takes a {type(value).__name__}"
         if any(t.layout is not torch.strided or t.is_nested for t in tensors):
             return "it takes a sparse or nested tensor"
+        if any(t.numel() and not (compat.has_storage(t) and t.data_ptr()) for t in tensors):
+            return "it takes a tensor that has no memory"
         if compat.in_functorch_transform():
             return "it runs under a function transform"
         too_large = sum(map(stored_bytes, tensors)) > self._checks.most_bytes
