@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, float32
+from torch import Tensor, bfloat16, float32
+from torch.nn.utils.rnn import pad_sequence
 
 from probe_server.replay.non_aten import Updated
 from probe_server.replay.npu import inference_attention as attention
@@ -13,6 +14,7 @@ from probe_server.replay.rule import OperatorSpec, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
+_HIDES = -9000  # Jobs hide a key by adding -10000 or less, as their dtype holds that.
 _HIGH_PRECISION = 10  # Prompt attention takes this as a flag, added to `sparse_mode`.
 # The names that the first version has for the second's arguments.
 _FIRST_NAMES = {
@@ -136,6 +138,32 @@ def _atb_unpadded(a: Arguments) -> Arguments:
     return _of_atb(a).replaced(query_lengths=own, key_lengths=own)
 
 
+def _hiding(mask: Tensor, by_ones: bool = False) -> Tensor:
+    """Return ATB's mask, which is added to the scores, as one in which True hides."""
+    hidden = mask != 0
+    if mask.dim() > 3 or not (mask[hidden] == 1 if by_ones else mask[hidden] < _HIDES).all():
+        raise NotJudged("the reference covers only a plain mask that hides a key or leaves it")
+    return hidden
+
+
+def _atb_masked(a: Arguments) -> Arguments:
+    """In bfloat16 the kernel multiplies the mask by a huge negative number."""
+    hidden = _hiding(a.mask, by_ones=a.mask.dtype == bfloat16)
+    hidden = hidden.view(-1, 1, *hidden.shape[-2:])
+    return _atb_unpadded(a).replaced(mask=None, atten_mask=hidden, sparse_mode=MASK)
+
+
+def _atb_chunked(a: Arguments) -> Arguments:
+    """Its mask has a row for each query of all sequences in turn."""
+    queries = lengths(a.seq_len, cumulative=False) or []
+    if a.mask.dim() != 2 or len(a.mask) < sum(queries):
+        raise NotJudged("the reference covers only a mask with a row for each query")
+    hidden = pad_sequence([*_hiding(a.mask)[: sum(queries)].split(queries)], batch_first=True)
+    return _atb_paged(a).replaced(
+        query_lengths=queries, mask=None, atten_mask=hidden[:, None], sparse_mode=MASK
+    )
+
+
 def _atb_entry(restate: Callable[[Arguments], Arguments], parameters: Any) -> OperatorSpec:
     def results(a: Arguments, output: Tensor, *sums: Tensor) -> Updated:
         return Updated({"out": laid_out(output, a.output_layouts[0])})
@@ -153,7 +181,7 @@ _DTYPES = (
     "query key value query_rope key_rope key_shared_prefix value_shared_prefix dequant_scale_query"
     " dequant_scale_key dequant_scale_value dequant_scale_key_rope out"
 )
-_UNPADDED = "query key value seq_len scale_value num_heads num_kv_heads out"
+_ATB_HEADS = "scale_value num_heads num_kv_heads out"
 
 SPECS = {
     "npu.npu_fused_infer_attention_score": _entry(
@@ -199,11 +227,16 @@ SPECS = {
     ),
     "atb._npu_paged_attention": _atb_entry(
         _atb_paged,
-        takes(
-            "query key_cache value_cache num_kv_heads num_heads scale_value block_table"
-            " context_lens out",
-            workspace=None,
-        ),
+        takes(f"query key_cache value_cache block_table context_lens {_ATB_HEADS}", workspace=None),
     ),
-    "atb._npu_flash_attention_unpad": _atb_entry(_atb_unpadded, takes(_UNPADDED)),
+    "atb._npu_flash_attention_unpad": _atb_entry(
+        _atb_unpadded, takes(f"query key value seq_len {_ATB_HEADS}")
+    ),
+    "atb._npu_flash_attention": _atb_entry(
+        _atb_masked, takes(f"query key value mask seq_len {_ATB_HEADS}")
+    ),
+    "atb._npu_paged_attention_splitfuse": _atb_entry(
+        _atb_chunked,
+        takes(f"query key_cache value_cache block_table context_lens mask seq_len {_ATB_HEADS}"),
+    ),
 }  # fmt: skip

@@ -8,31 +8,32 @@ from tests.cann.kernels.inference_attention import online_softmax
 from tests.cann.registry import Out, kernel
 
 
-def _attend(query, keys, values, scale, dtype):
-    """All are [tokens, heads, features]. `scale` is a float's bits."""
+def _attend(query, keys, values, mask, scale, dtype):
+    """All but the mask are [tokens, heads, features]. `scale` is a float's bits."""
     group, scale = query.shape[1] // keys.shape[1], np.int32(scale).view(np.float32)
-    heads = (
-        online_softmax(query[:, n] @ keys[:, n // group].T * scale, values[:, n // group], dtype)[0]
-        for n in range(query.shape[1])
-    )
-    return np.stack(list(heads), 1)
+    bias = 0 if mask is None else mask[: len(query), : len(keys)]
+    scores = (query[:, n] @ keys[:, n // group].T * scale + bias for n in range(query.shape[1]))
+    heads = [online_softmax(own, values[:, n // group], dtype)[0] for n, own in enumerate(scores)]
+    return np.stack(heads, 1)
 
 
 @kernel
 def AtbPagedAttention(inputs, fields, out: Out, unused: Out):
-    (query, key_cache, value_cache, tables, lengths), rows = inputs, []
-    for row, blocks, length in zip(query, tables, lengths, strict=True):
-        places = np.arange(length)
+    query, key_cache, value_cache, tables, lengths, *chunked = inputs
+    (mask, counts), rows, start = chunked or (None, [1] * len(query)), [], 0
+    for count, blocks, length in zip(counts, tables, lengths, strict=True):
+        places, own = np.arange(length), slice(start, start := start + count)
         index = blocks[places // key_cache.shape[1]], places % key_cache.shape[1]
-        rows.append(_attend(row[None], key_cache[index], value_cache[index], fields[1], out.dtype))
+        given = query[own], key_cache[index], value_cache[index], mask[own] if chunked else None
+        rows.append(_attend(*given, fields[1], out.dtype))
     return np.concatenate(rows), None
 
 
 @kernel
 def AtbSelfAttention(inputs, fields, out: Out, unused: Out):
-    *tensors, lengths = inputs
-    sequences = zip(*(np.split(x, np.cumsum(lengths)[:-1]) for x in tensors), strict=True)
-    return np.concatenate([_attend(*own, fields[5], out.dtype) for own in sequences]), None
+    mask = inputs[3] * np.float32(-3e38 if out.dtype == "bfloat16" else 1) if inputs[4:] else None
+    sequences = zip(*(np.split(x, np.cumsum(inputs[-1])[:-1]) for x in inputs[:3]), strict=True)
+    return np.concatenate([_attend(*own, mask, fields[5], out.dtype) for own in sequences]), None
 
 
 @kernel

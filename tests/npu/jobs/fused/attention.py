@@ -111,6 +111,22 @@ def atb_unpadded(t):
     )
 
 
+def atb_masked(t):
+    inputs = t.fixed(24, 4, 8), t.fixed(24, 2, 8), t.fixed(24, 2, 8)
+    mask = t.of(torch.full((20, 20), 1 if t.dtype == torch.bfloat16 else -torch.inf).triu(1))
+    lengths = torch.tensor([5, 19]).int()
+    atb._npu_flash_attention(*inputs, mask, lengths, 0.3, 4, 2, t.fixed(24, 4, 8))
+
+
+def atb_chunked(t):
+    counts, caches = [1, 3, 7], [cache(t, layout="BSND") for _ in "kv"]
+    rows = [torch.full((q, 32), -1e4).triu(k - q + 1) for q, k in zip(counts, KEYS, strict=True)]
+    atb._npu_paged_attention_splitfuse(
+        t.fixed(11, 4, 16), *caches, ints(TABLE), ints(KEYS), t.of(torch.cat(rows)),
+        torch.tensor(counts).int(), 2, 4, 0.3, t.fixed(11, 4, 16),
+    )  # fmt: skip
+
+
 def indexer_paged(t):
     return npu.npu_lightning_indexer(
         t.fixed(11, 4, 16), cache(t, 1, layout="BSND"), t.fixed(11, 4), block_table=ints(TABLE),
@@ -205,6 +221,8 @@ CASES = {
     "incremental_int8": incremental_quantised,
     "atb_paged": atb_paged,
     "atb_unpadded": atb_unpadded,
+    "atb_masked": atb_masked,
+    "atb_chunked": atb_chunked,
     "indexer": lambda t: npu.npu_lightning_indexer(
         t.fixed(2, 12, 4, 16), t.fixed(2, 12, 1, 16), t.fixed(2, 12, 4), sparse_count=8,
         return_value=True),
@@ -239,6 +257,8 @@ SUSPECTS = {
     "incremental_int8": {"npu_incre_flash_attention": "aclnnIncreFlashAttention"},
     "atb_paged": {"atb._npu_paged_attention": "AtbPagedAttention"},
     "atb_unpadded": {"atb._npu_flash_attention_unpad": "AtbSelfAttention"},
+    "atb_masked": {"atb._npu_flash_attention": "AtbSelfAttention"},
+    "atb_chunked": {"atb._npu_paged_attention_splitfuse": "AtbPagedAttention"},
     "indexer": {"npu_lightning_indexer": "aclnnLightningIndexer@01"},
     "sparse": {"npu_sparse_flash_attention": "aclnnSparseFlashAttention@012"},
     "scatter": {"npu_scatter_pa_kv_cache": "aclnnScatterPaKvCache@01"},
