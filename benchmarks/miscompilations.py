@@ -78,7 +78,7 @@ def main():
             print(f"{name}: {'wrong' if wrong[2 * at] else 'right'} here; {faulty}; twin: {twin}")
         print(f"found {found} of {sum(wrong[::2])}; {clean} of {len(names)} twins pass")
         for finding in results.summary["findings"] if flags.reproducers else ():
-            script = next(server.folder.glob(f"**/{finding['reproducer']}"))
+            script = server.folder / finding["reproducer"]
             status = subprocess.run([sys.executable, script], capture_output=True).returncode
             print(f"{finding['operator']}: its reproducer exits {status}; {finding['diagnosis']}")
     return None

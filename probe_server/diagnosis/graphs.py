@@ -37,8 +37,6 @@ def diagnose(call: Call, fault: Fault) -> str:
 def pack(call: Call, fault: Fault, found: str) -> dict[str, Any]:
     """Return the content of call.pt, with the graph twice: what the output needs, and all."""
     assert isinstance(fault.output, GraphOutput)
-    if fault.decision.pattern.endswith(NO_VIEW):
-        raise saved_call.NotKept("its values are right, and only the memory that holds them is not")
     program, results = Program(call), list(leaves(call.result))
     graph, args = program.graph, list(call.args)
     stored = {
@@ -65,6 +63,9 @@ def pack(call: Call, fault: Fault, found: str) -> dict[str, Any]:
     plain = replace(call, operator=COMPILED, args=tuple(args), kwargs={}, precision=flags)
     plain.kwargs = {key: _numbered(graph, len(args), *value) for key, value in graphs.items()}
     case = saved_call.pack(plain, fault, found)
+    if fault.output.aliases is not None and fault.decision.pattern.endswith(NO_VIEW):
+        tensors = [value["tensor"] for value in case["args"] if isinstance(value, dict)]
+        case["check"].update(kind="form", apart_from=tensors[fault.output.aliases])
     return {**case, "operator": call.operator, "backend": graph.backend or "inductor"}
 
 

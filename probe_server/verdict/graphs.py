@@ -14,7 +14,7 @@ from probe_server.replay.graphs import carries_graph
 from probe_server.replay.graphs.kernels import Kernel
 from probe_server.replay.graphs.program import Program
 from probe_server.replay.graphs.regions import GraphOutput, outputs_of, regions
-from probe_server.replay.graphs.steps import Unknown, steps_for
+from probe_server.replay.graphs.steps import OutOfTime, Unknown, steps_for
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
@@ -41,6 +41,7 @@ _MOST_IN_DOUBT = 0.25  # Of whole numbers.
 # Equal values all round one way, which no trial shows. Five roundings of bfloat16 could do this.
 _LEAST_GAIN = 0.02
 _MANY = 32
+_OVERTIME_SECONDS = 240  # For a region that was begun in time.
 _SAMPLE = 4096
 NO_VIEW = "but is no view of it"
 TOO_WIDE = (
@@ -60,13 +61,20 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
     groups = list(regions(outputs_of(call, program)))
     start = call.site.step % max(len(groups), 1)  # So that time does not always run out for one.
     end = time.monotonic() + method.call_seconds
+    last_moment = end + _OVERTIME_SECONDS
     found: dict[int, OutputVerdict | None] = {}
+
+    def in_time() -> None:
+        on_progress()
+        if time.monotonic() > last_moment:
+            raise OutOfTime("its graph takes the server too long")
+
     for number, outputs in enumerate(groups[start:] + groups[:start]):
         if number and time.monotonic() > end:
             judged = [_skipped(f"it was not reached in {method.call_seconds:g} s") for _ in outputs]
         else:
             try:
-                judged = _in_best_form(call, program, outputs, method, on_progress)
+                judged = _in_best_form(call, program, outputs, method, in_time)
             except Exception as error:
                 judged = [_skipped(reason_of(error)) for _ in outputs]
         found.update(zip((output.position for output in outputs), judged, strict=True))

@@ -11,7 +11,7 @@ from probe_proto import codec, graph
 from probe_proto.call import Call, Symbol
 from probe_proto.errors import WireError
 from probe_proto.graph import INPUT, ITEM, OPAQUE, Graph, Node, Ref
-from probe_proto.torch_graph import from_fx
+from tests.support.fx_graphs import from_fx
 
 TEXT = st.text(max_size=8)
 CONSTANT = st.one_of(

@@ -9,8 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from probe_proto import codec, graph
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.graph import INPUT, ITEM, Graph, Node, Ref
-from probe_proto.torch_graph import from_fx
 from probe_proto.torch_values import dtype_name, read_elements, storage_key
+from tests.support.fx_graphs import from_fx
 
 
 def _record(value, storages):

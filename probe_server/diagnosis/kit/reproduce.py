@@ -191,7 +191,8 @@ def is_faulty(check: dict[str, Any], found: dict[str, list[Any]]) -> bool:
         print(f"it should be {check['dtype'] or output.dtype}{check['shape']}")
         return True
     if check["kind"] == "form":
-        return False
+        other = found["input"][check["apart_from"]] if "apart_from" in check else None
+        return other is not None and shares_memory(output, other)
     values = moments(wide(output)) if check["kind"] == "moments" else wide(output).flatten()
     values, expected = values[check["indices"]], check["expected"]
     error, recorded = distance(values, expected), distance(check["recorded"], expected)
@@ -203,6 +204,12 @@ def is_faulty(check: dict[str, Any], found: dict[str, list[Any]]) -> bool:
         index = int(check["indices"][at])
         print(f"  flat index {index}: here {now:.9g}, expected {right:.9g}, recorded {then:.9g}")
     return bool(wrong.double().mean() >= 0.5) or is_wrong_elsewhere(check, output)
+
+
+def shares_memory(output: torch.Tensor, given: torch.Tensor) -> bool:
+    shares = output.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
+    print(f"it {'shares' if shares else 'does not share'} the memory of the input that changed")
+    return bool(shares)
 
 
 def is_wrong_elsewhere(check: dict[str, Any], output: torch.Tensor) -> bool:

@@ -115,7 +115,7 @@ def shrink(case: dict[str, Any], attempt: Attempt, run: Callable[[Function], Any
     """Print the shortest stretch of nodes that gives other results than its own operators do."""
     check, first = case["check"], len(case["args"])
     if check["kind"] == "form":
-        print("it cannot be shrunk: its fault is in the output's shape or dtype")
+        print("it cannot be shrunk: its fault is not in the output's values")
         return
     gap = (check["recorded"] - check["expected"]).abs().max() / check["expected"].abs().max()
     limit = max(min(float(gap.nan_to_num(1, 1)), 1.0) / 4, check["rounding"])

@@ -33,12 +33,12 @@ RANDOM = "it is random, and the device's draw is not among the graph's inputs or
 _FAR = 1e30
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Kernel(Step):
     """A step that computes, by one replay of a node's call."""
 
-    call: Call = None  # type: ignore[assignment]
-    replay: Replay = None  # type: ignore[assignment]
+    call: Call
+    replay: Replay
     # Running it shows whether the chip may compute it in another form, and any warning of that.
     has_habit: bool = False
     warning: str = ""

@@ -67,6 +67,7 @@ class Program:
         self._count = 0
         self._given = iter(call.args)
         self._inputs: list[Variable] = []
+        self._by_storage: dict[int, list[Variable]] = {}
         self._held: list[list[Any]] = []  # For each node, its results.
         self._successors: dict[Variable, Variable] = {}  # After a view in place, such as `t_`.
         tensors = [value for value in call.args if isinstance(value, Tensor)]
@@ -116,8 +117,8 @@ class Program:
             named = dict(zip((p.name for p in schema.arguments), args, strict=False)) | kwargs
             written = [named.get(key) for key in written_arguments(schema)]
             return self._layout(call) or self._kernel(call, schema, named)
-        except (NotJudged, WireError) as error:
-            refuse = refusal(error if isinstance(error, NotJudged) else GapError(str(error)))
+        except Exception as error:  # What does not depend on the node is judged all the same.
+            refuse = refusal(error)
         self.refused.add(len(self._held))
         for target in leaves(written):
             if isinstance(target, Variable) and target.value.dtype:
@@ -129,6 +130,7 @@ class Program:
             return given
         tensor = to_torch(given, borrow=True)
         self._inputs.append(Variable(Value(tensor.dtype, stored=tensor), record=given))
+        self._by_storage.setdefault(given.storage, []).append(self._inputs[-1])
         return self._inputs[-1]
 
     def _variables(self, leaf: Any) -> Any:
@@ -258,7 +260,7 @@ class Program:
             variable = variable.source
             value = self._value(arguments, function, variable.value.dtype)
         root.value = value
-        for other in self._inputs if root.record else ():
+        for other in self._by_storage[root.record.storage] if root.record else ():
             if other is not root:
                 self._write_alongside(other, root)
 
@@ -266,8 +268,6 @@ class Program:
         """Let an input see a write to another that lies in the same memory."""
         assert other.record is not None and written.record is not None
         records = other.record, written.record
-        if records[0].storage != records[1].storage:
-            return
         own, theirs = ((record.shape, record.strides, record.offset) for record in records)
         function: Any = partial(layouts.overlaid, own, theirs)
         if records[0].dtype != records[1].dtype:

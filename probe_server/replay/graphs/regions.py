@@ -1,7 +1,7 @@
 """The parts of a graph that can be judged apart, since they share only what the device stored."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from probe_proto.call import Call, Tensor, leaves
 from probe_proto.errors import WireError
@@ -15,12 +15,12 @@ from probe_server.replay.replay import Output
 _MOST_NAMED = 12
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class GraphOutput(Output):
     """A graph's result or changed input, with the value that it should be."""
 
-    value: Value = None  # type: ignore[assignment]
-    position: int = 0  # Among the call's rows.
+    value: Value
+    position: int  # Among the call's rows.
     aliases: int | None = None  # A changed input that it should not share memory with, but does.
 
     def origin(self) -> str:
@@ -48,13 +48,14 @@ def outputs_of(call: Call, program: Program) -> list[GraphOutput]:
     for held, value, result in zip(program.graph.outputs, due, results, strict=True):
         if isinstance(value, Value) and isinstance(result, Tensor):
             actual, aliases = to_torch(result, borrow=True), _aliased(call, program, held, result)
-            found.append(GraphOutput(actual, None, result, value, len(found), aliases))
+            output = GraphOutput(actual, None, result, value=value, position=len(found))
+            found.append(replace(output, aliases=aliases))
     listed = {output.value for output in found}
     for at, (record, value) in enumerate(program.inputs()):
         if at in call.writes or (value.step and value not in listed):
             before = to_torch(record, borrow=True)
             after = to_torch(call.writes[at], borrow=True) if at in call.writes else before
-            found.append(GraphOutput(after, before, record, value, len(found)))
+            found.append(GraphOutput(after, before, record, value=value, position=len(found)))
     for output in reversed(found):
         if output.value.step and getattr(output.actual, "dtype", None) == output.value.dtype:
             output.value.stored = output.actual

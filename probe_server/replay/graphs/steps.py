@@ -36,6 +36,10 @@ class Unknown(NamedTuple):
     idle: bool = False  # The reference leaves it out on purpose, as it does a seed.
 
 
+class OutOfTime(GapError):
+    """It ends a run, where any other error only makes a step's results unknown."""
+
+
 class Variant(NamedTuple):
     """Which of the forms that are all right a run takes."""
 
@@ -129,17 +133,19 @@ def _results(step: Step, operand: Callable[[Any], Any], compute: Compute) -> lis
         if len(results) < len(step.results):
             raise GapError(f"it gave {len(step.results)} results, and the replay {len(results)}")
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, OutOfTime):
             raise
         return [Unknown(f"it depends on `{step.title}`: {reason_of(error)}")] * len(step.results)
     left_out = f"it depends on a result of `{step.title}` that the reference does not give"
     return [Unknown(left_out, idle=True) if result is None else result for result in results]
 
 
-def refusal(error: NotJudged) -> Callable[[Arguments], Any]:
+def refusal(error: Exception) -> Callable[[Arguments], Any]:
     """Return the function of a step that cannot be run."""
 
+    reason = reason_of(error)
+
     def refuse(arguments: Arguments) -> Any:
-        raise error.with_traceback(None)
+        raise NotJudged(reason)
 
     return refuse

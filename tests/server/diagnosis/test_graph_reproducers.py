@@ -92,6 +92,16 @@ def test_a_changed_input_is_reproduced(compiler, tmp_path):
     assert reproduce(script) == 0
 
 
+def test_a_result_in_an_inputs_memory_is_reproduced(monkeypatch, compiler, tmp_path):
+    call = graph_call(
+        lambda x: x.add_(1).clone(), torch.randn(9), device=lambda x: x.add_(1), backend="doubtful"
+    )
+    script = diagnosed(call, tmp_path)[1]
+    assert reproduce(script) == 0
+    monkeypatch.setattr(Compiler, "__call__", lambda *_: lambda x: [x.add_(1)])
+    assert reproduce(script) == 1
+
+
 def test_a_replayed_graph_runs_where_nothing_replays(tmp_path, capsys):
     call = gate_call(fused=False)
     call.operator = "graph.piece"

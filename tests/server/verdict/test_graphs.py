@@ -336,6 +336,11 @@ def test_a_node_may_run_only_what_a_call_may(operator, args, tmp_path):
     assert set(statuses(judge(call, Method()))) == {"SKIP"} and not list(tmp_path.iterdir())
 
 
+def test_a_graph_gets_only_so_much_time():
+    (row,) = rows_of(torch.exp, torch.ones(3), method=Method(call_seconds=-1000))
+    assert row.failed and "too long" in row.message
+
+
 def test_a_graph_that_does_not_fit_its_call_leaves_a_gap():
     text = json.dumps({"version": 1}).encode()
     damaged = {graph.KEYWORD: Tensor("uint8", (len(text),), (1,), text)}
