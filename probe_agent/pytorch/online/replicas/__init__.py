@@ -4,6 +4,7 @@ They are read just before an update. By then the forward pass has used them, so 
 gathers them late has done so. Ranks choose the same updates by counting them.
 """
 
+import itertools
 import math
 import time
 import weakref
@@ -44,16 +45,15 @@ _UPDATE_BITS = 20
 class _Updates:
     """What is known of one optimizer's updates. The dictionaries are by the name of a group."""
 
+    summed: dict[str, int]  # The elements that had been all-reduced by the last.
     count: int = 0
     passes: int = 0  # That the job had made by the last.
-    summed: dict[str, int] = field(default_factory=dict)  # The `Series`'s, at the last.
     # The fewest elements that were all-reduced before any update since the last comparison.
     least: dict[str, int] | None = None
     lapsed: set[str] = field(default_factory=set)  # DDP has let an update go without.
     anchors: dict[str, list[list[int]]] = field(default_factory=dict)  # By a part's `group`.
 
-    def note(self, groups: dict[str, Series]) -> None:
-        summed = {name: series.summed for name, series in groups.items()}
+    def note(self, summed: dict[str, int]) -> None:
         since = {name: total - self.summed.get(name, 0) for name, total in summed.items()}
         if (least := self.least) is not None:
             since = {name: min(count, least.get(name, 0)) for name, count in since.items()}
@@ -68,37 +68,51 @@ class Replicas:
         self._task, self._note_copies = task, note_copies
         self._has_failed = False
         self._models: dict[int, weakref.ref[torch.nn.Module]] = {}
+        self._passed: set[int] = set()  # The models that have run since the last update.
         self._updates: dict[int, tuple[weakref.ref[torch.optim.Optimizer], _Updates]] = {}
-        self._passes = self._passes_at_update = 0
+        self._passes = 0
+        # What was summed by the first update of the step before, and of this one.
+        self._summed: tuple[dict[str, int], dict[str, int]] = {}, {}
         self._updating = 0  # The id of an optimizer, which may call others.
         self._named_steps = {first for first, _ in task.settings.steps.ranges}
-        self._sent_in_step = (0, 0)
+        self._numbers = itertools.count()
 
     def before_pass(self, module: torch.nn.Module) -> None:
-        if not (torch.is_grad_enabled() and (module._modules or module._parameters)):
+        has_parameters = module._modules or module._parameters
+        if not (torch.is_grad_enabled() and has_parameters and distributed.has_group()):
             return
         self._passes, self._updating = self._passes + 1, 0
-        if (key := id(module)) not in (models := self._models) and distributed.has_group():
-            models[key] = weakref.ref(module, lambda _: models.pop(key, None))
+        if (key := id(module)) not in self._models:
+            self._models[key] = weakref.ref(module, lambda _: self._forget(key))
+        self._passed.add(key)
+
+    def _forget(self, model: int) -> None:
+        self._models.pop(model, None)
+        self._passed.discard(model)
 
     def before_update(self, optimizer: torch.optim.Optimizer, is_paused: bool) -> None:
         """An optimizer inside backward has changed some parameters by the time of the others."""
         if self._updating or not distributed.has_group() or compat.current_graph_task() != -1:
             return
         self._updating = key = id(optimizer)
-        is_first, self._passes_at_update = self._passes != self._passes_at_update, self._passes
+        passed, self._passed = self._passed, set()
+        groups = series_by_group()
+        summed = {name: series.summed for name, series in groups.items()}
+        if passed:
+            self._summed = self._summed[1], summed
         if key not in (known := self._updates):
-            known[key] = weakref.ref(optimizer, lambda _: known.pop(key, None)), _Updates()
+            reference = weakref.ref(optimizer, lambda _: known.pop(key, None))
+            known[key] = reference, _Updates(self._summed[0])
             if not self._passes:  # Its closure may be yet to run the first pass.
                 return
         updates = known[key][1]
         if self._passes and self._passes == updates.passes:  # DeepSpeed updates a group at a time.
             return
-        updates.note(groups := series_by_group())
+        updates.note(summed)
         if not (is_paused or self._has_failed) and self._is_due(updates.count):
             began = time.thread_time()
             with self._contained(), compat.hidden():
-                self._compare(list(self._updated(optimizer, is_first)), updates, groups)
+                self._compare(list(self._updated(optimizer, passed)), updates, groups)
             self._task.spend_on_collectives(time.thread_time() - began)
         updates.count, updates.passes = updates.count + 1, self._passes
 
@@ -132,16 +146,19 @@ class Replicas:
         period = 1 << max(math.ceil(math.log2(_UPDATES_APART / sidecar.coverage.budget)), 0)
         return not update % period or update.bit_count() == 1
 
-    def _updated(self, optimizer: torch.optim.Optimizer, is_first: bool) -> Iterator[Found]:
-        """Yield the optimizer's parameters. It may hold only copies, or shards of them."""
+    def _updated(self, optimizer: torch.optim.Optimizer, passed: set[int]) -> Iterator[Found]:
+        """Yield the optimizer's parameters. Copies stand for those of the models `passed`."""
         held = {id(each): each for group in optimizer.param_groups for each in group["params"]}
-        if not (models := [m for each in list(self._models.values()) if (m := each()) is not None]):
+        if not self._passes:
             yield from parameters.without_model(held.values())
             return
+        models = [m for each in list(self._models.values()) if (m := each()) is not None]
         holds_copies = not any(id(p) in held for m in models for p in torch.nn.Module.parameters(m))
-        for found in parameters.find(models):
-            is_held = id(found.parameter) in held
-            if is_first if holds_copies or found.promise is Promise.ENGINE else is_held:
+        for found in parameters.find(m for m in models if id(m) in passed):
+            if holds_copies or found.promise is Promise.ENGINE:
+                yield found
+        for found in () if holds_copies else parameters.find(models):
+            if id(found.parameter) in held and found.promise is not Promise.ENGINE:
                 yield found
 
     def _compare(self, found: list[Found], updates: _Updates, groups: dict[str, Series]) -> None:
@@ -167,12 +184,11 @@ class Replicas:
                 self._send(part, members, kept)
 
     def _send(self, part: Part, members: list[Found], anchors: list[list[int]] | None) -> None:
-        task, (step, sent) = self._task, self._sent_in_step
+        task = self._task
         if (sidecar := task.sidecar) is None or not (task.checks_all or sidecar.has_room()):
             task.count(Fate.RING_FULL)
             return
-        self._sent_in_step = task.step, (number := sent if step == task.step else 0) + 1
-        site = Site(task.step, f"Replica.parameters.{number}")
+        site = Site(task.step, f"Replica.parameters.{next(self._numbers)}")
         place = compat.local_tensor(members[0].parameter).device
         reader = Reader(place, None if place.type == "cpu" else pending_calls.new_download(task))
         try:
