@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from probe_proto.codec import Label
+from probe_proto.stale_buffers import STALE_BUFFER
 from probe_server.report.devices import blame, blame_wording
 from probe_server.report.devices.blame import Comparison, Evidence
 from probe_server.report.folder import ResultWriter
@@ -84,7 +85,7 @@ class Devices:
         """Take in a call or a rerun. Return what the terminal is to say at once, if anything."""
         status, insight = worst(row.status for row in rows), rows[0].insight or {}
         last = self._last.pop(start, None)
-        if status is Status.SKIP:
+        if status is Status.SKIP or label.operator == STALE_BUFFER:  # That is no device's fault.
             return ""
         operator, wrong = printable(label.operator), status is Status.ERROR
         _, host, visible = self._starts.get(start, (rank, "", ""))
