@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import time
 from collections import Counter
@@ -16,6 +17,8 @@ VERDICTS = ("pass", "warning", "error", "skip")
 LONG_FREEZE_SECONDS = 25
 # The first steps and the last have calls of their own. All the others make the same calls.
 CALM_STEPS = 5
+JOINED = ("Distributed.", "Replica.")
+CRASHED = "crashed the server's worker"
 
 
 class Faults:
@@ -101,7 +104,7 @@ def run(rig, number, seed, shared_folder):
     calm = rig.serve("--rank-list", "0,1")
     rig.train(calm.agent_flags()).finish(CALM_STEPS)
     assert calm.wait() == 0
-    calls, crashed = audit(server, calm, steps)
+    calls, joined, crashed = audit(server, calm, steps)
     assert status == (3 if crashed else 0), server.output
     assert not list(shared.iterdir()) and not list(job.folder.glob("spool/*"))
     print(
@@ -109,10 +112,14 @@ def run(rig, number, seed, shared_folder):
     )
     print(f"{steps} steps; the weights equal a plain run's")
     print(f"{calls:,} calls, each with one verdict; {crashed} are the SKIP of a killed worker")
+    print(f"{joined:,} of them are parts of collectives, or comparisons of replicas")
 
 
 def audit(server, calm, steps):
-    """Hold the CSVs, row by row, against those of a short run without faults."""
+    """Hold the CSVs, row by row, against those of a short run without faults.
+
+    A join's rows come when all its ranks' parts have, so only those may be in another order.
+    """
     models = [*(min(step, CALM_STEPS - 2) for step in range(steps - 1)), CALM_STEPS - 1]
     for rank in RANKS:
         for table, columns in ("details", ("API Name", "Operator")), ("results", ("API name",)):
@@ -126,13 +133,27 @@ def audit(server, calm, steps):
                 for row in theirs
                 if row[0] == model
             ]
-            assert ours == expected and len(set(ours)) == len(ours), f"rank {rank}'s {table}"
+            assert _in_order(ours) == _in_order(expected), f"rank {rank}'s {table}"
+            assert len(set(ours)) == len(ours), f"rank {rank}'s {table}"
     rows = [row for rank in RANKS for row in server.details(rank)]
+    joined = [row for row in rows if row["API Name"].startswith(JOINED)]
+    assert len(joined) >= 2 * len(RANKS) * steps  # An all-reduce and the replicas.
+    assert all(row["Status"] == "pass" or CRASHED in row["Message"] for row in joined)
     counts = server.summary["counts"]
     assert sum(counts[status] for status in VERDICTS) == len(rows)
     assert counts["lost"] == 0
-    assert all("crashed the server's worker" in gap for gap in server.summary["gaps"])
-    return len(rows), sum("crashed the server's worker" in row["Message"] for row in rows)
+    assert all(CRASHED in gap for gap in server.summary["gaps"])
+    return len(rows), len(joined), sum(CRASHED in row["Message"] for row in rows)
+
+
+def _in_order(rows):
+    """A collective's name has a number that runs on through the job, which is left out."""
+    joined = sorted(
+        (step, re.sub(r"\d+", "", name), *rest)
+        for step, name, *rest in rows
+        if name.startswith(JOINED)
+    )
+    return joined, [row for row in rows if not row[1].startswith(JOINED)]
 
 
 def _written(server):
