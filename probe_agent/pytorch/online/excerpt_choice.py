@@ -48,7 +48,8 @@ def can_be_excerpted(args: Operands, indexed: Sequence[Indexed]) -> bool:
         storages = {storage_key(t) for t in others if t.layout is torch.strided}
         if any(storage_key(table) in storages for table in tables.values()):
             return False
-    return bool(_count(indices) * _BYTES_PER_INDEX <= first.nbytes * _LARGEST_SHARE * len(tables))
+    count = sum(indexed[0].used) * len(tables) if indexed[0].used else _count(indices)
+    return bool(count * _BYTES_PER_INDEX <= first.nbytes * _LARGEST_SHARE * len(tables))
 
 
 def is_worth_reading(args: Operands, indexed: Sequence[Indexed]) -> bool:
@@ -60,11 +61,6 @@ def is_worth_reading(args: Operands, indexed: Sequence[Indexed]) -> bool:
             count = _count(tensors_in(entry.index_values(args)))
             hoped[entry] = _evenly(args[entry.table].shape[entry.dimension], count)
     return bool(cheapest_readers(args, hoped))
-
-
-def has_neighbours(args: Operands, entry: Indexed) -> bool:
-    """Whether the rows beside those that are indexed are read too, for a stray write."""
-    return entry.table in args.written and entry.per_row == 1
 
 
 def _count(indices: Sequence[torch.Tensor]) -> int:
@@ -86,7 +82,7 @@ def cheapest_gathers(args: Operands, indexed: Sequence[Indexed]) -> dict[int, Ro
         return {}
     if not all(can_gather(args[entry.table]) for entry in indexed):
         return {}
-    neighbours = has_neighbours(args, first)
+    neighbours = first.has_neighbours(args.written)
     few = {
         entry: given
         for entry, given in indices.items()

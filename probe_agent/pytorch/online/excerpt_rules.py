@@ -4,7 +4,7 @@ An operator belongs in `INDEXING` if it gives the same result when the rows that
 are taken out, and its indices are renumbered to match.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,10 @@ class Indexed(NamedTuple):
     per_row: int = 1  # If it is more, an index names one of so many slots of a row.
     used: tuple[int, ...] | None = None  # For a block table: how many of each row's are read.
     tokens: int | None = None  # The position of what is copied into the slots.
+
+    def has_neighbours(self, written: Collection[int]) -> bool:
+        """Whether the rows beside those that are indexed are read too, for a stray write."""
+        return self.table in written and self.per_row == 1
 
     def index_values(self, args: Sequence[Any]) -> list[Any]:
         found = [place.find(args) for place in self.indices]

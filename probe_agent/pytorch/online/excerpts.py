@@ -7,7 +7,7 @@ Only if it cannot does the job wait for the indices, which takes far less than a
 
 import math
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
@@ -23,7 +23,6 @@ from probe_agent.pytorch.online.excerpt_choice import (
     cheapest_gathers,
     cheapest_readers,
     cost,
-    has_neighbours,
     is_worth_reading,
     spread,
 )
@@ -72,7 +71,7 @@ class ExcerptedCall:
         self._live: Sequence[Any] = args  # Until the kernel has run.
         self._operator, self._keywords, self._written = operator, list(args.keywords), args.written
         self._tables: dict[int, _Table] = {}  # By position, or RESULT.
-        self._cuts: dict[Indexed, bool] = {}  # And whether each has its rows' neighbours.
+        self._cuts: list[Indexed] = []
         self._rows: dict[Indexed, list[int]] = {}  # Those that are known so far.
         self._indices: dict[Place, Tensor | int] = {}
         self._indices_after: dict[Place, Buffer] = {}
@@ -105,29 +104,25 @@ class ExcerptedCall:
             return None
         if not can_be_excerpted(args, indexed):
             return None
-        cuts = {entry: has_neighbours(args, entry) for entry in indexed}
         if new_download and may_gather and (gathers := cheapest_gathers(args, indexed)):
             if cost(gathers) > most_bytes:
                 return None
             try:
                 call = cls(operator, args, new_download())
-                call._begin(
-                    gathers, {e: cuts[e] for e in cuts if e.dimension in gathers[e.table].cut}
-                )
+                call._begin(gathers, [e for e in indexed if e.dimension in gathers[e.table].cut])
                 return call
             except RuntimeError as error:  # Such as a lack of the device's memory.
                 pass_on_if_the_jobs(error)
         if not is_worth_reading(args, indexed):
             return None
         given = _read_indices(args, table, {place for entry in indexed for place in entry.indices})
-        rows = {e: _indexed_rows(e, args[e.table].shape[e.dimension], given, cuts[e]) for e in cuts}
+        sizes = {entry: args[entry.table].shape[entry.dimension] for entry in indexed}
+        rows = {entry: _indexed_rows(entry, sizes[entry], given, args.written) for entry in indexed}
         if not (readers := cheapest_readers(args, rows)) or cost(readers) > most_bytes:
             return None
         call = cls(operator, args, new_download and new_download())
         call._rows = rows
-        call._begin(
-            readers, {e: cuts[e] for e in cuts if e.dimension in readers[e.table].excerpt.kept}
-        )
+        call._begin(readers, [e for e in indexed if e.dimension in readers[e.table].excerpt.kept])
         return call
 
     @classmethod
@@ -148,7 +143,7 @@ class ExcerptedCall:
         kept = spread(shape, memory_order(source.stride()) if is_tensor else range(len(shape)))
         call = cls(operator, args, new_download and new_download())
         if is_tensor:
-            call._begin({position: ExcerptReader(position, Layout.of(source), kept)}, {})
+            call._begin({position: ExcerptReader(position, Layout.of(source), kept)}, [])
         else:
             call._sizes[Place(position)] = list(shape), [len(kept[at]) for at in range(len(shape))]
         if position not in args.written:
@@ -191,13 +186,13 @@ class ExcerptedCall:
         originals = {place: real for place, (real, _) in self._sizes.items()}
         sent = {place: size for place, (_, size) in self._sizes.items()}
         changed: dict[Place, Tensor] = {}
-        for entry, neighbours in self._cuts.items():
+        for entry in self._cuts:
             size = self._tables[entry.table].reader.layout.shape[entry.dimension]
             if entry not in self._rows:
-                self._rows[entry] = _indexed_rows(entry, size, self._indices, neighbours)
+                self._rows[entry] = _indexed_rows(entry, size, self._indices, self._written)
             for place in entry.indices:
                 given = originals[place] = self._indices[place]
-                sent[place] = _renumbered(given, self._rows[entry], size, entry.per_row)
+                sent[place] = _renumbered(entry, given, self._rows[entry], size)
                 if isinstance(given, Tensor) and not same_bytes(
                     given.data, after := self._indices_after[place]
                 ):
@@ -237,9 +232,7 @@ class ExcerptedCall:
         count = len(values) - len(self._keywords)
         return tuple(values[:count]), dict(zip(self._keywords, values[count:], strict=True))
 
-    def _begin(
-        self, readers: Mapping[int, ExcerptReader | RowGather], cuts: dict[Indexed, bool]
-    ) -> None:
+    def _begin(self, readers: Mapping[int, ExcerptReader | RowGather], cuts: list[Indexed]) -> None:
         self._cuts = cuts
         places = {place for entry in cuts for place in entry.indices}
         try:
@@ -322,34 +315,42 @@ def _described(
     return found
 
 
-def _numbers(index: Tensor | int) -> Sequence[int]:
+def _numbers(index: Tensor | int) -> "array[int]":
     if isinstance(index, int):
-        return [index]
+        return array("q", [index])
     return array(INDEX_TYPES[index.dtype], bytes(index.data))
 
 
+def _used(entry: Indexed, index: Tensor | int, count: int) -> Sequence[int]:
+    """Return which of its `count` numbers are read. Most of a block table's are not."""
+    if entry.used is None or isinstance(index, int):
+        return range(count)
+    width = index.shape[1]
+    return [row * width + at for row, used in enumerate(entry.used) for at in range(used)]
+
+
 def _indexed_rows(
-    entry: Indexed, size: int, given: Mapping[Place, Tensor | int], neighbours: bool
+    entry: Indexed, size: int, given: Mapping[Place, Tensor | int], written: Collection[int]
 ) -> list[int]:
     """Return the rows to keep."""
-    numbers = [number for place in entry.indices for number in _numbers(given[place])]
-    if entry.used and isinstance(table := given[entry.indices[0]], Tensor):
-        starts = range(0, len(numbers), table.shape[1])
-        spans = zip(starts, entry.used, strict=False)
-        numbers = [number for start, count in spans for number in numbers[start : start + count]]
-    asked = {number // entry.per_row for number in numbers}
+    asked: set[int] = set()
+    for index in (given[place] for place in entry.indices):
+        numbers = _numbers(index)
+        asked.update(numbers[at] // entry.per_row for at in _used(entry, index, len(numbers)))
     rows = {number % size for number in asked if -size <= number < size}
-    if neighbours:
+    if entry.has_neighbours(written):
         rows = {near for row in rows for near in (row - 1, row, row + 1) if 0 <= near < size}
     return sorted(rows) or [min(asked, default=0) % size]  # A gather has that one too.
 
 
-def _renumbered(index: Tensor | int, rows: Sequence[int], size: int, per_row: int) -> Tensor | int:
+def _renumbered(
+    entry: Indexed, index: Tensor | int, rows: Sequence[int], size: int
+) -> Tensor | int:
     """A negative index stays negative, and one that is out of range stays so."""
     new = {row: at for at, row in enumerate(rows)}
     new.update({row - size: at - len(rows) for at, row in enumerate(rows)})
-    places = (divmod(number, per_row) for number in _numbers(index))
-    numbers = [new.get(row, row) * per_row + slot for row, slot in places]
-    if isinstance(index, int):
-        return numbers[0]
-    return replace(index, data=array(INDEX_TYPES[index.dtype], numbers).tobytes())
+    numbers = _numbers(index)
+    for at in _used(entry, index, len(numbers)):
+        row, slot = divmod(numbers[at], entry.per_row)
+        numbers[at] = new.get(row, row) * entry.per_row + slot
+    return numbers[0] if isinstance(index, int) else replace(index, data=numbers.tobytes())
