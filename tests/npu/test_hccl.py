@@ -38,7 +38,7 @@ def scenes(shared_server, with_npu, tmp_path_factory):
     )
     assert process.returncode == 0 and "checking is off" not in process.stderr, process.stderr
     results, rows = shared_server.job(name), defaultdict(list)
-    assert results.summary["gaps"] == []
+    assert results.summary["gaps"] == results.summary["events"] == []
     for rank in 0, 1:
         for row in results.details(rank):
             rows[int(row["Step"])].append({**row, "Rank": rank})

@@ -1,6 +1,7 @@
 """What each of torch_npu's fused communication operators computes, as the blocks of a part."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch.online.collectives.checksums import Reader
 from probe_agent.pytorch.online.collectives.product_sketches import Place, ProductSketches
+from probe_agent.pytorch.online.downloads import launch
 from probe_proto.collectives import EVERY_RANK
 from probe_proto.fused_communication import Block, Role
 
@@ -122,8 +124,7 @@ class _Call:
         rows = self._take("antiquant_group_size")
         for name, apply in ("antiquant_offset", torch.add), ("antiquant_scale", torch.mul):
             if (values := self._take(name)) is not None:
-                values = values[:, None].expand(-1, rows, -1).flatten(0, 1) if rows else values
-                weight = apply(weight.float(), values[: len(weight)] if rows else values)
+                weight = launch(partial(_applied, apply, weight, values, rows))
         return weight
 
     def _add_term(self, place: Place, x: Tensor, weight: Tensor, buckets: tuple[int, int]) -> None:
@@ -164,12 +165,20 @@ def _factors(
     """Yield the products whose sum is `(x @ weight + bias) * by_row * by_column`."""
     if x.dtype == torch.int32:
         raise Unreadable("the reference does not cover a packed input")
-    biases = [] if bias is None else [(x.new_ones(len(x), 1), bias.view(1, -1))]
+    biases = [] if bias is None else [(launch(partial(x.new_ones, len(x), 1)), bias.view(1, -1))]
     for left, right in [(x, weight), *biases]:
-        yield (
-            left if by_row is None else left.float() * by_row.view(-1, 1),
-            right if by_column is None else right.float() * by_column.view(1, -1),
-        )
+        if by_row is not None:
+            left = launch(partial(_applied, torch.mul, left, by_row.view(-1, 1)))
+        if by_column is not None:
+            right = launch(partial(_applied, torch.mul, right, by_column.view(1, -1)))
+        yield left, right
+
+
+def _applied(apply: Callable[..., Tensor], matrix: Tensor, values: Tensor, rows: int = 0) -> Tensor:
+    """Scale or shift in float32. With `rows`, each row of `values` serves so many."""
+    if rows:
+        values = values[:, None].expand(-1, rows, -1).flatten(0, 1)[: len(matrix)]
+    return apply(matrix.float(), values)
 
 
 def _pieces(rows: Tensor, counts: Sequence[int], experts: int = 1) -> Iterator[tuple[int, Tensor]]:
