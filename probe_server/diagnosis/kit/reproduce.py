@@ -298,7 +298,7 @@ def main() -> int:
         print("use the machine that it was found on, or --device or --function", file=sys.stderr)
         return 2
     print("the fault is here" if faulty else "the fault is not here")
-    if "backend" in case and not faulty:
+    if case["operator"].startswith("compiled.") and not faulty:
         print("a fault that arises while the job's own code is traced does not show in its graph")
     if faulty and flags.shrink and "backend" in case:
         runpy.run_path(str(SUBGRAPH))["shrink"](case, function, lambda way: run(case, device, way))
