@@ -27,17 +27,20 @@ class Scene(NamedTuple):
         return [row for row in self.rows if row["Operator"].startswith(names)]
 
 
+JOB = uuid.uuid4().hex
+
+
 @pytest.fixture(scope="module")
 def scenes(shared_server, with_npu, tmp_path_factory):
-    name, folder = uuid.uuid4().hex, tmp_path_factory.mktemp("ranks")
+    folder = tmp_path_factory.mktemp("ranks")
     process = run(
         *("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2),
-        *("-m", two_ranks.__name__, shared_server.address, shared_server.tls, name, folder),
+        *("-m", two_ranks.__name__, shared_server.address, shared_server.tls, JOB, folder),
         env={**with_npu, "ASCEND_RT_VISIBLE_DEVICES": "0,1"},
         timeout=900,
     )
     assert process.returncode == 0 and "checking is off" not in process.stderr, process.stderr
-    results, rows = shared_server.job(name), defaultdict(list)
+    results, rows = shared_server.job(JOB), defaultdict(list)
     assert results.summary["gaps"] == results.summary["events"] == []
     for rank in 0, 1:
         for row in results.details(rank):
@@ -66,6 +69,11 @@ def test_a_fault_is_blamed_on_its_operator_and_rank(scenes, name, fault, operato
     blamed = scenes[f"{name} {fault}"].blamed()
     others = {each for each in blamed if not (name == "ddp" and each[0].startswith("replica."))}
     assert others == {(operator, 1, "error")}
+
+
+def test_the_default_coverage_finds_a_fault_in_a_fused_operator(scenes, shared_server):
+    (finding,) = shared_server.job(f"{JOB}-sampled").summary["findings"]
+    assert (finding["operator"], finding["ranks"]) == ("npu.npu_mm_all_reduce_base.default", [1])
 
 
 def test_a_fault_is_tried_in_every_fused_operator():

@@ -1,6 +1,7 @@
 """Scenes on torch_npu's HCCL process group, under torchrun. Each rank runs them checked, then not.
 
 Each rank writes a file: for each scene, both runs' digests and numbers of the host's waits.
+One faulty scene also runs under the default coverage, as the job NAME-sampled.
 """
 
 import hashlib
@@ -237,6 +238,8 @@ def main(server, tls, job, folder):
         for name, scene in SCENES.items():
             checked[name] = observe(scene)
             agent.step()
+    with Agent(server, tls, job_id=f"{job}-sampled"):
+        observe(partial(faulty, "mm_all_reduce", "aclnnMatmulAllReduce"))
     runs = {name: [checked[name], observe(scene)] for name, scene in SCENES.items()}
     Path(folder, f"{RANK}.json").write_text(json.dumps(runs))
     distributed.destroy_process_group()
