@@ -151,7 +151,8 @@ class Collectives:
         if is_chosen:
             flight.site, modules = self.sender.site(flight.api)
             is_chosen = self.choice.admits(flight.site, modules, turn.operator)
-        self.choice.spend(time.thread_time() - began, series if series.checks else None)
+        is_for_check = is_chosen or (series.checks and not self._in_window)
+        self.choice.spend(time.thread_time() - began, series if is_for_check else None)
         if is_chosen:
             self.sender.begin(flight)
             if is_chained:

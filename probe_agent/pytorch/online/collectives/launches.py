@@ -6,6 +6,7 @@ belong together. Whatever happens in the observer, the job's call runs exactly o
 """
 
 import threading
+import time
 import weakref
 from array import array
 from collections import Counter
@@ -35,7 +36,7 @@ from probe_proto import fused_communication
 _BARRIER = "c10d.barrier"
 _ALL_REDUCES = ("c10d.allreduce_", "c10d.allreduce_coalesced_")
 _ARGUMENTS_WITHOUT_SOURCE = 3
-_CALLS_PER_LOOK = 4096  # For a gate that has been built meanwhile.
+_SECONDS_PER_LOOK = 10.0  # For a gate that has been built meanwhile.
 _META = compat.DispatchKey.Meta
 
 
@@ -132,10 +133,19 @@ class Launches:
         redispatch, unbox = c10d.redispatcher(overload), c10d.group_class().unbox
         group_at = c10d.position_of(overload, "process_group")
         async_at = c10d.position_of(overload, "async_op")
+        may_be_quiet, attention, groups = name in COLLECTIVES, self.attention, self._groups
 
         def kernel(keys: Any, *args: Any) -> Any:
             if keys.has(_META):  # A compiler runs it, and need not on each rank.
                 return redispatch(keys, *args)
+            if (
+                may_be_quiet and not attention[HEARS_ALL] and self._gate is None
+            ):  # As the gate does.
+                group = groups.get(id(unbox(args[group_at])))
+                if group is not None and (series := group.collectives()).is_quiet:
+                    result = redispatch(keys, *args)
+                    series.add(1, _summed(name, args))
+                    return result
             is_async = not 0 <= async_at < len(args) or args[async_at]
             run = partial(redispatch, keys, *args)
             return self.launch(
@@ -155,18 +165,8 @@ class Launches:
         run: Callable[[], Any],
         is_async: bool = True,
     ) -> Any:
-        thread, after, group = self.thread, None, None
-        turns: Sequence[Turn] = ()
-        try:
-            with compat.DisableTorchFunction():
-                group, args = find()
-                if group is not None:
-                    turns, is_quiet = self._count(name, group, args)
-                    thread.launches += 1
-                    if not is_quiet:
-                        after = self._announce(turns)
-        except Exception as error:
-            self._fail(error)
+        thread, turns = self.thread, list[Turn]()
+        after = self.contain(self._before_launch, name, find, turns)
         thread.in_backend += 1
         try:
             result = run()
@@ -177,12 +177,26 @@ class Launches:
         finally:
             thread.in_backend -= 1
         if after is not None:
-            try:
-                work = c10d.work_in(result)
-                after(work, group in self.coalescing or (work is None and is_async))
-            except Exception as error:
-                self._fail(error)
+            self.contain(self._after_launch, after, turns[0].group, result, is_async)
         return result
+
+    def _before_launch(
+        self, name: str, find: Callable[[], tuple[Group | None, Sequence[Any]]], turns: list[Turn]
+    ) -> Callable[[Any, bool], None] | None:
+        """Count the call, and add its turns to the list."""
+        with compat.DisableTorchFunction():
+            group, args = find()
+            if group is None:
+                return None
+            turns[:], is_quiet = self._count(name, group, args)
+            self.thread.launches += 1
+            return None if is_quiet else self._announce(turns)
+
+    def _after_launch(
+        self, after: Callable[[Any, bool], None], group: Group, result: Any, is_async: bool
+    ) -> None:
+        work = c10d.work_in(result)
+        after(work, group in self.coalescing or (work is None and is_async))
 
     def _announce(self, turns: Sequence[Turn]) -> Callable[[Any, bool], None] | None:
         if (observer := self.observer) is not None and observer.is_on():
@@ -203,7 +217,7 @@ class Launches:
             return [], True
         else:
             found = [(group.collectives(), partial(COLLECTIVES[name], group.place, args))]
-        summed = sum(map(torch.numel, args[0])) if name in _ALL_REDUCES else 0
+        summed = _summed(name, args)
         is_quiet = all(series.is_quiet for series, _ in found) and not self.attention[HEARS_ALL]
         turns = [Turn(name, group, each, each.add(1, summed), make) for each, make in found]
         if self._gate is None:
@@ -240,15 +254,16 @@ class Launches:
                 self.contain(after, result is not False)
 
     def contain(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Run code of ours, so that the job sees neither its errors nor, in Dynamo, its frames."""
         try:
+            if compat.in_compiled_function():
+                return _without_dynamo()(action, args)
             return action(*args)
         except Exception as error:
-            return self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        pass_on_if_the_jobs(error)
-        if self.observer is not None:
-            self.observer.fail(error)
+            pass_on_if_the_jobs(error)
+            if self.observer is not None:
+                self.observer.fail(error)
+            return None
 
     # The gate counts without Python.
 
@@ -256,10 +271,11 @@ class Launches:
         """A kernel cannot be replaced while another thread may be calling it."""
         if compat.current_graph_task() == -1:
             self._threads.add(threading.get_ident())
-            if self.thread.launches % _CALLS_PER_LOOK == 1 and len(self._threads) == 1:
+            if time.monotonic() > self._look_at and len(self._threads) == 1:
                 self._find_gate()
 
     def _find_gate(self) -> None:
+        self._look_at = time.monotonic() + _SECONDS_PER_LOOK
         if (gate := gate_build.find()) is not None:
             gate.attend_to(self.attention)
             for name, overload in self._overloads.items():
@@ -267,6 +283,19 @@ class Launches:
                     group_at = c10d.position_of(overload, "process_group")
                     gate.add_collective(overload, group_at, name in MESSAGES, name in _ALL_REDUCES)
             self._gate = gate
+
+
+@cache
+def _without_dynamo() -> Function:
+    function: Function = compat.disable_dynamo(lambda action, args: action(*args))
+    return function
+
+
+def _summed(name: str, args: Sequence[Any]) -> int:
+    if name not in _ALL_REDUCES:
+        return 0
+    with compat.DisableTorchFunction():
+        return sum(map(torch.Tensor.numel, args[0]))
 
 
 @cache

@@ -3,12 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from probe_agent.pytorch.online.collectives.buffers import (
-    Buffer,
-    Overlap,
-    used_by,
-    worst_overlap,
-)
+from probe_agent.pytorch.online.collectives.buffers import Buffer, Overlap, used_by, worst_overlap
 from probe_agent.pytorch.online.collectives.c10d import Caller
 from probe_agent.pytorch.online.collectives.flights import Flight, Flights
 from probe_agent.pytorch.online.collectives.sender import PartSender
