@@ -13,8 +13,8 @@ import torch.distributed._functional_collectives as functional
 from probe_agent.pytorch import compat
 
 ROWS, COLUMNS = 12, 150  # Any group of up to four ranks divides the rows.
-# `call_boxed` holds the GIL while it waits for gloo's lock. A thread of gloo's that dropped the last
-# reference to a `Work` would ask for the GIL while it holds that lock.
+# `call_boxed` holds the GIL while it waits for gloo's lock. A thread of gloo's that dropped the
+# last reference to a `Work` would ask for the GIL while it holds that lock.
 _RECENT = deque(maxlen=64)
 
 

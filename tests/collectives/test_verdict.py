@@ -1,6 +1,7 @@
 """The agent's parts and the server's verdict, in one process."""
 
 import dataclasses
+import time
 
 import pytest
 import torch
@@ -167,3 +168,14 @@ def test_a_lower_rate_chooses_a_subset_and_reaches_each_place_in_a_cycle():
 
     assert chosen(1 / 64) < chosen(1 / 4) and chosen(1 / 64) != chosen(1 / 64, "another")
     assert 300 < len(chosen(1 / 64)) < 325 and len({n % 48 for n in chosen(1 / 64)}) == 48
+
+
+@pytest.mark.parametrize("seconds_per_check", [1e-5, 1e-3, 0.1])
+def test_the_rate_keeps_the_checks_within_their_share(monkeypatch, seconds_per_check):
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)
+    series, share, calls, elapsed = Series("group", [0, 1], 0), 0.0025, 100_000, 300.0
+    series.add(calls)
+    series.checks, series.seconds = 10, 10 * seconds_per_check
+    monkeypatch.setattr(time, "monotonic", lambda: elapsed)
+    cost = series.affordable_rate(share) * calls * seconds_per_check
+    assert share * elapsed / 4 <= cost <= share * elapsed

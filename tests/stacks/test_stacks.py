@@ -47,10 +47,7 @@ def test_in_one_process(shared_server, unit):
 def test_distributed(shared_server, unit):
     command = (*TORCHRUN, JOB, "ddp", "fsdp", "dtensor")
     summary, results = check(shared_server, command, "--unit", unit)
-    assert summary["reasons"]["skip"]
-    assert all(
-        "a collective" in reason or "fsdp." in reason for reason in summary["reasons"]["skip"]
-    )
+    assert summary["reasons"]["skip"] == {}
     # A tensor-parallel layer is checked by its local half.
     assert any(r["Module"] == "0.up" and r["Shape"] == "(4, 16)" for r in results.details(1))
 

@@ -82,7 +82,7 @@ class _Reduction:
         self._explained = 0
 
     def row(self, part: Part) -> Row:
-        worst, checked, elements = 0.0, 0.0, 0
+        worst, read, judged, elements = 0.0, 0, 0.0, 0
         for output in part.outputs:
             if (expected := self.expected.get((output.receiver, output.dtype))) is None:
                 raise NotJudged(UNLIKE_TENSORS)
@@ -95,12 +95,16 @@ class _Reduction:
             if (ratio := expected.scale_to_allowed(pairs[0][1])) > 1:
                 got, values = pairs[0][1], expected.sample.values
                 return wrong(f"it received a wrong {part.reduction}", scaled_by(got, values), ratio)
-            judged = np.isfinite(pairs[-1][0].allowed)
-            checked += output.elements * judged.mean() if pairs[1:] else judged.sum()
+            read += (covered := output.elements if pairs[1:] else len(pairs[0][1]))
+            judged += covered and covered * float(np.isfinite(pairs[-1][0].allowed).mean())
             elements += output.elements
-        share = float(checked / elements) if elements else 1.0
-        message = f"{share:.1%} of its elements were checked" if share < 1 else ""
-        return Row(Status.PASS, message, "torch.float64", error_to_allowed=worst, checked=share)
+        message = (
+            f"{judged / elements:.1%} of its elements were checked" if judged < elements else ""
+        )
+        if judged < read:
+            message += "; others are near inputs that are not finite, or may overflow"
+        checked = read / elements if elements else 1.0
+        return Row(Status.PASS, message, "torch.float64", error_to_allowed=worst, checked=checked)
 
     def _diagnose(self, part: Part, output: Sketch, reference: Reference, got: Array) -> str:
         stale = staleness(part)
