@@ -255,6 +255,12 @@ def compiles_backward() -> bool:
     return bool(loaded("torch._dynamo.compiled_autograd", "compiled_autograd_enabled"))
 
 
+def has_compiled_a_backward() -> bool:
+    return "captures" in (loaded("torch._dynamo.utils", "counters") or {}).get(
+        "compiled_autograd", ()
+    )
+
+
 def storage_type_name(dtype: torch.dtype) -> str | None:
     name: str | None = torch.storage._dtype_to_storage_type_map().get(dtype)
     return name

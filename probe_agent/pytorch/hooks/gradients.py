@@ -15,7 +15,7 @@ import torch
 
 from probe_agent.pytorch import compat, devices
 from probe_proto.call import Buffer, Tensor
-from probe_proto.torch_values import dtype_name, read_elements
+from probe_proto.torch_values import PLAIN_TYPES, dtype_name, read_elements
 
 
 class Span(NamedTuple):
@@ -225,7 +225,17 @@ class GradientWatch(SpanHooks):
         self._deliver: Deliver | None = deliver
         self._incoming: dict[int, Tensor] = {}
         self._outgoing: dict[int, list[Tensor]] = defaultdict(list)
+        self._first_pass: int | None = None
         super().__init__(span, contain)
+
+    def _hook(self, action: Callable[[Any, Any], None], where: Any, grads: Any, *_: Any) -> None:
+        """Compiled autograd traces this, and must find nothing in it."""
+        if compat.is_compiling() or compat.current_node() is None:
+            return
+        if self._first_pass is None:  # Also while the task is off, or two passes could be mixed.
+            self._first_pass = compat.current_graph_task()
+        if self._first_pass == compat.current_graph_task():
+            super()._hook(action, where, grads)
 
     def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
         if not all(_readable(grads[slot]) for slot, _ in entries if grads[slot] is not None):
@@ -261,8 +271,9 @@ class GradientWatch(SpanHooks):
 
 
 def _readable(gradient: torch.Tensor) -> bool:
-    """Whether it can be copied. A vectorised Jacobian's gradients have no memory of their own."""
-    has_memory = gradient.layout == torch.strided and compat.has_storage(gradient)
+    """Whether it can be copied. A vectorised Jacobian's has no memory, nor has a wrapper class."""
+    is_plain = type(gradient) in PLAIN_TYPES and gradient.layout == torch.strided
+    has_memory = is_plain and compat.has_storage(gradient)
     return has_memory and not devices.obstacle(gradient.device.type)
 
 
