@@ -119,15 +119,16 @@ async def sized(folder, ranks):
             job.begin(message("Hello")(rank=rank, start=str(rank), world_size=ranks))
         await committer.commit()
         (worker,) = map(int, Path("/proc/thread-self/children").read_text().split())
+        tracemalloc.start()
         for rank in range(ranks - 1):  # What a rank costs only once is left out.
             header = calls.header(rank, 1, False)
             job.add_part(str(rank), 2, codec.outline(header)[1], header)
         await committer.commit()
-        tracemalloc.start()
+        held = -tracemalloc.get_traced_memory()[0]
         for rank, header in enumerate(headers[:-1]):
             job.add_part(str(rank), 1, codec.outline(header)[1], header)
         await committer.commit()
-        held = tracemalloc.get_traced_memory()[0]
+        held += tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         job.add_part(str(ranks - 1), 1, codec.outline(headers[-1])[1], headers[-1])
         began, longest = (
