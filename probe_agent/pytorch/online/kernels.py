@@ -10,7 +10,7 @@ import torch
 from probe_agent.online.gaps import Unreadable
 from probe_agent.online.scheduler import integer_in_signature
 from probe_agent.online.task import OnlineTask
-from probe_agent.pytorch import devices, distributed
+from probe_agent.pytorch import compat, devices, distributed
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.mode_stacks import DISPATCH_MODES
 from probe_agent.pytorch.hooks.threads import current
@@ -212,7 +212,7 @@ def _device_type(tensors: Sequence[torch.Tensor], kwargs: Mapping[str, Any]) -> 
             return "meta"
         if not tensor.is_cpu:
             types.add(tensor.device.type)
-    if (place := kwargs.get("device")) is not None and place.type != "cpu":
+    if isinstance(place := kwargs.get("device"), compat.Device) and place.type != "cpu":
         types.add(place.type)
     if not types:
         return "cpu"
