@@ -10,6 +10,7 @@ in this process and without connections. That gives its time, and the event loop
 
 import argparse
 import asyncio
+import gc
 import resource
 import tempfile
 import time
@@ -105,6 +106,13 @@ async def over_the_wire(folder, ranks, joins, rounds):
     )
 
 
+async def memory_at_rest(committer):
+    await committer.commit()
+    await asyncio.sleep(0.1)  # The writing thread then lets go of its batch.
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
 async def sized(folder, ranks):
     calls, limits, terminal = AllReduce(ranks), Limits(), Terminal()
     headers = [calls.header(rank, 0, rank == 1) for rank in range(ranks)]
@@ -123,12 +131,10 @@ async def sized(folder, ranks):
         for rank in range(ranks - 1):  # What a rank costs only once is left out.
             header = calls.header(rank, 1, False)
             job.add_part(str(rank), 2, codec.outline(header)[1], header)
-        await committer.commit()
-        held = -tracemalloc.get_traced_memory()[0]
+        held = -await memory_at_rest(committer)
         for rank, header in enumerate(headers[:-1]):
             job.add_part(str(rank), 1, codec.outline(header)[1], header)
-        await committer.commit()
-        held += tracemalloc.get_traced_memory()[0]
+        held += await memory_at_rest(committer)
         tracemalloc.stop()
         job.add_part(str(ranks - 1), 1, codec.outline(headers[-1])[1], headers[-1])
         began, longest = (
