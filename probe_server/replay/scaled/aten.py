@@ -23,6 +23,7 @@ from probe_server.replay.skip_reasons import NotJudged
 
 _RECIPES = range(6)  # Values of `ScalingType`. The shapes of the scales tell the others apart.
 _1X128, _128X128 = _RECIPES[4:]
+_SWIZZLES = {0, 1}  # Values of `SwizzleType`: none, and NVIDIA's.
 _NAMES = {"left": "self", "right": "mat2", "left_scale": "scale_a", "right_scale": "scale_b"}
 _INT4_MIDDLE = 8
 _TERMS_IN_STEP = 32
@@ -87,8 +88,9 @@ def _scaled(
     return product.scaled(left, right, first, second.T, (0, 0, block))
 
 
-def _restated(a: Arguments, factors: Factors, observed: list[Any]) -> Arguments:
-    factors = replace(factors, bias=None if a.bias is None else a.bias.reshape(1, -1))
+def _restated(a: Arguments, readings: list[Factors], observed: list[Any]) -> Arguments:
+    bias = None if a.bias is None else a.bias.reshape(1, -1)
+    factors = product.best_fitting([replace(each, bias=bias) for each in readings], observed[0])
     factors = ascend.as_multiplied(factors, observed[0]) if a.device == "npu" else factors
     dtype = a.self.dtype if a.out_dtype is None else a.out_dtype
     if a.out_dtype is None and a.device != "cpu":
@@ -101,12 +103,17 @@ def _restated(a: Arguments, factors: Factors, observed: list[Any]) -> Arguments:
 def _scaled_mm(a: Arguments, observed: list[Any]) -> Arguments:
     scales = [torch.ones(()) if scale is None else scale for scale in (a.scale_a, a.scale_b)]
     left, right = _factor(a.self, -1), _factor(a.mat2, -2)
-    factors = _scaled(a, left, right, scales, swizzled=a.device == "cuda")
+    output_scale = None
     if a.scale_result is not None and getattr(observed[0], "itemsize", 0) == 1:
         # NVIDIA's kernel multiplies by it, and the CPU's divides.
-        scale = a.scale_result.double().reshape(1, 1)
-        factors = replace(factors, output_scale=1 / scale if a.device == "cpu" else scale)
-    return _restated(a, factors, observed)
+        output_scale = a.scale_result.double().reshape(1, 1) ** (-1 if a.device == "cpu" else 1)
+    # ROCm's GPUs are called "cuda" too, and take the scales of blocks in plain order.
+    orders = (True, False) if a.device == "cuda" and ascend.is_mx(scales[0]) else (False,)
+    readings = [
+        replace(_scaled(a, left, right, scales, swizzled), output_scale=output_scale)
+        for swizzled in orders
+    ]
+    return _restated(a, readings, observed)
 
 
 def _as_matrices(a: Arguments, terms: int) -> list[Tensor]:
@@ -122,6 +129,8 @@ def _as_matrices(a: Arguments, terms: int) -> list[Tensor]:
 def _require_plain_product(a: Arguments) -> None:
     if [dim % 2 for dim in a.contraction_dim] not in ([], [1, 0]):
         raise NotJudged("the reference does not cover its argument `contraction_dim`")
+    if not {*a.swizzle_a, *a.swizzle_b} <= _SWIZZLES:
+        raise NotJudged("the reference does not know the order of its scales")
     if not {*a.recipe_a, *a.recipe_b} <= set(_RECIPES):
         raise NotJudged("the reference does not know its recipe for scales")
 
@@ -133,7 +142,7 @@ def _scaled_mm_v2(a: Arguments, observed: list[Any]) -> Arguments:
     for whole in (*a.scale_a[1:], *a.scale_b[1:]):  # NVFP4's second level.
         assert factors.left_scale is not None
         factors = replace(factors, left_scale=factors.left_scale.double() * whole.reshape(1, 1))
-    return _restated(a, factors, observed)
+    return _restated(a, [factors], observed)
 
 
 def _groups(a: Arguments) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:

@@ -211,6 +211,12 @@ def mxfp8():
     return aten._scaled_mm.default, args, in_blocks(a, first, 32) @ in_blocks(b, second, 32).T
 
 
+def mxfp8_on_rocm():
+    a, b, first, second = floats(128, 256), floats(128, 256), powers(128, 8), powers(128, 8)
+    args = a, b.T, first, second, None, None, BF16
+    return aten._scaled_mm.default, args, in_blocks(a, first, 32) @ in_blocks(b, second, 32).T
+
+
 def nvfp4():
     stored = [whole(rows, 32, low=0, high=256, dtype=torch.uint8) for rows in (32, 48)]
     blocks, wholes = [scales(len(x), 4, dtype=E4M3) for x in stored], scales(2)
@@ -263,12 +269,18 @@ def mx_experts():
 
 @pytest.mark.parametrize(("gain", "status"), [(1, "pass"), (1.02, "error")])
 @pytest.mark.parametrize(
-    "make", [mxfp8, nvfp4, deepseek, experts, experts_weight_gradient, mx_experts]
+    "make", [mxfp8, mxfp8_on_rocm, nvfp4, deepseek, experts, experts_weight_gradient, mx_experts]
 )
 def test_a_gpus_scaled_products(make, gain, status):
     operator, args, result = make()
     call = call_of(operator, *args, result=result.to(BF16), gain=gain, device="cuda:0")
     assert judged(call)[0] == status
+
+
+def test_scales_in_an_unknown_order_are_not_judged():
+    operator, args, result = nvfp4()
+    args = *args[:4], [2, 0], *args[5:]
+    assert judged(call_of(operator, *args, result=result.to(BF16), device="cuda:0"))[0] == "SKIP"
 
 
 @pytest.mark.parametrize(("device", "status"), [("cuda:0", "pass"), ("cpu", "error")])
