@@ -49,19 +49,27 @@ class Function(NamedTuple):
     factors: torch.Tensor | float = 1.0  # The gradient is meant to be the derivative times these.
 
 
+def agrees(function: Function, x: torch.Tensor, gradient: torch.Tensor) -> bool:
+    """Whether `gradient` is right at `x`, with no search for where it is not."""
+    return _Point(function, x, gradient, torch.Generator().manual_seed(0)).agrees(_AGREEMENT)
+
+
 def find_witness(function: Function, x: torch.Tensor, gradient: torch.Tensor) -> Witness | None:
     """Return None if `gradient` is right at `x`, apart from any kinks. Raises Unsettled."""
     generator = torch.Generator().manual_seed(0)
     here = _Point(function, x, gradient, generator)
     if here.agrees(_AGREEMENT):
         return None
+    if here.passes_through_a_mask():
+        raise Unsettled
     moved = x + here.direction() * _NEARBY
     nearby = _Point(function, moved, function.gradient(moved), generator)
     has_kinks = nearby.agrees(_AGREEMENT_NEARBY)
-    if has_kinks and len(x) > _MOST_SEARCHED_AMONG_KINKS:
+    is_large = len(x) > _MOST_SEARCHED_AMONG_KINKS
+    if has_kinks and is_large:
         return None
     searched = here if has_kinks else nearby
-    for _ in range(_SEARCHES):
+    for _ in range(1 if is_large else _SEARCHES):
         position = searched.worst_position()
         # The median of equal values stays where it is when any one of them moves.
         is_tie = (x == x[position]).sum() > 1 and not nearby.witness(position)
@@ -127,10 +135,9 @@ class _Point:
             doubt = max(doubt, rounding / abs(step))
         if not all(map(math.isfinite, slopes)):
             return None
-        if not any(slopes):  # Rounding may have swallowed the change, as in `1 + erf(x)`.
-            pairs = zip(self._outputs, self._function.weights, strict=True)
-            scale = sum(float(((y.abs() + 1) * w).nan_to_num(0, 0, 0).norm()) for y, w in pairs)
-            doubt = scale * _ROUNDING / (_WITNESS_STEPS[-1] * size)
+        # Rounding may have swallowed a change: in a large output, or inside, as in `1 + erf(x)`.
+        scale = self._output_size(0 if any(slopes) else 1)
+        doubt = max(doubt, scale * _ROUNDING / (_WITNESS_STEPS[-1] * size))
         derivative, gradient = (slopes[0] + slopes[1]) / 2, float(self._gradient[position])
         least = _LEAST_SHARE * max(abs(derivative), abs(gradient))
         least += _AGREEMENT * float((self._gradient * self.sizes).norm()) / size
@@ -138,6 +145,16 @@ class _Point:
         return (
             Witness(position, derivative, gradient) if abs(derivative - gradient) > least else None
         )
+
+    def _output_size(self, plus: float) -> float:
+        """Return the norm of the terms of the function's value, with `plus` added to each size."""
+        pairs = zip(self._outputs, self._function.weights, strict=True)
+        return sum(float(((y.abs() + plus) * w).nan_to_num(0, 0, 0).norm()) for y, w in pairs)
+
+    def passes_through_a_mask(self) -> bool:
+        """Whether an output that counts is a mask's value, which no step can move."""
+        pairs = zip(self._outputs, self._function.weights, strict=True)
+        return any(((y <= -_MASK_VALUE) & (w != 0)).any() for y, w in pairs)
 
     @cached_property
     def _outputs(self) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from probe_proto.torch_operators import base_name
 from probe_server.replay import formats
 from probe_server.replay.api import surrogates
 from probe_server.replay.api.backward import BackwardReplay
@@ -23,8 +24,10 @@ ByAutograd = Callable[[], list[OutputVerdict]]
 _WRONG_FORMULA = "PyTorch's formula for this derivative is wrong, in float64 on the server too"
 _OVERFLOW = "a value overflows inside its forward, though the result fits, and spoils the gradient"
 _UNSETTLED = "no finite difference could be trusted at its inputs"
-# A gradient this many roundings from the reference, in its norm, has the right formula.
-_CLOSE_UNITS = 8
+_SWALLOWED = "a row's scores are so large that rounding swallows them, as under a full mask"
+# A gradient this many roundings or this share from the reference, in norm, has the right formula.
+_CLOSE_UNITS, _CLOSE_SHARE = 8, 1e-3
+_LARGE_SCORE = 1e3
 _OUT_OF_DOMAIN = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
@@ -47,6 +50,8 @@ def beside_kernels(replay: BackwardReplay, by_autograd: ByAutograd) -> list[Outp
         return refuted
     pairs = zip(actual, replay.gradients, strict=True)
     if not all(_is_close(*pair, replay.working_dtype) for pair in pairs):
+        if _has_large_scores(replay):
+            raise NotJudged(_SWALLOWED)
         verdicts = by_autograd()
         if errors := [verdict for verdict in verdicts if verdict.row.status is Status.ERROR]:
             return _attributed(replay, errors)
@@ -61,7 +66,18 @@ def _is_close(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) 
     if actual.shape != expected.shape:
         return False
     error = (formats.converted(actual) - expected).norm()
-    return bool(error <= _CLOSE_UNITS * formats.number_format(dtype).unit * expected.norm())
+    share = max(_CLOSE_UNITS * formats.number_format(dtype).unit, _CLOSE_SHARE)
+    return bool(error <= share * expected.norm())
+
+
+def _has_large_scores(replay: BackwardReplay) -> bool:
+    """Whether it is attention in which some row's greatest score is huge, though finite."""
+    for kernel in replay.forward_kernels if "attention" in replay.name else ():
+        if base_name(kernel.operator) in ("amax", "_softmax") and kernel.arguments.self.numel():
+            peaks = kernel.arguments.self.detach().amax(-1).abs()
+            if ((peaks > _LARGE_SCORE) & peaks.isfinite()).any():
+                return True
+    return False
 
 
 def _attributed(replay: BackwardReplay, errors: list[OutputVerdict]) -> list[OutputVerdict]:
@@ -91,16 +107,20 @@ def _overflows(finite: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
 def _against_differences(replay: BackwardReplay) -> dict[int, OutputVerdict | str]:
     """Return a verdict for each gradient whose formula is wrong, and a reason if that is open."""
     found: dict[int, OutputVerdict | str] = {}
-    excuse = surrogates.reason(replay.name, replay.forward_kernels)
+    if excuse := surrogates.reason(replay.name, replay.forward_kernels):
+        excuse = f"its gradient is meant to differ from its derivative: {excuse}"
+    elif _has_large_scores(replay):
+        excuse = _SWALLOWED
     for index, source in enumerate(replay.sources(arguments := replay.wide_arguments())):
-        witness: Witness | str | None = _UNSETTLED
+        witness: Witness | str | None = excuse or _UNSETTLED
         with suppress_unless_out_of_memory(Unsettled, *_OUT_OF_DOMAIN):
             function = _function(replay, arguments, index, source)
-            gradient = _flat(replay.gradients[index])
-            witness = finite_differences.find_witness(function, _flat(source), gradient)
-        if witness is not None and excuse:
-            found[index] = f"its gradient is meant to differ from its derivative: {excuse}"
-        elif isinstance(witness, Witness):
+            x, gradient = _flat(source), _flat(replay.gradients[index])
+            if not excuse:
+                witness = finite_differences.find_witness(function, x, gradient)
+            elif finite_differences.agrees(function, x, gradient):
+                witness = None
+        if isinstance(witness, Witness):
             found[index] = _verdict(replay, index, witness)
         elif witness is not None:
             found[index] = witness

@@ -115,7 +115,7 @@ def replay(call: Call, function: Function, given: Arguments) -> BackwardReplay:
         outputs=[
             Output(total, None, records[key]) for key, total in zip(parts, totals, strict=True)
         ],
-        working_dtype=forward.autocast_dtype(call) or formats.coarsest(arguments.tensors()),
+        working_dtype=formats.coarsest([*arguments.tensors(), _of_autocast(call)]),
         precision=call.precision,
         dtypes="unknown",  # Autograd casts each gradient itself.
         gradients=wide_gradients,
@@ -124,6 +124,11 @@ def replay(call: Call, function: Function, given: Arguments) -> BackwardReplay:
         sources=sources,
         with_source=lambda others, at, value: with_sources(others, {list(parts)[at]: value}),
     )
+
+
+def _of_autocast(call: Call) -> torch.Tensor | None:
+    dtype = forward.autocast_dtype(call)
+    return None if dtype is None else torch.empty(0, dtype=dtype)
 
 
 def _identity(tensor: Tensor) -> Hashable:
