@@ -132,6 +132,8 @@ def backward_span(
     """Return the call's part of the graph, if its backward can go as a whole."""
     if not torch.is_grad_enabled() or _saved_by_the_job():
         return None
+    if compat.has_compiled_a_backward():  # Other hooks on its nodes have it compiled anew.
+        return None
     written = [at for at, tensor in enumerate(inputs) if any(tensor is o for o in outputs)]
     numbers = range(first_node, compat.next_node_number())
     return gradients.find_span(inputs, outputs, written, numbers)

@@ -23,7 +23,7 @@ from probe_agent.pytorch import compat, devices
 from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.hooks.labels import Labels
 from probe_agent.pytorch.hooks.threads import current
-from probe_agent.pytorch.online.api_capture import backward_span, drops_out
+from probe_agent.pytorch.online.api_capture import as_run, backward_span, drops_out
 from probe_agent.pytorch.online.downloads import DEVICE_TYPES
 from probe_agent.pytorch.online.kernels import Kernels
 from probe_agent.pytorch.online.pending_calls import keep_later, new_download
@@ -94,9 +94,14 @@ class GradientChecks:
     def _give_up_on(self, tensor: torch.Tensor) -> None:
         if _is_plain(tensor):
             key = storage_key(tensor)
-            for backward, (storages, _) in list(self._waiting.items()):
+            for backward, (storages, _) in self._all_waiting():
                 if key in storages:
                     backward.give_up(_CHANGED)
+
+    def _all_waiting(self) -> list[tuple[WholeBackward, tuple[set[Hashable], int]]]:
+        """A loop over the dictionary itself raises if another thread changes it meanwhile."""
+        alive = filter(None, (key() for key in self._waiting.keyrefs()))
+        return [(backward, held) for backward in alive if (held := self._waiting.get(backward))]
 
     def _timed(self, action: Callable[[], None]) -> None:
         began = time.thread_time()
@@ -124,7 +129,7 @@ class GradientChecks:
         if looks < self._next_look.get(kind, 0):
             return
         size = sum(map(stored_bytes, inputs))
-        held = sum(each for _, each in list(self._waiting.values()))
+        held = sum(each for _, (_, each) in self._all_waiting())
         if held + size > _MOST_HELD_BYTES or not self._checker.affords_extra(self._seconds):
             return
         self._next_look[kind] = looks * _SPACING
@@ -157,7 +162,8 @@ class GradientChecks:
         finally:
             if download is not None:
                 download.mark()
-        keep = partial(backward.keep, snapshot.inputs_only(site))
+        forward = as_run(compat.autocast_dtype(device_type), snapshot.inputs_only(site))
+        keep = partial(backward.keep, forward)
         if download is None:
             keep()
         else:
@@ -181,7 +187,10 @@ def _is_checkable(name: str, inputs: list[torch.Tensor], outputs: list[torch.Ten
     if not (outputs and torch_apis.is_whole(name) and all(map(_is_plain, tensors))):
         return False
     is_new = set(map(storage_key, inputs)).isdisjoint(map(storage_key, outputs))
-    return is_new and sum(tensor.numel() for tensor in tensors) <= _MOST_ELEMENTS
+    elements = sum(tensor.numel() for tensor in tensors)
+    if "attention" in name and inputs[1:]:  # The server holds all its scores.
+        elements += inputs[0].shape[:-1].numel() * max(inputs[1].shape[:-1], default=1)
+    return is_new and elements <= _MOST_ELEMENTS
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -1,16 +1,22 @@
 """Gradients against finite differences, from the real capture to the verdict."""
 
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn import functional
 
 from probe_server.verdict.finite_differences import Function, find_witness
 from tests.support.recorder import record_apis, record_gradient_checks, rows_of, status_of
+
+ROOT = Path(__file__).parents[3]
 
 
 def leaf(*shape, dtype=torch.float32, scale=1.0):
@@ -97,8 +103,26 @@ def test_a_wrong_slope_is_found_among_kinks():
         assert status_of(checks(torch.relu, x)[0]) == "error"
 
 
+GATES = [leaf(96, 32, scale=0.2)] * 2
 ROWS = torch.tensor([0, 0, 0, 3, 3, 5, 1])
+LOWEST = torch.finfo(torch.float32).min
+
+
+def attention(x, hidden=0.0):
+    """The first query sees no key, if `hidden` is a mask's value."""
+    query, key, value = x[None, None], x.roll(1, 0)[None, None], x.roll(2, 1)[None, None]
+    mask = torch.full((32, 32), hidden).triu()
+    return functional.scaled_dot_product_attention(query, key, value, mask)
+
+
 HONEST = {
+    "a hidden row": lambda x: attention(x, LOWEST),
+    "a row that float32 hides": lambda x: attention(x, -1e9),
+    "large scores": lambda x: attention(x * 12),
+    "outputs that are a mask's": lambda x: torch.log_softmax(x.masked_fill(x < -1, LOWEST), -1),
+    "outputs that are large": lambda x: torch.log_softmax(x.masked_fill(x < -1, -1e15), -1),
+    "autocast inside a call": torch.autocast("cpu")(lambda x: torch.gru_cell(x, x, *GATES)),
+    "a finer autocast": torch.autocast("cpu", torch.float16)(lambda x: x.bfloat16().tanh()),
     "kinks": lambda x: functional.relu(x.round()),
     "kinks at the limits": lambda x: torch.clamp(x.round(), -1, 1),
     "ties": lambda x: torch.amax(x.round(), 1),
@@ -139,6 +163,42 @@ def test_a_write_through_data_is_no_error():
 
     ((row,),) = map(rows_of, checks(rounded_on_the_way, leaf(8, 8)))
     assert row.status == "SKIP" and ".data" in row.message
+
+
+def test_a_gradient_that_is_a_wrapper_is_left_alone():
+    def awaited(x):
+        y = torch.sin(x)
+        y.register_hook(AsyncCollectiveTensor)
+        return y
+
+    assert not checks(awaited, leaf(8, 8))
+
+
+COMPILED_AUTOGRAD = """
+import torch
+from torch._dynamo import compiled_autograd, utils
+from tests.support.recorder import record_gradient_checks
+
+def train():
+    for _ in range(5):
+        x = torch.ones(4, requires_grad=True)
+        loss = x.sin().sum()
+        with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+        assert torch.equal(x.grad, torch.ones(4).cos())
+
+assert not record_gradient_checks(train)
+assert utils.counters["compiled_autograd"]["captures"] == 2
+"""
+
+
+def test_compiled_autograd_has_no_graph_break_and_compiles_only_once_more():
+    subprocess.run([sys.executable, "-c", COMPILED_AUTOGRAD], check=True, cwd=ROOT, timeout=600)
+
+
+def test_attention_with_too_many_scores_is_not_sent():
+    x = leaf(1, 1, 4096, 2)
+    assert not checks(functional.scaled_dot_product_attention, x, x, x)
 
 
 def test_an_overflow_inside_the_forward_is_named():
