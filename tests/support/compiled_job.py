@@ -24,10 +24,16 @@ def llama():
     return models._causal(hf.LlamaConfig(**shape))
 
 
+def resnet():
+    model, loss = models.MODELS["resnet"]()
+    model.config.problem_type = "single_label_classification"  # Or its second step compiles again.
+    return model, loss
+
+
 MODELS = {
     "llama": llama,
     "gpt2": models.MODELS["gpt2"],
-    "resnet": models.MODELS["resnet"],
+    "resnet": resnet,
 }
 
 

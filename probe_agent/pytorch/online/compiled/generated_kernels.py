@@ -21,6 +21,7 @@ from probe_agent.pytorch.hooks.labels import Place
 from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.compiled import compiler
 from probe_agent.pytorch.online.compiled.checks import Checks, Copies, operator
+from probe_agent.pytorch.online.compiled.deduction import deduce
 from probe_agent.pytorch.online.compiled.launches import Launch, Launches
 from probe_agent.pytorch.online.compiled.lowered_graph import (
     LoweredGraph,
@@ -51,6 +52,8 @@ class Plan:
         code = Launches(source, self.lowered, origins, symbols)
         self.obstacle = f"it calls {code.unknown[0]}, of unknown meaning" if code.unknown else ""
         self.names = {launch.name for launch in code.launches}
+        for launch in code.launches:
+            deduce(launch, symbols)
         spots = self._spots(inputs, alignment, modules)
         self.library_calls = {at: spots[node.name] for at, node in code.library_calls.items()}
         found = {launch: subgraph_of(launch, spots, symbols) for launch in code.launches}
@@ -154,9 +157,14 @@ class KernelRun:
         unmatched = plan.unmatched.get(line)
         if unmatched and (site := self._take(unmatched.name, self._place, line)):
             checks.skip(unmatched.name, site, _UNMATCHED)
+        self._read_inputs(line, args, written=False)
+
+    def _read_inputs(self, line: int, args: Sequence[Any], written: bool) -> None:
         for call in list(self._open):
             for at, stored in enumerate(call.subgraph.inputs):
-                if isinstance(stored, Stored) and stored.line == line and call in self._open:
+                if isinstance(stored, str) or call not in self._open:
+                    continue
+                if stored.line == line and stored.is_written == written:
                     call.args[at] = self._read(call, stored, args)
 
     def _begin(self, subgraph: Subgraph) -> None:
@@ -186,6 +194,7 @@ class KernelRun:
         return self._checks.take(name, place, self._plan.is_backward, signature, early)
 
     def _after(self, line: int, args: Sequence[Any]) -> None:
+        self._read_inputs(line, args, written=True)
         for call in [call for call in self._open if call.subgraph.launch.line == line]:
             subgraph = call.subgraph
             result = [self._read(call, s, args) for s in subgraph.outputs if call in self._open]

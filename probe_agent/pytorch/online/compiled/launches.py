@@ -49,9 +49,11 @@ class Content:
 
     writer: "Launch | None"  # None for an input, and for a library's call.
     view: View | None  # None for a tensor just as it was given.
+    dtype: str = ""
     is_part: bool = False  # Of a concatenation.
     nodes: list[tuple[Value, View | None]] = field(default_factory=list)  # That it holds.
     is_whole: bool = False  # Whether one of those is all of it.
+    may_be_dead: bool = False
     is_result: bool = False  # Whether a library reads it, or the graph returns it.
 
 
@@ -79,6 +81,12 @@ class _Memory:
     owner: str  # The latest buffer to which it was given.
     view: View | None = None  # Of the tensor that it began as.
     is_fresh: bool = False  # Whether its owner has yet to write it.
+    dtype: str = ""
+
+    def reuse(self, owner: str) -> None:
+        for content in self.contents if self.is_fresh else ():
+            content.may_be_dead = True  # One kernel writes both owners, and may not read it first.
+        self.owner, self.is_fresh = owner, True
 
 
 class _Tensor(NamedTuple):
@@ -151,18 +159,19 @@ class Launches:
                 is_alias = self._lines[statement.lineno - 1].endswith("# alias")
                 self._tensors[name] = _Tensor(tensor.memory, tensor.view, is_alias)
                 if self._lines[statement.lineno - 1].endswith("# reuse"):
-                    tensor.memory.owner, tensor.memory.is_fresh = name, True
+                    tensor.memory.reuse(name)
             case ast.Assign(
                 [ast.Name(name)], ast.Subscript(ast.Name(whole), ast.Constant(int(at)))
             ):
                 if whole in self._tuples:
                     node = self._tuples[whole]
                     self._returned(name, node.items.get(at) if node else None)
-            case ast.Assign([ast.Name(name)], ast.Call(ast.Name(maker), [sizes, strides, *_])) if (
-                maker.startswith("empty_strided")
-            ):
+            case ast.Assign(
+                [ast.Name(name)], ast.Call(ast.Name(maker), [sizes, strides, *more])
+            ) if maker.startswith("empty_strided"):
                 memory = self._define(name, View(_formulas(sizes), _formulas(strides))).memory
                 memory.contents, memory.is_fresh = [], True
+                memory.dtype = ast.unparse(more[0]).removeprefix("torch.") if more else ""
             case ast.Assign(_, ast.Call() as call) | ast.Expr(ast.Call() as call):
                 self._call(statement, call)
             case ast.Assign(_, value) if any(self._mentioned(value)):
@@ -172,7 +181,9 @@ class Launches:
         """Note how a tensor lies that the code was given, so that its memory can be reused."""
         memory.view = view
         for content in memory.contents:
-            content.nodes = [(n, v or self._fitted(view, n.shape or ())) for n, v in content.nodes]
+            content.nodes = [
+                (n, v or fitted(self._symbols, view, n.shape or ())) for n, v in content.nodes
+            ]
 
     def _call(self, statement: ast.stmt, call: ast.Call) -> None:
         called = ast.unparse(call.func)
@@ -255,18 +266,21 @@ class Launches:
             content.is_result |= is_result
         if not (contents and isinstance(value, Value) and value.shape is not None):
             return
-        view = tensor.view and self._fitted(tensor.view, value.shape)
+        view = tensor.view and fitted(self._symbols, tensor.view, value.shape)
         if tensor.view and view is None:
             return
         if len(contents) > 1 and self._hold_parts(contents, value):
             return
         last = contents[-1]
+        tensor.memory.dtype = tensor.memory.dtype or value.dtypes[0]
         whole = last.view or tensor.memory.view
         last.is_whole |= len(contents) == 1 and (
             view is None or whole is None or self._count(view) == self._count(whole)
         )
         if all(value is not held for held, _ in last.nodes):
-            last.nodes.append((value, view or self._fitted(tensor.memory.view, value.shape)))
+            last.nodes.append(
+                (value, view or fitted(self._symbols, tensor.memory.view, value.shape))
+            )
 
     def _hold_parts(self, parts: Sequence[Content], value: Value) -> bool:
         """Give each part of a concatenation its own node, since each may have its own kernel."""
@@ -276,26 +290,13 @@ class Launches:
         views = {part: part.view for part in parts if part.view is not None}
         order = sorted(views, key=lambda part: evaluate(views[part].offset, self._symbols) or 0)
         pairs = list(zip(order, source.args[0], strict=False))
-        fitted = [self._fitted(part.view, node.shape or ()) for part, node in pairs]
-        if len(pairs) != len(parts) or None in fitted:
+        parts_fitted = [fitted(self._symbols, part.view, node.shape or ()) for part, node in pairs]
+        if len(pairs) != len(parts) or None in parts_fitted:
             return False
-        for (part, node), view in zip(pairs, fitted, strict=True):
+        for (part, node), view in zip(pairs, parts_fitted, strict=True):
             if not part.is_whole and node.dtypes == source.dtypes:
                 part.nodes, part.is_whole = [(node, view)], True
         return True
-
-    def _fitted(self, view: View | None, shape: Sequence[str]) -> View | None:
-        """Return the view in a node's shape, if they differ only by ones or by broadcasting."""
-        if view is None:
-            return None
-        wanted = [evaluate(size, self._symbols) for size in shape]
-        dims = [(evaluate(n, self._symbols), s) for n, s in zip(*view[:2], strict=True)]
-        for kept in dims, [dim for dim in dims if dim[1] != "0"]:
-            kept = [dim for dim in kept if dim[0] != 1]
-            if None not in wanted and [n for n, _ in kept] == [n for n in wanted if n != 1]:
-                strides = (stride for _, stride in kept)
-                return View(shape, ["1" if n == 1 else next(strides) for n in wanted], view.offset)
-        return None
 
     def _count(self, view: View) -> int | None:
         return count_of(view.sizes, self._symbols)
@@ -308,7 +309,10 @@ class Launches:
         return parts if whole else [part for part in parts if part.view == tensor.view] or parts
 
     def _write(self, tensor: _Tensor, writer: Launch | None) -> Content:
-        memory, content = tensor.memory, Content(writer, tensor.view, tensor.is_alias)
+        memory, content = (
+            tensor.memory,
+            Content(writer, tensor.view, tensor.memory.dtype, tensor.is_alias),
+        )
         others = [c for c in memory.contents if c.is_part and c.view != tensor.view]
         kept = others if tensor.is_alias and not memory.is_fresh else []
         memory.contents, memory.is_fresh = [*kept, content], False
@@ -336,6 +340,20 @@ class Launches:
         else:
             for child in ast.iter_child_nodes(expression):
                 yield from self._mentioned(child)  # type: ignore[arg-type]
+
+
+def fitted(symbols: Symbols, view: View | None, shape: Sequence[str]) -> View | None:
+    """Return the view in a node's shape, if they differ only by ones or by broadcasting."""
+    if view is None:
+        return None
+    wanted = [evaluate(size, symbols) for size in shape]
+    dims = [(evaluate(n, symbols), s) for n, s in zip(*view[:2], strict=True)]
+    for kept in dims, [dim for dim in dims if dim[1] != "0"]:
+        kept = [dim for dim in kept if dim[0] != 1]
+        if None not in wanted and [n for n, _ in kept] == [n for n in wanted if n != 1]:
+            strides = (stride for _, stride in kept)
+            return View(shape, ["1" if n == 1 else next(strides) for n in wanted], view.offset)
+    return None
 
 
 def _function_call(tree: ast.Module) -> ast.FunctionDef:

@@ -165,7 +165,7 @@ class LoweredGraph:
         """Return what a node's tensor holds after the writes so far."""
         while value in self._successors:
             value = self._successors[value]
-        if self._successors and _is_view(value):
+        if self._successors and is_view(value):
             viewed, *rest = value.args
             if (newer := self.latest(viewed)) is not viewed:
                 self._successors[value] = replace(value, args=(newer, *rest))
@@ -287,7 +287,7 @@ class LoweredGraph:
 
     def _write(self, target: Value, new: Value) -> None:
         """Have later nodes find `new` in place of `target`, also through other views of it."""
-        while _is_view(target):
+        while is_view(target):
             viewed = target.args[0]
             if (scatter := _SCATTERS.get(target.operator)) is not None:
                 args = (viewed, new, *target.args[1:])
@@ -298,7 +298,7 @@ class LoweredGraph:
         self._successors[self.latest(target)] = new
 
 
-def _is_view(value: Value) -> bool:
+def is_view(value: Value) -> bool:
     maker = value.args[0] if value.operator == ITEM else value
     return (overload := compiler.find_operator(maker.operator)) is not None and overload.is_view
 

@@ -28,6 +28,7 @@ class Stored(NamedTuple):
     argument: View | None
     view: View | None  # None for the argument just as it is.
     node: Value
+    is_written: bool = False  # If so, it is there once the kernel has run.
 
 
 @dataclass(eq=False)
@@ -78,7 +79,9 @@ def subgraph_of(launch: Launch, spots: Mapping[str, Spot], symbols: Symbols) -> 
 def _stored(launch: Launch, access: Access) -> Iterator[Stored]:
     for node, view in access.content.nodes:
         if view is not None or access.view is None:
-            yield Stored(launch.line, access.position, access.view, view, node)
+            yield Stored(
+                launch.line, access.position, access.view, view, node, access in launch.writes
+            )
 
 
 class _Builder:
@@ -102,6 +105,10 @@ class _Builder:
                 writer = access.content.writer
                 if writer and not access.content.is_whole and writer not in launches:
                     launches.append(writer)
+            for access in reader.writes if reader is not launch else ():
+                for stored in _stored(reader, access):
+                    if stored.node.dtypes == ["bool"]:  # A mask is exact, and may be random.
+                        self._offer(stored)
         return launches[1:]
 
     def _offer(self, stored: Stored) -> None:
