@@ -71,10 +71,11 @@ def _is_close(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) 
 
 
 def _has_large_scores(replay: BackwardReplay) -> bool:
-    """Whether it is attention in which some row's greatest score is huge, though finite."""
-    for kernel in replay.forward_kernels if "attention" in replay.name else ():
-        if base_name(kernel.operator) in ("amax", "_softmax") and kernel.arguments.self.numel():
-            peaks = kernel.arguments.self.detach().amax(-1).abs()
+    """Whether it normalises a row of scores whose greatest is huge, though finite."""
+    names = ("amax", "_softmax") if "attention" in replay.name else ("logsumexp",)
+    for kernel in replay.forward_kernels:
+        if base_name(kernel.operator) in names and kernel.arguments.self.numel():
+            peaks = kernel.arguments.self.detach().amax(kernel.arguments.dim).abs()
             if ((peaks > _LARGE_SCORE) & peaks.isfinite()).any():
                 return True
     return False

@@ -186,6 +186,9 @@ def _is_checkable(name: str, inputs: list[torch.Tensor], outputs: list[torch.Ten
         return False
     if not (outputs and torch_apis.is_whole(name) and all(map(_is_plain, tensors))):
         return False
+    wanted = {id(tensor): tensor for tensor in inputs if tensor.requires_grad}.values()
+    if len({(t.data_ptr(), t.shape, t.stride()) for t in wanted}) < len(wanted):
+        return False  # The server takes two aliases for one, but only one may get a gradient.
     is_new = set(map(storage_key, inputs)).isdisjoint(map(storage_key, outputs))
     elements = sum(tensor.numel() for tensor in tensors)
     if "attention" in name and inputs[1:]:  # The server holds all its scores.

@@ -118,6 +118,7 @@ def attention(x, hidden=0.0):
 HONEST = {
     "a hidden row": lambda x: attention(x, LOWEST),
     "a row that float32 hides": lambda x: attention(x, -1e9),
+    "a hidden row's sum": lambda x: torch.logsumexp(x + torch.full((32, 32), -1e9).triu(), -1),
     "large scores": lambda x: attention(x * 12),
     "outputs that are a mask's": lambda x: torch.log_softmax(x.masked_fill(x < -1, LOWEST), -1),
     "outputs that are large": lambda x: torch.log_softmax(x.masked_fill(x < -1, -1e15), -1),
@@ -172,6 +173,13 @@ def test_a_gradient_that_is_a_wrapper_is_left_alone():
         return y
 
     assert not checks(awaited, leaf(8, 8))
+
+
+def test_two_aliases_of_which_one_gets_a_gradient_are_not_sent():
+    x = leaf(8)
+    assert not record_gradient_checks(
+        lambda: torch.autograd.grad(x * x.detach().requires_grad_(), x, x)
+    )
 
 
 COMPILED_AUTOGRAD = """
