@@ -166,6 +166,13 @@ def in_graph() -> bool:
     return _thread.forward is not None or compiler.is_custom_node(compat.current_node())
 
 
+def in_checked_graph() -> bool:
+    """Whether the caller is part of a graph that is checked whole, or of a compiled backward."""
+    if (forward := _thread.forward) is not None:
+        return forward.compiled is not None and not forward.compiled.obstacle
+    return type(compat.current_node()).__name__ == "CompiledFunctionBackward"
+
+
 def wrap_unknown(scope: dict[str, Any], name: str) -> bool:
     """Wrap a graph that the hooks did not see compiled. Return whether it hides kernels."""
     if (run := scope.get(name)) is None or hasattr(run, _WRAPPED):
