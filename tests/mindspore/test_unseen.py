@@ -27,6 +27,14 @@ def test_what_is_not_seen_is_a_gap_with_one_line(worker, shared_server, name):
     assert server.job(job).summary["answer"]["status"] == (3 if gap else 0)
 
 
+def test_a_named_kernel_is_a_gap(worker, shared_server):
+    server, job = shared_server, uuid.uuid4().hex
+    options = {"server": server.address, "tls_path": server.tls, "job_id": job, "kernel": "ops.f"}
+    assert not worker("unseen.is_complete", options, "healthy")
+    answer = server.job(job).summary["answer"]
+    assert answer["status"] == 3 and "--kernel is only for PyTorch" in answer["gaps"][0]
+
+
 def test_the_first_thread_to_run_a_model_begins_the_task(worker):
     assert worker("unseen.first_in_a_thread") == 1
 

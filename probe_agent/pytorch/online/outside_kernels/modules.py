@@ -1,9 +1,10 @@
 """Finds the functions of C++ extensions, and replaces functions wherever modules hold them."""
 
+import copy
 import gc
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import update_wrapper
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -15,7 +16,9 @@ from probe_agent.runtime.patches import Function
 # Their functions are the framework itself, or run what a compiler has made.
 _FRAMEWORKS = ("torch", "torch_npu", "functorch", "triton", "torchair", "npugraph_ex")
 # In the signature that pybind11 writes into a function's documentation.
-_TENSOR = re.compile(r"\w+\(.*(torch\.|at::)Tensor")
+_TENSOR = re.compile(r"^(\d+\. )?\w+\(.*(torch\.|at::)Tensor", re.MULTILINE)
+# Those of Apex and DeepSpeed that only pack tensors through the dispatcher, or store them.
+_MOVES_DATA = re.compile(r"(un)?flatten|cast_to_byte_tensor|aio_(read|write)|deepspeed_memcpy")
 
 
 def scope_of(module: object) -> dict[str, Any]:
@@ -44,7 +47,8 @@ def extension_functions(module: object) -> Iterator[tuple[dict[str, Any], str]]:
 def _functions_in(scope: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
     for name, value in list(scope.items()):
         if type(value) is BuiltinFunctionType and _TENSOR.search(value.__doc__ or ""):
-            yield scope, name
+            if not _MOVES_DATA.fullmatch(name):
+                yield scope, name
         elif (inner := scope_of(value)).get("__name__") == f"{scope['__name__']}.{name}":
             yield from _functions_in(inner)
 
@@ -62,23 +66,38 @@ class Replacements:
     def replace_everywhere(self, new: Mapping[int, object], modules: Iterable[object]) -> None:
         """Replace functions, by their ids, also where `from ... import` has put them."""
         for scope in map(scope_of, modules) if new else ():
-            for name in [name for name, value in list(scope.items()) if id(value) in new]:
+            for name in _names_of(new, scope):
                 self.replace(scope, name, new[id(scope[name])])
 
     def undo(self) -> None:
-        while self._made:
-            scope, name, old, new = self._made.pop()
-            if scope.get(name) is new:
-                scope[name] = old
+        """Put them back, also in the modules that have imported a replacement since."""
+        made, self._made = self._made, []
+        originals = {id(new): original_of(old) for _, _, old, new in made}
+        scopes = [*(scope for scope, *_ in made), *map(scope_of, list(sys.modules.values()))]
+        for scope in {id(scope): scope for scope in scopes}.values() if made else ():
+            for name in _names_of(originals, scope):
+                scope[name] = originals[id(scope[name])]
+
+
+def _names_of(ids: Container[int], scope: dict[str, Any]) -> list[str]:
+    return [name for name, value in list(scope.items()) if id(value) in ids]
+
+
+def original_of(function: Any) -> Any:
+    """Return the extension's function that this stands for, or else this."""
+    return function._original if type(function) is _Unbound else function
 
 
 def standing_for(original: Function, call: Function) -> Function:
     """Return `call` in a form that becomes a method in a class only if `original` would."""
-    is_function = isinstance(original, FunctionType)
-    return update_wrapper(call if is_function else _Unbound(original, call), original)
+    if isinstance(original, FunctionType):
+        return update_wrapper(call, original)
+    return update_wrapper(_Unbound(original, call), original, updated=())
 
 
 class _Unbound:
+    """It compares, prints, copies and pickles as the original, and passes for one of its class."""
+
     def __init__(self, original: Function, call: Function) -> None:
         self._original, self._call = original, call
 
@@ -88,9 +107,27 @@ class _Unbound:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
 
-    def __reduce__(self) -> tuple[Callable[[Function], Function], tuple[Function]]:
-        return _same, (self._original,)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._original)
 
+    def __eq__(self, other: object) -> bool:
+        return bool(self._original == original_of(other))
 
-def _same(function: Function) -> Function:
-    return function
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __repr__(self) -> str:
+        return repr(self._original)
+
+    def __copy__(self) -> Any:
+        return self._copied(copy.copy(self._original))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._copied(copy.deepcopy(self._original, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._original.__reduce_ex__(protocol)
+
+    def _copied(self, duplicate: Function) -> Function:
+        return self if duplicate is self._original else duplicate

@@ -134,8 +134,12 @@ class OutsideKernels:
             if (inner := _triton_function(value)) is not None:
                 self._add_triton_kernel(inner, name)
             elif callable(value) and not isinstance(value, type):
-                place = name.module or _SCRIPT, name.function
-                wrapper = self._wrap(value, self._describe(value, "function", *place, name))
+                function, place = (
+                    modules.original_of(value),
+                    (name.module or _SCRIPT, name.function),
+                )
+                kind = "function" if function is value else _EXTENSION
+                wrapper = self._wrap(function, self._describe(function, kind, *place, name))
                 self._replacements.replace_everywhere({id(value): wrapper}, [*sys.modules.values()])
 
     def gaps(self) -> Iterator[str]:
@@ -263,8 +267,6 @@ class OutsideKernels:
         if kernel.named:
             self._uncalled.discard(kernel.named)
         if (recording := Recording.running()) is not None:
-            if not kernel.named:
-                self._task.note_unseen(kernel.gap)
             return recording
         # One inside an operator is part of that operator's call.
         return self._host.running() if kernel.named or not current.thread.in_kernel else None
@@ -279,7 +281,18 @@ class OutsideKernels:
     ) -> object:
         if (arguments := kernel.bind(args, kwargs)) is None:
             return run()
+        if not kernel.named and kernel.kind == _EXTENSION and _only_prepares_data(arguments):
+            return run()
+        if not kernel.named and isinstance(observer, Recording):
+            self._task.note_unseen(kernel.gap)
         return observer.run_kernel(kernel.operator(arguments), arguments, run)
+
+
+def _only_prepares_data(arguments: Mapping[str, Any]) -> bool:
+    """Whether its tensors are at most the host's integers, as a tokenizer's or a decoder's are."""
+    with compat.DisableTorchFunction():
+        tensors = tensors_in(*arguments.values())
+        return all(t.is_cpu and not (t.is_floating_point() or t.is_complex()) for t in tensors)
 
 
 def _triton_function(value: Any) -> Function | None:
