@@ -12,7 +12,8 @@ RECORDED = "the call was only recorded into a device graph"
 HEALTHY = (
     "inference", "bfloat16", "graphed_training", "whole_step", "random_programs",
     "update_then_replay", "replay_then_update", "attention_updated_first",
-    "attention_updated_late", "other_kernels", "launch_through_ctypes",
+    "attention_updated_late", "other_kernels", "launch_through_ctypes", "parameter_subclass",
+    "address_of_a_freed_tensor",
 )  # fmt: skip
 
 
@@ -54,8 +55,10 @@ def test_healthy_replays_pass(rows, scene):
 
 
 @pytest.mark.parametrize(
-    "scene", ["inference", "graphed_training", "replay_then_update", "attention_updated_late"]
-)
+    "scene",
+    ["inference", "graphed_training", "replay_then_update", "attention_updated_late",
+     "parameter_subclass"],
+)  # fmt: skip
 def test_every_call_is_judged(rows, scene):
     assert not rows[scene]["SKIP"]
 

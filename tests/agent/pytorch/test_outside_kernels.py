@@ -2,6 +2,8 @@
 
 import copy
 import importlib.util
+import inspect
+import pickle
 import subprocess
 import sys
 import sysconfig
@@ -23,6 +25,8 @@ EXTENSION = """
 static PyObject* first(PyObject*, PyObject* args) { return PySequence_GetItem(args, 0); }
 static PyMethodDef functions[] = {
     {"fused", first, METH_VARARGS, "fused(x: torch.Tensor, mode: int = 0) -> torch.Tensor"},
+    {"placed", first, METH_VARARGS, "placed(x: torch.Tensor, device: int) -> torch.Tensor"},
+    {"flatten", first, METH_VARARGS, "flatten(arg0: list[torch.Tensor]) -> torch.Tensor"},
     {"version", first, METH_VARARGS, "version(arg0: int) -> int"},
     {}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "fused_ops", nullptr, 0, functions};
@@ -78,6 +82,50 @@ def test_one_that_was_imported_earlier_is_found_where_the_job_has_put_it(
     assert agent.complete and globals()["fused"] is extension.fused
 
 
+def test_a_wrapper_passes_for_the_function(checked, load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fused_ops", extension := load())
+    original, graphs = extension.fused, []
+
+    def compile_and_run():
+        torch.compiler.reset()
+        backend = lambda graph, inputs: graphs.append(graph.code) or graph  # noqa: E731
+        with pytest.warns(UserWarning, match="does not know how to trace"):
+            torch._dynamo.utils.warn_once_cache.clear()
+            torch.compile(lambda x: extension.fused(x.sin()).cos(), backend=backend)(X)
+
+    pickled = pickle.dumps(original)
+    compile_and_run()
+    with checked() as agent:
+        wrapper = extension.fused
+        assert wrapper is not original and {original: 1}[wrapper] and inspect.isbuiltin(wrapper)
+        assert pickle.dumps(wrapper) == pickled and copy.copy(wrapper) is wrapper
+        compile_and_run()
+        extension.placed(X, 0)
+    assert len(graphs) == 4 and graphs[:2] == graphs[2:]
+    assert "custom.placed.fused_ops" in {row[0] for row in rows(agent)}
+
+
+def test_one_that_only_prepares_or_packs_data_is_no_gap(checked, load):
+    with checked() as agent:
+        extension = load()
+        extension.fused(torch.arange(4))
+        extension.fused("text")
+        extension.flatten([X.exp()])
+    assert not rows(agent) and agent.results.summary["answer"]["status"] == 0
+
+
+def test_one_may_be_named_by_a_module_that_imports_it(checked, load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "my_ops", package := ModuleType("my_ops"))
+    monkeypatch.setitem(sys.modules, "my_model", model := ModuleType("my_model"))
+    with checked(kernel="my_ops.rms") as agent:
+        package.rms = (extension := load()).fused
+        y = X.exp()
+        package.rms(y)
+        model.rms = package.rms
+    assert [row[0] for row in rows(agent)] == ["custom.rms.my_ops"] and agent.complete
+    assert model.rms is package.rms is extension.fused and type(model.rms) is type(len)
+
+
 def test_a_wrong_name_is_a_gap_that_says_what_is_wrong(checked, load):
     def late(x): ...
 
@@ -122,6 +170,18 @@ def test_unmarked_triton_kernels_and_earlier_graphs_are_gaps(checked, monkeypatc
     assert f"Triton kernel {__name__}.scale" in launch and "before the agent began" in replay
     assert [row[0].split(".")[1] for row in rows(agent)] == ["marked", "scale", "scale"]
     assert capfd.readouterr().err.count("the check is incomplete") == 2
+
+
+def test_a_replay_inside_a_compiled_graph_that_is_checked_is_no_gap(checked, monkeypatch):
+    def backend(graph, inputs):
+        return lambda *args: torch.cuda.CUDAGraph.replay(graph) or graph(*args)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
+    torch.compiler.reset()
+    with checked() as agent:
+        torch.compile(lambda x: x.sin().cos(), backend=backend)(X)
+    statuses = {r["Status"] for r in agent.results.details() if "compiled" in r["Operator"]}
+    assert statuses == {"pass"} and not agent.results.summary["gaps"]
 
 
 @pytest.mark.parametrize(

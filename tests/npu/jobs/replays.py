@@ -232,6 +232,27 @@ def other_kernels():
     return total(*outputs)
 
 
+class Weight(nn.Parameter):
+    """A subclass that only carries attributes, as vLLM's parameters do."""
+
+
+def parameter_subclass():
+    model, x = Mlp().npu(), randn(4, 16)
+    model.up.bias = Weight(model.up.bias.data, requires_grad=False)
+    with torch.no_grad():
+        graph, y, made = capture(partial(model, x))
+    graph.replay()
+    return made, total(y)
+
+
+def address_of_a_freed_tensor():
+    x, others = randn(8), [randn(8)]
+    graph, (y, _), _ = capture(lambda: (x.exp().sin(), others[0].data_ptr()))
+    others.clear()
+    graph.replay()
+    return total(y)
+
+
 SCENES = {
     "inference": _inference,
     "bfloat16": partial(_inference, dtype=torch.bfloat16),
@@ -244,6 +265,8 @@ SCENES = {
     "attention_updated_late": partial(_updated_attention, True),
     "other_kernels": other_kernels,
     "launch_through_ctypes": launch_through_ctypes,
+    "parameter_subclass": parameter_subclass,
+    "address_of_a_freed_tensor": address_of_a_freed_tensor,
     "faulty_inference": partial(_inference, "replayed/aclnnSwiGlu"),
     "faulty_forward": partial(_graphed_training, "replayed/aclnnTanh"),
     "faulty_backward": partial(_graphed_training, "replayed/aclnnTanhBackward"),

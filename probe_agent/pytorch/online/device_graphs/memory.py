@@ -177,10 +177,13 @@ def alias_of(tensor: torch.Tensor) -> torch.Tensor:
         return cast(torch.Tensor, whole.as_strided(*place))
 
 
-def address_of(value: object) -> int:
-    """Return where a plain tensor's storage begins, and 0 for anything else."""
-    is_plain = type(value) in PLAIN_TYPES and isinstance(value, torch.Tensor)
-    return value.untyped_storage().data_ptr() if is_plain and compat.has_storage(value) else 0  # type: ignore[attr-defined, arg-type]
+def address_of(value: Any) -> int:
+    """Return where a tensor's storage begins, and 0 for anything that no kernel gets as it is."""
+    if type(value) not in PLAIN_TYPES and (
+        not issubclass(type(value), torch.Tensor) or compat.has_python_dispatch(value)
+    ):
+        return 0
+    return value.untyped_storage().data_ptr() if compat.has_storage(value) else 0
 
 
 def tables_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

@@ -5,6 +5,7 @@ allocation takes its place. Calls that pass any other value to each other are on
 the memory still tells, a piece is a single call.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from probe_proto.torch_values import stored_bytes
 BEFORE = -1
 _NAMED_OPERATORS = 4
 _UNKNOWN_INPUT = "the graph reuses the memory of an input that no reference can compute"
+_UNKNOWN_DRAW = "it is random, and the graph reuses the memory of what it drew"
+_APPLIES_A_MASK = re.compile(r"backward|do_mask")
 _UNKNOWN_OUTPUT = "the graph reuses its output's memory, and nothing that is judged depends on it"
 
 
@@ -86,6 +89,8 @@ def cut(calls: Sequence[RecordedCall], has_reference: Callable[[str], bool]) -> 
             continue
         if len(known) < len(found) or not sources.keys() >= set(_producers(known)):
             reasons[index] = _UNKNOWN_INPUT
+        elif _draws(call) and not history.outputs(index):
+            reasons[index] = _UNKNOWN_DRAW
         else:
             sources[index] = known
     pieces = [
@@ -146,6 +151,10 @@ class _History:
 
     def _meeting(self, view: View) -> Iterator[Write]:
         return (write for write in self._writes.get(view.buffer, ()) if write.view.meets(view))
+
+
+def _draws(call: RecordedCall) -> bool:
+    return call.operator.random and not _APPLIES_A_MASK.search(call.operator.name)
 
 
 def _fill(parts: Sequence[View], whole: View) -> bool:

@@ -26,6 +26,7 @@ _ADDRESS_TAKEN = "the job took a tensor's address, so a kernel that no hook sees
 # It stands for whatever the job does with an address, such as a launch through ctypes.
 ADDRESS = custom_operator("data_ptr", "default", ("tensor",), frozenset(), _ADDRESS_TAKEN)
 _ON_HOST = "it has a tensor in the host's memory"
+_ELSEWHERE = "it has a tensor that wraps others, has no memory, or is on another kind of device"
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ class CallReader:
             if tensor.is_conj() or tensor.is_neg() or (not view.buffer.owns and is_swapped(tensor)):
                 self._obstacle = "it has a tensor that is conjugated, negated or in swapped memory"
             return view
+        if not (tensor.is_cpu and address_of(tensor)):  # A read would break the capture.
+            raise Unreadable(_ELSEWHERE)
         # A kernel gets a host's tensor by value at the capture, but a copy reads it at each replay.
         if self._operator.name in _COPIES or tensor.nbytes > _MOST_CONSTANT_BYTES:
             raise Unreadable(_ON_HOST)
@@ -169,7 +172,8 @@ def _written(
     operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[int, torch.Tensor]:
     """Return the tensors that the call is to write, by their position among all its tensors."""
-    written = operator.written | _statistics(operator)
+    if not (written := operator.written | _statistics(operator)):
+        return {}
     given = [*enumerate(args), *kwargs.items()]
     tensors = [(key, tensor) for key, value in given for tensor in tensors_in(value)]
     return {at: tensor for at, (key, tensor) in enumerate(tensors) if key in written}

@@ -66,8 +66,9 @@ class Recording:
     @classmethod
     def running(cls) -> "Recording | None":
         """Return the one that sees the kernels of the calling code."""
-        found = (each for each in cls._running if DISPATCH_MODES.holds(each._mode))
-        return next(found, None) if cls._running and not current.thread.in_own_kernel else None
+        if not cls._running or current.thread.in_own_kernel:
+            return None
+        return next((each for each in cls._running if DISPATCH_MODES.holds(each._mode)), None)
 
     def __init__(self, device_type: str, shared: Shared) -> None:
         self.device_type = device_type
@@ -76,6 +77,7 @@ class Recording:
         self.holders = Holders()
         self.obstacle = ""  # Why no replay can be judged.
         self.version = 0  # It rises when an update changes which memory a call has.
+        self.updates_follow = False  # Whether its last checked replay began before its updates.
         self.active = False
         self.fail = shared.fail
         self._seconds = 0.0

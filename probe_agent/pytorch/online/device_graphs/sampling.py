@@ -9,7 +9,7 @@ from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import devices
 from probe_agent.pytorch.online.device_graphs.memory import Origin, View
 from probe_agent.pytorch.online.device_graphs.pieces import Piece, cut
-from probe_agent.pytorch.online.device_graphs.recorded_call import RecordedCall
+from probe_agent.pytorch.online.device_graphs.recorded_call import ADDRESS, RecordedCall
 from probe_agent.pytorch.online.device_graphs.recording import Recording
 from probe_agent.pytorch.online.device_graphs.taken_replay import TakenPiece, TakenReplay
 from probe_agent.pytorch.online.downloads import downloader
@@ -160,7 +160,7 @@ class ReplaySampler:
             view.buffer: (view, call)
             for call in reversed(recording.calls)
             for view in (*call.reads, *call.writes)
-            if view.buffer.origin is Origin.OWNED
+            if view.buffer.origin is Origin.OWNED and call.operator is not ADDRESS
         }
         plan = self._plans[recording] = _Plan(key, pieces, [*reversed(uses.values())])
         return plan

@@ -13,12 +13,13 @@ from probe_agent.online.task import OnlineTask
 from probe_agent.pytorch import compat, graph_captures, npu_graphs
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.hooks.threads import current
+from probe_agent.pytorch.online.compiled.hooks import in_checked_graph
 from probe_agent.pytorch.online.device_graphs.recorded_call import ADDRESS
 from probe_agent.pytorch.online.device_graphs.recording import Group, Recording, Shared
 from probe_agent.pytorch.online.device_graphs.sampling import ReplaySampler
 from probe_agent.pytorch.online.device_graphs.taken_replay import TakenReplay
 from probe_agent.runtime.import_watch import ImportWatch
-from probe_agent.runtime.patches import Function, Patch
+from probe_agent.runtime.patches import Function, Patch, Patches
 
 _UNSEEN = "the job replays a device graph whose kernels are not seen, since {}"
 _EARLIER = _UNSEEN.format("it was captured before the agent began; start the agent earlier")
@@ -26,8 +27,8 @@ _EAGERLY = "; to check them, run it eagerly"
 _NPU, _NPU_GRAPHS = "torch_npu.npu", "torch_npu.npu.graphs"
 # These capture Inductor's kernels, which pass no hook.
 _COMPILERS = ("torch._inductor.", "torch_npu._inductor.")
-
 _LIBRARIES = ("probe_", "torch.", "torch_npu.")  # They launch nothing with an address.
+_ADDRESS_METHODS = ("data_ptr", "__dlpack__")
 
 
 class Host(Protocol):
@@ -55,7 +56,9 @@ class DeviceGraphs:
         self._recordings: WeakKeyDictionary[Any, Recording] = WeakKeyDictionary()
         self._awaiting: WeakKeyDictionary[Any, TakenReplay] = WeakKeyDictionary()  # Updates.
         self._groups: WeakValueDictionary[int, Group] = WeakValueDictionary()  # By handle's id.
-        self._addresses = Patch(torch.Tensor, "data_ptr", _noting_address)
+        self._addresses = Patches(
+            lambda: (Patch(torch.Tensor, name, _noting_address) for name in _ADDRESS_METHODS)
+        )
         self._group_start = 0
         self._updated: Group | None = None
 
@@ -80,7 +83,8 @@ class DeviceGraphs:
                 graph_captures.watch(device_type)
                 self._patch(graph, "capture_begin", after=partial(self._begin_capture, device_type))
                 self._patch(graph, "capture_end", self._stop_capture, self._end_capture)
-                self._patch(graph, "reset", lambda graph: self._recordings.pop(graph, None))
+                self._patch(graph, "reset", self._reset)
+                self._patch(graph, "begin_capture_to_if_node", self._note_condition)
                 self._apply(graph, "replay", self._replaying)
         if (graphs := sys.modules.get(_NPU_GRAPHS)) is not None:
             self._patch(graphs, "_graph_task_group_begin", self._begin_group)
@@ -127,18 +131,26 @@ class DeviceGraphs:
             recording.obstacle = "this release of torch would compile again under a hook"
         else:
             recording.begin()
-            self._addresses.apply()
+            self._addresses.set(True)
 
     def _stop_capture(self, graph: object) -> None:
-        if (recording := self._recordings.get(graph)) is not None:
+        if (recording := self._recordings.get(graph)) is not None and recording.active:
             recording.stop()
-            self._addresses.undo()
+            self._addresses.set(False)
 
     def _end_capture(self, result: None, graph: object) -> None:
         if (recording := self._recordings.get(graph)) is not None:
             began = time.perf_counter()
             recording.end_capture(graph)
             self._task.note_overhead(time.perf_counter() - began + recording.take_seconds())
+
+    def _reset(self, graph: object) -> None:
+        self._stop_capture(graph)
+        self._recordings.pop(graph, None)
+
+    def _note_condition(self, graph: object, *_: object) -> None:
+        if (recording := self._recordings.get(graph)) is not None:
+            recording.obstacle = "only the device knows which of its branches run"
 
     def _begin_group(self, *_: object) -> None:
         if (recording := Recording.running()) is not None:
@@ -153,10 +165,13 @@ class DeviceGraphs:
     # Updates.
 
     def _begin_update(self, result: None, stream: object, handle: object) -> None:
-        """Record it in a window, and once a second, since a round begins at a whole second."""
+        """Record it in a window. If it precedes its replay, it may also precede the window, so
+        record it once a second too, since a round begins at a whole second.
+        """
         if (group := self._groups.get(id(handle))) is not None:
             group.outdated = True
-            if self._task.wanted or self._awaiting or group.recorded_in != int(time.time()):
+            is_due = not group.recording.updates_follow and group.recorded_in != int(time.time())
+            if self._task.wanted or self._awaiting or is_due:
                 self._updated = group
                 group.recording.begin(group)
 
@@ -202,10 +217,10 @@ class DeviceGraphs:
         graph_captures.note_hidden_kernels()
         if current.thread.in_own_kernel:  # It is part of a call that is judged as a whole.
             return None
-        if (recording := self._recordings.get(graph)) is None:
-            self._task.note_unseen(_EARLIER)
-        elif recording.obstacle:
-            self._task.note_unseen(_UNSEEN.format(recording.obstacle) + _EAGERLY)
+        if (recording := self._recordings.get(graph)) is None or recording.obstacle:
+            if not in_checked_graph():
+                reason = _UNSEEN.format(recording.obstacle) + _EAGERLY if recording else _EARLIER
+                self._task.note_unseen(reason)
         elif self._awaiting and graph in self._awaiting:
             self._end(self._awaiting.pop(graph), "it was replayed again before its update")
         elif self._host.before_replay(graph) or (
@@ -217,6 +232,7 @@ class DeviceGraphs:
             )
             with unseen():
                 self._sampler.begin(replay := TakenReplay(recording, *waits))
+            recording.updates_follow = replay.waits
             return replay
         return None
 
@@ -237,13 +253,13 @@ class DeviceGraphs:
 
 
 def _noting_address(original: Function) -> Function:
-    def data_ptr(tensor: torch.Tensor) -> Any:
+    def method(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         recording = None if compat.is_compiling() else Recording.running()
         if recording and not sys._getframe(1).f_globals.get("__name__", "").startswith(_LIBRARIES):
             recording.run_kernel(ADDRESS, {"tensor": tensor}, lambda: None)
-        return original(tensor)
+        return original(tensor, *args, **kwargs)
 
-    return data_ptr
+    return method
 
 
 def _is_called_by_a_compiler() -> bool:
