@@ -120,6 +120,8 @@ def work_in(result: Any) -> Any:
 def reduction_of(argument: Any) -> tuple[str, float]:
     """Return the name of a `ReduceOp`, and its factor. Raises Unreadable."""
     is_boxed = isinstance(argument, torch.ScriptObject)
+    if is_boxed and not argument._has_method("op"):
+        raise Unreadable("this release of torch does not tell which reduction it is")
     name = _reduction_names().get(int(argument.op() if is_boxed else argument.op), "unknown")
     if name != "premul_sum":
         return name, 1.0

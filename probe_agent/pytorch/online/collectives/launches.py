@@ -207,9 +207,10 @@ class Launches:
 
     def _count(self, name: str, group: Group, args: Sequence[Any]) -> tuple[list[Turn], bool]:
         """Return the call's turns, and whether nobody need hear of them."""
-        if name == FROM_ANY_RANK and len(args) == _ARGUMENTS_WITHOUT_SOURCE and c10d.in_recv():
-            self.thread.from_any_rank = group, args
-            return [], True
+        if name == FROM_ANY_RANK and len(args) == _ARGUMENTS_WITHOUT_SOURCE:
+            self.thread.from_any_rank = (group, args) if c10d.in_recv() else None
+            if self.thread.from_any_rank:
+                return [], True
         if name in MESSAGES:
             found = [(group.channel(each), each.transfer) for each in MESSAGES[name](args)]
         elif name == _BARRIER:
