@@ -12,6 +12,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
@@ -250,3 +251,14 @@ def test_the_job_compiles_what_it_would_without_the_agent(checked):
     assert agent.complete and agent.results.blamed == []
     steps = {int(row["Step"]) for row in rows(agent, "compiled.cpp")}
     assert {0, 8} <= steps < set(range(12))
+
+
+def test_a_trace_that_fails_leaves_the_settings_of_the_process(checked):
+    def function(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return x.nonzero().sum()
+
+    with checked() as agent, torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.compile(function, backend="aot_eager", fullgraph=True)(torch.ones(4))
+    assert ["cannot be traced" in row["Message"] for row in rows(agent)] == [True]
+    assert agent.complete and torch.backends.cuda.flash_sdp_enabled()

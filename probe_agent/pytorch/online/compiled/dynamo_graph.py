@@ -1,6 +1,5 @@
 """A graph as Dynamo traced it from the job's code, before any backend has changed it."""
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -33,7 +32,6 @@ class DynamoGraph:
         # The positions of the arguments that are numbers, or tensors that stand for one.
         self.scalars: list[int] = []
         self._statements: list[_Statement] = []
-        self._constants: dict[int, Any] = {}
         self._returned: Any = ()
         nodes = sorted(module.graph.nodes, key=lambda node: node.op != "placeholder")
         refs: dict[Any, Any] = {node: Ref(at) for at, node in enumerate(nodes)}
@@ -55,7 +53,7 @@ class DynamoGraph:
         """Run it eagerly. `enter` is told where each statement stands. Raises Unreadable."""
         if self.obstacle:
             raise Unreadable(self.obstacle)
-        values = list(args)
+        values, failures = list(args), list[Exception]()
 
         def look_up(value: Any) -> Any:
             return values[value.node] if isinstance(value, Ref) else value
@@ -63,12 +61,13 @@ class DynamoGraph:
         for target, *arguments, spot in self._statements:
             given, keywords = torch.fx.node.map_aggregate(tuple(arguments), look_up)
             enter(spot)
-            if isinstance(target, str):
-                values.append(getattr(given[0], target)(*given[1:], **keywords))
-            elif target is DynamoGraph.run:
-                values.append(given[0].run(given[1:], enter))
-            else:
-                values.append(target(*given, **keywords))
+            try:
+                values.append(_call(target, given, keywords, enter))
+            except Exception as error:  # A later statement may put back a setting of the process.
+                failures.append(error)
+                values.append(None)
+        if failures:
+            raise failures[0]
         return torch.fx.node.map_aggregate(self._returned, look_up)
 
     def _attribute(self, node: Any, value: Any) -> Any:
@@ -95,6 +94,12 @@ class DynamoGraph:
         return target
 
 
+def _call(target: Any, args: Any, kwargs: Any, enter: Callable[[Spot], None]) -> Any:
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return args[0].run(args[1:], enter) if target is DynamoGraph.run else target(*args, **kwargs)
+
+
 def _same(value: Any) -> Any:
     return value
 
@@ -106,7 +111,7 @@ def _is_wrapper(target: Any) -> bool:
 def _only_calls_operators(function: Any) -> bool:
     owner = getattr(function, "__objclass__", function)
     package = str(getattr(owner, "__module__", "")).partition(".")[0]
-    return package in _PACKAGES or function is operator.getitem
+    return package in _PACKAGES
 
 
 def _is_scalar(node: Any) -> bool:
