@@ -96,6 +96,8 @@ def lay_out(case: dict[str, Any], device: torch.device) -> tuple[list[Any], dict
 
 def find_function(name: str) -> Any:
     family, *path = name.removeprefix("graph.").split(".")
+    if len(path) > 3 or any(part.startswith("__") for part in path[1:]):
+        raise ValueError(f"{name!r} is not the name of an operator")
     owners = {"Functional": torch.nn.functional, "Tensor": torch.Tensor, "Torch": torch}
     function = {**owners, "VF": torch}.get(family) or getattr(torch.ops, family.lower())
     for part in path:

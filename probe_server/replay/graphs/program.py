@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -23,6 +24,9 @@ from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged
 
 _MOST_STEPS = 4 * graphs.MAX_NODES
+_LARGEST_CACHED = 1 << 20  # Decoded, a graph takes many times its bytes.
+# A template knows an operator by its first two words, and a reproducer looks up all of them.
+_OVERLOAD = re.compile(r"\w+\.\w+(\.(?!__)\w+)?", re.ASCII)
 _UNSURE = NotJudged("memory is written that it may or may not share with its source")
 
 
@@ -52,7 +56,8 @@ def _decoded(data: bytes) -> Graph:
 
 def graph_of(call: Call) -> Graph:
     """Return the graph that `call` carries. Raises WireError."""
-    return _decoded(graphs.bytes_in(call))
+    data = graphs.bytes_in(call)
+    return _decoded(data) if len(data) <= _LARGEST_CACHED else graphs.decode(data)
 
 
 class Program:
@@ -313,6 +318,8 @@ def _is_allocated_flat(value: Value) -> bool:
 
 @lru_cache(maxsize=4096)
 def _schema(operator: str, text: str) -> Any:
+    if not _OVERLOAD.fullmatch(operator):
+        raise GapError("its name is not that of an operator")
     if not text:
         if not operator.startswith("aten."):
             raise GapError("the graph does not give its schema")
