@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call
+from probe_proto.graph import HIDDEN
 from probe_proto.stale_buffers import STALE_BUFFER
 from probe_server.replay import formats
 from probe_server.replay.graphs import carries_graph
@@ -18,7 +19,7 @@ from probe_server.replay.graphs.steps import OutOfTime, Unknown, steps_for
 from probe_server.replay.replay import Replay
 from probe_server.replay.rule import Rule
 from probe_server.replay.schemas import Arguments
-from probe_server.replay.skip_reasons import reason_of
+from probe_server.replay.skip_reasons import failed, reason_of
 from probe_server.verdict import magnitudes, stale_buffers, standards, tolerance
 from probe_server.verdict.allowance.graph_noise import GraphDeviations, gain
 from probe_server.verdict.error_scan import scan
@@ -78,7 +79,19 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
             except Exception as error:
                 judged = [_skipped(reason_of(error)) for _ in outputs]
         found.update(zip((output.position for output in outputs), judged, strict=True))
-    return [verdict for _, verdict in sorted(found.items()) if verdict]
+    given = [verdict for _, verdict in sorted(found.items()) if verdict]
+    if call.kwargs.get(HIDDEN) is True:
+        _mark_gaps([verdict.row for verdict in given])
+    return given
+
+
+def _mark_gaps(rows: list[Row]) -> None:
+    """Nothing else checks the kernels behind a SKIP. A wide one was judged, if only loosely."""
+    skipped = [row for row in rows if row.status is Status.SKIP]
+    for row in skipped:
+        was_compared = row.error_to_allowed is not None
+        if not row.failed and (not was_compared or len(skipped) == len(rows)):
+            row.message = failed(row.message)
 
 
 def _skipped(reason: str) -> OutputVerdict | None:

@@ -20,6 +20,8 @@ from probe_proto.errors import WireError
 # The first words of the operators of calls that carry a graph.
 COMPILED, REPLAYED = "compiled", "graph"
 KEYWORD = "graph"  # The keyword argument that holds it.
+# This keyword is true if the graph's kernels are hidden, so that no other call checks them.
+HIDDEN = "hidden"
 
 # The operators of nodes that run no kernel.
 INPUT = "input"  # The next of the call's arguments.

@@ -40,14 +40,18 @@ class Allocation(Step):
     def runnable(self, arguments: Arguments, variant: Variant) -> Runnable:
         def allocate(a: Arguments) -> Any:
             tensor = self.function(a.replaced(pin_memory=None))
-            other = torch.nan if formats.holds_fractions(tensor) else 1
-            return tensor.fill_(other if variant.choice else 0)
+            if not variant.choice or tensor.dtype is torch.bool:
+                return tensor.fill_(bool(variant.choice))
+            if formats.holds_fractions(tensor):
+                return tensor.fill_(torch.nan)
+            # The largest would wrap round to a small number when it is multiplied.
+            return tensor.fill_(torch.iinfo(tensor.dtype).max // (3 if variant.choice % 2 else 1))
 
         return allocate, arguments
 
 
 def arithmetic(name: str, arguments: Arguments) -> Any:
-    numbers = list(leaves(list(arguments.values())))
+    numbers = leaves(list(arguments.values())) if name == "sym_sum" else arguments.values()
     if not all(isinstance(number, int | float) for number in numbers):
         raise GapError("its arguments are not numbers")
     result = ARITHMETIC[name](*arguments.values())

@@ -325,15 +325,49 @@ def handmade(*nodes, schemas=()):
         ("graph.aten.mm.default", (Ref(0), Ref(0))),
         ("mylib.unknown.default", (Ref(0),)),
         (OPAQUE, ("cond", Ref(0))),
+        ("prims.rev.default.__class__.__init__", (Ref(0), [0])),
+        ("mul", ([1], 1 << 40)),
         ("pow", (9, 1 << 60)),
         ("mul", ("text", 1 << 40)),
     ],
 )
 def test_a_node_may_run_only_what_a_call_may(operator, args, tmp_path):
     args = tuple(str(tmp_path / "file") if value == "FILE" else value for value in args)
-    schemas = {} if operator.startswith("aten") else {operator: "a::b(Tensor x) -> Tensor"}
+    schema = "a::b(Tensor a, int[] dims) -> Tensor"
+    schemas = {} if operator.startswith("aten") else {operator: schema}
     call = handmade(Node("y", operator, args, dtypes=("float32",)), schemas=schemas)
-    assert set(statuses(judge(call, Method()))) == {"SKIP"} and not list(tmp_path.iterdir())
+    rows = judge(call, Method())
+    assert set(statuses(rows)) == {"SKIP"} and "out of memory" not in rows[0].message
+    assert not list(tmp_path.iterdir())
+
+
+def test_whole_numbers_that_nothing_wrote_may_be_any():
+    def function(x):
+        held = torch.empty(16, dtype=torch.int64)
+        held[:14] = x
+        return held * 2
+
+    def device(*first):
+        return lambda x: torch.cat([x[:1] + torch.tensor(first), x[1:], x[:2] - (1 << 47)]) * 2
+
+    x = torch.arange(14)
+    assert statuses(rows_of(function, x, device=device(0))) == ["pass"]
+    assert statuses(rows_of(function, x, device=device(1))) == ["error"]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_what_is_not_judged_of_hidden_kernels_leaves_a_gap(hidden):
+    def gaps(function, *inputs):
+        call = graph_call(function, *inputs)
+        call.kwargs = {**call.kwargs, graph.HIDDEN: hidden}
+        return [row.failed for row in judge(call, Method()) if row.status.value == "SKIP"]
+
+    def wide(x):
+        return (x * 1.1 + 300) - 300
+
+    x = torch.randn(99).to(BF16)
+    assert gaps(lambda x: (x + 1, torch.rand_like(x)), x) == gaps(wide, x) == [hidden]
+    assert gaps(lambda x: (x + 1, wide(x)), x) == [False]
 
 
 def test_a_graph_gets_only_so_much_time():
