@@ -113,6 +113,9 @@ last_script_graph = _C._last_executed_optimized_graph
 SCRIPT_TYPES = (_C.ScriptFunction, _C.ScriptMethod)
 INDUCTOR_GRAPHS = "torch._inductor.output_code"
 AOT_INDUCTOR = "torch._C._aoti"
+DYNAMO = "torch._dynamo"
+INDUCTOR_PACKAGES = ("torch._inductor.", "torch_npu._inductor.")
+WAIT_IN_GENERATED_CODE = "torch.ops._c10d_functional.wait_tensor"
 
 _skipped_modules: set[str] = set()
 
@@ -177,6 +180,20 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
 def after_backward(callback: Callable[[], None]) -> None:
     """Have `callback` called when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def storage_behind(reference: Any) -> Any:
+    """Return the storage of a `StorageWeakRef`, or None if it has been freed."""
+    return torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+
+
+def borrowed_storage(address: int, device: torch.device, size: int) -> Any:
+    """Return a storage of that memory, which does not own it."""
+    return _C._construct_storage_from_data_pointer(address, device, size)
+
+
+def parse_schema(text: str) -> Any:
+    return _C.parse_schema(text)
 
 
 def schemas_of(operator: str) -> list[Any]:

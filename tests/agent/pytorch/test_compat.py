@@ -4,7 +4,11 @@ from pathlib import Path
 import probe_agent
 
 AGENT = Path(probe_agent.__file__).parent
-READERS = ("pytorch/compat.py", "pytorch/online/compiled/compiler.py")
+READERS = (
+    "pytorch/compat.py",
+    "pytorch/online/compiled/compiler.py",
+    "pytorch/online/collectives/c10d.py",
+)
 PRIVATE = re.compile(
     r"\btorch(\.\w+)*\._(?!_)|^\s*from torch[\w.]* import (\([^)]*|.*)\b_(?!_)", re.MULTILINE
 )

@@ -43,7 +43,7 @@ class Buffer:
 
     @property
     def is_allocated(self) -> bool:
-        storage = torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata)
+        storage = compat.storage_behind(self.storage)
         return storage is not None and storage.data_ptr() == self.address
 
     @property
@@ -164,7 +164,7 @@ def alias_of(tensor: torch.Tensor) -> torch.Tensor:
     memory = own.data_ptr(), tensor.device, own.nbytes()
     with compat.hidden():
         if tensor.device.type != "npu":
-            lent = torch._C._construct_storage_from_data_pointer(*memory)
+            lent = compat.borrowed_storage(*memory)
             empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             return empty.set_(lent, place[2], *place[:2])
         native: Any = sys.modules["torch_npu"]._C

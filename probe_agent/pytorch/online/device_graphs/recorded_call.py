@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from probe_agent.online.gaps import Unreadable
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.labels import Place
 from probe_agent.pytorch.online.device_graphs.memory import Buffer, Memory, View, address_of
 from probe_agent.pytorch.online.outside_kernels.calls import UNNAMED, custom_operator
@@ -184,5 +185,5 @@ def _statistics(operator: Operator) -> frozenset[int]:
     """Return the positions of a batch norm's running statistics, which few schemas mark."""
     if not (is_aten(operator) and re.search(r"batch_norm(?!.*backward)", operator.name)):
         return frozenset()
-    arguments = torch._C.parse_schema(operator.schema).arguments
+    arguments = compat.parse_schema(operator.schema).arguments
     return frozenset(at for at, each in enumerate(arguments) if each.name.startswith("running_"))

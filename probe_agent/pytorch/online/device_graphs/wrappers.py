@@ -26,7 +26,7 @@ _EARLIER = _UNSEEN.format("it was captured before the agent began; start the age
 _EAGERLY = "; to check them, run it eagerly"
 _NPU, _NPU_GRAPHS = "torch_npu.npu", "torch_npu.npu.graphs"
 # These capture Inductor's kernels, which pass no hook.
-_COMPILERS = ("torch._inductor.", "torch_npu._inductor.")
+_COMPILERS = compat.INDUCTOR_PACKAGES
 _LIBRARIES = ("probe_", "torch.", "torch_npu.")  # They launch nothing with an address.
 _ADDRESS_METHODS = ("data_ptr", "__dlpack__")
 
