@@ -67,12 +67,12 @@ class Pass:
 
     def enter(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         layer = self.layers[id(module)]
-        if layer.module() is module and not compat.in_compiled_function():
+        if layer.module() is module and not _is_compiled():
             self._reader.run(layer.part, self._read_inputs, layer, args, kwargs)
 
     def leave(self, module: torch.nn.Module, result: Any) -> None:
         layer = self.layers[id(module)]
-        if layer.module() is module and not compat.in_compiled_function():
+        if layer.module() is module and not _is_compiled():
             self._reader.run(layer.part, self._read_outputs, layer, result)
 
     def _read_inputs(self, layer: Layer, args: Any, kwargs: Any) -> None:
@@ -163,3 +163,8 @@ def _floats_in(values: Any, depth: int) -> Iterator[torch.Tensor]:
             yield from _floats_in(dict.values(value), depth - 1)
         elif isinstance(value, tuple | list):
             yield from _floats_in(value[:_MOST_TENSORS_OF_A_MODEL], depth - 1)
+
+
+def _is_compiled() -> bool:
+    """An older compiler calls whole modules, on tensors that have no values."""
+    return compat.in_compiled_function() or compat.in_compiler()
