@@ -299,7 +299,9 @@ class Job:
         self.store.put(BY_START, start, account)
         self.store.put("totals", "", self.ledger.totals)
 
-    def add_call(self, start: str, label: Label, rows: list[Row] | None) -> None:
+    def add_call(
+        self, start: str, label: Label, rows: list[Row] | None, is_of_device: bool = True
+    ) -> None:
         """Record a call's verdict. `rows` is None if the server's lists leave the call out."""
         account = self.open_starts[start]
         if rows is None:
@@ -308,7 +310,8 @@ class Job:
         label, shown = self._write_rows(start, label, rows, Writing.IN_ITS_STEP)
         self._page_refresher.add(shown)
         self._note_verdict(account, label, rows, self.ledger.add(account, *label, rows))
-        self._weigh(start, label, rows)
+        if is_of_device:
+            self._weigh(start, label, rows)
         with self._contained(_TRACING):
             self.events.add_call(start, label, rows)
 
@@ -367,7 +370,7 @@ class Job:
         account = self.open_starts[start]
         kernels = self._folder.status_of(account.rank, start, label.site)
         if rows and (rows := self.ledger.gradients.add(account, label.operator, rows, kernels)):
-            self.add_call(start, label, rows)
+            self.add_call(start, label, rows, is_of_device=False)
         else:
             account.received += 1
 

@@ -261,7 +261,11 @@ class Devices:
 
     def _blamed(self, finding: Finding) -> Finding:
         operator = finding.operator
-        if finding.status != Status.ERROR or operator not in self._faults:
+        if finding.status != Status.ERROR:
+            return finding
+        if operator not in self._faults:
+            if operator in self._ledger.gradients.counts["error"]:
+                return replace(finding, blame="kernel", blame_message=blame_wording.OF_FORMULA)
             return finding
         erring = self._erring[operator]
         repeats, suspects = blame.repeats(erring), [one for one in erring if one.suspect]

@@ -7,6 +7,10 @@ from probe_server.report.devices.blame import Comparison, Evidence
 from probe_server.report.summary import Device, Finding, SuspectDevice
 from probe_server.report.wording import listed, named, several
 
+OF_FORMULA = (
+    "blame the formula: its whole gradient is wrong, and none of its kernels was seen to be, "
+    "so another device will not help"
+)
 _MOST_NAMED = 4
 _REPEATS = {
     True: "it repeats on the same inputs",

@@ -35,6 +35,8 @@ def with_merged_blame(whole: Finding, summaries: Sequence[Summary]) -> Finding:
     errors = [found for summary in summaries if (found := _errors(summary, operator))]
     if whole.across_ranks or not errors:
         return whole
+    if all(part.blame_message == blame_wording.OF_FORMULA for part in errors):
+        return replace(whole, blame="kernel", blame_message=blame_wording.OF_FORMULA)
     answers = {part.repeats for part in errors} - {None}
     repeats = all(answers) if answers else None
     clean = [s for s in summaries if _checked(s, operator) and not _errors(s, operator)]

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from probe_server.verdict.finite_differences import Function, find_witness
 from tests.support.recorder import record_apis, record_gradient_checks, rows_of, status_of
+from tests.support.wire import deliver, ending, framed
 
 ROOT = Path(__file__).parents[3]
 
@@ -81,6 +82,14 @@ def test_a_formula_that_the_server_shares_is_refuted(unit, dtype):
         (row,) = rows_of(of_sine(unit(run)))
     assert row.status == "error" and not row.may_be_a_kernels
     assert "not the derivative of its forward" in row.message
+
+
+def test_a_wrong_formula_is_not_put_down_to_a_device(shared_server):
+    with wrong_derivative("aten::sin"):
+        call = of_sine(checks(torch.sin, leaf(16, 16)))
+    deliver(shared_server, framed(call) + ending(1), job="formula")
+    (finding,) = shared_server.job("formula").summary["findings"]
+    assert finding["blame"] == "kernel" and "blame the formula" in finding["blame_message"]
 
 
 def test_a_formula_that_only_the_job_has_may_be_a_kernels_fault():
