@@ -83,7 +83,7 @@ class Joiner:
         self._room = asyncio.Event()
         self._holds: dict[str, _Hold] = {}
         self._sweep: Iterator[None] | None = None
-        self._sweep_at = self._advanced_at = 0.0
+        self._sweep_at = self._advanced_at = self._first_part_at = 0.0
         self._changes = 0
         self._tried_at: int | None = None  # The `_changes` before the last sweep with trials.
         self._is_stopping = self._is_retired = False
@@ -102,6 +102,7 @@ class Joiner:
         part = StoredPart(f"{offset} {start}", start, membership, len(header))
         self._store.put(_PART, part.key, part.saved)
         self._store.put(_RECORD, part.key, header)
+        self._first_part_at = self._first_part_at or time.monotonic()
         self._take(part)
         for join in self._waiting.evict():
             why = self._waiting.why_incomplete(join)
@@ -143,7 +144,9 @@ class Joiner:
         now = time.monotonic()
         for start, hold in list(self._holds.items()):
             hold.note_progress()
-            is_quiet = now - max(hold.since, self._advanced_at) > _HOLD_SECONDS
+            is_alone = len(self._ledger.starts) == 1  # The others have had their time to connect.
+            since = self._first_part_at if is_alone else max(hold.since, self._advanced_at)
+            is_quiet = now - since > _HOLD_SECONDS
             if (is_quiet and self.is_idle) or now - hold.since > self._limits.rank_seconds:
                 self._release(start)
         if self._sweep is None and self._waiting and now >= self._sweep_at:

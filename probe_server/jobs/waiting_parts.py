@@ -28,6 +28,7 @@ _PARTS_A_START = 32  # A large job may keep so many waiting, whatever the limit.
 _LEFT_AFTER_EVICTION = 0.95
 # Names come from the wire, so what is kept by name needs a bound.
 _MOST_REMEMBERED = 200_000
+_MOST_RUNS = 64  # Of a job, whose parts of one call may wait side by side.
 
 Members = tuple[range, ...]
 
@@ -105,7 +106,8 @@ class WaitingParts:
         new = part.membership
         group = Group(new.group, new.members)
         candidates = self._joins.setdefault((group, new.number), [])
-        if (join := next((each for each in candidates if self._fits(each, part)), None)) is None:
+        fitting = (each for each in candidates[-_MOST_RUNS:] if self._fits(each, part))
+        if (join := next(fitting, None)) is None:
             chosen = self._ledger.starts[part.start].chosen_ranks
             served = _served(new.members, chosen, self._ledger.expected_ranks)
             candidates.append(
@@ -243,7 +245,8 @@ def _served(members: Members, chosen_ranks: str, listed: frozenset[int]) -> tupl
     ranks = chain.from_iterable(members) if chosen or listed else ()
     if not (others := [rank for rank in ranks if not _is_served(rank, chosen, listed)]):
         return size, ""
-    return size - len(others), f"--ranks or this server's --rank-list leaves out {_named(others)}"
+    why = f"the agent's --ranks or this server's --rank-list leaves out {_named(others)}"
+    return size - len(others), why
 
 
 def _named(ranks: list[int]) -> str:

@@ -4,7 +4,9 @@ import asyncio
 import json
 import random
 import sqlite3
+import time
 from contextlib import ExitStack, closing
+from unittest import mock
 
 import pytest
 
@@ -198,6 +200,22 @@ def test_a_race_is_reported_though_its_peer_never_comes(staged):
     rows, waiting = staged(("0a", gathered(0, 0)), ("0a", raced), is_open=False)
     assert [(step, row.status) for _, step, row in rows] == [(1, "error")]
     assert waiting == [("0a", 0)]
+
+
+def test_a_rank_that_has_long_been_alone_is_not_held_at_its_end(tmp_path):
+    async def is_released_at_once(seconds):
+        stage, released = Stage(tmp_path / str(seconds), Ledger()), []
+        with mock.patch("time.monotonic", return_value=time.monotonic() - seconds):
+            stage.add("0a", gathered(0))
+        stage.joiner.note_advance()
+        stage.joiner.after_verdicts("0a", lambda: released.append(True), lambda: None)
+        with closing(stage.store):
+            await stage.rows()
+        return bool(released)
+
+    for seconds in -1000, 11:
+        (tmp_path / str(seconds)).mkdir()
+        assert asyncio.run(is_released_at_once(seconds)) == (seconds > 0)
 
 
 def test_a_rank_that_lags_beyond_the_limit_still_joins_the_oldest(staged):
