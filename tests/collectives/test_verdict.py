@@ -2,18 +2,23 @@
 
 import dataclasses
 import time
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from probe_agent.pytorch import devices, graph_captures
+from probe_agent.pytorch.online.collectives.c10d import Caller
 from probe_agent.pytorch.online.collectives.checksums import Reader
+from probe_agent.pytorch.online.collectives.flights import Flight
+from probe_agent.pytorch.online.collectives.launches import Turn
 from probe_agent.pytorch.online.collectives.series import Series
-from probe_agent.pytorch.online.collectives.transfers import Cut
+from probe_agent.pytorch.online.collectives.transfers import Cut, Transfer
 from probe_proto import codec
 from probe_proto.call import Call
-from probe_proto.collectives import Kind, described_receivers, runs_of
+from probe_proto.collectives import Kind, Part, described_receivers, runs_of
 from probe_server.verdict.collectives import judge_parts
 from tests.collectives import simulated
 from tests.collectives.simulated import all_reduced, in_a_ring, inputs_of, part_of, reduced
@@ -179,3 +184,30 @@ def test_the_rate_keeps_the_checks_within_their_share(monkeypatch, seconds_per_c
     monkeypatch.setattr(time, "monotonic", lambda: elapsed)
     cost = series.affordable_rate(share) * calls * seconds_per_check
     assert share * elapsed / 4 <= cost <= share * elapsed
+
+
+def test_a_root_does_not_pass_while_a_receiver_is_absent():
+    root, receiver = (
+        Part("0", 0, (range(3),), index, Kind.BROADCAST, **fields)
+        for index, fields in enumerate([{"sent": (7,)}, {"received": (7,)}])
+    )
+    assert statuses([root, receiver], "rank 2 is away") == ["SKIP", "pass"]
+
+
+def test_a_devices_work_is_not_queried_during_a_capture_or_if_it_was_recorded():
+    def flight():
+        transfer = Transfer(Kind.ALL_REDUCE, received=[[Cut(torch.ones(1, device="meta"))]])
+        turn = Turn("c10d.allreduce_", None, None, 0, lambda: transfer)
+        return Flight(turn, transfer, None, Caller.PYTHON, 0, work=Finished())
+
+    class Finished:
+        def is_completed(self):
+            return True
+
+    earlier = flight()
+    with mock.patch.object(devices, "is_recording_graph", return_value=True):
+        recorded = flight()
+    with mock.patch.object(graph_captures, "under_way", return_value=True):
+        assert not (earlier.has_finished() or earlier.may_be_raced)
+    assert earlier.has_finished() and earlier.may_be_raced
+    assert not (recorded.has_finished() or recorded.may_be_raced)

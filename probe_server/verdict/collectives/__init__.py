@@ -11,7 +11,7 @@ from probe_proto import fused_communication
 from probe_proto.collectives import Kind, Part
 from probe_server.replay.skip_reasons import NotJudged, reason_of
 from probe_server.verdict.collectives import fused, moves, reductions
-from probe_server.verdict.collectives.rows import wrong
+from probe_server.verdict.collectives.rows import ONLY_SENT, wrong
 from probe_server.verdict.outcome import Row, Status
 
 # Each takes the parts by index, and returns a row for each index that it has enough to judge.
@@ -50,7 +50,9 @@ def judge_parts(parts: Sequence[Part], absent: str = "") -> list[Row]:
     racer = next((part for part in parts if part.touched), None)
     verdicts = []
     for part in parts:
-        row = rows.get(part.index) or Row(Status.SKIP, otherwise)
+        row = rows.get(part.index)
+        if row is None or (absent and row.message == ONLY_SENT):
+            row = Row(Status.SKIP, otherwise)
         if part.raced or (part.touched and has_wrong_values and is_joined_right):
             row = wrong(
                 f"its buffer was used in flight: {part.touched}",

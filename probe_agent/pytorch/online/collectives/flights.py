@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from probe_agent.online.gaps import Unreadable
+from probe_agent.pytorch import devices, graph_captures
 from probe_agent.pytorch.online.collectives import c10d
 from probe_agent.pytorch.online.collectives.buffers import Buffer, buffers_of
 from probe_agent.pytorch.online.collectives.c10d import Caller
@@ -45,6 +46,11 @@ class Flight:
             tensors_of(self.transfer.received),
         )
         self.buffers: list[Buffer] = buffers_of(self.received, True) + buffers_of(self.sent, False)
+        # The call's arguments would keep a process group alive that the job has destroyed.
+        transfer = self.transfer
+        self.turn = self.turn._replace(transfer=lambda: transfer)
+        is_on_device = bool(self.sent or self.received) and not self.on_host
+        self._is_recorded = is_on_device and devices.is_recording_graph(self.place.type)
 
     @property
     def place(self) -> torch.device:
@@ -61,7 +67,14 @@ class Flight:
     @property
     def may_be_raced(self) -> bool:
         """Whether a use before its end can be told. On a device, DDP's waits cannot be seen."""
-        return not self.is_ddps or (self.on_host and self.caller is Caller.REDUCER)
+        if self.on_host:
+            return self.caller is not Caller.DDP
+        return not self.is_ddps and self._may_be_queried
+
+    @property
+    def _may_be_queried(self) -> bool:
+        """Asking for a device's event breaks a graph's capture, and fails for one in a graph."""
+        return self.on_host or not (self._is_recorded or graph_captures.under_way())
 
     @property
     def api(self) -> str:
@@ -82,7 +95,8 @@ class Flight:
 
     def has_finished(self) -> bool:
         """Whether that is known without a wait. For gloo's messages it is only after one."""
-        return self.work is not None and not self.is_deferred and c10d.is_completed(self.work)
+        is_launched = self.work is not None and not self.is_deferred
+        return is_launched and self._may_be_queried and c10d.is_completed(self.work)
 
     def has_delivered(self) -> bool:
         """Likewise, but the reducer waits for gloo's future, which is done before the `Work`."""
