@@ -75,6 +75,16 @@ def ddp_that_accumulates():
     train(model, network, around=after_a_local_pass)
 
 
+def ddp_in_a_new_world():
+    """The new group has the name of the old one, and counts from 0."""
+    store = distributed.PrefixStore("again", distributed.distributed_c10d._get_default_store())
+    rank = distributed.get_rank()
+    distributed.barrier()
+    distributed.destroy_process_group()
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=4)
+    train(DistributedDataParallel(network := Network()), network)
+
+
 def ddp_that_ignores():
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
         network := Network(), ["up.weight", "up.bias"]

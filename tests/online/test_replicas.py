@@ -11,9 +11,9 @@ STEPS = 5
 STACKS = os.environ.get("PROBE_TEST_STACKS")
 OF_STACKS = ("zero_1", "zero_2", "megatron", "zero_3")
 FLIPPED = (
-    "ddp_that_accumulates", "ddp_that_ignores", "sharded_optimizer", "hybrid_shards",
-    "tensor_parallel", "by_hand", "by_hand_with_experts", "by_hand_with_a_late_gather",
-    *OF_STACKS[:3],
+    "ddp_that_accumulates", "ddp_in_a_new_world", "ddp_that_ignores", "sharded_optimizer",
+    "hybrid_shards", "tensor_parallel", "by_hand", "by_hand_with_experts",
+    "by_hand_with_a_late_gather", *OF_STACKS[:3],
 )  # fmt: skip
 # With the steps before whose updates something is compared and passes.
 HEALTHY = {
@@ -60,6 +60,14 @@ def test_one_bit_is_found_on_its_rank(results, case):
 def test_what_may_differ_raises_no_alarm(results, case):
     judged = {(step, row["Status"]) for _, step, row in rows_of(results, case)}
     assert {each for each in judged if each[1] != "SKIP"} == {(s, "pass") for s in HEALTHY[case]}
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("steps_without_sync", "did not all-reduce"), ("uneven_inputs", "join")]
+)
+def test_replicas_that_are_not_compared_get_a_skip_on_each_rank(results, case, words):
+    skips = [rank for rank, _, row in rows_of(results, case) if words in row["Message"]]
+    assert skips == [0, 1, 2, 3]
 
 
 def test_the_finding_names_the_rank_and_accuses_no_device(results):

@@ -39,11 +39,16 @@ from probe_proto.replicas import Replica
 _UPDATES_APART = 128
 _ANCHORS = 3
 _UPDATE_BITS = 20
+_WAIVED = "replicas under DDP's join, and embeddings that are sparse or have max_norm, may differ"
+_NOT_SUMMED = "DDP did not all-reduce each gradient before an update, so its replicas may differ"
+_IN_BACKWARD = "replicas cannot be compared around an optimizer that runs inside backward"
+_COMPILED = "replicas cannot be compared around an optimizer that runs in a compiled function"
+_NO_GROUPS = "comparing replicas needs torch 2.6, and the process groups of torch.distributed"
 
 
 @dataclass
 class _Updates:
-    """What is known of one optimizer's updates. The dictionaries are by the name of a group."""
+    """What is known of one optimizer's updates. The dictionaries are by the name of a series."""
 
     summed: dict[str, int]  # The elements that had been all-reduced by the last.
     count: int = 0
@@ -76,6 +81,7 @@ class Replicas:
         self._updating = 0  # The id of an optimizer, which may call others.
         self._named_steps = {first for first, _ in task.settings.steps.ranges}
         self._numbers = itertools.count()
+        self._skipped: set[str] = set()  # The reasons that have had their row.
 
     def before_pass(self, module: torch.nn.Module) -> None:
         has_parameters = module._modules or module._parameters
@@ -92,12 +98,16 @@ class Replicas:
 
     def before_update(self, optimizer: torch.optim.Optimizer, is_paused: bool) -> None:
         """An optimizer inside backward has changed some parameters by the time of the others."""
-        if self._updating or not distributed.has_group() or compat.current_graph_task() != -1:
+        if self._updating or not distributed.has_group():
+            return
+        if compat.current_graph_task() != -1:
+            if self._is_on(is_paused):
+                self._skip(_IN_BACKWARD)
             return
         self._updating = key = id(optimizer)
         passed, self._passed = self._passed, set()
         groups = series_by_group()
-        summed = {name: series.summed for name, series in groups.items()}
+        summed = {series.name: series.summed for series in groups.values()}
         if passed:
             self._summed = self._summed[1], summed
         if key not in (known := self._updates):
@@ -109,7 +119,7 @@ class Replicas:
         if self._passes and self._passes == updates.passes:  # DeepSpeed updates a group at a time.
             return
         updates.note(summed)
-        if not (is_paused or self._has_failed) and self._is_due(updates.count):
+        if self._is_on(is_paused) and self._is_due(updates.count) and self._admits(groups):
             began = time.thread_time()
             with self._contained(), compat.hidden():
                 self._compare(list(self._updated(optimizer, passed)), updates, groups)
@@ -134,17 +144,37 @@ class Replicas:
             cause = f"comparing replicas failed with {type(error).__name__}"
             self._task.note_gap(f"{cause}; the job's log has the traceback")
 
+    def _is_on(self, is_paused: bool) -> bool:
+        task = self._task
+        is_off = is_paused or self._has_failed or task.is_off or graph_captures.under_way()
+        return task.streams and task.in_chosen_step and task.rank.world_size > 1 and not is_off
+
     def _is_due(self, update: int) -> bool:
         """A rank with a larger budget takes all that one with a smaller does."""
         task, sidecar = self._task, self._task.sidecar
-        if sidecar is None or not task.in_chosen_step or task.is_off or graph_captures.under_way():
-            return False
-        if task.settings.scope or task.settings.names or compat.in_compiled_function():
-            return False
-        if task.checks_all or task.step in self._named_steps:
+        if sidecar is None or task.checks_all or task.step in self._named_steps:
             return True
         period = 1 << max(math.ceil(math.log2(_UPDATES_APART / sidecar.coverage.budget)), 0)
         return not update % period or update.bit_count() == 1
+
+    def _admits(self, groups: dict[str, Series]) -> bool:
+        """Return whether a comparison that is due can be made, and otherwise say why not."""
+        if self._task.settings.scope or self._task.settings.names:
+            self._task.count(Fate.OUT_OF_SCOPE)
+        elif compat.in_compiled_function() or not groups:
+            self._skip(_COMPILED if groups else _NO_GROUPS)
+        else:
+            return True
+        return False
+
+    def _skip(self, reason: str) -> None:
+        if reason not in self._skipped:
+            self._skipped.add(reason)
+            with self._task.ordering:
+                self._task.send(Call(replicas.OPERATOR, self._new_site(), unreadable=reason))
+
+    def _new_site(self) -> Site:
+        return Site(self._task.step, f"Replica.parameters.{next(self._numbers)}")
 
     def _updated(self, optimizer: torch.optim.Optimizer, passed: set[int]) -> Iterator[Found]:
         """Yield the optimizer's parameters. Copies stand for those of the models `passed`."""
@@ -171,10 +201,14 @@ class Replicas:
         for (name, promise), members in sets.items():
             if (series := groups.get(name)) is None or sum(map(len, series.members)) < 2:
                 continue
-            were_summed = 0 < _gradient_elements(members, promise) <= least.get(name, 0)
+            if promise is Promise.WAIVED:
+                self._skip(_WAIVED)
+                continue
+            were_summed = 0 < _gradient_elements(members, promise) <= least.get(series.name, 0)
             if promise is Promise.DDP and not were_summed:
-                updates.lapsed.add(name)
-            is_ddp = promise is Promise.DDP and name not in updates.lapsed
+                updates.lapsed.add(series.name)
+                self._skip(_NOT_SUMMED)
+            is_ddp = promise is Promise.DDP and series.name not in updates.lapsed
             is_declared = is_ddp or promise in (Promise.PLACEMENT, Promise.ENGINE)
             if is_declared or were_summed:
                 part = _part(series, members, updates.count)
@@ -188,7 +222,7 @@ class Replicas:
         if (sidecar := task.sidecar) is None or not (task.checks_all or sidecar.has_room()):
             task.count(Fate.RING_FULL)
             return
-        site = Site(task.step, f"Replica.parameters.{next(self._numbers)}")
+        site = self._new_site()
         place = compat.local_tensor(members[0].parameter).device
         reader = Reader(place, None if place.type == "cpu" else pending_calls.new_download(task))
         try:

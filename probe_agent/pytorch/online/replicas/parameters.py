@@ -19,6 +19,7 @@ class Promise(Enum):
     PLACEMENT = auto()  # A DTensor's.
     DDP = auto()  # Which holds only while each update follows an all-reduce.
     ENGINE = auto()  # DeepSpeed's or Megatron's. It holds only until a step's first update.
+    WAIVED = auto()  # One of those, for a parameter that may differ all the same.
     NONE = auto()
 
 
@@ -36,7 +37,7 @@ _Wrapping = tuple[Promise, Mapping[int, Any]]
 
 
 def find(models: Iterable[nn.Module]) -> Iterator[Found]:
-    """Yield each parameter once, in the models' order, unless it may differ by design."""
+    """Yield each parameter once, in the models' order, unless a wrapper leaves it to each rank."""
     seen: set[int] = set()
     for model in models:
         yield from _within(model, "", None, seen)
@@ -53,11 +54,12 @@ def _within(
     wrapping = _wrapping(module) or wrapping
     # `max_norm` rescales the rows that each rank looks up. A sparse table can dwarf a step's work.
     is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    is_left_out = is_table and (module.max_norm is not None or module.sparse)
+    is_waived = is_table and (module.max_norm is not None or module.sparse)
     for name, parameter in module._parameters.items():
         if parameter is not None and id(parameter) not in seen:
             seen.add(id(parameter))
-            yield from () if is_left_out else _described(path + name, parameter, wrapping)
+            for found in _described(path + name, parameter, wrapping):
+                yield found._replace(promise=Promise.WAIVED) if is_waived else found
     for name, child in module._modules.items():
         if child is not None and id(child) not in seen:
             seen.add(id(child))
@@ -89,8 +91,8 @@ def _names(groups: Iterable[Any]) -> list[str]:
 def _wrapping(module: Any) -> _Wrapping | None:
     if isinstance(module, nn.parallel.DistributedDataParallel):
         # Under `join`, a rank that has run out of data stops updating.
-        synced = () if module._join_config.enable else module._module_parameters
-        return Promise.DDP, dict.fromkeys(map(id, synced), module.process_group)
+        promise = Promise.WAIVED if module._join_config.enable else Promise.DDP
+        return promise, dict.fromkeys(map(id, module._module_parameters), module.process_group)
     if "seq_data_parallel_group" in vars(module) and _is_from(module, "deepspeed"):
         return Promise.ENGINE, _deepspeed_groups(module)
     if "expert_parallel_buffers" in vars(module) and _is_from(module, "megatron"):
