@@ -11,7 +11,6 @@ from probe_agent.runtime import log
 from probe_agent.runtime.after_import import when_imported
 from probe_agent.runtime.patches import Function, Patch
 
-_DYNAMO = "torch._dynamo"
 _GRAPH = re.compile(r"compiled\.graph_(\d+)(\.backward)?")
 
 
@@ -43,17 +42,17 @@ def uncompiled(names: Sequence[str]) -> Iterator[None]:
         return call_user_compiler
 
     def patch() -> None:
-        if not ended and (owner := compat.loaded(f"{_DYNAMO}.output_graph", "OutputGraph")):
+        if not ended and (owner := compat.loaded(f"{compat.DYNAMO}.output_graph", "OutputGraph")):
             (applied := Patch(owner, "call_user_compiler", wrap)).apply()
             undo.callback(applied.undo)
 
     with ExitStack() as undo:
-        when_imported(_DYNAMO, patch)
+        when_imported(compat.DYNAMO, patch)
         try:
             yield
         finally:
             ended = True
-            if not replaced and compat.loaded(_DYNAMO, "config"):  # A launcher has no compiler.
+            if not replaced and compat.loaded(compat.DYNAMO, "config"):  # A launcher has none.
                 _say(f"--fallback {names[0]} changed nothing: the job compiled no such graph")
 
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.online.compiled import compiler
 from probe_agent.pytorch.online.compiled.lowered_graph import (
     RESHAPE,
@@ -31,7 +32,7 @@ _LIBRARIES = ("extern_kernels.", "torch.ops.", "aten.", "inductor_ops.", "_quant
 _NODE_NAMES = {"bias_addmm": "addmm", "randint": "inductor_seeds"}
 _UNCHANGING = (
     "copy_if_misaligned", "assert_alignment", "run_intermediate_hooks",
-    "torch.ops._c10d_functional.wait_tensor",
+    compat.WAIT_IN_GENERATED_CODE,
 )  # fmt: skip
 
 
