@@ -29,7 +29,7 @@ from probe_agent.pytorch.online.compiled.lowered_graph import (
     count_of,
     evaluate,
 )
-from probe_agent.pytorch.online.compiled.places import Alignment, Spot, locate
+from probe_agent.pytorch.online.compiled.places import Alignment, Spot, locate, split_line
 from probe_agent.pytorch.online.compiled.subgraphs import Stored, Subgraph, subgraph_of
 from probe_proto.call import Call, Site, Value
 from probe_proto.torch_precision import precision_flags
@@ -79,7 +79,7 @@ class Plan:
             ]
             aligned = alignment.find(listed, data, self.is_backward)
             modules = {name: path for name, path in modules.items() if alignment.admits(path)}
-        spots = {name: aligned.get(name, Spot(source=node.line)) for name, node in nodes.items()}
+        spots = {name: Spot(source=split_line(n.line)[0]) for name, n in nodes.items()} | aligned
         return {n: spot._replace(module=modules.get(n, spot.module)) for n, spot in spots.items()}
 
 

@@ -40,7 +40,7 @@ _DTYPES = {
     "u32": "uint32", "u64": "uint64", "c32": "complex32", "c64": "complex64", "c128": "complex128",
 }  # fmt: skip
 _TENSOR = re.compile(r"(\w+)\[(.*?)\]")
-_SOURCE = re.compile(r"#.* File: (.*?:\d+) in |# No stacktrace")
+_SOURCE = re.compile(r"#.*? File: (.*?:\d+ in .*)|# No stacktrace")
 _FUNCTIONS: dict[str, Any] = {
     "__builtins__": {}, "math": math, "max": max, "min": min, "Max": max, "Min": min, "abs": abs,
     "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv, "Mod": operator.mod,
@@ -149,7 +149,7 @@ class LoweredGraph:
         self._example = self.symbols(inputs)
         sources, source = [], ""
         for line in lines:
-            source = found[1] or "" if (found := _SOURCE.match(line.lstrip())) else source
+            source = found[1] or "" if (found := _SOURCE.match(line.strip())) else source
             sources.append(source)
         for statement in function.body:
             self._read(statement, sources[statement.lineno - 1])

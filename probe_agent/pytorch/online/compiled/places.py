@@ -13,7 +13,7 @@ from probe_proto.call import Tensor
 from probe_proto.graph import INPUT, Graph
 from probe_proto.torch_graph import place_of
 
-_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
+_FRAME = re.compile(r'File "([^"]*)", line (\d+), in (.+)\n(?=(.*))')
 _SCOPE = re.compile(r"\b[LG](?=\[)|\bgetattr\b")
 _WRAPPERS = frozenset({
     "_modules", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module",
@@ -27,12 +27,19 @@ class Spot(NamedTuple):
 
     module: str = ""  # An expression, such as `L['self'].layers[0]`.
     source: str = ""
-    innermost: str = ""  # The file and line by which Inductor's text knows it.
+    innermost: str = ""  # As Inductor's text has it: `FILE:LINE in FUNCTION, code: CODE`.
 
 
 def spot_of(node: Any) -> Spot:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return Spot(*place_of(node), ":".join(frames[-1]) if frames else "")
+    frames = _FRAME.findall((node.meta.get("stack_trace") or "").strip())
+    innermost = "{}:{} in {}, code: {}".format(*map(str.strip, frames[-1])) if frames else ""
+    return Spot(*place_of(node), innermost)
+
+
+def split_line(line: str) -> tuple[str, str]:
+    """Part a line's file and number from its function and code."""
+    found = re.fullmatch(r"(.*?:\d+) in (.*)", line)
+    return (found[1], found[2]) if found else ("", "")
 
 
 def locate(module: str, source: str, caller: Place) -> tuple[str, str]:
@@ -77,7 +84,8 @@ class Alignment:
     """Finds the nodes of Inductor's text in Dynamo's graph, though the text gives only their lines.
 
     A line stands in many layers. The one that is meant comes next after the node's operands, or in
-    backward lies nearest to the values that forward saved for it.
+    backward lies nearest to the values that forward saved for it. A cache entry may be from before
+    the job's file was moved or edited, and then the line is known by its code.
     """
 
     def __init__(self, spots: Sequence[Spot]) -> None:
@@ -88,7 +96,8 @@ class Alignment:
         self._forwards: list[dict[str, int]] = []
         self._is_cut = False
         for at, spot in enumerate(spots):
-            self._by_line.setdefault(spot.innermost, []).append(at)
+            for key in (spot.innermost, split_line(spot.innermost)[1]) if spot.innermost else ():
+                self._by_line.setdefault(key, []).append(at)
 
     def admits(self, module: str) -> bool:
         """Whether a cache entry's note of a module can be meant for this graph."""
@@ -108,7 +117,7 @@ class Alignment:
             near = [found[o] for o in operands if o in found and o in derived] or [latest]
             if is_derived := not derived.isdisjoint(operands):
                 derived.add(name)
-            if not (places := self._by_line.get(line, []) if line else []):
+            if not (places := self._by_line.get(line) or self._by_line.get(split_line(line)[1])):
                 continue
             if anchors:
                 at = min(places, key=lambda at: abs(at - max(anchors)))
