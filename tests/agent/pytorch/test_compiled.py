@@ -1,7 +1,10 @@
 """The graphs of `torch.compile` as calls, against a real server."""
 
 import operator
+import re
 import shutil
+import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -165,6 +168,41 @@ def test_tracing_leaves_the_jobs_checkpoint_and_autocast_alone(checked):
     assert agent.complete and {row["Status"] for row in rows(agent)} == {"pass"}
 
 
+def test_tracing_changes_no_tensor_that_a_frozen_graph_holds(checked):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    with checked() as agent, torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        model[1].register_forward_hook(lambda norm, *_: norm.bias.add_(1).sum())
+        torch.compile(model, backend=hidden, fullgraph=True)(torch.randn(8, 4))
+    assert model[1].bias.tolist() == [1] * 4 and model[1].num_batches_tracked == 1
+    assert agent.complete and {row["Status"] for row in rows(agent)} == {"pass"}
+
+
+def test_tracing_adds_no_warning(checked):
+    def warned():
+        torch._dynamo.reset()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            torch.compile(lambda x: F.softmax(x), backend=hidden)(torch.ones(4))
+        return sum("softmax" in str(each.message) for each in caught)
+
+    with checked() as agent:
+        count = warned()
+    assert count == warned() > 0 and [row["Status"] for row in rows(agent)] == ["pass"]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", hidden])
+def test_an_operator_with_no_reference_is_a_gap_if_it_hides_others(checked, backend):
+    @torch.library.custom_op("probe_test::unknown", mutates_args=())
+    def unknown(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    unknown.register_fake(torch.empty_like)
+    with checked() as agent:
+        torch.compile(lambda x: (unknown(x).sin(), x * 2), backend=backend)(torch.ones(4))
+    assert [row["Status"] for row in rows(agent)] == ["SKIP", "pass"]
+    assert (agent.results.summary["answer"]["status"] == 0) == (backend is not hidden)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -206,8 +244,10 @@ def trainer():
 @needs_inductor
 @pytest.mark.parametrize("has_notes", [True, False])
 def test_a_fault_in_each_generated_kernel_is_put_down_to_it(checked, monkeypatch, has_notes):
-    if not has_notes:  # As in a cache entry that was made without the agent.
+    if not has_notes:  # As in a cache entry that was made without the agent, and before an edit.
+        texts, edited = compiler.texts, partial(re.sub, r"(# File: \S+:)", r"\g<1>9")
         monkeypatch.setattr(compiler, "notes", lambda graph: ({}, {}))
+        monkeypatch.setattr(compiler, "texts", lambda graph: tuple(map(edited, texts(graph))))
     with checked() as agent:
         (step := trainer())()
         step(7)

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from probe_agent.pytorch import compat
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.patches import Function, Patch
 from probe_proto.torch_graph import place_of
 
-DYNAMO = "torch._dynamo"
 GRAPH_PREFIX = "__compiled_fn"  # Of the global under which Dynamo keeps a backend's result.
 # The operators that only run their first argument, a graph, on the other tensors.
 WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
@@ -65,9 +65,10 @@ def watch_dynamo(
         return install_global_unsafe
 
     # A property also reaches the functions that were decorated earlier.
-    if (context := compat.loaded(f"{DYNAMO}.eval_frame", "_TorchDynamoContext")) is not None:
+    context = compat.loaded(f"{compat.DYNAMO}.eval_frame", "_TorchDynamoContext")
+    if context is not None:
         setattr(context, _HOOKS, property(hooks, lambda c, new: vars(c).update({_HOOKS: new})))
-    if hasattr(output := compat.loaded(f"{DYNAMO}.output_graph", "OutputGraph"), "__dict__"):
+    if hasattr(output := compat.loaded(f"{compat.DYNAMO}.output_graph", "OutputGraph"), "__dict__"):
         Patch(output, "call_user_compiler", compiling).apply()
         Patch(output, "install_global_unsafe", installing).apply()
 
@@ -76,10 +77,12 @@ def watch_inductor(wrap_call: Wrap) -> None:
     """Wrap the call of Inductor's graphs for the life of the process, and keep their `notes`."""
 
     def noting(original: Function) -> Function:
-        def make(graph: Any, call: Any, lowering: Any, module: Any, *args: Any, **more: Any) -> Any:
-            original(graph, call, lowering, module, *args, **more)
-            with suppress(AttributeError):  # The generated code alone tells nearly as much.
-                vars(graph)[_NOTES] = _origins(lowering), _modules(module)
+        def make(graph: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(graph, *args, **kwargs)
+            try:
+                vars(graph)[_NOTES] = _origins(args[1]), _modules(args[2])
+            except Exception as error:  # The generated code alone tells nearly as much.
+                pass_on_if_the_jobs(error)
 
         return make
 
@@ -148,7 +151,7 @@ def hides_kernels(run: Any, backend: str | None) -> bool:
 
 
 def without_dynamo(function: Function) -> Function:
-    disabled: Function = compat.loaded(DYNAMO, "disable")(function)
+    disabled: Function = compat.loaded(compat.DYNAMO, "disable")(function)
     return disabled
 
 

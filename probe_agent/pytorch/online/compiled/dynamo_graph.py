@@ -1,5 +1,6 @@
 """A graph as Dynamo traced it from the job's code, before any backend has changed it."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -33,7 +34,14 @@ class DynamoGraph:
         self.scalars: list[int] = []
         self._statements: list[_Statement] = []
         self._returned: Any = ()
-        nodes = sorted(module.graph.nodes, key=lambda node: node.op != "placeholder")
+        held = {
+            node: reduce(getattr, node.target.split("."), module)
+            for node in module.graph.nodes
+            if node.op == "get_attr"
+        }
+        tensors = {node: value for node, value in held.items() if isinstance(value, torch.Tensor)}
+        self._attributes = list(map(weakref.ref, tensors.values()))
+        nodes = sorted(module.graph.nodes, key=lambda n: (n.op != "placeholder", n not in tensors))
         refs: dict[Any, Any] = {node: Ref(at) for at, node in enumerate(nodes)}
         for at, node in enumerate(nodes):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), refs.__getitem__)
@@ -43,14 +51,19 @@ class DynamoGraph:
             elif node.op == "output":
                 self._returned = args[0]
             elif node.op == "get_attr":
-                value = self._attribute(node, reduce(getattr, node.target.split("."), module))
-                self._statements.append(_Statement(_same, (value,), {}, Spot()))
+                if node not in tensors:
+                    value = self._attribute(node, held[node])
+                    self._statements.append(_Statement(_same, (value,), {}, Spot()))
             else:
                 self.spots.append(spot := spot_of(node))
                 self._statements.append(_Statement(self._target(node), args, kwargs, spot))
 
+    def inputs(self, args: Sequence[Any]) -> list[Any]:
+        """Add the tensors that it holds, as under freezing. A trace must not reach real ones."""
+        return [*args, *(attribute() for attribute in self._attributes)]
+
     def run(self, args: Sequence[Any], enter: Callable[[Spot], None]) -> Any:
-        """Run it eagerly. `enter` is told where each statement stands. Raises Unreadable."""
+        """Run it on its `inputs`. `enter` is told where each statement is. Raises Unreadable."""
         if self.obstacle:
             raise Unreadable(self.obstacle)
         values, failures = list(args), list[Exception]()
@@ -76,6 +89,8 @@ class DynamoGraph:
         body = DynamoGraph(value)
         self.spots += body.spots
         self.obstacle = self.obstacle or body.obstacle
+        if body._attributes:
+            self.obstacle = "a graph inside it holds tensors"
         return body if all(_is_wrapper(user.target) for user in node.users) else value
 
     def _target(self, node: Any) -> Any:

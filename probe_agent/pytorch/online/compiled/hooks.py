@@ -96,9 +96,12 @@ class CompiledGraphs:
             _thread.forward = outer
         if forward.place is not None and (end := compat.next_node_number()) != first:
             self._forwards.appendleft((range(first, end), forward))
+        is_hidden = hides and not forward.by_inductor
+        if is_hidden and compiled is not None:
+            compiled.is_hidden = True
         if send is not None:
             checks.contain(partial(send, result))
-        if hides and not forward.by_inductor and (compiled is None or compiled.obstacle):
+        if is_hidden and (compiled is None or compiled.obstacle):
             checks.note_unseen(
                 f"one graph is not checked, as {compiled.obstacle}" if compiled else ""
             )
@@ -137,6 +140,8 @@ class CompiledGraphs:
             weakref.finalize(graph, self._plans.pop, id(graph), None).atexit = False
         plan = self._plans[id(graph)]
         obstacle = plan if isinstance(plan, str) else plan.obstacle
+        if obstacle and compiled is not None:
+            compiled.is_hidden = True
         if obstacle and (compiled is None or compiled.obstacle):
             checks.note_unseen(f"one of Inductor's graphs is not checked, as {obstacle}")
         if isinstance(plan, str):
@@ -198,7 +203,7 @@ def _wrapped(compiled: CompiledGraph | None, run: Function) -> Function:
 @cache
 def _watch_compiler() -> None:
     on_dynamo = partial(compiler.watch_dynamo, _around_function, _describe, _wrapped_if_possible)
-    when_imported(compiler.DYNAMO, partial(_contained, on_dynamo))
+    when_imported(compat.DYNAMO, partial(_contained, on_dynamo))
     on_inductor = partial(compiler.watch_inductor, _around_lowered)
     when_imported(compat.INDUCTOR_GRAPHS, partial(_contained, on_inductor))
 

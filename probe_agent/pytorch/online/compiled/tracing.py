@@ -7,10 +7,12 @@ a part in it, and the backward is autograd's own.
 import _thread
 import threading
 import time
+import warnings
 from bisect import bisect_right
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -98,7 +100,8 @@ def trace(graph: DynamoGraph, setting: Setting) -> tuple[Trace | str, float]:
     def work() -> None:
         outcome: Trace | str
         try:
-            outcome = _trace(graph, setting)
+            with _without_warnings():
+                outcome = _trace(graph, setting)
         except Unreadable as error:
             outcome = str(error)
         except BaseException as error:
@@ -109,6 +112,20 @@ def trace(graph: DynamoGraph, setting: Setting) -> tuple[Trace | str, float]:
     _thread.start_new_thread(work, ())
     job_errors.wait(partial(done.wait, _PATIENCE_SECONDS))
     return outcomes[-1]
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Silence this thread alone. `catch_warnings` would also have the job's be shown again."""
+    thread = threading.get_ident()
+    any_text = SimpleNamespace(match=lambda text: threading.get_ident() == thread)
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", any_text, Warning, None, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(entry)
 
 
 def _trace(graph: DynamoGraph, setting: Setting) -> Trace:

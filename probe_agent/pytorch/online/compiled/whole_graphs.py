@@ -17,11 +17,12 @@ from probe_agent.pytorch.online.api_capture import Finish
 from probe_agent.pytorch.online.compiled import compiler, tracing
 from probe_agent.pytorch.online.compiled.checks import Checks, operator
 from probe_agent.pytorch.online.compiled.dynamo_graph import DynamoGraph
-from probe_agent.pytorch.online.compiled.places import Alignment
+from probe_agent.pytorch.online.compiled.places import Alignment, PlacedGraph
 from probe_agent.pytorch.online.compiled.tracing import Backward, Setting, Trace
 from probe_agent.pytorch.online.whole_backward import WholeBackward
 from probe_agent.pytorch.operators import Operator
-from probe_proto.call import Call, Fate, Tensor, leaves
+from probe_proto.call import Call, Fate, Tensor, Value, leaves
+from probe_proto.graph import HIDDEN
 from probe_proto.torch_values import PLAIN_TYPES, stored_bytes, tensors_in
 
 # So many runs with other sizes or scalars need no window. A stale scalar shows at its third value.
@@ -40,6 +41,7 @@ class CompiledGraph:
         self.graph = graph
         self.alignment = Alignment(graph.spots)
         self.obstacle = ""  # Why its last call that was taken is not checked in full.
+        self.is_hidden = False  # Whether it has kernels that are checked only as part of it.
         self.traces: dict[Setting, Trace | str] = {}
         self._scalars: set[Hashable] = set()
 
@@ -73,6 +75,7 @@ class WholeGraphs:
     ) -> Callable[[object], None] | None:
         """Return what to call with the graph's result, if the run is taken."""
         checks, name = self._checks, compiled.graph.name
+        args = compiled.graph.inputs(args)
         tensors = tensors_in(*args)
         if (device_type := checks.checked_device(tensors)) is None:
             return None
@@ -167,8 +170,11 @@ class _Run:
         if self._backward is not None:
             self._backward.keep(call)
             self._writes = {at: replace(t, data=bytes(t.data)) for at, t in call.writes.items()}
-        keywords = {} if call.unreadable else self._trace.forward.keywords(self._place)
+        keywords = {} if call.unreadable else self._keywords(self._trace.forward)
         return replace(call, kwargs=keywords)
+
+    def _keywords(self, graph: PlacedGraph) -> dict[str, Value]:
+        return {**graph.keywords(self._place), HIDDEN: self._compiled.is_hidden}
 
     def _watch_backward(
         self,
@@ -219,7 +225,7 @@ class _Run:
             return replace(
                 call,
                 args=(*call.args, *entering),
-                kwargs=backward.graph.keywords(self._place),
+                kwargs=self._keywords(backward.graph),
                 result=[each[0] if len(each) == 1 else None for each in parts],
                 writes=self._writes,
             )
