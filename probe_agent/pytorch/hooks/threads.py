@@ -71,7 +71,9 @@ class ThreadHook:
 
 def _with_hooks(original: Function) -> Function:
     def run(thread: threading.Thread) -> None:
-        for hook in tuple(ThreadHook.installed):
+        # tqdm's monitor, which the compiler starts too, never computes and never ends.
+        is_idle = type(thread).__module__ == "tqdm._monitor"
+        for hook in () if is_idle else tuple(ThreadHook.installed):
             with suppress(Exception):  # `start` would wait for ever.
                 hook.on_start()
         original(thread)
