@@ -3,9 +3,11 @@ import functools
 import signal
 
 import pytest
+import torch
 from hypothesis import settings
 
 from probe_agent import UsageError
+from probe_agent.pytorch import compat
 from probe_agent.pytorch.online import gate_build
 from probe_server.commands import certs
 from tests.cann import build
@@ -25,6 +27,14 @@ def gate():
         with contextlib.suppress(UsageError):
             gate_build.build()
     return gate_build.find()
+
+
+@pytest.fixture(autouse=True)
+def without_compiled_functions():
+    """An agent counts steps otherwise, and a dump is incomplete, once the process has one."""
+    yield
+    if compat.compiled_functions():
+        torch.compiler.reset()
 
 
 @pytest.fixture(scope="session")
