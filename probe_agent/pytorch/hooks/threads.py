@@ -1,11 +1,15 @@
 """What the hooks know of each thread, and a hook on each thread's start."""
 
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from traceback import walk_stack
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
-from probe_agent.runtime.patches import Function, Patch
+from probe_agent.pytorch import compat
+from probe_agent.runtime.patches import Function, Patch, Patches
 
 
 class ThreadState:
@@ -60,20 +64,18 @@ class ThreadHook:
 
     def __init__(self, on_start: Callable[[], None]) -> None:
         self.on_start = on_start
-        _PATCH.apply()
+        _PATCHES.set(True, renew=True)
         ThreadHook.installed[self] = None
 
     def remove(self) -> None:
         ThreadHook.installed.pop(self, None)
         if not ThreadHook.installed:
-            _PATCH.undo()
+            _PATCHES.set(False)
 
 
 def _with_hooks(original: Function) -> Function:
     def run(thread: threading.Thread) -> None:
-        # tqdm's monitor, which the compiler starts too, never computes and never ends.
-        is_idle = type(thread).__module__ == "tqdm._monitor"
-        for hook in () if is_idle else tuple(ThreadHook.installed):
+        for hook in () if id(thread) in _idle else tuple(ThreadHook.installed):
             with suppress(Exception):  # `start` would wait for ever.
                 hook.on_start()
         original(thread)
@@ -81,7 +83,29 @@ def _with_hooks(original: Function) -> Function:
     return run
 
 
-_PATCH = Patch(threading.Thread, "_bootstrap_inner", _with_hooks)
+def _noting_idle(original: Function) -> Function:
+    """Inductor's threads and tqdm's monitor never compute, and would keep their hooks for ever."""
+
+    def start(thread: threading.Thread) -> None:
+        if type(thread).__module__ == "tqdm._monitor" or _in_inductor():
+            _idle[id(thread)] = thread
+        original(thread)
+
+    return start
+
+
+def _in_inductor() -> bool:
+    names = (frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe()))
+    return any(str(name).startswith(compat.INDUCTOR_PACKAGES) for name in names)
+
+
+_idle: WeakValueDictionary[int, threading.Thread] = WeakValueDictionary()
+_PATCHES = Patches(
+    lambda: [
+        Patch(threading.Thread, "_bootstrap_inner", _with_hooks),
+        Patch(threading.Thread, "start", _noting_idle),
+    ]
+)
 
 
 class AtThreadEnd:
