@@ -135,7 +135,9 @@ class Kernels:
     ) -> Finish | None:
         """Take a call of the job's own function in place of an API, if it is chosen."""
         place = self._labels.here()
-        device_type = self.checked_device(tensors_in(_flat(args, kwargs)), {}, bool(place.module))
+        device_type = self.checked_device(
+            tensors_in(args, *kwargs.values()), {}, bool(place.module)
+        )
         if device_type is None:
             return None
         site = Site(self._task.step, api, False, place.module, place.source)

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from probe_agent.online.checker import Checker
+from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.online.downloads import Download, downloader
-from probe_proto.call import Call, Fate
+from probe_proto.call import Call, Fate, Tensor
 
 # The rest of the pool is for the call that `has_room` lets in last.
 _PENDING_SHARE_OF_POOL = 0.3
@@ -30,6 +33,14 @@ def new_download(checker: Checker) -> Download:
     """Return a download for one call, which makes room by sending the calls before it."""
     downloader().reclaim()
     return Download(partial(_send_arrived, checker))
+
+
+def read_into(download: Download, tensor: torch.Tensor) -> Tensor:
+    """Queue the copy of a device's tensor for a call whose tensors are read at several times."""
+    try:
+        return gradients.with_data(tensor, download.read(tensor))
+    finally:
+        download.mark()
 
 
 def send_later(

@@ -9,7 +9,7 @@ import torch
 from probe_agent.online.checker import Checker
 from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
-from probe_agent.pytorch.online.pending_calls import new_download, send_later
+from probe_agent.pytorch.online.pending_calls import new_download, read_into, send_later
 from probe_proto.call import Call, Tensor, Value, leaves, map_leaves
 
 _WITHOUT_FORWARD = "its forward could not be read"
@@ -51,10 +51,7 @@ class WholeBackward:
         if gradient.device.type not in DEVICE_TYPES:
             return gradients.copy_to_host(gradient)
         self._download = self._download or new_download(self._checker)
-        try:
-            return gradients.with_data(gradient, self._download.read(gradient))
-        finally:
-            self._download.mark()
+        return read_into(self._download, gradient)
 
     def send(
         self,

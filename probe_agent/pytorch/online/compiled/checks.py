@@ -16,7 +16,7 @@ from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
 from probe_agent.pytorch.online.kernels import Kernels
-from probe_agent.pytorch.online.pending_calls import new_download, send_later
+from probe_agent.pytorch.online.pending_calls import new_download, read_into, send_later
 from probe_agent.runtime.job_errors import working_time
 from probe_proto.call import Call, Fate, Site, Tensor
 from probe_proto.graph import COMPILED
@@ -132,11 +132,8 @@ class Copies:
         """Raises CannotWait."""
         if (device_type := tensor.device.type) in DEVICE_TYPES:
             devices.before_copies(device_type)
-            download = self._download = self._download or new_download(self._checks.task)
-            try:
-                copy = gradients.with_data(tensor, download.read(tensor))
-            finally:
-                download.mark()
+            self._download = self._download or new_download(self._checks.task)
+            copy = read_into(self._download, tensor)
         else:
             copy = gradients.copy_to_host(tensor)
         self._count, self._size = self._count + 1, self._size + len(copy.data)
