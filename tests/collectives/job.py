@@ -77,7 +77,7 @@ def play(server, ranks, suites, env=()):
         shared = {**ENVIRONMENT, "WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
         processes = [subprocess.Popen(command, env=shared | {"RANK": str(r)}) for r in range(ranks)]
         try:
-            assert not any(process.wait(1800) for process in processes)
+            assert not any(process.wait(600) for process in processes)
         finally:
             for process in processes:
                 process.kill()

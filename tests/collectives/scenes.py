@@ -136,6 +136,7 @@ def damaged_by_a_hook():
 def from_any_rank():
     for _ in range(2):
         dist.send(mine(), 0, tag=8) if dist.get_rank() else [dist.recv(mine(), tag=8) for _ in "ab"]
+    dist.barrier()  # Or one of those could receive the next message.
     if dist.get_rank() < 2:
         dist.send(mine() + 1, 0, tag=8) if dist.get_rank() else dist.recv(mine(), 1, tag=8)
 
