@@ -205,7 +205,7 @@ class Report:
             "counts": feedback.get("counts"),
             "complete": feedback.get("complete", False),
             **{
-                key: {name: self._public(text) for name, text in feedback.get(key, {}).items()}
+                key: {n: self._public(text) for n, text in sorted(feedback.get(key, {}).items())}
                 for key in ("errors", "warnings")
             },
             "exercises": exercises,
