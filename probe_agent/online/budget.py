@@ -1,7 +1,6 @@
 """The agent's share of the job's time, and the clock by which it is paid out."""
 
 import math
-import os
 import time
 
 from probe_proto import host
@@ -59,8 +58,7 @@ class Budget:
         """Return the seconds that it may spend."""
         now, cpu = time.time(), time.process_time()
         elapsed = max(now - self._round_at, 0.0)
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        busy = (cpu - self._cpu_at) * (int(ranks) if ranks.isdecimal() else 1)
+        busy = (cpu - self._cpu_at) * (host.local_ranks() or 1)
         self.has_spare_core = busy <= (host.usable_cores() - 0.5) * elapsed
         self._round_at, self._cpu_at = now, cpu
         self.settle()

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -10,21 +9,11 @@ from typing import Any
 
 from probe_proto.call import Buffer
 from probe_proto.errors import UsageError, WireError
+from probe_proto.host import disk_room
 from probe_proto.messages import CHUNK_BYTES
 from probe_proto.spool import Manifest, StreamFolder
 
-# The job's checkpoints come first: this much of a disk stays free, or a tenth of a small one.
-DISK_RESERVE_BYTES = 4 << 30
 _SAVED_AT_ONCE = 16  # Blocks. The job's next call may be waiting meanwhile.
-
-
-def disk_room(path: Path) -> int:
-    """Return how much may still be written at `path`, which need not exist yet."""
-    try:
-        usage = shutil.disk_usage(next(f for f in (path, *path.parents) if f.exists()))
-    except OSError:
-        return 0
-    return usage.free - min(DISK_RESERVE_BYTES, usage.total // 10)
 
 
 class Overtaken(Exception):

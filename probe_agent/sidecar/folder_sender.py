@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from probe_agent.sidecar.backlog import Backlog, disk_room
+from probe_agent.sidecar.backlog import Backlog
 from probe_agent.sidecar.progress import Diagnosis, Progress
 from probe_proto.files import sync_folder
+from probe_proto.host import disk_room
 from probe_proto.spool import PULSE_SECONDS, Manifest, StreamFolder
 
 # A file on NFS costs milliseconds whatever its size, so they are few and large.

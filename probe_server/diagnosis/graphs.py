@@ -7,6 +7,7 @@ from typing import Any
 from probe_proto.call import Call, Tensor, leaves, map_leaves
 from probe_proto.graph import COMPILED, INPUT, ITEM, Graph, Ref
 from probe_server.diagnosis import patterns, saved_call
+from probe_server.replay.graphs.kernels import MASK
 from probe_server.replay.graphs.program import Program, graph_of
 from probe_server.replay.graphs.regions import GraphOutput
 from probe_server.replay.graphs.steps import steps_for
@@ -47,7 +48,8 @@ def pack(call: Call, fault: Fault, found: str) -> dict[str, Any]:
     }
     runnable = set[int]()
     for at, node in enumerate(graph.nodes):
-        if at not in program.refused and all(n in runnable or n in stored for n in node.reads):
+        is_refused = at in program.refused or node.operator == MASK
+        if not is_refused and all(n in runnable or n in stored for n in node.reads):
             runnable.add(at)
     names = {step.node.name for step in steps_for([fault.output.value])}
     wanted = [at for at, node in enumerate(graph.nodes) if node.name in names]

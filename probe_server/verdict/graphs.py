@@ -8,24 +8,25 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call
-from probe_proto.graph import HIDDEN
+from probe_proto.graph import HIDDEN, LEFT_OUT
 from probe_proto.stale_buffers import STALE_BUFFER
 from probe_server.replay import formats
 from probe_server.replay.graphs import carries_graph
 from probe_server.replay.graphs.kernels import Kernel
 from probe_server.replay.graphs.program import Program
-from probe_server.replay.graphs.regions import GraphOutput, outputs_of, regions
+from probe_server.replay.graphs.regions import GraphOutput, blocks, outputs_of, regions
 from probe_server.replay.graphs.steps import OutOfTime, Unknown, steps_for
 from probe_server.replay.replay import Replay
-from probe_server.replay.rule import Rule
+from probe_server.replay.rule import Law, Rule
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import failed, reason_of
 from probe_server.verdict import magnitudes, stale_buffers, standards, tolerance
 from probe_server.verdict.allowance.graph_noise import GraphDeviations, gain
 from probe_server.verdict.error_scan import scan
 from probe_server.verdict.lazy_reference import LazyReference
+from probe_server.verdict.metrics import ErrorTotals
 from probe_server.verdict.outcome import HABIT, Method, Row, Status
-from probe_server.verdict.output_checker import describe
+from probe_server.verdict.output_checker import describe, describe_random
 from probe_server.verdict.output_pair import Decision, OutputPair
 from probe_server.verdict.output_verdict import Fault, OutputVerdict
 from probe_server.verdict.tolerance import DEVIATIONS_ALLOWED
@@ -70,18 +71,23 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
         if time.monotonic() > last_moment:
             raise OutOfTime("its graph takes the server too long")
 
+    def of_block(block: list[GraphOutput]) -> list[OutputVerdict | None]:
+        try:
+            return _in_best_form(call, program, block, method, in_time)
+        except Exception as error:
+            return [_skipped(reason_of(error)) for _ in block]
+
     for number, outputs in enumerate(groups[start:] + groups[:start]):
         if number and time.monotonic() > end:
             judged = [_skipped(f"it was not reached in {method.call_seconds:g} s") for _ in outputs]
         else:
-            try:
-                judged = _in_best_form(call, program, outputs, method, in_time)
-            except Exception as error:
-                judged = [_skipped(reason_of(error)) for _ in outputs]
+            judged = [verdict for block in blocks(outputs) for verdict in of_block(block)]
         found.update(zip((output.position for output in outputs), judged, strict=True))
     given = [verdict for _, verdict in sorted(found.items()) if verdict]
     if call.kwargs.get(HIDDEN) is True:
         _mark_gaps([verdict.row for verdict in given])
+    if isinstance(reason := call.kwargs.get(LEFT_OUT), str):  # The agent reports any gap.
+        given.append(OutputVerdict(Row(Status.SKIP, reason[:500]), None, None))
     return given
 
 
@@ -151,6 +157,8 @@ class _Region(LazyReference):
         output, expected = self._outputs[index], self._source.expected[index]
         actual, step, dtype = output.actual, output.value.step, output.value.dtype
         assert actual is not None
+        if isinstance(expected, Unknown) and expected.law and actual.numel():
+            return self._verdict_on_draw(index, expected.law)
         if isinstance(expected, Unknown):
             return None if expected.idle else _skipped(expected.reason)
         if dtype is None or (isinstance(step, Kernel) and step.is_idle(output.value)):
@@ -178,6 +186,23 @@ class _Region(LazyReference):
         row = describe(actual, expected, decision, totals)
         if totals is not None:
             self._apply_standards(index, pair, row)
+        return self._verdict(index, expected, decision, row, totals, due)
+
+    def _verdict_on_draw(self, index: int, law: Law) -> OutputVerdict:
+        actual = self._outputs[index].actual
+        assert actual is not None
+        return self._verdict(index, law, *describe_random(actual, law), None)
+
+    def _verdict(
+        self,
+        index: int,
+        expected: Any,
+        decision: Decision,
+        row: Row,
+        totals: ErrorTotals | None,
+        due: torch.dtype | None,
+    ) -> OutputVerdict:
+        output = self._outputs[index]
         if not row.status.is_fault:
             return OutputVerdict(row, totals, None)
         row.message = "; ".join(filter(None, [row.message, f"it comes from {output.origin()}"]))

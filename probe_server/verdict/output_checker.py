@@ -72,6 +72,13 @@ def _decide_random(actual: torch.Tensor, law: Law) -> tuple[OutputPair, Decision
     return quantiles, quantiles.failure(Status.ERROR, ratio, cause, excess, allowed)
 
 
+def describe_random(actual: torch.Tensor, law: Law) -> tuple[Decision, Row, ErrorTotals]:
+    quantiles, decision = _decide_random(actual, law)
+    totals = scan(quantiles).totals
+    row = describe(actual, quantiles.expected, decision, totals)
+    return decision._replace(off=None, mismatch=None), row, totals
+
+
 class OutputChecker:
     """The judge of one replay or block, which `judge` makes and uses once."""
 
@@ -204,10 +211,7 @@ class OutputChecker:
             row = describe(output.actual, expected, Decision(Status.PASS), ErrorTotals())
             return OutputVerdict(row, ErrorTotals(), None)
         if isinstance(expected, Law):
-            quantiles, decision = _decide_random(output.actual, expected)
-            totals = scan(quantiles).totals
-            row = describe(output.actual, quantiles.expected, decision, totals)
-            return self._verdict(index, decision._replace(off=None, mismatch=None), row, totals)
+            return self._verdict(index, *describe_random(output.actual, expected))
         if index in self._quantised:
             return self._judge_quantised(index, output.actual)
 

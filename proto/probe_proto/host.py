@@ -7,6 +7,7 @@ import math
 import os
 import re
 import resource
+import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ _GRPC_THREADS = 8  # Beside its pool, which follows the number of cores.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_BLOCK = 32 << 20  # glibc allows no more.
 _MOST_KEPT = 256 << 20
+# The job's checkpoints come first: this much of a disk stays free, or a tenth of a small one.
+DISK_RESERVE_BYTES = 4 << 30
 
 
 class _Limit(NamedTuple):
@@ -80,10 +83,46 @@ def usable_memory(process: Path = _SELF) -> int:
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     sizes += [int(value) for value in map(_value, (_ADDRESSES, _DATA)) if value < math.inf]
     for group in _groups("memory", process):
-        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
-            with contextlib.suppress(OSError, ValueError):
-                sizes.append(int((group / name).read_text()))
+        sizes += _memory_limits(group)
     return min(sizes)
+
+
+def free_memory(process: Path = _SELF) -> int:
+    """Return how much of the `usable_memory` is left. Cached files count as free."""
+    sizes = [usable_memory(process)]
+    with contextlib.suppress(OSError, KeyError):
+        sizes.append(_figures(Path("/proc/meminfo"))["MemAvailable:"] << 10)
+    for group in _groups("memory", process):
+        with contextlib.suppress(OSError):
+            figures = _figures(group / "memory.stat")
+            used = sum(figures.get(name, 0) for name in ("anon", "total_rss", "shmem"))
+            sizes += [limit - used for limit in _memory_limits(group)]
+    return max(min(sizes), 0)
+
+
+def _memory_limits(group: Path) -> Iterator[int]:
+    for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            yield int((group / name).read_text())
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+
+
+def local_ranks() -> int:
+    """Return how many ranks the launcher has started on this host, or 0 if it does not say."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(ranks) if ranks.isdecimal() else 0
+
+
+def disk_room(path: Path) -> int:
+    """Return how much may still be written at `path`, which need not exist yet."""
+    try:
+        usage = shutil.disk_usage(next(f for f in (path, *path.parents) if f.exists()))
+    except OSError:
+        return 0
+    return usage.free - min(DISK_RESERVE_BYTES, usage.total // 10)
 
 
 def require_room_for_grpc() -> None:

@@ -121,7 +121,7 @@ def storage_key(tensor: torch.Tensor) -> Hashable:
 def has_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether its strides say where its elements lie. In an NPU's private formats they do not."""
     if tensor.device.type != "npu":
-        return tensor.device.type in ("cpu", "cuda", "xpu")
+        return tensor.device.type in ("cpu", "cuda", "xpu", "meta")
     find_format = getattr(torch.ops.npu, "get_npu_format", None)
     return find_format is not None and find_format(tensor) in _PLAIN_NPU_FORMATS
 

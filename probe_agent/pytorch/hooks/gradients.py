@@ -211,7 +211,26 @@ class SpanHooks:
             self._end()
 
 
-class GradientWatch(SpanHooks):
+class FirstPassHooks(SpanHooks):
+    """Hooks that hear of no later pass at all."""
+
+    _first_pass: int | None = None
+
+    def _hook(self, action: Callable[[Any, Any], None], where: Any, grads: Any, *_: Any) -> None:
+        """Compiled autograd traces this, and must find nothing in it."""
+        if compat.is_compiling() or compat.current_node() is None:
+            return
+        if self._first_pass is None:  # Also while the task is off, or two passes could be mixed.
+            self._first_pass = compat.current_graph_task()
+        if self._first_pass == compat.current_graph_task():
+            self._on_first_pass(action == self._enter, partial(super()._hook, action, where, grads))
+
+    def _on_first_pass(self, enters: bool, handle: Callable[[], None]) -> None:
+        """A node is about to run if it `enters`, and has run otherwise."""
+        handle()
+
+
+class GradientWatch(FirstPassHooks):
     """The hooks that copy one call's gradients for the online check.
 
     The call was chosen with its forward. A later pass has its kernels checked one by one.
@@ -225,17 +244,7 @@ class GradientWatch(SpanHooks):
         self._deliver: Deliver | None = deliver
         self._incoming: dict[int, Tensor] = {}
         self._outgoing: dict[int, list[Tensor]] = defaultdict(list)
-        self._first_pass: int | None = None
         super().__init__(span, contain)
-
-    def _hook(self, action: Callable[[Any, Any], None], where: Any, grads: Any, *_: Any) -> None:
-        """Compiled autograd traces this, and must find nothing in it."""
-        if compat.is_compiling() or compat.current_node() is None:
-            return
-        if self._first_pass is None:  # Also while the task is off, or two passes could be mixed.
-            self._first_pass = compat.current_graph_task()
-        if self._first_pass == compat.current_graph_task():
-            super()._hook(action, where, grads)
 
     def _enter(self, entries: list[tuple[int, int]], grads: Any) -> None:
         if not all(_readable(grads[slot]) for slot, _ in entries if grads[slot] is not None):

@@ -155,7 +155,7 @@ class KernelSender:
         amend: Amend | None,
     ) -> Call:
         try:
-            with _reading():
+            with reading():
                 download.complete()
                 call = snapshot.call(site)
         except Unreadable as error:
@@ -215,7 +215,8 @@ def _writes_in_background(operator: Operator, args: Sequence[Any], device_type: 
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
+    """Turn the failure of a copy into Unreadable."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -225,7 +226,7 @@ def _reading() -> Iterator[None]:
 @contextmanager
 def _marking(download: Download) -> Iterator[None]:
     """Mark the end of the block's copies, even if it fails, so that their memory can be reused."""
-    with _reading():
+    with reading():
         try:
             yield
         finally:

@@ -28,7 +28,7 @@ from probe_proto.torch_values import (
 _PLAIN_VALUES = (bool, int, float, complex, str)
 _SEQUENCES = (list, tuple)
 _COPIES = ("aten.copy_.default", "aten._to_copy.default")
-_PINNED = (
+PINNED = (
     "it has a tensor in pinned host memory, which cannot be read without waiting for the device"
 )
 
@@ -135,10 +135,10 @@ class Snapshot:
                 writes[position] = after
             elif not same_bytes(before, after.data):
                 if self._has_pinned and after.device == "cpu":  # An earlier copy was filling it.
-                    raise Unreadable(_PINNED)
+                    raise Unreadable(PINNED)
                 writes[position] = after
         if (stray_bytes := self._guard.changed_bytes() if self._guard else 0) and self._has_pinned:
-            raise Unreadable(_PINNED)
+            raise Unreadable(PINNED)
         return Call(
             operator=self._operator.name,
             site=site,
@@ -216,7 +216,7 @@ class Snapshot:
         # The device reaches pageable memory only while a call lasts, but pinned memory later too.
         if live.numel() and live.is_pinned():
             if not self._blocks:
-                raise Unreadable(_PINNED)
+                raise Unreadable(PINNED)
             self._has_pinned = True
         data = read_elements(live)
         self.host_bytes += len(data)

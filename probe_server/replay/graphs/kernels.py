@@ -17,7 +17,7 @@ from probe_proto.torch_values import dtype_name
 from probe_server.replay import formats, habits, non_aten, permitted
 from probe_server.replay.codes import Quantised
 from probe_server.replay.graphs import kernel_replays, primitives
-from probe_server.replay.graphs.steps import Runnable, Step, Value, Variant
+from probe_server.replay.graphs.steps import RANDOM, Runnable, Step, Value, Variant
 from probe_server.replay.replay import Output, Replay
 from probe_server.replay.rule import Accumulation, Law
 from probe_server.replay.schemas import Arguments
@@ -29,7 +29,7 @@ _CHOOSERS = frozenset({
     "sort", "topk", "argsort", "max_pool2d_with_indices", "max_pool3d_with_indices",
     "adaptive_max_pool2d", "adaptive_max_pool3d", "_low_memory_max_pool_with_offsets",
 })  # fmt: skip
-RANDOM = "it is random, and the device's draw is not among the graph's inputs or outputs"
+MASK = "aten.bernoulli.p"  # The draw of a dropout's, which a call has among its outputs.
 _FAR = 1e30
 
 
@@ -78,7 +78,7 @@ class Kernel(Step):
     def _run(self, replay: Replay, forms: dict[int, Quantised], arguments: Arguments) -> list[Any]:
         results = replay.evaluate(arguments)
         for at, (result, value) in enumerate(zip(results, self.results, strict=True)):
-            if isinstance(result, Law):
+            if isinstance(result, Law) and value.dtype is not torch.bool:
                 raise NotJudged(RANDOM)
             if at in forms and result is not None:
                 results[at] = _quantised(forms[at], result, value.dtype)
@@ -203,6 +203,7 @@ def _replays(call: Call) -> Iterator[Replay]:
     if (
         name.startswith("aten.")
         and "dropout" not in name
+        and call.operator != MASK
         and is_random(permitted.find(call.operator))
     ):
         raise NotJudged(RANDOM)

@@ -24,6 +24,7 @@ from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged
 
 _MOST_STEPS = 4 * graphs.MAX_NODES
+_LEAST_KEPT_NARROW = 1 << 16  # Elements.
 _LARGEST_CACHED = 1 << 20  # Decoded, a graph takes many times its bytes.
 # A template knows an operator by its first two words, and a reproducer looks up all of them.
 _OVERLOAD = re.compile(r"\w+\.\w+(\.(?!__)\w+)?", re.ASCII)
@@ -173,6 +174,8 @@ class Program:
             return self._new(arguments, function)
         step = self._step(Step, arguments, function, self._dtypes())
         shares = layouts.shares_memory(operator)
+        if shares and step.reads == [source.value] and len(step.results) == 1:
+            step.results = [_as_input(step, source.value) or step.results[0]]
         views = [Variable(v, source, step, at, shares) for at, v in enumerate(step.results)]
         if schemas.written(operator):  # The view takes its source's place.
             self._successors[source] = views[0]
@@ -282,6 +285,16 @@ class Program:
         arguments = Arguments(self=other.value, other=written.value)
         other.value = self._value(arguments, function, other.value.dtype)
         other.version += 1
+
+
+def _as_input(view: Step, source: Value) -> Value | None:
+    """Return a large input's transpose as an input. Or it would be kept widened for a backward."""
+    if source.step or source.stored is None or source.stored.numel() < _LEAST_KEPT_NARROW:
+        return None
+    if view.node.operator not in ("aten.t.default", "aten.transpose.int", "aten.permute.default"):
+        return None
+    arguments = view.arguments.mapped(lambda leaf: source.stored if leaf is source else leaf)
+    return Value(source.dtype, stored=view.function(arguments))
 
 
 def _of_source(view: Variable) -> Arguments:

@@ -13,6 +13,7 @@ from probe_server.replay.graphs.steps import Step, Value, steps_for
 from probe_server.replay.replay import Output
 
 _MOST_NAMED = 12
+_BLOCK_ELEMENTS = 1 << 25  # The estimate of their allowance takes about 40 bytes for each.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -93,3 +94,16 @@ def regions(outputs: list[GraphOutput]) -> Iterator[list[GraphOutput]]:
     for output in sorted(outputs, key=lambda o: o.value.step.order if o.value.step else 0):
         groups.setdefault(output.value.step and leader_of(output.value.step), []).append(output)
     yield from groups.values()
+
+
+def blocks(region: list[GraphOutput]) -> Iterator[list[GraphOutput]]:
+    """Yield a region's outputs a few at a time. Each block runs again what they share."""
+    block, size = list[GraphOutput](), 0
+    for output in region:
+        count = output.actual.numel() if output.actual is not None else 0
+        if block and size + count > _BLOCK_ELEMENTS:
+            yield block
+            block, size = [], 0
+        block.append(output)
+        size += count
+    yield block

@@ -12,8 +12,11 @@ import torch
 from probe_proto.call import leaves
 from probe_proto.graph import OPAQUE, Node
 from probe_server.replay import formats
+from probe_server.replay.rule import Law
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import GapError, NotJudged, is_out_of_memory, reason_of
+
+RANDOM = "it is random, and the device's draw is not among the graph's inputs or outputs"
 
 
 @dataclass(eq=False)
@@ -34,6 +37,7 @@ class Unknown(NamedTuple):
 
     reason: str
     idle: bool = False  # The reference leaves it out on purpose, as it does a seed.
+    law: Law | None = None  # If it is a draw, by which the device's can be judged.
 
 
 class OutOfTime(GapError):
@@ -137,7 +141,9 @@ def _results(step: Step, operand: Callable[[Any], Any], compute: Compute) -> lis
             raise
         return [Unknown(f"it depends on `{step.title}`: {reason_of(error)}")] * len(step.results)
     left_out = f"it depends on a result of `{step.title}` that the reference does not give"
-    return [Unknown(left_out, idle=True) if result is None else result for result in results]
+    results = [Unknown(left_out, idle=True) if result is None else result for result in results]
+    drawn = f"it depends on `{step.title}`: {RANDOM}"
+    return [Unknown(drawn, law=result) if isinstance(result, Law) else result for result in results]
 
 
 def refusal(error: Exception) -> Callable[[Arguments], Any]:

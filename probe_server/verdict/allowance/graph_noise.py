@@ -28,6 +28,7 @@ _EXACT_IF_IT_FITS = ("add", "sub", "rsub", "mul", "arange")
 # Their vectorised forms subtract from 1, and so err by float32's unit also near zero.
 _FROM_ONE = ("erf", "tanh", "expm1")
 _SAMPLE = 4096
+_MOST_WIDENED_BYTES = 1 << 30  # Further inputs are widened at each use.
 
 
 def gain(result: torch.Tensor, expected: torch.Tensor) -> float:
@@ -109,6 +110,7 @@ class GraphDeviations:
         self._targets, self._flags, self._fused = targets, flags, fused
         self._habitual, self._on_progress = habitual, on_progress
         self._widened: dict[Value, torch.Tensor] = {}
+        self._room = _MOST_WIDENED_BYTES
         self._noises: dict[tuple[object, torch.dtype], RoundingNoise] = {}
         self._settled: set[Value] = set()  # Every honest run has the very same of these.
         self._spreads: dict[int, _Spread] = {}
@@ -172,9 +174,11 @@ class GraphDeviations:
         return evaluate([self._targets[at] for at in self._spreads], read, compute)
 
     def _read(self, value: Value) -> torch.Tensor:
-        if value not in self._widened:
-            self._widened[value] = formats.converted(value.stored)
-        return self._widened[value]
+        if (wide := self._widened.get(value)) is None:
+            wide = formats.converted(value.stored)
+            if wide.nbytes <= self._room:
+                self._widened[value], self._room = wide, self._room - wide.nbytes
+        return wide
 
     def _is_loose(self, value: Value) -> bool:
         """Tell whether a kernel may have used a stored value as it was before its rounding."""

@@ -2,6 +2,7 @@ import uuid
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from probe_agent import Agent
 
@@ -18,3 +19,15 @@ def checked(shared_server):
         agent.results = server.job(name)
 
     return run
+
+
+@pytest.fixture
+def dynamo():
+    """A compiler that has compiled nothing."""
+    from torch._inductor.codecache import PyCodeCache
+
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    PyCodeCache.cache_clear()
+    yield
+    torch._dynamo.reset()

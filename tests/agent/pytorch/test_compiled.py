@@ -2,7 +2,6 @@
 
 import operator
 import re
-import shutil
 import warnings
 from functools import partial
 from pathlib import Path
@@ -10,58 +9,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from functorch.compile import make_boxed_func
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
-from torch._inductor.codecache import PyCodeCache
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
 from probe_agent.online import sampler
 from probe_agent.pytorch.online.compiled import checks, compiler
 from tests.support import compiled_job
+from tests.support.backends import ahead_of_time, blamed, hidden, needs_inductor, rows
 
-needs_inductor = pytest.mark.skipif(not shutil.which("g++"), reason="it needs a C++ compiler")
-
-
-@pytest.fixture(autouse=True)
-def dynamo():
-    torch.manual_seed(0)
-    torch._dynamo.reset()
-    PyCodeCache.cache_clear()
-    yield
-    torch._dynamo.reset()
-
-
-def hidden(graph, inputs=(), swap=()):
-    """A backend whose kernels pass no hook, and that may put one function in another's place."""
-    for node in graph.graph.nodes:
-        node.target = dict(swap).get(node.target, node.target)
-    graph.recompile()
-
-    def run(*args):
-        with _disable_current_modes():
-            return graph(*args)
-
-    return run
-
-
-def ahead_of_time(forward=(), backward=()):
-    def compiler(swap):
-        return lambda graph, inputs: make_boxed_func(hidden(graph, inputs, swap))
-
-    return aot_autograd(fw_compiler=compiler(forward), bw_compiler=compiler(backward))
-
-
-def rows(agent, prefix="compiled."):
-    return [row for row in agent.results.details() if row["Operator"].startswith(prefix)]
-
-
-def blamed(agent):
-    """Return them without the graphs' numbers."""
-    return sorted({name.translate(dict.fromkeys(b"0123456789")) for name in agent.results.blamed})
+pytestmark = pytest.mark.usefixtures("dynamo")
 
 
 class Reversed(torch.autograd.Function):
@@ -132,7 +90,7 @@ def test_a_new_graph_and_its_new_scalars_need_no_window(checked, monkeypatch, st
     [
         (lambda x: F.dropout(x) + 1, "depend on random numbers"),
         (lambda x: x.repeat(1 << 10, 1), "its tensors come to over"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "it holds cond"),
+        (lambda x: torch.while_loop(lambda t: t.sum() < 99, lambda t: [t * 2], [x]), "while_loop"),
     ],
 )
 def test_hidden_kernels_that_cannot_be_judged_are_a_gap(checked, monkeypatch, function, cause):
@@ -199,7 +157,10 @@ def test_an_operator_with_no_reference_is_a_gap_if_it_hides_others(checked, back
     unknown.register_fake(torch.empty_like)
     with checked() as agent:
         torch.compile(lambda x: (unknown(x).sin(), x * 2), backend=backend)(torch.ones(4))
-    assert [row["Status"] for row in rows(agent)] == ["SKIP", "pass"]
+    assert [row["Status"] for row in rows(agent)] == [
+        "pass",
+        "SKIP" if backend is hidden else "pass",
+    ]
     assert (agent.results.summary["answer"]["status"] == 0) == (backend is not hidden)
 
 
@@ -260,7 +221,7 @@ def test_a_fault_in_each_generated_kernel_is_put_down_to_it(checked, monkeypatch
     assert agent.complete and len(kernels) > 5
     assert "# alias" in Path(kernels[0][0].__file__).read_text()
     assert planted <= errors and min(errors)[0] == 2
-    assert not has_notes or planted == errors
+    assert not has_notes or planted == {e for e in errors if "compiled.graph" not in e[1]}
     products = [row for row in rows(agent, "aten.") if "mm." in row["Operator"]][:4]
     expected = [f"blocks.{at}.{name}" for at in (0, 1) for name in ("up", "down")]
     assert [row["Module"] for row in products] == expected

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from probe_agent.online.task import OnlineTask
-from probe_agent.pytorch import compat, devices, graph_captures
-from probe_agent.pytorch.hooks import gradients
+from probe_agent.pytorch import compat, graph_captures
 from probe_agent.pytorch.hooks.labels import Labels, Place
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.hooks.threads import current
-from probe_agent.pytorch.online.downloads import DEVICE_TYPES, Download
 from probe_agent.pytorch.online.kernels import Kernels
-from probe_agent.pytorch.online.pending_calls import new_download, read_into, send_later
 from probe_agent.runtime.job_errors import working_time
-from probe_proto.call import Call, Fate, Site, Tensor
+from probe_proto import host
+from probe_proto.call import Call, Fate, Site
+from probe_proto.capabilities import Capabilities
 from probe_proto.graph import COMPILED
 
 Result = TypeVar("Result")
-# The server holds a graph's values in float64, and cannot judge it in blocks.
-_MOST_SAMPLED_BYTES, _MOST_BYTES = 256 << 20, 2 << 30
+MOST_SAMPLED_BYTES, _MOST_BYTES = 256 << 20, 2 << 30
+_COMPUTED_PER_SENT_BYTE = 8
+# Of the host's free memory, for all its ranks. For a moment a call may take twice its size.
+_SHARE_OF_MEMORY = 0.25
+_RANKS_ON_HOST, _DEVICES = 2, 8  # How many ranks there may be, if the launcher does not say.
 UNSEEN = "the job runs compiled code, whose generated kernels are not seen; "
 REMEDY = "to check the model, run it with TORCHDYNAMO_DISABLE=1"
+
+
+class Limit(NamedTuple):
+    """How many bytes a call may have, and how many its replay may compute."""
+
+    sent: int
+    computed: int
 
 
 class Host(Protocol):
@@ -52,14 +62,31 @@ class Checks:
         task = self.task
         return task.in_chosen_step and not (task.is_off or task.over or self.host.paused)
 
-    @property
-    def most_bytes(self) -> int:
-        """The limit on one call's tensors."""
-        return _MOST_BYTES if self.task.checks_all else _MOST_SAMPLED_BYTES
+    def limit(self, hidden_on: str | None = None) -> Limit:
+        """Return that of one call. It is `hidden_on` a device if nothing else checks its kernels.
 
-    def too_large(self) -> str:
-        remedy = "" if self.task.checks_all else f"; --coverage all takes {_MOST_BYTES >> 20} MiB"
-        return f"its tensors come to over {self.most_bytes >> 20} MiB{remedy}"
+        Any other large call would keep the server from the kernels, which it judges more tightly.
+        """
+        task = self.task
+        sent = _MOST_BYTES if task.checks_all else MOST_SAMPLED_BYTES
+        computed = _COMPUTED_PER_SENT_BYTE * sent
+        if hidden_on is not None:
+            ranks = host.local_ranks() or (_RANKS_ON_HOST if hidden_on == "cpu" else _DEVICES)
+            spool = min(task.settings.spool_mib << 20, host.disk_room(Path(task.settings.spool)))
+            sent = max(sent, min(int(host.free_memory() * _SHARE_OF_MEMORY / ranks), spool // 2))
+        if (server := self.capabilities) is not None:
+            sent = min(sent, server.call_bytes)
+        return Limit(sent, computed)
+
+    @property
+    def capabilities(self) -> Capabilities | None:
+        return self.task.sidecar.findings.capabilities if self.task.sidecar else None
+
+    def has_reference(self, operator: str) -> bool:
+        """Until a server has said, those of PyTorch and torch_npu are taken to have one."""
+        if (server := self.capabilities) is not None and not operator.startswith("prims."):
+            return server.has_reference(operator)
+        return operator.startswith(("aten.", "prims.", "npu.", "atb."))
 
     def contain(self, action: Callable[[], Result], charged: bool = True) -> Result | None:
         """Work on the job's tensors unseen, and let no error of ours out.
@@ -120,38 +147,7 @@ def operator(name: str) -> str:
     return f"{COMPILED}.{name}"
 
 
-class Copies:
-    """The tensors of one call, which are read at several times. A device's are not waited for."""
-
-    def __init__(self, checks: Checks) -> None:
-        self._checks = checks
-        self._download: Download | None = None
-        self._count = self._size = 0
-
-    def read(self, tensor: torch.Tensor) -> Tensor:
-        """Raises CannotWait."""
-        if (device_type := tensor.device.type) in DEVICE_TYPES:
-            devices.before_copies(device_type)
-            self._download = self._download or new_download(self._checks.task)
-            copy = read_into(self._download, tensor)
-        else:
-            copy = gradients.copy_to_host(tensor)
-        self._count, self._size = self._count + 1, self._size + len(copy.data)
-        return replace(copy, storage=self._count)
-
-    def send(self, site: Site, build: Callable[[Site], Call]) -> None:
-        """`build` is called once the copies have arrived."""
-        task, download = self._checks.task, self._download
-        with task.ordering:
-            site = self._checks.dated(site)
-            if download is None:
-                task.send(build(site))
-                return
-
-            def complete() -> Call:
-                download.complete()
-                return build(site)
-
-            send_later(task, download, complete, self._size)
-        task.spend(download.device_seconds)
-        self._checks.host.note_copies()
+def too_large(limit: Limit, checks_all: bool) -> str:
+    remedy = "" if checks_all else "; --coverage all takes more"
+    sent, computed = (f"{size >> 20:,} MiB" for size in limit)
+    return f"its tensors come to over {sent}, or those that it computes to over {computed}{remedy}"

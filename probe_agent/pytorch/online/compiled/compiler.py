@@ -4,7 +4,7 @@ The compiler's modules are there only once the job has imported them, so nothing
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -19,12 +19,15 @@ from probe_proto.torch_graph import place_of
 GRAPH_PREFIX = "__compiled_fn"  # Of the global under which Dynamo keeps a backend's result.
 # The operators that only run their first argument, a graph, on the other tensors.
 WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
+NESTED_REGION, BRANCH = "invoke_subgraph", "cond"
 CUSTOM_FUNCTION = "autograd_function_apply"
 # They run a graph's operators one by one, through the dispatcher.
 _EAGER_BACKENDS = ("eager", "aot_eager")
 _HOOKS = "enter_exit_hooks"
 _NOTES = "npu_probe_notes"
 _CLOSURE_DEPTH = 4
+# Any other keeps a state, which a trace would change.
+_PLACEMENTS = ("Replicate", "Shard", "_StridedShard", "Partial")
 
 Wrap = Callable[[Function], Function]
 
@@ -180,6 +183,67 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 def storage_of(fake: torch.Tensor) -> int:
     return int(fake.untyped_storage()._cdata)
+
+
+def forget_constants(tensors: Sequence[torch.Tensor]) -> None:
+    """The mode would really run an operator if it knew all its operands, even a collective."""
+    for tensor in filter(is_fake, tensors):
+        vars(tensor)["constant"] = None
+
+
+def sharding_of(tensor: torch.Tensor) -> Hashable:
+    """Return all that a DTensor is beside this rank's part, and None for another tensor."""
+    return None if compat.local_tensor(tensor) is tensor else (type(tensor), _spec(tensor))
+
+
+def placements_of(tensor: torch.Tensor) -> Hashable:
+    return sharding_of(tensor) and _spec(tensor).placements
+
+
+def can_be_traced(tensor: torch.Tensor) -> bool:
+    """Whether a tensor of the job's is no DTensor, or one whose placements keep no state."""
+    placements: Any = placements_of(tensor)
+    return all(type(placement).__name__ in _PLACEMENTS for placement in placements or ())
+
+
+def is_mesh(value: object) -> bool:
+    return type(value).__name__ in ("DeviceMesh", "ProcessGroup", *_PLACEMENTS)
+
+
+def sharded(local: torch.Tensor, sharding: Any) -> torch.Tensor:
+    return sharding[0](local, sharding[1], requires_grad=False) if sharding else local
+
+
+def as_gradient_of(output: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
+    """Place it as a compiled backward expects: like the output, but no longer as a partial sum."""
+    if not sharding_of(output):
+        return local
+    spec, whole = _spec(output), compat.loaded("torch.distributed.tensor", "Replicate")()
+    placements = tuple(whole if each.is_partial() else each for each in spec.placements)
+    meta = spec.tensor_meta._replace(stride=torch.empty(output.shape, device="meta").stride())
+    return sharded(local, (type(output), type(spec)(spec.mesh, placements, meta)))
+
+
+def _spec(tensor: Any) -> Any:
+    return tensor._spec
+
+
+def saved_for_backward(node: Any) -> list[tuple[str, torch.Tensor]]:
+    """Return what an AOTAutograd node has saved, each with the operator that the job called for it.
+
+    Nothing is unpacked, since that would run a hook of the job's.
+    """
+    info = getattr(getattr(node, "_forward_cls", None), "_lazy_backward_info", None)
+    if (module := getattr(info, "bw_module", None)) is None:
+        return []
+    inputs = [each.meta for each in module.graph.nodes if each.op == "placeholder"]
+    inputs = [meta for meta in inputs if isinstance(meta.get("val"), torch.Tensor)]
+    return [
+        (str(meta.get("original_aten")), saved.data)
+        for meta, saved in zip(inputs, node._raw_saved_tensors, strict=False)
+        if getattr(saved, "unpack_hook", True) is None
+        and getattr(saved.data, "dtype", None) == meta["val"].dtype
+    ]
 
 
 def is_custom_node(node: object) -> bool:

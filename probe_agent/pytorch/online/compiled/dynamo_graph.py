@@ -10,7 +10,9 @@ import torch
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch.online.compiled import compiler
 from probe_agent.pytorch.online.compiled.places import Spot, spot_of
+from probe_proto.call import leaves
 from probe_proto.graph import Ref
+from probe_proto.torch_values import tensors_in
 
 # Any other function was let into the graph by the job, and may do more than call operators.
 _PACKAGES = ("torch", "torch_npu", "_operator", "math", "builtins", "einops")
@@ -91,12 +93,12 @@ class DynamoGraph:
         self.obstacle = self.obstacle or body.obstacle
         if body._attributes:
             self.obstacle = "a graph inside it holds tensors"
-        return body if all(_is_wrapper(user.target) for user in node.users) else value
+        return body if all(_runner_of(user.target) for user in node.users) else value
 
     def _target(self, node: Any) -> Any:
         target, name = node.target, getattr(node.target, "__name__", node.target)
-        if _is_wrapper(target):
-            return DynamoGraph.run
+        if (runner := _runner_of(target)) is not None:
+            return runner
         if node.op == "call_module":
             self.obstacle = "this release of PyTorch leaves modules whole in a graph"
         elif compiler.is_higher_order(target):
@@ -112,15 +114,56 @@ class DynamoGraph:
 def _call(target: Any, args: Any, kwargs: Any, enter: Callable[[Spot], None]) -> Any:
     if isinstance(target, str):
         return getattr(args[0], target)(*args[1:], **kwargs)
-    return args[0].run(args[1:], enter) if target is DynamoGraph.run else target(*args, **kwargs)
+    return target(enter, *args) if target in _RUNNERS.values() else target(*args, **kwargs)
+
+
+def _run_body(enter: Callable[[Spot], None], body: DynamoGraph, *args: Any) -> Any:
+    return body.run(args, enter)
+
+
+def _run_region(enter: Callable[[Spot], None], body: DynamoGraph, _: str, *args: Any) -> Any:
+    return body.run(args, enter)
+
+
+def _run_branches(
+    enter: Callable[[Spot], None], choice: Any, first: DynamoGraph, second: DynamoGraph, args: Any
+) -> Any:
+    """Run both, and choose between their results. No gradient comes back through the other."""
+    if not isinstance(choice, torch.Tensor):
+        return (first if choice else second).run(args, enter)
+
+    def run(body: DynamoGraph, taken: torch.Tensor) -> list[Any]:
+        given = [
+            torch.where(taken, x, x.detach()) if getattr(x, "requires_grad", False) else x
+            for x in args
+        ]
+        versions = [tensor._version for tensor in tensors_in(given)]
+        results = list(leaves(body.run(given, enter)))
+        if versions != [tensor._version for tensor in tensors_in(given)]:
+            raise Unreadable("a branch of it changes a tensor")
+        return results
+
+    choice = choice.reshape(()).bool()
+    pairs = list(zip(run(first, choice), run(second, ~choice), strict=True))
+    if any(one.shape != other.shape for one, other in pairs):
+        raise Unreadable("its branches give different shapes")
+    return tuple(torch.where(choice, one, other) for one, other in pairs)
+
+
+# What stands for each higher-order operator whose graphs can be traced as part of their caller.
+_RUNNERS: dict[str, Callable[..., Any]] = {
+    compiler.NESTED_REGION: _run_region,
+    compiler.BRANCH: _run_branches,
+    **dict[str, Any].fromkeys(compiler.WRAPPERS, _run_body),
+}
 
 
 def _same(value: Any) -> Any:
     return value
 
 
-def _is_wrapper(target: Any) -> bool:
-    return compiler.is_higher_order(target) and target.__name__ in compiler.WRAPPERS
+def _runner_of(target: Any) -> Callable[..., Any] | None:
+    return _RUNNERS.get(target.__name__) if compiler.is_higher_order(target) else None
 
 
 def _only_calls_operators(function: Any) -> bool:

@@ -16,11 +16,12 @@ from typing import Any
 import torch
 
 from probe_agent.online.gaps import ReadFailed, Unreadable
-from probe_agent.pytorch import devices, graph_captures
+from probe_agent.pytorch import graph_captures
 from probe_agent.pytorch.hooks.labels import Place
 from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.compiled import compiler
-from probe_agent.pytorch.online.compiled.checks import Checks, Copies, operator
+from probe_agent.pytorch.online.compiled.checks import Checks, operator, too_large
+from probe_agent.pytorch.online.compiled.copies import Copies
 from probe_agent.pytorch.online.compiled.deduction import deduce
 from probe_agent.pytorch.online.compiled.launches import Launch, Launches
 from probe_agent.pytorch.online.compiled.lowered_graph import (
@@ -176,13 +177,11 @@ class KernelRun:
         if (site := self._take(name, self._place_of(subgraph.spot), counts)) is None:
             return
         sizes = [getattr(torch, each.node.dtypes[0]).itemsize for each in tensors]
+        limit = self._checks.limit()
         if None in counts:
             self._checks.skip(name, site, "its sizes depend on values")
-        elif (
-            sum((n or 0) * size for n, size in zip(counts, sizes, strict=True))
-            > self._checks.most_bytes
-        ):
-            self._checks.skip(name, site, self._checks.too_large())
+        elif sum((n or 0) * size for n, size in zip(counts, sizes, strict=True)) > limit.sent:
+            self._checks.skip(name, site, too_large(limit, self._checks.task.checks_all))
         else:
             self._open.append(_Open(subgraph, site, Copies(self._checks)))
 
@@ -219,9 +218,9 @@ class KernelRun:
         """If it cannot be read, the call is skipped and no longer open."""
         try:
             return call.copies.read(self._node_in(args[stored.position], stored))
-        except (Unreadable, devices.CannotWait) as error:
+        except Unreadable as error:
             reason = str(error)
-        except (MemoryError, RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError) as error:
             self._checks.task.note_unreadable(failure := ReadFailed(error))
             reason = str(failure)
         self._open.remove(call)

@@ -17,11 +17,13 @@ from typing import Any, ClassVar
 from probe_agent.pytorch import compat, graph_captures
 from probe_agent.pytorch.hooks.labels import Place
 from probe_agent.pytorch.hooks.modes import Modes
-from probe_agent.pytorch.online.compiled import compiler
+from probe_agent.pytorch.online.compiled import compiler, masks
 from probe_agent.pytorch.online.compiled.checks import Checks, Result
+from probe_agent.pytorch.online.compiled.compiled_graph import CompiledGraph
 from probe_agent.pytorch.online.compiled.dynamo_graph import DynamoGraph
 from probe_agent.pytorch.online.compiled.generated_kernels import KernelRun, Plan
-from probe_agent.pytorch.online.compiled.whole_graphs import CompiledGraph, WholeGraphs
+from probe_agent.pytorch.online.compiled.graph_run import GraphRun
+from probe_agent.pytorch.online.compiled.whole_graphs import WholeGraphs
 from probe_agent.runtime.after_import import when_imported
 from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_agent.runtime.patches import Function
@@ -38,6 +40,7 @@ class _Forward:
     compiled: CompiledGraph | None  # None if it was compiled before the agent began.
     place: Place | None = None
     by_inductor: bool = False
+    taken: GraphRun | None = None  # While it runs.
 
 
 class _Thread(threading.local):
@@ -77,57 +80,66 @@ class CompiledGraphs:
     ) -> Any:
         """Run what a backend has made of a graph. It `hides` its kernels from the dispatcher."""
         checks, forward = self.checks, _Forward(compiled)
-        send = None
         try:
             checks.host.before_api(run, args)
             checks.task.note_model_work()
             if checks.apply:
                 early = compiled is not None and compiled.is_new(args)
                 if early or checks.task.wanted:
-                    send = checks.contain(partial(self._begin, forward, args, early))
+                    checks.contain(partial(self._begin, forward, args, early, hides))
         except Exception as error:
             checks.host.fail(error)
         if hides:
             graph_captures.note_hidden_kernels()
         outer, _thread.forward, first = _thread.forward, forward, compat.next_node_number()
+        listener = (taken := forward.taken) and taken.listener
         try:
+            if listener:
+                listener.start()
             result = run(*args)
         finally:
-            _thread.forward = outer
+            _thread.forward, forward.taken = outer, None
+            if listener:
+                listener.stop()
         if forward.place is not None and (end := compat.next_node_number()) != first:
             self._forwards.appendleft((range(first, end), forward))
         is_hidden = hides and not forward.by_inductor
-        if is_hidden and compiled is not None:
-            compiled.is_hidden = True
-        if send is not None:
-            checks.contain(partial(send, result))
+        if compiled is not None:
+            compiled.is_hidden |= is_hidden
+            compiled.by_inductor = forward.by_inductor
+        if taken is not None:
+            checks.contain(partial(taken.send_forward, result))
         if is_hidden and (compiled is None or compiled.obstacle):
             checks.note_unseen(
-                f"one graph is not checked, as {compiled.obstacle}" if compiled else ""
+                f"one graph is not checked in full, as {compiled.obstacle}" if compiled else ""
             )
         return result
 
-    def _begin(
-        self, forward: _Forward, args: Sequence[Any], early: bool
-    ) -> Callable[[object], None] | None:
+    def _begin(self, forward: _Forward, args: Sequence[Any], early: bool, hides: bool) -> None:
         forward.place = self.checks.labels.here()
-        compiled = forward.compiled
-        return self._whole.begin(compiled, args, forward.place, early) if compiled else None
+        if forward.compiled is not None:
+            forward.taken = self._whole.begin(forward.compiled, args, forward.place, early, hides)
 
     def run_lowered(self, graph: Any, run: Function, inputs: Any) -> Any:
         """Run one of Inductor's graphs, which takes its inputs out of their list."""
         graph_captures.note_hidden_kernels()
         if (forward := _thread.forward) is not None:
             forward.by_inductor = True
-        checks, plan = self.checks, self._plans.get(id(graph))
-        if not (checks.apply and (plan is None or checks.task.wanted)):
-            return run(graph, inputs)
-        kernels = checks.contain(partial(self._look_inside, graph, inputs), plan is not None)
+        checks, kernels = self.checks, None
+        if checks.apply and ((is_new := id(graph) not in self._plans) or checks.task.wanted):
+            kernels = checks.contain(partial(self._look_inside, graph, inputs), not is_new)
         try:
-            return run(graph, inputs)
+            results = run(graph, inputs)
         finally:
             if kernels is not None:
                 kernels.remove()
+        if forward is not None and (taken := forward.taken) is not None and taken.wants_masks:
+            checks.contain(partial(self._note_masks, taken, graph, results))
+        return results
+
+    def _note_masks(self, taken: GraphRun, graph: Any, results: Any) -> None:
+        if isinstance(plan := self._plans.get(id(graph)), Plan):
+            taken.note_masks(masks.returned_by(plan.lowered, results))
 
     def _look_inside(self, graph: Any, inputs: Any) -> KernelRun | None:
         checks = self.checks

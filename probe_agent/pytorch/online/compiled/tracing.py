@@ -8,9 +8,9 @@ import _thread
 import threading
 import time
 import warnings
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,21 +20,25 @@ import torch
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks.threads import current
-from probe_agent.pytorch.online.compiled import compiler
+from probe_agent.pytorch.online.compiled import compiler, opaque_calls
 from probe_agent.pytorch.online.compiled.dynamo_graph import DynamoGraph
-from probe_agent.pytorch.online.compiled.places import PlacedGraph, Spot
-from probe_agent.pytorch.operators import describe
+from probe_agent.pytorch.online.compiled.opaque_calls import OpaqueCall
+from probe_agent.pytorch.online.compiled.recorder import Recorder
+from probe_agent.pytorch.online.compiled.tables import Cut, Cutter
+from probe_agent.pytorch.online.compiled.traced_graph import Role, Slot, Step, TracedGraph
+from probe_agent.pytorch.online.excerpt_reader import Layout as Memory
+from probe_agent.pytorch.online.excerpt_reader import can_be_cut
 from probe_agent.runtime import job_errors
 from probe_proto.call import leaves
-from probe_proto.graph import INPUT, ITEM, Graph, Node, Ref
-from probe_proto.torch_graph import to_argument
-from probe_proto.torch_values import dtype_name, gapless, tensors_in
+from probe_proto.graph import Graph
+from probe_proto.torch_values import dtype_name, gapless
 
 _PATIENCE_SECONDS = 300.0
+_LEAST_CUT_BYTES = 1 << 20
 
 
 class Layout(NamedTuple):
-    """All that a trace depends on of a tensor."""
+    """All that a trace depends on of a tensor. Of a DTensor it describes this rank's part."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -43,6 +47,9 @@ class Layout(NamedTuple):
     requires_grad: bool
     is_leaf: bool
     item: float | None  # If the graph takes it as a number.
+    overlaps: int  # The first of the tensors whose memory it shares, which may be itself.
+    has_rows: bool  # Whether they can be read apart.
+    sharding: Hashable
 
 
 class Setting(NamedTuple):
@@ -53,42 +60,71 @@ class Setting(NamedTuple):
     autocasts: tuple[tuple[str, torch.dtype], ...]
 
 
-class Backward(NamedTuple):
-    """The graph from forward's inputs and the incoming gradients to those of the inputs."""
+@dataclass
+class Direction:
+    """A forward, or the graph from its inputs and the incoming gradients to those of the inputs."""
 
-    graph: PlacedGraph
+    graph: TracedGraph
+    first_call: int  # The opaque calls before it are the forward's.
+    expected: dict[Hashable, list[int]]  # The opaque calls that a run of it is to show.
+    placements: dict[Slot, Hashable]  # Of the values that are a DTensor's.
     incoming: dict[int, tuple[str, tuple[int, ...]]]  # By output: the dtype and the shape.
-    inputs: list[int]  # Whose gradients it returns, by their position among the tensors.
+    unseen: frozenset[Slot]  # The values that its runs do not show.
+    last_unseen: frozenset[Slot] = field(default_factory=frozenset)
+
+    def note_unseen(self, slots: frozenset[Slot]) -> None:
+        """Look no more for what two runs in a row have lacked. A first one may only warm up."""
+        self.unseen |= slots & self.last_unseen
+        self.last_unseen = slots
 
 
 class Trace(NamedTuple):
-    """Its graphs take the tensors among the arguments, and then the `constants`."""
+    """Its arguments are the tensors among the graph's, and then the `constants`."""
 
-    forward: PlacedGraph
-    outputs: list[int]  # The positions of those that it returns.
-    backward: Backward | None
+    forward: Direction
+    backward: Direction | None
     constants: list[torch.Tensor]
-    returned_bytes: int
-    computed_bytes: int
-    obstacle: str  # Why some of its results are left out.
+    calls: list[OpaqueCall]
+    masks: dict[int, tuple[int, ...]]  # The shapes of those that can be told in a run.
+    cuts: list[Cut]
 
 
 def setting_of(graph: DynamoGraph, args: Sequence[Any]) -> Setting:
     described = list(args)
-    devices = {"cpu"}
-    for at, t in enumerate(args):
-        if isinstance(t, torch.Tensor):
-            item = t.item() if at in graph.scalars else None
-            described[at] = Layout(
-                t.dtype, tuple(t.shape), t.stride(), t.device, t.requires_grad, t.is_leaf, item
-            )
-            devices.add(t.device.type)
-    autocasts = [(kind, compat.autocast_dtype(kind)) for kind in sorted(devices)]
+    places = [at for at, value in enumerate(args) if isinstance(value, torch.Tensor)]
+    tensors = [compat.local_tensor(args[at]) for at in places]
+    for at, t, first in zip(places, tensors, _overlaps(tensors), strict=True):
+        described[at] = Layout(
+            *(t.dtype, tuple(t.shape), t.stride(), t.device),
+            *(args[at].requires_grad, args[at].is_leaf),
+            t.item() if at in graph.scalars else None,
+            first,
+            t.nbytes >= _LEAST_CUT_BYTES and t.is_contiguous() and can_be_cut(t),
+            compiler.sharding_of(args[at]),
+        )
+    devices = sorted({"cpu", *(tensor.device.type for tensor in tensors)})
+    autocasts = [(kind, compat.autocast_dtype(kind)) for kind in devices]
     narrowed = tuple((kind, dtype) for kind, dtype in autocasts if dtype is not None)
     return Setting(tuple(described), torch.is_grad_enabled(), narrowed)
 
 
-def trace(graph: DynamoGraph, setting: Setting) -> tuple[Trace | str, float]:
+def _overlaps(tensors: Sequence[torch.Tensor]) -> list[int]:
+    firsts, groups, end = list(range(len(tensors))), list[list[int]](), ("", 0)
+    starts = [(str(t.device), t.data_ptr(), at) for at, t in enumerate(tensors) if t.numel()]
+    for device, start, at in sorted(starts):
+        if (device, start) >= end:
+            groups.append([])
+        groups[-1].append(at)
+        end = max(end, (device, start + Memory.of(tensors[at]).span * tensors[at].element_size()))
+    for group in groups:
+        for at in group:
+            firsts[at] = min(group)
+    return firsts
+
+
+def trace(
+    graph: DynamoGraph, setting: Setting, has_reference: Callable[[str], bool]
+) -> tuple[Trace | str, float]:
     """Return its trace or why there is none, and the seconds that this took.
 
     It has a thread of its own, which the job's modes, saved-tensor hooks and profiler do not reach.
@@ -101,7 +137,7 @@ def trace(graph: DynamoGraph, setting: Setting) -> tuple[Trace | str, float]:
         outcome: Trace | str
         try:
             with _without_warnings():
-                outcome = _trace(graph, setting)
+                outcome = _trace(graph, setting, Recorder(has_reference))
         except Unreadable as error:
             outcome = str(error)
         except BaseException as error:
@@ -128,167 +164,121 @@ def _without_warnings() -> Iterator[None]:
             filters.remove(entry)
 
 
-def _trace(graph: DynamoGraph, setting: Setting) -> Trace:
+def _trace(graph: DynamoGraph, setting: Setting, recorder: Recorder) -> Trace:
     current.thread.in_own_kernel = True
     torch.autocast_increment_nesting()  # The outermost autocast would empty the job's cache.
-    with ExitStack() as stack:
-        layouts = [value for value in setting.args if isinstance(value, Layout)]
-        for place in {layout.device for layout in layouts}:
-            if module := getattr(torch, place.type, None) if place.index is not None else None:
-                module.set_device(place)
-        stack.enter_context(compiler.fake_mode())
-        inputs = [_fake(layout) for layout in layouts]
-        recorder, given = _Recorder(inputs, layouts), iter(inputs)
-        args = [next(given) if isinstance(value, Layout) else value for value in setting.args]
-        stack.enter_context(recorder)
-        with ExitStack() as forward:
-            forward.enter_context(torch.set_grad_enabled(setting.grad_enabled))
-            for kind, dtype in setting.autocasts:
-                forward.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            returned = list(leaves(graph.run(args, recorder.enter)))
-        outputs = {at: t for at, t in enumerate(returned) if isinstance(t, torch.Tensor)}
-        known = {at: t for at, t in outputs.items() if recorder.is_known(t)}
-        is_complete = len(known) == len(outputs) and all(map(recorder.is_known, inputs))
-        changes = any(recorder.is_written(t) and recorder.is_known(t) for t in inputs)
-        if recorder.obstacle and not (known or changes):
-            raise Unreadable(recorder.obstacle)
-        described = recorder.graph(list(known.values()), graph.backend)
-        constants = list(recorder.constants)
-        backward = _backward(recorder, inputs, outputs, graph.backend) if is_complete else None
-    size = sum(tensor.numel() * tensor.element_size() for tensor in known.values())
-    return Trace(
-        described, list(known), backward, constants, size, recorder.bytes, recorder.obstacle
+    layouts = [value for value in setting.args if isinstance(value, Layout)]
+    for place in {layout.device for layout in layouts}:
+        if module := getattr(torch, place.type, None) if place.index is not None else None:
+            module.set_device(place)
+    with compiler.fake_mode():
+        ends = [_fake(layout) for layout in layouts]
+        inputs = list(map(_changeable, ends, layouts))
+        local = list(map(compat.local_tensor, inputs))
+        arguments = [
+            recorder.add_argument(tensor, local[layout.overlaps], layout.item)
+            for tensor, layout in zip(local, layouts, strict=True)
+        ]
+        with recorder:
+            outputs = _run(graph, setting, inputs, recorder)
+            forward = _Recorded(
+                recorder, 0, {Slot(Role.RETURNED, n): t for n, t in outputs.items()}
+            )
+            backward = _backward(recorder, ends, outputs, forward)
+    shared = {layout.overlaps for at, layout in enumerate(layouts) if layout.overlaps != at}
+    pairs = zip(arguments, layouts, strict=True)
+    plain = [step for step, layout in pairs if layout.has_rows and layout.overlaps not in shared]
+    cutter = Cutter(recorder.steps, recorder.lookups, plain)
+    first = forward.direction(cutter, graph.backend)
+    second = backward.direction(cutter, graph.backend) if backward else None
+    # A uniform draw that the graph compares with a number would pass for a mask.
+    drawn = {s for c in recorder.calls if c.cause == opaque_calls.RANDOM for _, s in c.results[:1]}
+    used = first.graph.part(first.graph.length, frozenset()).outputs
+    masks = {
+        slot.number: recorder.masks[slot.number]
+        for slot in used
+        if slot.role is Role.MASK and recorder.masks[slot.number] not in drawn
+    }
+    return Trace(first, second, recorder.constants, recorder.calls, masks, cutter.cuts)
+
+
+def _fake(layout: Layout) -> torch.Tensor:
+    local = torch.empty_strided(
+        layout.shape, layout.strides, dtype=layout.dtype, device=layout.device
     )
+    return compiler.sharded(local, layout.sharding).requires_grad_(layout.requires_grad)
+
+
+def _changeable(leaf: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Return what the graph may change if it may change the job's, which a leaf would forbid."""
+    is_dense = not layout.sharding and gapless(layout.shape, layout.strides) == leaf.numel()
+    return leaf.clone() if is_dense and not layout.is_leaf else leaf
+
+
+def _run(
+    graph: DynamoGraph, setting: Setting, inputs: Sequence[torch.Tensor], recorder: Recorder
+) -> dict[int, torch.Tensor]:
+    """Return the tensors among its outputs, by their position."""
+    given = iter(inputs)
+    args = [next(given) if isinstance(value, Layout) else value for value in setting.args]
+    with torch.set_grad_enabled(setting.grad_enabled), ExitStack() as autocasts:
+        for kind, dtype in setting.autocasts:
+            autocasts.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        returned = leaves(graph.run(args, recorder.enter))
+    return {at: t for at, t in enumerate(returned) if isinstance(t, torch.Tensor)}
+
+
+class _Recorded:
+    """What the recorder has at the end of one direction, whose opaque calls begin at `first`."""
+
+    def __init__(self, recorder: Recorder, first: int, values: dict[Slot, torch.Tensor]) -> None:
+        """`values` are its outputs, and the gradients that come in."""
+        local = {slot: compat.local_tensor(tensor) for slot, tensor in values.items()}
+        self._incoming = {
+            slot.number: (dtype_name(tensor.dtype), tuple(tensor.shape))
+            for slot, tensor in local.items()
+            if slot.role is Role.INCOMING
+        }
+        self._outputs: dict[Slot, Step] = {
+            **{s: recorder.step_of(t) for s, t in local.items() if s.role is not Role.INCOMING},
+            **{slot: step for slot, step in recorder.operands.items() if slot.number >= first},
+        }
+        self._placements = {slot: compiler.placements_of(t) for slot, t in values.items()}
+        self._steps, self._written = list(recorder.steps), set(recorder.written)
+        self._first, self._schemas = first, recorder.schemas
+        self.calls = list(recorder.calls)
+
+    def direction(self, cutter: Cutter, backend: str) -> Direction:
+        """A table that it returns is judged as an input, by its rows."""
+        steps, cut = cutter.rewritten(self._steps), cutter.replaced
+        outputs = {slot: step for slot, step in self._outputs.items() if step.storage not in cut}
+        rows = {storage for each in cut.values() for storage in each}
+        written = {at for step in steps if step.slot is None for at in step.writes & rows}
+        written |= self._written - cut.keys()
+        graph = TracedGraph(steps, outputs, Graph((), (), self._schemas, backend=backend), written)
+        expected = opaque_calls.recognisable(self.calls, self._first)
+        seen = {*range(self._first), *leaves(list(expected.values()))}
+        slots = [*outputs, *(step.slot for step in steps if step.slot)]
+        unseen = frozenset(slot for slot in slots if slot.is_of_call and slot.number not in seen)
+        return Direction(graph, self._first, expected, self._placements, self._incoming, unseen)
 
 
 def _backward(
-    recorder: "_Recorder",
+    recorder: Recorder,
     inputs: Sequence[torch.Tensor],
     outputs: dict[int, torch.Tensor],
-    backend: str,
-) -> Backward | None:
+    forward: _Recorded,
+) -> _Recorded | None:
     outputs = {at: t for at, t in outputs.items() if t.grad_fn is not None}
     wanted = {at: t for at, t in enumerate(inputs) if t.requires_grad}
     if not (outputs and wanted):
         return None
-    constants = len(recorder.constants)
-    incoming = [recorder.new_input(t) for t in outputs.values()]
-    ends = [recorder.leaves.get(id(t), t) for t in wanted.values()]
-    parts = compiler.gradients_of(list(outputs.values()), incoming, ends)
-    if len(recorder.constants) > constants:
-        recorder.obstacle = "its backward makes a tensor of constants"
-        return None
-    found = {at: t for at, t in zip(wanted, parts, strict=True) if t is not None}
-    known = {at: t for at, t in found.items() if recorder.is_known(t)}
-    layouts = {at: (dtype_name(t.dtype), tuple(t.shape)) for at, t in outputs.items()}
-    described = recorder.graph(list(known.values()), backend)
-    return Backward(described, layouts, list(known)) if known else None
-
-
-def _fake(layout: Layout) -> torch.Tensor:
-    dtype, shape, strides, place, requires_grad, _, _ = layout
-    return torch.empty_strided(
-        shape, strides, dtype=dtype, device=place, requires_grad=requires_grad
-    )
-
-
-class _Recorder(compat.TorchDispatchMode):
-    """Makes a node of each kernel that is called on fake tensors."""
-
-    def __init__(self, inputs: list[torch.Tensor], layouts: Sequence[Layout]) -> None:
-        """It replaces those of the `inputs` that the graph may change, but a leaf would forbid."""
-        compat.TorchDispatchMode.__init__(self)
-        self.constants: list[torch.Tensor] = []
-        self.leaves: dict[int, torch.Tensor] = {}  # Behind each input that was replaced.
-        self.bytes = 0
-        self.obstacle = ""  # Why some values cannot be known.
-        self._nodes: list[Node] = []
-        self._refs: dict[int, tuple[Ref, torch.Tensor]] = {}  # The tensor keeps its id in use.
-        self._schemas: dict[str, str] = {}
-        self._items: dict[int, float] = {}
-        self._unknown: set[int] = set()  # Storages.
-        self._written: set[int] = set()
-        self._spots: list[Spot] = []
-        self._first_nodes: list[int] = []  # Autograd's, for each of the spots.
-        for at, layout in enumerate(layouts):
-            if not layout.is_leaf and gapless(layout.shape, layout.strides) == inputs[at].numel():
-                leaf, inputs[at] = inputs[at], inputs[at].clone()
-                self.leaves[id(inputs[at])] = leaf
-            self._add(INPUT, (), {}, inputs[at])
-            if layout.item is not None:
-                self._items[id(inputs[at])] = layout.item
-
-    def enter(self, spot: Spot) -> None:
-        self._spots.append(spot)
-        self._first_nodes.append(compat.next_node_number())
-
-    def is_known(self, tensor: torch.Tensor) -> bool:
-        return not compiler.is_fake(tensor) or compiler.storage_of(tensor) not in self._unknown
-
-    def is_written(self, tensor: torch.Tensor) -> bool:
-        return compiler.storage_of(tensor) in self._written
-
-    def new_input(self, like: torch.Tensor) -> torch.Tensor:
-        """Return one more input, whose strides in the call may be any."""
-        tensor = torch.empty(like.shape, dtype=like.dtype, device=like.device)
-        self._nodes.pop()
-        self._add(INPUT, (), {}, tensor)
-        return tensor.clone(memory_format=torch.contiguous_format)
-
-    def graph(self, outputs: Sequence[torch.Tensor], backend: str) -> PlacedGraph:
-        refs = tuple(self._find(output) for output in outputs)
-        nodes, schemas = tuple(self._nodes), dict(self._schemas)
-        return PlacedGraph(Graph(nodes, refs, schemas=schemas, backend=backend))
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, operator = kwargs or {}, describe(func)
-        if operator.name == "aten._local_scalar_dense.default" and id(args[0]) in self._items:
-            return self._items[id(args[0])]
-        result = func(*args, **kwargs)
-        if not (made := tensors_in(result)) and not operator.written:
-            return result
-        arguments = {**dict(enumerate(args)), **kwargs}
-        written = tensors_in([value for key, value in arguments.items() if key in operator.written])
-        self._written.update(map(compiler.storage_of, filter(compiler.is_fake, written)))
-        if operator.random or operator.collective:
-            what = "random numbers" if operator.random else "other ranks"
-            self.obstacle = self.obstacle or f"its results depend on {what}, by {operator.name}"
-        operands = tensors_in(*arguments.values())
-        if operator.random or operator.collective or not all(map(self.is_known, operands)):
-            self._unknown.update(map(compiler.storage_of, [*made, *written]))
-        if operator.computes and not written:
-            self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in made)
-        if func.namespace != "aten":
-            self._schemas[operator.name] = operator.schema
-        # A constant is copied, so that the graph may change it.
-        name = "aten.clone.default" if "lift_fresh" in operator.name else operator.name
-        self._add(name, args, kwargs, result)
-        return result
-
-    def _add(self, operator: str, args: Any, kwargs: Any, result: Any) -> None:
-        convert = partial(to_argument, find=self._find)
-        given, keywords = tuple(map(convert, args)), {k: convert(v) for k, v in kwargs.items()}
-        dtypes = tuple(dtype_name(v.dtype) if torch.is_tensor(v) else "" for v in leaves(result))
-        ref, spot = Ref(len(self._nodes)), self._spot()
-        name = f"{operator.split('.')[:2][-1]}_{ref.node}"
-        self._nodes.append(Node(name, operator, given, keywords, dtypes, spot.module, spot.source))
-        if isinstance(result, torch.Tensor):
-            self._refs[id(result)] = ref, result
-        elif isinstance(result, list | tuple):
-            for at, item in enumerate(result):
-                if item is not None:
-                    self._add(ITEM, (ref, at), {}, item)
-
-    def _find(self, value: Any) -> Ref | None:
-        if isinstance(value, torch.Tensor) and id(value) not in self._refs:
-            if compiler.is_fake(value):
-                raise Unreadable("it makes a tensor outside the dispatcher")
-            self.constants.append(value)
-            self._add(INPUT, (), {}, value)
-        return value if isinstance(value, Ref) else self._refs.get(id(value), (None,))[0]
-
-    def _spot(self) -> Spot:
-        at = len(self._spots)
-        if (node := compat.current_node()) is not None:
-            at = bisect_right(self._first_nodes, node._sequence_nr())
-        return self._spots[at - 1] if at else Spot()
+    incoming = {
+        Slot(Role.INCOMING, at): compiler.as_gradient_of(
+            output, recorder.add_incoming(at, compat.local_tensor(output))
+        )
+        for at, output in outputs.items()
+    }
+    parts = compiler.gradients_of(*(list(each.values()) for each in (outputs, incoming, wanted)))
+    found = {Slot(Role.GRADIENT, n): t for n, t in zip(wanted, parts, strict=True) if t is not None}
+    return _Recorded(recorder, len(forward.calls), {**incoming, **found}) if found else None

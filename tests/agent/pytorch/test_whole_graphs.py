@@ -1,0 +1,243 @@
+"""Compiled graphs that hold more than the server can replay, or more than a call can carry."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from probe_agent.pytorch.online.compiled import checks, tables
+from probe_proto import host
+from tests.support.backends import ahead_of_time, blamed, hidden, needs_inductor, piecewise, rows
+
+pytestmark = pytest.mark.usefixtures("dynamo")
+aten = torch.ops.aten
+FORWARD, BACKWARD = "compiled.graph_", "compiled.graph_.backward"
+
+
+def statuses(agent):
+    return {row["Status"] for row in rows(agent, "compiled.graph")}
+
+
+def scaled(operator):
+    return {operator: lambda *args, **kwargs: operator(*args, **kwargs) * 1.05}
+
+
+def dropping(x, weight):
+    y = F.dropout((x @ weight).relu(), 0.5)  # Backward keeps two masks of one shape.
+    y = F.dropout(y.sin() + y.tanh(), 0.25)
+    y = F.dropout2d((y @ weight).view(16, 4, 2, 4), 0.25).view(2, 2, 16, 8)
+    return F.scaled_dot_product_attention(y, y, y, dropout_p=0.1).cos()
+
+
+def train(function, backend, steps=2):
+    torch.manual_seed(0)
+    weight = (torch.randn(32, 32) / 8).requires_grad_()
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    for _ in range(steps):
+        (compiled(torch.randn(16, 32), weight) * torch.randn(())).sum().backward()
+    return weight.grad
+
+
+def dropping_more(x, p, train):
+    _, mask = aten.native_dropout(x, 2 * p if p < 0.5 else p, train)
+    return x * mask / (1 - p), mask
+
+
+@pytest.mark.parametrize(
+    ("swaps", "expected"),
+    [
+        ({}, []),
+        ({"forward": scaled(aten.bmm.default)}, [FORWARD, BACKWARD]),
+        ({"backward": scaled(aten.tanh_backward.default)}, [BACKWARD]),
+        ({"forward": {aten.native_dropout.default: dropping_more}}, [FORWARD, BACKWARD]),
+    ],
+)
+def test_dropout_is_judged_by_the_masks_that_backward_keeps(checked, swaps, expected):
+    with checked() as agent:
+        gradient = train(dropping, ahead_of_time(**swaps))
+    assert blamed(agent) == expected and "SKIP" not in statuses(agent) and agent.complete
+    assert torch.equal(gradient, train(dropping, ahead_of_time(**swaps)))
+
+
+class WrongPass(CustomGraphPass):
+    def __call__(self, graph):
+        for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
+            node.target = aten.erf.default
+
+    def uuid(self):
+        return "tanh as erf"
+
+
+@needs_inductor
+@pytest.mark.parametrize("wrong_pass", [None, WrongPass()])
+def test_a_wrong_pass_of_inductors_shows_behind_dropout_also_on_a_cache_hit(checked, wrong_pass):
+    for _ in range(2):
+        torch._dynamo.reset()
+        counters.clear()
+        with checked() as agent, torch._inductor.config.patch(post_grad_custom_pre_pass=wrong_pass):
+            train(dropping, "inductor")
+        assert blamed(agent) == ([FORWARD, BACKWARD] if wrong_pass else [])
+        assert "SKIP" not in statuses(agent) and agent.complete
+    assert counters["aot_autograd"]["autograd_cache_hit"]
+
+
+@pytest.fixture(scope="module")
+def library():
+    with torch.library._scoped_library("probe_graphs", "DEF") as library:
+        library.define("attend(Tensor x, Tensor(a!) out, str layer) -> ()")
+        library.define("spread(Tensor x) -> Tensor")
+        library.impl("attend", lambda x, out, layer: [out.copy_(x.cumsum(0))][1:] or None, "CPU")
+        library.impl("attend", lambda x, out, layer: None, "Meta")
+        library.impl("spread", lambda x: x.flip(0) * 2, "CPU")
+        library.impl("spread", torch.empty_like, "Meta")
+        torch.library.register_autograd(
+            "probe_graphs::spread", lambda _, g: torch.ops.probe_graphs.spread(g), lib=library
+        )
+        yield torch.ops.probe_graphs
+
+
+@pytest.mark.parametrize("wrong", [None, torch.sin, torch.tanh])
+def test_a_graph_is_judged_around_the_operators_that_have_no_reference(checked, library, wrong):
+    def layers(x):
+        for layer in "ab":
+            library.attend.default(torch.sin(x), out := torch.empty_like(x), layer)
+            x = torch.tanh(out.add_(1)) + x
+        return x
+
+    def backend(graph, inputs):
+        return piecewise(graph, inputs, scaled(wrong) if wrong else {})
+
+    with checked("sample") as agent, torch.inference_mode():
+        torch.compile(layers, backend=backend, fullgraph=True)(torch.randn(16, 8))
+    result, first_operand, _ = (row["Status"] for row in rows(agent))
+    assert agent.complete and blamed(agent) == ([FORWARD] if wrong else [])
+    assert first_operand == ("error" if wrong is torch.sin else "pass")
+    assert result == ("error" if wrong is torch.tanh else "pass")
+
+
+@pytest.mark.parametrize(
+    ("swaps", "expected"), [({}, []), ({"backward": scaled(aten.cos.default)}, [BACKWARD])]
+)
+def test_draws_and_unknown_operators_are_taken_from_the_run(checked, library, swaps, expected):
+    def noisy(x, weight):
+        y = library.spread(x @ weight + torch.randn_like(x)).sin()
+        return library.spread(y * torch.rand(32))
+
+    with checked() as agent:
+        gradient = train(noisy, ahead_of_time(**swaps, compiler=piecewise))
+    assert blamed(agent) == expected and "SKIP" not in statuses(agent) and agent.complete
+    assert torch.equal(gradient, train(noisy, ahead_of_time(**swaps, compiler=piecewise)))
+
+
+def test_calls_that_a_compiler_may_swap_are_not_taken_for_each_other(checked, library):
+    def swapping(graph, inputs):
+        first, second = graph.graph.find_nodes(op="call_function", target=library.spread.default)
+        second.append(first)
+        return piecewise(graph)
+
+    def two(x):
+        y, z = x.sin(), x.cos()
+        return library.spread.default(y) - library.spread.default(z), y
+
+    with checked() as agent:
+        torch.compile(two, backend=swapping)(torch.randn(4, 4))
+    assert [row["Status"] for row in rows(agent)] == ["pass", "SKIP"]
+    assert ["probe_graphs.spread" in gap for gap in agent.results.summary["gaps"]] == [True]
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_both_branches_of_a_condition_are_judged(checked, wrong):
+    def branching(x, weight):
+        y = x @ weight
+        return torch.cond(x.sum() > 0, lambda t: t.abs().log1p(), lambda t: t.sin(), (y,)).cos()
+
+    swaps = scaled(aten.cos.default) if wrong else {}
+    with checked() as agent:
+        train(branching, ahead_of_time(swaps), steps=6)
+    assert blamed(agent) == ([FORWARD] if wrong else []) and "SKIP" not in statuses(agent)
+    assert len(rows(agent, "compiled.graph")) == 12 and agent.complete
+
+
+BLOCKS, BLOCK, WIDTH = 4096, 16, 64
+
+
+def decode(tokens, embeddings, cache, table, positions):
+    x = F.embedding(tokens, embeddings, padding_idx=1)
+    keys, values = cache.unbind(0) if cache.dim() == 4 else (cache, cache)
+    slots = table.gather(1, positions[:, None] // BLOCK)[:, 0] * BLOCK + positions % BLOCK
+    keys.view(BLOCKS * BLOCK, WIDTH).index_copy_(0, slots, x.sin())
+    values[slots // BLOCK, slots % BLOCK] = x.cos()
+    scores = (keys[table].flatten(1, 2) @ x[:, :, None]).softmax(1)
+    return (scores * values[table].flatten(1, 2)).sum(1), cache
+
+
+@pytest.mark.parametrize("fault", [None, "slot", "beside", "block"])
+def test_only_the_rows_that_a_graph_uses_of_its_tables_travel(checked, monkeypatch, fault):
+    def backend(graph, inputs):
+        run, names = hidden(graph), [node.name for node in graph.graph.nodes]
+
+        def faulty(*args):
+            given = {name[2:-1]: value for name, value in zip(names, args, strict=False)}
+            if fault in ("slot", "block"):
+                key = "positions" if fault == "slot" else "table"
+                args = [value + 1 if value is given[key] else value for value in args]
+            result = run(*args)
+            given["cache"][0, 7, 15] += fault == "beside"
+            return result
+
+        return faulty
+
+    monkeypatch.setattr(checks, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(host, "free_memory", lambda: 0)
+    cache, embeddings = torch.randn(2, BLOCKS, BLOCK, WIDTH), torch.randn(1 << 16, WIDTH)
+    table = torch.tensor([[7, 4000], [90, -2], [5, 6]])
+    with checked() as agent, torch.no_grad():
+        function = torch.compile(decode, backend=backend, fullgraph=True)
+        for step in range(2):
+            positions = torch.tensor([3, 9, 20]) + step
+            function(torch.tensor([1, 60_000, 17]) + step, embeddings, cache, table, positions)
+    assert blamed(agent) == ([FORWARD] if fault else []) and agent.complete
+    assert len(rows(agent)) >= 6 and "SKIP" not in statuses(agent)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_renumbered_indices_pick_from_the_kept_rows_what_they_did_from_all(seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    count, per_row = rng.randint(1, 50), rng.choice([1, 4])
+    table = torch.arange(count * per_row)
+    index = torch.randint(-len(table), len(table), (rng.randint(1, 9), 2), generator=generator)
+    kept = torch.cat([index.flatten() // per_row % count, torch.tensor([count // 2])]).unique()
+    renumbered = tables._renumbered(index, per_row, kept, count)
+    assert table.view(count, per_row)[kept].flatten()[renumbered].equal(table[index])
+    assert (renumbered < 0).equal(index < 0)
+
+
+@pytest.mark.parametrize(("free", "layer"), [(1 << 30, 5), (0, 1), (0, None)])
+def test_a_hidden_graph_goes_as_far_as_the_hosts_memory_allows(checked, monkeypatch, free, layer):
+    def layers(x, weights, caches):
+        for weight, cache in zip(weights, caches, strict=True):
+            x = (x @ weight).tanh()
+            cache.copy_(x)
+        return x.exp()
+
+    def backend(graph, inputs):
+        for at, node in enumerate(graph.graph.find_nodes(op="call_method", target="tanh")):
+            node.target = "erf" if at == layer else "tanh"
+        return hidden(graph)
+
+    monkeypatch.setattr(checks, "MOST_SAMPLED_BYTES", 1 << 20)
+    monkeypatch.setattr(host, "free_memory", lambda: free)
+    weights, caches = [torch.randn(256, 256) / 16 for _ in range(6)], torch.zeros(6, 4, 256)
+    with checked("sample") as agent:
+        torch.compile(layers, backend=backend)(torch.randn(4, 256), weights, list(caches))
+    judged = [row["Status"] for row in rows(agent)]
+    assert blamed(agent) == ([] if layer is None else [FORWARD])
+    assert (
+        (len(judged), judged.count("SKIP"), agent.complete) == (7, 0, True)
+        if free
+        else ((len(judged), judged.count("SKIP"), agent.complete) == (4, 1, False))
+    )
+    assert free or "4 of the graph's 7 results are not checked" in rows(agent)[-1]["Message"]
