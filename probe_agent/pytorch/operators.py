@@ -27,11 +27,6 @@ class Operator:
     has_parts: bool = False  # It is a library's, and written in Python or only of other operators.
     gap: str = ""  # Why its calls are only counted, if it bypasses the dispatcher.
 
-    @property
-    def draws(self) -> bool:
-        """Whether it is random, and does not only apply a mask that was drawn before."""
-        return self.random and "backward" not in self.name and "do_mask" not in self.name
-
 
 @cache
 def describe(overload: Any) -> Operator:

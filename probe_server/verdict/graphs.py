@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 
+from probe_proto import host
 from probe_proto.call import Call
 from probe_proto.graph import HIDDEN, LEFT_OUT
 from probe_proto.stale_buffers import STALE_BUFFER
@@ -44,6 +46,7 @@ _MOST_IN_DOUBT = 0.25  # Of whole numbers.
 _LEAST_GAIN = 0.02
 _MANY = 32
 _OVERTIME_SECONDS = 240  # For a region that was begun in time.
+_SHARE_FOR_OUTPUTS, _SHARE_FOR_INPUTS = 0.5, 0.1  # Of memory. The inputs' is for wide copies.
 _SAMPLE = 4096
 NO_VIEW = "but is no view of it"
 TOO_WIDE = (
@@ -64,6 +67,7 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
     start = call.site.step % max(len(groups), 1)  # So that time does not always run out for one.
     end = time.monotonic() + method.call_seconds
     last_moment = end + _OVERTIME_SECONDS
+    memory = int(_memory() * _SHARE_FOR_OUTPUTS)
     found: dict[int, OutputVerdict | None] = {}
 
     def in_time() -> None:
@@ -81,7 +85,7 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
         if number and time.monotonic() > end:
             judged = [_skipped(f"it was not reached in {method.call_seconds:g} s") for _ in outputs]
         else:
-            judged = [verdict for block in blocks(outputs) for verdict in of_block(block)]
+            judged = [verdict for block in blocks(outputs, memory) for verdict in of_block(block)]
         found.update(zip((output.position for output in outputs), judged, strict=True))
     given = [verdict for _, verdict in sorted(found.items()) if verdict]
     if call.kwargs.get(HIDDEN) is True:
@@ -89,6 +93,12 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
     if isinstance(reason := call.kwargs.get(LEFT_OUT), str):  # The agent reports any gap.
         given.append(OutputVerdict(Row(Status.SKIP, reason[:500]), None, None))
     return given
+
+
+@cache
+def _memory() -> int:
+    """A worker's limit is set before its first call."""
+    return host.usable_memory()
 
 
 def _mark_gaps(rows: list[Row]) -> None:
@@ -115,7 +125,8 @@ def _in_best_form(
 
     def judged(habitual: bool) -> list[OutputVerdict | None]:
         targets, fused = [output.value for output in outputs], program.graph.fused
-        deviations = GraphDeviations(targets, call.precision, fused, habitual, on_progress)
+        room = int(_memory() * _SHARE_FOR_INPUTS)
+        deviations = GraphDeviations(targets, call.precision, fused, habitual, on_progress, room)
         region = _Region(call, outputs, deviations, method)
         return [region.verdict(index) for index in range(len(outputs))]
 

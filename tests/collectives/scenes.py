@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from tests.collectives import training
 from tests.collectives.calls import blank, values
+from tests.support import backends
 
 Op = dist.ReduceOp
 
@@ -133,6 +134,14 @@ def damaged_by_a_hook():
     train_with(reduce)
 
 
+def miscompiled():
+    """One rank's graph has the wrong activation, and the others get a wrong sum from it."""
+    swap = {torch.ops.aten.tanh.default: torch.erf} if dist.get_rank() == 1 else {}
+    backend = backends.ahead_of_time(swap, compiler=backends.piecewise)
+    torch._dynamo.reset()
+    training.tensor_parallel(torch.float32, lambda model: torch.compile(model, backend=backend))
+
+
 def from_any_rank():
     for _ in range(2):
         dist.send(mine(), 0, tag=8) if dist.get_rank() else [dist.recv(mine(), tag=8) for _ in "ab"]
@@ -162,6 +171,7 @@ OTHERS = (
     read_in_flight,
     strides_ignored,
     damaged_by_a_hook,
+    miscompiled,
     from_any_rank_at_once,
     sparse,
 )

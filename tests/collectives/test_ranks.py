@@ -74,6 +74,17 @@ def test_a_use_in_flight_is_the_collectives_error_with_its_line(outcome, scene, 
     assert not_passing(innocent) == [(0, "SKIP")]
 
 
+def test_a_compiled_graph_of_dtensors_is_judged_between_its_collectives(outcome):
+    def graphs(scene):
+        return [row for row in outcome.kernels[scene] if row["Operator"].startswith("compiled.")]
+
+    healthy, wrong = graphs("compiled_tensor_parallel float32"), graphs("miscompiled")
+    assert len({row["Operator"] for row in healthy}) == 2 and not_passing(healthy) == []
+    assert (
+        set(not_passing(wrong)) == {(1, "error")} and not_passing(outcome.rows["miscompiled"]) == []
+    )
+
+
 def test_a_hook_that_damages_one_ranks_sum_names_that_rank(outcome):
     assert not_passing(outcome.rows["damaged_by_a_hook"]) == [(1, "error")]
 

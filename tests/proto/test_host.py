@@ -33,6 +33,9 @@ def test_the_least_limit_of_all_enclosing_cgroups(tmp_path, monkeypatch, layout,
     mount = layout[1].format(str(mounted).replace(" ", r"\040"))
     (tmp_path / "mountinfo").write_text(f"1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:9 {mount}\n")
     assert (host.usable_cores(tmp_path), host.usable_memory(tmp_path)) == (cores, 5000)
+    limited = mounted / next(name for name in files if files[name] == 5000)
+    limited.with_name("memory.stat").write_text("anon 1200\nfile 3000\nshmem 300\n")
+    assert host.free_memory(tmp_path) == 3500
 
 
 def test_a_limit_is_blamed_only_for_its_own_errors(monkeypatch):

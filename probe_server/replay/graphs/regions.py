@@ -13,7 +13,7 @@ from probe_server.replay.graphs.steps import Step, Value, steps_for
 from probe_server.replay.replay import Output
 
 _MOST_NAMED = 12
-_BLOCK_ELEMENTS = 1 << 25  # The estimate of their allowance takes about 40 bytes for each.
+_BYTES_PER_ELEMENT = 200  # Of an output, while its allowance is estimated.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,12 +96,12 @@ def regions(outputs: list[GraphOutput]) -> Iterator[list[GraphOutput]]:
     yield from groups.values()
 
 
-def blocks(region: list[GraphOutput]) -> Iterator[list[GraphOutput]]:
-    """Yield a region's outputs a few at a time. Each block runs again what they share."""
+def blocks(region: list[GraphOutput], memory: int) -> Iterator[list[GraphOutput]]:
+    """Yield a region's outputs as they fit in `memory`. Each block runs again what they share."""
     block, size = list[GraphOutput](), 0
     for output in region:
         count = output.actual.numel() if output.actual is not None else 0
-        if block and size + count > _BLOCK_ELEMENTS:
+        if block and (size + count) * _BYTES_PER_ELEMENT > memory:
             yield block
             block, size = [], 0
         block.append(output)

@@ -28,7 +28,6 @@ _EXACT_IF_IT_FITS = ("add", "sub", "rsub", "mul", "arange")
 # Their vectorised forms subtract from 1, and so err by float32's unit also near zero.
 _FROM_ONE = ("erf", "tanh", "expm1")
 _SAMPLE = 4096
-_MOST_WIDENED_BYTES = 1 << 30  # Further inputs are widened at each use.
 
 
 def gain(result: torch.Tensor, expected: torch.Tensor) -> float:
@@ -106,11 +105,13 @@ class GraphDeviations:
         fused: bool,
         habitual: bool,
         on_progress: Callable[[], None],
+        room: int,
     ) -> None:
+        """It keeps `room` bytes of widened inputs, and widens the others at each use."""
         self._targets, self._flags, self._fused = targets, flags, fused
         self._habitual, self._on_progress = habitual, on_progress
         self._widened: dict[Value, torch.Tensor] = {}
-        self._room = _MOST_WIDENED_BYTES
+        self._room = room
         self._noises: dict[tuple[object, torch.dtype], RoundingNoise] = {}
         self._settled: set[Value] = set()  # Every honest run has the very same of these.
         self._spreads: dict[int, _Spread] = {}

@@ -5,12 +5,17 @@ each of its kernels is a few of the device's own, which pass no hook.
 """
 
 import types
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._python_dispatch import _disable_current_modes
 
+from probe_agent.online.task import current_task
+from probe_agent.pytorch.online.compiled import tables
 from tests.cann import control
+from tests.npu.jobs import decoder
 from tests.npu.jobs.lagging import deliver, first_copies, stalled
 from tests.npu.jobs.stage import perform
 from tests.npu.jobs.ways import randn
@@ -92,12 +97,12 @@ def _launches(*faults):
     return blocked
 
 
-def _training(*faults):
+def _training(*faults, dropout=0.0):
     def compiler(graph, inputs):
         return _unseen(graph)
 
     function = torch.compile(
-        lambda x, weight: torch.nn.functional.silu(x @ weight),
+        lambda x, weight: F.silu(F.dropout(x @ weight, dropout)),
         backend=aot_autograd(fw_compiler=compiler),
     )
     x, weight, incoming = randn(6, 8), randn(8, 8).requires_grad_(), randn(6, 8)
@@ -108,6 +113,23 @@ def _training(*faults):
     return blocked
 
 
+def _decoding(*faults):
+    """Return how many bytes a step sends, as a share of the caches."""
+    with decoder.unchecked():
+        (model := decoder.Decoder()).prefill()
+    step = torch.compile(model.logits, backend=lambda graph, inputs: _unseen(graph), dynamic=False)
+    deliver()
+    sidecar, words = current_task().sidecar, decoder.ints([3, 4], torch.int64)
+    before = sidecar.written
+    with (
+        mock.patch.object(tables, "LARGE_TABLE_BYTES", decoder.CACHE_BYTES),
+        control.planted(*faults),
+    ):
+        step(words, [1, 1], *model.advance([1, 1]))
+    deliver()
+    return (sidecar.written - before) / (2 * decoder.CACHE_BYTES)
+
+
 if __name__ == "__main__":
     perform(
         {
@@ -116,5 +138,8 @@ if __name__ == "__main__":
             "wrong_launches": lambda: _launches("aclnnSin"),
             "training": _training,
             "wrong_training": lambda: _training("aclnnSiluBackward"),
+            "packed_mask": lambda: _training(dropout=0.25),
+            "decoding": _decoding,
+            "wrong_slot": lambda: _decoding("aclnnScatterPaKvCache:misindex"),
         }
     )

@@ -78,16 +78,19 @@ class Decoder:
             x, weight, scale, pertoken_scale=per_token, output_dtype=torch.bfloat16
         )
 
-    def attend(self, x, counts):
+    def advance(self, counts):
+        """Return the positions and the slots of so many more tokens of each sequence."""
         places = [
             (s, self.lengths[s] + at) for s, count in enumerate(counts) for at in range(count)
         ]
         self.lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
+        slots = ints([TABLE[s][at // BLOCK] * BLOCK + at % BLOCK for s, at in places])
+        return ints([at for _, at in places], torch.int64), slots
+
+    def attend(self, x, counts, positions, slots):
         parts = self.linear(x, *self.qkv).split([WIDTH, WIDTH // 2, WIDTH // 2], -1)
         query, key, value = (part.contiguous() for part in parts)
-        positions = ints([at for _, at in places], torch.int64)
         query, key = npu.npu_mrope(positions, query, key, self.angles, SIZE)
-        slots = ints([TABLE[s][at // BLOCK] * BLOCK + at % BLOCK for s, at in places])
         new = (each.view(-1, KEY_HEADS, SIZE) for each in (key, value))
         npu.npu_scatter_pa_kv_cache(*new, *self.caches, slots, cache_mode="Norm")
         return npu.npu_fused_infer_attention_score(
@@ -97,13 +100,18 @@ class Decoder:
             num_heads=HEADS, num_key_value_heads=KEY_HEADS, scale=SIZE**-0.5, sparse_mode=3,
         )[0].flatten(1)  # fmt: skip
 
-    def next_words(self, words, counts):
+    def logits(self, words, counts, *places):
         x = torch.embedding(self.words, words)
-        mixed = self.linear(self.attend(npu.npu_rms_norm(x, self.gamma)[0], counts), *self.out)
+        mixed = self.linear(
+            self.attend(npu.npu_rms_norm(x, self.gamma)[0], counts, *places), *self.out
+        )
         normal, _, x = npu.npu_add_rms_norm_quant(x, mixed, self.gamma, self.step, None)
         gated = npu.npu_swiglu(npu.npu_quant_matmul(normal, *self.up, output_dtype=torch.bfloat16))
         x = npu.npu_add_rms_norm(x, self.linear(gated, *self.down), self.gamma)[0]
-        logits = (x @ self.head)[counts[0] - 1 :: counts[1]].contiguous()
+        return (x @ self.head)[counts[0] - 1 :: counts[1]].contiguous()
+
+    def next_words(self, words, counts):
+        logits = self.logits(words, counts, *self.advance(counts))
         return npu.npu_top_k_top_p(logits, ints([0.9] * 2, torch.bfloat16), ints([20] * 2)).argmax(
             -1
         )

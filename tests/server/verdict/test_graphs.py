@@ -14,6 +14,7 @@ from probe_proto.call import Call, Tensor, leaves
 from probe_proto.graph import INPUT, OPAQUE, Graph, Node, Ref
 from probe_server.replay import templates
 from probe_server.replay.skip_reasons import is_failure
+from probe_server.verdict import graphs
 from probe_server.verdict.graphs import TOO_WIDE
 from probe_server.verdict.judge import judge
 from probe_server.verdict.outcome import Method
@@ -381,3 +382,15 @@ def test_a_graph_that_does_not_fit_its_call_leaves_a_gap():
     for change in {"args": ()}, {"result": []}, {"kwargs": damaged}:
         (row,) = judge(replace(handmade(), **change), Method())
         assert is_failure(row.message) and "cannot be read" in row.message
+
+
+@pytest.mark.parametrize("wrong", [None, 0, 5])
+def test_a_graph_that_exceeds_the_memory_gets_the_same_verdicts_in_blocks(monkeypatch, wrong):
+    model = nn.Sequential(nn.Linear(300, 256), nn.Tanh(), nn.Linear(256, 256), nn.Linear(256, 4))
+    function, state = with_gradients(model, lambda run, x: run(x).square().mean())
+    device = None if wrong is None else changed(function, lambda t: t * 1.01, wrong)
+    call = graph_call(function, *state, torch.randn(8, 300), device=device)
+    expected = ["error" if at == wrong else "pass" for at in range(7)]
+    assert statuses(judge(call, Method())) == expected
+    monkeypatch.setattr(graphs, "_memory", lambda: 1 << 20)
+    assert statuses(judge(call, Method())) == expected

@@ -127,6 +127,7 @@ class Launches:
         """Return each library call's node, by line. Buffers are numbered in the nodes' order."""
         calls, nodes = defaultdict(list), defaultdict(list)
         found: dict[int, Value] = {}
+        collectives = set()  # They keep their order, and those in place have no buffer.
         for value in self._graph.nodes.values():
             nodes[base_name(value.operator)].append(value)
         for statement in statements:
@@ -134,11 +135,14 @@ class Launches:
                 name := _library_name(call)
             ):
                 calls[name].append((_result_name(statement, call), statement.lineno))
+                if "c10d_functional." in ast.unparse(call.func) and name != "wait_tensor":
+                    collectives.add(name)
         for name, listed in calls.items():
             numbered = all(result[3:].isdecimal() for result, _ in listed)
             if numbered:
                 listed.sort(key=lambda each: int(each[0][3:]))
-            if len(listed) == len(nodes[name]) and (numbered or len(listed) == 1):
+            is_ordered = numbered or len(listed) == 1 or name in collectives
+            if len(listed) == len(nodes[name]) and is_ordered:
                 found |= {line: node for (_, line), node in zip(listed, nodes[name], strict=True)}
                 continue
             for result, line in listed:

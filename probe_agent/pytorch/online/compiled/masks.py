@@ -23,20 +23,14 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None = True) -> tuple[torc
         mask = torch.full_like(x, train is False or not p, dtype=torch.bool)
         return x * mask, mask
     mask = _drawn(x, 1 - p)
-    return _masked(x, mask, p), mask
+    return x * mask * (1 / (1 - p)), mask
 
 
-def _masked(x: torch.Tensor, mask: torch.Tensor, p: float) -> torch.Tensor:
-    return x * mask * (1 / (1 - p) if p < 1 else 0.0)
-
-
-# The other operators that draw a mask, or read one that a device has packed.
+# The other operators that draw a mask or apply one.
 FORMULAS: dict[str, Callable[..., Any]] = {
     "aten.bernoulli.p": lambda x, p, **_: _drawn(x, p).to(x.dtype),
     "aten.native_dropout.default": _dropout,
     "aten.native_dropout_backward.default": lambda x, mask, scale: x * mask * scale,
-    "npu._npu_dropout.default": _dropout,
-    "npu.npu_dropout_backward.default": _masked,
 }
 
 
@@ -63,7 +57,10 @@ def _is_mask(value: Value) -> bool:
 
 
 def saved_by(nodes: Iterable[Any]) -> Iterator[torch.Tensor]:
-    """Yield the masks that any backend's nodes of autograd hold, as they were drawn."""
+    """Yield the masks that any backend's nodes of autograd hold, as they were drawn.
+
+    An NPU's have a bit for each element, in an order that depends on formats, and are left out.
+    """
     for node in sorted(nodes, key=lambda node: node._sequence_nr()):
         for maker, tensor in compiler.saved_for_backward(node):
             is_mask = maker == "aten.native_dropout.default" and tensor.dtype is torch.bool

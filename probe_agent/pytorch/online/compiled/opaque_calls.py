@@ -49,7 +49,7 @@ def cause_of(func: Any, args: Any, kwargs: Any, has_reference: Callable[[str], b
     operator = describe(func)
     if operator.collective:
         return "other ranks"
-    if operator.draws:
+    if operator.random:
         return RANDOM
     if "attention" in operator.name:
         named = dict(zip((each.name for each in func._schema.arguments), args, strict=False))

@@ -88,7 +88,7 @@ class Reading:
                 "whose calls cannot be told in what the backend runs"
             )
         if slot.role is Role.MASK:
-            return "its results depend on random numbers, by a dropout whose mask is not saved"
+            return "its results depend on random numbers, by a dropout that saves no plain mask"
         return "a result or a gradient wraps other tensors, or is placed otherwise than traced"
 
 

@@ -5,6 +5,7 @@ allocation takes its place. Calls that pass any other value to each other are on
 the memory still tells, a piece is a single call.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ BEFORE = -1
 _NAMED_OPERATORS = 4
 _UNKNOWN_INPUT = "the graph reuses the memory of an input that no reference can compute"
 _UNKNOWN_DRAW = "it is random, and the graph reuses the memory of what it drew"
+_APPLIES_A_MASK = re.compile(r"backward|do_mask")
 _UNKNOWN_OUTPUT = "the graph reuses its output's memory, and nothing that is judged depends on it"
 
 
@@ -87,7 +89,7 @@ def cut(calls: Sequence[RecordedCall], has_reference: Callable[[str], bool]) -> 
             continue
         if len(known) < len(found) or not sources.keys() >= set(_producers(known)):
             reasons[index] = _UNKNOWN_INPUT
-        elif call.operator.draws and not history.outputs(index):
+        elif _draws(call) and not history.outputs(index):
             reasons[index] = _UNKNOWN_DRAW
         else:
             sources[index] = known
@@ -149,6 +151,10 @@ class _History:
 
     def _meeting(self, view: View) -> Iterator[Write]:
         return (write for write in self._writes.get(view.buffer, ()) if write.view.meets(view))
+
+
+def _draws(call: RecordedCall) -> bool:
+    return call.operator.random and not _APPLIES_A_MASK.search(call.operator.name)
 
 
 def _fill(parts: Sequence[View], whole: View) -> bool:
