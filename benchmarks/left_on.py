@@ -10,11 +10,14 @@ the last verdict are all included.
   the server share that with the job.
 - `side-by-side` runs the two at once, on a core each, which cancels the drift of a shared machine.
   The sidecar and the server are confined to the checked job's core, so all their work counts, and
-  each one's part is given. The cores are swapped for each pair.
+  each one's part is given. The cores are swapped for each pair. With `--server-apart` the server
+  changes cores every two seconds. It then slows both alike, as if it were on another machine.
 - `delay` starts a fault at a random time, and waits for it to be in the job's log.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import random
@@ -53,15 +56,21 @@ def family(pid):
     return [pid, *(each for child in children(pid) for each in family(child))]
 
 
-def run(job, count, server=None, core=None):
+def confine(pids, core):
+    for pid in pids:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), {core})
+
+
+def run(job, count, server=None, core=None, servers_cores=()):
     name, sidecar, found = uuid.uuid4().hex, 0.0, []
     servers = family(server.process.pid) if server else []
-    for pid in servers if core is not None else ():
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            os.sched_setaffinity(int(thread), {core})
+    turns = itertools.cycle(servers_cores or [core])
     before, began = sum(map(cpu_seconds, servers)), time.perf_counter()
     with start(server, name, job, count, core=core) as process:
         while True:
+            confine(servers if core is not None else (), next(turns))
             try:
                 output = process.communicate(timeout=2)[0]
                 break
@@ -86,13 +95,13 @@ def count_for(job, seconds):
         count = round(count * min(6 / took, 30))
 
 
-def cost(server, job, count, rounds, at_once):
+def cost(server, job, count, rounds, at_once, apart):
     pairs, cores = [], sorted(os.sched_getaffinity(0))[:2]
     for number in range(rounds):
         order = (None, server) if number % 2 else (server, None)
         with ThreadPoolExecutor(2 if at_once else 1) as pool:
             runs = {
-                each: pool.submit(run, job, count, each, core if at_once else None)
+                each: pool.submit(run, job, count, each, core if at_once else None, cores * apart)
                 for each, core in zip(order, (cores[0], cores[-1]), strict=True)
             }
         plain, checked = runs[None].result(), runs[server].result()
@@ -114,7 +123,7 @@ def cost(server, job, count, rounds, at_once):
         f"  calls checked: {spread([b.summary['counts']['pass'] for _, b in pairs], '', 0)}",
         flush=True,
     )
-    if at_once or len(cores) == 1:
+    if (at_once and not apart) or len(cores) == 1:
         ratios = [(b.wall - b.server) / a.wall for a, b in pairs]
         print(f"  whole run, less the server's CPU time: {mean_interval(ratios)}", flush=True)
 
@@ -151,6 +160,7 @@ def main():
     parser.add_argument("--jobs", nargs="+", choices=long_job.JOBS, default=list(long_job.JOBS))
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--server-apart", action="store_true")
     parser.add_argument("--starts", type=int, default=10)
     parser.add_argument("--between", type=float, nargs=2, default=[20, 60], metavar="SECONDS")
     flags = parser.parse_args()
@@ -162,7 +172,14 @@ def main():
         for job in flags.jobs:
             if flags.measure != "delay":
                 count = count_for(job, flags.seconds)
-                cost(server, job, count, flags.pairs, flags.measure == "side-by-side")
+                cost(
+                    server,
+                    job,
+                    count,
+                    flags.pairs,
+                    flags.measure == "side-by-side",
+                    flags.server_apart,
+                )
                 continue
             draw = random.Random(job)
             starts = [draw.uniform(*flags.between) for _ in range(flags.starts)]

@@ -1,18 +1,23 @@
-"""Sends a call once its copies from a device have arrived."""
+"""Sends a call once its copies from a device have arrived, and bounds what may wait so."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from probe_agent.online.checker import Checker
 from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.online.downloads import Download, downloader
+from probe_proto import host
 from probe_proto.call import Call, Fate, Tensor
 
 # The rest of the pool is for the call that `has_room` lets in last.
 _PENDING_SHARE_OF_POOL = 0.3
+# Of the host's free memory, for all its ranks. For a moment a call may take twice its size.
+_SHARE_OF_MEMORY = 0.25
+_RANKS_ON_HOST, _DEVICES = 2, 8  # How many ranks there may be, if the launcher does not say.
 
 
 @dataclass
@@ -71,6 +76,13 @@ def keep_later(checker: Checker, download: Download, keep: Callable[[], object])
 
     if (sidecar := checker.sidecar) is not None:
         sidecar.send_later(_Pending(download, arrived), download.size, _room())
+
+
+def largest_call(checker: Checker, device_type: str) -> int:
+    """Return how many bytes of one call this host's memory and the spool can now spare."""
+    ranks = host.local_ranks() or (_RANKS_ON_HOST if device_type == "cpu" else _DEVICES)
+    spool = min(checker.settings.spool_mib << 20, host.disk_room(Path(checker.settings.spool)))
+    return min(int(host.free_memory() * _SHARE_OF_MEMORY / ranks), spool // 2)
 
 
 def _room() -> int:

@@ -117,6 +117,7 @@ def _decoding(*faults):
     """Return how many bytes a step sends, as a share of the caches."""
     with decoder.unchecked():
         (model := decoder.Decoder()).prefill()
+        model.caches = [each.cpu().nan_to_num(0.5).npu() for each in model.caches]
     step = torch.compile(model.logits, backend=lambda graph, inputs: _unseen(graph), dynamic=False)
     deliver()
     sidecar, words = current_task().sidecar, decoder.ints([3, 4], torch.int64)

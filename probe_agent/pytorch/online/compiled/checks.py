@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
@@ -15,8 +14,8 @@ from probe_agent.pytorch.hooks.labels import Labels, Place
 from probe_agent.pytorch.hooks.modes import unseen
 from probe_agent.pytorch.hooks.threads import current
 from probe_agent.pytorch.online.kernels import Kernels
+from probe_agent.pytorch.online.pending_calls import largest_call
 from probe_agent.runtime.job_errors import working_time
-from probe_proto import host
 from probe_proto.call import Call, Fate, Site
 from probe_proto.capabilities import Capabilities
 from probe_proto.graph import COMPILED
@@ -24,9 +23,6 @@ from probe_proto.graph import COMPILED
 Result = TypeVar("Result")
 MOST_SAMPLED_BYTES, _MOST_BYTES = 256 << 20, 2 << 30
 _COMPUTED_PER_SENT_BYTE = 8
-# Of the host's free memory, for all its ranks. For a moment a call may take twice its size.
-_SHARE_OF_MEMORY = 0.25
-_RANKS_ON_HOST, _DEVICES = 2, 8  # How many ranks there may be, if the launcher does not say.
 UNSEEN = "the job runs compiled code, whose generated kernels are not seen; "
 REMEDY = "to check the model, run it with TORCHDYNAMO_DISABLE=1"
 
@@ -71,9 +67,7 @@ class Checks:
         sent = _MOST_BYTES if task.checks_all else MOST_SAMPLED_BYTES
         computed = _COMPUTED_PER_SENT_BYTE * sent
         if hidden_on is not None:
-            ranks = host.local_ranks() or (_RANKS_ON_HOST if hidden_on == "cpu" else _DEVICES)
-            spool = min(task.settings.spool_mib << 20, host.disk_room(Path(task.settings.spool)))
-            sent = max(sent, min(int(host.free_memory() * _SHARE_OF_MEMORY / ranks), spool // 2))
+            sent = max(sent, largest_call(task, hidden_on))
         if (server := self.capabilities) is not None:
             sent = min(sent, server.call_bytes)
         return Limit(sent, computed)

@@ -16,6 +16,8 @@ from probe_proto.call import Call, Site, Tensor, leaves, map_leaves, stored_shap
 from probe_proto.graph import Node, Ref
 from probe_proto.torch_values import dtype_name, to_symbol
 
+_FEW_CALLS = 8
+
 
 def call_of(
     piece: Piece, calls: Sequence[RecordedCall], copies: Mapping[Read, Tensor], site: Site
@@ -27,11 +29,13 @@ def call_of(
         builder.add_call(index, calls[index], sources)
     outputs = tuple(builder.values[write] for write in piece.outputs)
     described = graph.Graph(tuple(builder.nodes), outputs, schemas=builder.schemas, fused=False)
+    # A smaller piece that is skipped is like an eager call that is, and leaves no gap.
+    is_most = len(piece.sources) > max(len(calls) // 2, _FEW_CALLS)
     return Call(
         piece.operator,
         site,
         args=tuple(builder.inputs),
-        kwargs={graph.KEYWORD: graph.to_tensor(described)},
+        kwargs={graph.KEYWORD: graph.to_tensor(described), graph.HIDDEN: is_most},
         result=[copies[Read(write.view, True)] for write in piece.outputs],
         precision=calls[piece.last].precision,
     )

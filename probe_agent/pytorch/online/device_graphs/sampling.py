@@ -13,6 +13,7 @@ from probe_agent.pytorch.online.device_graphs.recorded_call import ADDRESS, Reco
 from probe_agent.pytorch.online.device_graphs.recording import Recording
 from probe_agent.pytorch.online.device_graphs.taken_replay import TakenPiece, TakenReplay
 from probe_agent.pytorch.online.downloads import downloader
+from probe_agent.pytorch.online.pending_calls import largest_call
 from probe_agent.runtime.job_errors import working_time
 from probe_proto.call import Call, Fate, Site
 from probe_proto.capabilities import Capabilities
@@ -151,7 +152,7 @@ class ReplaySampler:
         for piece in pieces:
             if piece.size > capabilities.call_bytes:
                 piece.reason = capabilities.too_large
-            elif piece.size > downloader().pool.capacity and not self._task.checks_all:
+            elif not self._can_sample(piece, recording):
                 piece.reason = _TOO_LARGE_TO_SAMPLE
         unjudged = sum(len(piece.sources) for piece in pieces if piece.reason)
         if 2 * unjudged > len(recording.calls) or not recording.calls:
@@ -164,6 +165,11 @@ class ReplaySampler:
         }
         plan = self._plans[recording] = _Plan(key, pieces, [*reversed(uses.values())])
         return plan
+
+    def _can_sample(self, piece: Piece, recording: Recording) -> bool:
+        if self._task.checks_all or piece.size <= downloader().pool.capacity:
+            return True
+        return piece.size <= largest_call(self._task, recording.device_type)
 
     def _charge(self) -> None:
         began, self._charged = self._charged, working_time()
