@@ -24,6 +24,12 @@ def _sampling(operator: Any) -> Rule:
     return Rule(reference=reference)
 
 
+def _polygamma(a: Arguments) -> Any:
+    """PyTorch's trigamma divides by a sine that is never quite zero, even in float64."""
+    is_pole = (a.n == 1) & (a.self <= 0) & (a.self % 1 == 0)
+    return torch.polygamma(a.n, a.self).masked_fill(is_pole, torch.inf)
+
+
 RULES = [
     # Masks of minus infinity pass through these.
     *each("add sub", Rule(strict_with_infinities=True, step=Step.ADDITION)),
@@ -43,6 +49,7 @@ RULES = [
         (name, _sampling(getattr(torch.ops.aten, name).default))
         for name in (f"grid_sampler_{n}d{way}" for n in (2, 3) for way in ("", "_backward"))
     ),
+    ("polygamma", Rule(reference=_polygamma, elementwise=True)),
     *each("rms_norm _fused_rms_norm", Rule(prepare=_own_epsilon)),
     *each(
         """
