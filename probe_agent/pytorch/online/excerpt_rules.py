@@ -197,6 +197,8 @@ INDEXING: dict[str, Rule] = {
     "npu.npu_gather_pa_kv_cache.default": _blocks((0, 1), 2, None, 1),
     "atb._npu_paged_attention.default": _blocks((1, 2), 6, 7, 1),
     "atb._npu_paged_attention_splitfuse.default": _blocks((1, 2), 3, 4, 1),
+    "atb._npu_paged_attention_splitfuse_v2.default": _blocks((1, 2), 3, 4, 1),
+    "atb._npu_flash_attention_qlens.default": _blocks((1, 2), 3, 6, 1),
     "npu.npu_scatter_pa_kv_cache.default": _slots((2, 3), 4, "PA_NZ", tokens=0),
     "npu.npu_scatter_pa_cache.value": _slots(("key_cache",), 1, "Norm", tokens=0),
     "atb._npu_reshape_and_cache.default": _slots((2, 3), 4, "Norm", tokens=0),

@@ -12,6 +12,7 @@ from probe_proto.call import Call
 from probe_server.replay import non_aten, plugins
 from probe_server.replay.npu import (
     activations,
+    atb_attention,
     attention,
     batched_products,
     caches,
@@ -45,7 +46,7 @@ _FAMILIES = (
     activations, attention, copies, dropout, fsdp, losses, norms, optimizers, products, rotary,
     routing, quantisers, mx_quantisers, quantised_activations, quantised_groups, quantised_norms,
     quantised_products, batched_products, caches, expert_rows, inference_forms, latent_attention,
-    recurrences, routing_maps, selection, sparse_attention,
+    recurrences, routing_maps, selection, sparse_attention, atb_attention,
 )  # fmt: skip
 
 

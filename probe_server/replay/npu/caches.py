@@ -126,6 +126,8 @@ def _with_tokens(a: Arguments, observed: list[Any]) -> Arguments:
         counts = [end - start for start, end in pairwise(counts)]
     axis = -2 if _is_tiled(a.key_cache, a.key) else 1
     size, starts = a.key_cache.shape[axis], lengths(a.seq_offset, False) or [0] * len(counts)
+    if axis == -2 and any(starts):
+        raise NotJudged("chips disagree on whether an offset into an NZ cache counts blocks")
     if any(start % size for start in starts):
         raise NotJudged("the reference covers only offsets at the start of a block")
 

@@ -1,5 +1,7 @@
 """Inference's way to the experts and back: rows sorted by expert, and their weighted sum."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,13 +9,23 @@ from torch import Tensor, float16, float32, int32, int64
 
 from probe_server.replay import codes
 from probe_server.replay.codes import Quantised
-from probe_server.replay.rule import Accumulation, OperatorSpec, Rule, one_result, takes
+from probe_server.replay.npu.routing import by_features
+from probe_server.replay.rule import Accumulation, OperatorSpec, Rule, always, one_result, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
+from probe_server.replay.tiling.plan import Tiling
 
 _UNQUANTISED, _STATIC, _DYNAMIC = -1, 0, 1  # Values of `quant_mode`.
 _ENDS, _COUNTS, _NUMBERED_COUNTS = range(3)  # Values of `expert_tokens_num_type`.
 _BY_ROWS = 2  # From this `drop_pad_mode` on, a token's choices lie together.
+
+
+def _for_older_kernel(a: Arguments) -> Arguments:
+    """On a 310P torch_npu runs a kernel that always gives the experts' ends, in int32."""
+    is_whole = list(a.active_expert_range or (0, a.expert_num)) == [0, a.expert_num]
+    if not is_whole or a.drop_pad_mode or a.row_idx_type or a.quant_mode != _UNQUANTISED:
+        raise NotJudged("torch_npu runs an older kernel on this chip, which lacks this form")
+    return a.replaced(scale=None, expert_tokens_num_type=_ENDS, expert_tokens_num_flag=True)
 
 
 def _with_order(a: Arguments, observed: list[Any]) -> Arguments:
@@ -23,7 +35,7 @@ def _with_order(a: Arguments, observed: list[Any]) -> Arguments:
     if a.scale is not None and a.scale.dim() > 1 and a.quant_mode == _UNQUANTISED:
         raise NotJudged("the reference does not cover scales for blocks of a row")
     if getattr(observed[2], "dtype", None) == int32:
-        raise NotJudged("torch_npu runs an older kernel on this chip, which counts in another way")
+        a = _for_older_kernel(a)
     start, end = a.active_expert_range or (0, a.expert_num)
     experts = a.expert_idx.flatten().long() - start
     order = experts.argsort(stable=True)
@@ -55,7 +67,7 @@ def _tokens_and_scales(a: Arguments) -> tuple[Tensor, Tensor | None]:
         return x * a.scale + a.offset, None
     if a.scale is not None:
         x = x * a.scale[a.experts % len(a.scale)]
-    scales = x.abs().amax(-1) / codes.INT8.largest
+    scales = (a.maxima[tokens] if "maxima" in a else x.abs().amax(-1)) / codes.INT8.largest
     return x / scales[:, None], scales
 
 
@@ -98,6 +110,33 @@ def _written(a: Arguments, outputs: list[Any]) -> list[Any]:
     return [first(x, used), indices, counts, first(scales, used)]
 
 
+def _expanded_by_features(a: Arguments, observed: list[Any]) -> Sequence[Tiling]:
+    """A block of a dynamic quantiser is told the `maxima` of the whole rows."""
+    tilings = by_features("x")(a, observed)
+    if a.quant_mode != _DYNAMIC:
+        return tilings
+    if a.scale is not None:
+        return ()
+    return [
+        replace(own, shared_arguments=lambda: {"maxima": a.x.abs().amax(-1)}) for own in tilings
+    ]
+
+
+def _expand_by_row_numbers(a: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    """The first version. Its `active_num` counts tokens, and `row_idx` numbers their choices."""
+    experts, order = a.expert_idx.flatten().sort(stable=True)
+    sources = a.row_idx.flatten().long()[order]
+    active = sources[: a.active_num * a.expert_idx.shape[1]]
+    return a.x[active % len(a.x)], sources.argsort().to(int32), experts.to(int32)
+
+
+def _ends(a: Arguments) -> Tensor:
+    experts = a.sorted_expert_for_source_row
+    if (experts.diff() < 0).any():
+        raise NotJudged("its experts are not sorted, so no value is specified")
+    return torch.searchsorted(experts, torch.arange(a.num_expert), right=True, out_int32=True)
+
+
 def _finalize(a: Arguments) -> Tensor:
     choices = (a.k or 1) if a.scales is None else a.scales.shape[1]
     places, rows = a.expanded_src_to_dst_row.long(), a.expanded_permuted_rows.flatten(0, -2)
@@ -127,8 +166,17 @@ SPECS = {
             exact=lambda a: bool(a.quant_mode == _UNQUANTISED),
             quantised=lambda a: {} if a.quant_mode == _UNQUANTISED else {0: Quantised(codes.INT8)},
             accumulation=lambda a: Accumulation(float32 if a.quant_mode == _DYNAMIC else float16),
+            tilings=_expanded_by_features,
         ),
         unsupported=("x_dtype",),
+    ),
+    "npu.npu_moe_init_routing": OperatorSpec(
+        takes("x row_idx expert_idx active_num"),
+        ("x", int32, int32),
+        Rule(reference=_expand_by_row_numbers, exact=always, tilings=by_features("x")),
+    ),
+    "npu.npu_moe_compute_expert_tokens": one_result(
+        takes("sorted_expert_for_source_row num_expert"), int32, _ends, exact=always
     ),
     "npu.npu_moe_finalize_routing": one_result(
         takes(
@@ -139,5 +187,6 @@ SPECS = {
         ),
         "expanded_permuted_rows",
         _finalize,
+        tilings=by_features("expanded_permuted_rows skip1 skip2 bias"),
     ),
 }  # fmt: skip

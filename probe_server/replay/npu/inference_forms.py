@@ -1,12 +1,10 @@
-"""The entries of inference attention. Each restates its call for `inference_attention`."""
+"""The entries of CANN's inference attention. Each restates its call for `inference_attention`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, bfloat16, float32
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor, float32
 
-from probe_server.replay.non_aten import Updated
 from probe_server.replay.npu import inference_attention as attention
 from probe_server.replay.npu.inference_attention import BOTTOM_RIGHT, ENDLESS, MASK
 from probe_server.replay.npu.sequences import laid_out, lengths
@@ -14,7 +12,6 @@ from probe_server.replay.rule import OperatorSpec, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
 
-_HIDES = -9000  # Jobs hide a key by adding -10000 or less, as their dtype holds that.
 _HIGH_PRECISION = 10  # Prompt attention takes this as a flag, added to `sparse_mode`.
 # The names that the first version has for the second's arguments.
 _FIRST_NAMES = {
@@ -114,63 +111,6 @@ def _entry(
     )
 
 
-def _of_atb(a: Arguments) -> Arguments:
-    """Its tokens lie in turn, and its lengths are each sequence's own."""
-    layout, output = ("TH" if x.dim() == 2 else "TND" for x in (a.query, a.out))
-    return a.replaced(
-        layout=layout, key_layout=layout, output_layouts=(output,), out=None, scale=a.scale_value,
-        heads=a.num_heads, key_heads=a.num_kv_heads or a.num_heads,
-    )  # fmt: skip
-
-
-def _atb_paged(a: Arguments) -> Arguments:
-    if a.key_cache.shape[-2] != (a.num_kv_heads or a.num_heads):
-        raise NotJudged(attention.UNKNOWN_CACHE)
-    keys = lengths(a.context_lens, cumulative=False) or []
-    return _of_atb(a).replaced(
-        key=a.key_cache, value=a.value_cache, key_cache=None, value_cache=None, token_axis=1,
-        query_lengths=[1] * len(keys), key_lengths=keys,
-    )  # fmt: skip
-
-
-def _atb_unpadded(a: Arguments) -> Arguments:
-    own = lengths(a.seq_len, cumulative=False)
-    return _of_atb(a).replaced(query_lengths=own, key_lengths=own)
-
-
-def _hiding(mask: Tensor, by_ones: bool = False) -> Tensor:
-    """Return ATB's mask, which is added to the scores, as one in which True hides."""
-    hidden = mask != 0
-    if mask.dim() > 3 or not (mask[hidden] == 1 if by_ones else mask[hidden] < _HIDES).all():
-        raise NotJudged("the reference covers only a plain mask that hides a key or leaves it")
-    return hidden
-
-
-def _atb_masked(a: Arguments) -> Arguments:
-    """In bfloat16 the kernel multiplies the mask by a huge negative number."""
-    hidden = _hiding(a.mask, by_ones=a.mask.dtype == bfloat16)
-    hidden = hidden.view(-1, 1, *hidden.shape[-2:])
-    return _atb_unpadded(a).replaced(mask=None, atten_mask=hidden, sparse_mode=MASK)
-
-
-def _atb_chunked(a: Arguments) -> Arguments:
-    """Its mask has a row for each query of all sequences in turn."""
-    queries = lengths(a.seq_len, cumulative=False) or []
-    if a.mask.dim() != 2 or len(a.mask) < sum(queries):
-        raise NotJudged("the reference covers only a mask with a row for each query")
-    hidden = pad_sequence([*_hiding(a.mask)[: sum(queries)].split(queries)], batch_first=True)
-    return _atb_paged(a).replaced(
-        query_lengths=queries, mask=None, atten_mask=hidden[:, None], sparse_mode=MASK
-    )
-
-
-def _atb_entry(restate: Callable[[Arguments], Arguments], parameters: Any) -> OperatorSpec:
-    def results(a: Arguments, output: Tensor, *sums: Tensor) -> Updated:
-        return Updated({"out": laid_out(output, a.output_layouts[0])})
-
-    return OperatorSpec(parameters, (), attention.rule(restate, results))
-
-
 _PAGED = {"block_table": None, "block_size": 0}
 _SPARSE = {"sparse_mode": 0, "pre_tokens": ENDLESS, "next_tokens": ENDLESS}
 _FUSED = {**_PAGED, **_SPARSE, **_absent("query_rope key_rope workspace"), "inner_precise": 0}
@@ -181,7 +121,6 @@ _DTYPES = (
     "query key value query_rope key_rope key_shared_prefix value_shared_prefix dequant_scale_query"
     " dequant_scale_key dequant_scale_value dequant_scale_key_rope out"
 )
-_ATB_HEADS = "scale_value num_heads num_kv_heads out"
 
 SPECS = {
     "npu.npu_fused_infer_attention_score": _entry(
@@ -224,19 +163,5 @@ SPECS = {
         _absent(f"{_QUANTISED} dequant_scale1 dequant_scale2 padding_mask kv_padding_size"),
         **_PAGED, **_STACKED_FACTORS,
         actual_seq_lengths=None, num_heads=1, scale_value=1.0, inner_precise=1,
-    ),
-    "atb._npu_paged_attention": _atb_entry(
-        _atb_paged,
-        takes(f"query key_cache value_cache block_table context_lens {_ATB_HEADS}", workspace=None),
-    ),
-    "atb._npu_flash_attention_unpad": _atb_entry(
-        _atb_unpadded, takes(f"query key value seq_len {_ATB_HEADS}")
-    ),
-    "atb._npu_flash_attention": _atb_entry(
-        _atb_masked, takes(f"query key value mask seq_len {_ATB_HEADS}")
-    ),
-    "atb._npu_paged_attention_splitfuse": _atb_entry(
-        _atb_chunked,
-        takes(f"query key_cache value_cache block_table context_lens mask seq_len {_ATB_HEADS}"),
     ),
 }  # fmt: skip

@@ -63,9 +63,12 @@ def _by_heads(a: Arguments, observed: list[Any]) -> list[Tiling]:
 
 
 def _with_open_rows(a: Arguments, observed: list[Any]) -> Arguments:
-    """Attention marks a query that saw no key by an infinity, of which the manual says nothing."""
-    sums = torch.stack(a.lse)
-    return a.replaced(open=(sums == math.inf).any(0) | (sums == -math.inf).all(0))
+    """Attention marks a query that saw no key by an infinity. The kernel gives that part no weight.
+
+    A row is `open` if it has no other part.
+    """
+    sums = [own.masked_fill(own == math.inf, -math.inf) for own in a.lse]
+    return a.replaced(lse=sums, open=(torch.stack(sums) == -math.inf).all(0))
 
 
 def _joined(a: Arguments) -> tuple[Tensor, Tensor | None]:
@@ -81,6 +84,11 @@ def _closed_rows(a: Arguments, outputs: list[Any]) -> list[Any]:
     return [output.masked_fill(a.open[..., None], 0), total]
 
 
+def _by_rows(a: Arguments, observed: list[Any]) -> list[Tiling]:
+    outputs = {0: 0, 1: 0} if a.update_type == 1 else {0: 0}
+    return [Tiling([Axis(len(a.lse[0]), {"lse": 0, "local_out": 0}, outputs)])]
+
+
 SPECS = {
     "npu.npu_chunk_gated_delta_rule": OperatorSpec(
         takes(
@@ -93,7 +101,7 @@ SPECS = {
     "npu.npu_attention_update": OperatorSpec(
         takes("lse local_out update_type"),
         ("local_out", float32),
-        Rule(prepare=_with_open_rows, reference=_joined, invariant=_closed_rows),
+        Rule(prepare=_with_open_rows, reference=_joined, invariant=_closed_rows, tilings=_by_rows),
         working_dtype=float32,
     ),
 }

@@ -9,6 +9,7 @@ from probe_server.replay.non_aten import Updated, shows_writes
 from probe_server.replay.rule import OperatorSpec, Rule, one_result, takes
 from probe_server.replay.schemas import Arguments
 from probe_server.replay.skip_reasons import NotJudged
+from probe_server.replay.tiling.plan import Axis, Tiling, Tilings, along
 
 INTERLEAVE_HALF = "interleave-half"
 
@@ -102,14 +103,33 @@ def _by_position_in_place(a: Arguments) -> Updated:
     return Updated(dict(zip(("query", "key"), _by_position(a, a.is_neox_style), strict=True)))
 
 
+def _by_rows(inputs: str, tables: str) -> Tilings:
+    """Split each axis but the features, unless the inputs differ in it, as in their heads."""
+
+    def tilings(a: Arguments, observed: list[Any]) -> list[Tiling]:
+        shapes = [a[name].shape for name in inputs.split()]
+        dims = [d for d in range(len(shapes[0]) - 1) if len({own[d] for own in shapes}) == 1]
+        return [along(shapes[0], dims, f"{inputs} {tables}".split(), len(observed))]
+
+    return tilings
+
+
+def _by_tokens(a: Arguments, observed: list[Any]) -> list[Tiling]:
+    axis = Axis(len(a.query), {"positions": -1, "query": 0, "key": 0}, {0: 0, 1: 0})
+    return [Tiling([axis])] if a.positions.shape[-1:] == a.query.shape[:1] else []
+
+
 SPECS = {
     "npu.npu_interleave_rope": one_result(
-        takes("x cos sin"), "x", lambda a: rotated(a.x, a.cos, a.sin, INTERLEAVE_HALF)
+        takes("x cos sin"),
+        "x",
+        lambda a: rotated(a.x, a.cos, a.sin, INTERLEAVE_HALF),
+        tilings=_by_rows("x", "cos sin"),
     ),
     "npu.npu_apply_rotary_pos_emb": OperatorSpec(
         takes("query key cos sin", layout="BSND", rotary_mode="half"),
         ("query", "key"),
-        Rule(reference=_in_place),
+        Rule(reference=_in_place, tilings=_by_rows("query key", "cos sin")),
         applies=shows_writes,
     ),
     "npu.npu_mrope": OperatorSpec(
@@ -123,15 +143,18 @@ SPECS = {
         Rule(
             prepare=_with_angles,
             reference=lambda a: _by_position(a, a.rotary_mode in (None, "half")),
+            tilings=_by_tokens,
         ),
     ),
     "atb._npu_rotary_embedding": OperatorSpec(
         takes("positions query key head_size cos_sin_cache is_neox_style"),
         (),
-        Rule(prepare=_with_angles, reference=_by_position_in_place),
+        Rule(prepare=_with_angles, reference=_by_position_in_place, tilings=_by_tokens),
     ),
     "npu.npu_rotary_mul": OperatorSpec(
-        takes("self r1 r2", rotary_mode="half", rotate=None), ("self",), Rule(reference=_forward)
+        takes("self r1 r2", rotary_mode="half", rotate=None),
+        ("self",),
+        Rule(reference=_forward, tilings=_by_rows("self", "r1 r2")),
     ),
     # The gradients of the cosine and sine are always allocated, but not always filled. Their dtype
     # depends on the kernel that the release chooses.

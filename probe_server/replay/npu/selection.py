@@ -109,8 +109,9 @@ def _with_dropped_words(a: Arguments, observed: list[Any]) -> Arguments:
     order = order.gather(-1, logits.gather(-1, order).argsort(dim=-1, stable=True))
     rising, words = logits.gather(-1, order), logits.shape[-1]
     dropped = torch.zeros_like(kept)
-    if a.k is not None:
-        dropped = rising < rising.gather(-1, words - a.k.long().clamp(1, words)[:, None])
+    if a.k is not None:  # The kernel takes a count below one as no limit.
+        counts = a.k.long().clamp(max=words).masked_fill(a.k < 1, words)
+        dropped = rising < rising.gather(-1, words - counts[:, None])
     if a.p is not None:
         mass = rising.masked_fill(dropped, -math.inf).softmax(-1).cumsum(-1)
         limit = 1 - a.p.double()[:, None]

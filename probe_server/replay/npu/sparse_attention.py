@@ -52,13 +52,17 @@ def _restated_attention(a: Arguments) -> Arguments:
 
 
 def _not_chosen(a: Arguments, span: Span) -> Tensor:
-    """A row's choices end at its first negative one."""
-    choices, blocks = a.by_query[span.place][:, 0].long(), -(-span.keys // a.sparse_block_size)
-    unused = ((choices < 0).cumsum(-1) > 0) | (choices >= blocks)
+    """The kernel reads only as many of a row's choices as there are blocks that it may see."""
+    choices, size = a.by_query[span.place][:, 0].long(), a.sparse_block_size
+    future, blocks = _in_the_future(a, span), -(-span.keys // size)
+    visible = -(-(~future).sum(-1, keepdim=True) // size)
+    used = (choices >= 0) & (choices < visible)
+    unread = ((choices < 0).cumsum(-1) > 0) | (torch.arange(choices.shape[-1]) >= visible)
     counts = choices.new_zeros(len(choices), blocks + 1)
-    counts = counts.scatter_add(1, choices.masked_fill(unused, blocks), torch.ones_like(choices))
-    counts = counts[:, torch.arange(span.keys) // a.sparse_block_size]
-    counts = counts.masked_fill(_in_the_future(a, span), 0)
+    counts = counts.scatter_add(1, choices.masked_fill(~used, blocks), (~unread).long())
+    if (used & unread & (counts.gather(1, choices.clamp(0, blocks)) == 0)).any():
+        raise NotJudged("a row's valid choices do not come first, so no value is specified")
+    counts = counts[:, torch.arange(span.keys) // size].masked_fill(future, 0)
     if (counts > 1).any():
         raise NotJudged("it chooses a key twice, so no value is specified")
     hidden: Tensor = counts[None] == 0

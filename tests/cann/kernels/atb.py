@@ -17,21 +17,52 @@ def _attend(query, keys, values, mask, scale, dtype):
     return np.stack(heads, 1)
 
 
+def _causal(queries, keys):
+    """What a compressed mask stands for."""
+    return np.triu(np.full((queries, keys), -np.inf, np.float32), keys - queries + 1)
+
+
+def _tokens(cache, blocks, length, size):
+    """Return [tokens, heads, features]. A cache in the NZ layout has narrower rows than a head."""
+    cache = cache if cache.shape[-1] == size else cache.swapaxes(1, 2)
+    block, offset = np.divmod(np.arange(length), cache.shape[1])
+    return cache[blocks[block], offset].reshape(length, -1, size)
+
+
+def _paged(query, caches, tables, counts, lengths, mask_of, scale, dtype):
+    rows, start = [], 0
+    for count, blocks, length in zip(counts, tables, lengths, strict=True):
+        own = slice(start, start := start + count)
+        keys, values = (_tokens(cache, blocks, length, query.shape[-1]) for cache in caches)
+        rows.append(_attend(query[own], keys, values, mask_of(own, length), scale, dtype))
+    return np.concatenate(rows), None
+
+
+def _compressed(rows, length):
+    return _causal(rows.stop - rows.start, length)
+
+
+def _plain(mask):
+    """A mask of four dimensions has the NZ layout."""
+    return np.concatenate(mask[0], 1) if mask.ndim == 4 else mask
+
+
 @kernel
 def AtbPagedAttention(inputs, fields, out: Out, unused: Out):
-    query, key_cache, value_cache, tables, lengths, *chunked = inputs
-    (mask, counts), rows, start = chunked or (None, [1] * len(query)), [], 0
-    for count, blocks, length in zip(counts, tables, lengths, strict=True):
-        places, own = np.arange(length), slice(start, start := start + count)
-        index = blocks[places // key_cache.shape[1]], places % key_cache.shape[1]
-        given = query[own], key_cache[index], value_cache[index], mask[own] if chunked else None
-        rows.append(_attend(*given, fields[1], out.dtype))
-    return np.concatenate(rows), None
+    query, *caches, tables, lengths = inputs[:5]
+    mask, counts = inputs[5:] or (None, [1] * len(query))
+    is_causal = mask is None or mask.shape == (2048, 2048)
+    mask_of = _compressed if is_causal else lambda rows, length: _plain(mask)[rows]
+    return _paged(query, caches, tables, counts, lengths, mask_of, fields[1], out.dtype)
 
 
 @kernel
 def AtbSelfAttention(inputs, fields, out: Out, unused: Out):
-    mask = inputs[3] * np.float32(-3e38 if out.dtype == "bfloat16" else 1) if inputs[4:] else None
+    if len(inputs) == 7:  # The prompt's start is in a cache.
+        query, *caches, tables, _, counts, lengths = inputs
+        return _paged(query, caches, tables, counts, lengths, _compressed, fields[5], out.dtype)
+    factor = np.float32(-3e38 if out.dtype == "bfloat16" else 1)
+    mask = _plain(inputs[3]) * factor if inputs[4:] else None
     sequences = zip(*(np.split(x, np.cumsum(inputs[-1])[:-1]) for x in inputs[:3]), strict=True)
     return np.concatenate([_attend(*own, mask, fields[5], out.dtype) for own in sequences]), None
 

@@ -33,7 +33,7 @@ def aclnnMoeGatingTopK(
 @kernel
 def aclnnApplyTopKTopP(logits, p, k, out: Out):
     for at, row in enumerate(logits):
-        if k is not None:
+        if k is not None and 0 < k[at] < len(row):
             row[row < np.sort(row)[-k[at]]] = -np.inf
         if p is not None:
             order = np.argsort(row, kind="stable")
@@ -74,6 +74,21 @@ def aclnnMoeInitRoutingV3(
         counts = [*pairs, (0, 0), *[(7, 7)] * experts][:experts]
     counts = np.cumsum(counts) if count_type == 0 else np.array(counts)
     return rows, indices, counts if wants_counts else None, scales
+
+
+@kernel
+def aclnnMoeInitRouting(x, row_idx, expert_idx, active: int, rows: Out, places: Out, experts: Out):
+    pairs = sorted(zip(expert_idx.flat, row_idx.flat, strict=True), key=lambda pair: pair[0])
+    found = np.empty(len(pairs), np.int32)
+    for place, (_, row) in enumerate(pairs):
+        found[row] = place
+    tokens = [row % len(x) for _, row in pairs[: rows.shape[0]]]
+    return x[tokens], found, np.array([expert for expert, _ in pairs])
+
+
+@kernel
+def aclnnMoeComputeExpertTokens(experts, count: int, out: Out):
+    return np.array([np.sum(experts <= expert) for expert in range(count)])
 
 
 @kernel

@@ -35,6 +35,7 @@ def aclnnGroupedMatmulAdd(x, weight, ends, y: Ref, transpose_x: bool, transpose:
 
 @kernel
 def aclnnAttentionUpdate(sums, outputs, kind: int, out: Out, total: Out):
+    sums = np.where(np.isposinf(sums), -np.inf, sums)
     peak = np.max(sums, 0)
     weights = np.exp(sums - peak)
     joined = np.einsum("pn,pnd->nd", weights / weights.sum(0), outputs)

@@ -181,3 +181,63 @@ def test_top_p_may_keep_any_of_equal_words_but_no_other_number(kept, status):
 
     logits = torch.tensor([[0.4, 0.2, 0.2, 0.2]]).log()
     assert check("npu_top_k_top_p", kernel, logits, torch.tensor([0.5]))[0] == status
+
+
+@pytest.mark.parametrize("k", [0, -1, 4, 9])
+def test_a_top_k_outside_the_words_keeps_them_all(k):
+    arguments = torch.randn(1, 4), None, torch.tensor([k], dtype=torch.int32)
+    assert check("npu_top_k_top_p", lambda logits, p, k: logits.clone(), *arguments) == ("pass", "")
+
+
+@pytest.mark.parametrize("empty", [torch.inf, -torch.inf])
+@pytest.mark.parametrize(("gain", "status"), [(1, "pass"), (1.01, "error")])
+def test_a_part_that_saw_no_key_has_no_weight_and_the_rest_is_judged(empty, gain, status):
+    def kernel(lse, local_out, update_type):
+        return (local_out[0] * gain).index_fill(0, torch.tensor(2), torch.nan), torch.empty(0)
+
+    sums = [torch.tensor([0.5, -1, empty]), torch.full((3,), empty)]
+    parts = [torch.randn(3, 8), torch.zeros(3, 8)]
+    assert check("npu_attention_update", kernel, sums, parts, 0)[0] == status
+
+
+@pytest.mark.parametrize(("choices", "status"), [([1, 0, 2], "pass"), ([2, 0, 1], "SKIP")])
+def test_sparse_attention_is_judged_only_if_the_keys_in_sight_come_first(choices, status):
+    """The first query sees two keys, so the kernel reads two of its choices."""
+
+    def kernel(query, key, value, indices, scale):
+        seen = torch.ones(2, 3, dtype=torch.bool)
+        seen[0] = torch.tensor([at in choices[:2] for at in (0, 1)] + [False])
+        heads = (x.transpose(1, 2) for x in (query, key, value))
+        output = F.scaled_dot_product_attention(*heads, seen, scale=scale)
+        return output.transpose(1, 2), torch.empty(0), torch.empty(0)
+
+    query, key = torch.randn(1, 2, 1, 8), torch.randn(1, 3, 1, 8)
+    indices = torch.tensor(choices, dtype=torch.int32).repeat(1, 2, 1, 1)
+    assert check("npu_sparse_flash_attention", kernel, query, key, key, indices, 0.3)[0] == status
+
+
+@pytest.mark.parametrize(("offset", "status"), [(0, "pass"), (BLOCK, "SKIP")])
+def test_an_offset_into_an_nz_cache_may_count_blocks(offset, status):
+    def kernel(key_cache, value_cache, table, lengths, key, value, seq_offset):
+        for cache, tokens in (key_cache, key), (value_cache, value):
+            tokens.copy_(cache[table[0, offset], :, :3].transpose(0, 1).reshape(tokens.shape))
+
+    caches, table = torch.randn(2, 9, 2, BLOCK, 8), torch.arange(9)[None]
+    arguments = *caches, table, torch.tensor([3]), *torch.zeros(2, 3, 1, 16)
+    found = check("npu_gather_pa_kv_cache", kernel, *arguments, seq_offset=torch.tensor([offset]))
+    assert found[0] == status
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "reason"),
+    [
+        (torch.zeros(32, 32), {}, "does not agree with its sparse mode"),
+        (TRIANGLE * -0.5, {}, "only a plain mask"),
+        (TRIANGLE * -1e4, {"mask_type": 8}, "`mask_type`"),
+    ],
+)
+def test_a_compressed_mask_of_atb_must_be_the_triangle(mask, options, reason):
+    arguments = *torch.randn(3, 5, 2, 8).half(), mask.half(), torch.tensor([5]), 0.3, 2, 2
+    options = {**options, "out": torch.zeros(5, 2, 8).half()}
+    status, message = check("_npu_flash_attention_v3", lambda *_, **__: None, *arguments, **options)
+    assert status == "SKIP" and reason in message

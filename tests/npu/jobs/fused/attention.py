@@ -5,7 +5,7 @@ import torch
 from tests.npu.jobs.fused.tensors import npu, on_device, triangle
 
 atb = torch.ops.atb
-BLOCK, KEYS = 16, [21, 5, 32]
+BLOCK, QUERIES, KEYS = 16, [1, 3, 7], [21, 5, 32]
 TABLE = [[4, 1, 7], [6, 99, -1], [2, 5, 0]]  # The last of each, and 99, are not used.
 SLOTS = [35, -1, 17, 100, 101, 0]
 GROUPED = {"num_heads": 4, "num_key_value_heads": 2, "scale": 0.3}
@@ -59,6 +59,11 @@ def paged_into_outputs(t):
     paged(t, overload="out", softmax_lse_flag=True, workspace=workspace, out=outputs)
 
 
+def paged_as_in_a_graph(t):
+    """vllm-ascend gives the log-sum-exp that it does not ask for one element of any dtype."""
+    paged(t, overload="out", out=[t.fixed(12, 4, 16), t.fixed(1)])
+
+
 def with_sinks(t, overload="default", **options):
     return getattr(npu.npu_fused_infer_attention_score_v2, overload)(
         t.fixed(11, 4, 16), cache(t), cache(t), input_layout="TND", block_table=ints(TABLE),
@@ -74,6 +79,27 @@ def latent(t):
         t.fixed(3, 4, 1, 32), keys, keys, query_rope=t.fixed(3, 4, 1, 16),
         key_rope=cache(t, 1, 16, "NZ"), input_layout="BNSD_NBSD", block_table=ints(TABLE),
         num_heads=4, num_key_value_heads=1, scale=0.2, **PAGED,
+    )  # fmt: skip
+
+
+def speculating(t):
+    """Each request has two queries. The second pads the batch, and has no keys."""
+    keys = cache(t, 1, 32, "BNSD")
+    return npu.npu_fused_infer_attention_score_v2(
+        t.fixed(6, 4, 32), keys, keys, query_rope=t.fixed(6, 4, 16),
+        key_rope=cache(t, 1, 16, "BNSD"), input_layout="TND_NTD", block_table=ints(TABLE),
+        atten_mask=triangle().char(), sparse_mode=3, actual_seq_qlen=[2, 4, 6],
+        actual_seq_kvlen=[21, 0, 32], block_size=BLOCK, num_query_heads=4, num_key_value_heads=1,
+        softmax_scale=0.2,
+    )  # fmt: skip
+
+
+def context_parallel(t):
+    """The mask has spare rows and columns, and this rank has no key of the second request."""
+    return npu.npu_fused_infer_attention_score(
+        t.fixed(3, 2, 4, 16), cache(t), cache(t), input_layout="BSND", block_table=ints(TABLE),
+        atten_mask=t.hidden(3, 3, 64), actual_seq_lengths=[2, 2, 2], softmax_lse_flag=True,
+        actual_seq_lengths_kv=[21, 0, 32], block_size=BLOCK, **GROUPED,
     )  # fmt: skip
 
 
@@ -98,9 +124,21 @@ def incremental_quantised(t):
     )  # fmt: skip
 
 
-def atb_paged(t):
-    caches, lengths = [cache(t, layout="BSND") for _ in "kv"], torch.tensor(KEYS).int().pin_memory()
-    query, out = t.fixed(3, 4, 16), t.fixed(3, 4, 16)
+def atb_caches(t, tiled=False):
+    return [cache(t, 2, 32, "NZ").flatten(1, 2) if tiled else cache(t, 2, 32, "BSND") for _ in "kv"]
+
+
+def in_tiles(mask):
+    return mask.unflatten(1, (-1, 16)).transpose(0, 1)[None].contiguous()
+
+
+def scaled_triangle(t, size):
+    return torch.full((size, size), 1 if t.dtype == torch.bfloat16 else -torch.inf).triu(1)
+
+
+def atb_paged(t, tiled=False):
+    caches, lengths = atb_caches(t, tiled), torch.tensor(KEYS).int().pin_memory()
+    query, out = t.fixed(3, 4, 32), t.fixed(3, 4, 32)
     atb._npu_paged_attention(query, *caches, 2, 4, 0.3, ints(TABLE), lengths, out)
 
 
@@ -111,19 +149,21 @@ def atb_unpadded(t):
     )
 
 
-def atb_masked(t):
+def atb_masked(t, operator, mask):
     inputs = t.fixed(24, 4, 8), t.fixed(24, 2, 8), t.fixed(24, 2, 8)
-    mask = t.of(torch.full((20, 20), 1 if t.dtype == torch.bfloat16 else -torch.inf).triu(1))
-    lengths = torch.tensor([5, 19]).int()
-    atb._npu_flash_attention(*inputs, mask, lengths, 0.3, 4, 2, t.fixed(24, 4, 8))
+    operator(*inputs, t.of(mask), torch.tensor([5, 19]).int(), 0.3, 4, 2, out=t.fixed(24, 4, 8))
 
 
-def atb_chunked(t):
-    counts, caches = [1, 3, 7], [cache(t, layout="BSND") for _ in "kv"]
-    rows = [torch.full((q, 32), -1e4).triu(k - q + 1) for q, k in zip(counts, KEYS, strict=True)]
-    atb._npu_paged_attention_splitfuse(
-        t.fixed(11, 4, 16), *caches, ints(TABLE), ints(KEYS), t.of(torch.cat(rows)),
-        torch.tensor(counts).int(), 2, 4, 0.3, t.fixed(11, 4, 16),
+def rows_of_queries():
+    pairs = zip(QUERIES, KEYS, strict=True)
+    return torch.cat([torch.full((q, 32), -1e4).triu(k - q + 1) for q, k in pairs])
+
+
+def atb_chunked(t, operator, mask, tiled=False):
+    operator(
+        t.fixed(11, 4, 32), *atb_caches(t, tiled), ints(TABLE), context_lens=ints(KEYS),
+        mask=t.of(mask), seq_len=torch.tensor(QUERIES).int(), num_kv_heads=2, num_heads=4,
+        scale_value=0.3, out=t.fixed(11, 4, 32),
     )  # fmt: skip
 
 
@@ -136,7 +176,9 @@ def indexer_paged(t):
 
 
 def sparse(t):
-    indices = torch.rand(2, 12, 1, 20).argsort()[..., :9].index_fill(-1, torch.tensor(8), -1)
+    future = torch.ones(12, 20).triu(9)[:, None]
+    indices = (torch.rand(2, 12, 1, 20) + future).argsort()[..., :12]
+    indices[..., -1] = -1
     keys = t.fixed(2, 20, 1, 16)
     return npu.npu_sparse_flash_attention(
         t.fixed(2, 12, 4, 16), keys, keys, indices.int().npu(), 0.3, attention_mode=2,
@@ -145,7 +187,7 @@ def sparse(t):
 
 
 def sparse_paged(t):
-    keys, indices = cache(t, 1, layout="BSND"), ints([[[0, 3, 2, -1]]] * 11)
+    keys, indices = cache(t, 1, layout="BSND"), ints([[[1, 0, 3, -1]]] * 11)
     return npu.npu_sparse_flash_attention(
         t.fixed(11, 4, 16), keys, keys, indices, 0.3, query_rope=t.fixed(11, 4, 16),
         key_rope=cache(t, 1, layout="BSND"), block_table=ints(TABLE), sparse_block_size=2,
@@ -209,7 +251,10 @@ CASES = {
     "infer_paged": lambda t: paged(t, softmax_lse_flag=True),
     "infer_paged_by_head": lambda t: paged(t, "BNSD", sparse_mode=4, pre_tokens=3, next_tokens=1),
     "infer_paged_out": paged_into_outputs,
+    "infer_paged_out_unasked": paged_as_in_a_graph,
     "infer_latent": latent,
+    "infer_speculating": speculating,
+    "infer_context_parallel": context_parallel,
     "infer_int8": lambda t: (quantised(t, (2, 1, 32)), quantised(t, (3, 48), mode=1))[0],
     "infer_sinks": with_sinks,
     "infer_sinks_out": lambda t: with_sinks(
@@ -220,9 +265,17 @@ CASES = {
         t, "BNSD", npu.npu_incre_flash_attention, queries=1, actual_seq_lengths=[9, 20]),
     "incremental_int8": incremental_quantised,
     "atb_paged": atb_paged,
+    "atb_paged_nz": lambda t: atb_paged(t, tiled=True),
     "atb_unpadded": atb_unpadded,
-    "atb_masked": atb_masked,
-    "atb_chunked": atb_chunked,
+    "atb_masked": lambda t: atb_masked(t, atb._npu_flash_attention, scaled_triangle(t, 20)),
+    "atb_compressed": lambda t: atb_masked(
+        t, atb._npu_flash_attention_v3, in_tiles(scaled_triangle(t, 128))),
+    "atb_chunked": lambda t: atb_chunked(t, atb._npu_paged_attention_splitfuse, rows_of_queries()),
+    "atb_chunked_nz": lambda t: atb_chunked(
+        t, atb._npu_paged_attention_splitfuse, in_tiles(rows_of_queries()), tiled=True),
+    "atb_chunked_compressed": lambda t: atb_chunked(
+        t, atb._npu_paged_attention_splitfuse_v2, torch.full((2048, 2048), -1e4).triu(1), True),
+    "atb_prefix": lambda t: atb_chunked(t, atb._npu_flash_attention_qlens, scaled_triangle(t, 128)),
     "indexer": lambda t: npu.npu_lightning_indexer(
         t.fixed(2, 12, 4, 16), t.fixed(2, 12, 1, 16), t.fixed(2, 12, 4), sparse_count=8,
         return_value=True),
@@ -259,6 +312,9 @@ SUSPECTS = {
     "atb_unpadded": {"atb._npu_flash_attention_unpad": "AtbSelfAttention"},
     "atb_masked": {"atb._npu_flash_attention": "AtbSelfAttention"},
     "atb_chunked": {"atb._npu_paged_attention_splitfuse": "AtbPagedAttention"},
+    "atb_compressed": {"atb._npu_flash_attention_v3": "AtbSelfAttention"},
+    "atb_chunked_compressed": {"atb._npu_paged_attention_splitfuse_v2": "AtbPagedAttention"},
+    "atb_prefix": {"atb._npu_flash_attention_qlens": "AtbSelfAttention"},
     "indexer": {"npu_lightning_indexer": "aclnnLightningIndexer@01"},
     "sparse": {"npu_sparse_flash_attention": "aclnnSparseFlashAttention@012"},
     "scatter": {"npu_scatter_pa_kv_cache": "aclnnScatterPaKvCache@01"},

@@ -32,6 +32,11 @@ def expanded(t, **options):
     )
 
 
+def expanded_by_row_numbers(t):
+    experts, rows = torch.rand(10, 6).argsort()[:, :2], torch.arange(20).view(2, 10).T.contiguous()
+    return npu.npu_moe_init_routing(t.fixed(10, 32), rows.int().npu(), experts.int().npu(), 8)
+
+
 def finalized(t, mode):
     experts = torch.randint(4, (10, 2)).int().npu()
     given = t.fixed(20, 16), t.fixed(10, 16), None, t.fixed(4, 16), t.fixed(10, 2)
@@ -86,7 +91,7 @@ CASES = {
         norm_type=1, out_flag=True, routed_scaling_factor=2.5),
     "gating_tied": lambda t: npu.npu_moe_gating_top_k(tied(t, 60, 16), 3, k_group=2, group_count=4),
     "top_k_top_p": lambda t: npu.npu_top_k_top_p(
-        t.fixed(4, 200), t.of(torch.rand(4)), on_device([1, 20, 50, 200]).int()),
+        t.fixed(4, 200), t.of(torch.rand(4)), on_device([1, 20, 0, 200]).int()),
     "top_p_tied": lambda t: npu.npu_top_k_top_p(tied(t, 4, 200), t.of(torch.rand(4))),
     "expand": lambda t: expanded(t, scale=single(10), expert_tokens_num_type=1),
     "expand_some": lambda t: expanded(t, active_num=9, row_idx_type=1, expert_tokens_num_type=2),
@@ -96,6 +101,8 @@ CASES = {
     "expand_int8": lambda t: expanded(t, quant_mode=1, scale=single(4, 32)),
     "expand_static_int8": lambda t: expanded(
         t, quant_mode=0, scale=single(1) * 9, offset=single(1)),
+    "expand_by_row_numbers": expanded_by_row_numbers,
+    "expert_ends": lambda t: npu.npu_moe_compute_expert_tokens(on_device([0, 0, 2, 5]).int(), 7),
     "finalize": lambda t: (finalized(t, 0), finalized(t, 2)),
     "permute_by_map": lambda t: mapped(t, pads=False),
     "permute_by_map_padded": lambda t: mapped(t, pads=True),
@@ -110,7 +117,7 @@ CASES = {
     "atb_into_gradient": lambda t: atb._npu_matmul_add_fp32(
         t.fixed(12, 6), t.fixed(12, 8), single(6, 8)),
     "attention_update": lambda t: npu.npu_attention_update(
-        [single(40), single(40)], [t.fixed(40, 8), t.fixed(40, 8)], 1),
+        [single(40), on_device([0.5, torch.inf] * 20)], [t.fixed(40, 8), t.fixed(40, 8)], 1),
     "delta_rule": delta_rule,
 }  # fmt: skip
 # The delta rule gives bfloat16, and ATB's table keeps the dtype that it first had.
@@ -128,6 +135,8 @@ SUSPECTS = {
     "gating_by_groups": {"npu_moe_gating_top_k": "aclnnMoeGatingTopK@012"},
     "top_k_top_p": {"npu_top_k_top_p": "aclnnApplyTopKTopP"},
     "expand_int8": {"npu_moe_init_routing_v2": "aclnnMoeInitRouting@0123"},
+    "expand_by_row_numbers": {"npu_moe_init_routing": "aclnnMoeInitRouting@012"},
+    "expert_ends": {"npu_moe_compute_expert_tokens": "aclnnMoeComputeExpertTokens"},
     "finalize": {"npu_moe_finalize_routing": "aclnnMoeFinalizeRouting"},
     "permute_by_map": {
         "npu_moe_token_permute_with_routing_map": _MAPPED.format("Permute", "@012"),
