@@ -216,8 +216,8 @@ def _without_unweighted_rows(replay: Replay) -> Replay | None:
     a = replay.arguments
     if a.get("probs") is None or a.permuted_tokens.isfinite().all():
         return None
-    rows = a.permuted_tokens
-    unread = a.sorted_indices.flatten()[a.probs.flatten() == 0].long()
+    rows, named, is_zero = a.permuted_tokens, a.sorted_indices.flatten(), a.probs.flatten() == 0
+    unread = named[is_zero & ~torch.isin(named, named[~is_zero])].long()
     return _given(replay, permuted_tokens=rows.index_fill(0, unread[unread < len(rows)], 0))
 
 

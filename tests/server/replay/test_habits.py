@@ -273,6 +273,16 @@ def test_a_row_of_no_weight_is_not_read(weight, status):
     assert status_on(A2, "npu_moe_token_unpermute", kernel, rows, ROWS, probs) == status
 
 
+def test_a_row_that_another_token_weights_must_be_read():
+    rows, probs, named = torch.randn(24, 16), torch.rand(12, 2), ROWS.clone()
+    probs[3:5, 1], rows[named[7]], named[9] = 0, torch.nan, named[0]
+
+    def kernel(rows, *others):
+        return unpermute(rows.nan_to_num(0).index_fill(0, named[:1].long(), 0), *others)
+
+    assert status_on(A2, "npu_moe_token_unpermute", kernel, rows, named, probs) == "error"
+
+
 @pytest.mark.parametrize(
     ("saturation", "found", "factor", "status"),
     [
