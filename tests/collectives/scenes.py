@@ -1,5 +1,7 @@
 """Ways to use collectives rightly and wrongly, on at least three ranks."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 
@@ -104,6 +106,24 @@ def train_with(hook):
     model(torch.ones(2, training.WIDTH)).sum().backward()
 
 
+def uneven_inputs():
+    """Rank 0 runs out of data. It launches all its buckets before the others have any."""
+    store, network = dist.distributed_c10d._get_default_store(), training.network(torch.float32)
+    options = {"bucket_cap_mb": 1e-6, "find_unused_parameters": True}
+    model = torch.nn.parallel.DistributedDataParallel(network, **options)
+
+    def wait(future, original=torch._C.Future.wait):
+        store.set("all buckets", "launched")
+        return original(future)
+
+    with mock.patch.object(torch._C.Future, "wait", wait), model.join():
+        if dist.get_rank():
+            loss = model(torch.ones(2, training.WIDTH)).sum()
+            store.wait(["all buckets"])
+            loss.backward()
+    dist.barrier()  # DDP never waits for some of those calls.
+
+
 def written_in_flight():
     def divides(x):
         x.div_(2)
@@ -165,6 +185,7 @@ def sparse():
 HEALTHY = (
     every_reduction, inputs_that_are_not_finite, subgroups, messages_with_tags, objects,
     harmless_uses, waits_of_other_kinds, hook_that_divides_afterwards, from_any_rank,
+    uneven_inputs,
 )  # fmt: skip
 OTHERS = (
     written_in_flight,

@@ -134,13 +134,13 @@ def reduction_of(argument: Any) -> tuple[str, float]:
     return name, factor
 
 
-def caller() -> Caller:
+def caller(is_all_reduce: bool) -> Caller:
     frame = _callers_frame()
     module = frame.f_globals.get("__name__", "") if frame else ""
     if module.endswith("distributed.distributed_c10d"):
         return Caller.PYTHON
-    if module in _DDP:
-        return Caller.DDP
+    if module in _DDP:  # Under `join` it launches all its sums first, and waits for their futures.
+        return Caller.UNKNOWN if is_all_reduce else Caller.DDP
     is_engine = frame is None or module in ("torch.autograd", "torch.autograd.graph")
     if is_engine and compat.current_graph_task() != -1:
         node = compat.current_node()
@@ -164,7 +164,10 @@ def is_completed(work: Any) -> bool:
 
 
 def future_is_done(work: Any) -> bool:
-    return bool(_unpatched(work, "get_future").done())
+    try:
+        return bool(_unpatched(work, "get_future").done())
+    except RuntimeError:  # Its backend has no futures.
+        return False
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:

@@ -16,7 +16,7 @@ from probe_agent.pytorch.online.collectives.checksums import own_arithmetic
 from probe_agent.pytorch.online.collectives.choice import Choice
 from probe_agent.pytorch.online.collectives.flights import Flight, Flights
 from probe_agent.pytorch.online.collectives.fused_launches import FusedCall, FusedReader
-from probe_agent.pytorch.online.collectives.launches import Launches, Turn, launches
+from probe_agent.pytorch.online.collectives.launches import ALL_REDUCES, Launches, Turn, launches
 from probe_agent.pytorch.online.collectives.sender import PartSender
 from probe_agent.pytorch.online.collectives.touches import Touches, forget
 from probe_agent.pytorch.online.collectives.waits import Waits
@@ -109,7 +109,8 @@ class Collectives:
 
     def before_launch(self, turns: Sequence[Turn]) -> Callable[[Any, bool], None] | None:
         with own_arithmetic():
-            caller = Caller.PYTHON if self._thread.in_functional else c10d.caller()
+            is_all_reduce = any(turn.operator in ALL_REDUCES for turn in turns)
+            caller = Caller.PYTHON if self._thread.in_functional else c10d.caller(is_all_reduce)
             self.waits.settle_earlier(caller)
             flights = [flight for turn in turns if (flight := self._begin(turn, caller))]
         return partial(self.waits.after_launch, flights) if flights else None

@@ -99,8 +99,9 @@ class Flight:
         return is_launched and self._may_be_queried and c10d.is_completed(self.work)
 
     def has_delivered(self) -> bool:
-        """Likewise, but the reducer waits for gloo's future, which is done before the `Work`."""
-        by_future = self.on_host and self.caller is Caller.REDUCER
+        """Likewise, but C++ waits for the future of gloo's sum, which is done before the `Work`."""
+        by_future = self.on_host and self.caller in (Caller.REDUCER, Caller.UNKNOWN)
+        by_future &= self.transfer.kind is Kind.ALL_REDUCE and self.work is not None
         return self.has_finished() or (by_future and c10d.future_is_done(self.work))
 
 

@@ -34,7 +34,7 @@ from probe_agent.runtime.patches import Function
 from probe_proto import fused_communication
 
 _BARRIER = "c10d.barrier"
-_ALL_REDUCES = ("c10d.allreduce_", "c10d.allreduce_coalesced_")
+ALL_REDUCES = ("c10d.allreduce_", "c10d.allreduce_coalesced_")
 _ARGUMENTS_WITHOUT_SOURCE = 3
 _SECONDS_PER_LOOK = 10.0  # For a gate that has been built meanwhile.
 _META = compat.DispatchKey.Meta
@@ -282,7 +282,7 @@ class Launches:
             for name, overload in self._overloads.items():
                 if name not in (FROM_ANY_RANK, _BARRIER):
                     group_at = c10d.position_of(overload, "process_group")
-                    gate.add_collective(overload, group_at, name in MESSAGES, name in _ALL_REDUCES)
+                    gate.add_collective(overload, group_at, name in MESSAGES, name in ALL_REDUCES)
             self._gate = gate
 
 
@@ -293,7 +293,7 @@ def _without_dynamo() -> Function:
 
 
 def _summed(name: str, args: Sequence[Any]) -> int:
-    if name not in _ALL_REDUCES:
+    if name not in ALL_REDUCES:
         return 0
     with compat.DisableTorchFunction():
         return sum(map(torch.Tensor.numel, args[0]))
