@@ -130,6 +130,8 @@ class JobManager:
         now, rank_seconds = time.monotonic(), self._context.limits.rank_seconds
         busy = set()
         for stream in self._streams.values():
+            if stream.is_judging:  # Parts that other ranks wait for may lie behind a slow call.
+                stream.job.joiner.note_advance()
             if stream.connection and not stream.job.awaits(stream.start):
                 busy.add(stream.job)
                 continue

@@ -82,6 +82,11 @@ class RankStream:
         return self.acknowledged == self.accepted
 
     @property
+    def is_judging(self) -> bool:
+        """Whether a call awaits its verdict, and so do the records behind it."""
+        return bool(self._pending)
+
+    @property
     def done(self) -> bool:
         return self.account.ended and self.idle
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import random
+import signal
 import sqlite3
 import time
 from contextlib import ExitStack, closing
@@ -12,6 +14,7 @@ import pytest
 
 from probe_proto import codec, stream
 from probe_proto.spool import Manifest, StreamFolder
+from probe_server.jobs import joiner
 from probe_server.jobs.committer import Committer
 from probe_server.jobs.joiner import Joiner, Services
 from probe_server.limits import ByteSemaphore, Limits
@@ -21,7 +24,7 @@ from probe_server.report.store import STATE, JobStore, Store
 from probe_server.verdict.outcome import Row, Status
 from probe_server.workers.join_handler import handle_join
 from tests.support.parts import GATHER, gathered, replica_call
-from tests.support.processes import Results, run, wait_for
+from tests.support.processes import Results, children, run, wait_for
 from tests.support.wire import Connection, deliver, ending, framed, hello, negation, step_end
 
 
@@ -41,7 +44,8 @@ def test_verdicts_reach_each_ranks_files_and_its_agent(shared_server):
         for rank in 1, 0, 2:  # Each is acknowledged while the others have sent nothing.
             links[rank].send(data(rank)[: -len(ending(3))])
             links[rank].await_offset(len(data(rank)) - len(ending(3)))
-            links[rank].send(ending(3), len(data(rank)) - len(ending(3)))
+        for rank, link in enumerate(links):
+            link.send(ending(3), len(data(rank)) - len(ending(3)))
         acks = [link.await_offset(len(data(rank))) for rank, link in enumerate(links)]
     assert [list(ack.findings) for ack in acks] == [[], [GATHER], ["replica.parameters"]]
     assert json.loads(acks[1].findings[GATHER])["ranks"] == [1]
@@ -61,13 +65,30 @@ def test_verdicts_reach_each_ranks_files_and_its_agent(shared_server):
 def test_a_rank_that_ends_without_its_part_gives_a_skip_and_no_gap(shared_server):
     fields = {"job": "unsampled", "world_size": 2}
     with Connection(shared_server, rank=0, **fields) as first:
-        first.send(data := gathered(0, 0) + gathered(0, 1) + ending(2))
-        next(first.acks)
+        first.send(parts := gathered(0, 0) + gathered(0, 1))
+        first.await_offset(len(parts))
         deliver(shared_server, gathered(1, 1) + ending(1), rank=1, **fields)
-        assert not first.await_offset(len(data)).gaps
+        first.send(ending(2), len(parts))
+        assert not first.await_offset(len(parts + ending(2))).gaps
     job = shared_server.job("unsampled")
     (reason,) = job.summary["reasons"]["skip"]
     assert "rank 1 did not sample this call" in reason and job.summary["answer"]["status"] == 0
+
+
+def test_an_end_is_held_while_another_ranks_part_lies_behind_a_slow_call(shared_server):
+    fields = {"job": "held", "world_size": 2}
+    with ExitStack() as stack:
+        links = [stack.enter_context(Connection(shared_server, rank=r, **fields)) for r in (0, 1)]
+        data = gathered(0) + ending(1), negation() + gathered(1) + ending(2)
+        with ExitStack() as stopped:
+            for worker in children(shared_server.process.pid):
+                os.kill(worker, signal.SIGSTOP)
+                stopped.callback(os.kill, worker, signal.SIGCONT)
+            for rank in 1, 0:
+                links[rank].send(data[rank])
+                next(links[rank].acks)
+            time.sleep(joiner._HOLD_SECONDS + 2)
+        assert not any(links[rank].await_offset(len(data[rank])).gaps for rank in (0, 1))
 
 
 def test_a_spool_that_comes_after_the_report_is_joined_in_place_of_the_skips(serve, tmp_path):
@@ -80,7 +101,7 @@ def test_a_spool_that_comes_after_the_report_is_joined_in_place_of_the_skips(ser
 
     (shared := tmp_path / "shared").mkdir()
     spool(0)
-    server = serve("--nfs-path", shared, "--rank-seconds", 3, own_flags=True)
+    server = serve("--nfs-path", shared, own_flags=True)
     job = server.job("job")
     assert statuses(job, 0) == ["pass", "SKIP", "SKIP"] and len(job.results()) == 3
     assert job.summary["reasons"]["skip"] == {
@@ -149,7 +170,10 @@ class Stage:
 
     async def rows(self, has_open_streams=True):
         self.joiner.note_end()
-        self.joiner.tick(has_open_streams)
+        with mock.patch.object(joiner, "_SWEEP_SLICE_SECONDS", -1):  # As on a busy machine.
+            self.joiner.tick(has_open_streams)
+            while self.joiner._sweep:
+                self.joiner.tick(has_open_streams)
         while not self.joiner.is_idle:
             await self.committer.commit()
             await asyncio.sleep(0)
@@ -237,7 +261,7 @@ def test_a_kill_in_the_middle_of_a_large_join_leaves_each_rank_one_row(tmp_path,
         for rank in range(size):
             stage.add(f"{rank}a", gathered(rank, 0, size, wrong=rank == 140))
         await stage.committer.commit()
-        while not stage.store.staged:
+        while not (stage.store.staged or stage.committer.failure):
             await asyncio.sleep(0)
         for _ in range(turns - 1):
             await asyncio.sleep(0)
