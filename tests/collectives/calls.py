@@ -1,7 +1,6 @@
 """A call of each collective on known values, and faults that gloo can be made to have in it."""
 
 import contextlib
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,9 +12,9 @@ import torch.distributed._functional_collectives as functional
 from probe_agent.pytorch import compat
 
 ROWS, COLUMNS = 12, 150  # Any group of up to four ranks divides the rows.
-# `call_boxed` holds the GIL while it waits for gloo's lock. A thread of gloo's that dropped the
-# last reference to a `Work` would ask for the GIL while it holds that lock.
-_RECENT = deque(maxlen=64)
+# gloo serves this key too, whatever the tensors' device. Calling the CPU's kernel by `call_boxed`
+# would hold the GIL and wait for gloo's lock, under which a thread of gloo's may ask for the GIL.
+_SOUND = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 
 
 def values(rank, dtype, seed=0):
@@ -173,14 +172,12 @@ FAULTS_OF_SUMS = {
 def planted(operator, fault, of_rank_0):
     """Have gloo's kernel give this rank a wrong result. The first argument holds the outputs."""
     overload = getattr(torch.ops.c10d, operator).default
-    original = torch.library.get_kernel(overload, "CPU")
 
-    def faulty(keys, *args):
+    def faulty(*args):
         with compat.hidden():
             outputs = torch.utils._pytree.tree_leaves(args[0])
             before = torch.cat([each.flatten() for each in outputs])
-            result = original.call_boxed(keys, *args)
-            _RECENT.append(result)
+            result = overload.redispatch(_SOUND, *args)
             dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
             right = torch.cat([each.flatten() for each in outputs])
             share = of_rank_0.flatten()
@@ -193,5 +190,5 @@ def planted(operator, fault, of_rank_0):
         return (result[0], work) if isinstance(result, tuple) else work
 
     with torch.library._scoped_library("c10d", "IMPL") as library:
-        library.impl(overload, faulty, "CPU", with_keyset=True)
+        library.impl(overload, faulty, "CPU")
         yield
