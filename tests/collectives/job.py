@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from probe_agent import Agent
 from tests.collectives import calls, counting, scenes, training
-from tests.support.processes import ENVIRONMENT
+from tests.support.processes import ENVIRONMENT, end_if_stuck
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 VICTIM = 1
@@ -77,7 +77,7 @@ def play(server, ranks, suites, env=()):
         shared = {**ENVIRONMENT, "WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo", **dict(env)}
         processes = [subprocess.Popen(command, env=shared | {"RANK": str(r)}) for r in range(ranks)]
         try:
-            assert not any(process.wait(600) for process in processes)
+            assert not any(process.wait(1800) for process in processes)
         finally:
             for process in processes:
                 process.kill()
@@ -105,6 +105,7 @@ def process_group(store):
 
 def main(server, tls, job, folder, *suites):
     """The suite "counting" runs as jobs of its own, whose names end in those of its scenes."""
+    end_if_stuck()
     warnings.simplefilter("ignore")
     chosen = {n: scene for suite in suites for n, scene in SUITES.get(suite, dict)().items()}
     with process_group(f"{folder}/unchecked"):
@@ -116,6 +117,7 @@ def main(server, tls, job, folder, *suites):
         agent.step()  # So that no optimizer counts steps.
         with process_group(f"{folder}/checked"):
             for name, scene in chosen.items():
+                end_if_stuck()
                 checked[name] = scene()
                 agent.step()
     changed = [name for name, weights in unchecked.items() if weights != checked[name]]

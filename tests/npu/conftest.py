@@ -31,7 +31,7 @@ def play(shared_server, npu_environment):
     def start(module, chip="910B", **variables):
         name = uuid.uuid4().hex
         arguments = ["-m", module.__name__, shared_server.address, shared_server.tls, name]
-        process = run("python", *arguments, env={**npu_environment(chip), **variables})
+        process = run("python", *arguments, env={**npu_environment(chip), **variables}, timeout=600)
         assert process.returncode == 0, process.stderr
         assert "checking is off" not in process.stderr, process.stderr
         rows, results = defaultdict(list), shared_server.job(name)

@@ -20,6 +20,7 @@ from torch.distributed.tensor import parallel
 from torch.nn.parallel import DistributedDataParallel
 
 from probe_agent import Agent
+from tests.support.processes import end_if_stuck
 
 STEPS = 5
 
@@ -244,6 +245,7 @@ def megatron():
 
 
 def run_rank(rank, store, server, tls, job, *cases):
+    end_if_stuck()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4")
     with Agent(server, tls, job_id=job):
         distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=4)

@@ -34,7 +34,9 @@ def play(server, folder, ranks, runs, compiles=False):
     flags = "--job-id", name, "--coverage", "all"
     checked = server.launch(*flags, "--", BIN / "torchrun", *command, **options)
     assert checked.returncode == 0, checked.stderr
-    digests = json.loads(checked.stdout), json.loads(run("torchrun", *command, **options).stdout)
+    unchecked = run("torchrun", *command, **options)
+    assert unchecked.returncode == 0, unchecked.stderr
+    digests = json.loads(checked.stdout), json.loads(unchecked.stdout)
     results = server.job(name)
     outcomes = [
         Outcome(all(a[each] == b[each] for a, b in zip(*digests, strict=True)), []) for each in runs

@@ -18,6 +18,7 @@ import torch
 from torch import distributed, nn
 
 from tests.collectives import calls
+from tests.support.processes import end_if_stuck
 
 STEPS, WIDTH, LENGTH, WORDS = 2, 32, 8, 64
 
@@ -154,6 +155,7 @@ def too_large(damage):
 
 
 def digest(run):
+    end_if_stuck()
     stack, dtype, *operator = run.split(":")
     torch.manual_seed(0)
     with contextlib.ExitStack() as faults:
@@ -165,6 +167,7 @@ def digest(run):
 
 
 if __name__ == "__main__":
+    end_if_stuck()
     distributed.init_process_group("gloo")
     result = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # DeepSpeed logs to the standard output.

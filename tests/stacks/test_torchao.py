@@ -9,7 +9,7 @@ from tests.support.torchao_job import measure
 
 @pytest.mark.skipif("PROBE_TEST_STACKS" not in os.environ, reason="PROBE_TEST_STACKS is not set")
 def test_each_recipe_passes_whole_and_a_small_fault_in_scale_is_found(shared_server):
-    outcomes, findings = measure(shared_server, layers=1, tokens=16)
+    outcomes, findings = measure(shared_server, layers=1, tokens=16, timeout=600)
     for recipe, (healthy, products, faulty_products, beside_the_fault) in outcomes.items():
         assert healthy.keys() == beside_the_fault.keys() == {"pass"}, recipe
         assert products == {"pass": 7} and faulty_products == {"error": 7}, recipe

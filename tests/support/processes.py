@@ -1,6 +1,7 @@
 """Real servers and jobs, and readers for what they write."""
 
 import csv
+import faulthandler
 import json
 import os
 import re
@@ -53,6 +54,11 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
     return value
+
+
+def end_if_stuck():
+    """End this rank with its threads' stacks, unless it calls this again within eight minutes."""
+    faulthandler.dump_traceback_later(480, exit=True)
 
 
 def free_port():

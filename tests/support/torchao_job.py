@@ -89,12 +89,12 @@ class Outcome(NamedTuple):
     beside_the_fault: Counter
 
 
-def measure(server, layers, tokens):
+def measure(server, layers, tokens, timeout=None):
     """Run the job. Return each recipe's outcome, and the findings."""
     name = uuid.uuid4().hex
     arguments = "-m", __name__, server.address, server.tls, name, layers, tokens
     stacks = first_on_path(os.environ["PROBE_TEST_STACKS"])
-    process = run("python", *arguments, env=stacks, timeout=None)
+    process = run("python", *arguments, env=stacks, timeout=timeout)
     assert process.returncode == 0, process.stderr
     results, outcomes = server.job(name), {}
     rows = results.details()

@@ -21,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 
 from probe_agent import Agent
 from tests.cann import control
+from tests.support.processes import end_if_stuck
 
 RANK = int(os.environ.get("RANK", 0))
 PEER = 1 - RANK
@@ -220,6 +221,7 @@ SCENES = {
 
 
 def observe(scene):
+    end_if_stuck()
     torch.manual_seed(RANK)
     before = control.counters().waits
     results = scene()
