@@ -27,20 +27,23 @@ class Scene(NamedTuple):
         return [row for row in self.rows if row["Operator"].startswith(names)]
 
 
-JOB = uuid.uuid4().hex
+@pytest.fixture(scope="module")
+def job():
+    """A process may come back to this module, and then runs the job again."""
+    return uuid.uuid4().hex
 
 
 @pytest.fixture(scope="module")
-def scenes(shared_server, with_npu, tmp_path_factory):
+def scenes(job, shared_server, with_npu, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     process = run(
         *("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2),
-        *("-m", two_ranks.__name__, shared_server.address, shared_server.tls, JOB, folder),
+        *("-m", two_ranks.__name__, shared_server.address, shared_server.tls, job, folder),
         env={**with_npu, "ASCEND_RT_VISIBLE_DEVICES": "0,1"},
         timeout=900,
     )
     assert process.returncode == 0 and "checking is off" not in process.stderr, process.stderr
-    results, rows = shared_server.job(JOB), defaultdict(list)
+    results, rows = shared_server.job(job), defaultdict(list)
     assert results.summary["gaps"] == results.summary["events"] == []
     for rank in 0, 1:
         for row in results.details(rank):
@@ -71,8 +74,8 @@ def test_a_fault_is_blamed_on_its_operator_and_rank(scenes, name, fault, operato
     assert others == {(operator, 1, "error")}
 
 
-def test_the_default_coverage_finds_a_fault_in_a_fused_operator(scenes, shared_server):
-    (finding,) = shared_server.job(f"{JOB}-sampled").summary["findings"]
+def test_the_default_coverage_finds_a_fault_in_a_fused_operator(scenes, job, shared_server):
+    (finding,) = shared_server.job(f"{job}-sampled").summary["findings"]
     assert (finding["operator"], finding["ranks"]) == ("npu.npu_mm_all_reduce_base.default", [1])
 
 

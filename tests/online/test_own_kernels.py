@@ -50,6 +50,7 @@ UNMARKED = """
         out.numpy()[:] = x.numpy() / (norms + eps) * factor
         return torch.from_numpy(norms)
 
+    torch.manual_seed(0)
     for factor in (1, 1.001):
         x = torch.randn(8, 16)
         scale_rows(x, torch.empty(8, 16))

@@ -19,6 +19,11 @@ BLOCKS, BLOCK, SIZE = 4096, 16, 64
 both_ways = pytest.mark.parametrize("download", [None, HostDownload])
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="module")
 def caches():
     return torch.randn(2, BLOCKS, BLOCK, 1, SIZE, generator=torch.Generator().manual_seed(0))

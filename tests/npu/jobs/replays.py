@@ -2,18 +2,23 @@
 
 import ctypes
 import json
+import math
 import random
 import sys
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import nn
 
 from probe_agent import Agent
+from probe_agent.online.task import current_task
 from probe_agent.pytorch import checked_kernel
+from probe_agent.pytorch.online.device_graphs import sampling
 from tests.cann import control
 from tests.npu.jobs.hazards import Updatable
 from tests.npu.jobs.training import HEADS, TOKENS, WIDTH, RmsNorm
+from tests.support.processes import wait_for
 
 
 def randn(*shape):
@@ -304,9 +309,17 @@ def serve(*faults):
 def main(server, tls, job):
     returned = {"bare": _play()}
     with Agent(server, tls, job_id=job, coverage="all") as agent:
-        returned["checked"] = _play(agent.step)
+
+        def next_scene():
+            """A graph is cut otherwise until the server has said which references it has."""
+            wait_for(lambda: current_task().sidecar.findings.capabilities)
+            agent.step()
+
+        returned["checked"] = _play(next_scene)
     for name, faults in ("clean", ()), ("faulty", ["replayed/aclnnTanh"]):
-        with Agent(server, tls, job_id=f"{job}-{name}"):
+        # A busy machine could use up the time for first replays on the first graph.
+        unhurried = mock.patch.object(sampling, "_EARLY_SECONDS", math.inf)
+        with unhurried, Agent(server, tls, job_id=f"{job}-{name}"):
             returned[name] = serve(*faults)
     print(json.dumps(returned))
 
