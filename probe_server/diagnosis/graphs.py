@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from probe_proto.call import Call, Tensor, leaves, map_leaves
-from probe_proto.graph import COMPILED, INPUT, ITEM, Graph, Ref
+from probe_proto.graph import COMPILED, INPUT, ITEM, MASK, Graph, Ref
 from probe_server.diagnosis import patterns, saved_call
-from probe_server.replay.graphs.kernels import MASK
 from probe_server.replay.graphs.program import Program, graph_of
 from probe_server.replay.graphs.regions import GraphOutput
 from probe_server.replay.graphs.steps import steps_for

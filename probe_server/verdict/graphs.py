@@ -10,7 +10,7 @@ import torch
 
 from probe_proto import host
 from probe_proto.call import Call
-from probe_proto.graph import HIDDEN, LEFT_OUT
+from probe_proto.graph import HIDDEN, LEFT_OUT, MASK
 from probe_proto.stale_buffers import STALE_BUFFER
 from probe_server.replay import formats
 from probe_server.replay.graphs import carries_graph
@@ -89,7 +89,8 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
         found.update(zip((output.position for output in outputs), judged, strict=True))
     given = [verdict for _, verdict in sorted(found.items()) if verdict]
     if call.kwargs.get(HIDDEN) is True:
-        _mark_gaps([verdict.row for verdict in given])
+        own = [found[out.position] for group in groups for out in group if _is_own(call, out)]
+        _mark_gaps([verdict.row for verdict in given], [verdict.row for verdict in own if verdict])
     if isinstance(reason := call.kwargs.get(LEFT_OUT), str):  # The agent reports any gap.
         given.append(OutputVerdict(Row(Status.SKIP, reason[:500]), None, None))
     return given
@@ -101,12 +102,19 @@ def _memory() -> int:
     return host.usable_memory()
 
 
-def _mark_gaps(rows: list[Row]) -> None:
+def _is_own(call: Call, output: GraphOutput) -> bool:
+    """Whether it is a result of the call's kernels: no mask, nor in a backward a changed input."""
+    step = output.value.step
+    is_mask = step is not None and step.node.operator == MASK
+    return not is_mask and not (call.site.backward and output.before is not None)
+
+
+def _mark_gaps(rows: list[Row], own: list[Row]) -> None:
     """Nothing else checks the kernels behind a SKIP. A wide one was judged, if only loosely."""
-    skipped = [row for row in rows if row.status is Status.SKIP]
-    for row in skipped:
+    are_all_skipped = all(row.status is Status.SKIP for row in own)
+    for row in rows:
         was_compared = row.error_to_allowed is not None
-        if not row.failed and (not was_compared or len(skipped) == len(rows)):
+        if row.status is Status.SKIP and not row.failed and (are_all_skipped or not was_compared):
             row.message = failed(row.message)
 
 

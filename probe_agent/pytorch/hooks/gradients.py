@@ -42,11 +42,21 @@ def find_span(
     for position, tensor in enumerate(inputs):
         if tensor.requires_grad and position not in written:
             ends.setdefault(edge_to(tensor), position)
+    return span_between(ends, outputs, numbers, written[:1] if len(written) == 1 else ())
+
+
+def span_between(
+    ends: dict[Hashable, int],
+    outputs: Sequence[torch.Tensor],
+    numbers: range,
+    written: Sequence[int] = (),
+) -> Span | None:
+    """`ends` has each input's `edge_to`. One further edge may be that of a `written` input."""
     starts = _starts(outputs)
     nodes = list(dict.fromkeys(node for node, _ in starts))
     if not nodes or any(edge in ends or edge[0]._sequence_nr() not in numbers for edge in starts):
         return None
-    seen, unplaced = set(nodes), list(written[:1] if len(written) == 1 else ())
+    seen, unplaced = set(nodes), list(written)
     exits: list[list[tuple[int, int]]] = []
     for node in nodes:  # The list grows as we go.
         exits.append([])
@@ -96,6 +106,18 @@ def find_border(
     if not border:
         return None
     return Span(border, [entries[node] for node in border], [exits[node] for node in border])
+
+
+def nodes_behind(outputs: Sequence[torch.Tensor], numbers: range) -> list[Any]:
+    """Return the nodes that a call has made on the way to its outputs."""
+    nodes, seen = list[Any](), set[Any]()
+    edges = list(_starts(outputs))
+    for node, _ in edges:  # The list grows as we go.
+        if node is not None and node not in seen and _made_in(node, numbers):
+            seen.add(node)
+            nodes.append(node)
+            edges += node.next_functions
+    return nodes
 
 
 def edge_to(tensor: torch.Tensor) -> Hashable:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from probe_proto.call import Call, Symbol, Tensor, map_leaves
+from probe_proto.graph import MASK
 from probe_proto.torch_operators import is_random
 from probe_proto.torch_values import dtype_name
 from probe_server.replay import formats, habits, non_aten, permitted
@@ -29,7 +30,6 @@ _CHOOSERS = frozenset({
     "sort", "topk", "argsort", "max_pool2d_with_indices", "max_pool3d_with_indices",
     "adaptive_max_pool2d", "adaptive_max_pool3d", "_low_memory_max_pool_with_offsets",
 })  # fmt: skip
-MASK = "aten.bernoulli.p"  # The draw of a dropout's, which a call has among its outputs.
 _FAR = 1e30
 
 

@@ -1,5 +1,6 @@
 """Compiled graphs that hold more than the server can replay, or more than a call can carry."""
 
+import gc
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from probe_agent.pytorch.online.compiled import checks, tables
+from probe_agent.pytorch.online.compiled.readings import Reading
 from probe_proto import host
 from tests.support.backends import ahead_of_time, blamed, hidden, needs_inductor, piecewise, rows
 
@@ -60,6 +62,15 @@ def test_dropout_is_judged_by_the_masks_that_backward_keeps(checked, swaps, expe
         gradient = train(dropping, ahead_of_time(**swaps))
     assert blamed(agent) == expected and "SKIP" not in statuses(agent) and agent.complete
     assert torch.equal(gradient, train(dropping, ahead_of_time(**swaps)))
+
+
+def test_a_mask_that_drops_nothing_is_not_taken_for_one_that_is_not_saved(checked):
+    def function(x, weight):
+        return aten.native_dropout(F.dropout(x, 0.5) @ weight, 0.0, True)[0].sin()
+
+    with checked() as agent:
+        train(function, ahead_of_time())
+    assert statuses(agent) == {"SKIP"}
 
 
 class WrongPass(CustomGraphPass):
@@ -161,6 +172,126 @@ def test_both_branches_of_a_condition_are_judged(checked, wrong):
     assert len(rows(agent, "compiled.graph")) == 12 and agent.complete
 
 
+def accumulating(x, weight, total):
+    total += (y := x @ weight).sin()
+    return [y.tanh()]
+
+
+def only_accumulating(x, weight, total):
+    total.index_add_(0, torch.arange(16).flip(0), (x @ weight).sin())
+    return []
+
+
+def changing_an_activation(x, weight, total):
+    x[:8] += (x[8:].clone() @ weight).sin()
+    return [x[1], x]
+
+
+def returning_views(x, weight, total):
+    y = (x @ weight).sin()
+    return [y, y[:, 0], x.contiguous(), weight.t(), *x.unbind(1)]
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+@pytest.mark.parametrize(
+    "function", [accumulating, only_accumulating, changing_an_activation, returning_views]
+)
+def test_gradients_are_followed_through_changed_inputs_and_views(checked, function, wrong):
+    weight, x = (torch.randn(32, 32) / 8).requires_grad_(), torch.randn(16, 32, requires_grad=True)
+    backend = ahead_of_time(backward=scaled(aten.cos.default) if wrong else {})
+    with checked() as agent:
+        given = [x * 2, weight, torch.zeros(16, 32)]
+        results = torch.compile(function, backend=backend, fullgraph=True)(*given)
+        sum(tensor.square().sum() for tensor in [*results, *given]).backward()
+    assert blamed(agent) == ([BACKWARD] if wrong else []) and "SKIP" not in statuses(agent)
+    assert agent.complete
+
+
+def test_a_gradient_that_the_backend_drops_is_an_error(checked):
+    def backend(graph, inputs):
+        run = ahead_of_time()(graph, inputs)
+        return lambda *args: run(*(t.detach() if t.dim() == 1 else t for t in args))
+
+    weight, bias = torch.randn(8, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+    with checked() as agent:
+        function = torch.compile(lambda w, b: (w + b).sin(), backend=backend)
+        function(weight, bias).sum().backward()
+    assert bias.grad is None and blamed(agent) == [BACKWARD]
+
+
+class Rescaled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, scale):
+        context.save_for_backward(scale)
+        return x * scale
+
+    @staticmethod
+    def backward(context, gradient):
+        (scale,) = context.saved_tensors
+        scaled = gradient * scale
+        scale.copy_(gradient.abs().max())
+        return scaled, None
+
+
+def with_one_weight_twice(compiled, first, second):
+    function = compiled(lambda a, b: a.sin() @ b)
+    function(first, second)
+    return function(first, first)
+
+
+def changing_a_view(compiled, first, second):
+    whole = first * 2
+    return compiled(lambda a, b: a.add_(b[:4].sin()).cos())(whole[:4], second).sum() + whole
+
+
+def changing_a_scale(compiled, first, second):
+    return compiled(lambda a, scale: Rescaled.apply(a, scale).sin())(first, torch.ones(1))
+
+
+def changing_a_result(compiled, first, second):
+    query, key = compiled(lambda a, b: ((y := a @ b)[:4], y[4:]))(first, second)
+    return key * 3 + query.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "job", [with_one_weight_twice, changing_a_view, changing_a_scale, changing_a_result]
+)
+def test_a_backward_that_cannot_be_followed_is_a_gap_and_no_error(checked, job):
+    weights = [torch.nn.Parameter(torch.randn(8, 8)) for _ in range(2)]
+    with checked() as agent:
+        job(lambda f: torch.compile(f, backend=ahead_of_time()), *weights).sum().backward()
+    assert blamed(agent) == []
+    assert ["not checked in full" in gap for gap in agent.results.summary["gaps"]] == [True]
+
+
+@pytest.mark.parametrize(("setting", "wrong"), [("same_as_forward", False), ("off", True)])
+def test_a_backward_is_judged_under_the_autocast_that_it_is_compiled_for(checked, setting, wrong):
+    def routing(x, weight):
+        with torch.autocast("cpu", enabled=False):
+            return (x @ weight).sin()
+
+    narrow = {aten.mm.default: lambda a, b: (a.bfloat16() @ b.bfloat16()).to(a.dtype)}
+    weight = (torch.randn(32, 32) / 8).requires_grad_()
+    with checked() as agent, torch._functorch.config.patch(backward_pass_autocast=setting):
+        with torch.autocast("cpu"):
+            function = torch.compile(routing, backend=ahead_of_time(backward=narrow))
+            result = function(torch.randn(16, 32), weight)
+        result.sum().backward()
+    assert blamed(agent) == ([BACKWARD] if wrong else []) and agent.complete
+
+
+def test_a_runs_copies_are_freed_without_the_garbage_collector(checked, library):
+    gc.collect()
+    gc.disable()
+    try:
+        with checked() as agent:
+            train(lambda x, w: library.spread(x @ w).sin(), ahead_of_time(compiler=piecewise))
+        assert statuses(agent) == {"pass"}
+        assert not any(type(each) is Reading for each in gc.get_objects())
+    finally:
+        gc.enable()
+
+
 BLOCKS, BLOCK, WIDTH = 4096, 16, 64
 
 
@@ -201,6 +332,16 @@ def test_only_the_rows_that_a_graph_uses_of_its_tables_travel(checked, monkeypat
             function(torch.tensor([1, 60_000, 17]) + step, embeddings, cache, table, positions)
     assert blamed(agent) == ([FORWARD] if fault else []) and agent.complete
     assert len(rows(agent)) >= 6 and "SKIP" not in statuses(agent)
+
+
+def test_the_check_goes_on_after_an_index_that_is_out_of_range(checked):
+    table, rows_of_table = torch.randn(1 << 16, 80), torch.arange(5)
+    with checked() as agent:
+        function = torch.compile(lambda at: table[rows_of_table[at]].sin(), backend=hidden)
+        with pytest.raises(IndexError):
+            function(torch.tensor([7, 1]))
+        function(torch.tensor([2, 1]))
+    assert [row["Status"] for row in rows(agent)] == ["SKIP", "pass"]
 
 
 @pytest.mark.parametrize("seed", range(20))

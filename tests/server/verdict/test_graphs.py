@@ -369,6 +369,8 @@ def test_what_is_not_judged_of_hidden_kernels_leaves_a_gap(hidden):
     x = torch.randn(99).to(BF16)
     assert gaps(lambda x: (x + 1, torch.rand_like(x)), x) == gaps(wide, x) == [hidden]
     assert gaps(lambda x: (x + 1, wide(x)), x) == [False]
+    # A mask at the right rate says nothing of the kernels.
+    assert gaps(lambda x: (aten.bernoulli.p(x > 0, 0.5), wide(x)), x) == [hidden]
 
 
 def test_a_graph_gets_only_so_much_time():

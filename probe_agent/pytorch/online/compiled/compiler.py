@@ -246,6 +246,12 @@ def saved_for_backward(node: Any) -> list[tuple[str, torch.Tensor]]:
     ]
 
 
+def autocasts_backward() -> bool:
+    """Whether AOTAutograd compiles a backward under its forward's autocast, as by default."""
+    config = compat.loaded("torch._functorch", "config")
+    return getattr(config, "backward_pass_autocast", None) != "off"
+
+
 def is_custom_node(node: object) -> bool:
     """Whether autograd's node is that of a `Function`, as a compiled backward is."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)

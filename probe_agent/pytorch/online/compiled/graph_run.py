@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import compat
-from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.hooks.labels import Place
-from probe_agent.pytorch.online.compiled import compiler, masks
+from probe_agent.pytorch.online.compiled import masks
+from probe_agent.pytorch.online.compiled.backward_nodes import Backward, BackwardNodes
 from probe_agent.pytorch.online.compiled.checks import (
     MOST_SAMPLED_BYTES,
     Checks,
@@ -60,7 +59,7 @@ class GraphRun:
         self._site, self._place, self._signature = taken
         self._tensors = [*tensors, *trace.constants]
         self._precision = precision_flags(device_type)
-        self._first_node = compat.next_node_number()
+        self._nodes = trace.backward and BackwardNodes(tensors, trace.backward.incoming)
         self._masks: list[torch.Tensor] = []
         self._rows: dict[Slot, list[int]] = {}
         self._after: dict[Slot, Later] = {}  # The inputs that are read again.
@@ -121,10 +120,12 @@ class GraphRun:
 
     def send_forward(self, result: object) -> None:
         forward, returned = self._forward, list(leaves(result))
-        span = self._span(returned)
+        finder, self._nodes = self._nodes, None
+        nodes = finder.find(returned) if finder else []
         for at, value in enumerate(returned):
             forward.read(Slot(Role.RETURNED, at), value, in_place=True)
-        self._read_masks(self._masks or masks.saved_by(span.nodes if span else ()))
+        if self.wants_masks:
+            self._read_masks(self._masks or masks.saved_by(nodes))
         forward.settle(forward.wanted - forward.values.keys())
         try:
             self._read_again()
@@ -132,38 +133,23 @@ class GraphRun:
             forward.failure = str(error)
         self._tensors, self._masks = [], []
         self._compiled.obstacle = forward.obstacle or self._compiled.obstacle
-        if self._backward is not None and span is not None and not forward.obstacle:
-            self._backward.missing |= forward.missing
-            BackwardWatch(span, self._backward, self._send_backward, self._checks)
+        if finder and nodes and not forward.obstacle:
+            self._watch_backward(finder.backward())
         else:
             self._backward = None
         self._send(self._compiled.graph.name, forward, self._site, self._forward_values)
 
-    def _span(self, returned: Sequence[Any]) -> gradients.Span | None:
-        """Return the nodes of its backward, unless autograd runs its kernels one by one."""
-        if (backward := self._trace.backward) is None:
-            return None
-        outputs = [
-            t for at, t in enumerate(returned) if at in backward.incoming and torch.is_tensor(t)
-        ]
-        inputs = self._tensors[: len(self._tensors) - len(self._trace.constants)]
-        numbers = range(self._first_node, compat.next_node_number())
-        span = None
-        if len(outputs) == len(backward.incoming) and not compat.compiles_backward():
-            span = gradients.find_span(inputs, outputs, (), numbers)
-        if not any(
-            map(compiler.is_custom_node, span.nodes if span else [t.grad_fn for t in outputs])
-        ):
-            return None
-        if span is None:
+    def _watch_backward(self, nodes: Backward | None) -> None:
+        if nodes is None or self._backward is None:
             self._compiled.obstacle = "its gradients cannot be told from the job's others"
-        return span
+            self._backward = None
+        else:
+            self._backward.missing |= self._forward.missing
+            BackwardWatch(nodes, self._backward, self._send_backward, self._checks)
 
     def _read_masks(self, found: Iterable[torch.Tensor]) -> None:
         values = self._forward.values
-        for number, mask in (
-            masks.matched(self._trace.masks, found).items() if self.wants_masks else ()
-        ):
+        for number, mask in masks.matched(self._trace.masks, found).items():
             self._forward.read(slot := Slot(Role.MASK, number), mask)
             if slot in values and mask.dtype is not torch.bool:
                 values[slot] = partial(lambda read: from_host(to_torch(read()) != 0), values[slot])

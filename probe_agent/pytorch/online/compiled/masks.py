@@ -19,11 +19,10 @@ def _drawn(like: torch.Tensor, chance: float) -> torch.Tensor:
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None = True) -> tuple[torch.Tensor, ...]:
-    if train is False or p in (0, 1):
-        mask = torch.full_like(x, train is False or not p, dtype=torch.bool)
-        return x * mask, mask
-    mask = _drawn(x, 1 - p)
-    return x * mask * (1 / (1 - p)), mask
+    """Even a mask that is certain counts as drawn, or it could be taken for another's."""
+    kept = 1.0 if train is False else 1.0 - p
+    mask = _drawn(x, kept)
+    return x * mask * (1 / kept if kept else 0.0), mask
 
 
 # The other operators that draw a mask or apply one.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial, reduce
@@ -13,6 +14,7 @@ from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch import compat
 from probe_agent.pytorch.hooks import gradients
 from probe_agent.pytorch.online.compiled import compiler
+from probe_agent.pytorch.online.compiled.backward_nodes import Backward
 from probe_agent.pytorch.online.compiled.checks import Checks, Limit, too_large
 from probe_agent.pytorch.online.compiled.copies import Copies, Later, from_host
 from probe_agent.pytorch.online.compiled.opaque_calls import Listener
@@ -31,17 +33,18 @@ class Reading:
         """The steps before `end` are within the `limit`."""
         self.direction, self.copies = direction, Copies(checks)
         self.values: dict[Slot, Later] = {}
-        self.failure = ""  # Why it cannot be read.
+        self.failure = direction.obstacle  # Why it cannot be read.
         self._checks, self._trace, self._limit, self._end = checks, trace, limit, end
         self.missing = direction.unseen
-        self.wanted = set(self.part.slots if self.part.judged else ())
+        self.wanted = set(self.part.slots if self.part.judged and not self.failure else ())
 
     @cached_property
     def listener(self) -> Listener | None:
         if not (self.direction.expected and any(slot.is_of_call for slot in self.wanted)):
             return None
         calls, expected = self._trace.calls, self.direction.expected
-        return Listener(self._checks, calls, expected, self.wanted, self.read)
+        read = partial(Reading.read, weakref.proxy(self))  # Or a cycle would keep the copies.
+        return Listener(self._checks, calls, expected, self.wanted, read)
 
     @property
     def part(self) -> Part:
@@ -96,11 +99,18 @@ class BackwardWatch(gradients.FirstPassHooks):
     """The hooks that read a compiled backward's gradients and opaque calls, and then `send`."""
 
     def __init__(
-        self, span: gradients.Span, reading: Reading, send: Callable[[], None], checks: Checks
+        self, nodes: Backward, reading: Reading, send: Callable[[], None], checks: Checks
     ) -> None:
         self._reading: Reading | None = reading
         self._send: Callable[[], None] | None = send
-        self._outputs, self._checks = list(reading.direction.incoming), checks
+        self._checks = checks
+        span, self._change_checks = nodes
+        # PyTorch's own nodes leave out the gradients that a pass does not ask for.
+        self._gives_all = all(
+            compiler.is_custom_node(node)
+            for node, exits in zip(span.nodes, span.exits, strict=True)
+            if exits
+        )
         self._unread: set[Slot] = set()
         self._parts: dict[Slot, list[Later]] = defaultdict(list)
         super().__init__(span, self._contain_if_on)
@@ -120,8 +130,12 @@ class BackwardWatch(gradients.FirstPassHooks):
         if listener and enters and self._reading:
             listener.start()
 
+    def _begin(self) -> None:
+        if self._reading is not None and any(has_changed() for has_changed in self._change_checks):
+            self._reading.failure = "the job has changed in place a view that it returned"
+
     def _take_incoming(self, position: int, gradient: torch.Tensor) -> None:
-        self._read(Slot(Role.INCOMING, self._outputs[position]), gradient)
+        self._read(Slot(Role.INCOMING, position), gradient)
 
     def _take_outgoing(self, position: int, part: torch.Tensor) -> None:
         self._read(Slot(Role.GRADIENT, position), part)
@@ -140,12 +154,13 @@ class BackwardWatch(gradients.FirstPassHooks):
         self._reading, self._send, self._parts = None, None, defaultdict(list)
         if reading is None or send is None:
             return
-        for at, layout in reading.direction.incoming.items():
-            # A backend takes an output that has no gradient to have one of zeros.
-            parts.setdefault(Slot(Role.INCOMING, at), [partial(_zeros, *layout)])
-        for slot, each in parts.items():
-            if slot.role is Role.INCOMING or len(each) == self._edges.count(slot.number):
-                reading.values[slot] = partial(_sum, each)
+        has_all = self._gives_all and not self._waiting
+        for slot, form in reading.direction.gradients.items():
+            each = parts[slot]
+            is_whole = has_all or 0 < len(each) == self._edges.count(slot.number)
+            if slot in reading.wanted and (is_whole or slot.role is Role.INCOMING):
+                # To autograd, no gradient is one of zeros.
+                reading.values[slot] = partial(_sum, each) if each else partial(_zeros, *form)
         reading.settle(self._unread | (reading.own_calls() - reading.values.keys()))
         send()
 
@@ -157,5 +172,5 @@ def _sum(parts: list[Later]) -> Tensor:
     return from_host(reduce(torch.add, (to_torch(read()) for read in parts)))
 
 
-def _zeros(dtype: str, shape: tuple[int, ...]) -> Tensor:
-    return from_host(torch.zeros((), dtype=getattr(torch, dtype), device="cpu").expand(shape))
+def _zeros(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return from_host(torch.zeros((), dtype=dtype, device="cpu").expand(shape))

@@ -20,7 +20,7 @@ from probe_agent.pytorch.online.compiled.traced_graph import Role, Slot, Step
 from probe_agent.pytorch.online.excerpt_rules import INDEXING
 from probe_agent.pytorch.operators import Operator, describe
 from probe_proto.call import leaves
-from probe_proto.graph import INPUT, ITEM
+from probe_proto.graph import INPUT, ITEM, MASK
 from probe_proto.torch_graph import to_argument
 from probe_proto.torch_values import dtype_name, stored_bytes, tensors_in
 
@@ -78,6 +78,11 @@ class Recorder(compat.TorchDispatchMode):
             self.constants.append(tensor)
             self.add_argument(tensor, tensor)
         return self._steps[id(tensor)][0]
+
+    def writes_arguments(self, first_step: int) -> bool:
+        storages = set(self._storages.values())
+        steps = (step for step in self.steps[first_step:] if step.slot is None)
+        return any(step.writes & storages for step in steps)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, describe(func)
@@ -143,7 +148,7 @@ class Recorder(compat.TorchDispatchMode):
     def _add_draw(self, target: torch.Tensor, chance: float = 0.5) -> None:
         mask = torch.empty(target.shape, dtype=torch.bool, device=target.device)
         self._add("aten.zeros.default", [list(mask.shape)], {"dtype": torch.bool}, mask)
-        drawn = self._add("aten.bernoulli.p", [mask, chance], {}, torch.empty_like(mask))
+        drawn = self._add(MASK, [mask, chance], {}, torch.empty_like(mask))
         drawn.slot = Slot(Role.MASK, len(self.masks))
         self.masks.append(tuple(mask.shape))
         self._note_writes(self._add(_COPY, [target, drawn], {}, target), [target])

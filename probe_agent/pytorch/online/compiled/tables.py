@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from probe_agent.online.gaps import Unreadable
 from probe_agent.pytorch.online.compiled import compiler
 from probe_agent.pytorch.online.compiled.traced_graph import Role, Slot, Step
 from probe_agent.pytorch.online.excerpt_choice import INDEX_TYPES
 from probe_agent.pytorch.online.excerpt_rules import INDEXING, Indexed, Operands, Place
 from probe_agent.pytorch.online.excerpts import LARGE_TABLE_BYTES
 from probe_agent.pytorch.operators import Operator
+from probe_agent.runtime.job_errors import pass_on_if_the_jobs
 from probe_proto.call import Symbol, leaves, map_leaves
 from probe_proto.graph import INPUT, ITEM
 from probe_proto.torch_values import dtype_name, from_symbol
@@ -100,7 +102,12 @@ class IndexValues:
             elif step.operator == ITEM:
                 self._values[step] = args[0][args[1]]
             else:
-                self._values[step] = compiler.find_operator(step.operator)(*args, **kwargs)
+                try:
+                    self._values[step] = compiler.find_operator(step.operator)(*args, **kwargs)
+                except (IndexError, RuntimeError) as error:
+                    pass_on_if_the_jobs(error)
+                    reason = f"the host cannot work out its indices: {error!r}"
+                    raise Unreadable(reason[:200]) from None
         return self._values[step]
 
     def _argument(self, leaf: Any) -> Any:

@@ -21,7 +21,7 @@ class Role(Enum):
     ARGUMENT = auto()  # One of its tensors, or after those a constant.
     ROWS = auto()  # What it uses of a large table.
     INDEX = auto()  # Renumbered for those rows.
-    INCOMING = auto()  # The gradient of an output.
+    INCOMING = auto()  # The gradient of an output, or as `~n` of argument n once it is changed.
     RESULT = auto()  # Of an opaque call.
     OPERAND = auto()  # Of an opaque call.
     MASK = auto()  # What a dropout drew.

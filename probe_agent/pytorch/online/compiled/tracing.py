@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -31,10 +31,11 @@ from probe_agent.pytorch.online.excerpt_reader import can_be_cut
 from probe_agent.runtime import job_errors
 from probe_proto.call import leaves
 from probe_proto.graph import Graph
-from probe_proto.torch_values import dtype_name, gapless
+from probe_proto.torch_values import gapless
 
 _PATIENCE_SECONDS = 300.0
 _LEAST_CUT_BYTES = 1 << 20
+Autocasts = tuple[tuple[str, torch.dtype], ...]
 
 
 class Layout(NamedTuple):
@@ -57,7 +58,8 @@ class Setting(NamedTuple):
 
     args: tuple[Any, ...]  # A `Layout` for each tensor.
     grad_enabled: bool
-    autocasts: tuple[tuple[str, torch.dtype], ...]
+    autocasts: Autocasts
+    backward_autocasts: Autocasts
 
 
 @dataclass
@@ -68,9 +70,14 @@ class Direction:
     first_call: int  # The opaque calls before it are the forward's.
     expected: dict[Hashable, list[int]]  # The opaque calls that a run of it is to show.
     placements: dict[Slot, Hashable]  # Of the values that are a DTensor's.
-    incoming: dict[int, tuple[str, tuple[int, ...]]]  # By output: the dtype and the shape.
+    gradients: dict[Slot, tuple[torch.dtype, torch.Size]]  # Those that come in, and go out.
+    obstacle: str  # Why none of it can be judged.
     unseen: frozenset[Slot]  # The values that its runs do not show.
-    last_unseen: frozenset[Slot] = field(default_factory=frozenset)
+    last_unseen: frozenset[Slot] = frozenset()
+
+    @property
+    def incoming(self) -> list[int]:
+        return [slot.number for slot in self.gradients if slot.role is Role.INCOMING]
 
     def note_unseen(self, slots: frozenset[Slot]) -> None:
         """Look no more for what two runs in a row have lacked. A first one may only warm up."""
@@ -105,7 +112,8 @@ def setting_of(graph: DynamoGraph, args: Sequence[Any]) -> Setting:
     devices = sorted({"cpu", *(tensor.device.type for tensor in tensors)})
     autocasts = [(kind, compat.autocast_dtype(kind)) for kind in devices]
     narrowed = tuple((kind, dtype) for kind, dtype in autocasts if dtype is not None)
-    return Setting(tuple(described), torch.is_grad_enabled(), narrowed)
+    in_backward = narrowed if narrowed and compiler.autocasts_backward() else ()
+    return Setting(tuple(described), torch.is_grad_enabled(), narrowed, in_backward)
 
 
 def _overlaps(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -179,12 +187,16 @@ def _trace(graph: DynamoGraph, setting: Setting, recorder: Recorder) -> Trace:
             recorder.add_argument(tensor, local[layout.overlaps], layout.item)
             for tensor, layout in zip(local, layouts, strict=True)
         ]
+        wanted = {at: tensor for at, tensor in enumerate(ends) if tensor.requires_grad}
+        nodes = [tensor.grad_fn for tensor in inputs]
         with recorder:
             outputs = _run(graph, setting, inputs, recorder)
             forward = _Recorded(
                 recorder, 0, {Slot(Role.RETURNED, n): t for n, t in outputs.items()}
             )
-            backward = _backward(recorder, ends, outputs, forward)
+            outputs |= {~at: t for at, t in enumerate(inputs) if t.grad_fn is not nodes[at]}
+            with _under(setting.backward_autocasts):
+                backward = _backward(recorder, wanted, outputs, forward)
     shared = {layout.overlaps for at, layout in enumerate(layouts) if layout.overlaps != at}
     pairs = zip(arguments, layouts, strict=True)
     plain = [step for step, layout in pairs if layout.has_rows and layout.overlaps not in shared]
@@ -221,11 +233,17 @@ def _run(
     """Return the tensors among its outputs, by their position."""
     given = iter(inputs)
     args = [next(given) if isinstance(value, Layout) else value for value in setting.args]
-    with torch.set_grad_enabled(setting.grad_enabled), ExitStack() as autocasts:
-        for kind, dtype in setting.autocasts:
-            autocasts.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+    with torch.set_grad_enabled(setting.grad_enabled), _under(setting.autocasts):
         returned = leaves(graph.run(args, recorder.enter))
     return {at: t for at, t in enumerate(returned) if isinstance(t, torch.Tensor)}
+
+
+@contextmanager
+def _under(autocasts: Autocasts) -> Iterator[None]:
+    with ExitStack() as stack:
+        for kind, dtype in autocasts:
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        yield
 
 
 class _Recorded:
@@ -234,10 +252,10 @@ class _Recorded:
     def __init__(self, recorder: Recorder, first: int, values: dict[Slot, torch.Tensor]) -> None:
         """`values` are its outputs, and the gradients that come in."""
         local = {slot: compat.local_tensor(tensor) for slot, tensor in values.items()}
-        self._incoming = {
-            slot.number: (dtype_name(tensor.dtype), tuple(tensor.shape))
+        self._gradients = {
+            slot: (tensor.dtype, tensor.shape)
             for slot, tensor in local.items()
-            if slot.role is Role.INCOMING
+            if slot.role is not Role.RETURNED
         }
         self._outputs: dict[Slot, Step] = {
             **{s: recorder.step_of(t) for s, t in local.items() if s.role is not Role.INCOMING},
@@ -246,7 +264,7 @@ class _Recorded:
         self._placements = {slot: compiler.placements_of(t) for slot, t in values.items()}
         self._steps, self._written = list(recorder.steps), set(recorder.written)
         self._first, self._schemas = first, recorder.schemas
-        self.calls = list(recorder.calls)
+        self.calls, self.obstacle = list(recorder.calls), ""
 
     def direction(self, cutter: Cutter, backend: str) -> Direction:
         """A table that it returns is judged as an input, by its rows."""
@@ -260,19 +278,21 @@ class _Recorded:
         seen = {*range(self._first), *leaves(list(expected.values()))}
         slots = [*outputs, *(step.slot for step in steps if step.slot)]
         unseen = frozenset(slot for slot in slots if slot.is_of_call and slot.number not in seen)
-        return Direction(graph, self._first, expected, self._placements, self._incoming, unseen)
+        return Direction(
+            graph, self._first, expected, self._placements, self._gradients, self.obstacle, unseen
+        )
 
 
 def _backward(
     recorder: Recorder,
-    inputs: Sequence[torch.Tensor],
+    wanted: dict[int, torch.Tensor],
     outputs: dict[int, torch.Tensor],
     forward: _Recorded,
 ) -> _Recorded | None:
     outputs = {at: t for at, t in outputs.items() if t.grad_fn is not None}
-    wanted = {at: t for at, t in enumerate(inputs) if t.requires_grad}
     if not (outputs and wanted):
         return None
+    first_step = len(recorder.steps)
     incoming = {
         Slot(Role.INCOMING, at): compiler.as_gradient_of(
             output, recorder.add_incoming(at, compat.local_tensor(output))
@@ -281,4 +301,9 @@ def _backward(
     }
     parts = compiler.gradients_of(*(list(each.values()) for each in (outputs, incoming, wanted)))
     found = {Slot(Role.GRADIENT, n): t for n, t in zip(wanted, parts, strict=True) if t is not None}
-    return _Recorded(recorder, len(forward.calls), {**incoming, **found}) if found else None
+    if not found:
+        return None
+    backward = _Recorded(recorder, len(forward.calls), {**incoming, **found})
+    if recorder.writes_arguments(first_step):  # They are read only around the forward.
+        backward.obstacle = "it changes an input of its forward"
+    return backward
