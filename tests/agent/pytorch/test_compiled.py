@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from probe_agent.online import sampler
+from probe_agent.online import budget, sampler
 from probe_agent.pytorch.online.compiled import checks, compiler
 from tests.support import compiled_job
 from tests.support.backends import ahead_of_time, blamed, hidden, needs_inductor, rows
@@ -233,7 +233,10 @@ def test_a_fault_in_each_generated_kernel_is_put_down_to_it(checked, monkeypatch
 
 @needs_inductor
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_the_job_compiles_what_it_would_without_the_agent(checked):
+def test_the_job_compiles_what_it_would_without_the_agent(checked, monkeypatch):
+    for module in budget, sampler:  # So that it lasts on a slow machine too.
+        monkeypatch.setattr(module, "HEAD_START_SECONDS", 600.0)
+
     def train():
         torch._dynamo.reset()
         counters.clear()

@@ -382,3 +382,15 @@ def test_a_hidden_graph_goes_as_far_as_the_hosts_memory_allows(checked, monkeypa
         else ((len(judged), judged.count("SKIP"), agent.complete) == (4, 1, False))
     )
     assert free or "4 of the graph's 7 results are not checked" in rows(agent)[-1]["Message"]
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_weight_that_changes_before_the_backward_is_no_fault_of_that(checked, changes):
+    model, x = torch.nn.Linear(8, 8), torch.randn(4, 8, requires_grad=True)
+    with checked() as agent:
+        loss = torch.compile(lambda t: model(t).sin(), backend=ahead_of_time())(x).sum()
+        model.weight.data.mul_(1 + changes)
+        torch.autograd.grad(loss, [x])
+    reasons = [row["Message"] for row in rows(agent) if row["Status"] != "pass"]
+    assert ["changed a weight" in reason for reason in reasons] == [True] * changes
+    assert agent.complete != changes and len({row["Operator"] for row in rows(agent)}) == 2

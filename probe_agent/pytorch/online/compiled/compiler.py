@@ -206,6 +206,11 @@ def can_be_traced(tensor: torch.Tensor) -> bool:
     return all(type(placement).__name__ in _PLACEMENTS for placement in placements or ())
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether it has memory. FSDP frees that of its weights, and leaves their shapes."""
+    return compat.has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
+
+
 def is_mesh(value: object) -> bool:
     return type(value).__name__ in ("DeviceMesh", "ProcessGroup", *_PLACEMENTS)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -36,6 +37,8 @@ from probe_proto.torch_values import stored_bytes, to_torch
 Values = tuple[dict[Slot, Tensor], dict[Slot, Tensor]]
 NOT_WHOLE = "the graph is not checked as a whole"
 _WITHOUT_FORWARD = "its forward could not be read"
+_NOT_TOLD = "its gradients cannot be told from the job's others"
+_WEIGHT_CHANGED = "the job has changed a weight since the forward"
 
 
 class GraphRun:
@@ -131,21 +134,32 @@ class GraphRun:
             self._read_again()
         except Unreadable as error:
             forward.failure = str(error)
-        self._tensors, self._masks = [], []
         self._compiled.obstacle = forward.obstacle or self._compiled.obstacle
         if finder and nodes and not forward.obstacle:
             self._watch_backward(finder.backward())
         else:
             self._backward = None
+        self._tensors, self._masks = [], []
         self._send(self._compiled.graph.name, forward, self._site, self._forward_values)
 
     def _watch_backward(self, nodes: Backward | None) -> None:
-        if nodes is None or self._backward is None:
-            self._compiled.obstacle = "its gradients cannot be told from the job's others"
-            self._backward = None
-        else:
-            self._backward.missing |= self._forward.missing
-            BackwardWatch(nodes, self._backward, self._send_backward, self._checks)
+        if nodes is None or (backward := self._backward) is None:
+            self._compiled.obstacle, self._backward = _NOT_TOLD, None
+            if (site := self._take_backward()) is not None:
+                self._checks.skip(self._backward_name, site, f"{NOT_WHOLE}: {_NOT_TOLD}")
+            return
+        backward.missing |= self._forward.missing
+        for slot in self._after.keys() & backward.wanted - {*self._forward.part.changed}:
+            if isinstance(tensor := self._tensors[slot.number], torch.nn.Parameter):
+                backward.weights[slot] = weakref.ref(tensor)
+        BackwardWatch(nodes, backward, self._send_backward, self._checks)
+
+    @property
+    def _backward_name(self) -> str:
+        return f"{self._compiled.graph.name}.backward"
+
+    def _take_backward(self) -> Site | None:
+        return self._checks.take(self._backward_name, self._place, True, self._signature, True)
 
     def _read_masks(self, found: Iterable[torch.Tensor]) -> None:
         values = self._forward.values
@@ -183,20 +197,26 @@ class GraphRun:
         return values, writes
 
     def _send_backward(self) -> None:
-        backward, name = self._backward, f"{self._compiled.graph.name}.backward"
-        assert backward is not None
-        if (site := self._checks.take(name, self._place, True, self._signature, True)) is None:
+        backward = self._backward
+        if backward is None or (site := self._take_backward()) is None:
             return
-        if (obstacle := backward.obstacle) and self._compiled.is_hidden:
-            self._checks.note_unseen(f"one graph's backward is not checked in full, as {obstacle}")
+        self._note_gap(backward.obstacle)
 
         def values() -> Values:
-            if (kept := self._kept) is None:
+            kept, own, weights = self._kept, backward.values, backward.weights_read
+            self._kept, backward.values, backward.weights_read = None, {}, {}
+            if kept is None:
                 raise Unreadable(_WITHOUT_FORWARD)
-            self._kept, own, backward.values = None, backward.values, {}
+            if not all(same_bytes(kept[0][slot].data, t.data) for slot, t in weights.items()):
+                self._note_gap(_WEIGHT_CHANGED)
+                raise Unreadable(f"{NOT_WHOLE}: {_WEIGHT_CHANGED}")
             return {**kept[0], **{slot: read() for slot, read in own.items()}}, kept[1]
 
-        self._send(name, backward, site, values)
+        self._send(self._backward_name, backward, site, values)
+
+    def _note_gap(self, obstacle: str) -> None:
+        if obstacle and self._compiled.is_hidden:
+            self._checks.note_unseen(f"one graph's backward is not checked in full, as {obstacle}")
 
     def _send(
         self,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -33,6 +34,9 @@ class Reading:
         """The steps before `end` are within the `limit`."""
         self.direction, self.copies = direction, Copies(checks)
         self.values: dict[Slot, Later] = {}
+        # A backward reads them as they are then, and a write through `.data` leaves no trace.
+        self.weights: dict[Slot, weakref.ref[torch.nn.Parameter]] = {}
+        self.weights_read: dict[Slot, Tensor] = {}
         self.failure = direction.obstacle  # Why it cannot be read.
         self._checks, self._trace, self._limit, self._end = checks, trace, limit, end
         self.missing = direction.unseen
@@ -61,6 +65,14 @@ class Reading:
                 self.values[slot] = lambda: record
             except Unreadable as error:
                 self.failure = str(error)
+
+    def read_weights(self) -> None:
+        """A sharded one may have no memory, if the backward does not need it."""
+        for slot, weight in self.weights.items():
+            local = None if (tensor := weight()) is None else compat.local_tensor(tensor)
+            if type(local) in PLAIN_TYPES and local is not None and compiler.has_values(local):
+                with suppress(Unreadable):  # The gradients will fail likewise.
+                    self.weights_read[slot] = self.copies.read(local)
 
     def own_calls(self) -> set[Slot]:
         """Return what is wanted of the opaque calls that it makes itself."""
@@ -133,6 +145,8 @@ class BackwardWatch(gradients.FirstPassHooks):
     def _begin(self) -> None:
         if self._reading is not None and any(has_changed() for has_changed in self._change_checks):
             self._reading.failure = "the job has changed in place a view that it returned"
+        elif self._reading is not None:
+            self._reading.read_weights()
 
     def _take_incoming(self, position: int, gradient: torch.Tensor) -> None:
         self._read(Slot(Role.INCOMING, position), gradient)

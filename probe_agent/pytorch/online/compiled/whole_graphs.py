@@ -98,6 +98,6 @@ def _obstacle(args: Sequence[Any]) -> str:
     tensors = tensors_in(*local)
     if any(t.layout is not torch.strided or t.is_nested for t in tensors):
         return "it takes a sparse or nested tensor"
-    if any(t.numel() and not (compat.has_storage(t) and t.data_ptr()) for t in tensors):
+    if any(t.numel() and not compiler.has_values(t) for t in tensors):
         return "it takes a tensor that has no memory"
     return "it runs under a function transform" if compat.in_functorch_transform() else ""
