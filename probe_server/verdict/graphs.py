@@ -10,7 +10,7 @@ import torch
 
 from probe_proto import host
 from probe_proto.call import Call
-from probe_proto.graph import HIDDEN, LEFT_OUT, MASK
+from probe_proto.graph import HIDDEN, LEFT_OUT, MASK, NARROWED
 from probe_proto.stale_buffers import STALE_BUFFER
 from probe_server.replay import formats
 from probe_server.replay.graphs import carries_graph
@@ -49,6 +49,11 @@ _OVERTIME_SECONDS = 240  # For a region that was begun in time.
 _SHARE_FOR_OUTPUTS, _SHARE_FOR_INPUTS = 0.5, 0.1  # Of memory. The inputs' is for wide copies.
 _SAMPLE = 4096
 NO_VIEW = "but is no view of it"
+_NARROWED = (
+    "the product at {} is in float32, but torch.compile runs its backward under the autocast of "
+    "the forward, in 16 bits; for eager's precision, set torch._functorch.config."
+    'backward_pass_autocast = "off"'
+)
 TOO_WIDE = (
     "rounding and branching in the graph allow it so wide an error that a pass would say little"
 )
@@ -93,6 +98,9 @@ def verdicts(call: Call, method: Method, on_progress: Callable[[], None]) -> lis
         _mark_gaps([verdict.row for verdict in given], [verdict.row for verdict in own if verdict])
     if isinstance(reason := call.kwargs.get(LEFT_OUT), str):  # The agent reports any gap.
         given.append(OutputVerdict(Row(Status.SKIP, reason[:500]), None, None))
+    if isinstance(source := call.kwargs.get(NARROWED), str):
+        habit = _NARROWED.format(source[:200])
+        given.append(OutputVerdict(Row(Status.WARNING, HABIT + habit, habit=habit), None, None))
     return given
 
 

@@ -23,6 +23,8 @@ KEYWORD = "graph"  # The keyword argument that holds it.
 # This keyword is true if the graph's kernels are hidden, so that no other call checks them.
 HIDDEN = "hidden"
 LEFT_OUT = "left_out"  # If the call carries only a part of its graph, this keyword says why.
+# The source line of a product in float32 whose backward the compiler has put under autocast.
+NARROWED = "narrowed"
 MASK = "aten.bernoulli.p"  # The operator of the node that draws a dropout's mask.
 
 # The operators of nodes that run no kernel.

@@ -278,6 +278,19 @@ def test_a_backward_is_judged_under_the_autocast_that_it_is_compiled_for(checked
             result = function(torch.randn(16, 32), weight)
         result.sum().backward()
     assert blamed(agent) == ([BACKWARD] if wrong else []) and agent.complete
+    warned = [row["Message"] for row in rows(agent) if row["Status"] == "warning"]
+    assert ["product at test_whole_graphs.py" in message for message in warned] == [True] * (
+        not wrong
+    )
+
+
+def test_a_backward_under_autocast_gets_no_warning_for_what_its_forward_narrowed(checked):
+    def mixed(x, weight):
+        return F.layer_norm((x @ weight).float(), [32]).softmax(-1) @ weight
+
+    with checked() as agent, torch.autocast("cpu"):
+        train(mixed, ahead_of_time())
+    assert statuses(agent) == {"pass"}
 
 
 def test_a_runs_copies_are_freed_without_the_garbage_collector(checked, library):

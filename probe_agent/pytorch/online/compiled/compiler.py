@@ -257,6 +257,13 @@ def autocasts_backward() -> bool:
     return getattr(config, "backward_pass_autocast", None) != "off"
 
 
+def derives_float32() -> bool:
+    """Whether one of PyTorch's own nodes is running, whose forward gave float32."""
+    node = compat.current_node()
+    given = () if is_custom_node(node) else getattr(node, "_input_metadata", ())
+    return bool(given) and all(each.dtype is torch.float32 for each in given)
+
+
 def is_custom_node(node: object) -> bool:
     """Whether autograd's node is that of a `Function`, as a compiled backward is."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)

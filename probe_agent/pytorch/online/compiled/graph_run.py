@@ -22,6 +22,7 @@ from probe_agent.pytorch.online.compiled.checks import (
 )
 from probe_agent.pytorch.online.compiled.compiled_graph import CompiledGraph
 from probe_agent.pytorch.online.compiled.copies import Copies, Later, from_host
+from probe_agent.pytorch.online.compiled.places import locate
 from probe_agent.pytorch.online.compiled.readings import BackwardWatch, Reading
 from probe_agent.pytorch.online.compiled.tables import IndexValues
 from probe_agent.pytorch.online.compiled.traced_graph import Role, Slot
@@ -29,7 +30,7 @@ from probe_agent.pytorch.online.compiled.tracing import Direction, Trace
 from probe_agent.pytorch.online.downloads import DEVICE_TYPES
 from probe_agent.pytorch.online.guard_band import same_bytes
 from probe_proto.call import Call, Site, Tensor, Value, leaves
-from probe_proto.graph import HIDDEN, LEFT_OUT
+from probe_proto.graph import HIDDEN, LEFT_OUT, NARROWED
 from probe_proto.torch_precision import precision_flags
 from probe_proto.torch_values import stored_bytes, to_torch
 
@@ -233,6 +234,8 @@ class GraphRun:
             **part.graph.keywords(self._place),
             HIDDEN: self._compiled.is_hidden,
         }
+        if site.backward and (narrowed := self._trace.narrowed) is not None:
+            keywords[NARROWED] = locate(*narrowed.spot[:2], self._place)[1]
         if obstacle:
             share = f"{part.omitted:,} of the graph's {part.judged + part.omitted:,} results"
             keywords[LEFT_OUT] = f"{share} are not checked: {obstacle}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -25,6 +26,8 @@ from probe_proto.torch_graph import to_argument
 from probe_proto.torch_values import dtype_name, stored_bytes, tensors_in
 
 _CLONE, _COPY = "aten.clone.default", "aten.copy_.default"
+_PRODUCT = re.compile(r"aten\.(b?mm|mv|dot|matmul\w*|convolution\w*)\.")
+_NARROW = ("float16", "bfloat16")
 
 
 class Recorder(compat.TorchDispatchMode):
@@ -40,6 +43,7 @@ class Recorder(compat.TorchDispatchMode):
         self.operands: dict[Slot, Step] = {}
         self.masks: list[tuple[int, ...]] = []  # Their shapes.
         self.lookups: list[Lookup] = []
+        self.narrowed: Step | None = None  # A product in 16 bits, in the backward of one in 32.
         self._has_reference = has_reference
         self._arguments = 0
         self._storages: dict[int, int] = {}  # Of each argument, and of the first that it overlaps.
@@ -140,6 +144,8 @@ class Recorder(compat.TorchDispatchMode):
             self._computed.update(map(self._storage, [*tensors_in(result), *written]))
         if name in INDEXING:
             self.lookups.append(Lookup(step, operator, args, kwargs))
+        if _PRODUCT.match(name) and step.dtypes[0] in _NARROW and compiler.derives_float32():
+            self.narrowed = self.narrowed or step
 
     def _note_writes(self, step: Step, written: Sequence[torch.Tensor]) -> None:
         step.writes = set(map(self._storage, written))

@@ -94,6 +94,7 @@ class Trace(NamedTuple):
     calls: list[OpaqueCall]
     masks: dict[int, tuple[int, ...]]  # The shapes of those that can be told in a run.
     cuts: list[Cut]
+    narrowed: Step | None  # A product that only autocast makes 16-bit in the backward.
 
 
 def setting_of(graph: DynamoGraph, args: Sequence[Any]) -> Setting:
@@ -211,7 +212,8 @@ def _trace(graph: DynamoGraph, setting: Setting, recorder: Recorder) -> Trace:
         for slot in used
         if slot.role is Role.MASK and recorder.masks[slot.number] not in drawn
     }
-    return Trace(first, second, recorder.constants, recorder.calls, masks, cutter.cuts)
+    narrowed = recorder.narrowed if setting.backward_autocasts else None
+    return Trace(first, second, recorder.constants, recorder.calls, masks, cutter.cuts, narrowed)
 
 
 def _fake(layout: Layout) -> torch.Tensor:
