@@ -173,9 +173,8 @@ class Cutter:
     def _tables(self, family: Sequence[_Use]) -> dict[tuple[int | None, int, int], Table]:
         """Return one for each stretch of memory, or none if the family has to go whole."""
         storages = {use.storage for use in family}
-        if not storages <= self._plain.keys() - self._read_whole or not all(
-            map(self._fits, family)
-        ):
+        only_indexed = self._plain.keys() - self._read_whole
+        if not (storages <= only_indexed and all(map(self._fits, family))):
             return {}
         if sum(self._plain[storage].size for storage in storages) < LARGE_TABLE_BYTES:
             return {}
@@ -184,11 +183,9 @@ class Cutter:
             widths[use.stretch] = math.lcm(widths[use.stretch], math.prod(use.view.shape[1:]))
         tables = {}
         for (storage, offset, size), width in widths.items():
-            others = (
-                other for other in widths if other[0] == storage and other[1:] != (offset, size)
-            )
+            others = {(at, n) for each, at, n in widths if each == storage} - {(offset, size)}
             slot = self._plain[storage].slot
-            if slot is None or any(at < offset + size and offset < at + n for _, at, n in others):
+            if slot is None or any(at < offset + size and offset < at + n for at, n in others):
                 return {}
             tables[storage, offset, size] = Table(slot.number, offset, size // width, width)
         return tables if len({table.rows for table in tables.values()}) == 1 else {}
@@ -234,9 +231,8 @@ class Cutter:
             if use.entry.table in operands.written:
                 step.writes = step.writes - {use.storage} | rows.writes
             for place in use.places:
-                if (
-                    index := place.find(operands)
-                ).slot is None or index.slot.role is not Role.INDEX:
+                index = place.find(operands)
+                if index.slot not in cut.indices:  # Or another table of the lookup shares it.
                     slot = Slot(Role.INDEX, number, len(cut.indices))
                     per_row = table.width // use.per_index
                     cut.indices[slot] = _Index(index, per_row, use.entry.used, use.has_neighbours)
