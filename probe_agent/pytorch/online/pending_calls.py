@@ -79,10 +79,14 @@ def keep_later(checker: Checker, download: Download, keep: Callable[[], object])
 
 
 def largest_call(checker: Checker, device_type: str) -> int:
-    """Return how many bytes of one call this host's memory and the spool can now spare."""
+    """Return how many bytes of one call this host's memory and the spool can now spare.
+
+    It is a power of two, so that the part of a graph that fits, and its gap's text, seldom change.
+    """
     ranks = host.local_ranks() or (_RANKS_ON_HOST if device_type == "cpu" else _DEVICES)
     spool = min(checker.settings.spool_mib << 20, host.disk_room(Path(checker.settings.spool)))
-    return min(int(host.free_memory() * _SHARE_OF_MEMORY / ranks), spool // 2)
+    spare = min(int(host.free_memory() * _SHARE_OF_MEMORY / ranks), spool // 2)
+    return 1 << spare.bit_length() - 1 if spare > 0 else 0
 
 
 def _room() -> int:

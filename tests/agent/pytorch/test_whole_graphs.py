@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from probe_agent.online.task import current_task
 from probe_agent.pytorch.online.compiled import checks, tables
 from probe_agent.pytorch.online.compiled.readings import Reading
+from probe_agent.pytorch.online.pending_calls import largest_call
 from probe_proto import host
 from tests.support.backends import ahead_of_time, blamed, hidden, needs_inductor, piecewise, rows
 
@@ -407,3 +409,12 @@ def test_a_weight_that_changes_before_the_backward_is_no_fault_of_that(checked, 
     reasons = [row["Message"] for row in rows(agent) if row["Status"] != "pass"]
     assert ["changed a weight" in reason for reason in reasons] == [True] * changes
     assert agent.complete != changes and len({row["Operator"] for row in rows(agent)}) == 2
+
+
+def test_a_hidden_graphs_limit_does_not_follow_each_change_of_free_memory(checked, monkeypatch):
+    limits = set()
+    with checked():
+        for free in 1100 << 20, 1900 << 20:
+            monkeypatch.setattr(host, "free_memory", lambda free=free: free)
+            limits.add(largest_call(current_task(), "cpu"))
+    assert limits == {128 << 20}
