@@ -95,7 +95,7 @@ def count_for(job, seconds):
         count = round(count * min(6 / took, 30))
 
 
-def cost(server, job, count, rounds, at_once, apart):
+def cost(server, job, count, rounds, at_once, apart=False):
     pairs, cores = [], sorted(os.sched_getaffinity(0))[:2]
     for number in range(rounds):
         order = (None, server) if number % 2 else (server, None)
