@@ -16,6 +16,7 @@ from probe_agent.runtime.lineage import Role
 from probe_agent.runtime.rank_state import RankState
 from probe_agent.settings import Coverage, Settings
 from probe_proto.call import Fate, Gauge
+from probe_proto.capabilities import Capabilities
 from probe_proto.errors import UsageError
 
 
@@ -45,6 +46,12 @@ class StreamingRank(RankState):
     @property
     def sidecar(self) -> SidecarClient | None:
         return self._sidecar
+
+    @property
+    def capabilities(self) -> Capabilities | None:
+        """What the server has said that it can judge, if it has."""
+        sidecar = self._sidecar
+        return None if sidecar is None else sidecar.findings.capabilities
 
     @property
     def feedback(self) -> ServerFeedback:

@@ -1,11 +1,15 @@
 """What the agent needs to know of an operator, worked out once for each."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
+
 from probe_agent.pytorch import compat
 from probe_proto.torch_operators import computes, is_collective, is_random, written_arguments
+from probe_proto.torch_values import tensors_in
 
 _BACKENDS = ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd")
 # Their schemas say that they are views. They are composites, and may launch a copy or a cast.
@@ -26,6 +30,10 @@ class Operator:
     random: bool = False
     has_parts: bool = False  # It is a library's, and written in Python or only of other operators.
     gap: str = ""  # Why its calls are only counted, if it bypasses the dispatcher.
+
+    def written_tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        given = (*enumerate(args), *kwargs.items()) if self.written else ()
+        return tensors_in([value for key, value in given if key in self.written])
 
 
 @cache

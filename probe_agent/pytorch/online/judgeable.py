@@ -66,7 +66,7 @@ class JudgeableCalls:
         taken = _Taken(operator, args, kwargs, site, device_type, amend)
         if operator.name.startswith(("npu.", "atb.")):
             taken = _as_the_kernel_reads(taken)
-        capabilities = self._capabilities()
+        capabilities = self._task.capabilities
         if operator.name in _EXCERPTED and (after := self._begin_excerpted(taken, capabilities)):
             return after
         if capabilities is not None and not operator.collective:
@@ -77,10 +77,6 @@ class JudgeableCalls:
             if not capabilities.has_reference(operator.name):
                 return self._begin_unjudged(taken)
         return self._sender.begin(*taken)
-
-    def _capabilities(self) -> Capabilities | None:
-        sidecar = self._task.sidecar
-        return None if sidecar is None else sidecar.findings.capabilities
 
     def _begin_unread(self, taken: _Taken, reason: str) -> After:
         """Take a call that goes without values. Its arguments are read only for a stray write."""

@@ -61,9 +61,8 @@ class Races:
     def begin_call(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Race:
-        written = [v for key, v in (*enumerate(args), *kwargs.items()) if key in operator.written]
         used = tensors_in(args, *kwargs.values())
-        return self.begin(_storages(used), _storages(tensors_in(written)))
+        return self.begin(_storages(used), _storages(operator.written_tensors(args, kwargs)))
 
     def begin(self, used: set[Hashable], written: set[Hashable]) -> Race:
         """The same for a call of which only the storages are known."""

@@ -73,8 +73,7 @@ class Arguments(NamedTuple):
 
     @property
     def written(self) -> list[torch.Tensor]:
-        given = (*enumerate(self.args), *self.kwargs.items())
-        return torch_values.tensors_in([v for key, v in given if key in self.operator.written])
+        return self.operator.written_tensors(self.args, self.kwargs)
 
     @property
     def size(self) -> int:

@@ -17,7 +17,6 @@ from probe_agent.pytorch.online.kernels import Kernels
 from probe_agent.pytorch.online.pending_calls import largest_call
 from probe_agent.runtime.job_errors import working_time
 from probe_proto.call import Call, Fate, Site
-from probe_proto.capabilities import Capabilities
 from probe_proto.graph import COMPILED
 
 Result = TypeVar("Result")
@@ -68,17 +67,13 @@ class Checks:
         computed = _COMPUTED_PER_SENT_BYTE * sent
         if hidden_on is not None:
             sent = max(sent, largest_call(task, hidden_on))
-        if (server := self.capabilities) is not None:
+        if (server := task.capabilities) is not None:
             sent = min(sent, server.call_bytes)
         return Limit(sent, computed)
 
-    @property
-    def capabilities(self) -> Capabilities | None:
-        return self.task.sidecar.findings.capabilities if self.task.sidecar else None
-
     def has_reference(self, operator: str) -> bool:
         """Until a server has said, those of PyTorch and torch_npu are taken to have one."""
-        if (server := self.capabilities) is not None and not operator.startswith("prims."):
+        if (server := self.task.capabilities) is not None and not operator.startswith("prims."):
             return server.has_reference(operator)
         return operator.startswith(("aten.", "prims.", "npu.", "atb."))
 

@@ -73,14 +73,9 @@ def _stem(operator: Operator) -> str:
     return operator.name.rpartition(".")[0].removesuffix("_")
 
 
-def written_by(operator: Operator, args: Any, kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    given = [*enumerate(args), *kwargs.items()] if operator.written else []
-    return tensors_in([value for key, value in given if key in operator.written])
-
-
 def results_of(operator: Operator, args: Any, kwargs: Any, result: object) -> list[torch.Tensor]:
     """Return what it returns or writes, each once."""
-    tensors = [*tensors_in(result), *written_by(operator, args, kwargs)]
+    tensors = [*tensors_in(result), *operator.written_tensors(args, kwargs)]
     return list({id(tensor): tensor for tensor in tensors}.values())
 
 

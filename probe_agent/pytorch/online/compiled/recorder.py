@@ -104,7 +104,7 @@ class Recorder(compat.TorchDispatchMode):
         if cause or func.namespace != "aten":
             compiler.forget_constants(operands)
         result = func(*args, **kwargs)
-        made, written = tensors_in(result), opaque_calls.written_by(operator, args, kwargs)
+        made, written = tensors_in(result), operator.written_tensors(args, kwargs)
         if not (made or written):
             return result
         after = self._calls_before(operands)
@@ -181,7 +181,7 @@ class Recorder(compat.TorchDispatchMode):
             else:  # So that the graph may change it.
                 self._add(_CLONE, [given], {}, tensor)
         # DTensor tries each operator on tensors that hold nothing, to learn its shapes.
-        is_trial = after is None and not opaque_calls.written_by(operator, args, kwargs)
+        is_trial = after is None and not operator.written_tensors(args, kwargs)
         key = None if is_trial and operands else opaque_calls.key_of(operator, args, kwargs)
         forms = [(tensor.dtype, tuple(tensor.shape)) for tensor in results]
         self.calls.append(OpaqueCall(operator, cause, key, forms, after or 0))

@@ -140,8 +140,7 @@ class ReplaySampler:
 
     @property
     def _capabilities(self) -> Capabilities:
-        sidecar = self._task.sidecar
-        return (sidecar.findings.capabilities if sidecar else None) or _ASSUMED
+        return self._task.capabilities or _ASSUMED
 
     def _plan(self, recording: Recording) -> _Plan:
         capabilities = self._capabilities
