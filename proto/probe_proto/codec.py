@@ -132,7 +132,7 @@ def decode(header: Buffer, payload: Buffer) -> Call:
         kwargs={item.name: _value(item.value, buffers) for item in source.kwargs},
         result=_value(source.result, buffers),
         writes={item.position: _tensor(item.after, buffers) for item in source.writes},
-        precision=dict(source.precision),
+        precision=dict(sorted(source.precision.items())),  # A map has no order of its own.
         unreadable=source.unreadable,
         stray_bytes=source.stray_bytes,
         outputs=_value(source.outputs, buffers),
